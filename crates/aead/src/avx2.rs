@@ -1,0 +1,291 @@
+//! Eight ChaCha20 blocks at once in AVX2, with Poly1305 steps between the vector instructions.
+//!
+//! The rounds are assembly because the gain lies in the order of the instructions: a compiler separates
+//! the vector work from the scalar work, and the CPU then overlaps little of it.
+#![allow(unsafe_code)]
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+use std::mem::offset_of;
+
+use crate::Job;
+use crate::lanes::{self, Block, CHUNKS_PER_DOUBLE_ROUND, DOUBLE_ROUNDS, Input, Lanes};
+use crate::poly1305::{Chunk, Poly1305};
+
+/// Proof that the CPU has AVX2 and BMI2.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2")).then_some(Self(()))
+    }
+
+    pub fn run<const SEAL: bool>(self, jobs: &mut [Job], keystream: &mut Vec<Block>) {
+        #[target_feature(enable = "avx2,bmi2")]
+        fn run<const SEAL: bool>(cpu: Avx2, jobs: &mut [Job], keystream: &mut Vec<Block>) {
+            lanes::run::<Avx2, SEAL>(cpu, jobs, keystream);
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { run::<SEAL>(self, jobs, keystream) }
+    }
+}
+
+impl Lanes for Avx2 {
+    const LANES: usize = 8;
+    type Row = __m256i;
+
+    #[inline(always)]
+    fn splat(self, word: u32) -> __m256i {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_set1_epi32(word as i32) }
+    }
+
+    #[inline(always)]
+    fn count(self, start: u32) -> __m256i {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_add_epi32(self.splat(start), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
+    }
+
+    #[inline(always)]
+    fn replace_from(self, first: usize, old: __m256i, new: __m256i) -> __m256i {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_blendv_epi8(new, old, _mm256_cmpgt_epi32(self.splat(first as u32), self.count(0))) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, bytes: &[u8]) {
+        for line in bytes.chunks(64) {
+            // SAFETY: `self` proves SSE, and a prefetch accesses no memory.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) }
+        }
+    }
+
+    #[inline(always)]
+    fn pass(
+        self,
+        input: &Input<__m256i>,
+        out: &mut [Block],
+        mac: &mut Poly1305,
+        groups: &[[Chunk; CHUNKS_PER_DOUBLE_ROUND]],
+    ) {
+        // SAFETY: `self` proves the features.
+        unsafe { pass(input, out.try_into().expect("one block per lane"), mac, groups) }
+    }
+}
+
+/// What the assembly keeps in memory, for want of registers.
+#[repr(C)]
+struct Spill {
+    row8: __m256i,
+    rotate16: __m256i,
+    rotate8: __m256i,
+    r0: u64,
+    r1: u64,
+    wrapped_r1: u64,
+    plain_rounds: usize,
+}
+
+/// `a += b; d = rotl(d ^ a)`, where the rotation is a byte shuffle.
+#[rustfmt::skip]
+macro_rules! mix_ad {
+    ($shuffle:literal, $([$a:literal $b:literal $d:literal])*) => { concat!(
+        $("vpaddd ymm", $a, ", ymm", $a, ", ymm", $b, "\n",)*
+        $("vpxor ymm", $d, ", ymm", $d, ", ymm", $a, "\n",)*
+        $("vpshufb ymm", $d, ", ymm", $d, ", [{spill} + {", $shuffle, "}]\n",)*
+    )};
+}
+
+/// `c += d; b = rotl(b ^ c)`. Row 8 lives in memory, which frees ymm8 for the shifts.
+#[rustfmt::skip]
+macro_rules! mix_cb {
+    ($bits:literal, [$b8:literal $d8:literal] $([$b:literal $c:literal $d:literal])*) => { concat!(
+        "vpaddd ymm8, ymm", $d8, ", [{spill} + {row8}]\n",
+        $("vpaddd ymm", $c, ", ymm", $c, ", ymm", $d, "\n",)*
+        "vmovdqa [{spill} + {row8}], ymm8\n",
+        "vpxor ymm", $b8, ", ymm", $b8, ", ymm8\n",
+        $("vpxor ymm", $b, ", ymm", $b, ", ymm", $c, "\n",)*
+        rotate!($bits, $b8), $(rotate!($bits, $b),)*
+    )};
+}
+
+#[rustfmt::skip]
+macro_rules! rotate {
+    ($bits:literal, $row:literal) => { concat!(
+        "vpslld ymm8, ymm", $row, ", ", $bits, "\n",
+        "vpsrld ymm", $row, ", ymm", $row, ", 32 - ", $bits, "\n",
+        "vpor ymm", $row, ", ymm", $row, ", ymm8\n",
+    )};
+}
+
+/// A column round and a diagonal round, with six gaps for other instructions.
+#[rustfmt::skip]
+macro_rules! double_round {
+    ($gap0:expr, $gap1:expr, $gap2:expr, $gap3:expr, $gap4:expr, $gap5:expr) => { concat!(
+        mix_ad!("rotate16", [0 4 12] [1 5 13] [2 6 14] [3 7 15]), $gap0,
+        mix_cb!(12, [4 12] [5 9 13] [6 10 14] [7 11 15]), $gap1,
+        mix_ad!("rotate8", [0 4 12] [1 5 13] [2 6 14] [3 7 15]),
+        mix_cb!(7, [4 12] [5 9 13] [6 10 14] [7 11 15]), $gap2,
+        mix_ad!("rotate16", [3 4 14] [0 5 15] [1 6 12] [2 7 13]), $gap3,
+        mix_cb!(12, [7 13] [4 9 14] [5 10 15] [6 11 12]), $gap4,
+        mix_ad!("rotate8", [3 4 14] [0 5 15] [1 6 12] [2 7 13]), $gap5,
+        mix_cb!(7, [7 13] [4 9 14] [5 10 15] [6 11 12]),
+    )};
+}
+
+/// The first half of [`Poly1305::absorb`]: folds `top` and adds the chunk.
+#[rustfmt::skip]
+macro_rules! add_chunk {
+    ($offset:literal) => { concat!("
+        mov {t0}, {top}
+        mov {t1}, {top}
+        and {top}, 3
+        and {t0}, -4
+        shr {t1}, 2
+        add {t0}, {t1}
+        add {h0}, [{text} + ", $offset, "]
+        adc {h1}, [{text} + ", $offset, " + 8]
+        adc {top}, 1
+        add {h0}, {t0}
+        adc {h1}, 0
+        adc {top}, 0
+    ")};
+}
+
+/// The second half of [`Poly1305::absorb`].
+#[rustfmt::skip]
+macro_rules! multiply {
+    () => { "
+        mov rdx, {h0}
+        mulx {t0}, {h0}, [{spill} + {r0}]
+        mulx {t2}, {t1}, [{spill} + {r1}]
+        mov rdx, {h1}
+        mulx {t3}, {h1}, [{spill} + {wrapped_r1}]
+        add {h0}, {h1}
+        adc {t0}, {t3}
+        mulx {t3}, {h1}, [{spill} + {r0}]
+        add {h1}, {t1}
+        adc {t2}, {t3}
+        mov {t1}, {top}
+        imul {t1}, [{spill} + {wrapped_r1}]
+        imul {top}, [{spill} + {r0}]
+        add {t0}, {t1}
+        add {h1}, {t0}
+        adc {top}, {t2}
+    "};
+}
+
+#[inline]
+#[target_feature(enable = "avx2,bmi2")]
+fn pass(
+    input: &Input<__m256i>,
+    out: &mut [Block; 8],
+    mac: &mut Poly1305,
+    groups: &[[Chunk; CHUNKS_PER_DOUBLE_ROUND]],
+) {
+    assert!(groups.len() <= DOUBLE_ROUNDS);
+    let word = |text: &[u8; 4]| _mm256_set1_epi32(i32::from_le_bytes(*text));
+    let Input { key, block, nonce } = input;
+    #[rustfmt::skip]
+    let initial = [
+        word(b"expa"), word(b"nd 3"), word(b"2-by"), word(b"te k"),
+        key[0], key[1], key[2], key[3], key[4], key[5], key[6], key[7],
+        *block, _mm256_setzero_si256(), nonce[0], nonce[1],
+    ];
+    let shuffle = |low: i64, high: i64| _mm256_setr_epi64x(low, high, low, high);
+    let mut spill = Spill {
+        row8: initial[8],
+        rotate16: shuffle(0x0504_0706_0100_0302, 0x0d0c_0f0e_0908_0b0a),
+        rotate8: shuffle(0x0605_0407_0201_0003, 0x0e0d_0c0f_0a09_080b),
+        r0: mac.r0,
+        r1: mac.r1,
+        wrapped_r1: mac.wrapped_r1(),
+        plain_rounds: DOUBLE_ROUNDS - groups.len(),
+    };
+    let mut x = initial;
+    // SAFETY: the first loop reads exactly the 48 bytes of each group. All other memory operands are
+    // fields of `spill`, which has the alignment of its vectors. Every changed register is declared.
+    unsafe {
+        asm!(
+            "test {rounds}, {rounds}",
+            "jz 3f",
+            ".p2align 5",
+            "2:",
+            double_round!(add_chunk!(0), multiply!(), add_chunk!(16), multiply!(), add_chunk!(32), multiply!()),
+            "add {text}, 48",
+            "dec {rounds}",
+            "jnz 2b",
+            "3:",
+            "add {rounds}, [{spill} + {plain_rounds}]",
+            "jz 5f",
+            ".p2align 5",
+            "4:",
+            double_round!("", "", "", "", "", ""),
+            "dec {rounds}",
+            "jnz 4b",
+            "5:",
+            "vmovdqa ymm8, [{spill} + {row8}]",
+            spill = in(reg) &raw mut spill,
+            text = inout(reg) groups.as_ptr() => _,
+            rounds = inout(reg) groups.len() => _,
+            h0 = inout(reg) mac.h0, h1 = inout(reg) mac.h1, top = inout(reg) mac.top,
+            t0 = out(reg) _, t1 = out(reg) _, t2 = out(reg) _, t3 = out(reg) _,
+            row8 = const offset_of!(Spill, row8),
+            rotate16 = const offset_of!(Spill, rotate16),
+            rotate8 = const offset_of!(Spill, rotate8),
+            r0 = const offset_of!(Spill, r0),
+            r1 = const offset_of!(Spill, r1),
+            wrapped_r1 = const offset_of!(Spill, wrapped_r1),
+            plain_rounds = const offset_of!(Spill, plain_rounds),
+            out("rdx") _,
+            inout("ymm0") x[0], inout("ymm1") x[1], inout("ymm2") x[2], inout("ymm3") x[3],
+            inout("ymm4") x[4], inout("ymm5") x[5], inout("ymm6") x[6], inout("ymm7") x[7],
+            out("ymm8") x[8], inout("ymm9") x[9], inout("ymm10") x[10], inout("ymm11") x[11],
+            inout("ymm12") x[12], inout("ymm13") x[13], inout("ymm14") x[14], inout("ymm15") x[15],
+            options(nostack),
+        );
+    }
+    for chunk in 0..4 {
+        let row = |at: usize| _mm256_add_epi32(x[4 * chunk + at], initial[4 * chunk + at]);
+        for (lane, pair) in transpose([row(0), row(1), row(2), row(3)]).into_iter().enumerate() {
+            let [low, high] = [lane, lane + 4].map(|lane| (&raw mut out[lane].0[chunk]).cast::<__m128i>());
+            // SAFETY: each pointer is to one chunk of 16 bytes in `out`.
+            unsafe { _mm256_storeu2_m128i(high, low, pair) }
+        }
+    }
+}
+
+/// From four rows to four pairs of chunks: those of lanes `n` and `n + 4`.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn transpose([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
+    let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+    let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+    [
+        _mm256_unpacklo_epi64(ab_low, cd_low),
+        _mm256_unpackhi_epi64(ab_low, cd_low),
+        _mm256_unpacklo_epi64(ab_high, cd_high),
+        _mm256_unpackhi_epi64(ab_high, cd_high),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::poly1305::tests::{by_definition, near_a_carry};
+
+    #[test]
+    fn the_interleaved_poly1305_carries_like_the_definition() {
+        let cpu = Avx2::detect().expect("this test needs a CPU with AVX2");
+        let zero = cpu.splat(0);
+        let input = Input { key: [zero; 8], block: zero, nonce: [zero; 2] };
+        let mut random = fastrand::Rng::with_seed(8439);
+        for _ in 0..10_000 {
+            let r = near_a_carry(&mut random);
+            let chunks: Vec<_> = (0..3 * random.usize(..=10)).map(|_| near_a_carry(&mut random)).collect();
+            let mut mac = Poly1305::new(&r, &[0; 16]);
+            cpu.pass(&input, &mut [Block::default(); 8], &mut mac, chunks.as_chunks().0);
+            assert_eq!(mac.finish(), by_definition(&r, &chunks), "{r:?} {chunks:?}");
+        }
+    }
+}

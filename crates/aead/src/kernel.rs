@@ -1,0 +1,136 @@
+//! Which implementation runs: CPU detection and the self-check.
+
+use std::sync::OnceLock;
+
+#[cfg(target_arch = "x86_64")]
+use crate::avx2::Avx2;
+use crate::lanes::Block;
+use crate::{Cipher, Job, Key, TAG_LEN, library};
+
+/// An implementation that this CPU can run.
+#[derive(Clone, Copy)]
+pub struct Kernel(Kind);
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Library,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+}
+
+pub struct Choice {
+    pub kernel: Kernel,
+    /// A kernel that disagreed with the library, which is then used in its place.
+    pub faulty: Option<Kernel>,
+}
+
+impl Kernel {
+    pub const LIBRARY: Self = Self(Kind::Library);
+
+    /// Every kernel that this CPU supports, the fastest first. The library is always last.
+    pub fn available() -> Vec<Self> {
+        let kinds = [
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Kind::Avx2),
+            Some(Kind::Library),
+        ];
+        kinds.into_iter().flatten().map(Self).collect()
+    }
+
+    pub fn choose() -> &'static Choice {
+        static CHOICE: OnceLock<Choice> = OnceLock::new();
+        CHOICE.get_or_init(|| {
+            let fastest = Self::available()[0];
+            let mut cipher = Cipher::new(fastest);
+            if agrees_with_library(|jobs| Cipher::new(fastest).seal(jobs), |jobs| cipher.open(jobs)) {
+                Choice { kernel: fastest, faulty: None }
+            } else {
+                Choice { kernel: Self::LIBRARY, faulty: Some(fastest) }
+            }
+        })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Kind::Library => "library",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2(_) => "avx2",
+        }
+    }
+
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, clippy::ptr_arg))]
+    pub(crate) fn run<const SEAL: bool>(self, jobs: &mut [Job], keystream: &mut Vec<Block>) {
+        match self.0 {
+            Kind::Library if SEAL => jobs.iter_mut().for_each(library::seal),
+            Kind::Library => jobs.iter_mut().for_each(library::open),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2(cpu) => cpu.run::<SEAL>(jobs, keystream),
+        }
+    }
+}
+
+/// Seals and opens one batch of mixed keys and lengths, with one forgery in it.
+fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Job])) -> bool {
+    const LENGTHS: [usize; 12] = [0, 1420, 1, 48, 48, 63, 64, 65, 577, 2048, 16, 1424];
+    const FORGED: usize = 4;
+    fn jobs<'a>(keys: &'a [Key], messages: &'a mut [Vec<u8>]) -> Vec<Job<'a>> {
+        let numbered = messages.iter_mut().zip(keys.iter().cycle()).zip(u64::from(u32::MAX) - 5..);
+        numbered.filter_map(|((message, key), counter)| Job::new(key, counter, message)).collect()
+    }
+
+    let keys = [1u8, 2, 3].map(|seed| Key(std::array::from_fn(|at| seed.wrapping_mul(at as u8 + 77))));
+    let plain = LENGTHS.map(|len| (0..len + TAG_LEN).map(|at| (at * 7 + len) as u8).collect::<Vec<u8>>());
+    let (mut ours, mut expected) = (plain.clone(), plain.clone());
+    seal(&mut jobs(&keys, &mut ours));
+    jobs(&keys, &mut expected).iter_mut().for_each(library::seal);
+    if ours != expected {
+        return false;
+    }
+
+    ours[FORGED][0] ^= 1;
+    let mut batch = jobs(&keys, &mut ours);
+    open(&mut batch);
+    batch.iter().zip(&plain).enumerate().all(|(at, (job, plain))| match at {
+        FORGED => !job.authentic,
+        _ => job.authentic && plain.starts_with(job.text),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seal(jobs: &mut [Job]) {
+        jobs.iter_mut().for_each(library::seal);
+    }
+
+    fn open(jobs: &mut [Job]) {
+        jobs.iter_mut().for_each(library::open);
+    }
+
+    #[test]
+    fn the_fastest_kernel_is_chosen() {
+        assert!(Kernel::choose().faulty.is_none());
+        assert_eq!(Kernel::choose().kernel.name(), Kernel::available()[0].name());
+    }
+
+    #[test]
+    fn the_self_check_notices_each_kind_of_fault() {
+        assert!(agrees_with_library(seal, open));
+        let wrong_tag = |jobs: &mut [Job]| {
+            seal(jobs);
+            jobs[7].tag[15] ^= 1;
+        };
+        assert!(!agrees_with_library(wrong_tag, open));
+        let credulous = |jobs: &mut [Job]| {
+            open(jobs);
+            jobs.iter_mut().for_each(|job| job.authentic = true);
+        };
+        assert!(!agrees_with_library(seal, credulous));
+        let wrong_text = |jobs: &mut [Job]| {
+            open(jobs);
+            jobs[1].text[1419] ^= 1;
+        };
+        assert!(!agrees_with_library(seal, wrong_text));
+    }
+}

@@ -1,0 +1,81 @@
+//! ChaCha20-Poly1305 (RFC 8439) over batches of packets.
+//!
+//! The nonce is four zero bytes and a little-endian 64-bit counter, and there is no associated data.
+//! No branch or address depends on a key or on a packet's content.
+//!
+//! This crate is a part of Lanegate, not a library: its items may change in any release.
+#![doc(hidden)]
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod kernel;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+mod lanes;
+mod library;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+mod poly1305;
+
+pub use kernel::{Choice, Kernel};
+use zeroize::{Zeroize, ZeroizeOnDrop};
+
+pub const TAG_LEN: usize = 16;
+
+#[derive(Zeroize, ZeroizeOnDrop)]
+pub struct Key([u8; 32]);
+
+impl Key {
+    pub fn new(bytes: &[u8; 32]) -> Self {
+        Self(*bytes)
+    }
+}
+
+/// One packet to seal or open in place.
+pub struct Job<'a> {
+    key: &'a Key,
+    counter: u64,
+    text: &'a mut [u8],
+    tag: &'a mut [u8; TAG_LEN],
+    authentic: bool,
+}
+
+impl<'a> Job<'a> {
+    /// `message` is the text followed by its tag, or by room for one. `None` if it cannot hold a tag.
+    #[inline]
+    pub fn new(key: &'a Key, counter: u64, message: &'a mut [u8]) -> Option<Self> {
+        let (text, tag) = message.split_last_chunk_mut()?;
+        Some(Self { key, counter, text, tag, authentic: false })
+    }
+
+    /// Whether [`Cipher::open`] accepted the tag. If not, the message holds no plaintext.
+    #[inline]
+    pub fn is_authentic(&self) -> bool {
+        self.authentic
+    }
+}
+
+/// A kernel and its working memory. Each thread has its own.
+pub struct Cipher {
+    kernel: Kernel,
+    keystream: Vec<lanes::Block>,
+}
+
+impl Cipher {
+    pub fn new(kernel: Kernel) -> Self {
+        Self { kernel, keystream: Vec::new() }
+    }
+
+    pub fn seal(&mut self, jobs: &mut [Job]) {
+        self.kernel.run::<true>(jobs, &mut self.keystream);
+    }
+
+    pub fn open(&mut self, jobs: &mut [Job]) {
+        self.kernel.run::<false>(jobs, &mut self.keystream);
+    }
+}
+
+impl Default for Cipher {
+    /// Uses the fastest kernel that passed its self-check.
+    fn default() -> Self {
+        Self::new(Kernel::choose().kernel)
+    }
+}

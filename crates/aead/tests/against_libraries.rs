@@ -1,0 +1,171 @@
+//! Every kernel that this CPU runs, against `ring` and RustCrypto's `chacha20poly1305`.
+
+use chacha20poly1305::{AeadInOut, ChaCha20Poly1305, KeyInit};
+use fastrand::Rng;
+use lanegate_aead::{Cipher, Job, Kernel, Key, TAG_LEN};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
+
+const KEYS: usize = 5;
+
+fn key_bytes(key: usize) -> [u8; 32] {
+    let mut bytes = [0; 32];
+    Rng::with_seed(key as u64).fill(&mut bytes);
+    bytes
+}
+
+struct Packet {
+    key: usize,
+    counter: u64,
+    plain: Vec<u8>,
+    sealed: Vec<u8>,
+}
+
+impl Packet {
+    fn new(key: usize, counter: u64, plain: Vec<u8>) -> Self {
+        let mut nonce = [0; 12];
+        nonce[4..].copy_from_slice(&counter.to_le_bytes());
+        let mut sealed = plain.clone();
+        LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key_bytes(key)).unwrap())
+            .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut sealed)
+            .unwrap();
+        let mut second_opinion = plain.clone();
+        let tag = ChaCha20Poly1305::new(&key_bytes(key).into())
+            .encrypt_inout_detached(&nonce.into(), &[], second_opinion.as_mut_slice().into())
+            .unwrap();
+        second_opinion.extend(tag);
+        assert_eq!(sealed, second_opinion);
+        Self { key, counter, plain, sealed }
+    }
+
+    fn random(random: &mut Rng, key: usize, len: usize) -> Self {
+        let mut plain = vec![0; len];
+        random.fill(&mut plain);
+        Self::new(key, random.u64(..), plain)
+    }
+}
+
+fn jobs<'a>(keys: &'a [Key], packets: &[Packet], messages: &'a mut [Vec<u8>]) -> Vec<Job<'a>> {
+    let job =
+        |(packet, message): (&Packet, &'a mut Vec<u8>)| Job::new(&keys[packet.key], packet.counter, message);
+    packets.iter().zip(messages).map(job).map(Option::unwrap).collect()
+}
+
+/// Seals the batch, flips the given bit of the given packet, and opens it all.
+fn check_with_forgery(packets: &[Packet], forgery: Option<(usize, usize)>) {
+    let keys: Vec<_> = (0..KEYS).map(|key| Key::new(&key_bytes(key))).collect();
+    for kernel in Kernel::available() {
+        let mut cipher = Cipher::new(kernel);
+        let name = kernel.name();
+        let mut messages: Vec<_> = packets.iter().map(|it| [&it.plain[..], &[0; TAG_LEN]].concat()).collect();
+        cipher.seal(&mut jobs(&keys, packets, &mut messages));
+        for (at, (packet, message)) in packets.iter().zip(&messages).enumerate() {
+            assert!(packet.sealed == *message, "{name} sealed packet {at} of {} bytes", packet.plain.len());
+        }
+
+        if let Some((at, bit)) = forgery {
+            messages[at][bit / 8] ^= 1 << (bit % 8);
+        }
+        let mut batch = jobs(&keys, packets, &mut messages);
+        cipher.open(&mut batch);
+        let verdicts: Vec<_> = batch.iter().map(Job::is_authentic).collect();
+        for (at, (packet, message)) in packets.iter().zip(&messages).enumerate() {
+            let genuine = forgery.is_none_or(|(forged, _)| forged != at);
+            assert_eq!(verdicts[at], genuine, "{name} judged packet {at}");
+            assert_eq!(message.starts_with(&packet.plain), genuine, "{name} opened packet {at}");
+        }
+    }
+}
+
+fn check(packets: &[Packet]) {
+    check_with_forgery(packets, None);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_vector_kernel_is_among_those_tested() {
+    assert!(Kernel::available().iter().any(|kernel| kernel.name() == "avx2"), "these tests need AVX2");
+}
+
+#[test]
+fn every_length_alone_and_in_company() {
+    let mut random = Rng::with_seed(1);
+    for len in 0..=2048 {
+        let packets: Vec<_> = (0..9).map(|at| Packet::random(&mut random, at / 4, len)).collect();
+        check(&packets[..1]);
+        check(&packets);
+    }
+}
+
+#[test]
+fn far_larger_packets_between_small_ones() {
+    let mut random = Rng::with_seed(2);
+    for len in [4031, 4032, 4033, 8191, 9000, 16_384, 34_736, 65_535, 1 << 20] {
+        let lens = [len, 0, 48, len, len, 1, len - 1, 1420];
+        check(&lens.map(|len| Packet::random(&mut random, len % KEYS, len)));
+    }
+}
+
+#[test]
+fn every_batch_size_with_mixed_keys_and_lengths() {
+    let mut random = Rng::with_seed(3);
+    for size in 0..=256 {
+        for longest in [16, 130, 700, 2048] {
+            let keys = random.usize(1..=KEYS);
+            let packets: Vec<_> = (0..size)
+                .map(|_| {
+                    let (key, len) = (random.usize(..keys), random.usize(..=longest));
+                    Packet::random(&mut random, key, len)
+                })
+                .collect();
+            check(&packets);
+        }
+    }
+}
+
+#[test]
+fn counters_cross_word_boundaries() {
+    for first in [0, (1 << 32) - 9, (1 << 63) - 9, u64::MAX - 18] {
+        check(&(0..=18).map(|at| Packet::new(0, first + at, vec![7; 48])).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_forgery_in_any_lane_fails_alone() {
+    let mut random = Rng::with_seed(4);
+    for len in [16, 48, 100, 1424] {
+        let packets: Vec<_> = (0..33).map(|at| Packet::random(&mut random, at % 2, len)).collect();
+        for at in 0..packets.len() {
+            check_with_forgery(&packets, Some((at, 8 * len + random.usize(..128))));
+            check_with_forgery(&packets, Some((at, random.usize(..8 * len))));
+        }
+    }
+}
+
+#[test]
+fn every_bit_of_a_message_is_authenticated() {
+    let packets = [Packet::random(&mut Rng::with_seed(5), 0, 509)];
+    for bit in 0..8 * packets[0].sealed.len() {
+        check_with_forgery(&packets, Some((0, bit)));
+    }
+}
+
+#[test]
+fn ciphertexts_that_strain_the_carries() {
+    let packets: Vec<_> = (0..600)
+        .map(|counter| {
+            // Sealing twice undoes itself, so this plaintext seals to the wanted bytes.
+            let wanted = vec![[0xff, 0x00, 0xfe][counter % 3]; 16 * (counter % 97)];
+            let mut plain = Packet::new(0, counter as u64, wanted.clone()).sealed;
+            plain.truncate(wanted.len());
+            let packet = Packet::new(0, counter as u64, plain);
+            assert!(packet.sealed.starts_with(&wanted));
+            packet
+        })
+        .collect();
+    check(&packets);
+}
+
+#[test]
+fn a_message_too_short_for_a_tag_is_no_job() {
+    assert!(Job::new(&Key::new(&[0; 32]), 0, &mut [0; TAG_LEN - 1]).is_none());
+}
