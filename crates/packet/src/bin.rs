@@ -1,0 +1,127 @@
+//! Where a frame's journey ends, and why.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Frame;
+
+macro_rules! drop_reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum DropReason { $($(#[$doc])* $variant,)* }
+
+        impl DropReason {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+drop_reasons! {
+    /// Too short for its headers, or with impossible lengths.
+    Malformed = "malformed",
+    BadChecksum = "bad_checksum",
+    /// For another station, or of a protocol that we do not speak.
+    NotForUs = "not_for_us",
+    /// An address that may not cross a router.
+    Martian = "martian",
+    /// Unasked for, on an outside port.
+    Stranger = "stranger",
+    /// The route back to its source leads elsewhere.
+    WrongSource = "wrong_source",
+    /// Neither end is a tunnel or the host.
+    NotForwarded = "not_forwarded",
+    RelayOff = "relay_off",
+    NoRoute = "no_route",
+    ClosedPort = "closed_port",
+    TtlExpired = "ttl_expired",
+    TooBig = "too_big",
+    Fragment = "fragment",
+    /// Its carrier was marked as congested, and its own sender takes no marks.
+    Congestion = "congestion",
+    /// The next hop did not answer, or too much was waiting for it.
+    NoNeighbour = "no_neighbour",
+    NoBuffer = "no_buffer",
+    /// The device or socket was full, down or closed.
+    SendFailed = "send_failed",
+    UnknownMessage = "unknown_message",
+    UnknownSession = "unknown_session",
+    SessionExpired = "session_expired",
+    BadTag = "bad_tag",
+    Replayed = "replayed",
+    /// The source is not among the sending peer's allowed IPs.
+    SourceNotAllowed = "source_not_allowed",
+    NoEndpoint = "no_endpoint",
+    /// It waited for a handshake that did not come in time.
+    NoSession = "no_session",
+    HandshakeQueueFull = "handshake_queue_full",
+    /// Meant for another public key.
+    BadMac1 = "bad_mac1",
+    /// Answered with a cookie, because we are under load.
+    CookieNeeded = "cookie_needed",
+    HandshakeRateLimited = "handshake_rate_limited",
+    UnknownPeer = "unknown_peer",
+    /// It does not decrypt, as when preshared keys differ.
+    BadHandshake = "bad_handshake",
+    /// A replayed initiation, or a peer whose clock stepped back.
+    StaleTimestamp = "stale_timestamp",
+}
+
+#[derive(Clone)]
+pub struct Drops([u64; DropReason::ALL.len()]);
+
+impl Default for Drops {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
+
+impl Drops {
+    #[inline]
+    pub fn add(&mut self, reason: DropReason, packets: usize) {
+        self.0[reason as usize] += packets as u64;
+    }
+
+    pub fn get(&self, reason: DropReason) -> u64 {
+        self.0[reason as usize]
+    }
+
+    /// The reasons that occurred.
+    pub fn iter(&self) -> impl Iterator<Item = (DropReason, u64)> {
+        DropReason::ALL.iter().copied().zip(self.0).filter(|(_, packets)| *packets > 0)
+    }
+}
+
+impl std::fmt::Debug for Drops {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.debug_map().entries(self.iter()).finish()
+    }
+}
+
+/// Collects one thread's finished frames, so that they go home in batches.
+#[derive(Default)]
+pub struct Bin {
+    pub drops: Drops,
+    frames: Vec<Frame>,
+}
+
+impl Bin {
+    /// Every dropped frame passes here.
+    #[cold]
+    pub fn discard(&mut self, frame: Frame, reason: DropReason) {
+        self.drops.add(reason, 1);
+        self.frames.push(frame);
+    }
+
+    /// For a frame that has done its job.
+    #[inline]
+    pub fn recycle(&mut self, frame: Frame) {
+        self.frames.push(frame);
+    }
+
+    pub fn empty(&mut self) {
+        Frame::recycle(&mut self.frames);
+    }
+}

@@ -1,0 +1,25 @@
+//! What every stage shares: frames and their pool, header views, checksums, drop reasons, and the
+//! interface of a tunnel protocol.
+//!
+//! This crate is a part of Lanegate, not a library: its items may change in any release.
+#![doc(hidden)]
+
+mod address;
+mod bin;
+pub mod checksum;
+pub mod ethernet;
+mod frame;
+pub mod ip;
+mod pool;
+mod time;
+pub mod transport;
+pub mod tunnel;
+
+pub use address::{Address, Path};
+pub use bin::{Bin, DropReason, Drops};
+pub use frame::{Checksum, Frame, HEADROOM, Home, RawFrame, Recycler, TAILROOM};
+pub use pool::{Allocator, MAX_FRAME_LEN, Pool};
+pub use time::{Now, Time};
+
+/// The most frames that a port hands over at once, unless they come from one offloaded read.
+pub const BURST: usize = 64;

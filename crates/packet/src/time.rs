@@ -1,0 +1,31 @@
+//! Points in time, as the caller supplies them to code that reads no clock.
+
+use std::ops::Add;
+use std::time::Duration;
+
+/// Nanoseconds on a clock that never steps back and keeps running while the machine sleeps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time(pub u64);
+
+impl Time {
+    #[inline]
+    pub fn since(self, earlier: Time) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Time;
+
+    #[inline]
+    fn add(self, span: Duration) -> Time {
+        Time(self.0 + span.as_nanos() as u64)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub time: Time,
+    /// Since the Unix epoch. It may step either way.
+    pub wall: Duration,
+}
