@@ -1,0 +1,119 @@
+//! Changes that the operator makes to a device.
+
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{DropReason, Path, Time};
+
+use super::cookie::Doorkeeper;
+use super::noise::Identity;
+use super::peer::Peer;
+use super::{Device, IndexTable, peer_mut};
+use crate::data::Change;
+use crate::key::{PublicKey, SecretKey};
+
+impl Device {
+    fn tunnels(&self) -> Vec<TunnelId> {
+        (0..self.peers.len() as u32)
+            .map(TunnelId)
+            .filter(|tunnel| self.peers[tunnel.index()].is_some())
+            .collect()
+    }
+
+    pub fn set_private_key(&mut self, private: &SecretKey, now: Time) {
+        let identity = Identity::new(private);
+        if identity.as_ref().map(|it| it.public) == self.identity.as_ref().map(|(it, _)| it.public) {
+            return;
+        }
+        self.identity = identity.map(|identity| {
+            let doorkeeper = Doorkeeper::new(&identity.public);
+            (identity, doorkeeper)
+        });
+        self.peers.iter_mut().flatten().for_each(|peer| peer.on_new_identity());
+        self.tunnels().into_iter().for_each(|tunnel| self.resume(tunnel, now));
+    }
+
+    /// A device starts down. Going down erases all keys but the configured ones.
+    pub fn set_up(&mut self, up: bool, now: Time) {
+        if std::mem::replace(&mut self.up, up) == up {
+            return;
+        }
+        for tunnel in self.tunnels() {
+            if !up && let Some(peer) = peer_mut(&mut self.peers, tunnel) {
+                peer.timers.stop(&peer.link.activity);
+                peer.link.activity.reset_wish_gap();
+                self.wipe(tunnel);
+            }
+            self.resume(tunnel, now);
+        }
+    }
+
+    /// After a change that may let us reach the peer: sends what was waiting to be sent.
+    fn resume(&mut self, tunnel: TunnelId, now: Time) {
+        let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
+        if peer.timers.persistent_seconds > 0 || !peer.link.lock().staged.is_empty() {
+            self.send_keepalive(tunnel, now);
+        }
+        self.reschedule(tunnel, now);
+    }
+
+    /// The caller chooses `tunnel`, and gives no two peers one key.
+    pub fn add_peer(&mut self, tunnel: TunnelId, public: PublicKey) {
+        self.remove_peer(tunnel);
+        if self.peers.len() <= tunnel.index() {
+            self.peers.resize_with(tunnel.index() + 1, || None);
+        }
+        let peer = Box::new(Peer::new(public));
+        self.command(Change::Peer(tunnel, Some(peer.link.clone())));
+        self.peers[tunnel.index()] = Some(peer);
+        self.by_key.insert(public, tunnel);
+        if !self.indices.has_room_for(self.peers.len()) {
+            self.grow_indices();
+        }
+    }
+
+    fn grow_indices(&mut self) {
+        self.indices = IndexTable::for_peers(self.peers.len());
+        for (tunnel, peer) in (0..).map(TunnelId).zip(&self.peers) {
+            let indices = peer.iter().flat_map(|peer| peer.indices());
+            indices.for_each(|index| self.indices.assign(index, tunnel));
+        }
+        self.command(Change::Indices(self.indices.clone()));
+    }
+
+    pub fn remove_peer(&mut self, tunnel: TunnelId) {
+        let Some(mut peer) = self.peers.get_mut(tunnel.index()).and_then(Option::take) else { return };
+        self.drops.add(DropReason::NoSession, peer.wipe());
+        self.by_key.remove(&peer.public);
+        if let Some(deadline) = peer.scheduled {
+            self.schedule.remove(&(deadline, tunnel));
+        }
+        self.command(Change::Peer(tunnel, None));
+    }
+
+    pub fn set_preshared_key(&mut self, tunnel: TunnelId, preshared: &SecretKey) {
+        if let Some(peer) = peer_mut(&mut self.peers, tunnel) {
+            peer.preshared.clone_from(preshared);
+        }
+    }
+
+    pub fn set_endpoint(&mut self, tunnel: TunnelId, path: Path, now: Time) {
+        let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
+        if peer.link.update(|shared| shared.endpoint.replace(path)).is_none() {
+            self.resume(tunnel, now);
+        }
+    }
+
+    pub fn set_persistent_keepalive(&mut self, tunnel: TunnelId, seconds: u16, now: Time) {
+        let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
+        if std::mem::replace(&mut peer.timers.persistent_seconds, seconds) == 0 && seconds > 0 {
+            self.send_keepalive(tunnel, now);
+        }
+        self.reschedule(tunnel, now);
+    }
+
+    /// Lets the routes choose our address towards the peer again.
+    pub fn forget_source(&mut self, tunnel: TunnelId) {
+        if let Some(peer) = peer_mut(&mut self.peers, tunnel) {
+            peer.forget_source();
+        }
+    }
+}

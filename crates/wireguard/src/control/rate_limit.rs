@@ -1,0 +1,67 @@
+//! Under load, how many handshakes one source address may ask for.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use lanegate_packet::{Address, Time};
+
+/// Twenty a second.
+const COST: Duration = Duration::from_millis(50);
+const BURST: u32 = 5;
+/// While this many sources are known, new ones are refused.
+const MAX_SOURCES: usize = 65_536;
+const SWEEP_GAP: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct RateLimiter {
+    /// When each source's bucket will be full again.
+    full_at: HashMap<Address, Time>,
+    next_sweep: Time,
+}
+
+impl RateLimiter {
+    pub fn allow(&mut self, source: Address, now: Time) -> bool {
+        if now >= self.next_sweep {
+            self.full_at.retain(|_, full_at| *full_at > now);
+            self.next_sweep = now + SWEEP_GAP;
+        }
+        // One IPv6 subscriber has a whole /64.
+        let source = if source.is_v4() { source } else { Address::v6(source.bits() >> 64 << 64) };
+        if self.full_at.len() >= MAX_SOURCES && !self.full_at.contains_key(&source) {
+            return false;
+        }
+        let full_at = self.full_at.entry(source).or_insert(now);
+        let after = now.max(*full_at) + COST;
+        let allowed = after <= now + COST * BURST;
+        if allowed {
+            *full_at = after;
+        }
+        allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_of_five_then_twenty_a_second_for_each_subscriber() {
+        let mut limiter = RateLimiter::default();
+        let mut allowed = |prefix: u128, millis: std::ops::Range<u64>| {
+            millis
+                .filter(|&at| limiter.allow(Address::v6(prefix << 64 | u128::from(at)), Time(at * 1_000_000)))
+                .count()
+        };
+        assert_eq!(allowed(1, 0..40), 5);
+        assert_eq!(allowed(2, 0..40), 5);
+        assert_eq!(allowed(1, 40..2040), 40);
+    }
+
+    #[test]
+    fn the_table_is_bounded_and_empties() {
+        let mut limiter = RateLimiter::default();
+        assert_eq!((0..100_000).filter(|&n| limiter.allow(Address::v4(n), Time(1))).count(), MAX_SOURCES);
+        assert!(limiter.allow(Address::v4(u32::MAX), Time(1) + SWEEP_GAP));
+        assert_eq!(limiter.full_at.len(), 1);
+    }
+}

@@ -1,0 +1,131 @@
+//! One peer's five timers. Others report what happened; only this module decides what follows.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use lanegate_packet::Time;
+
+use crate::activity::Activity;
+use crate::limits::*;
+
+pub enum Due {
+    Initiate,
+    GiveUp,
+    Keepalive,
+    Wipe,
+}
+
+#[derive(Default)]
+pub struct Timers {
+    pub persistent_seconds: u16,
+    retry: Option<Time>,
+    retries: u8,
+    wipe: Option<Time>,
+    /// No initiation leaves before this.
+    gate: Time,
+    /// A keepalive counts from when it was asked for, as it may never leave.
+    last_keepalive: Time,
+    /// Drawn anew with each handshake message.
+    jitter: Duration,
+}
+
+impl Timers {
+    /// Whether an initiation may leave. If so, the gate closes.
+    pub fn pass_gate(&mut self, now: Time) -> bool {
+        let open = now >= self.gate;
+        if open {
+            self.gate = now + REKEY_TIMEOUT;
+        }
+        open
+    }
+
+    pub fn open_gate(&mut self) {
+        self.gate = Time::default();
+    }
+
+    pub fn on_handshake_wanted(&mut self) {
+        self.retries = 0;
+    }
+
+    pub fn on_initiation_sent(&mut self, now: Time, jitter: Duration) {
+        self.jitter = jitter;
+        self.retry = Some(now + REKEY_TIMEOUT + jitter);
+    }
+
+    pub fn on_response_sent(&mut self, now: Time, jitter: Duration) {
+        self.jitter = jitter;
+        self.gate = now + REKEY_TIMEOUT;
+    }
+
+    pub fn on_keypair_derived(&mut self, now: Time) {
+        self.wipe = Some(now + WIPE_AFTER_TIME);
+    }
+
+    pub fn on_handshake_complete(&mut self) {
+        (self.retry, self.retries) = (None, 0);
+    }
+
+    pub fn on_keepalive_staged(&mut self, activity: &Activity, now: Time) {
+        activity.owed_reply.cancel();
+        self.last_keepalive = now;
+    }
+
+    pub fn stop(&mut self, activity: &Activity) {
+        *self = Self { persistent_seconds: self.persistent_seconds, ..Self::default() };
+        activity.owed_reply.cancel();
+        activity.awaited_reply.cancel();
+        activity.owed_another.store(false, Relaxed);
+    }
+
+    fn passive_keepalive(activity: &Activity) -> Option<Time> {
+        activity.owed_reply.get().map(|since| since + KEEPALIVE_TIMEOUT)
+    }
+
+    fn no_reply(&self, activity: &Activity) -> Option<Time> {
+        activity.awaited_reply.get().map(|since| since + NO_REPLY_TIMEOUT + self.jitter)
+    }
+
+    fn persistent_keepalive(&self, activity: &Activity) -> Option<Time> {
+        let since = activity.last_traffic().max(self.last_keepalive);
+        (self.persistent_seconds > 0).then(|| since + Duration::from_secs(self.persistent_seconds.into()))
+    }
+
+    pub fn next_deadline(&self, activity: &Activity, now: Time) -> Option<Time> {
+        let look_again = activity.keep_watching().then(|| now + KEEPALIVE_TIMEOUT);
+        let from_traffic =
+            [Self::passive_keepalive(activity), self.no_reply(activity), self.persistent_keepalive(activity)];
+        [self.retry, self.wipe, look_again].into_iter().chain(from_traffic).flatten().min()
+    }
+
+    /// Stops one timer that has run out, and says what to do.
+    pub fn pop_due(&mut self, activity: &Activity, now: Time) -> Option<Due> {
+        let is_due = |deadline: Option<Time>| deadline.is_some_and(|deadline| deadline <= now);
+        if is_due(self.wipe) {
+            self.wipe = None;
+            Some(Due::Wipe)
+        } else if is_due(self.retry) && self.retries < MAX_RETRIES {
+            (self.retry, self.retries) = (None, self.retries + 1);
+            Some(Due::Initiate)
+        } else if is_due(self.retry) {
+            self.retry = None;
+            self.wipe.get_or_insert(now + WIPE_AFTER_TIME);
+            activity.owed_reply.cancel();
+            Some(Due::GiveUp)
+        } else if is_due(self.no_reply(activity)) {
+            activity.awaited_reply.cancel();
+            self.on_handshake_wanted();
+            Some(Due::Initiate)
+        } else if is_due(Self::passive_keepalive(activity)) {
+            self.on_keepalive_staged(activity, now);
+            if activity.owed_another.swap(false, Relaxed) {
+                activity.owed_reply.start(now);
+            }
+            Some(Due::Keepalive)
+        } else if is_due(self.persistent_keepalive(activity)) {
+            self.on_keepalive_staged(activity, now);
+            Some(Due::Keepalive)
+        } else {
+            None
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The data plane of one packet thread.
+
+mod inbound;
+mod outbound;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use lanegate_aead::Cipher;
+use lanegate_packet::Time;
+use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Mail, TunnelId};
+
+use crate::control::IndexTable;
+use crate::link::{Link, Snapshot};
+use crate::message::{HandshakeMessage, KEEPALIVE_LEN};
+use crate::staged::Budget;
+
+/// How many packets go to the cipher in one call.
+const CIPHER_BATCH: usize = 64;
+
+#[derive(Clone)]
+pub struct Command(pub(crate) Change);
+
+#[derive(Clone)]
+pub(crate) enum Change {
+    Peer(TunnelId, Option<Arc<Link>>),
+    Indices(IndexTable),
+    /// Take a new snapshot of this peer, and send what is staged for it.
+    Flush(TunnelId),
+}
+
+pub struct Signal {
+    pub(crate) tunnel: TunnelId,
+    pub(crate) fact: Fact,
+}
+
+pub(crate) enum Fact {
+    WantsHandshake,
+    TimerStarted,
+    /// The initiator has used the session with this index.
+    Confirmed(u32),
+}
+
+/// One thread's picture of a peer.
+struct View {
+    link: Arc<Link>,
+    version: u32,
+    has_staged: bool,
+    in_backlog: bool,
+    /// Where the peer's groups were in the latest batches: hints, checked before use.
+    inbound_group: u32,
+    outbound_group: u32,
+    snapshot: Snapshot,
+}
+
+impl View {
+    fn new(link: Arc<Link>) -> Self {
+        let snapshot = Snapshot::default();
+        let mut view = Self {
+            link,
+            version: 0,
+            has_staged: false,
+            in_backlog: false,
+            inbound_group: 0,
+            outbound_group: 0,
+            snapshot,
+        };
+        view.refresh();
+        view
+    }
+
+    #[cold]
+    fn refresh(&mut self) {
+        let state = self.link.lock();
+        self.version = self.link.version();
+        self.snapshot = state.snapshot.clone();
+        self.has_staged = !state.staged.is_empty();
+    }
+
+    #[inline]
+    fn is_stale(&self) -> bool {
+        self.version != self.link.version()
+    }
+
+    #[inline]
+    fn refresh_if_stale(&mut self) {
+        if self.is_stale() {
+            self.refresh();
+        }
+    }
+
+    fn want_handshake(&self, tunnel: TunnelId, now: Time, signals: &mut Vec<Signal>) {
+        if self.link.activity.may_wish(now) {
+            signals.push(Signal { tunnel, fact: Fact::WantsHandshake });
+        }
+    }
+
+    fn join_backlog(&mut self, tunnel: TunnelId, backlog: &mut VecDeque<TunnelId>) {
+        if !std::mem::replace(&mut self.in_backlog, true) {
+            backlog.push_back(tunnel);
+        }
+    }
+}
+
+pub struct Transport {
+    views: Vec<Option<View>>,
+    indices: IndexTable,
+    /// Peers whose staged packets may be able to leave.
+    backlog: VecDeque<TunnelId>,
+    budget: Budget,
+    mail: Mail<HandshakeMessage, Signal>,
+}
+
+impl Transport {
+    pub(crate) fn new(indices: IndexTable, budget: Budget) -> Self {
+        Self { views: Vec::new(), indices, backlog: VecDeque::new(), budget, mail: Mail::default() }
+    }
+}
+
+impl DataPlane for Transport {
+    type Command = Command;
+    type Message = HandshakeMessage;
+    type Signal = Signal;
+    type Inbound = inbound::Batch;
+    type Outbound = outbound::Batch;
+    type Cipher = Cipher;
+
+    const OVERHEAD: usize = KEEPALIVE_LEN;
+
+    fn apply(&mut self, Command(change): Command) {
+        match change {
+            Change::Peer(tunnel, link) => {
+                if self.views.len() <= tunnel.index() {
+                    self.views.resize_with(tunnel.index() + 1, || None);
+                }
+                self.views[tunnel.index()] = link.map(View::new);
+            }
+            Change::Indices(indices) => self.indices = indices,
+            Change::Flush(tunnel) => {
+                if let Some(Some(view)) = self.views.get_mut(tunnel.index()) {
+                    view.refresh();
+                    view.join_backlog(tunnel, &mut self.backlog);
+                }
+            }
+        }
+    }
+
+    fn mail(&mut self) -> &mut Mail<HandshakeMessage, Signal> {
+        &mut self.mail
+    }
+
+    fn admit(&mut self, datagrams: &mut Vec<Datagram>, batch: &mut inbound::Batch, context: &mut Context) {
+        for datagram in datagrams.drain(..) {
+            self.admit_one(datagram, batch, context);
+        }
+    }
+
+    fn open(cipher: &mut Cipher, batch: &mut inbound::Batch) {
+        batch.open(cipher);
+    }
+
+    fn accept(&mut self, batch: &mut inbound::Batch, packets: &mut Vec<Inner>, context: &mut Context) {
+        self.check_groups(batch, context.now);
+        batch.deliver(packets, &mut context.bin);
+    }
+
+    fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    fn number(
+        &mut self,
+        packets: &mut Vec<Inner>,
+        mtu: usize,
+        batch: &mut outbound::Batch,
+        context: &mut Context,
+    ) {
+        self.gather(packets, mtu, batch, context);
+        self.assign_counters(batch, context);
+    }
+
+    fn seal(cipher: &mut Cipher, batch: &mut outbound::Batch) {
+        batch.seal(cipher);
+    }
+
+    fn dispatch(batch: &mut outbound::Batch, datagrams: &mut Vec<Datagram>) {
+        batch.dispatch(datagrams);
+    }
+}

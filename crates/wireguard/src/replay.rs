@@ -1,0 +1,78 @@
+//! The window of counters already received: a ring of bits, as in RFC 6479.
+
+use crate::limits::REJECT_AFTER_MESSAGES;
+
+const WORDS: u64 = 128;
+/// One word of the ring is always partly ahead of the highest counter.
+const REACH: u64 = (WORDS - 1) * 64;
+
+pub struct ReplayWindow {
+    highest: u64,
+    seen: [u64; WORDS as usize],
+}
+
+impl Default for ReplayWindow {
+    fn default() -> Self {
+        Self { highest: 0, seen: [0; _] }
+    }
+}
+
+impl ReplayWindow {
+    /// Records the counter of an authentic message. False if it was seen before, or is too old to tell.
+    #[inline]
+    pub fn accept(&mut self, counter: u64) -> bool {
+        if counter >= REJECT_AFTER_MESSAGES || counter + REACH < self.highest {
+            return false;
+        }
+        let slot = |word: u64| (word % WORDS) as usize;
+        if counter > self.highest {
+            let passed = (counter / 64 - self.highest / 64).min(WORDS);
+            for back in 0..passed {
+                self.seen[slot(counter / 64 - back)] = 0;
+            }
+            self.highest = counter;
+        }
+        let (word, bit) = (&mut self.seen[slot(counter / 64)], 1 << (counter % 64));
+        let fresh = *word & bit == 0;
+        *word |= bit;
+        fresh
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn it_behaves_as_a_set_with_a_floor(
+            start in prop_oneof![Just(0), Just(u64::from(u32::MAX)), Just(REJECT_AFTER_MESSAGES - 20_000)],
+            steps in vec(prop_oneof![-70i64..70, -8200i64..-8100, 8100i64..8300, -30_000i64..30_000], 0..400),
+        ) {
+            let (mut window, mut model) = (ReplayWindow::default(), BTreeSet::new());
+            for step in steps {
+                let highest = model.last().copied();
+                let counter = highest.unwrap_or(start).saturating_add_signed(step);
+                let in_reach = highest.unwrap_or(0).saturating_sub(counter) <= 8128;
+                let expected = counter < REJECT_AFTER_MESSAGES && in_reach && model.insert(counter);
+                prop_assert_eq!(window.accept(counter), expected);
+            }
+        }
+    }
+
+    #[test]
+    fn the_edge_of_the_window_is_exact() {
+        for highest in 10_000..10_064 {
+            let mut window = ReplayWindow::default();
+            assert!(window.accept(highest));
+            assert!(!window.accept(highest - 8129));
+            assert!((highest - 8128..highest).all(|counter| window.accept(counter)));
+            assert!((highest - 8128..=highest).all(|counter| !window.accept(counter)));
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! A keypair with its one counter and its one replay window, and the three that a peer may hold.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use lanegate_aead::Key;
+use lanegate_packet::Time;
+
+use crate::limits::*;
+use crate::replay::ReplayWindow;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Initiator,
+    Responder,
+}
+
+pub struct SessionKeys {
+    pub send: Key,
+    pub receive: Key,
+}
+
+/// It cannot be cloned: two counters under one key would repeat nonces.
+#[repr(C)]
+pub struct Session {
+    pub keys: SessionKeys,
+    pub local_index: u32,
+    pub remote_index: u32,
+    born: Time,
+    next_counter: AtomicU64,
+    role: Role,
+    barred: AtomicBool,
+    retired: AtomicBool,
+    made_last_call: AtomicBool,
+    window: Mutex<ReplayWindow>,
+}
+
+impl Session {
+    pub fn new(keys: SessionKeys, role: Role, local_index: u32, remote_index: u32, born: Time) -> Arc<Self> {
+        Arc::new(Self {
+            keys,
+            local_index,
+            remote_index,
+            born,
+            next_counter: AtomicU64::new(0),
+            role,
+            barred: AtomicBool::new(false),
+            retired: AtomicBool::new(false),
+            made_last_call: AtomicBool::new(false),
+            window: Mutex::default(),
+        })
+    }
+
+    #[inline]
+    pub fn can_receive(&self, now: Time) -> bool {
+        now < self.born + REJECT_AFTER_TIME && !self.retired.load(Acquire)
+    }
+
+    #[inline]
+    pub fn can_send(&self, now: Time) -> bool {
+        // The margin holds any batch, so packets wait for a new key instead of failing in `reserve`.
+        let has_counters = self.next_counter.load(Relaxed) < REJECT_AFTER_MESSAGES - (1 << 20);
+        self.can_receive(now) && has_counters && !self.barred.load(Relaxed)
+    }
+
+    /// The first of `count` counters that no one else will get.
+    #[inline]
+    pub fn reserve(&self, count: u64) -> Option<u64> {
+        let advance = |first: u64| first.checked_add(count).filter(|end| *end <= REJECT_AFTER_MESSAGES);
+        self.next_counter.fetch_update(Relaxed, Relaxed, advance).ok()
+    }
+
+    #[inline]
+    pub fn window(&self) -> MutexGuard<'_, ReplayWindow> {
+        self.window.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    pub fn is_worn_after_sending(&self, now: Time) -> bool {
+        self.next_counter.load(Relaxed) > REKEY_AFTER_MESSAGES
+            || (self.role == Role::Initiator && now >= self.born + REKEY_AFTER_TIME)
+    }
+
+    /// True at most once.
+    #[inline]
+    pub fn is_worn_after_receiving(&self, now: Time) -> bool {
+        self.role == Role::Initiator
+            && now >= self.born + LAST_CALL_TIME
+            && !self.made_last_call.swap(true, Relaxed)
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Keypairs {
+    previous: Option<Arc<Session>>,
+    pub current: Option<Arc<Session>>,
+    /// Derived as the responder, and not yet used by the initiator.
+    next: Option<Arc<Session>>,
+}
+
+/// Batches in flight may still point to a session that has left its peer; this stops them.
+fn retire(session: Option<Arc<Session>>) {
+    if let Some(session) = session {
+        session.retired.store(true, Release);
+    }
+}
+
+impl Keypairs {
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Session>> {
+        [&self.current, &self.previous, &self.next].into_iter().flatten()
+    }
+
+    pub fn install(&mut self, session: Arc<Session>) {
+        retire(self.previous.take());
+        match session.role {
+            Role::Responder => retire(self.next.replace(session)),
+            Role::Initiator => {
+                self.previous = self.current.replace(session);
+                if self.next.is_some() {
+                    retire(std::mem::replace(&mut self.previous, self.next.take()));
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub fn is_next(&self, session: &Arc<Session>) -> bool {
+        self.next.as_ref().is_some_and(|next| Arc::ptr_eq(next, session))
+    }
+
+    /// The initiator has used `session`. True if that made it current.
+    pub fn confirm(&mut self, session: &Arc<Session>) -> bool {
+        let promoted = self.is_next(session);
+        if promoted {
+            retire(self.previous.take());
+            self.previous = std::mem::replace(&mut self.current, self.next.take());
+        }
+        promoted
+    }
+
+    pub fn bar_from_sending(&self) {
+        self.iter().for_each(|session| session.barred.store(true, Relaxed));
+    }
+
+    pub fn clear(&mut self) {
+        [self.previous.take(), self.current.take(), self.next.take()].into_iter().for_each(retire);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn session(role: Role, index: u32) -> Arc<Session> {
+        let keys = SessionKeys { send: Key::new(&[1; 32]), receive: Key::new(&[2; 32]) };
+        Session::new(keys, role, index, 0, Time(1))
+    }
+
+    fn indices(keypairs: &Keypairs) -> [u32; 3] {
+        [&keypairs.previous, &keypairs.current, &keypairs.next]
+            .map(|it| it.as_ref().map_or(0, |it| it.local_index))
+    }
+
+    #[test]
+    fn keypairs_rotate_and_retire_what_leaves() {
+        use Role::*;
+        let roles = [Initiator, Initiator, Responder, Responder, Responder, Initiator];
+        let sessions: Vec<_> = roles.into_iter().zip(1..).map(|(role, index)| session(role, index)).collect();
+        let mut keypairs = Keypairs::default();
+        let mut installed = 0;
+        for (confirm, expected) in [
+            (None, [0, 1, 0]),
+            (None, [1, 2, 0]),
+            (None, [0, 2, 3]),
+            (None, [0, 2, 4]),
+            (Some(3), [0, 2, 4]),
+            (Some(4), [2, 4, 0]),
+            (None, [0, 4, 5]),
+            (None, [5, 6, 0]),
+        ] {
+            if let Some(index) = confirm {
+                assert_eq!(keypairs.confirm(&sessions[index - 1]), index == 4);
+            } else {
+                keypairs.install(sessions[installed].clone());
+                installed += 1;
+            }
+            assert_eq!(indices(&keypairs), expected);
+            for session in &sessions[..installed] {
+                assert_eq!(session.can_receive(Time(1)), expected.contains(&session.local_index));
+            }
+        }
+    }
+
+    #[test]
+    fn counters_ask_for_a_new_key_and_never_wrap() {
+        let session = session(Role::Responder, 1);
+        assert_eq!(session.reserve(REKEY_AFTER_MESSAGES), Some(0));
+        assert!(!session.is_worn_after_sending(Time(1)));
+        assert_eq!(session.reserve(1), Some(REKEY_AFTER_MESSAGES));
+        assert!(session.is_worn_after_sending(Time(1)) && session.can_send(Time(1)));
+        session.reserve(REJECT_AFTER_MESSAGES - REKEY_AFTER_MESSAGES - 2).unwrap();
+        assert!(!session.can_send(Time(1)));
+        assert_eq!(
+            [2, u64::MAX, 1, 1].map(|n| session.reserve(n)),
+            [None, None, Some(REJECT_AFTER_MESSAGES - 1), None]
+        );
+    }
+}

@@ -1,0 +1,78 @@
+//! Packets that wait for a handshake. They are copies, so they pin no receive buffer.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Beyond this many for one peer, the oldest is dropped.
+const MAX_PACKETS: usize = 128;
+/// Beyond this many bytes for all peers together, a peer's older packets make room or the new one is dropped.
+const MAX_BYTES: usize = 32 << 20;
+/// What a packet costs besides its bytes, roughly.
+const OVERHEAD: usize = 64;
+
+/// The bytes staged for all of a device's peers.
+#[derive(Clone, Default)]
+pub struct Budget(Arc<AtomicUsize>);
+
+pub struct StagedPacket {
+    /// Empty for a keepalive.
+    pub bytes: Box<[u8]>,
+    pub ecn: u8,
+    budget: Budget,
+}
+
+impl Drop for StagedPacket {
+    fn drop(&mut self) {
+        self.budget.0.fetch_sub(self.bytes.len() + OVERHEAD, Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub struct Staged(VecDeque<StagedPacket>);
+
+impl Staged {
+    /// Returns how many packets were lost to make room. A keepalive always finds room.
+    pub fn push(&mut self, bytes: &[u8], ecn: u8, budget: &Budget) -> usize {
+        let mut lost = 0;
+        let over_budget = || !bytes.is_empty() && budget.0.load(Relaxed) + bytes.len() > MAX_BYTES;
+        while self.0.len() >= MAX_PACKETS || over_budget() {
+            match self.0.pop_front() {
+                Some(oldest) => lost += usize::from(!oldest.bytes.is_empty()),
+                None => return lost + 1,
+            }
+        }
+        budget.0.fetch_add(bytes.len() + OVERHEAD, Relaxed);
+        self.0.push_back(StagedPacket { bytes: bytes.into(), ecn, budget: budget.clone() });
+        lost
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn take(&mut self) -> VecDeque<StagedPacket> {
+        std::mem::take(&mut self.0)
+    }
+
+    /// Returns how many packets were lost.
+    pub fn clear(&mut self) -> usize {
+        self.take().iter().filter(|packet| !packet.bytes.is_empty()).count()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_peers_together_stay_within_the_budget() {
+        let budget = Budget::default();
+        let mut peers: Vec<_> = (0..10).map(|_| Staged::default()).collect();
+        let lost: usize = (0..1000).map(|n| peers[n / 100].push(&[0; 60_000], 0, &budget)).sum();
+        let kept: usize = peers.iter_mut().map(Staged::clear).sum();
+        assert_eq!((kept, lost), (MAX_BYTES / (60_000 + OVERHEAD), 1000 - kept));
+        assert_eq!(budget.0.load(Relaxed), 0);
+    }
+}
