@@ -1,0 +1,232 @@
+//! One port's table of link addresses, for ARP and NDP alike (RFC 4861, section 7.3).
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use ahash::AHashMap;
+use lanegate_packet::ethernet::Mac;
+use lanegate_packet::{Address, Checksum, Frame, Time};
+
+use crate::Origin;
+
+/// Beyond this many learned entries, the one longest out of use makes room.
+const MAX_ENTRIES: usize = 8192;
+/// Beyond this many open questions, only gateways are asked for. A scan then costs little.
+const MAX_UNRESOLVED: usize = 256;
+/// For each open question; the oldest packet is dropped.
+const MAX_WAITING_BYTES: usize = 16 << 10;
+const MAX_WAITING_PACKETS: usize = 32;
+const REACHABLE_TIME: Duration = Duration::from_secs(30);
+const FIRST_PROBE_DELAY: Duration = Duration::from_secs(5);
+const PROBE_GAP: Duration = Duration::from_secs(1);
+const PROBES: u8 = 3;
+
+/// A copy of an IP packet, so that it holds no receive buffer.
+pub struct Waiting {
+    pub bytes: Box<[u8]>,
+    pub checksum: Checksum,
+    pub origin: Option<Origin>,
+}
+
+#[derive(Default)]
+struct Entry {
+    mac: Option<Mac>,
+    is_static: bool,
+    /// Use after this time starts probing.
+    trusted_until: Time,
+    next_probe: Option<Time>,
+    probes_sent: u8,
+    last_used: Time,
+    waiting: VecDeque<Waiting>,
+}
+
+/// How good a report of a link address is.
+#[derive(Clone, Copy)]
+pub struct Evidence {
+    pub may_create: bool,
+    pub may_change: bool,
+    /// It answers our question, so the neighbour hears us.
+    pub confirms: bool,
+}
+
+pub enum Due {
+    /// Ask everyone, or only the link address that we hold.
+    Ask(Address, Option<Mac>),
+    Failed(VecDeque<Waiting>),
+}
+
+#[derive(Default)]
+pub struct Neighbours {
+    entries: AHashMap<Address, Entry>,
+    probes: BTreeSet<(Time, Address)>,
+    unresolved: usize,
+    /// The last answer and when it lapses; most packets in a row have one next hop.
+    memo: Option<(Address, Mac, Time)>,
+}
+
+impl Neighbours {
+    pub fn insert_static(&mut self, address: Address, mac: Mac) {
+        let entry =
+            Entry { mac: Some(mac), is_static: true, trusted_until: Time(u64::MAX), ..Entry::default() };
+        self.entries.insert(address, entry);
+    }
+
+    #[inline]
+    pub fn resolve(&mut self, address: Address, now: Time) -> Option<Mac> {
+        match self.memo {
+            Some((known, mac, until)) if known == address && now < until => Some(mac),
+            _ => self.resolve_in_table(address, now),
+        }
+    }
+
+    fn resolve_in_table(&mut self, address: Address, now: Time) -> Option<Mac> {
+        let entry = self.entries.get_mut(&address)?;
+        let mac = entry.mac?;
+        entry.last_used = now;
+        if now >= entry.trusted_until && entry.next_probe.is_none() {
+            (entry.next_probe, entry.probes_sent) = (Some(now + FIRST_PROBE_DELAY), 0);
+            self.probes.insert((now + FIRST_PROBE_DELAY, address));
+        }
+        self.memo = Some((address, mac, now + PROBE_GAP));
+        Some(mac)
+    }
+
+    /// Keeps a copy of a packet whose next hop is unresolved. Returns how many packets were lost instead.
+    pub fn wait(
+        &mut self,
+        address: Address,
+        is_gateway: bool,
+        frame: &Frame,
+        origin: Option<Origin>,
+        now: Time,
+    ) -> usize {
+        if !self.entries.contains_key(&address) {
+            if self.unresolved >= MAX_UNRESOLVED && !is_gateway {
+                return 1;
+            }
+            self.make_room();
+            self.unresolved += 1;
+            self.probes.insert((now, address));
+        }
+        let new = || Entry { next_probe: Some(now), last_used: now, ..Entry::default() };
+        let waiting = &mut self.entries.entry(address).or_insert_with(new).waiting;
+        waiting.push_back(Waiting { bytes: (**frame).into(), checksum: frame.checksum, origin });
+        let before = waiting.len();
+        while waiting.len() > MAX_WAITING_PACKETS
+            || (waiting.len() > 1
+                && waiting.iter().map(|it| it.bytes.len()).sum::<usize>() > MAX_WAITING_BYTES)
+        {
+            waiting.pop_front();
+        }
+        before - waiting.len()
+    }
+
+    /// Returns the link address now held, and the packets that waited for it.
+    pub fn learn(
+        &mut self,
+        address: Address,
+        reported: Option<Mac>,
+        evidence: Evidence,
+        now: Time,
+    ) -> Option<(Mac, VecDeque<Waiting>)> {
+        if !self.entries.contains_key(&address) {
+            let mac = reported.filter(|_| evidence.may_create)?;
+            self.make_room();
+            self.entries.insert(address, Entry { mac: Some(mac), ..Entry::default() });
+        }
+        let entry = self.entries.get_mut(&address).filter(|entry| !entry.is_static)?;
+        let mac = reported.or(entry.mac)?;
+        let is_news = entry.mac != Some(mac);
+        self.memo = None;
+        if is_news {
+            entry.trusted_until = now;
+            match entry.mac {
+                None => self.unresolved -= 1,
+                Some(_) if !evidence.may_change => return None,
+                Some(_) => {}
+            }
+            entry.mac = Some(mac);
+        }
+        if evidence.confirms {
+            entry.trusted_until = now + REACHABLE_TIME;
+        }
+        if let Some(probe) = entry.next_probe.take_if(|_| is_news || evidence.confirms) {
+            self.probes.remove(&(probe, address));
+        }
+        Some((mac, std::mem::take(&mut entry.waiting)))
+    }
+
+    /// Frees an eighth of a full table at once, so that the scan is rare.
+    fn make_room(&mut self) {
+        if self.entries.len() < MAX_ENTRIES {
+            return;
+        }
+        let learned = self.entries.iter().filter(|(_, entry)| entry.mac.is_some() && !entry.is_static);
+        let mut by_use: Vec<_> = learned.map(|(address, entry)| (entry.last_used, *address)).collect();
+        by_use.sort_unstable();
+        for (_, address) in by_use.into_iter().take(MAX_ENTRIES / 8) {
+            self.remove(address);
+        }
+    }
+
+    fn remove(&mut self, address: Address) -> VecDeque<Waiting> {
+        let Some(entry) = self.entries.remove(&address) else { return VecDeque::new() };
+        if let Some(probe) = entry.next_probe {
+            self.probes.remove(&(probe, address));
+        }
+        self.unresolved -= usize::from(entry.mac.is_none());
+        self.memo = None;
+        entry.waiting
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.probes.first().map(|(deadline, _)| *deadline)
+    }
+
+    pub fn pop_due(&mut self, now: Time) -> Option<Due> {
+        self.next_deadline().filter(|deadline| *deadline <= now)?;
+        let (_, address) = self.probes.pop_first()?;
+        let entry = self.entries.get_mut(&address)?;
+        if entry.probes_sent == PROBES {
+            return Some(Due::Failed(self.remove(address)));
+        }
+        (entry.next_probe, entry.probes_sent) = (Some(now + PROBE_GAP), entry.probes_sent + 1);
+        self.probes.insert((now + PROBE_GAP, address));
+        Some(Due::Ask(address, entry.mac))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lanegate_packet::Pool;
+
+    use super::*;
+
+    const MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
+    const REQUEST: Evidence = Evidence { may_create: true, may_change: true, confirms: false };
+
+    #[test]
+    fn a_flood_of_neighbours_does_not_push_out_one_in_use() {
+        let (mut table, gateway) = (Neighbours::default(), Address::v4(0));
+        table.learn(gateway, Some(MAC), REQUEST, Time(1));
+        table.resolve(gateway, Time(2));
+        for stranger in 1..5 * MAX_ENTRIES as u32 {
+            table.learn(Address::v4(stranger), Some(MAC), REQUEST, Time(3));
+            assert!(table.entries.len() <= MAX_ENTRIES);
+        }
+        assert_eq!(table.resolve(gateway, Time(4)), Some(MAC));
+    }
+
+    #[test]
+    fn a_scan_holds_little_and_leaves_room_for_gateways() {
+        let (mut table, frame) = (Neighbours::default(), Pool::new().allocator().frame(1000).unwrap());
+        let lost: usize =
+            (0..100_000).map(|n| table.wait(Address::v4(n % 1000), false, &frame, None, Time(1))).sum();
+        assert_eq!(100_000 - lost, MAX_UNRESOLVED * (MAX_WAITING_BYTES / 1000));
+        assert_eq!(table.wait(Address::v4(5000), true, &frame, None, Time(1)), 0);
+        for second in 1..5 {
+            while table.pop_due(Time(second * 1_000_000_000)).is_some() {}
+        }
+        assert_eq!((table.entries.len(), table.unresolved, table.next_deadline()), (0, 0, None));
+    }
+}

@@ -1,0 +1,109 @@
+//! The route tables. Inner packets may be routed into tunnels; the carrier's never are, so a peer that
+//! owns every address makes no loop.
+
+use ipnet::IpNet;
+use lanegate_packet::Address;
+use lanegate_packet::tunnel::TunnelId;
+
+use crate::interface::Interface;
+use crate::prefix::PrefixTable;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hop {
+    /// One of the ports' addresses.
+    Local,
+    /// One of the host's addresses.
+    Host,
+    /// On one of the host's other links.
+    BehindHost,
+    Tunnel(TunnelId),
+    /// `is_default` marks a route of length zero.
+    Port {
+        port: u16,
+        via: Option<Address>,
+        is_default: bool,
+    },
+    Broadcast,
+    Unreachable,
+}
+
+#[derive(Default)]
+pub struct Routes {
+    pub tunnels: PrefixTable<TunnelId>,
+    /// Everything else that an inner packet can reach.
+    plain: PrefixTable<Hop>,
+    /// The port by which the carrier's packets leave.
+    carrier: PrefixTable<u16>,
+    host_addresses: Vec<Address>,
+}
+
+fn broadcast(subnet: &IpNet) -> Option<IpNet> {
+    (matches!(subnet, IpNet::V4(_)) && subnet.prefix_len() < 31).then(|| subnet.broadcast().into())
+}
+
+impl Routes {
+    pub fn new(ports: &[Interface]) -> Self {
+        let mut routes = Self::default();
+        routes.rebuild(ports, &[], &[]);
+        routes
+    }
+
+    /// For one prefix, what is inserted later wins.
+    pub fn rebuild(&mut self, ports: &[Interface], host_addresses: &[IpNet], host_networks: &[IpNet]) {
+        (self.plain, self.carrier) = Default::default();
+        self.host_addresses = host_addresses.iter().map(|address| address.addr().into()).collect();
+        for &network in host_networks {
+            self.plain.insert(network, Hop::BehindHost);
+        }
+        // What no peer owns in the tunnel's subnet must not follow a default route, in the clear.
+        for &subnet in host_addresses {
+            self.plain.insert(subnet, Hop::Unreachable);
+        }
+        for (port, interface) in ports.iter().enumerate().rev() {
+            for route in interface.all_routes() {
+                let (port, is_default) = (port as u16, route.prefix.prefix_len() == 0);
+                self.plain
+                    .insert(route.prefix, Hop::Port { port, via: route.via.map(Address::from), is_default });
+                self.carrier.insert(route.prefix, port);
+            }
+        }
+        let port_addresses = || ports.iter().flat_map(|port| &port.config.addresses);
+        for broadcast in port_addresses().filter_map(broadcast) {
+            self.plain.insert(broadcast, Hop::Broadcast);
+        }
+        for address in host_addresses {
+            self.plain.insert(address.addr().into(), Hop::Host);
+        }
+        for address in port_addresses() {
+            self.plain.insert(address.addr().into(), Hop::Local);
+        }
+    }
+
+    /// A tunnel wins a tie, except against an address of our own.
+    #[inline(always)]
+    pub fn inner(&self, destination: Address) -> Hop {
+        match (self.plain.lookup(destination), self.tunnels.lookup(destination)) {
+            (Some(plain), Some(tunnel))
+                if plain.len > tunnel.len || matches!(plain.value, Hop::Local | Hop::Host) =>
+            {
+                plain.value
+            }
+            (_, Some(tunnel)) => Hop::Tunnel(tunnel.value),
+            (Some(plain), None) => plain.value,
+            (None, None) => Hop::Unreachable,
+        }
+    }
+
+    #[inline(always)]
+    pub fn tunnel(&self, address: Address) -> Option<TunnelId> {
+        self.tunnels.lookup(address).map(|found| found.value)
+    }
+
+    pub fn carrier_port(&self, remote: Address) -> Option<u16> {
+        self.carrier.lookup(remote).map(|found| found.value)
+    }
+
+    pub fn host_address_like(&self, other: Address) -> Option<Address> {
+        self.host_addresses.iter().copied().find(|address| address.is_v4() == other.is_v4())
+    }
+}
