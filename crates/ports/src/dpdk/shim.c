@@ -1,0 +1,177 @@
+/* DPDK's inline functions and structures, behind plain calls. mod.rs declares the same types. */
+#include <errno.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <rte_errno.h>
+#include <rte_ethdev.h>
+#include <rte_mbuf.h>
+
+#define BURST 64
+#define RING_SIZE 1024
+#define POOL_CACHE 256
+
+/* A packet in a direct mbuf, whose header lies just before its buffer. */
+struct lg_frame {
+	uint8_t *buffer;
+	uint16_t capacity;
+	uint16_t start;
+	uint16_t end;
+	/* Receiving: the device verified the transport checksum. Sending: it must finish the UDP checksum. */
+	bool offloaded;
+};
+
+struct lg_device {
+	uint8_t mac[RTE_ETHER_ADDR_LEN];
+	bool finishes_checksums;
+	/* What was being done, if starting failed. */
+	const char *step;
+};
+
+static struct rte_mbuf *mbuf_of(uint8_t *buffer)
+{
+	return (struct rte_mbuf *)(void *)buffer - 1;
+}
+
+static struct lg_frame frame_of(const struct rte_mbuf *mbuf)
+{
+	return (struct lg_frame){
+		.buffer = mbuf->buf_addr,
+		.capacity = mbuf->buf_len,
+		.start = mbuf->data_off,
+		.end = (uint16_t)(mbuf->data_off + mbuf->data_len),
+		.offloaded = (mbuf->ol_flags & RTE_MBUF_F_RX_L4_CKSUM_MASK) == RTE_MBUF_F_RX_L4_CKSUM_GOOD,
+	};
+}
+
+int lg_errno(void)
+{
+	return rte_errno;
+}
+
+struct rte_mempool *lg_pool_create(uint32_t count, uint16_t data_len, int socket)
+{
+	return rte_pktmbuf_pool_create("lanegate", count, POOL_CACHE, 0, (uint16_t)(RTE_PKTMBUF_HEADROOM + data_len),
+				       socket);
+}
+
+static int configure(uint16_t port, uint16_t mtu, struct lg_device *device)
+{
+	struct rte_eth_dev_info info;
+	device->step = "read the capabilities of";
+	int result = rte_eth_dev_info_get(port, &info);
+	if (result < 0)
+		return result;
+
+	struct rte_eth_conf conf;
+	memset(&conf, 0, sizeof(conf));
+	conf.rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_CHECKSUM;
+	conf.txmode.offloads = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_UDP_CKSUM;
+	device->finishes_checksums = conf.txmode.offloads != 0;
+	device->step = "configure";
+	result = rte_eth_dev_configure(port, 1, 1, &conf);
+	if (result < 0 || mtu <= RTE_ETHER_MTU)
+		return result;
+
+	device->step = "set the MTU of";
+	return rte_eth_dev_set_mtu(port, mtu);
+}
+
+int lg_port_start(uint16_t port, struct rte_mempool *pool, uint16_t mtu, struct lg_device *device)
+{
+	int result = configure(port, mtu, device);
+	if (result < 0)
+		return result;
+
+	uint16_t rx_size = RING_SIZE, tx_size = RING_SIZE;
+	unsigned int socket = (unsigned int)rte_eth_dev_socket_id(port);
+	device->step = "set up the queues of";
+	if ((result = rte_eth_dev_adjust_nb_rx_tx_desc(port, &rx_size, &tx_size)) < 0 ||
+	    (result = rte_eth_rx_queue_setup(port, 0, rx_size, socket, NULL, pool)) < 0 ||
+	    (result = rte_eth_tx_queue_setup(port, 0, tx_size, socket, NULL)) < 0)
+		return result;
+
+	struct rte_ether_addr mac;
+	device->step = "start";
+	if ((result = rte_eth_dev_start(port)) < 0 || (result = rte_eth_macaddr_get(port, &mac)) < 0)
+		return result;
+	memcpy(device->mac, mac.addr_bytes, sizeof(device->mac));
+	/* For neighbour discovery. A device without this filter passes multicast anyway. */
+	(void)rte_eth_allmulticast_enable(port);
+	return 0;
+}
+
+/* Fills up to BURST frames. Packets that are not in one direct mbuf of our pool are freed and counted. */
+uint16_t lg_receive(uint16_t port, const struct rte_mempool *pool, struct lg_frame *frames, uint16_t *unusable)
+{
+	struct rte_mbuf *mbufs[BURST];
+	uint16_t count = rte_eth_rx_burst(port, 0, mbufs, BURST), kept = 0;
+	for (uint16_t at = 0; at < count; at++) {
+		struct rte_mbuf *mbuf = mbufs[at];
+		if (unlikely(mbuf->nb_segs != 1 || mbuf->pool != pool || !RTE_MBUF_DIRECT(mbuf) ||
+			     mbuf->data_off + mbuf->data_len > mbuf->buf_len)) {
+			rte_pktmbuf_free(mbuf);
+			continue;
+		}
+		rte_prefetch0(rte_pktmbuf_mtod(mbuf, void *));
+		frames[kept++] = frame_of(mbuf);
+	}
+	*unusable = (uint16_t)(count - kept);
+	return kept;
+}
+
+static void ask_for_udp_checksum(struct rte_mbuf *mbuf)
+{
+	const struct rte_ether_hdr *ethernet = rte_pktmbuf_mtod(mbuf, const struct rte_ether_hdr *);
+	bool is_v4 = ethernet->ether_type == RTE_BE16(RTE_ETHER_TYPE_IPV4);
+	mbuf->ol_flags = RTE_MBUF_F_TX_UDP_CKSUM | (is_v4 ? RTE_MBUF_F_TX_IPV4 : RTE_MBUF_F_TX_IPV6);
+	mbuf->l2_len = sizeof(*ethernet);
+	mbuf->l3_len = is_v4 ? sizeof(struct rte_ipv4_hdr) : sizeof(struct rte_ipv6_hdr);
+	mbuf->l4_len = sizeof(struct rte_udp_hdr);
+}
+
+/* Takes up to BURST frames, and returns how many of the first were sent. The others stay the caller's. */
+uint16_t lg_send(uint16_t port, const struct lg_frame *frames, uint16_t count)
+{
+	struct rte_mbuf *mbufs[BURST];
+	bool any_offloaded = false;
+	for (uint16_t at = 0; at < count; at++) {
+		struct rte_mbuf *mbuf = mbufs[at] = mbuf_of(frames[at].buffer);
+		mbuf->data_off = frames[at].start;
+		mbuf->pkt_len = mbuf->data_len = (uint16_t)(frames[at].end - frames[at].start);
+		mbuf->ol_flags = 0;
+		if (frames[at].offloaded) {
+			ask_for_udp_checksum(mbuf);
+			any_offloaded = true;
+		}
+	}
+	if (any_offloaded)
+		count = rte_eth_tx_prepare(port, 0, mbufs, count);
+
+	uint16_t sent = 0, taken;
+	do {
+		taken = rte_eth_tx_burst(port, 0, mbufs + sent, (uint16_t)(count - sent));
+		sent = (uint16_t)(sent + taken);
+	} while (taken > 0 && sent < count);
+	return sent;
+}
+
+bool lg_allocate(struct rte_mempool *pool, struct lg_frame *frame)
+{
+	struct rte_mbuf *mbuf = rte_pktmbuf_alloc(pool);
+	if (mbuf != NULL)
+		*frame = frame_of(mbuf);
+	return mbuf != NULL;
+}
+
+void lg_free(uint8_t *const *buffers, size_t count)
+{
+	struct rte_mbuf *mbufs[BURST];
+	for (size_t done = 0; done < count; done += BURST) {
+		unsigned int some = (unsigned int)RTE_MIN(count - done, (size_t)BURST);
+		for (unsigned int at = 0; at < some; at++)
+			mbufs[at] = mbuf_of(buffers[done + at]);
+		rte_pktmbuf_free_bulk(mbufs, some);
+	}
+}

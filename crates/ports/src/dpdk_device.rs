@@ -1,0 +1,133 @@
+//! How a DPDK device is named. It needs no DPDK, so that any build can check a configuration.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// A PCI address or a virtual device, with the driver's arguments after a comma.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DpdkDevice {
+    name: String,
+    arguments: String,
+}
+
+/// In the long form, which DPDK uses as the port's name.
+fn pci_address(text: &str) -> Option<String> {
+    let (rest, function) = text.split_once('.')?;
+    let hex = |part: &str, most: u32| {
+        let is_plain = part.bytes().all(|digit| digit.is_ascii_hexdigit());
+        u32::from_str_radix(part, 16).ok().filter(|value| is_plain && *value <= most)
+    };
+    let (domain, bus, slot) = match *rest.split(':').collect::<Vec<_>>() {
+        [bus, slot] => ("0", bus, slot),
+        [domain, bus, slot] => (domain, bus, slot),
+        _ => return None,
+    };
+    Some(format!(
+        "{:04x}:{:02x}:{:02x}.{}",
+        hex(domain, u32::MAX)?,
+        hex(bus, 255)?,
+        hex(slot, 31)?,
+        hex(function, 7)?
+    ))
+}
+
+impl DpdkDevice {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn is_virtual(&self) -> bool {
+        pci_address(&self.name).is_none()
+    }
+
+    pub fn argument(&self, wanted: &str) -> impl Iterator<Item = &str> {
+        let pairs = self.arguments.split(',').filter_map(|pair| pair.split_once('='));
+        pairs.filter(move |(key, _)| *key == wanted).map(|(_, value)| value)
+    }
+
+    /// The PCI devices that DPDK must take for this one, with their arguments: itself, or a bond's members.
+    pub fn pci_devices(&self) -> Vec<String> {
+        match self.is_virtual() {
+            true => self.argument("slave").chain(self.argument("member")).filter_map(pci_address).collect(),
+            false => vec![self.to_string()],
+        }
+    }
+}
+
+impl FromStr for DpdkDevice {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let mut parts = text.split(',').map(str::trim);
+        let name = parts.next().unwrap_or_default();
+        let is_virtual =
+            name.starts_with("net_") && name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
+        let name = pci_address(name)
+            .or_else(|| is_virtual.then(|| name.to_owned()))
+            .filter(|_| !text.contains('\0'));
+        Ok(Self {
+            name: name.ok_or(())?,
+            arguments: parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join(","),
+        })
+    }
+}
+
+impl fmt::Display for DpdkDevice {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}{}{}", self.name, if self.arguments.is_empty() { "" } else { "," }, self.arguments)
+    }
+}
+
+/// DPDK takes only the PCI devices named, and without any it needs neither the PCI bus nor huge pages.
+pub fn eal_arguments(devices: &[DpdkDevice], memory_megabytes: usize, extra: &[String]) -> Vec<String> {
+    let mut arguments = vec!["--no-telemetry".to_owned(), "--log-level=*:error".to_owned()];
+    let pci_devices: Vec<_> = devices.iter().flat_map(DpdkDevice::pci_devices).collect();
+    let wants_huge_pages = |argument: &String| {
+        ["--in-memory", "--huge", "--socket-mem"].iter().any(|it| argument.starts_with(it))
+    };
+    if pci_devices.is_empty() {
+        arguments.push("--no-pci".into());
+    }
+    if pci_devices.is_empty() && !extra.iter().any(wants_huge_pages) {
+        arguments.extend(["--no-huge", "--no-shconf", "-m", &memory_megabytes.to_string()].map(String::from));
+    } else {
+        arguments.push("--in-memory".into());
+    }
+    arguments.extend(pci_devices.iter().map(|device| format!("--allow={device}")));
+    arguments
+        .extend(devices.iter().filter(|device| device.is_virtual()).map(|device| format!("--vdev={device}")));
+    arguments.extend_from_slice(extra);
+    arguments
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn arguments(devices: &[&str]) -> String {
+        let devices: Vec<_> = devices.iter().map(|device| device.parse().unwrap()).collect();
+        eal_arguments(&devices, 64, &[])[2..].join(" ")
+    }
+
+    #[test]
+    fn virtual_devices_leave_the_pci_bus_and_huge_pages_alone() {
+        let expected = "--no-pci --no-huge --no-shconf -m 64 --vdev=net_af_packet0,iface=eth1";
+        assert_eq!(arguments(&["net_af_packet0, iface=eth1"]), expected);
+    }
+
+    #[test]
+    fn only_named_pci_devices_are_taken() {
+        assert_eq!(
+            arguments(&["3:0A.1,x=1", "net_bonding0,slave=04:00.0,member=0001:04:00.1"]),
+            "--in-memory --allow=0000:03:0a.1,x=1 --allow=0000:04:00.0 --allow=0001:04:00.1 \
+             --vdev=net_bonding0,slave=04:00.0,member=0001:04:00.1"
+        );
+    }
+
+    #[test]
+    fn other_names_are_refused() {
+        for name in ["", "eth0", "03:00", "03:20.0", "03:00.8", "+3:00.0", "net_a b", "net_null0,\0"] {
+            assert_eq!(name.parse::<DpdkDevice>(), Err(()), "{name}");
+        }
+    }
+}

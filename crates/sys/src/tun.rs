@@ -1,0 +1,64 @@
+//! The TUN driver's ioctls.
+
+use std::fs::OpenOptions;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use crate::checked;
+
+fn blank_request() -> libc::ifreq {
+    // SAFETY: all zeros is a valid `ifreq`.
+    unsafe { std::mem::zeroed() }
+}
+
+/// Makes a link that carries IP packets behind a virtio header, and lives while a descriptor is open.
+pub fn create(name: &str) -> io::Result<OwnedFd> {
+    if name.len() >= libc::IFNAMSIZ || name.contains('\0') {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let device = OpenOptions::new().read(true).write(true).open("/dev/net/tun")?;
+    let mut request = blank_request();
+    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
+    request.ifr_ifru.ifru_flags =
+        (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_TUN_EXCL) as i16;
+    // SAFETY: TUNSETIFF reads and writes one `ifreq`.
+    checked(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
+    Ok(device.into())
+}
+
+pub struct Description {
+    pub name: String,
+    pub has_virtio_header: bool,
+}
+
+/// Fails once the link has been deleted.
+pub fn describe(device: impl AsFd) -> io::Result<Description> {
+    let mut request = blank_request();
+    // SAFETY: TUNGETIFF writes one `ifreq`, and fills in the union's flags.
+    let flags = unsafe {
+        checked(libc::ioctl(device.as_fd().as_raw_fd(), libc::TUNGETIFF, &raw mut request))?;
+        request.ifr_ifru.ifru_flags
+    };
+    let name: Vec<u8> =
+        request.ifr_name.iter().map(|byte| byte.to_ne_bytes()[0]).take_while(|byte| *byte != 0).collect();
+    let has_virtio_header = libc::c_int::from(flags) & libc::IFF_VNET_HDR != 0;
+    Ok(Description { name: String::from_utf8_lossy(&name).into_owned(), has_virtio_header })
+}
+
+/// Which protocols may cross the device as packets of many segments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offloads {
+    pub tcp: bool,
+    pub udp: bool,
+}
+
+/// Turns on as much as the kernel has. UDP needs Linux 6.2.
+pub fn enable_offloads(device: BorrowedFd) -> Offloads {
+    let enable = |flags: libc::c_uint| {
+        // SAFETY: TUNSETOFFLOAD takes its argument by value.
+        unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETOFFLOAD, libc::c_ulong::from(flags)) == 0 }
+    };
+    let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6;
+    let udp = enable(tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6);
+    Offloads { tcp: udp || enable(tcp), udp }
+}
