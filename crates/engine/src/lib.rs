@@ -8,6 +8,7 @@
 pub mod clock;
 mod control;
 mod inbox;
+mod loops;
 mod orders;
 mod single;
 mod stages;

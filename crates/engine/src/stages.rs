@@ -4,6 +4,8 @@ use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Output};
 use lanegate_packet::{Allocator, DropReason};
 use lanegate_router::Router;
 
+use crate::loops::LoopGuard;
+
 pub struct Stages<P: DataPlane> {
     pub router: Router,
     pub protocol: P,
@@ -14,13 +16,24 @@ pub struct Stages<P: DataPlane> {
     inbound: P::Inbound,
     outbound: P::Outbound,
     opened: Vec<Inner>,
+    loops: LoopGuard,
 }
 
 impl<P: DataPlane> Stages<P> {
     pub fn new(router: Router, protocol: P, allocator: Allocator) -> Self {
         let (cipher, inbound, outbound) = Default::default();
         let context = Context::new(allocator);
-        Self { router, protocol, context, sealed: Vec::new(), cipher, inbound, outbound, opened: Vec::new() }
+        Self {
+            router,
+            protocol,
+            context,
+            sealed: Vec::new(),
+            cipher,
+            inbound,
+            outbound,
+            opened: Vec::new(),
+            loops: LoopGuard::default(),
+        }
     }
 
     /// Opens and routes what the carrier brought, then seals all that is bound for a tunnel.
@@ -31,6 +44,14 @@ impl<P: DataPlane> Stages<P> {
             P::open(cipher, inbound);
             protocol.accept(inbound, &mut self.opened, context);
             router.take_from_tunnels(&mut self.opened, context);
+        }
+        for (packet, destination) in router.nested.drain(..) {
+            if self.loops.closes_a_loop(&destination, packet.tunnel, context.now, |it| protocol.endpoint(it))
+            {
+                context.bin.discard(packet.frame, DropReason::RoutingLoop);
+            } else {
+                router.to_tunnels.push(packet);
+            }
         }
         if !router.to_tunnels.is_empty() || protocol.has_backlog() {
             let mtu = router.tunnel_mtu();

@@ -35,6 +35,8 @@ drop_reasons! {
     NotForwarded = "not_forwarded",
     RelayOff = "relay_off",
     NoRoute = "no_route",
+    /// The host routed a tunnel's own datagram back into that tunnel.
+    RoutingLoop = "routing_loop",
     ClosedPort = "closed_port",
     TtlExpired = "ttl_expired",
     TooBig = "too_big",

@@ -84,6 +84,9 @@ pub trait DataPlane: Send + 'static {
     /// Lets through what is authentic and not a replay.
     fn accept(&mut self, batch: &mut Self::Inbound, packets: &mut Vec<Inner>, context: &mut Context);
 
+    /// Where the tunnel's datagrams go. It may be slow.
+    fn endpoint(&self, tunnel: TunnelId) -> Option<Path>;
+
     /// Whether `number` has work even without new packets.
     fn has_backlog(&self) -> bool;
     /// Gives each packet its key and nonce, or keeps a copy of it until there is a key.

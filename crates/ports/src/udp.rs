@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
+use lanegate_packet::ip::DEFAULT_TTL;
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{Address, BURST, DropReason, Path, Time};
 use lanegate_sys::messages::{self, Envelope};
@@ -42,6 +43,9 @@ impl Sockets {
         let bind = |address: SocketAddr| {
             let socket = open(Domain::for_address(address))?;
             if address.is_ipv4() { socket::allow_fragments(&socket) } else { socket.set_only_v6(true) }?;
+            // The router knows our datagrams by this TTL when the host routes them back to us.
+            let ttl = DEFAULT_TTL.into();
+            if address.is_ipv4() { socket.set_ttl_v4(ttl) } else { socket.set_unicast_hops_v6(ttl) }?;
             socket::report_arrival(&socket, address.is_ipv4())?;
             socket::set_buffers(&socket, SOCKET_BUFFER_BYTES)?;
             // Without it, datagrams arrive one by one.

@@ -74,6 +74,21 @@ impl Router {
         Some(Ok(Wrapped { payload, path, class: packet.class() }))
     }
 
+    /// Where a packet from the host is going, if the kernel's carrier sent it.
+    #[inline]
+    pub(crate) fn as_own_datagram(&self, packet: &IpView) -> Option<Path> {
+        let upper = packet.upper().filter(|upper| upper.protocol == ip::UDP && upper.has_header())?;
+        let (udp, _) = UdpHeader::ref_from_prefix(packet.payload(&upper)).ok()?;
+        // A packet that the host forwards from the same port has lost some of its TTL.
+        let is_ours = udp.source == self.listen_port && packet.ttl() == ip::DEFAULT_TTL;
+        is_ours.then(|| Path {
+            remote: packet.destination(),
+            local: packet.source(),
+            link: 0,
+            port: udp.destination.get(),
+        })
+    }
+
     /// The port that the peer was heard on, if it has a route back; otherwise the best route.
     fn exit_for(&self, path: &Path) -> Option<Exit> {
         let by_port = |port: usize| {

@@ -44,6 +44,8 @@ pub enum Change {
     /// The prefix leads into this tunnel, and only this tunnel may send from it.
     Allow(IpNet, TunnelId),
     Disallow(IpNet),
+    /// The tunnel's peer is gone, and its identifier may go to another.
+    Closed(TunnelId),
     TunnelMtu(usize),
     ListenPort(u16),
     /// The host's addresses on the tunnel's link, and the networks on its other links.

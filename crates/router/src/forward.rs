@@ -52,9 +52,15 @@ fn cross(packet: &mut IpView, mtu: usize) -> Result<(), IcmpError> {
 impl Router {
     pub fn take_from_host(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
         for mut frame in frames.drain(..) {
-            let verdict = IpView::parse(&mut frame)
-                .map_or_else(Verdict::Drop, |mut packet| self.judge_from_host(&mut packet));
-            self.carry_out(verdict, Origin::Host, frame, context);
+            let judged = IpView::parse(&mut frame)
+                .map(|mut packet| (self.judge_from_host(&mut packet), self.as_own_datagram(&packet)));
+            match judged {
+                Ok((Verdict::Tunnel { tunnel, ecn }, Some(path))) => {
+                    self.nested.push((Inner { frame, tunnel, ecn }, path))
+                }
+                Ok((verdict, _)) => self.carry_out(verdict, Origin::Host, frame, context),
+                Err(reason) => context.bin.discard(frame, reason),
+            }
         }
     }
 

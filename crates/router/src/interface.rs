@@ -24,7 +24,7 @@ pub struct Interface {
     pub outgoing: Vec<Frame>,
     pub next_listener_report: Time,
     routes: PrefixTable<Option<Address>>,
-    neighbours: Neighbours,
+    pub neighbours: Neighbours,
     announcements_left: u8,
     next_announcement: Time,
 }

@@ -22,7 +22,7 @@ mod routes;
 
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
-use lanegate_packet::{Frame, Time};
+use lanegate_packet::{Frame, Path, Time};
 
 pub use crate::config::{Change, Device, PortConfig, Role, Route};
 use crate::icmp::{IcmpError, TokenBucket};
@@ -41,6 +41,8 @@ pub struct Router {
     /// The router fills these queues and the ports' own, and the caller empties them.
     pub to_host: Vec<Frame>,
     pub to_tunnels: Vec<Inner>,
+    /// Our own datagrams that the host has routed into a tunnel, each with its destination.
+    pub nested: Vec<(Inner, Path)>,
     /// What the carrier brought in through the ports.
     pub received: Vec<Datagram>,
     ports: Vec<Interface>,
@@ -58,6 +60,7 @@ impl Router {
         Self {
             to_host: Vec::new(),
             to_tunnels: Vec::new(),
+            nested: Vec::new(),
             received: Vec::new(),
             routes: Routes::new(&ports),
             ports,
@@ -72,6 +75,7 @@ impl Router {
         match change {
             Change::Allow(prefix, tunnel) => self.routes.tunnels.insert(prefix, tunnel),
             Change::Disallow(prefix) => self.routes.tunnels.remove(prefix),
+            Change::Closed(tunnel) => self.ports.iter_mut().for_each(|port| port.neighbours.disown(tunnel)),
             Change::TunnelMtu(mtu) => self.tunnel_mtu = mtu,
             Change::ListenPort(port) => self.listen_port = port,
             Change::Host { addresses, networks } => self.routes.rebuild(&self.ports, &addresses, &networks),

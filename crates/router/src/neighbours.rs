@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ahash::AHashMap;
 use lanegate_packet::ethernet::Mac;
+use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, Checksum, Frame, Time};
 
 use crate::Origin;
@@ -154,6 +155,15 @@ impl Neighbours {
             self.probes.remove(&(probe, address));
         }
         Some((mac, std::mem::take(&mut entry.waiting)))
+    }
+
+    /// No error about the tunnel's waiting packets may reach whoever gets its identifier next.
+    pub fn disown(&mut self, tunnel: TunnelId) {
+        for (_, address) in &self.probes {
+            for packet in self.entries.get_mut(address).into_iter().flat_map(|entry| &mut entry.waiting) {
+                packet.origin.take_if(|origin| matches!(origin, Origin::Tunnel(sender) if *sender == tunnel));
+            }
+        }
     }
 
     /// Frees an eighth of a full table at once, so that the scan is rare.

@@ -6,7 +6,7 @@ use lanegate_packet::Address;
 use lanegate_packet::tunnel::TunnelId;
 
 use crate::interface::Interface;
-use crate::prefix::PrefixTable;
+use crate::prefix::{Match, PrefixTable};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hop {
@@ -39,6 +39,15 @@ pub struct Routes {
 
 fn broadcast(subnet: &IpNet) -> Option<IpNet> {
     (matches!(subnet, IpNet::V4(_)) && subnet.prefix_len() < 31).then(|| subnet.broadcast().into())
+}
+
+#[inline]
+fn beats_tunnel(plain: Match<Hop>, tunnel_len: u8) -> bool {
+    match plain.value {
+        Hop::Local | Hop::Host => true,
+        Hop::Unreachable => false,
+        _ => plain.len > tunnel_len,
+    }
 }
 
 impl Routes {
@@ -79,15 +88,10 @@ impl Routes {
         }
     }
 
-    /// A tunnel wins a tie, except against an address of our own.
     #[inline(always)]
     pub fn inner(&self, destination: Address) -> Hop {
         match (self.plain.lookup(destination), self.tunnels.lookup(destination)) {
-            (Some(plain), Some(tunnel))
-                if plain.len > tunnel.len || matches!(plain.value, Hop::Local | Hop::Host) =>
-            {
-                plain.value
-            }
+            (Some(plain), Some(tunnel)) if beats_tunnel(plain, tunnel.len) => plain.value,
             (_, Some(tunnel)) => Hop::Tunnel(tunnel.value),
             (Some(plain), None) => plain.value,
             (None, None) => Hop::Unreachable,

@@ -2,7 +2,7 @@
 
 use std::fs::OpenOptions;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use crate::checked;
 
@@ -61,4 +61,13 @@ pub fn enable_offloads(device: BorrowedFd) -> Offloads {
     let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6;
     let udp = enable(tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6);
     Offloads { tcp: udp || enable(tcp), udp }
+}
+
+/// The network namespace that the link is in now.
+pub fn namespace(device: impl AsFd) -> io::Result<OwnedFd> {
+    // SAFETY: TUNGETDEVNETNS takes no argument, and returns a new descriptor that nothing else owns.
+    unsafe {
+        let descriptor = checked(libc::ioctl(device.as_fd().as_raw_fd(), libc::TUNGETDEVNETNS))?;
+        Ok(OwnedFd::from_raw_fd(descriptor as libc::c_int))
+    }
 }

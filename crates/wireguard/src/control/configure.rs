@@ -39,7 +39,6 @@ impl Device {
         for tunnel in self.tunnels() {
             if !up && let Some(peer) = peer_mut(&mut self.peers, tunnel) {
                 peer.timers.stop(&peer.link.activity);
-                peer.link.activity.reset_wish_gap();
                 self.wipe(tunnel);
             }
             self.resume(tunnel, now);
@@ -49,6 +48,7 @@ impl Device {
     /// After a change that may let us reach the peer: sends what was waiting to be sent.
     fn resume(&mut self, tunnel: TunnelId, now: Time) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
+        peer.link.activity.reset_wish_gap();
         if peer.timers.persistent_seconds > 0 || !peer.link.lock().staged.is_empty() {
             self.send_keepalive(tunnel, now);
         }

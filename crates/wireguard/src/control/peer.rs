@@ -38,6 +38,7 @@ pub struct PeerStatus {
     pub endpoint: Option<Path>,
     /// Since the Unix epoch.
     pub last_handshake: Option<Duration>,
+    pub unanswered_initiations: u32,
     pub rx_bytes: u64,
     pub tx_bytes: u64,
 }
@@ -71,7 +72,6 @@ impl Peer {
         (self.static_secret, self.pending) = (None, None);
         self.link.lock().snapshot.keypairs.bar_from_sending();
         self.timers.open_gate();
-        self.link.activity.reset_wish_gap();
     }
 
     /// The indices of ours that are in use for this peer.
@@ -99,6 +99,7 @@ impl Peer {
         PeerStatus {
             endpoint: self.link.lock().snapshot.endpoint,
             last_handshake: self.last_handshake,
+            unanswered_initiations: self.timers.unanswered,
             rx_bytes: self.link.activity.rx_bytes.load(Relaxed),
             tx_bytes: self.link.activity.tx_bytes.load(Relaxed),
         }

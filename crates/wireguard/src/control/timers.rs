@@ -20,6 +20,8 @@ pub struct Timers {
     pub persistent_seconds: u16,
     retry: Option<Time>,
     retries: u8,
+    /// Initiations sent since the last complete handshake.
+    pub unanswered: u32,
     wipe: Option<Time>,
     /// No initiation leaves before this.
     gate: Time,
@@ -50,6 +52,7 @@ impl Timers {
     pub fn on_initiation_sent(&mut self, now: Time, jitter: Duration) {
         self.jitter = jitter;
         self.retry = Some(now + REKEY_TIMEOUT + jitter);
+        self.unanswered = self.unanswered.saturating_add(1);
     }
 
     pub fn on_response_sent(&mut self, now: Time, jitter: Duration) {
@@ -62,7 +65,7 @@ impl Timers {
     }
 
     pub fn on_handshake_complete(&mut self) {
-        (self.retry, self.retries) = (None, 0);
+        (self.retry, self.retries, self.unanswered) = (None, 0, 0);
     }
 
     pub fn on_keepalive_staged(&mut self, activity: &Activity, now: Time) {

@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use lanegate_aead::Cipher;
-use lanegate_packet::Time;
 use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Mail, TunnelId};
+use lanegate_packet::{Path, Time};
 
 use crate::control::IndexTable;
 use crate::link::{Link, Snapshot};
@@ -162,6 +162,10 @@ impl DataPlane for Transport {
     fn accept(&mut self, batch: &mut inbound::Batch, packets: &mut Vec<Inner>, context: &mut Context) {
         self.check_groups(batch, context.now);
         batch.deliver(packets, &mut context.bin);
+    }
+
+    fn endpoint(&self, tunnel: TunnelId) -> Option<Path> {
+        self.views.get(tunnel.index())?.as_ref()?.link.lock().snapshot.endpoint
     }
 
     fn has_backlog(&self) -> bool {

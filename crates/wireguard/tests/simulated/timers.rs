@@ -157,3 +157,13 @@ fn persistent_keepalives_wait_for_a_key_and_for_the_link() {
         assert!(network.nodes[1].status().last_handshake.is_some());
     }
 }
+
+#[test]
+fn a_packet_just_before_link_up_starts_the_handshake_at_link_up() {
+    let mut network = Network::new(1);
+    network.nodes[0].device.set_up(false, network.now);
+    network.send(0, &packet());
+    network.nodes[0].device.set_up(true, network.now);
+    network.run(secs(0.05));
+    assert_eq!(network.nodes[1].delivered, packet());
+}

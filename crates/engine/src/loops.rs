@@ -1,0 +1,61 @@
+//! Stops a datagram that the host keeps routing back into our tunnels.
+//!
+//! One tunnel may run through another, so coming back once is no fault. It is a loop if following the
+//! tunnels' endpoints, through those seen to come back, leads to the datagram's own destination.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{Address, Path, Time};
+
+/// When this many destinations are known, all are forgotten.
+const MAX_DESTINATIONS: usize = 4096;
+const MAX_DEPTH: usize = 8;
+const MEMORY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct LoopGuard {
+    /// The tunnel that datagrams for each destination were last routed into, and when.
+    carried_by: HashMap<(Address, u16), (TunnelId, Time)>,
+}
+
+impl LoopGuard {
+    pub fn closes_a_loop(
+        &mut self,
+        destination: &Path,
+        mut tunnel: TunnelId,
+        now: Time,
+        endpoint: impl Fn(TunnelId) -> Option<Path>,
+    ) -> bool {
+        if self.carried_by.len() >= MAX_DESTINATIONS {
+            self.carried_by.clear();
+        }
+        self.carried_by.insert((destination.remote, destination.port), (tunnel, now));
+        for _ in 0..MAX_DEPTH {
+            match endpoint(tunnel).and_then(|path| self.carried_by.get(&(path.remote, path.port))) {
+                Some(&(outer, seen)) if now < seen + MEMORY => tunnel = outer,
+                _ => return false,
+            }
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nesting_passes_and_cycles_do_not() {
+        let path = |peer: u16| Path::to(([192, 0, 2, 1], peer).into());
+        let mut guard = LoopGuard::default();
+        let mut check = |peer, through, now| {
+            guard.closes_a_loop(&path(peer), TunnelId(through), now, |tunnel| Some(path(tunnel.0 as u16)))
+        };
+        assert!(check(9, 9, Time(0)));
+        assert!(!check(1, 2, Time(0)) && !check(2, 3, Time(0)) && !check(1, 2, Time(0)));
+        assert!(check(3, 1, Time(0)));
+        assert!(!check(3, 1, Time(0) + MEMORY));
+    }
+}
