@@ -1,0 +1,83 @@
+//! A WireGuard initiator that shares no code with the gateway: its handshake is `snow`'s, its cipher `ring`'s.
+
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use blake2::digest::consts::U16;
+use blake2::digest::{Digest, KeyInit, Mac};
+use blake2::{Blake2s256, Blake2sMac};
+use ring::aead::LessSafeKey;
+use snow::HandshakeState;
+
+use crate::measure::{ring_key, ring_open, ring_seal};
+
+pub const RESPONSE_LEN: usize = 92;
+const HEADER_LEN: usize = 16;
+const TAG_LEN: usize = 16;
+const TAI64_EPOCH: u64 = (1 << 62) + 10;
+
+pub struct Initiator(HandshakeState);
+
+impl Initiator {
+    /// Also returns the initiation to send.
+    pub fn new(private: &[u8; 32], responder: &[u8; 32]) -> Result<(Self, Vec<u8>)> {
+        let mut noise = snow::Builder::new("Noise_IKpsk2_25519_ChaChaPoly_BLAKE2s".parse()?)
+            .prologue(b"WireGuard v1 zx2c4 Jason@zx2c4.com")?
+            .local_private_key(private)?
+            .remote_public_key(responder)?
+            .psk(2, &[0; 32])?
+            .build_initiator()?;
+        let now = SystemTime::UNIX_EPOCH.elapsed()?;
+        let timestamp =
+            [&(TAI64_EPOCH + now.as_secs()).to_be_bytes()[..], &now.subsec_nanos().to_be_bytes()].concat();
+        let mut body = [0; 256];
+        let len = noise.write_message(&timestamp, &mut body)?;
+        let mut message = [&1u32.to_le_bytes(), &getrandom::u32()?.to_le_bytes(), &body[..len]].concat();
+        let mac1_key = Blake2s256::new().chain_update(b"mac1----").chain_update(responder).finalize();
+        let mac1 =
+            Blake2sMac::<U16>::new_from_slice(&mac1_key)?.chain_update(&message).finalize().into_bytes();
+        message.extend(mac1.into_iter().chain([0; 16]));
+        Ok((Self(noise), message))
+    }
+
+    pub fn finish(mut self, response: &[u8; RESPONSE_LEN]) -> Result<Session> {
+        self.0.read_message(&response[12..60], &mut []).context("the gateway's response is not authentic")?;
+        let (send, receive) = self.0.dangerously_get_raw_split();
+        Ok(Session {
+            send: ring_key(&send),
+            receive: ring_key(&receive),
+            receiver: response[4..8].try_into()?,
+            counter: 0,
+        })
+    }
+}
+
+pub struct Session {
+    send: LessSafeKey,
+    receive: LessSafeKey,
+    receiver: [u8; 4],
+    counter: u64,
+}
+
+pub fn sealed_len(packet_len: usize, mtu: usize) -> usize {
+    HEADER_LEN + packet_len.next_multiple_of(16).min(mtu) + TAG_LEN
+}
+
+impl Session {
+    pub fn seal(&mut self, packet: &[u8], mtu: usize) -> Vec<u8> {
+        let mut message =
+            [&4u32.to_le_bytes()[..], &self.receiver, &self.counter.to_le_bytes(), packet].concat();
+        message.resize(sealed_len(packet.len(), mtu), 0);
+        ring_seal(&self.send, self.counter, &mut message[HEADER_LEN..]);
+        self.counter += 1;
+        message
+    }
+
+    /// The packet with its padding.
+    pub fn open(&self, message: &[u8]) -> Option<Vec<u8>> {
+        let (header, sealed) =
+            message.split_first_chunk::<HEADER_LEN>().filter(|(header, _)| header[..4] == [4, 0, 0, 0])?;
+        ring_open(&self.receive, u64::from_le_bytes(*header.last_chunk()?), &mut sealed.to_vec())
+            .map(|packet| packet.to_vec())
+    }
+}

@@ -1,0 +1,90 @@
+//! The yardstick R, and what every measurement shares.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use lanegate_aead::{Kernel, TAG_LEN};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+#[derive(clap::Args)]
+pub struct Rounds {
+    /// How many rounds to take the median of
+    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=201))]
+    pub rounds: u16,
+}
+
+pub fn ring_key(bytes: &[u8; 32]) -> LessSafeKey {
+    LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, bytes).expect("the key has 32 bytes"))
+}
+
+pub fn nonce_bytes(counter: u64) -> [u8; 12] {
+    let mut nonce = [0; 12];
+    nonce[4..].copy_from_slice(&counter.to_le_bytes());
+    nonce
+}
+
+/// `message` ends in room for the tag.
+pub fn ring_seal(key: &LessSafeKey, counter: u64, message: &mut [u8]) {
+    let (text, tag) = message.split_at_mut(message.len() - TAG_LEN);
+    let computed = key.seal_in_place_separate_tag(
+        Nonce::assume_unique_for_key(nonce_bytes(counter)),
+        Aad::empty(),
+        text,
+    );
+    tag.copy_from_slice(computed.expect("the packet is short").as_ref());
+}
+
+pub fn ring_open<'a>(key: &LessSafeKey, counter: u64, message: &'a mut [u8]) -> Option<&'a mut [u8]> {
+    key.open_in_place(Nonce::assume_unique_for_key(nonce_bytes(counter)), Aad::empty(), message).ok()
+}
+
+pub fn nanos_each(time: Duration, packets: usize) -> f64 {
+    time.as_secs_f64() * 1e9 / packets as f64
+}
+
+/// R: nanoseconds for `ring` to seal `len` bytes in place, with its key ready and the packet in the cache.
+pub fn yardstick(len: usize) -> f64 {
+    let (key, mut messages) = (ring_key(&[7; 32]), vec![vec![0; len + TAG_LEN]; 8]);
+    let repeats = 1 + 1_000_000 / (len + 300);
+    let start = Instant::now();
+    for counter in 0..repeats {
+        messages
+            .iter_mut()
+            .for_each(|message| ring_seal(&key, counter as u64, std::hint::black_box(message)));
+    }
+    nanos_each(start.elapsed(), repeats * messages.len())
+}
+
+pub fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+pub fn allowed_cpus() -> Result<Vec<usize>> {
+    let allowed = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect())
+}
+
+pub fn pin_to(cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(cpu);
+    Ok(sched_setaffinity(None, &set)?)
+}
+
+pub fn print_heading(kernel: Kernel, rounds: &Rounds) {
+    let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let field = |name: &str| {
+        cpus.lines().find_map(|line| line.strip_prefix(name)?.split_once(": ")).map_or("?", |it| it.1)
+    };
+    let (model, family) = (field("model name"), field("cpu family"));
+    println!(
+        "{model} (family {family}), cipher kernel {}, median of {} rounds",
+        kernel.name(),
+        rounds.rounds
+    );
+    if cfg!(debug_assertions) {
+        println!("This is a debug build, so its times mean nothing.");
+    }
+}
