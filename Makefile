@@ -1,0 +1,27 @@
+export PATH := $(PATH):$(HOME)/.cargo/bin
+CARGO_FLAGS := --locked --workspace --all-features
+# Tests make network namespaces, so they run as root. Compiling does not.
+AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
+
+.PHONY: build demo test lint
+
+build:
+	scripts/install.sh build
+	cargo build --release $(CARGO_FLAGS)
+
+demo:
+	scripts/install.sh build run
+	cargo build --release $(CARGO_FLAGS) --bin lanegate
+	scripts/as-root.sh scripts/demo.sh
+
+lint:
+	scripts/install.sh build test
+	cargo fmt --all --check
+	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo clippy --locked --workspace -- -D warnings
+	shellcheck --external-sources scripts/*.sh .ci/run
+	scripts/lint-c.sh
+
+test: lint
+	scripts/install.sh run
+	cargo test $(CARGO_FLAGS) --no-fail-fast $(AS_ROOT)

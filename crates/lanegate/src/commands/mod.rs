@@ -1,0 +1,80 @@
+//! The commands that end at once.
+
+pub mod init;
+pub mod peer;
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use lanegate_wireguard::SecretKey;
+use zeroize::Zeroizing;
+
+use crate::config::render::{Secrets, Writer};
+use crate::config::{Config, Source, Stage, locate};
+use crate::host::hooks::Hooks;
+use crate::host::undo_leftovers;
+use crate::link_name::LinkName;
+use crate::uapi::Task;
+use crate::uapi::client::{self, Reply};
+
+fn random_key() -> Result<SecretKey> {
+    let mut bytes = Zeroizing::new([0; 32]);
+    getrandom::fill(bytes.as_mut_slice())?;
+    Ok(SecretKey::new(&bytes))
+}
+
+pub fn check(target: &Path) -> Result<()> {
+    let (config, warnings) = Config::load(&locate(target))?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok(Writer { out: BufWriter::new(io::stdout().lock()), secrets: Secrets::Hidden }.config(&config)?)
+}
+
+pub fn strip(target: &Path) -> Result<()> {
+    let source = Source::read(&locate(target))?;
+    source.parse()?;
+    let (text, removed) = source.for_wg_quick();
+    if !removed.is_empty() {
+        tracing::warn!("left out, as wg-quick has nothing like them: {}", removed.join(", "));
+    }
+    Ok(io::stdout().write_all(&text)?)
+}
+
+pub fn reload(target: &Path) -> Result<()> {
+    let name = LinkName::of_file(&locate(target))?;
+    match client::ask(&name, &Task::Reload)? {
+        Reply::Done => Ok(()),
+        Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
+        Reply::Unsupported => {
+            bail!("{name} was not started by `lanegate up`, so it has no file; use `wg syncconf`")
+        }
+    }
+}
+
+pub fn down(target: &Path) -> Result<()> {
+    let name = LinkName::of_file(&locate(target))?;
+    match client::ask(&name, &Task::Down)? {
+        Reply::Done => Ok(()),
+        Reply::NotRunning => clean_up_after_crash(&name),
+        Reply::Unsupported => {
+            bail!("{name} does not answer as Lanegate does; if wg-quick started it, use `wg-quick down`")
+        }
+    }
+}
+
+fn clean_up_after_crash(name: &LinkName) -> Result<()> {
+    let leftovers = undo_leftovers(name)?;
+    let had_socket = std::fs::remove_file(name.socket_path()).is_ok();
+    if leftovers.is_none() && !had_socket {
+        bail!("{name} is not running");
+    }
+    tracing::warn!("{name} had crashed; what it left on the host is removed");
+    let Some(file) = leftovers.flatten() else { return Ok(()) };
+    let (config, _) = Config::load(&file)?;
+    let hooks = Hooks { link: name, file: &file, all: &config.interface.hooks };
+    // PreDown may expect the link, which is gone.
+    if let Err(error) = hooks.run(Stage::PreDown, None) {
+        tracing::warn!("{error:#}");
+    }
+    hooks.run(Stage::PostDown, None)
+}

@@ -1,0 +1,108 @@
+//! Faults that no single line shows.
+
+use std::collections::HashSet;
+
+use ipnet::IpNet;
+use lanegate_packet::Address;
+use lanegate_packet::ip::V6_MIN_MTU;
+
+use super::keys::Key;
+use super::problem::Problems;
+use super::reader::Lines;
+use super::{Config, Hook, Port, Stage};
+
+const FIREWALL_COMMANDS: [&str; 7] =
+    ["iptables", "ip6tables", "nft", "ufw", "firewall-cmd", "ebtables", "shorewall"];
+
+pub fn check(config: &Config, interface_lines: &Lines, port_lines: &[Lines], problems: &mut Problems) {
+    let interface = &config.interface;
+    let has_v6 = |addresses: &[IpNet]| addresses.iter().any(|address| address.addr().is_ipv6());
+    let too_small =
+        format!("IPv6 needs an MTU of at least {V6_MIN_MTU}; raise it, or remove the IPv6 addresses");
+    if interface.mtu.is_some_and(|mtu| usize::from(mtu) < V6_MIN_MTU) && has_v6(&interface.addresses) {
+        problems.error(interface_lines.of(Key::MTU), &too_small);
+    }
+    if !interface.private_key.is_set() && interface.hooks.is_empty() {
+        let line = interface_lines.of(Key::PrivateKey).max(1);
+        problems.warn(line, "there is no PrivateKey, so no peer can connect until `wg set` gives one");
+    }
+    if let Some(hook) = interface.hooks.iter().find(|hook| runs_firewall(hook))
+        && !config.ports.is_empty()
+        && !interface.bypasses_firewall
+    {
+        let key = match hook.stage {
+            Stage::PreUp => Key::PreUp,
+            Stage::PostUp => Key::PostUp,
+            Stage::PreDown => Key::PreDown,
+            Stage::PostDown => Key::PostDown,
+        };
+        problems.error(
+            interface_lines.of(key),
+            "a hook sets firewall rules, but packets on bypass ports never meet the host's firewall; if you \
+             do not rely on those rules for them, add `HostFirewall = bypass` to [Interface]",
+        );
+    }
+
+    let (mut names, mut devices, mut addresses) = (HashSet::new(), HashSet::new(), HashSet::new());
+    addresses.extend(interface.addresses.iter().map(IpNet::addr));
+    for (port, lines) in config.ports.iter().zip(port_lines) {
+        if !names.insert(&port.name) {
+            problems.error(lines.of(Key::Name), "another port has this name; give each its own");
+        }
+        if !devices.insert(port.device.name()) {
+            problems
+                .error(lines.of(Key::Device), format!("another port has the device {}", port.device.name()));
+        }
+        for ip in port.router.addresses.iter().map(IpNet::addr) {
+            if !Address::from(ip).is_unicast() {
+                problems.error(lines.of(Key::Address), format!("{ip} cannot be a port's address"));
+            } else if !addresses.insert(ip) {
+                problems.error(
+                    lines.of(Key::Address),
+                    format!("{ip} is in use twice; give each link its own address"),
+                );
+            }
+        }
+        if port.router.mtu < V6_MIN_MTU && has_v6(&port.router.addresses) {
+            problems.error(lines.of(Key::MTU), &too_small);
+        }
+        check_gateways(port, lines, problems);
+    }
+}
+
+fn runs_firewall(hook: &Hook) -> bool {
+    let command = String::from_utf8_lossy(&hook.command);
+    let is_firewall = |word: &str| {
+        FIREWALL_COMMANDS
+            .iter()
+            .any(|name| word.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('-')))
+    };
+    command.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-').any(is_firewall)
+}
+
+fn check_gateways(port: &Port, lines: &Lines, problems: &mut Problems) {
+    let mut prefixes = HashSet::new();
+    for route in &port.router.routes {
+        let line = lines.of(if route.prefix.prefix_len() == 0 { Key::Gateway } else { Key::Route });
+        if !prefixes.insert(route.prefix) {
+            problems.error(line, format!("this port has two routes to {}; keep one", route.prefix));
+        }
+        let Some(via) = route.via else { continue };
+        let mut ours =
+            port.router.addresses.iter().filter(|address| address.addr().is_ipv4() == via.is_ipv4());
+        // A lone address has no subnet, and then any gateway is taken to be on the link.
+        let reaches = |subnet: &IpNet| {
+            subnet.contains(&via)
+                || subnet.prefix_len() == subnet.max_prefix_len()
+                || Address::from(via).is_link_local()
+        };
+        if ours.clone().any(|address| address.addr() == via) {
+            problems.error(line, format!("{via} is the port's own address; write the next router's"));
+        } else if !ours.any(reaches) {
+            problems.error(
+                line,
+                format!("{via} is in none of this port's subnets; correct it, or the port's Address"),
+            );
+        }
+    }
+}

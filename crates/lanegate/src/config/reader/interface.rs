@@ -1,0 +1,68 @@
+//! The keys of `[Interface]`.
+
+use crate::config::keys::Key;
+use crate::config::syntax::Entry;
+use crate::config::values::{self, Dns, Parsed};
+use crate::config::{Hook, Interface, Stage, Table};
+
+/// The smallest that IPv4 allows.
+pub const MIN_MTU: u16 = 68;
+
+pub fn set(interface: &mut Interface, key: Key, value: &str, entry: &Entry) -> Parsed<()> {
+    match key {
+        Key::PrivateKey => interface.private_key = values::key::<lanegate_wireguard::SecretKey>(value)?,
+        Key::ListenPort => interface.listen_port = values::udp_port(value)?,
+        Key::FwMark => interface.fwmark = values::fwmark(value)?,
+        Key::Address => {
+            for address in values::list(value, values::prefix)? {
+                if !interface.addresses.contains(&address) {
+                    interface.addresses.push(address);
+                }
+                if interface.addresses.len() > MAX_ADDRESSES {
+                    return Err(format!("the limit is {MAX_ADDRESSES} addresses"));
+                }
+            }
+        }
+        Key::DNS => {
+            for item in values::list(value, values::dns)? {
+                match item {
+                    Dns::Server(server) => interface.dns_servers.push(server),
+                    Dns::Domain(domain) => interface.dns_domains.push(domain),
+                }
+            }
+        }
+        Key::MTU if value.is_empty() => interface.mtu = None,
+        Key::MTU => interface.mtu = Some(values::number(value, MIN_MTU..=u16::MAX)?),
+        Key::Table if value.is_empty() => interface.table = Table::Auto,
+        Key::Table => interface.table = values::table(value)?,
+        Key::PreUp => add_hook(interface, Stage::PreUp, entry)?,
+        Key::PostUp => add_hook(interface, Stage::PostUp, entry)?,
+        Key::PreDown => add_hook(interface, Stage::PreDown, entry)?,
+        Key::PostDown => add_hook(interface, Stage::PostDown, entry)?,
+        Key::SaveConfig => {
+            interface.save_config = values::choice(value, &[("true", true), ("false", false)])?
+        }
+        Key::CPUs => interface.cpus.extend(values::cpus(value)?),
+        Key::Threads => values::choice(value, &[("1", ())])?,
+        Key::Architecture => values::choice(value, &[("auto", ()), ("single", ())])?,
+        Key::HostFirewall => interface.bypasses_firewall = values::choice(value, &[("bypass", true)])?,
+        Key::EAL => interface.eal.extend(values::words(&entry.value).into_iter().map(str::to_owned)),
+        _ => unreachable!("{key:?} is no key of [Interface]"),
+    }
+    Ok(())
+}
+
+const MAX_ADDRESSES: usize = 4096;
+
+/// A command is the shell's to read, so nothing in it is repaired.
+fn add_hook(interface: &mut Interface, stage: Stage, entry: &Entry) -> Parsed<()> {
+    if entry.raw_value.is_empty() && !entry.value.is_empty() {
+        return Err("write a plain `=` before the command".into());
+    }
+    let command = match str::from_utf8(entry.raw_value) {
+        Ok(text) => text.trim_matches(crate::config::text::is_blank).into(),
+        Err(_) => entry.raw_value.to_vec(),
+    };
+    interface.hooks.extend(Some(Hook { stage, command }).filter(|hook| !hook.command.is_empty()));
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! A configuration as text, in one canonical form that reads back as the same.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use lanegate_router::Role;
+use lanegate_wireguard::SecretKey;
+
+use super::problem::is_base64;
+use super::{Config, Interface, Peer, Port, Stage, Table};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Secrets {
+    Hidden,
+    Shown,
+}
+
+const HIDDEN: &str = "(hidden)";
+const KEY_DIGITS: usize = 43;
+
+pub struct Writer<W> {
+    pub out: W,
+    pub secrets: Secrets,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn config(&mut self, config: &Config) -> io::Result<()> {
+        self.interface(&config.interface)?;
+        config.ports.iter().try_for_each(|port| self.port(port))?;
+        config.peers.iter().try_for_each(|peer| self.peer(peer))?;
+        self.out.flush()
+    }
+
+    /// Writes nothing for no items.
+    fn list(&mut self, key: &str, items: impl IntoIterator<Item = impl Display>) -> io::Result<()> {
+        let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+        if items.is_empty() { Ok(()) } else { writeln!(self.out, "{key} = {}", items.join(", ")) }
+    }
+
+    fn secret(&mut self, key: &str, secret: &SecretKey) -> io::Result<()> {
+        match self.secrets {
+            _ if !secret.is_set() => Ok(()),
+            Secrets::Hidden => writeln!(self.out, "{key} = {HIDDEN}"),
+            Secrets::Shown => writeln!(self.out, "{key} = {}", *secret.expose_base64()),
+        }
+    }
+
+    /// Free text, such as a command, may have a key in it.
+    fn text(&mut self, key: &str, text: &[u8]) -> io::Result<()> {
+        write!(self.out, "{key} = ")?;
+        for part in text.split_inclusive(|byte| !is_base64(char::from(*byte))) {
+            let is_key = self.secrets == Secrets::Hidden && part.len() > KEY_DIGITS && part.ends_with(b"=");
+            self.out.write_all(if is_key { HIDDEN.as_bytes() } else { part })?;
+        }
+        writeln!(self.out)
+    }
+
+    fn interface(&mut self, interface: &Interface) -> io::Result<()> {
+        writeln!(self.out, "[Interface]")?;
+        self.secret("PrivateKey", &interface.private_key)?;
+        self.list("ListenPort", (interface.listen_port != 0).then_some(interface.listen_port))?;
+        self.list("FwMark", (interface.fwmark != 0).then(|| format!("{:#x}", interface.fwmark)))?;
+        self.list("Address", &interface.addresses)?;
+        self.list(
+            "DNS",
+            interface
+                .dns_servers
+                .iter()
+                .map(ToString::to_string)
+                .chain(interface.dns_domains.iter().cloned()),
+        )?;
+        self.list("MTU", interface.mtu)?;
+        match interface.table {
+            Table::Auto => {}
+            Table::Off => self.list("Table", ["off"])?,
+            Table::Id(id) => self.list("Table", [id])?,
+        }
+        for stage in [Stage::PreUp, Stage::PostUp, Stage::PreDown, Stage::PostDown] {
+            let mut hooks = interface.hooks.iter().filter(|hook| hook.stage == stage);
+            hooks.try_for_each(|hook| self.text(&format!("{stage:?}"), &hook.command))?;
+        }
+        self.list("SaveConfig", interface.save_config.then_some("true"))?;
+        self.list("CPUs", &interface.cpus)?;
+        self.list("HostFirewall", interface.bypasses_firewall.then_some("bypass"))?;
+        self.list("EAL", (!interface.eal.is_empty()).then(|| interface.eal.join(" ")))
+    }
+
+    fn port(&mut self, Port { name, device, router }: &Port) -> io::Result<()> {
+        writeln!(self.out, "\n[Port]")?;
+        self.text("Name", name.as_bytes())?;
+        writeln!(self.out, "Driver = dpdk\nDevice = {device}")?;
+        self.list("Address", &router.addresses)?;
+        self.list("Role", [if router.role == Role::Inside { "inside" } else { "outside" }])?;
+        self.list("MTU", [router.mtu])?;
+        for route in &router.routes {
+            match route.via {
+                Some(via) if route.prefix.prefix_len() == 0 => self.list("Gateway", [via])?,
+                Some(via) => writeln!(self.out, "Route = {} via {via}", route.prefix)?,
+                None => self.list("Route", [route.prefix])?,
+            }
+        }
+        router.neighbours.iter().try_for_each(|(ip, mac)| writeln!(self.out, "Neighbor = {ip} {mac}"))
+    }
+
+    pub fn peer(&mut self, peer: &Peer) -> io::Result<()> {
+        writeln!(self.out, "\n[Peer]")?;
+        peer.name.iter().try_for_each(|name| self.text("Name", name.as_bytes()))?;
+        self.list("PublicKey", [peer.public_key])?;
+        self.secret("PresharedKey", &peer.preshared_key)?;
+        self.list("AllowedIPs", &peer.allowed_ips)?;
+        self.list("Endpoint", &peer.endpoint)?;
+        self.list(
+            "PersistentKeepalive",
+            (peer.persistent_keepalive != 0).then_some(peer.persistent_keepalive),
+        )
+    }
+}

@@ -1,0 +1,197 @@
+//! The running device, as the supervisor holds it: its model, its sockets and its packet process.
+
+mod model;
+mod update;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use ipnet::IpNet;
+use lanegate_packet::Path;
+use lanegate_ports::udp::Sockets;
+use lanegate_router::Change as RouterChange;
+use lanegate_wireguard::{PeerStatus, PublicKey, SecretKey};
+
+pub use self::model::{Model, Peer};
+pub use self::update::{PeerUpdate, PrefixUpdate, Update};
+use crate::config::{MAX_PEERS, MAX_PREFIXES};
+use crate::host::link::{Link, LinkState};
+use crate::packet_process::PacketProcess;
+use crate::packet_process::protocol::Change;
+
+#[derive(Debug, thiserror::Error)]
+pub enum UpdateError {
+    #[error("the limits are {MAX_PEERS} peers and {MAX_PREFIXES} prefixes")]
+    TooLarge,
+    #[error("cannot listen on UDP port {port}: {cause}; stop what uses it, or choose another ListenPort")]
+    Listen { port: u16, cause: io::Error },
+    #[error("cannot mark packets with {mark:#x}: {cause}")]
+    Mark { mark: u32, cause: io::Error },
+    #[error(transparent)]
+    Lost(#[from] anyhow::Error),
+}
+
+pub struct Snapshot {
+    pub private_key: SecretKey,
+    pub listen_port: u16,
+    pub fwmark: u32,
+    pub peers: Vec<(Peer, Vec<IpNet>, PeerStatus)>,
+}
+
+pub struct Gateway {
+    pub model: Model,
+    pub listen_port: u16,
+    pub fwmark: u32,
+    link: Arc<Link>,
+    link_state: LinkState,
+    /// With bypass ports the carrier is the router's, and there are no sockets.
+    has_ports: bool,
+    sockets: Option<Sockets>,
+    packets: PacketProcess,
+}
+
+#[derive(Clone)]
+pub struct SharedGateway(Arc<Mutex<Gateway>>);
+
+impl SharedGateway {
+    pub fn new(link: Arc<Link>, packets: PacketProcess, has_ports: bool) -> Self {
+        let (model, link_state) = Default::default();
+        Self(Arc::new(Mutex::new(Gateway {
+            model,
+            listen_port: 0,
+            fwmark: 0,
+            link,
+            link_state,
+            has_ports,
+            sockets: None,
+            packets,
+        })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Gateway> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A port chosen, and its sockets if it needs any.
+struct Listener {
+    port: u16,
+    sockets: Option<Sockets>,
+}
+
+impl Gateway {
+    /// Does all of the update, or none of it.
+    pub fn update(&mut self, update: Update) -> Result<(), UpdateError> {
+        if !self.model.has_room_for(&update) {
+            return Err(UpdateError::TooLarge);
+        }
+        let (port, mark) =
+            (update.listen_port.unwrap_or(self.listen_port), update.fwmark.unwrap_or(self.fwmark));
+        let lacks_sockets = !self.has_ports && self.sockets.is_none() && update.listen_port.is_some();
+        let must_listen = self.link_state.is_up && (port != self.listen_port || lacks_sockets);
+        let listener = must_listen.then(|| self.listen(port, mark)).transpose()?;
+        if let Some(sockets) = self.sockets.as_ref().filter(|_| mark != self.fwmark && !must_listen) {
+            sockets.set_mark(mark).map_err(|cause| UpdateError::Mark { mark, cause })?;
+        }
+
+        let mut changes = Vec::new();
+        if (port, mark) != (self.listen_port, self.fwmark) {
+            changes.extend(self.model.peers().iter().map(|peer| Change::ForgetSource(peer.tunnel)));
+        }
+        (self.listen_port, self.fwmark) = (port, mark);
+        let from_model = self.model.apply(update);
+        if changes.is_empty() {
+            changes = from_model
+        } else {
+            changes.extend(from_model)
+        }
+        Ok(self.send(changes, listener)?)
+    }
+
+    fn listen(&self, port: u16, mark: u32) -> Result<Listener, UpdateError> {
+        const EPHEMERAL_PORTS: u16 = 0xc000;
+        let listen = || match (self.has_ports, port) {
+            (true, 0) => Ok(Listener {
+                port: getrandom::u32().map_err(io::Error::other)? as u16 | EPHEMERAL_PORTS,
+                sockets: None,
+            }),
+            (true, _) => Ok(Listener { port, sockets: None }),
+            (false, _) => {
+                Sockets::bind(port, mark).and_then(|it| Ok(Listener { port: it.port()?, sockets: Some(it) }))
+            }
+        };
+        listen().map_err(|cause| UpdateError::Listen { port, cause })
+    }
+
+    fn send(&mut self, mut changes: Vec<Change>, listener: Option<Listener>) -> Result<()> {
+        let Some(Listener { port, sockets }) = listener else { return self.packets.apply(changes, &[]) };
+        (self.listen_port, self.sockets) = (port, sockets);
+        changes.extend([Change::Sockets, Change::Router(RouterChange::ListenPort(port))]);
+        let descriptors: Vec<_> =
+            self.sockets.iter().flat_map(|sockets| &sockets.0).map(AsFd::as_fd).collect();
+        self.packets.apply(changes, &descriptors)
+    }
+
+    /// Catches up with the link's MTU, and with whether it is up. If it cannot listen, it counts as down.
+    pub fn follow_link(&mut self) -> Result<(), UpdateError> {
+        let Some(state) = self.link.state()? else { return Ok(()) };
+        if state.mtu != self.link_state.mtu {
+            self.link_state.mtu = state.mtu;
+            self.tell_router(RouterChange::TunnelMtu(state.mtu as usize))?;
+        }
+        if state.is_up != self.link_state.is_up {
+            let closed = Listener { port: self.listen_port, sockets: None };
+            let listener = if state.is_up { self.listen(self.listen_port, self.fwmark)? } else { closed };
+            self.link_state.is_up = state.is_up;
+            self.send(vec![Change::LinkUp(state.is_up)], Some(listener))?;
+        }
+        Ok(())
+    }
+
+    pub fn tell_router(&mut self, change: RouterChange) -> Result<()> {
+        self.packets.apply(vec![Change::Router(change)], &[])
+    }
+
+    /// `None` for a key that is no peer's.
+    pub fn statuses(&mut self, keys: &[PublicKey]) -> Result<Vec<Option<PeerStatus>>> {
+        let tunnels: Vec<_> = keys.iter().map(|key| self.model.peer(key).map(|peer| peer.tunnel)).collect();
+        let mut statuses = self.packets.status(tunnels.iter().flatten().copied().collect())?.into_iter();
+        Ok(tunnels.iter().map(|tunnel| tunnel.and_then(|_| statuses.next())).collect())
+    }
+
+    pub fn snapshot(&mut self) -> Result<Snapshot> {
+        let peers = self.model.peers();
+        let statuses = self.packets.status(peers.iter().map(|peer| peer.tunnel).collect())?;
+        let describe = |(peer, status): (&Peer, _)| {
+            (peer.clone(), self.model.prefixes_of(peer.tunnel).collect(), status)
+        };
+        let peers = peers.into_iter().zip(statuses).map(describe).collect();
+        Ok(Snapshot {
+            private_key: self.model.private_key.clone(),
+            listen_port: self.listen_port,
+            fwmark: self.fwmark,
+            peers,
+        })
+    }
+
+    /// Lets the kernel choose the source address again on the paths that `is_outdated` picks.
+    pub fn forget_sources(&mut self, mut is_outdated: impl FnMut(&Path) -> bool) -> Result<()> {
+        if self.has_ports {
+            return Ok(());
+        }
+        let tunnels: Vec<_> = self.model.peers().iter().map(|peer| peer.tunnel).collect();
+        let paths = self.packets.status(tunnels.clone())?.into_iter().map(|status| status.endpoint);
+        let outdated = tunnels
+            .into_iter()
+            .zip(paths)
+            .filter(|(_, path)| path.is_some_and(|it| it != it.without_source() && is_outdated(&it)));
+        self.packets.apply(outdated.map(|(tunnel, _)| Change::ForgetSource(tunnel)).collect(), &[])
+    }
+
+    pub fn stop(&mut self) {
+        self.packets.stop();
+        self.sockets = None;
+    }
+}

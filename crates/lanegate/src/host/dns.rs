@@ -1,0 +1,37 @@
+//! Gives the tunnel's name servers to `resolvconf`.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+
+use super::tool;
+use crate::link_name::LinkName;
+
+/// Debian's resolvconf ranks records by their names, so ours takes the first kind that it lists.
+fn record(link: &LinkName) -> String {
+    let is_debians = tool::find("resolvconf").is_some_and(|program| !program.is_symlink());
+    let order = std::fs::read_to_string("/etc/resolvconf/interface-order")
+        .ok()
+        .filter(|_| is_debians)
+        .unwrap_or_default();
+    let is_kind =
+        |kind: &&str| !kind.is_empty() && kind.chars().all(|it| it.is_ascii_alphanumeric() || it == '-');
+    let kind = order.lines().find_map(|line| line.strip_suffix('*').filter(is_kind));
+    kind.map_or_else(|| link.to_string(), |kind| format!("{kind}.{link}"))
+}
+
+pub fn set(link: &LinkName, servers: &[IpAddr], domains: &[String]) -> Result<()> {
+    ensure!(
+        tool::find("resolvconf").is_some(),
+        "`resolvconf` is not installed; install openresolv, or remove the DNS line"
+    );
+    let mut text: String = servers.iter().map(|server| format!("nameserver {server}\n")).collect();
+    if !domains.is_empty() {
+        text += &format!("search {}\n", domains.join(" "));
+    }
+    tool::run("resolvconf", &["-a", &record(link), "-m", "0", "-x"], &text).map(drop)
+}
+
+pub fn unset(link: &LinkName) -> Result<()> {
+    tool::run("resolvconf", &["-d", &record(link), "-f"], "").map(drop)
+}

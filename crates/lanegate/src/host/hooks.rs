@@ -1,0 +1,75 @@
+//! The file's PreUp, PostUp, PreDown and PostDown commands.
+
+use std::ffi::OsString;
+use std::io::{Read, Seek};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::tool;
+use crate::config::{Hook, Stage};
+use crate::link_name::LinkName;
+use crate::process::READY_VARIABLE;
+
+/// The command comes in the environment, where other users cannot see a key in it.
+const LAUNCHER: &str = r#"hook=$LANEGATE_HOOK; unset LANEGATE_HOOK; eval "$hook""#;
+const MAX_CAPTURED_BYTES: u64 = 8 << 10;
+
+pub struct Hooks<'a> {
+    pub link: &'a LinkName,
+    pub file: &'a Path,
+    pub all: &'a [Hook],
+}
+
+impl Hooks<'_> {
+    /// Stops at the first that fails. With `captured`, their output goes there instead of to ours.
+    pub fn run(&self, stage: Stage, mut captured: Option<&mut Vec<String>>) -> Result<()> {
+        for (number, hook) in (1..).zip(self.all.iter().filter(|hook| hook.stage == stage)) {
+            let context = || format!("{stage:?} command {number} of {} failed", self.file.display());
+            self.run_one(hook, captured.as_deref_mut()).with_context(context)?;
+        }
+        Ok(())
+    }
+
+    fn run_one(&self, hook: &Hook, captured: Option<&mut Vec<String>>) -> Result<()> {
+        let (shell, options) = tool::find("bash")
+            .map_or(("/bin/sh".into(), &["-e"][..]), |bash| (bash, &["-e", "-o", "pipefail"]));
+        let mut command = Command::new(shell);
+        command.args(options).args(["-c", LAUNCHER]).env_remove(READY_VARIABLE);
+        command.env("LANEGATE_HOOK", self.substitute(&hook.command)).env("LC_ALL", "C");
+        command.env("INTERFACE", self.link.as_str()).env("CONFIG_FILE", self.file);
+        let status = match captured {
+            None => command.status()?,
+            Some(notes) => {
+                // Unlike a pipe, a file does not keep us waiting for a daemon that the hook starts.
+                let mut output = std::fs::File::from(memfd_create("hook", MemfdFlags::CLOEXEC)?);
+                let status = command
+                    .stdin(Stdio::null())
+                    .stdout(output.try_clone()?)
+                    .stderr(output.try_clone()?)
+                    .status()?;
+                let mut bytes = Vec::new();
+                output.rewind().and_then(|()| output.take(MAX_CAPTURED_BYTES).read_to_end(&mut bytes))?;
+                notes.push(String::from_utf8_lossy(&bytes).into_owned());
+                status
+            }
+        };
+        ensure!(status.success(), "it ended with {status}");
+        Ok(())
+    }
+
+    fn substitute(&self, mut command: &[u8]) -> OsString {
+        let mut text = Vec::new();
+        while let [first, rest @ ..] = command {
+            let (part, rest) = command
+                .strip_prefix(b"%i")
+                .map_or((std::slice::from_ref(first), rest), |rest| (self.link.as_str().as_bytes(), rest));
+            text.extend_from_slice(part);
+            command = rest;
+        }
+        OsString::from_vec(text)
+    }
+}

@@ -1,0 +1,117 @@
+//! The TUN link. It may be renamed, moved to another namespace or deleted behind our back.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, anyhow};
+use lanegate_sys::tun;
+use rustix::fs::{CWD, FileType, Mode};
+use rustix::io::Errno;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use super::netlink::{LinkInfo, Netlink};
+use crate::link_name::LinkName;
+
+const DEVICE_FILE: &str = "/dev/net/tun";
+pub const DEFAULT_MTU: u32 = 1420;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct LinkState {
+    pub is_up: bool,
+    pub mtu: u32,
+}
+
+pub struct Link {
+    device: OwnedFd,
+}
+
+/// Tells network namespaces apart.
+pub fn own_namespace() -> Option<u64> {
+    std::fs::metadata("/proc/self/ns/net").ok().map(|namespace| namespace.ino())
+}
+
+/// A container may be allowed the device without being given its file.
+fn make_device_file() -> io::Result<()> {
+    std::fs::create_dir_all("/dev/net")?;
+    let (mode, number) = (Mode::RUSR | Mode::WUSR, rustix::fs::makedev(10, 200));
+    Ok(rustix::fs::mknodat(CWD, DEVICE_FILE, FileType::CharacterDevice, mode, number)?)
+}
+
+impl Link {
+    pub fn create(name: &LinkName) -> Result<Self> {
+        let create = || tun::create(name.as_str());
+        let created = create().or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound if make_device_file().is_ok() => create(),
+            _ => Err(error),
+        });
+        let device = created.map_err(|error| {
+            let cure = match Errno::from_io_error(&error) {
+                Some(Errno::BUSY | Errno::EXIST) => {
+                    return anyhow!("a link called {name} exists already; remove it, or choose another name");
+                }
+                Some(Errno::NOENT | Errno::NODEV) => {
+                    format!("run `modprobe tun`, or give the container the device {DEVICE_FILE}")
+                }
+                _ => format!("run as root, and in a container with NET_ADMIN and the device {DEVICE_FILE}"),
+            };
+            anyhow!("cannot create the link {name}: {error}; {cure}")
+        })?;
+        let link = Self { device };
+        Netlink::open()?.set_mtu(link.index()?, DEFAULT_MTU).context("cannot set the link's MTU")?;
+        Ok(link)
+    }
+
+    pub fn adopt(device: OwnedFd) -> Result<Self> {
+        tun::describe(&device).context("the descriptor is no TUN device").map(|_| Self { device })
+    }
+
+    pub fn device(&self) -> BorrowedFd<'_> {
+        self.device.as_fd()
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        tun::describe(&self.device).is_err()
+    }
+
+    fn foreign_namespace(&self) -> Option<OwnedFd> {
+        let namespace = tun::namespace(&self.device).ok()?;
+        (rustix::fs::fstat(&namespace).ok()?.st_ino != own_namespace()?).then_some(namespace)
+    }
+
+    pub fn is_moved(&self) -> bool {
+        self.foreign_namespace().is_some()
+    }
+
+    /// Holds on to nothing in another namespace, which could then never end.
+    fn look(&self) -> io::Result<Option<LinkInfo>> {
+        let Ok(description) = tun::describe(&self.device) else { return Ok(None) };
+        let look = || Netlink::open()?.link(&description.name);
+        let Some(namespace) = self.foreign_namespace() else { return look() };
+        let visit = || {
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
+                .map_err(io::Error::from)
+                .and_then(|()| look())
+        };
+        std::thread::scope(|scope| scope.spawn(visit).join().unwrap_or(Ok(None)))
+    }
+
+    pub fn index(&self) -> Result<u32> {
+        Ok(self.look()?.context("the link is gone")?.index)
+    }
+
+    /// `None` while it is on its way somewhere else, or gone.
+    pub fn state(&self) -> Result<Option<LinkState>> {
+        let info = self.look().context("cannot read the link's state")?;
+        Ok(info.map(|LinkInfo { is_up, mtu, .. }| LinkState { is_up, mtu }))
+    }
+
+    /// Otherwise it goes when the last descriptor closes.
+    pub fn delete(&self) {
+        if !self.is_moved()
+            && let (Ok(index), Ok(mut netlink)) = (self.index(), Netlink::open())
+        {
+            let _ = netlink.remove_link(index);
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! What `up` does to the host, and how it is undone.
+
+mod dns;
+mod firewall;
+pub mod hooks;
+pub mod link;
+pub mod netlink;
+pub mod plan;
+mod setup;
+mod tool;
+
+pub use self::setup::{Setup, undo_leftovers};

@@ -1,0 +1,318 @@
+//! The few rtnetlink requests that we make, each waiting for its answer.
+
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+};
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType,
+};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use netlink_sys::Socket;
+use netlink_sys::protocols::NETLINK_ROUTE;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+pub const MAIN_TABLE: u32 = 254;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Action {
+    Add,
+    Remove,
+}
+
+pub struct LinkInfo {
+    pub index: u32,
+    pub is_up: bool,
+    pub mtu: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RouteInfo {
+    pub prefix: IpNet,
+    pub table: u32,
+    pub link: Option<u32>,
+    pub mtu: Option<u32>,
+    pub source: Option<IpAddr>,
+}
+
+/// The two rules that send all but the carrier's own packets to a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Rule {
+    /// What lacks this mark goes to the table of the same number.
+    Unmarked(u32),
+    /// The main table still counts, except for its default route.
+    MainWithoutDefault,
+}
+
+fn family(is_v4: bool) -> AddressFamily {
+    if is_v4 { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+pub struct Netlink {
+    socket: Socket,
+    buffer: Vec<u8>,
+    sequence: u32,
+}
+
+impl Netlink {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { socket: Socket::new(NETLINK_ROUTE)?, buffer: Vec::with_capacity(64 << 10), sequence: 0 })
+    }
+
+    fn ask(&mut self, request: Message, flags: u16, mut each: impl FnMut(Message)) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut request = NetlinkMessage::from(request);
+        (request.header.flags, request.header.sequence_number) =
+            (NLM_F_REQUEST | NLM_F_ACK | flags, self.sequence);
+        request.finalize();
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        self.socket.send(&bytes, 0)?;
+        loop {
+            self.buffer.clear();
+            match self.socket.recv(&mut self.buffer, 0) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                received => received?,
+            };
+            let mut rest = self.buffer.as_slice();
+            while let Some(len) = rest.first_chunk().map(|len| u32::from_ne_bytes(*len) as usize) {
+                let bytes =
+                    rest.split_off(..len.next_multiple_of(4).clamp(4, rest.len())).unwrap_or_default();
+                // Another program's route may use what the crate cannot read. It is none of ours.
+                let reply = NetlinkMessage::<Message>::deserialize(bytes).ok();
+                match reply
+                    .filter(|reply| reply.header.sequence_number == self.sequence)
+                    .map(|reply| reply.payload)
+                {
+                    Some(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
+                    Some(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(()),
+                    Some(NetlinkPayload::InnerMessage(message)) => each(message),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn change<T>(
+        &mut self,
+        action: Action,
+        message: T,
+        [add, remove]: [fn(T) -> Message; 2],
+    ) -> io::Result<()> {
+        match action {
+            Action::Add => self.ask(add(message), NLM_F_CREATE | NLM_F_EXCL, drop),
+            Action::Remove => self.ask(remove(message), 0, drop),
+        }
+    }
+
+    fn find_link(&mut self, request: LinkMessage) -> io::Result<Option<LinkInfo>> {
+        let mut found = None;
+        let asked = self.ask(Message::GetLink(request), 0, |reply| {
+            let Message::NewLink(LinkMessage { header, attributes, .. }) = reply else { return };
+            let mtu = attributes
+                .iter()
+                .find_map(|it| if let LinkAttribute::Mtu(mtu) = it { Some(*mtu) } else { None });
+            found = mtu.map(|mtu| LinkInfo {
+                index: header.index,
+                is_up: header.flags.contains(LinkFlags::Up),
+                mtu,
+            });
+        });
+        match asked {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::NODEV) => Ok(None),
+            asked => asked.and_then(|()| {
+                found.map(Some).ok_or_else(|| io::Error::other("the kernel's answer is unreadable"))
+            }),
+        }
+    }
+
+    pub fn link(&mut self, name: &str) -> io::Result<Option<LinkInfo>> {
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::IfName(name.to_owned()));
+        self.find_link(request)
+    }
+
+    pub fn link_at(&mut self, index: u32) -> io::Result<Option<LinkInfo>> {
+        self.find_link(about_link(index))
+    }
+
+    pub fn set_mtu(&mut self, link: u32, mtu: u32) -> io::Result<()> {
+        let mut request = about_link(link);
+        request.attributes.push(LinkAttribute::Mtu(mtu));
+        self.ask(Message::SetLink(request), 0, drop)
+    }
+
+    pub fn set_up(&mut self, link: u32) -> io::Result<()> {
+        let mut request = about_link(link);
+        (request.header.flags, request.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        self.ask(Message::SetLink(request), 0, drop)
+    }
+
+    pub fn remove_link(&mut self, link: u32) -> io::Result<()> {
+        self.ask(Message::DelLink(about_link(link)), 0, drop)
+    }
+
+    pub fn address(&mut self, action: Action, link: u32, address: IpNet) -> io::Result<()> {
+        let mut message = AddressMessage::default();
+        let header = &mut message.header;
+        (header.family, header.prefix_len, header.index) =
+            (family(address.addr().is_ipv4()), address.prefix_len(), link);
+        message.attributes =
+            vec![AddressAttribute::Local(address.addr()), AddressAttribute::Address(address.addr())];
+        self.change(action, message, [Message::NewAddress, Message::DelAddress])
+    }
+
+    /// Every address of the host, with its link.
+    pub fn addresses(&mut self) -> io::Result<Vec<(u32, IpNet)>> {
+        let mut found = Vec::new();
+        self.ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP, |reply| {
+            let Message::NewAddress(AddressMessage { header, attributes, .. }) = reply else { return };
+            // With both, `Address` is the far end of a point-to-point link.
+            let ours = attributes.iter().fold(None, |ours, attribute| match attribute {
+                AddressAttribute::Local(ip) => Some(*ip),
+                AddressAttribute::Address(ip) => ours.or(Some(*ip)),
+                _ => ours,
+            });
+            found.extend(
+                ours.and_then(|ip| IpNet::new(ip, header.prefix_len).ok())
+                    .map(|address| (header.index, address)),
+            );
+        })?;
+        Ok(found)
+    }
+
+    pub fn route(
+        &mut self,
+        action: Action,
+        prefix: IpNet,
+        table: u32,
+        link: u32,
+        metric: Option<u32>,
+    ) -> io::Result<()> {
+        let mut message = about_route(prefix, table, RouteType::Unicast);
+        message.header.scope = if prefix.addr().is_ipv4() { RouteScope::Link } else { RouteScope::Universe };
+        message.attributes.push(RouteAttribute::Oif(link));
+        message.attributes.extend(metric.map(RouteAttribute::Priority));
+        self.change(action, message, [Message::NewRoute, Message::DelRoute])
+    }
+
+    pub fn unreachable_route(
+        &mut self,
+        action: Action,
+        prefix: IpNet,
+        table: u32,
+        metric: u32,
+    ) -> io::Result<()> {
+        let mut message = about_route(prefix, table, RouteType::Unreachable);
+        message.attributes.push(RouteAttribute::Priority(metric));
+        self.change(action, message, [Message::NewRoute, Message::DelRoute])
+    }
+
+    /// Shows every route of every table to `each`. There may be a million.
+    pub fn routes(&mut self, mut each: impl FnMut(RouteInfo)) -> io::Result<()> {
+        self.ask(Message::GetRoute(RouteMessage::default()), NLM_F_DUMP, |reply| {
+            describe_route(reply).into_iter().for_each(&mut each)
+        })
+    }
+
+    /// The route that a packet would take.
+    pub fn route_to(&mut self, destination: IpAddr, source: Option<IpAddr>, mark: u32) -> Option<RouteInfo> {
+        let mut request = RouteMessage::default();
+        let len = IpNet::from(destination).prefix_len();
+        (request.header.address_family, request.header.destination_prefix_length) =
+            (family(destination.is_ipv4()), len);
+        request.header.source_prefix_length = source.map_or(0, |_| len);
+        request.attributes =
+            vec![RouteAttribute::Destination(destination.into()), RouteAttribute::Mark(mark)];
+        request.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
+        let mut found = None;
+        self.ask(Message::GetRoute(request), 0, |reply| found = describe_route(reply)).ok().and(found)
+    }
+
+    /// A rule may be there twice, once for each of two tunnels, and each removes one.
+    pub fn rule(&mut self, action: Action, is_v4: bool, rule: Rule) -> io::Result<()> {
+        let mut message = RuleMessage::default();
+        (message.header.family, message.header.action) = (family(is_v4), RuleAction::ToTable);
+        match rule {
+            Rule::Unmarked(mark) => {
+                message.header.flags = RuleFlags::Invert;
+                message.attributes = vec![RuleAttribute::FwMark(mark), RuleAttribute::Table(mark)];
+            }
+            Rule::MainWithoutDefault => {
+                message.attributes =
+                    vec![RuleAttribute::Table(MAIN_TABLE), RuleAttribute::SuppressPrefixLen(0)];
+            }
+        }
+        match action {
+            Action::Add => self.ask(Message::NewRule(message), NLM_F_CREATE, drop),
+            Action::Remove => self.ask(Message::DelRule(message), 0, drop),
+        }
+    }
+
+    pub fn has_ipv4_mark_rule(&mut self) -> io::Result<bool> {
+        let (mut request, mut found) = (RuleMessage::default(), false);
+        request.header.family = AddressFamily::Inet;
+        self.ask(Message::GetRule(request), NLM_F_DUMP, |reply| {
+            found |= matches!(reply, Message::NewRule(rule) if rule.attributes.iter().any(|it| matches!(it, RuleAttribute::FwMark(_))));
+        })?;
+        Ok(found)
+    }
+}
+
+fn about_link(index: u32) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    message
+}
+
+fn about_route(prefix: IpNet, table: u32, kind: RouteType) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    let header = &mut message.header;
+    (header.address_family, header.destination_prefix_length) =
+        (family(prefix.addr().is_ipv4()), prefix.prefix_len());
+    (header.protocol, header.kind) = (RouteProtocol::Boot, kind);
+    message.attributes =
+        vec![RouteAttribute::Destination(prefix.addr().into()), RouteAttribute::Table(table)];
+    message
+}
+
+fn describe_route(message: Message) -> Option<RouteInfo> {
+    let Message::NewRoute(RouteMessage { header, attributes, .. }) = message else { return None };
+    let ip = |address: RouteAddress| match address {
+        RouteAddress::Inet(ip) => Some(IpAddr::from(ip)),
+        RouteAddress::Inet6(ip) => Some(IpAddr::from(ip)),
+        _ => None,
+    };
+    let mut network = match header.address_family {
+        AddressFamily::Inet => IpAddr::from([0; 4]),
+        AddressFamily::Inet6 => IpAddr::from([0u8; 16]),
+        _ => return None,
+    };
+    let (mut table, mut link, mut mtu, mut source) = (header.table.into(), None, None, None);
+    for attribute in attributes {
+        match attribute {
+            RouteAttribute::Destination(address) => network = ip(address)?,
+            RouteAttribute::PrefSource(address) => source = ip(address),
+            RouteAttribute::Table(id) => table = id,
+            RouteAttribute::Oif(index) => link = Some(index),
+            RouteAttribute::Metrics(all) => {
+                mtu = all.iter().find_map(|it| if let RouteMetric::Mtu(mtu) = it { Some(*mtu) } else { None })
+            }
+            _ => {}
+        }
+    }
+    Some(RouteInfo {
+        prefix: IpNet::new(network, header.destination_prefix_length).ok()?,
+        table,
+        link,
+        mtu,
+        source,
+    })
+}

@@ -1,0 +1,246 @@
+//! Brings the host from one plan to another, all or nothing. What would outlive a crash is written to a
+//! journal first, so that the next `up` or `down` can remove it.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::netlink::{Action, MAIN_TABLE, Netlink};
+use super::plan::Item;
+use super::{dns, link};
+use crate::config::edit::write_atomically;
+use crate::link_name::LinkName;
+
+const JOURNAL_VERSION: u32 = 1;
+const PORT_ROUTE_METRIC: u32 = 1_000_000;
+const VALID_MARKS: &str = "/proc/sys/net/ipv4/conf/all/src_valid_mark";
+
+#[derive(Serialize, Deserialize)]
+struct Journal {
+    version: u32,
+    /// The items are in this network namespace.
+    namespace: Option<u64>,
+    file: Option<String>,
+    turned_on_valid_marks: bool,
+    items: Vec<Item>,
+}
+
+pub struct Setup {
+    name: LinkName,
+    file: PathBuf,
+    link: u32,
+    pub netlink: Netlink,
+    items: Vec<Item>,
+    turned_on_valid_marks: bool,
+    has_warned_of_ipv6: bool,
+}
+
+fn errno(error: &anyhow::Error) -> Option<Errno> {
+    error.downcast_ref::<io::Error>().and_then(Errno::from_io_error)
+}
+
+fn missing_from(list: &[Item], other: &[Item]) -> Vec<Item> {
+    let other: HashSet<_> = other.iter().collect();
+    list.iter().filter(|item| !other.contains(item)).cloned().collect()
+}
+
+/// Removes what a crashed gateway left. If there was one, returns the file that it ran.
+pub fn undo_leftovers(name: &LinkName) -> Result<Option<Option<PathBuf>>> {
+    let path = name.journal_path();
+    let bytes = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    let journal =
+        serde_json::from_slice::<Journal>(&bytes).ok().filter(|journal| journal.version == JOURNAL_VERSION);
+    let journal = journal.with_context(|| {
+        format!(
+            "{} is damaged or from a newer Lanegate; remove what it lists from the host, then the file",
+            path.display()
+        )
+    })?;
+    let is_here = journal.namespace == link::own_namespace();
+    let mut setup = Setup::new(name, PathBuf::new(), 0)?;
+    if is_here {
+        (setup.items, setup.turned_on_valid_marks) = (journal.items, journal.turned_on_valid_marks);
+    }
+    setup.undo();
+    Ok(is_here.then(|| journal.file.map(PathBuf::from)))
+}
+
+impl Setup {
+    pub fn new(name: &LinkName, file: PathBuf, link: u32) -> Result<Self> {
+        let (name, netlink) = (name.clone(), Netlink::open()?);
+        Ok(Self {
+            name,
+            file,
+            link,
+            netlink,
+            items: Vec::new(),
+            turned_on_valid_marks: false,
+            has_warned_of_ipv6: false,
+        })
+    }
+
+    /// Adds what is new, then runs `commit`, then removes what is outdated. If adding or `commit` fails,
+    /// the host is as it was.
+    pub fn change_to(
+        &mut self,
+        plan: Vec<Item>,
+        commit: impl FnOnce(&mut Netlink) -> Result<()>,
+    ) -> Result<()> {
+        let (new, outdated) = (missing_from(&plan, &self.items), missing_from(&self.items, &plan));
+        if new.is_empty() && outdated.is_empty() {
+            return commit(&mut self.netlink);
+        }
+        self.write_journal(&new)?;
+        let mut added = Vec::new();
+        if let Err(error) = self.add_all(new, &mut added).and_then(|()| commit(&mut self.netlink)) {
+            let earlier = std::mem::take(&mut self.items);
+            self.remove_all(&added, earlier, true);
+            return Err(error);
+        }
+        self.remove_all(&outdated, plan, false);
+        Ok(())
+    }
+
+    /// Removes what does not go with the link by itself.
+    pub fn undo(&mut self) {
+        let mut items = std::mem::take(&mut self.items);
+        items.retain(Item::outlives_link);
+        self.remove_all(&items, Vec::new(), false);
+    }
+
+    fn add_all(&mut self, items: Vec<Item>, added: &mut Vec<Item>) -> Result<()> {
+        let mut routed_here: Option<HashSet<(IpNet, u32)>> = None;
+        for item in items {
+            let Err(error) = self.apply(Action::Add, &item) else {
+                added.push(item);
+                continue;
+            };
+            match (errno(&error), &item) {
+                (Some(Errno::EXIST), Item::Route { prefix, table }) => {
+                    if routed_here.is_none() {
+                        let (routes, link) = (routed_here.insert(HashSet::new()), Some(self.link));
+                        self.netlink
+                            .routes(|it| routes.extend((it.link == link).then_some((it.prefix, it.table))))?;
+                    }
+                    if !routed_here.as_ref().is_some_and(|routes| routes.contains(&(*prefix, *table))) {
+                        bail!(
+                            "the host has a route to {prefix} on another link; remove it, change AllowedIPs, or set `Table = off`"
+                        );
+                    }
+                }
+                (Some(Errno::EXIST), _) => {}
+                (Some(Errno::ACCESS | Errno::AFNOSUPPORT | Errno::OPNOTSUPP), _) if item.is_v6() => {
+                    if !std::mem::replace(&mut self.has_warned_of_ipv6, true) {
+                        tracing::warn!("IPv6 is turned off on this host, so {} carries only IPv4", self.name);
+                    }
+                }
+                _ => return Err(error.context(format!("cannot set up {item}"))),
+            }
+        }
+        Ok(())
+    }
+
+    fn remove_all(&mut self, items: &[Item], remaining: Vec<Item>, is_rollback: bool) {
+        // A mark rule of ours must be gone before we look for those of others.
+        let (last, first): (Vec<_>, Vec<_>) = items.iter().rev().partition(|item| **item == Item::ValidMarks);
+        for item in first.into_iter().chain(last) {
+            let is_singular = item.displaces(item);
+            let successor = remaining.iter().take_while(|_| is_singular).find(|other| other.displaces(item));
+            let removed = match (item, successor) {
+                (Item::Firewall(guard), Some(_)) => guard.remove(&self.name, true),
+                (_, Some(_)) => Ok(()),
+                (_, None) => self.apply(Action::Remove, item),
+            };
+            let outcome =
+                successor.filter(|_| is_rollback).map_or(removed, |earlier| self.apply(Action::Add, earlier));
+            let is_gone = |error: &anyhow::Error| {
+                matches!(errno(error), Some(Errno::SRCH | Errno::NOENT | Errno::NODEV | Errno::ADDRNOTAVAIL))
+                    || (item.is_v6() && self.has_warned_of_ipv6)
+            };
+            if let Some(error) = outcome.err().filter(|error| !is_gone(error)) {
+                tracing::warn!("cannot remove {item}: {error:#}");
+            }
+        }
+        // With an address the kernel removes others of its subnet, and with the last one the link's routes.
+        if items.iter().any(|item| matches!(item, Item::Address(_))) {
+            let on_link = remaining.iter().filter(|item| !item.outlives_link()).cloned().collect();
+            if let Err(error) = self.add_all(on_link, &mut Vec::new()) {
+                tracing::warn!("{error:#}");
+            }
+        }
+        self.items = remaining;
+        if let Err(error) = self.write_journal(&[]) {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    fn apply(&mut self, action: Action, item: &Item) -> Result<()> {
+        let Self { name, link, netlink, .. } = self;
+        match (item, action) {
+            (Item::Address(address), _) => netlink.address(action, *link, *address)?,
+            (Item::LinkUp, Action::Add) => netlink.set_up(*link)?,
+            (Item::LinkUp, Action::Remove) => {}
+            (Item::Dns { servers, domains }, Action::Add) => dns::set(name, servers, domains)?,
+            (Item::Dns { .. }, Action::Remove) => dns::unset(name)?,
+            (Item::Route { prefix, table }, _) => netlink.route(action, *prefix, *table, *link, None)?,
+            (Item::PortRoute(prefix), _) => {
+                netlink.route(action, *prefix, MAIN_TABLE, *link, Some(PORT_ROUTE_METRIC + *link))?
+            }
+            (Item::Fence { prefix, table, metric }, _) => {
+                netlink.unreachable_route(action, *prefix, *table, *metric)?
+            }
+            (Item::Rule { is_v4, rule }, _) => netlink.rule(action, *is_v4, *rule)?,
+            (Item::Firewall(guard), Action::Add) => guard.install(name)?,
+            (Item::Firewall(guard), Action::Remove) => guard.remove(name, false)?,
+            (Item::ValidMarks, Action::Add) => self.turn_on_valid_marks(),
+            (Item::ValidMarks, Action::Remove) => {
+                if std::mem::take(&mut self.turned_on_valid_marks) && !netlink.has_ipv4_mark_rule()? {
+                    fs::write(VALID_MARKS, "0")?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// In a container the setting is read-only, and it matters only under a strict reverse-path filter.
+    fn turn_on_valid_marks(&mut self) {
+        let is_on = |path: PathBuf| fs::read_to_string(path).is_ok_and(|value| value.trim() == "1");
+        if is_on(VALID_MARKS.into()) {
+            return;
+        }
+        self.turned_on_valid_marks = fs::write(VALID_MARKS, "1").is_ok();
+        let mut links = fs::read_dir("/proc/sys/net/ipv4/conf").into_iter().flatten().flatten();
+        if !self.turned_on_valid_marks && links.any(|link| is_on(link.path().join("rp_filter"))) {
+            tracing::warn!(
+                "{VALID_MARKS} is read-only and rp_filter is strict, so replies from peers may be dropped; \
+                 start the container with `--sysctl net.ipv4.conf.all.src_valid_mark=1`"
+            );
+        }
+    }
+
+    fn write_journal(&self, upcoming: &[Item]) -> Result<()> {
+        let path = self.name.journal_path();
+        if self.items.is_empty() && upcoming.is_empty() {
+            return fs::remove_file(&path)
+                .or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
+                .map_err(Into::into);
+        }
+        let journal = Journal {
+            version: JOURNAL_VERSION,
+            namespace: link::own_namespace(),
+            file: self.file.to_str().map(str::to_owned),
+            turned_on_valid_marks: self.turned_on_valid_marks,
+            items: self.items.iter().chain(upcoming).filter(|item| item.outlives_link()).cloned().collect(),
+        };
+        write_atomically(&path, &serde_json::to_vec(&journal)?)
+    }
+}

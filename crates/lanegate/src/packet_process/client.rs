@@ -1,0 +1,86 @@
+//! The packet process as the supervisor sees it.
+
+use std::io::{BufRead, BufReader};
+use std::net::Shutdown;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Stdio};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use lanegate_packet::tunnel::TunnelId;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::protocol::{Change, Channel, Request, Start, Statuses};
+use crate::{logging, process};
+
+pub const FLAG: &str = "--packet-process";
+/// After this long without its channel, the process is killed.
+const EXIT_TIME: Duration = Duration::from_secs(5);
+
+pub struct PacketProcess {
+    channel: Channel,
+    child: Child,
+    log_relay: Option<JoinHandle<()>>,
+}
+
+impl PacketProcess {
+    /// `on_exit` runs when the process ends, for whatever reason.
+    pub fn start(start: &Start, tun: BorrowedFd, on_exit: impl FnOnce() + Send + 'static) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (log, log_writer) = std::io::pipe()?;
+        let child = process::this_program()
+            .arg(FLAG)
+            .stdin(Stdio::from(OwnedFd::from(theirs)))
+            .stdout(log_writer.try_clone()?)
+            .stderr(log_writer)
+            .spawn()
+            .context("cannot start the packet process")?;
+        let log_relay = std::thread::spawn(move || {
+            let lines = BufReader::new(log).split(b'\n').map_while(Result::ok);
+            lines.for_each(|line| logging::relay(&String::from_utf8_lossy(&line)));
+            on_exit();
+        });
+        let mut process = Self { channel: Channel(ours), child, log_relay: Some(log_relay) };
+        process.ask::<Result<(), String>>(start, &[tun])?.map_err(|cause| anyhow!(cause))?;
+        Ok(process)
+    }
+
+    fn ask<Reply: DeserializeOwned>(
+        &mut self,
+        request: &impl Serialize,
+        descriptors: &[BorrowedFd],
+    ) -> Result<Reply> {
+        let reply = self.channel.send(request, descriptors).and_then(|()| self.channel.receive());
+        Ok(reply.context("the packet process does not answer")?.0)
+    }
+
+    pub fn apply(&mut self, changes: Vec<Change>, sockets: &[BorrowedFd]) -> Result<()> {
+        if changes.is_empty() { Ok(()) } else { self.ask(&Request::Apply(changes), sockets) }
+    }
+
+    pub fn status(&mut self, tunnels: Vec<TunnelId>) -> Result<Statuses> {
+        self.ask(&Request::Status(tunnels), &[])
+    }
+
+    /// Returns when the process is gone.
+    pub fn stop(&mut self) {
+        let _ = self.channel.0.shutdown(Shutdown::Both);
+        let deadline = Instant::now() + EXIT_TIME;
+        while matches!(self.child.try_wait(), Ok(None)) {
+            if Instant::now() > deadline {
+                let _ = self.child.kill();
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let _ = self.log_relay.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for PacketProcess {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

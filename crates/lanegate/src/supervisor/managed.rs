@@ -1,0 +1,217 @@
+//! A gateway that runs a file: `up`, what happens while it runs, and `down`.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::io::Errno;
+
+use super::endpoints::Names;
+use super::{Event, Supervisor};
+use crate::config::{Config, Stage};
+use crate::gateway::Update;
+use crate::host::hooks::Hooks;
+use crate::host::link::Link;
+use crate::host::{Setup, plan, undo_leftovers};
+use crate::link_name::LinkName;
+use crate::packet_process::protocol::Start;
+use crate::process::Place;
+use crate::resolve::Scopes;
+use crate::uapi::{Answer, ControlSocket, Task};
+
+pub(super) struct Managed {
+    pub name: LinkName,
+    pub file: PathBuf,
+    pub config: Config,
+    pub supervisor: Supervisor,
+    pub setup: Setup,
+    pub names: Names,
+    /// The table and mark that we chose for a default route.
+    pub automatic_mark: Option<u32>,
+}
+
+pub fn run(file: &Path, place: Place) -> Result<()> {
+    let name = LinkName::of_file(file)?;
+    let (config, warnings) = Config::load(file)?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let mut gateway = Managed::start(name.clone(), std::path::absolute(file)?, config)?;
+    if let Err(error) = gateway.bring_up().and_then(|()| place.report_ready(&name)) {
+        gateway.dismantle();
+        return Err(error);
+    }
+    tracing::info!("{name} is up");
+    gateway.serve()
+}
+
+fn describe_ports(config: &Config) -> Result<Start> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    if let Some(cpu) = config.interface.cpus.iter().find(|cpu| !allowed.is_set(**cpu)) {
+        bail!(
+            "CPUs names CPU {cpu}, on which this process may not run; see Cpus_allowed_list in /proc/self/status"
+        );
+    }
+    let ports = config.ports.iter().map(|port| (port.device.to_string(), port.router.clone())).collect();
+    Ok(Start { ports, eal: config.interface.eal.clone(), cpu: config.interface.cpus.first().copied() })
+}
+
+impl Managed {
+    fn start(name: LinkName, file: PathBuf, config: Config) -> Result<Self> {
+        let start = describe_ports(&config)?;
+        let mut socket = ControlSocket::bind(&name)?;
+        let link = Link::create(&name)?;
+        undo_leftovers(&name)?;
+        // A hook may have to prepare the devices. No one serves the socket yet, so `wg` must not find it.
+        if !config.ports.is_empty() {
+            drop(socket);
+            Hooks { link: &name, file: &file, all: &config.interface.hooks }.run(Stage::PreUp, None)?;
+            socket = ControlSocket::bind(&name)?;
+        }
+        let setup = Setup::new(&name, file.clone(), link.index()?)?;
+        let scopes = Scopes { ports: config.ports.iter().map(|port| port.name.clone()).collect() };
+        let supervisor = Supervisor::start(link, socket, &start, scopes)?;
+        Ok(Self { name, file, config, supervisor, setup, names: Names::default(), automatic_mark: None })
+    }
+
+    fn hooks(&self) -> Hooks<'_> {
+        Hooks { link: &self.name, file: &self.file, all: &self.config.interface.hooks }
+    }
+
+    fn bring_up(&mut self) -> Result<()> {
+        if self.config.ports.is_empty() {
+            self.hooks().run(Stage::PreUp, None)?;
+        }
+        let (interface, link) = (&self.config.interface, self.supervisor.link.index()?);
+        let mut warnings = Vec::new();
+        let endpoints = self.names.first_paths(
+            self.config.peers.iter().map(Some),
+            &self.supervisor.scopes,
+            &mut warnings,
+        )?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let remotes: HashSet<_> = endpoints.iter().flatten().map(|path| path.remote.ip()).collect();
+        // What the file leaves out stays as a PreUp hook may have set it.
+        let update = Update {
+            private_key: interface.private_key.is_set().then(|| interface.private_key.clone()),
+            listen_port: (interface.listen_port != 0).then_some(interface.listen_port),
+            fwmark: (interface.fwmark != 0).then_some(interface.fwmark),
+            replace_peers: false,
+            peers: self
+                .config
+                .peers
+                .iter()
+                .zip(endpoints)
+                .map(|(peer, path)| super::reload::describe(peer, path, true))
+                .collect(),
+        };
+        let mut gateway = self.supervisor.gateway.lock();
+        gateway.update(update)?;
+        self.names.track(&self.config);
+
+        let prefixes: Vec<_> = gateway.model.all_prefixes().collect();
+        if gateway.fwmark == 0 && plan::needs_mark(&self.config, &prefixes) {
+            self.automatic_mark = Some(plan::free_table(&mut self.setup.netlink)?);
+            gateway.update(Update { fwmark: self.automatic_mark, ..Update::default() })?;
+        }
+        let mtu = plan::mtu(&self.config, &remotes, gateway.fwmark, link, &mut self.setup.netlink)?;
+        self.setup.netlink.set_mtu(link, mtu).with_context(|| format!("cannot set the MTU to {mtu}"))?;
+        let items = plan::items(&self.config, &prefixes, gateway.fwmark, link);
+        self.setup.change_to(items, |_| Ok(gateway.follow_link()?))?;
+        drop(gateway);
+        self.supervisor.follow_routes()?;
+        self.hooks().run(Stage::PostUp, None)
+    }
+
+    fn serve(mut self) -> Result<()> {
+        loop {
+            self.names.look_again(&self.supervisor);
+            match self.supervisor.next_event(self.names.next_check()) {
+                Some(Event::Resolved(answers)) => self.names.on_answers(&answers, &self.supervisor),
+                Some(Event::Hangup) => self.answer_reload(None, None),
+                Some(Event::Task(Task::Reload, answer)) => self.answer_reload(None, Some(answer)),
+                Some(Event::Task(Task::ReloadPeer(key, file), answer)) => {
+                    self.answer_reload(Some((key, file)), Some(answer))
+                }
+                Some(Event::Task(Task::Down, answer)) => {
+                    let mut notes = Vec::new();
+                    match self.prepare_down(Some(&mut notes)) {
+                        Ok(()) => return self.finish_down(Some((answer, notes))),
+                        Err(error) => answer
+                            .send(&notes, Err((Errno::IO, format!("{error:#}; {} stays up", self.name)))),
+                    }
+                }
+                // A signal cannot be refused.
+                Some(Event::Stop) => {
+                    let prepared = self.hooks().run(Stage::PreDown, None).and(self.save());
+                    return prepared.and(self.finish_down(None));
+                }
+                // Whoever removed it, such as `wg-quick down`, runs the hooks.
+                Some(Event::Removed) => {
+                    self.dismantle();
+                    return Ok(());
+                }
+                Some(Event::PacketProcessEnded) => {
+                    self.supervisor.stop();
+                    bail!(
+                        "the packet process has ended; traffic for the tunnel is refused until `up` or `down` runs"
+                    );
+                }
+                Some(Event::HostChanged) | None => {}
+            }
+        }
+    }
+
+    fn answer_reload(
+        &mut self,
+        only: Option<(lanegate_wireguard::PublicKey, PathBuf)>,
+        answer: Option<Answer>,
+    ) {
+        let mut warnings = Vec::new();
+        let outcome = match only {
+            None => self.reload(None, &mut warnings),
+            Some((key, file)) => self.is_own_file(&file).and_then(|()| self.reload(Some(key), &mut warnings)),
+        };
+        let outcome = outcome.map_err(|error| format!("{error:#}\n{} runs on unchanged", self.name));
+        match &outcome {
+            Ok(()) => tracing::info!("reloaded {}", self.file.display()),
+            Err(error) => tracing::error!("{error}"),
+        }
+        match answer {
+            None => warnings.iter().for_each(|warning| tracing::warn!("{warning}")),
+            Some(answer) => {
+                let notes: Vec<_> =
+                    warnings.iter().map(|warning| format!("lanegate: warning: {warning}")).collect();
+                answer.send(&notes, outcome.map_err(|error| (Errno::INVAL, error)));
+            }
+        }
+    }
+
+    fn is_own_file(&self, file: &Path) -> Result<()> {
+        ensure!(
+            file.canonicalize()? == self.file.canonicalize()?,
+            "{} runs another file, {}",
+            self.name,
+            self.file.display()
+        );
+        Ok(())
+    }
+
+    fn prepare_down(&mut self, notes: Option<&mut Vec<String>>) -> Result<()> {
+        self.hooks().run(Stage::PreDown, notes).and_then(|()| self.save())
+    }
+
+    fn finish_down(mut self, client: Option<(Answer, Vec<String>)>) -> Result<()> {
+        self.dismantle();
+        let Self { name, file, config, supervisor, .. } = self;
+        drop(supervisor);
+        let hooks = Hooks { link: &name, file: &file, all: &config.interface.hooks };
+        let Some((answer, mut notes)) = client else { return hooks.run(Stage::PostDown, None) };
+        let outcome = hooks.run(Stage::PostDown, Some(&mut notes));
+        answer.send(&notes, outcome.as_ref().map_err(|error| (Errno::IO, format!("{error:#}"))).copied());
+        outcome
+    }
+
+    fn dismantle(&mut self) {
+        self.supervisor.stop();
+        self.setup.undo();
+    }
+}

@@ -1,0 +1,174 @@
+//! The process that keeps the privileges: it owns the link, serves the control socket and starts the
+//! packet process. With a file, [`managed`] adds what wg-quick would do.
+
+mod endpoints;
+pub mod managed;
+mod reload;
+mod save;
+mod watch;
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use rustix::io::Errno;
+
+use crate::gateway::SharedGateway;
+use crate::host::link::Link;
+use crate::host::netlink::Netlink;
+use crate::link_name::LinkName;
+use crate::packet_process::PacketProcess;
+use crate::packet_process::protocol::Start;
+use crate::process::Place;
+use crate::resolve::{Answers, Scopes};
+use crate::uapi::{Answer, Control, ControlSocket, Task};
+
+/// Following the routes costs time for each peer, so it gets at most this share of ours.
+const ROUTE_CHECK_SHARE: u32 = 20;
+const ROUTE_CHECK_GAP: Duration = Duration::from_millis(20);
+
+pub enum Event {
+    Stop,
+    Hangup,
+    Task(Task, Answer),
+    Resolved(Answers),
+    /// The link or the socket file was deleted.
+    Removed,
+    PacketProcessEnded,
+    HostChanged,
+}
+
+struct Supervisor {
+    link: Arc<Link>,
+    gateway: SharedGateway,
+    scopes: Scopes,
+    socket: ControlSocket,
+    sender: Sender<Event>,
+    events: Receiver<Event>,
+    pending: watch::Pending,
+    are_routes_stale: bool,
+    next_route_check: Instant,
+}
+
+fn inherited(variable: &str) -> Result<Option<OwnedFd>> {
+    let Some(number) = std::env::var(variable).ok().filter(|number| !number.is_empty()) else {
+        return Ok(None);
+    };
+    let descriptor = number.parse().ok().and_then(|number| lanegate_sys::descriptor::inherited(number).ok());
+    descriptor.with_context(|| format!("{variable} names no open descriptor")).map(Some)
+}
+
+/// An unconfigured link, as wireguard-go makes one.
+pub fn run_bare(name: &LinkName, place: Place) -> Result<()> {
+    let socket = match inherited("WG_UAPI_FD")? {
+        Some(listener) => ControlSocket::new(listener.into(), name),
+        None => ControlSocket::bind(name)?,
+    };
+    let link = inherited("WG_TUN_FD")?.map_or_else(|| Link::create(name), Link::adopt)?;
+    let mut supervisor = Supervisor::start(link, socket, &Start::default(), Scopes::default())?;
+    place.report_ready(name)?;
+    let ending = loop {
+        match supervisor.next_event(None) {
+            Some(Event::Stop | Event::Removed) => break Ok(None),
+            Some(Event::Task(Task::Down, answer)) => break Ok(Some(answer)),
+            Some(Event::Task(_, answer)) => answer.send(&[], Err((Errno::NOTSUP, String::new()))),
+            Some(Event::PacketProcessEnded) => break Err(anyhow!("the packet process has ended")),
+            _ => {}
+        }
+    };
+    supervisor.stop();
+    drop(supervisor);
+    ending.map(|answer| answer.into_iter().for_each(|answer| answer.send(&[], Ok(()))))
+}
+
+impl Supervisor {
+    fn start(link: Link, socket: ControlSocket, start: &Start, scopes: Scopes) -> Result<Self> {
+        let (link, (sender, events)) = (Arc::new(link), mpsc::channel());
+        watch::signals(sender.clone())?;
+        let (on_exit, on_task) = (sender.clone(), sender.clone());
+        let packets = PacketProcess::start(start, link.device(), move || {
+            drop(on_exit.send(Event::PacketProcessEnded))
+        })?;
+        let gateway = SharedGateway::new(link.clone(), packets, !start.ports.is_empty());
+        let pending = watch::host(link.clone(), sender.clone())?;
+        gateway.lock().follow_link()?;
+        let on_task = Box::new(move |task, answer| drop(on_task.send(Event::Task(task, answer))));
+        socket.serve(Control { gateway: gateway.clone(), scopes: scopes.clone(), on_task })?;
+        let next_route_check = Instant::now();
+        Ok(Self {
+            link,
+            gateway,
+            scopes,
+            socket,
+            sender,
+            events,
+            pending,
+            are_routes_stale: false,
+            next_route_check,
+        })
+    }
+
+    /// Follows the host while it waits. `None` if there is nothing for the caller, at `deadline` or sooner.
+    fn next_event(&mut self, deadline: Option<Instant>) -> Option<Event> {
+        if self.are_routes_stale && Instant::now() >= self.next_route_check {
+            let started = Instant::now();
+            if let Err(error) = self.follow_routes() {
+                tracing::debug!("cannot follow the host's routes: {error:#}");
+            }
+            self.are_routes_stale = false;
+            self.next_route_check =
+                Instant::now() + ROUTE_CHECK_GAP.max(started.elapsed() * ROUTE_CHECK_SHARE);
+        }
+        let event =
+            match deadline.into_iter().chain(self.are_routes_stale.then_some(self.next_route_check)).min() {
+                Some(deadline) => {
+                    self.events.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+                }
+                None => self.events.recv().map_err(RecvTimeoutError::from),
+            };
+        match event.ok()? {
+            Event::HostChanged => {
+                self.are_routes_stale |= self.pending.take();
+                if self.link.is_deleted() || self.socket.is_deleted() {
+                    return Some(Event::Removed);
+                }
+                if let Err(error) = self.gateway.lock().follow_link() {
+                    tracing::error!("{error:#}");
+                }
+                None
+            }
+            Event::PacketProcessEnded if self.link.is_deleted() => Some(Event::Removed),
+            event => Some(event),
+        }
+    }
+
+    fn follow_routes(&self) -> Result<()> {
+        let (mut netlink, mut gateway) = (Netlink::open()?, self.gateway.lock());
+        if self.scopes.ports.is_empty() {
+            // A source address stays while it exists, and its route leads out by the link that the peer came in on.
+            let (mark, mut links) = (gateway.fwmark, HashMap::new());
+            return gateway.forget_sources(|path| {
+                let find =
+                    || netlink.route_to(path.remote.ip(), Some(path.local.ip()), mark).and_then(|it| it.link);
+                !path.remote.is_link_local()
+                    && *links.entry((path.remote, path.local)).or_insert_with(find) != Some(path.link)
+            });
+        }
+        let (own_link, mut addresses, mut networks) = (self.link.index()?, Vec::new(), Vec::new());
+        for (link, address) in netlink.addresses()? {
+            if lanegate_packet::Address::from(address.addr()).is_routable() {
+                if link == own_link { &mut addresses } else { &mut networks }.push(address);
+            }
+        }
+        gateway.tell_router(lanegate_router::Change::Host { addresses, networks })
+    }
+
+    /// The socket goes when the supervisor is dropped, so that no new gateway starts amid our cleaning.
+    fn stop(&self) {
+        self.gateway.lock().stop();
+        self.link.delete();
+    }
+}

@@ -1,0 +1,95 @@
+//! Threads that turn signals, and changes on the host, into events.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::Sender;
+
+use anyhow::Result;
+use netlink_sys::protocols::NETLINK_ROUTE;
+use netlink_sys::{Socket, SocketAddr};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::inotify;
+use rustix::io::Errno;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::Event;
+use crate::host::link::Link;
+use crate::link_name::RUN_FOLDER;
+
+/// Links, and the addresses and routes of both IP versions.
+const NETLINK_GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x100 | 0x400;
+/// For what sends no notice.
+const POLL_GAP: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+
+pub fn signals(events: Sender<Event>) -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    let event = |signal| if signal == SIGHUP { Event::Hangup } else { Event::Stop };
+    std::thread::Builder::new()
+        .name("signals".into())
+        .spawn(move || signals.forever().try_for_each(|it| events.send(event(it))))?;
+    Ok(())
+}
+
+/// Stays set from an [`Event::HostChanged`] until it is handled, so that a storm makes one event.
+#[derive(Clone, Default)]
+pub struct Pending(Arc<[AtomicBool; 2]>);
+
+impl Pending {
+    /// Returns whether links, addresses or routes have changed.
+    pub fn take(&self) -> bool {
+        let [any, network] = &*self.0;
+        any.store(false, Ordering::SeqCst);
+        network.swap(false, Ordering::SeqCst)
+    }
+
+    /// Returns whether an event must be sent.
+    fn set(&self, is_network: bool) -> bool {
+        let [any, network] = &*self.0;
+        network.fetch_or(is_network, Ordering::SeqCst);
+        !any.swap(true, Ordering::SeqCst)
+    }
+}
+
+fn watch_run_folder() -> rustix::io::Result<OwnedFd> {
+    use inotify::{CreateFlags, WatchFlags};
+    let files = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    inotify::add_watch(&files, RUN_FOLDER, WatchFlags::DELETE | WatchFlags::MOVE).map(|_| files)
+}
+
+/// Only the fact of a notice counts: the supervisor asks for the state itself.
+fn drain(descriptor: impl AsFd) -> bool {
+    let mut notice = [0; 4096];
+    let notices = (0..1024)
+        .take_while(|_| matches!(rustix::io::read(&descriptor, &mut notice), Ok(1..) | Err(Errno::NOBUFS)));
+    notices.count() > 0
+}
+
+pub fn host(link: Arc<Link>, events: Sender<Event>) -> Result<Pending> {
+    let mut netlink = Socket::new(NETLINK_ROUTE)?;
+    netlink.bind(&SocketAddr::new(0, NETLINK_GROUPS))?;
+    netlink.set_non_blocking(true)?;
+    let (files, pending) = (watch_run_folder().ok(), Pending::default());
+    let shared = pending.clone();
+    std::thread::Builder::new().name("host".into()).spawn(move || {
+        let mut is_moved = false;
+        loop {
+            if link.is_moved() != is_moved {
+                is_moved = !is_moved;
+                // This needs a capability that we may lack, so a moved link is polled as well.
+                let _ = netlink.set_listen_all_namespaces(is_moved);
+            }
+            let is_network = drain(&netlink);
+            files.as_ref().map(drain);
+            if shared.set(is_network) && events.send(Event::HostChanged).is_err() {
+                return;
+            }
+            let sources = [netlink.as_fd()].into_iter().chain(files.as_ref().map(AsFd::as_fd));
+            let mut sources: Vec<_> =
+                sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
+            let _ = poll(&mut sources, (link.is_moved() || files.is_none()).then_some(&POLL_GAP));
+        }
+    })?;
+    Ok(pending)
+}

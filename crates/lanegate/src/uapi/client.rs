@@ -1,0 +1,80 @@
+//! Asks a running gateway for something.
+
+use std::fmt::Write as _;
+use std::io::{self, BufReader, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result, bail};
+use lanegate_wireguard::PublicKey;
+use rustix::io::Errno;
+use zeroize::Zeroizing;
+
+use super::Task;
+use super::get::secret_hex;
+use super::lines::Lines;
+use crate::config::Peer;
+use crate::link_name::LinkName;
+
+pub enum Reply {
+    Done,
+    NotRunning,
+    /// It was not started by `lanegate up`, and may be another implementation.
+    Unsupported,
+}
+
+pub fn ask(name: &LinkName, task: &Task) -> Result<Reply> {
+    let request = match task {
+        Task::Down => "down=1\n".to_owned(),
+        Task::Reload => "reload=1\n".to_owned(),
+        Task::ReloadPeer(key, file) => {
+            format!(
+                "reload_peer=1\npublic_key={}\nfile={}\n",
+                hex::encode(key.0),
+                hex::encode(file.as_os_str().as_bytes())
+            )
+        }
+    };
+    exchange(name, &request)
+}
+
+/// Adds a peer as `wg set` would, or removes it if there is none to describe.
+pub fn set_peer(name: &LinkName, key: &PublicKey, peer: Option<&Peer>) -> Result<Reply> {
+    let mut request = Zeroizing::new(String::with_capacity(4096));
+    writeln!(request, "set=1\npublic_key={}", hex::encode(key.0))?;
+    match peer {
+        None => writeln!(request, "remove=true")?,
+        Some(peer) => {
+            writeln!(request, "preshared_key={}", *secret_hex(&peer.preshared_key))?;
+            peer.allowed_ips.iter().try_for_each(|prefix| writeln!(request, "allowed_ip={prefix}"))?;
+        }
+    }
+    exchange(name, &request)
+}
+
+fn exchange(name: &LinkName, request: &str) -> Result<Reply> {
+    let path = name.socket_path();
+    let mut stream = match UnixStream::connect(&path) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
+            return Ok(Reply::NotRunning);
+        }
+        stream => stream.with_context(|| format!("cannot open {}; only root may", path.display()))?,
+    };
+    let is_sent = stream.write_all(request.as_bytes()).and_then(|()| stream.write_all(b"\n")).is_ok();
+    let (mut lines, mut errors, mut errno) = (Lines::new(BufReader::new(stream)), Vec::new(), None);
+    while is_sent && let Ok(Some(line)) = lines.next() {
+        match line.split_once('=') {
+            Some(("note", note)) => eprintln!("{note}"),
+            Some(("error", error)) => errors.push(error.to_owned()),
+            Some(("errno", number)) => errno = number.parse::<i32>().ok().map(i32::abs),
+            _ => {}
+        }
+    }
+    match errno {
+        Some(0) => Ok(Reply::Done),
+        Some(errno) if errno == Errno::NOTSUP.raw_os_error() => Ok(Reply::Unsupported),
+        None => Ok(Reply::Unsupported),
+        Some(errno) if errors.is_empty() => bail!("{name} refuses: {}", io::Error::from_raw_os_error(errno)),
+        Some(_) => bail!("{}", errors.join("\n")),
+    }
+}

@@ -1,0 +1,84 @@
+//! What only bypass ports do, where no kernel stands between the wire and us.
+
+use crate::site::{CALLING, Driver, Extra, Site};
+use crate::traffic::{receive, stays_silent};
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_stranger_on_an_outside_port_gets_nothing_in() {
+    let site = Site::new(Driver::Dpdk, CALLING);
+    let stranger = site.lab.host("stranger");
+    site.remote
+        .sh(&format!("ip link add eth1 link eth0 netns {} type macvlan mode bridge", stranger.namespace));
+    // It also claims the inside host's addresses.
+    stranger.add_addresses("eth1", &["198.51.100.66/24", "2001:db8::66/64", "10.1.0.2/32", "fd01::2/128"]);
+    stranger.sh(
+        "ethtool -K eth1 tx off; ip route add default via 198.51.100.1; ip route add default via 2001:db8::1",
+    );
+    stranger.ping("198.51.100.1");
+    stranger.ping("2001:db8::1");
+    site.host.ping("10.9.0.2");
+
+    let listeners = [&site.remote, &site.gateway].map(|host| host.udp("[::]:7000"));
+    let inside = site.host.udp("[::]:7000");
+    let sent_before = site.show("transfer");
+    for (sources, targets) in [
+        (["198.51.100.66", "10.1.0.2"], ["10.9.0.2", "10.9.0.1", "10.1.0.2"]),
+        (["[2001:db8::66]", "[fd01::2]"], ["[fd09::2]", "[fd09::1]", "[fd01::2]"]),
+    ] {
+        for (source, target) in sources.iter().flat_map(|source| targets.map(|target| (source, target))) {
+            stranger.udp(&format!("{source}:0")).send_to(b"stranger", format!("{target}:7000")).unwrap();
+        }
+    }
+    // An answer to a forged source must not be routed into the tunnel either.
+    stranger.sh("ip address add 10.9.0.2/32 dev eth1; ip address del 10.1.0.2/32 dev eth1");
+    stranger.run("ping -c 1 -W 0.2 -I 10.9.0.2 198.51.100.1");
+    stranger.cannot_ping("10.1.0.2");
+    assert!(listeners.iter().all(stays_silent) && stays_silent(&inside));
+    assert_eq!(site.show("transfer"), sent_before);
+
+    inside.send_to(b"friend", "[fd09::2]:7000").unwrap();
+    assert_eq!(receive(&listeners[0]).0, b"friend");
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn nothing_is_forwarded_between_ports() {
+    let site = Site::new(Driver::Dpdk, CALLING);
+    assert!(site.host.cannot_ping("198.51.100.2").contains("Packet filtered"));
+    assert!(site.host.cannot_ping("2001:db8::2").contains("prohibited"));
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_peer_that_owns_every_address_makes_no_loop() {
+    let site = Site::new(
+        Driver::Dpdk,
+        Extra { peer: "Endpoint = 203.0.113.9:51821\nAllowedIPs = 0.0.0.0/0", ..CALLING },
+    );
+    site.remote.add_addresses("lo", &["203.0.113.9/32", "192.0.2.1/32", "10.9.0.77/32"]);
+    site.host.exchange_file(&site.remote, "192.0.2.1", 1 << 20);
+    site.host.ping("10.9.0.77");
+}
+
+/// DPDK's tap driver is the virtual device that offers checksum offloads.
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_device_finishes_the_carrier_s_checksums() {
+    let site = Site::before_up(Driver::Dpdk, CALLING);
+    let config =
+        site.config.replace("net_af_packet_wan,iface=wan", "net_tap0,iface=tap0,mac=02:00:00:00:00:01");
+    site.lab.up(&site.gateway, &site.link, &config);
+    assert!(site.lab.log().contains("finishes_checksums: true"));
+    site.gateway.sh(&format!("ip link set tap0 address 02:00:00:00:00:02 netns {}", site.remote.namespace));
+    site.remote.sh("ip address flush dev eth0");
+    site.remote.add_addresses("tap0", &["198.51.100.2/24", "2001:db8::2/64"]);
+    site.remote.sh("nft 'add table inet t; add chain inet t c { type filter hook input priority 0; }; add rule inet t c udp checksum 0 drop'");
+    for endpoint in ["198.51.100.2:51821", "[2001:db8::2]:51821"] {
+        site.gateway
+            .sh(&format!("wg set {} peer {} endpoint {endpoint}", site.link, site.remote_keys.public));
+        site.host.exchange_file(&site.remote, "10.9.0.2", 200_000);
+        assert_eq!(site.show("endpoints"), endpoint);
+        std::thread::sleep(crate::traffic::SILENCE);
+    }
+}

@@ -1,0 +1,73 @@
+//! Bounded traffic between a lab's hosts.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use crate::lab::{Host, PATIENCE};
+
+/// How long to listen for what must not come.
+pub const SILENCE: Duration = Duration::from_millis(700);
+
+impl Host {
+    #[track_caller]
+    pub fn ping(&self, address: &str) {
+        self.sh(&format!("ping -n -c 1 -i 0.2 -w {} {address}", PATIENCE.as_secs()));
+    }
+
+    /// Returns what ping printed. `target` may start with options.
+    #[track_caller]
+    pub fn cannot_ping(&self, target: &str) -> String {
+        self.fails(&format!("ping -n -c 2 -i 0.2 -W 0.7 {target}"))
+    }
+
+    pub fn udp(&self, address: &str) -> UdpSocket {
+        let socket = self.enter(|| UdpSocket::bind(address).unwrap());
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+    }
+
+    /// Sends a file of random bytes to `server` and back, and returns the address that the server saw.
+    #[track_caller]
+    pub fn exchange_file(&self, server: &Host, address: &str, len: usize) -> IpAddr {
+        let listener = server.enter(|| TcpListener::bind((address, 0)).unwrap());
+        self.exchange_file_at(listener.local_addr().unwrap(), &listener, len)
+    }
+
+    /// As [`Host::exchange_file`], where `target` is translated to the listener's address.
+    #[track_caller]
+    pub fn exchange_file_at(&self, target: SocketAddr, listener: &TcpListener, len: usize) -> IpAddr {
+        let client =
+            self.enter(|| TcpStream::connect_timeout(&target, PATIENCE)).expect("the connection opens");
+        let (accepted, seen) = listener.accept().unwrap();
+        let mut file = vec![0; len];
+        fastrand::fill(&mut file);
+        for (mut from, mut to) in [(&client, &accepted), (&accepted, &client)] {
+            from.set_write_timeout(Some(PATIENCE)).and(to.set_read_timeout(Some(PATIENCE))).unwrap();
+            let mut arrived = Vec::new();
+            std::thread::scope(|scope| {
+                scope.spawn(|| from.write_all(&file).and_then(|()| from.shutdown(Shutdown::Write)).unwrap());
+                to.read_to_end(&mut arrived).expect("the transfer ends");
+            });
+            assert_eq!(hash(&arrived), hash(&file), "{} of {len} bytes arrived", arrived.len());
+        }
+        seen.ip()
+    }
+}
+
+fn hash(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}
+
+pub fn receive(socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
+    let mut bytes = vec![0; 65_536];
+    let (len, sender) = socket.recv_from(&mut bytes).expect("a datagram arrives");
+    (bytes[..len].to_vec(), sender)
+}
+
+pub fn stays_silent(socket: &UdpSocket) -> bool {
+    socket.set_read_timeout(Some(SILENCE)).unwrap();
+    let is_silent = socket.recv(&mut [0; 1]).is_err();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    is_silent
+}

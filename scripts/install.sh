@@ -1,0 +1,92 @@
+#!/usr/bin/env bash
+# Installs what is missing for the given purposes.
+# System packages come from apt; everything else goes to target/tools.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+readonly WIREGUARD_GO=v0.0.0-20261024220952-b3bc704ef0ee
+readonly BORINGTUN=0.7.1
+readonly GOTATUN=0.10.2
+readonly RUST=1.95
+readonly GO=go1.26.8
+readonly TOOLS=$PWD/target/tools
+PATH=$PATH:$HOME/.cargo/bin:/usr/local/go/bin:/usr/sbin:/sbin
+
+packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "There is no apt here. If a later step fails, install the equivalents of: $*" >&2
+    return
+  fi
+  local missing=() package
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  echo "Installing ${missing[*]}"
+  scripts/as-root.sh apt-get update -qq
+  scripts/as-root.sh env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+rust() {
+  local version
+  version=$(rustc --version 2>/dev/null | cut -d' ' -f2) || true
+  [[ $(printf '%s\n' "$RUST" "$version" | sort -V | head -1) == "$RUST" ]] && return
+  if command -v rustup >/dev/null; then
+    rustup toolchain install --profile minimal "$RUST"
+    rustup override set "$RUST"
+  else
+    echo "Installing Rust $RUST with rustup"
+    packages curl ca-certificates
+    curl --proto '=https' -fsS https://sh.rustup.rs | sh -s -- -y --profile minimal --default-toolchain "$RUST"
+  fi
+}
+
+# Go 1.21 and later fetch a newer toolchain by themselves. An older one gets it from the same module proxy.
+go_program() {
+  command -v go >/dev/null || packages golang-go ca-certificates >&2
+  if [[ -n $(go env GOTOOLCHAIN) ]]; then
+    command -v go
+    return
+  fi
+  local toolchain
+  toolchain=golang.org/toolchain@v0.0.1-$GO.linux-$(go env GOARCH)
+  (cd / && GOFLAGS=-modcacherw GOMODCACHE=$TOOLS/go go mod download "$toolchain")
+  chmod -R u+x "$TOOLS/go/$toolchain/bin" "$TOOLS/go/$toolchain/pkg/tool"
+  echo "$TOOLS/go/$toolchain/bin/go"
+}
+
+wireguard_go() {
+  [[ -x $TOOLS/wireguard-go-$WIREGUARD_GO/wireguard ]] && return
+  echo "Installing wireguard-go $WIREGUARD_GO"
+  local go
+  go=$(go_program)
+  GOTOOLCHAIN=auto GOBIN=$TOOLS/wireguard-go-$WIREGUARD_GO "$go" install "golang.zx2c4.com/wireguard@$WIREGUARD_GO"
+  mkdir -p "$TOOLS/bin"
+  ln -sf "../wireguard-go-$WIREGUARD_GO/wireguard" "$TOOLS/bin/wireguard-go"
+}
+
+for purpose in "$@"; do
+  case $purpose in
+    build)
+      packages build-essential pkg-config libdpdk-dev dpdk-dev
+      rust
+      ;;
+    run)
+      packages wireguard-tools iproute2 iputils-ping ethtool iperf3
+      wireguard_go
+      ;;
+    test)
+      packages libsodium23 nftables iptables netbase procps util-linux shellcheck cppcheck
+      cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
+      cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
+      ;;
+    rivals)
+      packages jq
+      cargo install --quiet --locked --root "$TOOLS" "boringtun-cli@$BORINGTUN" "gotatun-cli@$GOTATUN"
+      ;;
+    *)
+      echo "$0: there is no purpose called $purpose" >&2
+      exit 2
+      ;;
+  esac
+done
