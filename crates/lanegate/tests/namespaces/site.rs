@@ -52,7 +52,7 @@ impl Driver {
         }
         // The kernel must keep out of it, and a veth must deliver packets as a wire would.
         gateway.sh(&format!("echo 1 > /proc/sys/net/ipv6/conf/{name}/disable_ipv6"));
-        gateway.sh(&format!("nft 'add table netdev {name}; add chain netdev {name} all {{ type filter hook ingress device {name} priority 0; policy drop; }}'"));
+        gateway.sh(&format!("nft 'add table netdev {name}; add chain netdev {name} deaf {{ type filter hook ingress device {name} priority 0; policy drop; }}'"));
         far.sh("ethtool -K eth0 tx off tso off gso off");
         let (addresses, routers) = (addresses.join(", "), routers.join(", "));
         format!(
