@@ -110,6 +110,17 @@ impl Gateway {
         Ok(self.send(changes, listener)?)
     }
 
+    /// As [`Self::update`], for a link that is up but could not listen. It gets another chance afterwards.
+    pub fn update_stuck(&mut self, update: Update) -> Result<(), UpdateError> {
+        if let Some(port) = update.listen_port {
+            self.listen(port, update.fwmark.unwrap_or(self.fwmark))?;
+        }
+        self.update(update)?;
+        // The update stands even if the old port is still in use.
+        let _ = self.follow_link().inspect_err(|error| tracing::error!("{error:#}"));
+        Ok(())
+    }
+
     fn listen(&self, port: u16, mark: u32) -> Result<Listener, UpdateError> {
         const EPHEMERAL_PORTS: u16 = 0xc000;
         let listen = || match (self.has_ports, port) {

@@ -24,6 +24,8 @@ pub struct LinkState {
 
 pub struct Link {
     device: OwnedFd,
+    /// Its maker may have further use for it.
+    is_inherited: bool,
 }
 
 /// Tells network namespaces apart.
@@ -57,13 +59,22 @@ impl Link {
             };
             anyhow!("cannot create the link {name}: {error}; {cure}")
         })?;
-        let link = Self { device };
-        Netlink::open()?.set_mtu(link.index()?, DEFAULT_MTU).context("cannot set the link's MTU")?;
-        Ok(link)
+        let link = Self { device, is_inherited: false };
+        link.set_default_mtu().map(|()| link)
     }
 
     pub fn adopt(device: OwnedFd) -> Result<Self> {
-        tun::describe(&device).context("the descriptor is no TUN device").map(|_| Self { device })
+        tun::describe(&device).context("the descriptor is no TUN device")?;
+        let link = Self { device, is_inherited: true };
+        // A caller that keeps the privileges, or the link in another namespace, must see to the MTU itself.
+        if !link.is_moved() {
+            let _ = link.set_default_mtu();
+        }
+        Ok(link)
+    }
+
+    fn set_default_mtu(&self) -> Result<()> {
+        Netlink::open()?.set_mtu(self.index()?, DEFAULT_MTU).context("cannot set the link's MTU")
     }
 
     pub fn device(&self) -> BorrowedFd<'_> {
@@ -108,7 +119,8 @@ impl Link {
 
     /// Otherwise it goes when the last descriptor closes.
     pub fn delete(&self) {
-        if !self.is_moved()
+        if !self.is_inherited
+            && !self.is_moved()
             && let (Ok(index), Ok(mut netlink)) = (self.index(), Netlink::open())
         {
             let _ = netlink.remove_link(index);

@@ -13,8 +13,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::io::Errno;
+use rustix::net::sockopt::socket_acceptconn;
 
 use crate::gateway::SharedGateway;
 use crate::host::link::Link;
@@ -64,7 +65,10 @@ fn inherited(variable: &str) -> Result<Option<OwnedFd>> {
 /// An unconfigured link, as wireguard-go makes one.
 pub fn run_bare(name: &LinkName, place: Place) -> Result<()> {
     let socket = match inherited("WG_UAPI_FD")? {
-        Some(listener) => ControlSocket::new(listener.into(), name),
+        Some(listener) => {
+            ensure!(socket_acceptconn(&listener) == Ok(true), "WG_UAPI_FD names no listening socket");
+            ControlSocket::new(listener.into(), name)
+        }
         None => ControlSocket::bind(name)?,
     };
     let link = inherited("WG_TUN_FD")?.map_or_else(|| Link::create(name), Link::adopt)?;
@@ -135,7 +139,10 @@ impl Supervisor {
                 if self.link.is_deleted() || self.socket.is_deleted() {
                     return Some(Event::Removed);
                 }
-                if let Err(error) = self.gateway.lock().follow_link() {
+                // A link that is being deleted goes down first, and then takes the packet process with it.
+                if let Err(error) = self.gateway.lock().follow_link()
+                    && !self.link.is_deleted()
+                {
                     tracing::error!("{error:#}");
                 }
                 None

@@ -158,10 +158,8 @@ impl Control {
 
     fn set(&self, update: crate::gateway::Update) -> Result<(), Errno> {
         let mut gateway = self.gateway.lock();
-        let was_following = gateway.follow_link().is_ok();
-        // A link that is up on a port in use gets its chance with each update.
         let outcome =
-            gateway.update(update).and_then(|()| if was_following { Ok(()) } else { gateway.follow_link() });
+            if gateway.follow_link().is_ok() { gateway.update(update) } else { gateway.update_stuck(update) };
         outcome.map_err(|error| {
             tracing::error!("{error:#}");
             match error {
