@@ -1,5 +1,6 @@
 //! Changes to a file's text that leave the rest of it, comments included, as it is.
 
+use std::collections::HashMap;
 use std::fs::{File, Permissions};
 use std::io::Write;
 use std::ops::Range;
@@ -14,7 +15,7 @@ use super::keys::{Key, Section};
 use super::render::{Secrets, Writer};
 use super::syntax::{Entry, Line, bare, classify, comment, squeeze};
 use super::values::{self, Sign};
-use super::{Peer, Source, text};
+use super::{Peer, Source, Table, text};
 
 pub type Text = Zeroizing<Vec<u8>>;
 
@@ -74,6 +75,24 @@ impl Source {
             lines[block.lines.clone()].iter().any(|line| note(line, "Name").as_deref() == Some(name))
         };
         self.blocks().into_iter().filter(is_noted).filter_map(|block| block.public_key).collect()
+    }
+
+    /// This text, with the peers' noted names and the note `heading` that `old` has.
+    pub fn with_notes_of(&self, old: &Self, heading: &str) -> Text {
+        let old_lines = old.lines();
+        let noted = |block: Block| {
+            Some((block.public_key?, old_lines[block.lines].iter().find_map(|line| note(line, "Name"))?))
+        };
+        let names: HashMap<_, _> = old.blocks().into_iter().filter_map(noted).collect();
+        let name_at = |block: Block| Some((block.lines.start, names.get(&block.public_key?)?));
+        let headers: HashMap<_, _> = self.blocks().into_iter().filter_map(name_at).collect();
+        let mut text = Text::new(Vec::with_capacity(self.text.len() + old.text.len()));
+        text.extend(old.note(heading).iter().flat_map(|it| format!("# {heading} = {it}\n\n").into_bytes()));
+        for (at, line) in text::lines(&self.text).enumerate() {
+            text.extend_from_slice(line);
+            text.extend(headers.get(&at).iter().flat_map(|name| format!("# Name = {name}\n").into_bytes()));
+        }
+        text
     }
 
     pub fn with_peer(&self, peer: &Peer) -> Result<Text> {
@@ -176,8 +195,11 @@ fn stock_value(key: Key, entry: &Entry) -> Text {
         Key::PrivateKey | Key::PublicKey | Key::PresharedKey => {
             values::key::<SecretKey>(value).unwrap_or_default().expose_base64().to_string()
         }
-        Key::Table if !["auto", "off"].contains(&value.to_lowercase().as_str()) => value.to_owned(),
-        Key::Table | Key::FwMark => squeeze(value).to_lowercase(),
+        Key::SaveConfig => squeeze(value).trim_end_matches('.').to_owned(),
+        Key::Table if matches!(values::table(value), Ok(Table::Off)) => "off".into(),
+        Key::Table if matches!(values::table(value), Ok(Table::Auto)) => "auto".into(),
+        Key::Table => value.to_owned(),
+        Key::FwMark => squeeze(value).to_lowercase(),
         _ => squeeze(value).trim_start_matches('+').to_owned(),
     };
     Text::new(clean.into_bytes())

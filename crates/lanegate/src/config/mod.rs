@@ -106,7 +106,8 @@ impl Peer {
     }
 
     pub fn label(&self) -> String {
-        self.name.as_deref().map_or_else(|| self.public_key.to_string(), str::to_owned)
+        let name = self.name.as_deref().filter(|name| !problem::may_hold_key(name.as_bytes()));
+        name.map_or_else(|| self.public_key.to_string(), str::to_owned)
     }
 }
 

@@ -6,17 +6,38 @@ use std::path::Path;
 const MAX_SHOWN: usize = 100;
 /// A run of this many base64 digits could be part of a key.
 const SUSPICIOUS_RUN: usize = 20;
+const CERTAIN_RUN: usize = 32;
 const LONGEST_QUOTE: usize = 80;
 
 pub fn is_base64(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || matches!(letter, '+' | '/')
 }
 
+/// Whether `len` or more base64 digits in a row mix their cases as a key's do, and words and paths do not.
+fn has_mixed_run(text: &[u8], len: usize) -> bool {
+    let is_mixed = |run: &[u8]| {
+        run.iter().filter(|it| it.is_ascii_uppercase()).count() > 3 && run.iter().any(u8::is_ascii_lowercase)
+    };
+    text.split(|byte| !is_base64(char::from(*byte))).any(|run| run.len() >= len && is_mixed(run))
+}
+
+/// Sure enough to refuse a value: most of a key, or the end of one.
+pub fn holds_key(text: &[u8]) -> bool {
+    let is_tail = |part: &[u8]| part.ends_with(b"=") && has_mixed_run(part, SUSPICIOUS_RUN / 2);
+    has_mixed_run(text, CERTAIN_RUN) || text.split_inclusive(|it| !is_base64(char::from(*it))).any(is_tail)
+}
+
+/// Sure enough not to show it.
+pub fn may_hold_key(text: &[u8]) -> bool {
+    holds_key(text) || has_mixed_run(text, SUSPICIOUS_RUN)
+}
+
 /// The user's text for a message, unless it may hold a key.
 pub fn quoted(text: &str) -> String {
     let squeezed = super::syntax::squeeze(text);
     if squeezed.split(|letter| !is_base64(letter)).any(|run| run.len() >= SUSPICIOUS_RUN)
-        || squeezed.ends_with('=')
+        || squeezed.contains('=')
+        || has_mixed_run(squeezed.as_bytes(), 0)
     {
         return "this text (not shown, as it may be a key)".into();
     }

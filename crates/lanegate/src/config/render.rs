@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use lanegate_router::Role;
 use lanegate_wireguard::SecretKey;
 
-use super::problem::is_base64;
+use super::problem::{is_base64, may_hold_key};
 use super::{Config, Interface, Peer, Port, Stage, Table};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,7 +49,8 @@ impl<W: Write> Writer<W> {
     fn text(&mut self, key: &str, text: &[u8]) -> io::Result<()> {
         write!(self.out, "{key} = ")?;
         for part in text.split_inclusive(|byte| !is_base64(char::from(*byte))) {
-            let is_key = self.secrets == Secrets::Hidden && part.len() > KEY_DIGITS && part.ends_with(b"=");
+            let is_key = self.secrets == Secrets::Hidden
+                && ((part.len() > KEY_DIGITS && part.ends_with(b"=")) || may_hold_key(part));
             self.out.write_all(if is_key { HIDDEN.as_bytes() } else { part })?;
         }
         writeln!(self.out)
@@ -61,13 +62,16 @@ impl<W: Write> Writer<W> {
         self.list("ListenPort", (interface.listen_port != 0).then_some(interface.listen_port))?;
         self.list("FwMark", (interface.fwmark != 0).then(|| format!("{:#x}", interface.fwmark)))?;
         self.list("Address", &interface.addresses)?;
+        let hides = self.secrets == Secrets::Hidden;
+        let shown =
+            |it: &String| if hides && may_hold_key(it.as_bytes()) { HIDDEN.into() } else { it.clone() };
         self.list(
             "DNS",
             interface
                 .dns_servers
                 .iter()
                 .map(ToString::to_string)
-                .chain(interface.dns_domains.iter().cloned()),
+                .chain(interface.dns_domains.iter().map(shown)),
         )?;
         self.list("MTU", interface.mtu)?;
         match interface.table {
@@ -82,7 +86,7 @@ impl<W: Write> Writer<W> {
         self.list("SaveConfig", interface.save_config.then_some("true"))?;
         self.list("CPUs", &interface.cpus)?;
         self.list("HostFirewall", interface.bypasses_firewall.then_some("bypass"))?;
-        self.list("EAL", (!interface.eal.is_empty()).then(|| interface.eal.join(" ")))
+        if interface.eal.is_empty() { Ok(()) } else { self.text("EAL", interface.eal.join(" ").as_bytes()) }
     }
 
     fn port(&mut self, Port { name, device, router }: &Port) -> io::Result<()> {

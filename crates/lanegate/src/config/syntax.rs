@@ -30,7 +30,8 @@ pub fn squeeze(text: &str) -> Zeroizing<String> {
 /// Without the quotes around a value or the punctuation after it.
 pub fn bare(value: &str) -> &str {
     let value = value.trim_matches(is_blank).trim_end_matches(|it| matches!(it, ',' | ';') || is_blank(it));
-    value.strip_prefix('"').and_then(|value| value.strip_suffix('"')).unwrap_or(value).trim_matches(is_blank)
+    const QUOTES: [char; 2] = ['"', '\''];
+    value.strip_prefix(QUOTES).and_then(|it| it.strip_suffix(QUOTES)).unwrap_or(value).trim_matches(is_blank)
 }
 
 pub fn classify(raw: &[u8]) -> Line<'_> {

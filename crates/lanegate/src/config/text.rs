@@ -48,8 +48,7 @@ fn from_wide(bytes: &[u8], width: usize, is_big_endian: bool) -> Option<Zeroizin
         .chunks(width)
         .map(|it| if is_big_endian { it.iter().fold(0, shift_in) } else { it.iter().rfold(0, shift_in) });
     let mut text = Zeroizing::new(Vec::with_capacity(bytes.len() * 3 / 2));
-    let mut push =
-        |letter: Option<char>| Some(text.extend(letter?.encode_utf8(&mut [0; 4]).bytes())).map(drop);
+    let mut push = |letter: Option<char>| letter.map(|it| text.extend(it.encode_utf8(&mut [0; 4]).bytes()));
     match width {
         2 => char::decode_utf16(units.map(|unit| unit as u16)).try_for_each(|letter| push(letter.ok()))?,
         _ => units.map(char::from_u32).try_for_each(push)?,
@@ -66,7 +65,8 @@ pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 /// A line that is not UTF-8 is taken as Windows-1252, as far as its punctuation goes.
 pub fn as_str(line: &[u8]) -> Cow<'_, str> {
     let letter = |byte: &u8| match *byte {
-        0x91..=0x94 => '"',
+        0x91 | 0x92 => '\'',
+        0x93 | 0x94 => '"',
         0x96 | 0x97 => '-',
         byte => char::from(byte),
     };
@@ -84,11 +84,13 @@ pub fn plain(letter: char) -> char {
     match letter {
         '\u{ff01}'..='\u{ff5e}' => char::from((u32::from(letter) - 0xfee0) as u8),
         '\u{2010}'..='\u{2015}' | '\u{2212}' => '-',
-        '\u{2018}'..='\u{201f}' | '«' | '»' | '`' | '\'' => '"',
+        '\u{2018}'..='\u{201b}' => '\'',
+        '\u{201c}'..='\u{201f}' | '«' | '»' | '`' => '"',
         '、' => ',',
         '。' => '.',
         '【' => '[',
         '】' => ']',
+        _ if letter.is_whitespace() && !letter.is_ascii() => ' ',
         _ => letter,
     }
 }

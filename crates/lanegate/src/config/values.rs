@@ -14,7 +14,7 @@ use lanegate_wireguard::KeyError;
 use super::Table;
 use super::problem::quoted;
 use super::syntax::{bare, squeeze};
-use super::text::is_blank;
+use super::text::{is_blank, plain};
 
 pub type Parsed<T> = Result<T, String>;
 
@@ -43,7 +43,8 @@ pub fn number<N: TryFrom<u64> + PartialOrd + Display>(text: &str, range: RangeIn
 }
 
 pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
-    let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(&squeeze(text)));
+    let found =
+        choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(squeeze(text).trim_end_matches('.')));
     found.map(|(_, value)| *value).ok_or_else(|| {
         let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
         format!("{} is not possible here; write {}", quoted(text), words.join(" or "))
@@ -152,10 +153,18 @@ pub fn prefix(text: &str) -> Parsed<IpNet> {
     })
 }
 
+/// As [`list`], for wg-quick's keys, where a space always ends an item.
+pub fn spaced_list<T>(text: &str, item: impl Fn(&str) -> Parsed<T>) -> Parsed<Vec<T>> {
+    let around_slash = text.split('/').map(|part| part.trim_matches(is_blank)).collect::<Vec<_>>();
+    list(&around_slash.join("/").replace(char::is_whitespace, ","), item)
+}
+
 /// Items between commas. wg(8) ignores spaces inside an item; failing that, spaces separate items too.
 pub fn list<T>(text: &str, item: impl Fn(&str) -> Parsed<T>) -> Parsed<Vec<T>> {
     let mut items = Vec::new();
-    for part in text.split([',', ';']).map(|part| part.trim_matches(|it| it == '"' || is_blank(it))) {
+    for part in
+        text.split([',', ';']).map(|part| part.trim_matches(|it| matches!(it, '"' | '\'') || is_blank(it)))
+    {
         let words: Parsed<Vec<T>> =
             part.split(is_blank).map(bare).filter(|word| !word.is_empty()).map(&item).collect();
         match words {
@@ -205,7 +214,7 @@ pub fn name(text: &str) -> Parsed<String> {
     if (1..=MAX_NAME_LEN).contains(&text.chars().count())
         && !text.contains(|it: char| it.is_control() || it == '#')
     {
-        return Ok(text.to_owned());
+        return Ok(text.chars().map(plain).collect());
     }
     Err(format!("a name has 1 to {MAX_NAME_LEN} characters, and no # or control characters"))
 }

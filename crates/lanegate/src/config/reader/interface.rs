@@ -14,7 +14,7 @@ pub fn set(interface: &mut Interface, key: Key, value: &str, entry: &Entry) -> P
         Key::ListenPort => interface.listen_port = values::udp_port(value)?,
         Key::FwMark => interface.fwmark = values::fwmark(value)?,
         Key::Address => {
-            for address in values::list(value, values::prefix)? {
+            for address in values::spaced_list(value, values::prefix)? {
                 if !interface.addresses.contains(&address) {
                     interface.addresses.push(address);
                 }
@@ -24,7 +24,7 @@ pub fn set(interface: &mut Interface, key: Key, value: &str, entry: &Entry) -> P
             }
         }
         Key::DNS => {
-            for item in values::list(value, values::dns)? {
+            for item in values::spaced_list(value, values::dns)? {
                 match item {
                     Dns::Server(server) => interface.dns_servers.push(server),
                     Dns::Domain(domain) => interface.dns_domains.push(domain),

@@ -7,7 +7,7 @@ mod port;
 use self::peer::{PeerDraft, Peers};
 use self::port::PortDraft;
 use super::keys::{Key, Section};
-use super::problem::{Problems, is_base64};
+use super::problem::{Problems, holds_key, is_base64};
 use super::syntax::{Entry, Line, bare, classify, squeeze};
 use super::values::Parsed;
 use super::{Config, consistency, text};
@@ -154,6 +154,13 @@ impl Reader {
         let value = bare(&entry.value);
         if squeeze(value).is_empty() && !key.repeats() && !matches!(key, Key::MTU | Key::Table) {
             return Err(format!("{name} has no value; give it one, or remove the line"));
+        }
+        // These take free text, which would carry a key into logs and to the resolver.
+        let is_free = matches!(key, Key::Name | Key::DNS | Key::Endpoint | Key::EAL | Key::Device);
+        if is_free && holds_key(value.as_bytes()) {
+            return Err(format!(
+                "{name} seems to have a key in it; remove that, or give it a line of its own"
+            ));
         }
         let result = match &mut self.open {
             Open::Port(draft) => draft.set(key, value),

@@ -154,6 +154,11 @@ impl Peers {
             problems
                 .error(line, "this PublicKey is the interface's private key; put the peer's public key here");
         }
+        for secret in self.peers.iter().map(|peer| &peer.preshared_key).filter(|key| key.is_set()) {
+            if let Some((_, line)) = find(&PublicKey(*secret.expose())) {
+                problems.error(line, "this PublicKey is also a PresharedKey; correct one of the two");
+            }
+        }
         if let Some((at, line)) = private_key.public_key().as_ref().and_then(find) {
             problems.warn(line, "this PublicKey is the interface's own, so the peer is ignored");
             self.peers.remove(at);

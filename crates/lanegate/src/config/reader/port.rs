@@ -39,6 +39,9 @@ impl PortDraft {
                 self.device =
                     Some(value.parse().map_err(|()| format!("{} is no DPDK device; {cure}", quoted(value)))?);
             }
+            Key::Address if values::list(value, values::prefix)?.is_empty() => {
+                return Err("there is no address; write one like 198.51.100.2/24".into());
+            }
             Key::Address => self.addresses.extend(values::list(value, values::prefix)?),
             Key::Gateway => {
                 let default_route =
