@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::netlink::{Action, MAIN_TABLE, Netlink};
+use super::netlink::{Action, MAIN_TABLE, Netlink, Rule};
 use super::plan::Item;
 use super::{dns, link};
 use crate::config::edit::write_atomically;
@@ -107,7 +107,28 @@ impl Setup {
             return Err(error);
         }
         self.remove_all(&outdated, plan, false);
+        self.reorder_rules(&outdated);
         Ok(())
+    }
+
+    /// The rule for a new mark has come before the main table's, which must be looked at first.
+    fn reorder_rules(&mut self, outdated: &[Item]) {
+        for item in outdated {
+            let &Item::Rule { is_v4, rule: Rule::Unmarked(_) } = item else { continue };
+            let main = Item::Rule { is_v4, rule: Rule::MainWithoutDefault };
+            if self.items.contains(&main)
+                && let Err(error) =
+                    self.apply(Action::Remove, &main).and_then(|()| self.apply(Action::Add, &main))
+            {
+                tracing::warn!("cannot move {main}: {error:#}");
+            }
+        }
+    }
+
+    /// Puts back the link's addresses and routes that someone has removed.
+    pub fn restore_link(&mut self) -> Result<()> {
+        let on_link = self.items.iter().filter(|item| !item.outlives_link()).cloned().collect();
+        self.add_all(on_link, &mut Vec::new())
     }
 
     /// Removes what does not go with the link by itself.
@@ -156,6 +177,10 @@ impl Setup {
             let is_singular = item.displaces(item);
             let successor = remaining.iter().take_while(|_| is_singular).find(|other| other.displaces(item));
             let removed = match (item, successor) {
+                // With iptables the earlier rules are still there, and a rollback must not double them.
+                (Item::Firewall(guard), Some(Item::Firewall(earlier))) if is_rollback => {
+                    guard.remove(&self.name, true).and(earlier.remove(&self.name, true))
+                }
                 (Item::Firewall(guard), Some(_)) => guard.remove(&self.name, true),
                 (_, Some(_)) => Ok(()),
                 (_, None) => self.apply(Action::Remove, item),
@@ -170,14 +195,13 @@ impl Setup {
                 tracing::warn!("cannot remove {item}: {error:#}");
             }
         }
-        // With an address the kernel removes others of its subnet, and with the last one the link's routes.
-        if items.iter().any(|item| matches!(item, Item::Address(_))) {
-            let on_link = remaining.iter().filter(|item| !item.outlives_link()).cloned().collect();
-            if let Err(error) = self.add_all(on_link, &mut Vec::new()) {
-                tracing::warn!("{error:#}");
-            }
-        }
         self.items = remaining;
+        // With an address the kernel removes others of its subnet, and with the last one the link's routes.
+        if items.iter().any(|item| matches!(item, Item::Address(_)))
+            && let Err(error) = self.restore_link()
+        {
+            tracing::warn!("{error:#}");
+        }
         if let Err(error) = self.write_journal(&[]) {
             tracing::warn!("{error:#}");
         }

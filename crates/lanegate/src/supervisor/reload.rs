@@ -59,6 +59,8 @@ fn is_running_as(gateway: &Gateway, peer: &Peer) -> bool {
 impl Managed {
     pub(super) fn reload(&mut self, only: Option<PublicKey>, warnings: &mut Vec<String>) -> Result<()> {
         let (new, file_warnings) = Config::load(&self.file)?;
+        // An editor or a script may be halfway through writing it.
+        ensure!(only.is_some() || new != Config::default(), "{} is empty", self.file.display());
         let new = match only {
             Some(key) => with_one_peer(&self.config, new, key),
             None => {
@@ -69,6 +71,9 @@ impl Managed {
         check_no_restart_needed(&self.config, &new)?;
         let update = self.difference(&new, only, warnings)?;
         self.switch_to(&new, update, only.is_some())?;
+        if only.is_none() {
+            warnings.extend(self.setup.restore_link().err().map(|error| format!("{error:#}")));
+        }
         self.names.track(&new);
         self.config = new;
         Ok(())

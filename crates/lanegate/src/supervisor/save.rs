@@ -7,15 +7,16 @@ use lanegate_packet::{Address, Path};
 use zeroize::Zeroizing;
 
 use super::managed::Managed;
+use crate::commands::peer::ENDPOINT_NOTE;
 use crate::config::render::{Secrets, Writer};
-use crate::config::{Config, Endpoint, Interface, Peer, edit};
+use crate::config::{Config, Endpoint, Interface, Peer, Source, edit};
 
 fn as_endpoint(path: Path) -> Option<Endpoint> {
     path.socket_address().to_string().parse().ok()
 }
 
 impl Managed {
-    /// Names, Lanegate's own keys and search domains are kept. Comments are lost, as with wg-quick.
+    /// Names, Lanegate's own keys and notes, and search domains are kept. Comments are lost, as with wg-quick.
     pub(super) fn save(&mut self) -> Result<()> {
         let old = &self.config.interface;
         if !old.save_config {
@@ -56,6 +57,9 @@ impl Managed {
         let config = Config { interface, ports: self.config.ports.clone(), peers: peers.collect() };
         Writer { out: &mut *text, secrets: Secrets::Shown }.config(&config)?;
         let _lock = edit::lock_folder(&self.file)?;
+        if let Ok(old) = Source::read(&self.file) {
+            text = Source::new(&self.file, text)?.with_notes_of(&old, ENDPOINT_NOTE);
+        }
         edit::write_atomically(&self.file, &text)
     }
 }
