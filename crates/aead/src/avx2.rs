@@ -9,8 +9,9 @@ use std::arch::x86_64::*;
 use std::mem::offset_of;
 
 use crate::Job;
-use crate::lanes::{self, Block, CHUNKS_PER_DOUBLE_ROUND, DOUBLE_ROUNDS, Input, Lanes};
+use crate::lanes::{self, Block, DOUBLE_ROUNDS, Input, Lanes};
 use crate::poly1305::{Chunk, Poly1305};
+use crate::x86::prefetch;
 
 /// Proof that the CPU has AVX2 and BMI2.
 #[derive(Clone, Copy)]
@@ -33,6 +34,7 @@ impl Avx2 {
 
 impl Lanes for Avx2 {
     const LANES: usize = 8;
+    const GROUP: usize = 3;
     type Row = __m256i;
 
     #[inline(always)]
@@ -55,22 +57,13 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn prefetch(self, bytes: &[u8]) {
-        for line in bytes.chunks(64) {
-            // SAFETY: `self` proves SSE, and a prefetch accesses no memory.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) }
-        }
+        prefetch(bytes);
     }
 
     #[inline(always)]
-    fn pass(
-        self,
-        input: &Input<__m256i>,
-        out: &mut [Block],
-        mac: &mut Poly1305,
-        groups: &[[Chunk; CHUNKS_PER_DOUBLE_ROUND]],
-    ) {
+    fn pass(self, input: &Input<__m256i>, out: &mut [Block], mac: &mut Poly1305, chunks: &[Chunk]) {
         // SAFETY: `self` proves the features.
-        unsafe { pass(input, out.try_into().expect("one block per lane"), mac, groups) }
+        unsafe { pass(input, out.try_into().expect("one block per lane"), mac, chunks.as_chunks().0) }
     }
 }
 
@@ -133,65 +126,11 @@ macro_rules! double_round {
     )};
 }
 
-/// The first half of [`Poly1305::absorb`]: folds `top` and adds the chunk.
-#[rustfmt::skip]
-macro_rules! add_chunk {
-    ($offset:literal) => { concat!("
-        mov {t0}, {top}
-        mov {t1}, {top}
-        and {top}, 3
-        and {t0}, -4
-        shr {t1}, 2
-        add {t0}, {t1}
-        add {h0}, [{text} + ", $offset, "]
-        adc {h1}, [{text} + ", $offset, " + 8]
-        adc {top}, 1
-        add {h0}, {t0}
-        adc {h1}, 0
-        adc {top}, 0
-    ")};
-}
-
-/// The second half of [`Poly1305::absorb`].
-#[rustfmt::skip]
-macro_rules! multiply {
-    () => { "
-        mov rdx, {h0}
-        mulx {t0}, {h0}, [{spill} + {r0}]
-        mulx {t2}, {t1}, [{spill} + {r1}]
-        mov rdx, {h1}
-        mulx {t3}, {h1}, [{spill} + {wrapped_r1}]
-        add {h0}, {h1}
-        adc {t0}, {t3}
-        mulx {t3}, {h1}, [{spill} + {r0}]
-        add {h1}, {t1}
-        adc {t2}, {t3}
-        mov {t1}, {top}
-        imul {t1}, [{spill} + {wrapped_r1}]
-        imul {top}, [{spill} + {r0}]
-        add {t0}, {t1}
-        add {h1}, {t0}
-        adc {top}, {t2}
-    "};
-}
-
 #[inline]
 #[target_feature(enable = "avx2,bmi2")]
-fn pass(
-    input: &Input<__m256i>,
-    out: &mut [Block; 8],
-    mac: &mut Poly1305,
-    groups: &[[Chunk; CHUNKS_PER_DOUBLE_ROUND]],
-) {
+fn pass(input: &Input<__m256i>, out: &mut [Block; 8], mac: &mut Poly1305, groups: &[[Chunk; Avx2::GROUP]]) {
     assert!(groups.len() <= DOUBLE_ROUNDS);
-    let word = |text: &[u8; 4]| _mm256_set1_epi32(i32::from_le_bytes(*text));
-    let Input { key, block, nonce } = input;
-    #[rustfmt::skip]
-    let initial = [
-        word(b"expa"), word(b"nd 3"), word(b"2-by"), word(b"te k"),
-        key[0], key[1], key[2], key[3], key[4], key[5], key[6], key[7],
-        *block, _mm256_setzero_si256(), nonce[0], nonce[1],
-    ];
+    let initial = input.state(Avx2(()));
     let shuffle = |low: i64, high: i64| _mm256_setr_epi64x(low, high, low, high);
     let mut spill = Spill {
         row8: initial[8],
@@ -267,25 +206,4 @@ fn transpose([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
         _mm256_unpacklo_epi64(ab_high, cd_high),
         _mm256_unpackhi_epi64(ab_high, cd_high),
     ]
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::poly1305::tests::{by_definition, near_a_carry};
-
-    #[test]
-    fn the_interleaved_poly1305_carries_like_the_definition() {
-        let cpu = Avx2::detect().expect("this test needs a CPU with AVX2");
-        let zero = cpu.splat(0);
-        let input = Input { key: [zero; 8], block: zero, nonce: [zero; 2] };
-        let mut random = fastrand::Rng::with_seed(8439);
-        for _ in 0..10_000 {
-            let r = near_a_carry(&mut random);
-            let chunks: Vec<_> = (0..3 * random.usize(..=10)).map(|_| near_a_carry(&mut random)).collect();
-            let mut mac = Poly1305::new(&r, &[0; 16]);
-            cpu.pass(&input, &mut [Block::default(); 8], &mut mac, chunks.as_chunks().0);
-            assert_eq!(mac.finish(), by_definition(&r, &chunks), "{r:?} {chunks:?}");
-        }
-    }
 }

@@ -4,8 +4,13 @@ use std::sync::OnceLock;
 
 #[cfg(target_arch = "x86_64")]
 use crate::avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+use crate::avx512::Avx512;
 use crate::lanes::Block;
 use crate::{Cipher, Job, Key, TAG_LEN, library};
+
+/// Names a kernel to use instead of the fastest, if the CPU has it.
+const CHOICE_VARIABLE: &str = "LANEGATE_CIPHER";
 
 /// An implementation that this CPU can run.
 #[derive(Clone, Copy)]
@@ -16,6 +21,8 @@ enum Kind {
     Library,
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
 }
 
 pub struct Choice {
@@ -31,6 +38,8 @@ impl Kernel {
     pub fn available() -> Vec<Self> {
         let kinds = [
             #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Kind::Avx512),
+            #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Kind::Avx2),
             Some(Kind::Library),
         ];
@@ -40,7 +49,9 @@ impl Kernel {
     pub fn choose() -> &'static Choice {
         static CHOICE: OnceLock<Choice> = OnceLock::new();
         CHOICE.get_or_init(|| {
-            let fastest = Self::available()[0];
+            let (available, wanted) = (Self::available(), std::env::var(CHOICE_VARIABLE).unwrap_or_default());
+            let fastest =
+                available.iter().copied().find(|kernel| kernel.name() == wanted).unwrap_or(available[0]);
             let mut cipher = Cipher::new(fastest);
             if agrees_with_library(|jobs| Cipher::new(fastest).seal(jobs), |jobs| cipher.open(jobs)) {
                 Choice { kernel: fastest, faulty: None }
@@ -55,6 +66,8 @@ impl Kernel {
             Kind::Library => "library",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(_) => "avx512",
         }
     }
 
@@ -65,6 +78,8 @@ impl Kernel {
             Kind::Library => jobs.iter_mut().for_each(library::open),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(cpu) => cpu.run::<SEAL>(jobs, keystream),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(cpu) => cpu.run::<SEAL>(jobs, keystream),
         }
     }
 }

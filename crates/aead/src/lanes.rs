@@ -14,9 +14,6 @@ use crate::{Job, Key};
 
 const BLOCK_LEN: usize = 64;
 pub(crate) const DOUBLE_ROUNDS: usize = 10;
-/// What the scalar units get through in the time of one double round.
-pub(crate) const CHUNKS_PER_DOUBLE_ROUND: usize = 3;
-const CHUNKS_PER_PASS: usize = DOUBLE_ROUNDS * CHUNKS_PER_DOUBLE_ROUND;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
@@ -29,9 +26,26 @@ pub(crate) struct Input<Row> {
     pub nonce: [Row; 2],
 }
 
+impl<Row: Copy> Input<Row> {
+    /// All sixteen rows.
+    #[inline(always)]
+    #[rustfmt::skip]
+    pub fn state(&self, cpu: impl Lanes<Row = Row>) -> [Row; 16] {
+        let Self { key, block, nonce } = self;
+        [
+            cpu.splat(u32::from_le_bytes(*b"expa")), cpu.splat(u32::from_le_bytes(*b"nd 3")),
+            cpu.splat(u32::from_le_bytes(*b"2-by")), cpu.splat(u32::from_le_bytes(*b"te k")),
+            key[0], key[1], key[2], key[3], key[4], key[5], key[6], key[7],
+            *block, cpu.splat(0), nonce[0], nonce[1],
+        ]
+    }
+}
+
 pub(crate) trait Lanes: Copy {
     /// A power of two.
     const LANES: usize;
+    /// How many chunks a double round absorbs.
+    const GROUP: usize;
     /// One 32-bit word in each lane.
     type Row: Copy;
 
@@ -41,14 +55,8 @@ pub(crate) trait Lanes: Copy {
     /// `old` in the lanes before `first`, and `new` from there on.
     fn replace_from(self, first: usize, old: Self::Row, new: Self::Row) -> Self::Row;
     fn prefetch(self, bytes: &[u8]);
-    /// Writes one block per lane to `out`, and absorbs up to [`DOUBLE_ROUNDS`] groups of chunks meanwhile.
-    fn pass(
-        self,
-        input: &Input<Self::Row>,
-        out: &mut [Block],
-        mac: &mut Poly1305,
-        groups: &[[Chunk; CHUNKS_PER_DOUBLE_ROUND]],
-    );
+    /// Writes one block per lane to `out`, and absorbs `chunks` meanwhile: at most [`DOUBLE_ROUNDS`] whole groups.
+    fn pass(self, input: &Input<Self::Row>, out: &mut [Block], mac: &mut Poly1305, chunks: &[Chunk]);
 }
 
 #[inline(always)]
@@ -125,11 +133,11 @@ impl<'a, L: Lanes> Stream<'a, L> {
     #[inline(always)]
     fn pass<'t>(&mut self, jobs: &[Job], mac: &mut Poly1305, chunks: &'t [Chunk]) -> &'t [Chunk] {
         self.fill_lanes(jobs);
-        let groups = chunks[..chunks.len().min(CHUNKS_PER_PASS)].as_chunks().0;
+        let (now, later) = chunks.split_at((chunks.len() / L::GROUP).min(DOUBLE_ROUNDS) * L::GROUP);
         let at = self.produced & (self.ring.len() - 1);
-        self.cpu.pass(&self.input, &mut self.ring[at..at + L::LANES], mac, groups);
+        self.cpu.pass(&self.input, &mut self.ring[at..at + L::LANES], mac, now);
         self.produced += L::LANES;
-        &chunks[groups.len() * CHUNKS_PER_DOUBLE_ROUND..]
+        later
     }
 
     /// Authenticates `text` while the stream advances to `needed` at least, and further if that is free.
@@ -145,7 +153,7 @@ impl<'a, L: Lanes> Stream<'a, L> {
     ) -> u128 {
         let (mut chunks, tail) = text.as_chunks();
         while self.produced < needed
-            || (chunks.len() >= CHUNKS_PER_PASS
+            || (chunks.len() >= DOUBLE_ROUNDS * L::GROUP
                 && self.next_job < jobs.len()
                 && self.produced + L::LANES <= keep + self.ring.len())
         {

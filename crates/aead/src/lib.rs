@@ -7,7 +7,13 @@
 #![doc(hidden)]
 
 #[cfg(target_arch = "x86_64")]
+#[macro_use]
+mod x86;
+
+#[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod kernel;
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 mod lanes;

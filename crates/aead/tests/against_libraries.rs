@@ -169,3 +169,13 @@ fn ciphertexts_that_strain_the_carries() {
 fn a_message_too_short_for_a_tag_is_no_job() {
     assert!(Job::new(&Key::new(&[0; 32]), 0, &mut [0; TAG_LEN - 1]).is_none());
 }
+
+#[test]
+fn the_log_says_which_kernels_were_tested() {
+    let names: Vec<_> = Kernel::available().iter().map(|kernel| kernel.name()).collect();
+    let gap = if names.contains(&"avx512") { "" } else { "; NOT TESTED on this CPU: avx512" };
+    // Written past the harness, which hides what passing tests print.
+    std::io::Write::write_all(&mut std::io::stderr(), format!("kernels tested: {names:?}{gap}\n").as_bytes())
+        .unwrap();
+    assert_eq!(names.last(), Some(&"library"));
+}

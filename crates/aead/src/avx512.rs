@@ -1,0 +1,199 @@
+//! Sixteen ChaCha20 blocks at once in AVX-512, with Poly1305 steps between the vector instructions.
+#![allow(unsafe_code)]
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+use std::mem::offset_of;
+
+use crate::Job;
+use crate::lanes::{self, Block, DOUBLE_ROUNDS, Input, Lanes};
+use crate::poly1305::{Chunk, Poly1305};
+use crate::x86::prefetch;
+
+/// Proof that the CPU has AVX-512 and BMI2.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        // The first CPUs with AVX-512 lower their clock for it, and lack VBMI2.
+        let is_worthwhile = is_x86_feature_detected!("avx512vbmi2");
+        (is_worthwhile && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("bmi2"))
+            .then_some(Self(()))
+    }
+
+    pub fn run<const SEAL: bool>(self, jobs: &mut [Job], keystream: &mut Vec<Block>) {
+        #[target_feature(enable = "avx512f,bmi2")]
+        fn run<const SEAL: bool>(cpu: Avx512, jobs: &mut [Job], keystream: &mut Vec<Block>) {
+            lanes::run::<Avx512, SEAL>(cpu, jobs, keystream);
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { run::<SEAL>(self, jobs, keystream) }
+    }
+}
+
+impl Lanes for Avx512 {
+    const LANES: usize = 16;
+    const GROUP: usize = 4;
+    type Row = __m512i;
+
+    #[inline(always)]
+    fn splat(self, word: u32) -> __m512i {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_set1_epi32(word as i32) }
+    }
+
+    #[inline(always)]
+    fn count(self, start: u32) -> __m512i {
+        // SAFETY: `self` proves AVX-512.
+        unsafe {
+            _mm512_add_epi32(
+                self.splat(start),
+                _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
+            )
+        }
+    }
+
+    #[inline(always)]
+    fn replace_from(self, first: usize, old: __m512i, new: __m512i) -> __m512i {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_mask_mov_epi32(old, u16::MAX << first, new) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, bytes: &[u8]) {
+        prefetch(bytes);
+    }
+
+    #[inline(always)]
+    fn pass(self, input: &Input<__m512i>, out: &mut [Block], mac: &mut Poly1305, chunks: &[Chunk]) {
+        // SAFETY: `self` proves the features.
+        unsafe { pass(input, out.try_into().expect("one block per lane"), mac, chunks.as_chunks().0) }
+    }
+}
+
+#[repr(C)]
+struct Spill {
+    r0: u64,
+    r1: u64,
+    wrapped_r1: u64,
+    plain_rounds: usize,
+}
+
+/// `sum += addend; rotated = rotl(rotated ^ sum)`, four times over.
+#[rustfmt::skip]
+macro_rules! mix {
+    ($bits:literal, $([$sum:literal $addend:literal $rotated:literal])*) => { concat!(
+        $("vpaddd zmm", $sum, ", zmm", $sum, ", zmm", $addend, "\n",)*
+        $("vpxord zmm", $rotated, ", zmm", $rotated, ", zmm", $sum, "\n",)*
+        $("vprold zmm", $rotated, ", zmm", $rotated, ", ", $bits, "\n",)*
+    )};
+}
+
+/// Four quarter rounds, with a gap for other instructions after each step.
+#[rustfmt::skip]
+macro_rules! round {
+    ($([$a:literal $b:literal $c:literal $d:literal])*, $gap0:expr, $gap1:expr, $gap2:expr, $gap3:expr) => { concat!(
+        mix!(16, $([$a $b $d])*), $gap0,
+        mix!(12, $([$c $d $b])*), $gap1,
+        mix!(8, $([$a $b $d])*), $gap2,
+        mix!(7, $([$c $d $b])*), $gap3,
+    )};
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,bmi2")]
+fn pass(
+    input: &Input<__m512i>,
+    out: &mut [Block; 16],
+    mac: &mut Poly1305,
+    groups: &[[Chunk; Avx512::GROUP]],
+) {
+    assert!(groups.len() <= DOUBLE_ROUNDS);
+    let initial = input.state(Avx512(()));
+    let spill = Spill {
+        r0: mac.r0,
+        r1: mac.r1,
+        wrapped_r1: mac.wrapped_r1(),
+        plain_rounds: DOUBLE_ROUNDS - groups.len(),
+    };
+    let mut x = initial;
+    // SAFETY: the first loop reads exactly the 64 bytes of each group, and all other memory operands are
+    // fields of `spill`. Every changed register is declared.
+    unsafe {
+        asm!(
+            "test {rounds}, {rounds}",
+            "jz 3f",
+            ".p2align 5",
+            "2:",
+            round!([0 4 8 12] [1 5 9 13] [2 6 10 14] [3 7 11 15], add_chunk!(0), multiply!(), add_chunk!(16), multiply!()),
+            round!([0 5 10 15] [1 6 11 12] [2 7 8 13] [3 4 9 14], add_chunk!(32), multiply!(), add_chunk!(48), multiply!()),
+            "add {text}, 64",
+            "dec {rounds}",
+            "jnz 2b",
+            "3:",
+            "add {rounds}, [{spill} + {plain_rounds}]",
+            "jz 5f",
+            ".p2align 5",
+            "4:",
+            round!([0 4 8 12] [1 5 9 13] [2 6 10 14] [3 7 11 15], "", "", "", ""),
+            round!([0 5 10 15] [1 6 11 12] [2 7 8 13] [3 4 9 14], "", "", "", ""),
+            "dec {rounds}",
+            "jnz 4b",
+            "5:",
+            spill = in(reg) &raw const spill,
+            text = inout(reg) groups.as_ptr() => _,
+            rounds = inout(reg) groups.len() => _,
+            h0 = inout(reg) mac.h0, h1 = inout(reg) mac.h1, top = inout(reg) mac.top,
+            t0 = out(reg) _, t1 = out(reg) _, t2 = out(reg) _, t3 = out(reg) _,
+            r0 = const offset_of!(Spill, r0),
+            r1 = const offset_of!(Spill, r1),
+            wrapped_r1 = const offset_of!(Spill, wrapped_r1),
+            plain_rounds = const offset_of!(Spill, plain_rounds),
+            out("rdx") _,
+            inout("zmm0") x[0], inout("zmm1") x[1], inout("zmm2") x[2], inout("zmm3") x[3],
+            inout("zmm4") x[4], inout("zmm5") x[5], inout("zmm6") x[6], inout("zmm7") x[7],
+            inout("zmm8") x[8], inout("zmm9") x[9], inout("zmm10") x[10], inout("zmm11") x[11],
+            inout("zmm12") x[12], inout("zmm13") x[13], inout("zmm14") x[14], inout("zmm15") x[15],
+            options(nostack, readonly),
+        );
+    }
+    let row = |at: usize| _mm512_add_epi32(x[at], initial[at]);
+    let chunks = |first: usize| transpose_words([row(first), row(first + 1), row(first + 2), row(first + 3)]);
+    let (a, b, c, d) = (chunks(0), chunks(4), chunks(8), chunks(12));
+    for lane in 0..4 {
+        for (quarter, block) in transpose_chunks([a[lane], b[lane], c[lane], d[lane]]).into_iter().enumerate()
+        {
+            // SAFETY: a block has the size and the alignment of the vector.
+            unsafe { _mm512_store_si512((&raw mut out[4 * quarter + lane]).cast(), block) }
+        }
+    }
+}
+
+/// From four rows to chunks: result `n` has those of lanes `n`, `n + 4`, `n + 8` and `n + 12`.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn transpose_words([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
+    let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+    let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+    [
+        _mm512_unpacklo_epi64(ab_low, cd_low),
+        _mm512_unpackhi_epi64(ab_low, cd_low),
+        _mm512_unpacklo_epi64(ab_high, cd_high),
+        _mm512_unpackhi_epi64(ab_high, cd_high),
+    ]
+}
+
+/// Result `n` has chunk `n` of each of the four.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn transpose_chunks([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
+    let (ab_low, ab_high) = (_mm512_shuffle_i32x4::<0x44>(a, b), _mm512_shuffle_i32x4::<0xee>(a, b));
+    let (cd_low, cd_high) = (_mm512_shuffle_i32x4::<0x44>(c, d), _mm512_shuffle_i32x4::<0xee>(c, d));
+    [
+        _mm512_shuffle_i32x4::<0x88>(ab_low, cd_low),
+        _mm512_shuffle_i32x4::<0xdd>(ab_low, cd_low),
+        _mm512_shuffle_i32x4::<0x88>(ab_high, cd_high),
+        _mm512_shuffle_i32x4::<0xdd>(ab_high, cd_high),
+    ]
+}
