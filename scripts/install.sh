@@ -65,6 +65,14 @@ wireguard_go() {
   ln -sf "../wireguard-go-$WIREGUARD_GO/wireguard" "$TOOLS/bin/wireguard-go"
 }
 
+guest() {
+  packages qemu-system-x86 wireguard-tools cpio kmod xz-utils
+  [[ $TOOLS/guest/initramfs -nt scripts/guest-init.sh && $TOOLS/guest/initramfs -nt scripts/build-guest.sh ]] && return
+  echo "Building a guest with Debian's kernel"
+  scripts/as-root.sh apt-get update -qq
+  scripts/build-guest.sh "$TOOLS/guest"
+}
+
 for purpose in "$@"; do
   case $purpose in
     build)
@@ -83,6 +91,9 @@ for purpose in "$@"; do
     rivals)
       packages jq
       cargo install --quiet --locked --root "$TOOLS" "boringtun-cli@$BORINGTUN" "gotatun-cli@$GOTATUN"
+      ;;
+    guest)
+      guest
       ;;
     *)
       echo "$0: there is no purpose called $purpose" >&2

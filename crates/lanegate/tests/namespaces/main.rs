@@ -2,6 +2,7 @@
 
 mod bare;
 mod bypass;
+mod compatibility;
 mod control_socket;
 mod ecn;
 mod endpoint_names;
