@@ -3,7 +3,7 @@ CARGO_FLAGS := --locked --workspace --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build demo test lint
+.PHONY: build demo test test-compatibility lint bench-kernel
 
 build:
 	scripts/install.sh build
@@ -25,3 +25,13 @@ lint:
 test: lint
 	scripts/install.sh run
 	cargo test $(CARGO_FLAGS) --no-fail-fast $(AS_ROOT)
+
+test-compatibility:
+	scripts/install.sh build run test rivals guest
+	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces compatibility -- --ignored
+
+bench-kernel:
+	scripts/install.sh build run rivals
+	cargo build --release $(CARGO_FLAGS)
+	scripts/as-root.sh scripts/compare.sh
+	scripts/as-root.sh scripts/scale.sh

@@ -4,6 +4,7 @@
 mod aead;
 mod forward;
 mod measure;
+mod peers;
 
 use anyhow::Result;
 use clap::Parser;
@@ -17,6 +18,9 @@ enum Command {
     Aead(aead::Arguments),
     /// The whole gateway on one core
     Forward(forward::Arguments),
+    /// Many peers for a gateway: their configuration, and their first contact
+    #[command(subcommand)]
+    Peers(peers::Command),
     /// The load at the other end of `forward`'s memif links
     #[cfg(feature = "dpdk")]
     #[command(hide = true)]
@@ -27,6 +31,7 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Aead(arguments) => aead::run(&arguments),
         Command::Forward(arguments) => forward::run(&arguments),
+        Command::Peers(command) => peers::run(&command),
         #[cfg(feature = "dpdk")]
         Command::MemifLoad(arguments) => forward::memif::run_load(&arguments),
     }

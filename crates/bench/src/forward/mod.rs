@@ -4,7 +4,7 @@ mod load;
 #[cfg(feature = "dpdk")]
 pub mod memif;
 mod memory;
-mod peer;
+pub mod peer;
 mod rig;
 
 use anyhow::Result;

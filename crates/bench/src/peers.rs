@@ -1,0 +1,196 @@
+//! Many peers for one gateway. Their keys follow from their numbers, so they are no secret.
+
+use std::collections::HashMap;
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use blake2::{Blake2s256, Digest};
+use etherparse::PacketBuilder;
+use lanegate_wireguard::{PublicKey, SecretKey};
+
+use crate::forward::peer::{Initiator, Session};
+
+/// In the tunnel. The peers' addresses follow it.
+const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
+const MTU: usize = 1420;
+/// Few enough that the gateway does not count as under load and ask for cookies.
+const WINDOW: usize = 8;
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const MAX_TRIES: u32 = 10;
+
+#[derive(clap::Args)]
+pub struct Count {
+    /// How many peers
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    count: u32,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print a gateway's configuration. Anyone can work out its keys, so it is only for benchmarks
+    Config {
+        #[command(flatten)]
+        peers: Count,
+        /// Give each peer a preshared key. `connect` uses none
+        #[arg(long)]
+        preshared_keys: bool,
+    },
+    /// Have each peer make a handshake with a gateway of that configuration, and ping it once
+    Connect {
+        #[command(flatten)]
+        peers: Count,
+        /// The gateway's outside ADDRESS:PORT
+        gateway: SocketAddr,
+    },
+}
+
+pub fn run(command: &Command) -> Result<()> {
+    match command {
+        Command::Config { peers, preshared_keys } => print_config(peers.count, *preshared_keys),
+        Command::Connect { peers, gateway } => {
+            connect(peers.count, *gateway).with_context(|| format!("cannot connect the peers to {gateway}"))
+        }
+    }
+}
+
+fn key(purpose: &str, number: u32) -> SecretKey {
+    SecretKey::new(
+        &Blake2s256::new().chain_update(purpose).chain_update(number.to_le_bytes()).finalize().into(),
+    )
+}
+
+fn public(private: &SecretKey) -> Result<PublicKey> {
+    private.public_key().context("a key is all zeros")
+}
+
+fn address(peer: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(GATEWAY_ADDRESS.to_bits() + 1 + peer)
+}
+
+fn print_config(count: u32, preshared_keys: bool) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let private = key("gateway", 0).expose_base64();
+    writeln!(
+        out,
+        "[Interface]\nPrivateKey = {}\nListenPort = 51820\nAddress = {GATEWAY_ADDRESS}/8",
+        *private
+    )?;
+    for peer in 0..count {
+        writeln!(
+            out,
+            "\n[Peer]\nPublicKey = {}\nAllowedIPs = {}/32",
+            public(&key("peer", peer))?,
+            address(peer)
+        )?;
+        if preshared_keys {
+            writeln!(out, "PresharedKey = {}", *key("preshared", peer).expose_base64())?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+enum Awaiting {
+    Response(Box<Initiator>),
+    Echo(Box<Session>),
+}
+
+struct Attempt {
+    peer: u32,
+    tries: u32,
+    started: Instant,
+    awaiting: Awaiting,
+}
+
+struct Crowd {
+    socket: UdpSocket,
+    gateway: PublicKey,
+    /// By the index that the gateway's messages are addressed to.
+    attempts: HashMap<[u8; 4], Attempt>,
+    retries: usize,
+}
+
+fn connect(count: u32, gateway: SocketAddr) -> Result<()> {
+    let any: IpAddr =
+        if gateway.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(gateway)?;
+    socket.set_read_timeout(Some(RETRY_AFTER / 10))?;
+    let mut crowd =
+        Crowd { socket, gateway: public(&key("gateway", 0))?, attempts: HashMap::new(), retries: 0 };
+    let (started, mut waiting, mut buffer) = (Instant::now(), 0..count, [0; 256]);
+    loop {
+        for peer in waiting.by_ref().take(WINDOW - crowd.attempts.len()) {
+            crowd.initiate(peer, 1)?;
+        }
+        if crowd.attempts.is_empty() {
+            break;
+        }
+        match crowd.socket.recv(&mut buffer) {
+            Ok(len) => crowd.receive(&buffer[..len])?,
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            Err(error) => return Err(error.into()),
+        }
+        crowd.retry_overdue()?;
+    }
+    println!("{count} connected in {:.1} s, with {} retries", started.elapsed().as_secs_f64(), crowd.retries);
+    Ok(())
+}
+
+fn index_at(message: &[u8], offset: usize) -> Option<[u8; 4]> {
+    message.get(offset..)?.first_chunk().copied()
+}
+
+impl Crowd {
+    fn initiate(&mut self, peer: u32, tries: u32) -> Result<()> {
+        let (initiator, initiation) = Initiator::new(key("peer", peer).expose(), &self.gateway.0)?;
+        let index = index_at(&initiation, 4).context("the initiation is too short")?;
+        if self.attempts.contains_key(&index) {
+            return self.initiate(peer, tries);
+        }
+        self.socket.send(&initiation)?;
+        let awaiting = Awaiting::Response(Box::new(initiator));
+        self.attempts.insert(index, Attempt { peer, tries, started: Instant::now(), awaiting });
+        Ok(())
+    }
+
+    /// Ignores what no attempt waits for, such as a late answer to an earlier try.
+    fn receive(&mut self, message: &[u8]) -> Result<()> {
+        let response = message.try_into().ok().filter(|_| message[0] == 2);
+        let index = index_at(message, if response.is_some() { 8 } else { 4 });
+        let Some((index, mut attempt)) = index.and_then(|index| self.attempts.remove_entry(&index)) else {
+            return Ok(());
+        };
+        attempt.awaiting = match (attempt.awaiting, response) {
+            (Awaiting::Response(initiator), Some(response)) => {
+                let mut session =
+                    initiator.finish(response).context("does the gateway have preshared keys?")?;
+                let mut ping = Vec::new();
+                PacketBuilder::ipv4(address(attempt.peer).octets(), GATEWAY_ADDRESS.octets(), 64)
+                    .icmpv4_echo_request(0, 0)
+                    .write(&mut ping, &[])?;
+                self.socket.send(&session.seal(&ping, MTU))?;
+                Awaiting::Echo(Box::new(session))
+            }
+            (Awaiting::Echo(mut session), None) if session.open(message).is_some_and(|it| !it.is_empty()) => {
+                // Without this keepalive the gateway would take its echo for lost, and start a handshake.
+                self.socket.send(&session.seal(&[], MTU))?;
+                return Ok(());
+            }
+            (unchanged, _) => unchanged,
+        };
+        self.attempts.insert(index, attempt);
+        Ok(())
+    }
+
+    fn retry_overdue(&mut self) -> Result<()> {
+        let overdue: Vec<_> = self.attempts.extract_if(|_, it| it.started.elapsed() > RETRY_AFTER).collect();
+        for (_, Attempt { peer, tries, .. }) in overdue {
+            ensure!(tries < MAX_TRIES, "the peer {} had no answer in {tries} tries", address(peer));
+            self.retries += 1;
+            self.initiate(peer, tries + 1)?;
+        }
+        Ok(())
+    }
+}
