@@ -36,7 +36,8 @@ start() {
 peak_megabytes() {
   local host
   for host in a b; do
-    ip netns pids "$PREFIX$host" | sed 's|.*|/proc/&/status|' | xargs awk '/^VmHWM/ { sum += $2 } END { print sum * 1024 / 1e6 }'
+    ip netns pids "$PREFIX$host" | sed 's|.*|/proc/&/status|' | xargs cat |
+      awk '/^VmHWM/ { sum += $2 } END { print sum * 1024 / 1e6 }'
   done | sort -g | tail -1
 }
 

@@ -28,6 +28,7 @@ enum Command {
 }
 
 fn main() -> Result<()> {
+    lanegate_sys::memory::return_large_blocks();
     match Command::parse() {
         Command::Aead(arguments) => aead::run(&arguments),
         Command::Forward(arguments) => forward::run(&arguments),

@@ -88,3 +88,9 @@ pub fn print_heading(kernel: Kernel, rounds: &Rounds) {
         println!("This is a debug build, so its times mean nothing.");
     }
 }
+
+pub fn resident_bytes() -> Result<usize> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
+    Ok(kibibytes.unwrap_or_default().parse::<usize>()? << 10)
+}

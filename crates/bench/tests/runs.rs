@@ -17,8 +17,11 @@ fn all_three_ciphers_agree() {
 }
 
 fn assert_forwards(driver: &str) {
-    let rows = rows(&format!("forward --drivers {driver} --frames 1001 --rounds 1"), &[driver]);
-    assert!(rows.len() >= 2 && rows.iter().all(|row| !row.contains("lost")), "{rows:?}");
+    let rows = rows(
+        &format!("forward --drivers {driver} --cases encrypt,decrypt,relay,nat --frames 1001 --rounds 1"),
+        &[driver],
+    );
+    assert!(rows.len() == 4 && rows.iter().all(|row| !row.contains("lost")), "{rows:?}");
 }
 
 #[test]

@@ -5,11 +5,13 @@
 #![doc(hidden)]
 #![forbid(unsafe_code)]
 
+mod carriers;
 pub mod clock;
 mod control;
 mod inbox;
 mod loops;
 mod orders;
+mod pace;
 mod single;
 mod stages;
 
@@ -25,16 +27,11 @@ pub use crate::control::Handle;
 pub use crate::orders::Order;
 pub use crate::single::Single;
 
-pub struct EthernetPort {
-    pub port: Box<dyn Port>,
-    pub config: PortConfig,
-    pub device: Device,
-}
-
 pub struct Layout {
     pub host: Option<Box<dyn Port>>,
     /// With none, the carrier is the kernel's, and arrives as an [`Order`].
-    pub ports: Vec<EthernetPort>,
+    pub ports: Vec<(PortConfig, Device)>,
+    pub devices: Vec<Box<dyn Port>>,
     pub tunnel_mtu: usize,
     pub pool: &'static Pool,
 }
@@ -45,10 +42,9 @@ pub fn start<C: ControlPlane>(
     data: C::Data,
     layout: Layout,
 ) -> io::Result<(Handle<C>, Single<C>)> {
-    let (ports, described) = layout.ports.into_iter().map(|it| (it.port, (it.config, it.device))).unzip();
     let stages =
-        stages::Stages::new(Router::new(described, layout.tunnel_mtu), data, layout.pool.allocator());
+        stages::Stages::new(Router::new(layout.ports, layout.tunnel_mtu), data, layout.pool.allocator());
     let (inbox, orders) = (Arc::new(inbox::Inbox::default()), Arc::new(orders::Orders::new()?));
     let handle = Handle::spawn(control, inbox.clone(), orders.clone())?;
-    Ok((handle, Single::new(stages, layout.host, ports, inbox, orders)))
+    Ok((handle, Single::new(stages, layout.host, layout.devices, inbox, orders)))
 }

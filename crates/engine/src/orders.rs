@@ -14,8 +14,9 @@ use rustix::event::{EventfdFlags, eventfd};
 pub enum Order<P: DataPlane> {
     Protocol(Output<P::Command>),
     Router(lanegate_router::Change),
-    /// Replaces the kernel's sockets, or closes them.
-    Carrier(Option<Box<dyn Carrier>>),
+    /// These two replace the kernel's sockets, or close them.
+    UdpCarrier(Option<Box<dyn Carrier>>),
+    TcpCarrier(Option<Box<dyn Carrier>>),
     /// The answer also shows that all earlier orders are in force.
     Report(SyncSender<Drops>),
     Stop,

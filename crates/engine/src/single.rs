@@ -7,13 +7,16 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use lanegate_packet::tunnel::{ControlPlane, DataPlane};
 use lanegate_packet::{DropReason, Drops, Frame, Time};
-use lanegate_ports::{Carrier, MAX_CARRIER_DESCRIPTORS, Port};
+use lanegate_ports::{MAX_CARRIER_DESCRIPTORS, Port};
+use lanegate_router::{Change, Router};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
+use crate::carriers::Carriers;
 use crate::clock;
 use crate::inbox::Inbox;
 use crate::orders::{Order, Orders};
+use crate::pace::{Pace, Side, Wait};
 use crate::stages::Stages;
 
 /// Polled ports are spun on for this long after their last packet. Then the thread naps for an eighth of
@@ -28,19 +31,21 @@ const DESCRIPTOR_GAP: Duration = Duration::from_micros(100);
 enum Source {
     Orders,
     Host,
-    Carrier(usize),
+    /// Which carrier, and which of its descriptors.
+    Carrier(usize, usize),
 }
 
-const MAX_SOURCES: usize = 2 + MAX_CARRIER_DESCRIPTORS;
+const MAX_SOURCES: usize = 2 + 2 * MAX_CARRIER_DESCRIPTORS;
 
 pub struct Single<C: ControlPlane> {
     stages: Stages<C::Data>,
     host: Option<Box<dyn Port>>,
     ports: Vec<Box<dyn Port>>,
-    carrier: Option<Box<dyn Carrier>>,
+    carriers: Carriers,
     inbox: Arc<Inbox<C>>,
     orders: Arc<Orders<C::Data>>,
     frames: Vec<Frame>,
+    pace: Pace,
     is_stopped: bool,
 }
 
@@ -52,7 +57,18 @@ impl<C: ControlPlane> Single<C> {
         inbox: Arc<Inbox<C>>,
         orders: Arc<Orders<C::Data>>,
     ) -> Self {
-        Self { stages, host, ports, carrier: None, inbox, orders, frames: Vec::new(), is_stopped: false }
+        let carriers = Carriers::new(!ports.is_empty());
+        Self {
+            stages,
+            host,
+            ports,
+            carriers,
+            inbox,
+            orders,
+            frames: Vec::new(),
+            pace: Pace::default(),
+            is_stopped: false,
+        }
     }
 
     /// Runs until the handle is dropped, or a port is gone.
@@ -101,7 +117,7 @@ impl<C: ControlPlane> Single<C> {
             self.ports[port].receive(&mut self.frames, &mut self.stages.context)?;
             if !self.frames.is_empty() {
                 is_busy = true;
-                self.stages.router.take_from_port(port, &mut self.frames, &mut self.stages.context);
+                self.stages.router.take_from_device(port, &mut self.frames, &mut self.stages.context);
                 self.finish_batch();
             }
         }
@@ -109,7 +125,9 @@ impl<C: ControlPlane> Single<C> {
         if is_due {
             self.stages.router.on_deadline(&mut self.stages.context);
         }
-        if is_due || self.stages.protocol.has_backlog() {
+        let is_stream_due =
+            self.carriers.streams.as_ref().and_then(|it| it.next_deadline()).is_some_and(|it| it <= now);
+        if is_due || is_stream_due || self.stages.protocol.has_backlog() {
             self.finish_batch();
         }
         Ok(is_busy)
@@ -119,14 +137,24 @@ impl<C: ControlPlane> Single<C> {
         &self.stages.context.bin.drops
     }
 
+    pub fn router(&self) -> &Router {
+        &self.stages.router
+    }
+
     fn follow_orders(&mut self) {
         let Some(orders) = self.orders.take() else { return };
         let mut reports = Vec::new();
         for order in orders {
             match order {
                 Order::Protocol(output) => self.stages.follow(output),
-                Order::Router(change) => self.stages.router.apply(change),
-                Order::Carrier(carrier) => self.carrier = carrier,
+                Order::Router(change) => {
+                    if let (Change::ListenTcp(port), Some(streams)) = (&change, &mut self.carriers.streams) {
+                        streams.listen_port = *port;
+                    }
+                    self.stages.router.apply(change, &mut self.stages.context);
+                }
+                Order::UdpCarrier(carrier) => self.carriers.kernel[0] = carrier,
+                Order::TcpCarrier(carrier) => self.carriers.kernel[1] = carrier,
                 Order::Report(answer) => reports.push(answer),
                 Order::Stop => self.is_stopped = true,
             }
@@ -135,11 +163,18 @@ impl<C: ControlPlane> Single<C> {
         reports.into_iter().for_each(|answer| drop(answer.send(self.drops().clone())));
     }
 
-    fn wait(&self, timeout: Option<Duration>) -> io::Result<ArrayVec<Source, MAX_SOURCES>> {
+    fn poll(&self, timeout: Option<Duration>, with_host: bool) -> io::Result<ArrayVec<Source, MAX_SOURCES>> {
         let mut sources = ArrayVec::<_, MAX_SOURCES>::new();
-        let carrier = self.carrier.iter().flat_map(|carrier| carrier.descriptors());
-        sources.extend(carrier.enumerate().map(|(at, descriptor)| (Source::Carrier(at), descriptor)));
-        sources.extend(self.host.iter().filter_map(|host| Some((Source::Host, host.descriptor()?))));
+        for (which, carrier) in self.carriers.kernel.iter().enumerate() {
+            let descriptors = carrier.iter().flat_map(|carrier| carrier.descriptors()).enumerate();
+            sources.extend(descriptors.map(|(at, descriptor)| (Source::Carrier(which, at), descriptor)));
+        }
+        sources.extend(
+            self.host
+                .iter()
+                .filter(|_| with_host)
+                .filter_map(|host| Some((Source::Host, host.descriptor()?))),
+        );
         sources.push((Source::Orders, self.orders.bell()));
         let mut polled: ArrayVec<_, MAX_SOURCES> = sources
             .iter()
@@ -157,18 +192,41 @@ impl<C: ControlPlane> Single<C> {
             .collect())
     }
 
+    fn wait(&mut self, timeout: Option<Duration>) -> io::Result<ArrayVec<Source, MAX_SOURCES>> {
+        if !self.ports.is_empty() || timeout == Some(Duration::ZERO) {
+            return self.poll(timeout, true);
+        }
+        match self.pace.next_wait(self.stages.context.now) {
+            Wait::Sleep => self.poll(timeout, true),
+            Wait::PauseHost(pause) => self.poll(Some(pause), false),
+            Wait::SpinUntil(end) => loop {
+                let (ready, now) = (self.poll(Some(Duration::ZERO), true)?, clock::time());
+                if !ready.is_empty() || now >= end {
+                    self.pace.on_spun(now, !ready.is_empty());
+                    return Ok(ready);
+                }
+            },
+        }
+    }
+
     /// Returns whether any was ready.
     fn serve_descriptors(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
         let ready = self.wait(timeout)?;
         self.stages.context.now = clock::time();
         for &source in &ready {
             let Stages { router, context, .. } = &mut self.stages;
-            match (source, &mut self.host, &mut self.carrier) {
-                (Source::Host, Some(host), _) => {
+            match (source, &mut self.host) {
+                (Source::Host, Some(host)) => {
                     host.receive(&mut self.frames, context)?;
+                    self.pace.on_batch(Side::Host, self.frames.len(), context.now);
                     router.take_from_host(&mut self.frames, context);
                 }
-                (Source::Carrier(at), _, Some(carrier)) => carrier.receive(at, &mut router.received, context),
+                (Source::Carrier(which, at), _) => {
+                    self.carriers.kernel[which]
+                        .iter_mut()
+                        .for_each(|it| it.receive(at, &mut router.received, context));
+                    self.pace.on_batch(Side::Carrier, router.received.len(), context.now);
+                }
                 _ => self.orders.silence_bell(),
             }
             self.finish_batch();
@@ -178,18 +236,14 @@ impl<C: ControlPlane> Single<C> {
 
     /// Runs the remaining stages on what the router holds, and sends the results.
     fn finish_batch(&mut self) {
+        self.carriers.take_segments(&mut self.stages.router, &mut self.stages.context);
         self.stages.run();
         let Stages { router, protocol, context, sealed, .. } = &mut self.stages;
         if !sealed.is_empty() {
-            match &mut self.carrier {
-                Some(carrier) => carrier.send(sealed, context),
-                None => router.send_datagrams(sealed, context),
-            }
+            self.carriers.send(sealed, router, context);
         }
-        for (at, port) in self.ports.iter_mut().enumerate() {
-            if !router.to_port(at).is_empty() {
-                port.send(router.to_port(at), context);
-            }
+        for (device, frames) in router.to_devices().filter(|(_, frames)| !frames.is_empty()) {
+            self.ports[device].send(frames, context);
         }
         match &mut self.host {
             Some(host) if !router.to_host.is_empty() => host.send(&mut router.to_host, context),

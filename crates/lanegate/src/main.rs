@@ -72,6 +72,7 @@ enum Command {
 fn main() -> ExitCode {
     // A copy started through /proc/self/exe would be listed as "exe".
     let _ = rustix::thread::set_name(c"lanegate");
+    lanegate_sys::memory::return_large_blocks();
     let outcome = if std::env::args_os().nth(1).is_some_and(|first| first == packet_process::FLAG) {
         logging::start(LevelFilter::INFO);
         packet_process::main().map(|()| ExitCode::SUCCESS)

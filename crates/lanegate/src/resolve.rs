@@ -1,7 +1,7 @@
 //! From an endpoint as the user wrote it to paths.
 
 use std::collections::{HashMap, HashSet};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
@@ -39,12 +39,8 @@ impl Scopes {
         let link = link
             .map_or(Ok(0), |link| self.index(link))
             .with_context(|| format!("cannot use the endpoint {endpoint}"));
-        Some(link.map(|link| Path { link, ..path(ip, endpoint.port) }))
+        Some(link.map(|link| Path { link, ..endpoint.path(ip) }))
     }
-}
-
-pub fn path(ip: IpAddr, port: u16) -> Path {
-    Path::to(SocketAddr::new(ip.to_canonical(), port))
 }
 
 /// Each name's addresses in the resolver's order, or why it has none.

@@ -93,6 +93,15 @@ impl fmt::Debug for Address {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Via {
+    Udp,
+    /// A TCP connection that the peer opened. Once it is gone, the path leads nowhere.
+    AcceptedTcp,
+    /// A TCP connection that we open whenever there is none.
+    DialedTcp,
+}
+
 /// How the carrier reaches a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {
@@ -102,12 +111,19 @@ pub struct Path {
     /// The interface or port that the peer was last heard on, or 0. It scopes a link-local `remote`.
     pub link: u32,
     pub port: u16,
+    pub via: Via,
 }
 
 impl Path {
     pub fn to(remote: SocketAddr) -> Self {
         let link = if let SocketAddr::V6(remote) = remote { remote.scope_id() } else { 0 };
-        Self { remote: remote.ip().into(), local: Address::UNSPECIFIED, link, port: remote.port() }
+        Self {
+            remote: remote.ip().into(),
+            local: Address::UNSPECIFIED,
+            link,
+            port: remote.port(),
+            via: Via::Udp,
+        }
     }
 
     pub fn socket_address(&self) -> SocketAddr {
@@ -120,7 +136,7 @@ impl Path {
     }
 
     pub fn without_source(&self) -> Self {
-        Self::to(self.socket_address())
+        Self { via: self.via, ..Self::to(self.socket_address()) }
     }
 }
 

@@ -40,7 +40,21 @@ drop_reasons! {
     ClosedPort = "closed_port",
     TtlExpired = "ttl_expired",
     TooBig = "too_big",
-    Fragment = "fragment",
+    /// It overlaps or repeats another, or has an impossible length.
+    BadFragment = "bad_fragment",
+    /// The rest did not come in time, or too many others waited.
+    FragmentsIncomplete = "fragments_incomplete",
+    /// By `Permit` or `Deny`.
+    Denied = "denied",
+    RateLimited = "rate_limited",
+    /// Too many connections are open towards a peer that has rules.
+    PolicyTableFull = "policy_table_full",
+    /// Neither TCP, UDP, nor an ICMP query or error.
+    NotTranslatable = "not_translatable",
+    NoNatMapping = "no_nat_mapping",
+    /// The peer has its share of them.
+    NatPortsExhausted = "nat_ports_exhausted",
+    NatTableFull = "nat_table_full",
     /// Its carrier was marked as congested, and its own sender takes no marks.
     Congestion = "congestion",
     /// The next hop did not answer, or too much was waiting for it.

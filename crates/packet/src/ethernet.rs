@@ -13,6 +13,7 @@ pub const MIN_FRAME_LEN: usize = 60;
 
 pub const IPV4: u16 = 0x0800;
 pub const ARP: u16 = 0x0806;
+pub const VLAN: u16 = 0x8100;
 pub const IPV6: u16 = 0x86dd;
 
 #[derive(
@@ -76,6 +77,21 @@ pub struct EthernetHeader {
     pub destination: Mac,
     pub source: Mac,
     pub ethertype: U16,
+}
+
+/// What follows the ethertype [`VLAN`] (IEEE 802.1Q).
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct VlanTag {
+    pub priority_and_id: U16,
+    pub ethertype: U16,
+}
+
+impl VlanTag {
+    #[inline]
+    pub fn id(&self) -> u16 {
+        self.priority_and_id.get() & 0xfff
+    }
 }
 
 /// ARP for IPv4 over Ethernet (RFC 826).

@@ -15,10 +15,10 @@ pub const HOP_BY_HOP: u8 = 0;
 pub const ICMP: u8 = 1;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
-const ROUTING: u8 = 43;
+pub const ROUTING: u8 = 43;
 pub const FRAGMENT: u8 = 44;
 pub const ICMPV6: u8 = 58;
-const DESTINATION_OPTIONS: u8 = 60;
+pub const DESTINATION_OPTIONS: u8 = 60;
 
 pub const DONT_FRAGMENT: u16 = 0x4000;
 pub const MORE_FRAGMENTS: u16 = 0x2000;
@@ -107,17 +107,29 @@ impl<'a> IpView<'a> {
     /// Bytes after the stated length, such as padding, are left out of the view.
     #[inline(always)]
     pub fn parse(bytes: &'a mut [u8]) -> Result<Self, DropReason> {
+        Self::parse_with(bytes, |stated, _| stated)
+    }
+
+    /// For the start of a packet, as an ICMP error quotes it.
+    pub fn parse_quote(bytes: &'a mut [u8]) -> Result<Self, DropReason> {
+        Self::parse_with(bytes, usize::min)
+    }
+
+    /// `len` picks how much follows the fixed header, from what is stated and what is there.
+    #[inline(always)]
+    fn parse_with(bytes: &'a mut [u8], len: impl Fn(usize, usize) -> usize) -> Result<Self, DropReason> {
         let malformed = DropReason::Malformed;
         if bytes.first().ok_or(malformed)? >> 4 == 4 {
             let (fixed, rest) = V4::mut_from_prefix(bytes).map_err(|_| malformed)?;
             let options_len = usize::from(fixed.version_and_words & 15).checked_sub(5).ok_or(malformed)? * 4;
-            let rest = rest.get_mut(..usize::from(fixed.len.get()).wrapping_sub(V4_HEADER_LEN));
-            let rest = rest.filter(|rest| rest.len() >= options_len).ok_or(malformed)?;
+            let len = len(usize::from(fixed.len.get()).wrapping_sub(V4_HEADER_LEN), rest.len());
+            let rest = rest.get_mut(..len).filter(|rest| rest.len() >= options_len).ok_or(malformed)?;
             return Ok(Self { fixed: Fixed::V4(fixed), rest, options_len });
         }
         let (fixed, rest) = V6::mut_from_prefix(bytes).map_err(|_| malformed)?;
-        let rest = rest.get_mut(..fixed.payload_len.get().into());
-        let rest = rest.filter(|_| fixed.version_class_flow.get() >> 28 == 6).ok_or(malformed)?;
+        let len = len(fixed.payload_len.get().into(), rest.len());
+        let rest =
+            rest.get_mut(..len).filter(|_| fixed.version_class_flow.get() >> 28 == 6).ok_or(malformed)?;
         if Address::v6(fixed.source.get()).is_v4() || Address::v6(fixed.destination.get()).is_v4() {
             return Err(DropReason::Martian);
         }
@@ -194,6 +206,39 @@ impl<'a> IpView<'a> {
                 header.patch(0x0100, 0);
             }
             Fixed::V6(header) => header.ttl = header.ttl.wrapping_sub(1),
+        }
+    }
+
+    /// IPv6 has no identifier outside its fragments.
+    #[inline]
+    pub fn set_id(&mut self, id: u16) {
+        if let Fixed::V4(header) = &mut self.fixed {
+            header.patch(header.id.get(), id);
+            header.id = id.into();
+        }
+    }
+
+    pub fn allow_fragments(&mut self, id: u16) {
+        self.set_id(id);
+        if let Fixed::V4(header) = &mut self.fixed {
+            header.patch(header.fragment.get() & DONT_FRAGMENT, 0);
+            header.fragment &= !DONT_FRAGMENT;
+        }
+    }
+
+    /// `before` and `after` are the sums of the old address and the new.
+    #[inline(always)]
+    pub(crate) fn set_address(&mut self, is_source: bool, address: Address, before: Sum, after: Sum) {
+        match &mut self.fixed {
+            Fixed::V4(header) => {
+                *(if is_source { &mut header.source } else { &mut header.destination }) =
+                    address.low_bits().into();
+                header.checksum = patch(header.checksum.get(), before, after).into();
+            }
+            Fixed::V6(header) => {
+                *(if is_source { &mut header.source } else { &mut header.destination }) =
+                    address.bits().into()
+            }
         }
     }
 
@@ -348,6 +393,15 @@ pub fn resize(header: &mut [u8], total_len: usize, later: u16) -> Option<()> {
         V6::mut_from_prefix(header).ok()?.0.payload_len = payload_len.into();
     }
     Some(())
+}
+
+/// [`resize`] must follow, to mend the checksum.
+pub(crate) fn set_v4_fragment(header: &mut [u8], offset: u16, more: bool) {
+    if let Ok((fixed, _)) = V4::mut_from_prefix(header) {
+        fixed.fragment =
+            (fixed.fragment.get() & DONT_FRAGMENT | if more { MORE_FRAGMENTS } else { 0 } | (offset / 8))
+                .into();
+    }
 }
 
 /// Whether cutting a larger packet with the header of `first` could give `other`, `later` places further on.

@@ -7,7 +7,9 @@
 mod address;
 mod bin;
 pub mod checksum;
+pub mod ends;
 pub mod ethernet;
+pub mod fragment;
 mod frame;
 pub mod ip;
 mod pool;
@@ -15,7 +17,7 @@ mod time;
 pub mod transport;
 pub mod tunnel;
 
-pub use address::{Address, Path};
+pub use address::{Address, Path, Via};
 pub use bin::{Bin, DropReason, Drops};
 pub use frame::{Checksum, Frame, HEADROOM, Home, RawFrame, Recycler, TAILROOM};
 pub use pool::{Allocator, MAX_FRAME_LEN, Pool};

@@ -73,6 +73,8 @@ pub mod icmp4 {
     pub const ECHO_REQUEST: u8 = 8;
     pub const TIME_EXCEEDED: u8 = 11;
     pub const PARAMETER_PROBLEM: u8 = 12;
+    pub const TIMESTAMP: u8 = 13;
+    pub const TIMESTAMP_REPLY: u8 = 14;
 }
 
 /// ICMPv6's message types. Those below `ECHO_REQUEST` are errors.

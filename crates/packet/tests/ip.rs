@@ -1,7 +1,5 @@
 //! The IP views and builders, with `etherparse` as the second opinion.
 
-use std::net::IpAddr;
-
 use etherparse::{IpSlice, Ipv4HeaderSlice};
 use lanegate_packet::ip::{self, IpHeader, IpView};
 use lanegate_packet::{Address, DropReason, Frame, Pool};
@@ -46,7 +44,7 @@ proptest! {
         let theirs = IpSlice::from_slice(&frame).unwrap();
         prop_assert_eq!((theirs.source_addr(), theirs.destination_addr()), (source.ip(), destination.ip()));
         prop_assert_eq!(theirs.payload().payload.len(), len);
-        if let IpAddr::V4(_) = source.ip() {
+        if source.is_v4() {
             let header = Ipv4HeaderSlice::from_slice(&frame).unwrap().to_header();
             prop_assert_eq!(header.header_checksum, header.calc_header_checksum());
         }

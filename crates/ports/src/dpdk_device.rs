@@ -45,6 +45,22 @@ impl DpdkDevice {
         pairs.filter(move |(key, _)| *key == wanted).map(|(_, value)| value)
     }
 
+    /// This driver has the MTU of the kernel's link, and refuses to set a larger one.
+    pub fn is_af_packet(&self) -> bool {
+        self.name.starts_with("net_af_packet")
+    }
+
+    /// af_packet cuts off what does not fit its own ring's frames, so for jumbo frames it gets larger ones.
+    pub fn sized_for(&self, mtu: usize, buffer_len: usize) -> Self {
+        let needs_size = self.is_af_packet() && mtu > 1900 && self.argument("framesz").next().is_none();
+        let size = if needs_size {
+            format!(",framesz={buffer_len},blocksz={}", 64 * buffer_len)
+        } else {
+            String::new()
+        };
+        Self { name: self.name.clone(), arguments: format!("{}{size}", self.arguments) }
+    }
+
     /// The PCI devices that DPDK must take for this one, with their arguments: itself, or a bond's members.
     pub fn pci_devices(&self) -> Vec<String> {
         match self.is_virtual() {

@@ -7,6 +7,7 @@
 pub mod dpdk;
 pub mod dpdk_device;
 pub mod memory;
+pub mod tcp;
 pub mod tun;
 pub mod udp;
 
@@ -34,7 +35,7 @@ pub trait Port: Send {
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context);
 }
 
-pub const MAX_CARRIER_DESCRIPTORS: usize = 3;
+pub const MAX_CARRIER_DESCRIPTORS: usize = 2;
 
 /// Carries a tunnel's messages through the kernel.
 pub trait Carrier: Send {

@@ -1,15 +1,19 @@
-//! The UDP carrier on the router's own ports.
+//! The carrier on the router's own ports.
 
 use std::ops::Range;
 
 use lanegate_packet::checksum::Sum;
+use lanegate_packet::ends::{Ends, Kind};
 use lanegate_packet::ip::{self, IpHeader, IpView};
-use lanegate_packet::transport::{UDP_HEADER_LEN, UdpHeader};
+use lanegate_packet::transport::{IcmpHeader, UDP_HEADER_LEN, UdpHeader, icmp6};
 use lanegate_packet::tunnel::{Context, Datagram};
-use lanegate_packet::{Address, Checksum, DropReason, Frame, Path};
+use lanegate_packet::{Address, Checksum, DropReason, Frame, Path, Time, Via};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::Router;
+use crate::config::DIAL_PORTS;
+use crate::exit::Verdict;
+use crate::nat::quoted;
 use crate::routes::Hop;
 
 /// Where a datagram lies in its IP packet.
@@ -33,6 +37,7 @@ struct Exit {
     port: usize,
     source: Address,
     next_hop: Address,
+    mtu: usize,
 }
 
 impl Router {
@@ -47,7 +52,7 @@ impl Router {
         let upper = packet.upper().filter(|upper| upper.protocol == ip::UDP && upper.fragment.is_none())?;
         let (udp, _) = UdpHeader::ref_from_prefix(packet.payload(&upper)).ok()?;
         let (remote, local) = (packet.source(), packet.destination());
-        if udp.destination != self.listen_port
+        if udp.destination != self.own_ports.udp
             || !(self.ports[usize::from(port)].owns(local) || self.routes.inner(local) == Hop::Local)
         {
             return None;
@@ -69,7 +74,7 @@ impl Router {
         if !remote.is_unicast() || udp.source == 0 {
             return Some(Err(DropReason::Martian));
         }
-        let path = Path { remote, local, link: u32::from(port) + 1, port: udp.source.get() };
+        let path = Path { remote, local, link: u32::from(port) + 1, port: udp.source.get(), via: Via::Udp };
         let payload = upper.offset + UDP_HEADER_LEN..upper.offset + datagram.len();
         Some(Ok(Wrapped { payload, path, class: packet.class() }))
     }
@@ -80,30 +85,86 @@ impl Router {
         let upper = packet.upper().filter(|upper| upper.protocol == ip::UDP && upper.has_header())?;
         let (udp, _) = UdpHeader::ref_from_prefix(packet.payload(&upper)).ok()?;
         // A packet that the host forwards from the same port has lost some of its TTL.
-        let is_ours = udp.source == self.listen_port && packet.ttl() == ip::DEFAULT_TTL;
+        let is_ours = udp.source == self.own_ports.udp && packet.ttl() == ip::DEFAULT_TTL;
         is_ours.then(|| Path {
             remote: packet.destination(),
             local: packet.source(),
             link: 0,
             port: udp.destination.get(),
+            via: Via::Udp,
         })
     }
 
+    /// Whether a whole packet for one of our addresses belongs to the TCP carrier.
+    pub(crate) fn is_for_streams(&self, packet: &IpView) -> bool {
+        let is_ours = |port: u16| Some(port) == self.own_ports.tcp || DIAL_PORTS.contains(&port);
+        packet.source().is_unicast()
+            && packet.ends().is_some_and(|it| it.upper.protocol == ip::TCP && is_ours(it.destination.port))
+    }
+
+    /// Takes a router's report that a packet of the carrier was too big.
+    pub(crate) fn on_too_big(&mut self, packet: &mut IpView, now: Time) -> Option<()> {
+        let ends = packet.ends()?;
+        let (header, _) = IcmpHeader::read_from_prefix(packet.payload(&ends.upper)).ok()?;
+        let (_, ours) = quoted(packet, &ends)
+            .filter(|(_, ours)| header.kind == icmp6::TOO_BIG && ours.kind == Kind::Ports)?;
+        self.path_mtus.on_report(
+            ours.destination.address,
+            ours.destination.port,
+            header.parameter.get() as usize,
+            now,
+        )
+    }
+
     /// The port that the peer was heard on, if it has a route back; otherwise the best route.
-    fn exit_for(&self, path: &Path) -> Option<Exit> {
+    fn exit_for(&mut self, path: &Path, now: Time) -> Option<Exit> {
+        let path_mtu = self.path_mtus.before_sending(path.remote, path.port, now).unwrap_or(usize::MAX);
         let by_port = |port: usize| {
-            let next_hop = self.ports.get(port)?.next_hop(path.remote)?;
+            let interface = self.ports.get(port)?;
+            let next_hop = interface.next_hop(path.remote)?;
             let source = match path.local {
-                Address::UNSPECIFIED if next_hop.is_link_local() => {
-                    self.ports[port].address_for(path.remote)?
-                }
-                Address::UNSPECIFIED => self.ports[port].address_for(next_hop)?,
+                Address::UNSPECIFIED if next_hop.is_link_local() => interface.address_for(path.remote)?,
+                Address::UNSPECIFIED => interface.address_for(next_hop)?,
                 sticky => sticky,
             };
-            Some(Exit { port, source, next_hop })
+            Some(Exit { port, source, next_hop, mtu: interface.config.mtu.min(path_mtu) })
         };
         by_port((path.link as usize).wrapping_sub(1))
             .or_else(|| by_port(self.routes.carrier_port(path.remote)?.into()))
+    }
+
+    /// Our address towards `path`, and the largest packet that it takes.
+    pub fn source_and_mtu(&mut self, path: &Path, now: Time) -> Option<(Address, usize)> {
+        self.exit_for(path, now).map(|exit| (exit.source, exit.mtu))
+    }
+
+    /// Sends IP packets of the TCP carrier.
+    pub fn send_segments(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
+        for mut frame in frames.drain(..) {
+            let ends = IpView::parse(&mut frame).ok().and_then(|mut packet| {
+                // As with the UDP carrier, IPv4 routers are left to fragment.
+                packet.allow_fragments(self.fresh_id());
+                packet.ends()
+            });
+            let path = ends.map(|Ends { source, destination, .. }| {
+                let link = self
+                    .ports
+                    .iter()
+                    .position(|port| port.owns(source.address))
+                    .map_or(0, |port| port as u32 + 1);
+                Path {
+                    remote: destination.address,
+                    local: source.address,
+                    link,
+                    port: destination.port,
+                    via: Via::AcceptedTcp,
+                }
+            });
+            match path.and_then(|path| self.exit_for(&path, context.now)) {
+                Some(exit) => self.send_own(frame, exit, context),
+                None => context.bin.discard(frame, DropReason::NoRoute),
+            }
+        }
     }
 
     pub fn send_datagrams(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
@@ -111,26 +172,39 @@ impl Router {
         for Datagram { mut frame, path, class } in datagrams.drain(..) {
             let exit = match &last {
                 Some((known, exit)) if *known == path => *exit,
-                _ => last.insert((path, self.exit_for(&path))).1,
+                _ => last.insert((path, self.exit_for(&path, context.now))).1,
             };
             match exit.ok_or(DropReason::NoRoute).and_then(|exit| self.wrap(&mut frame, &path, class, exit)) {
-                Ok(exit) => self.ports[exit.port].transmit(frame, exit.next_hop, None, context),
+                Ok(exit) => self.send_own(frame, exit, context),
                 Err(reason) => context.bin.discard(frame, reason),
             }
         }
     }
 
+    /// The carrier's packets are ours, so we may fragment them in either IP version.
+    #[inline(always)]
+    fn send_own(&mut self, frame: Frame, Exit { port, next_hop, mtu, .. }: Exit, context: &mut Context) {
+        if frame.len() > mtu {
+            return self.leave_in_pieces(
+                Verdict::Port { port: port as u16, next_hop },
+                None,
+                frame,
+                mtu,
+                context,
+            );
+        }
+        self.ports[port].transmit(frame, next_hop, None, context);
+    }
+
     #[inline(always)]
     fn wrap(&mut self, frame: &mut Frame, path: &Path, class: u8, exit: Exit) -> Result<Exit, DropReason> {
-        let (port, len) = (&self.ports[exit.port], UDP_HEADER_LEN + frame.len());
-        if IpHeader::len_for(path.remote) + len > port.config.mtu {
-            return Err(DropReason::TooBig);
-        }
-        let (source, destination) = (self.listen_port.into(), path.port.into());
+        let len = UDP_HEADER_LEN + frame.len();
+        let fits = IpHeader::len_for(path.remote) + len <= exit.mtu;
+        let (source, destination) = (self.own_ports.udp.into(), path.port.into());
         let mut udp = UdpHeader { source, destination, len: (len as u16).into(), checksum: 0.into() };
         let pseudo_header = || Sum::pseudo_header(exit.source, path.remote, ip::UDP, len);
         frame.checksum = Checksum::Unchecked;
-        if port.device.finishes_checksums {
+        if fits && self.ports[exit.port].device.finishes_checksums {
             (udp.checksum, frame.checksum) = (pseudo_header().fold().into(), Checksum::Unfinished);
         } else if !path.remote.is_v4() {
             // IPv4 may go without one (RFC 768), and the tunnel's tag protects the payload better.
@@ -138,6 +212,6 @@ impl Router {
         }
         frame.push_front(UDP_HEADER_LEN).ok_or(DropReason::NoBuffer)?.copy_from_slice(udp.as_bytes());
         let ip = IpHeader { class, id: self.fresh_id(), ..IpHeader::new(exit.source, path.remote, ip::UDP) };
-        ip.push(frame).map(|()| exit).ok_or(DropReason::NoBuffer)
+        ip.push(frame).map(|()| exit).ok_or(DropReason::TooBig)
     }
 }

@@ -1,28 +1,50 @@
 //! Where an inner packet goes. Only traffic to or from a tunnel or the host is forwarded.
 
+use lanegate_packet::ends::Kind;
 use lanegate_packet::ip::{IpView, ecn};
 use lanegate_packet::tunnel::{Context, Inner, TunnelId};
-use lanegate_packet::{Address, Checksum, DropReason, Frame};
+use lanegate_packet::{Checksum, DropReason, Frame, Time};
 
 use crate::config::Role;
+use crate::exit::Verdict;
+use crate::flows::Direction;
 use crate::icmp::IcmpError;
 use crate::routes::Hop;
 use crate::{Origin, Router, mss};
 
-pub enum Verdict {
-    Tunnel {
-        tunnel: TunnelId,
-        ecn: u8,
-    },
-    Port {
-        port: u16,
-        next_hop: Address,
-    },
-    Host,
-    /// For one of the ports' addresses.
-    Local,
-    Refuse(IcmpError),
-    Drop(DropReason),
+/// What is known of a packet besides its bytes.
+#[derive(Clone, Copy)]
+pub struct Trip {
+    pub now: Time,
+    /// The longest of the fragments that it came in, if it was put together here.
+    pub longest_fragment: usize,
+}
+
+impl Trip {
+    #[inline(always)]
+    pub fn whole(now: Time) -> Self {
+        Self { now, longest_fragment: usize::MAX }
+    }
+
+    #[inline(always)]
+    fn fits(self, packet: &IpView, mtu: usize) -> Result<(), IcmpError> {
+        let is_too_big = packet.total_len().min(self.longest_fragment) > mtu && !packet.may_fragment();
+        if is_too_big { Err(IcmpError::TooBig { mtu }) } else { Ok(()) }
+    }
+
+    /// Whether a router may pass the packet on. It is still unchanged, so an error can quote it.
+    #[inline(always)]
+    fn may_cross(self, packet: &IpView, mtu: usize) -> Result<(), IcmpError> {
+        if packet.ttl() <= 1 { Err(IcmpError::TtlExpired) } else { self.fits(packet, mtu) }
+    }
+}
+
+/// A judgement, or the error with which to refuse the packet.
+pub type Judged = Result<Verdict, IcmpError>;
+
+#[inline(always)]
+pub fn is_fragment(packet: &IpView) -> bool {
+    packet.upper().is_some_and(|upper| upper.fragment.is_some())
 }
 
 /// RFC 6040, section 4.2. False if the packet must be dropped, as its sender would not understand a mark.
@@ -36,48 +58,49 @@ fn pass_on_congestion(packet: &mut IpView, outer: u8) -> bool {
     true
 }
 
-/// What every router does to a packet that it passes on.
-#[inline(always)]
-fn cross(packet: &mut IpView, mtu: usize) -> Result<(), IcmpError> {
-    if packet.ttl() <= 1 {
-        return Err(IcmpError::TtlExpired);
-    }
-    if packet.total_len() > mtu {
-        return Err(IcmpError::TooBig { mtu });
-    }
-    packet.lower_ttl();
-    Ok(())
-}
-
 impl Router {
     pub fn take_from_host(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
+        let trip = Trip::whole(context.now);
         for mut frame in frames.drain(..) {
-            let judged = IpView::parse(&mut frame)
-                .map(|mut packet| (self.judge_from_host(&mut packet), self.as_own_datagram(&packet)));
-            match judged {
-                Ok((Verdict::Tunnel { tunnel, ecn }, Some(path))) => {
+            let (judged, own_datagram) = match IpView::parse(&mut frame) {
+                Ok(mut packet) => (self.judge_from_host(&mut packet, trip), self.as_own_datagram(&packet)),
+                Err(reason) => (Ok(Verdict::Drop(reason)), None),
+            };
+            match (judged, own_datagram) {
+                (Ok(Verdict::Tunnel { tunnel, ecn }), Some(path)) => {
                     self.nested.push((Inner { frame, tunnel, ecn }, path))
                 }
-                Ok((verdict, _)) => self.carry_out(verdict, Origin::Host, frame, context),
-                Err(reason) => context.bin.discard(frame, reason),
+                (judged, _) => self.carry_out(judged, Origin::Host, frame, trip, context),
             }
         }
     }
 
     pub fn take_from_tunnels(&mut self, packets: &mut Vec<Inner>, context: &mut Context) {
-        for Inner { mut frame, tunnel, ecn } in packets.drain(..) {
-            let (verdict, len) = match IpView::parse(&mut frame) {
-                Ok(mut packet) => (self.judge_from_tunnel(&mut packet, tunnel, ecn), packet.total_len()),
-                Err(reason) => (Verdict::Drop(reason), usize::MAX),
-            };
-            frame.truncate(len);
-            frame.checksum = Checksum::Unchecked;
-            self.carry_out(verdict, Origin::Tunnel(tunnel), frame, context);
+        if let Some(nat) = &self.nat {
+            nat.warm(packets.iter_mut().map(|packet| &mut *packet.frame), Direction::FromPeer);
         }
+        let trip = Trip::whole(context.now);
+        packets.drain(..).for_each(|packet| self.take_from_tunnel(packet, trip, context));
     }
 
     #[inline(always)]
-    fn judge_from_host(&self, packet: &mut IpView) -> Verdict {
+    pub(crate) fn take_from_tunnel(
+        &mut self,
+        Inner { mut frame, tunnel, ecn }: Inner,
+        trip: Trip,
+        context: &mut Context,
+    ) {
+        let (judged, len) = match IpView::parse(&mut frame) {
+            Ok(mut packet) => (self.judge_from_tunnel(&mut packet, tunnel, ecn, trip), packet.total_len()),
+            Err(reason) => (Ok(Verdict::Drop(reason)), usize::MAX),
+        };
+        frame.truncate(len);
+        frame.checksum = Checksum::Unchecked;
+        self.carry_out(judged, Origin::Tunnel(tunnel), frame, trip, context);
+    }
+
+    #[inline(always)]
+    fn judge_from_host(&mut self, packet: &mut IpView, trip: Trip) -> Judged {
         let destination = packet.destination();
         let hop = if self.ports.is_empty() || !destination.is_routable() {
             self.routes.tunnel(destination).map_or(Hop::Unreachable, Hop::Tunnel)
@@ -85,108 +108,181 @@ impl Router {
             self.routes.inner(destination)
         };
         match hop {
-            Hop::Tunnel(tunnel) => self.enter(packet, tunnel),
-            Hop::Local => Verdict::Local,
+            Hop::Tunnel(tunnel) => Ok(self.enter(packet, tunnel, trip)),
+            Hop::Local => Ok(Verdict::Local),
             // The kernel sent this to the tunnel's link, so it must not follow a default route in the clear.
             Hop::Port { port, via, is_default: false } if self.role(port) == Role::Inside => {
-                match self.ports[usize::from(port)].config.mtu {
-                    mtu if packet.total_len() > mtu => Verdict::Refuse(IcmpError::TooBig { mtu }),
-                    _ => Verdict::Port { port, next_hop: via.unwrap_or(destination) },
-                }
+                trip.fits(packet, self.mtu(port))?;
+                Ok(Verdict::Port { port, next_hop: via.unwrap_or(destination) })
             }
-            _ => Verdict::Refuse(IcmpError::NoTunnel),
+            _ => Err(IcmpError::NoTunnel),
+        }
+    }
+
+    /// Where a peer's packet is going. Without ports, all but relaying is the kernel's.
+    #[inline(always)]
+    fn hop_from_tunnel(&self, packet: &IpView, tunnel: TunnelId) -> Hop {
+        let destination = packet.destination();
+        // What cannot cross a router belongs to the tunnel's own link.
+        if (self.ports.is_empty() && !self.relays)
+            || !packet.source().is_routable()
+            || !destination.is_routable()
+        {
+            return Hop::Host;
+        }
+        match self.routes.inner(destination) {
+            Hop::Tunnel(other) if other != tunnel => Hop::Tunnel(other),
+            _ if self.ports.is_empty() => Hop::Host,
+            Hop::Tunnel(_) => Hop::Unreachable,
+            hop => hop,
         }
     }
 
     #[inline(always)]
-    fn judge_from_tunnel(&self, packet: &mut IpView, tunnel: TunnelId, outer_ecn: u8) -> Verdict {
-        let (source, destination) = (packet.source(), packet.destination());
-        if self.routes.tunnel(source) != Some(tunnel) {
-            return Verdict::Drop(DropReason::SourceNotAllowed);
-        }
-        if !pass_on_congestion(packet, outer_ecn) {
-            return Verdict::Drop(DropReason::Congestion);
-        }
-        mss::clamp(packet, self.tunnel_mtu);
-        // What cannot cross a router belongs to the tunnel's own link.
-        if self.ports.is_empty() || !source.is_routable() || !destination.is_routable() {
-            return Verdict::Host;
+    fn judge_from_tunnel(
+        &mut self,
+        packet: &mut IpView,
+        tunnel: TunnelId,
+        outer_ecn: u8,
+        trip: Trip,
+    ) -> Judged {
+        if self.routes.tunnel(packet.source()) != Some(tunnel) {
+            return Ok(Verdict::Drop(DropReason::SourceNotAllowed));
         }
         if !packet.header_checksum_is_valid() {
-            return Verdict::Drop(DropReason::BadChecksum);
+            return Ok(Verdict::Drop(DropReason::BadChecksum));
         }
-        match self.routes.inner(destination) {
-            Hop::Port { port, via, .. } if self.role(port) == Role::Inside => {
-                match cross(packet, self.ports[usize::from(port)].config.mtu) {
-                    Ok(()) => Verdict::Port { port, next_hop: via.unwrap_or(destination) },
-                    Err(error) => Verdict::Refuse(error),
+        if !pass_on_congestion(packet, outer_ecn) {
+            return Ok(Verdict::Drop(DropReason::Congestion));
+        }
+        let (hop, destination) = (self.hop_from_tunnel(packet, tunnel), packet.destination());
+        let is_translated = self.nat.as_ref().is_some_and(|nat| match hop {
+            Hop::Port { port, .. } => port == nat.config.port,
+            Hop::Local => nat.owns(destination),
+            _ => false,
+        });
+        let is_policed = self.policies.is_active();
+        if (is_translated || (is_policed && self.policies.has_rules(tunnel))) && is_fragment(packet) {
+            return Ok(Verdict::Reassemble);
+        }
+        match if is_policed { self.policies.check_from_peer(packet, tunnel, trip.now) } else { Ok(()) } {
+            Ok(()) => mss::clamp(packet, self.narrowest_mtu),
+            Err(DropReason::Denied) => return Err(IcmpError::Prohibited(DropReason::Denied)),
+            Err(reason) => return Ok(Verdict::Drop(reason)),
+        }
+        match hop {
+            Hop::Port { port, via, .. } if is_translated || self.role(port) == Role::Inside => {
+                trip.may_cross(packet, self.mtu(port))?;
+                if is_translated {
+                    self.translate_source(packet, tunnel, trip)?;
                 }
+                packet.lower_ttl();
+                Ok(Verdict::Port { port, next_hop: via.unwrap_or(destination) })
             }
-            Hop::Port { .. } => Verdict::Refuse(IcmpError::Prohibited(DropReason::NotForwarded)),
-            Hop::Tunnel(_) => Verdict::Refuse(IcmpError::Prohibited(DropReason::RelayOff)),
-            Hop::Host | Hop::BehindHost => Verdict::Host,
-            Hop::Local => Verdict::Local,
-            Hop::Broadcast => Verdict::Drop(DropReason::Martian),
-            Hop::Unreachable => Verdict::Refuse(IcmpError::NoRoute),
+            Hop::Port { .. } => Err(IcmpError::Prohibited(DropReason::NotForwarded)),
+            Hop::Tunnel(other) if self.relays => self.forward_into(packet, other, trip),
+            Hop::Tunnel(_) => Err(IcmpError::Prohibited(DropReason::RelayOff)),
+            Hop::Host | Hop::BehindHost => Ok(Verdict::Host),
+            Hop::Local if is_translated => self.hairpin(packet, tunnel, trip),
+            Hop::Local => Ok(Verdict::Local),
+            Hop::Broadcast => Ok(Verdict::Drop(DropReason::Martian)),
+            Hop::Unreachable | Hop::TunnelLink => Err(IcmpError::NoRoute),
         }
+    }
+
+    #[inline(always)]
+    fn translate_source(
+        &mut self,
+        packet: &mut IpView,
+        tunnel: TunnelId,
+        trip: Trip,
+    ) -> Result<(), IcmpError> {
+        let nat = self.nat.as_mut().ok_or(IcmpError::NoRoute)?;
+        nat.translate_outbound(packet, tunnel, &self.routes, self.own_ports, trip.now)
+            .map_err(IcmpError::Prohibited)?;
+        // Two inside hosts may use one identifier (RFC 7857, section 10).
+        if packet.may_fragment() || trip.longest_fragment != usize::MAX {
+            packet.set_id(self.fresh_id());
+        }
+        Ok(())
+    }
+
+    /// To the NAT's own address from behind it. The receiver sees the sender's outside address.
+    #[cold]
+    fn hairpin(&mut self, packet: &mut IpView, tunnel: TunnelId, trip: Trip) -> Judged {
+        if !packet.ends().is_some_and(|ends| matches!(ends.kind, Kind::Ports | Kind::IcmpError)) {
+            return Ok(Verdict::Local);
+        }
+        trip.may_cross(packet, self.tunnel_mtu)?;
+        self.translate_source(packet, tunnel, trip)?;
+        self.judge_translated(packet, trip).unwrap_or(Ok(Verdict::Drop(DropReason::NoNatMapping)))
+    }
+
+    /// `None` unless the packet, which is for one of the NAT's addresses, belongs to a flow or a forwarded port.
+    #[inline(always)]
+    pub(crate) fn judge_translated(&mut self, packet: &mut IpView, trip: Trip) -> Option<Judged> {
+        let nat = self.nat.as_mut()?;
+        let inbound = nat.recognise(packet)?;
+        let tunnel = self
+            .routes
+            .tunnel(inbound.destination().address)
+            .filter(|tunnel| nat.is_for(&inbound, *tunnel))?;
+        if let Err(error) = trip.may_cross(packet, self.tunnel_mtu) {
+            return Some(Err(error));
+        }
+        nat.translate_inbound(packet, inbound, trip.now);
+        packet.lower_ttl();
+        Some(Ok(self.enter(packet, tunnel, trip)))
     }
 
     /// For a unicast packet that is not for the port's own address.
     #[inline(always)]
-    pub(crate) fn judge_from_port(&self, packet: &mut IpView, port: u16) -> Verdict {
+    pub(crate) fn judge_from_port(&mut self, packet: &mut IpView, port: u16, trip: Trip) -> Judged {
         let (source, destination) = (packet.source(), packet.destination());
         if self.role(port) == Role::Outside {
-            return Verdict::Drop(DropReason::Stranger);
+            return Ok(Verdict::Drop(DropReason::Stranger));
         }
         if !source.is_routable() || !destination.is_routable() {
-            return Verdict::Drop(DropReason::Martian);
+            return Ok(Verdict::Drop(DropReason::Martian));
         }
-        if !matches!(self.routes.inner(source), Hop::Port { port: back, .. } if back == port) {
-            return Verdict::Drop(DropReason::WrongSource);
+        if !self.routes.leads_out_of(source, port) {
+            return Ok(Verdict::Drop(DropReason::WrongSource));
         }
         match self.routes.inner(destination) {
-            Hop::Tunnel(tunnel) => match cross(packet, self.tunnel_mtu) {
-                Ok(()) => self.enter(packet, tunnel),
-                Err(error) => Verdict::Refuse(error),
-            },
-            Hop::Host => Verdict::Host,
-            Hop::Local => Verdict::Local,
-            Hop::Port { .. } | Hop::BehindHost => {
-                Verdict::Refuse(IcmpError::Prohibited(DropReason::NotForwarded))
-            }
-            Hop::Broadcast => Verdict::Drop(DropReason::Martian),
-            Hop::Unreachable => Verdict::Refuse(IcmpError::NoRoute),
+            Hop::Tunnel(tunnel) => self.forward_into(packet, tunnel, trip),
+            Hop::Host => Ok(Verdict::Host),
+            Hop::Local => Ok(Verdict::Local),
+            Hop::Port { .. } | Hop::BehindHost => Err(IcmpError::Prohibited(DropReason::NotForwarded)),
+            Hop::Broadcast => Ok(Verdict::Drop(DropReason::Martian)),
+            Hop::Unreachable | Hop::TunnelLink => Err(IcmpError::NoRoute),
         }
     }
 
     #[inline(always)]
-    fn enter(&self, packet: &mut IpView, tunnel: TunnelId) -> Verdict {
-        mss::clamp(packet, self.tunnel_mtu);
+    fn forward_into(&mut self, packet: &mut IpView, tunnel: TunnelId, trip: Trip) -> Judged {
+        trip.may_cross(packet, self.tunnel_mtu)?;
+        packet.lower_ttl();
+        Ok(self.enter(packet, tunnel, trip))
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, packet: &mut IpView, tunnel: TunnelId, trip: Trip) -> Verdict {
+        if self.policies.is_active()
+            && let Err(reason) = self.policies.check_to_peer(packet, tunnel, trip.now)
+        {
+            return Verdict::Drop(reason);
+        }
+        mss::clamp(packet, self.narrowest_mtu);
         Verdict::Tunnel { tunnel, ecn: packet.class() & ecn::MASK }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn role(&self, port: u16) -> Role {
         self.ports[usize::from(port)].config.role
     }
 
     #[inline(always)]
-    pub(crate) fn carry_out(
-        &mut self,
-        verdict: Verdict,
-        origin: Origin,
-        frame: Frame,
-        context: &mut Context,
-    ) {
-        match verdict {
-            Verdict::Tunnel { tunnel, ecn } => self.to_tunnels.push(Inner { frame, tunnel, ecn }),
-            Verdict::Port { port, next_hop } => {
-                self.ports[usize::from(port)].transmit(frame, next_hop, Some(origin), context);
-            }
-            Verdict::Host => self.to_host.push(frame),
-            Verdict::Local => self.deliver_locally(origin, frame, context),
-            Verdict::Refuse(error) => self.refuse(origin, frame, error, context),
-            Verdict::Drop(reason) => context.bin.discard(frame, reason),
-        }
+    pub(crate) fn mtu(&self, port: u16) -> usize {
+        self.ports[usize::from(port)].config.mtu
     }
 }

@@ -45,6 +45,7 @@ pub enum IcmpError {
         mtu: usize,
     },
     TtlExpired,
+    ReassemblyExpired,
 }
 
 impl IcmpError {
@@ -56,6 +57,7 @@ impl IcmpError {
             Self::Prohibited(reason) => reason,
             Self::TooBig { .. } => DropReason::TooBig,
             Self::TtlExpired => DropReason::TtlExpired,
+            Self::ReassemblyExpired => DropReason::FragmentsIncomplete,
         }
     }
 
@@ -66,6 +68,7 @@ impl IcmpError {
             Self::ClosedPort => ((icmp4::UNREACHABLE, 3), (icmp6::UNREACHABLE, 4)),
             Self::Prohibited(_) => ((icmp4::UNREACHABLE, 13), (icmp6::UNREACHABLE, 1)),
             Self::TooBig { .. } => ((icmp4::UNREACHABLE, 4), (icmp6::TOO_BIG, 0)),
+            Self::ReassemblyExpired => ((icmp4::TIME_EXCEEDED, 1), (icmp6::TIME_EXCEEDED, 1)),
             Self::TtlExpired => ((icmp4::TIME_EXCEEDED, 0), (icmp6::TIME_EXCEEDED, 0)),
         };
         let (kind, code) = if is_v4 { v4 } else { v6 };
@@ -115,22 +118,29 @@ impl Router {
         context.bin.discard(frame, error.reason());
     }
 
-    fn send_error(
+    pub(crate) fn send_error(
         &mut self,
         origin: Origin,
         bytes: &mut [u8],
         error: IcmpError,
         context: &mut Context,
     ) -> Option<()> {
-        let packet = IpView::parse(bytes).ok().filter(deserves_an_error)?;
+        let packet = IpView::parse_quote(bytes).ok().filter(deserves_an_error)?;
         let (sender, target, class, len) =
             (packet.source(), packet.destination(), packet.class(), packet.total_len());
-        if self.routes.inner(sender) == Hop::Broadcast || !self.icmp_allowance.take(context.now) {
+        let allowance = match error {
+            IcmpError::TooBig { .. } => &mut self.too_big_allowance,
+            _ => &mut self.icmp_allowance,
+        };
+        let is_broadcast = |address| self.routes.inner(address) == Hop::Broadcast;
+        if is_broadcast(sender) || is_broadcast(target) || !allowance.take(context.now) {
             return None;
         }
         let source = match (origin, error) {
             // The kernel would refuse a packet that arrives from one of its own addresses.
             (Origin::Host, _) | (_, IcmpError::ClosedPort) => target,
+            // A remote host must not learn another address of ours than the one that it knows.
+            (Origin::Port { port, .. }, _) if self.ports[usize::from(port)].owns(target) => target,
             (Origin::Port { port, .. }, _) => self.ports[usize::from(port)].address_for(sender)?,
             (Origin::Tunnel(_), _) => self.address_in_tunnel(sender)?,
         };
@@ -187,10 +197,17 @@ impl Router {
     ) -> Option<()> {
         let mut frame = message(&ip, header, body, context)?;
         IpHeader { id: self.fresh_id(), ..ip }.push(&mut frame)?;
-        match origin {
-            Origin::Host => self.to_host.push(frame),
-            Origin::Tunnel(tunnel) => self.to_tunnels.push(Inner { frame, tunnel, ecn: ip::ecn::NOT_ECT }),
-            Origin::Port { port, sender } => self.ports[usize::from(port)].emit_ip(frame, sender, context),
+        let mtu = if let Origin::Port { port, .. } = origin { self.mtu(port) } else { self.tunnel_mtu };
+        for frame in self.cut(frame, mtu, context) {
+            match origin {
+                Origin::Host => self.to_host.push(frame),
+                Origin::Tunnel(tunnel) => {
+                    self.to_tunnels.push(Inner { frame, tunnel, ecn: ip::ecn::NOT_ECT })
+                }
+                Origin::Port { port, sender } => {
+                    self.ports[usize::from(port)].emit_ip(frame, sender, context)
+                }
+            }
         }
         Some(())
     }

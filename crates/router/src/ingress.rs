@@ -1,28 +1,63 @@
-//! What arrives on a port: the link's own traffic, packets for the port's addresses, and packets to forward.
+//! What arrives on a device: the link's own traffic, packets for our addresses, and packets to forward.
 
-use lanegate_packet::ethernet::{self, EthernetHeader};
+use lanegate_packet::ethernet::{self, EthernetHeader, Mac, VlanTag};
 use lanegate_packet::ip::{self, IpView};
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{DropReason, Frame};
 use zerocopy::FromBytes;
 
 use crate::config::Role;
-use crate::forward::Verdict;
+use crate::exit::Verdict;
+use crate::flows::Direction;
+use crate::forward::{Judged, Trip, is_fragment};
 use crate::icmp::{self, IcmpError};
 use crate::{Origin, Router};
 
+/// Removes the Ethernet header and any VLAN tag. A tag of zero only gives a priority.
+#[inline(always)]
+fn strip_link_header(frame: &mut Frame) -> Option<(EthernetHeader, Option<u16>)> {
+    let (mut header, rest) = EthernetHeader::read_from_prefix(frame).ok()?;
+    if header.ethertype != ethernet::VLAN {
+        frame.pull_front(ethernet::HEADER_LEN);
+        return Some((header, None));
+    }
+    let (tag, _) = VlanTag::read_from_prefix(rest).ok()?;
+    header.ethertype = tag.ethertype;
+    frame.pull_front(ethernet::HEADER_LEN + size_of::<VlanTag>());
+    Some((header, Some(tag.id()).filter(|id| *id != 0)))
+}
+
 impl Router {
-    pub fn take_from_port(&mut self, port: usize, frames: &mut Vec<Frame>, context: &mut Context) {
-        let our_mac = self.ports[port].device.mac;
+    pub fn take_from_device(&mut self, device: usize, frames: &mut Vec<Frame>, context: &mut Context) {
+        if let Some(nat) = &self.nat
+            && let port = &self.ports[usize::from(nat.config.port)]
+            && port.device.index == device
+        {
+            let header_len = ethernet::HEADER_LEN + port.config.vlan.map_or(0, |_| size_of::<VlanTag>());
+            nat.warm(frames.iter_mut().filter_map(|frame| frame.get_mut(header_len..)), Direction::ToPeer);
+        }
+        let trip = Trip::whole(context.now);
+        let mut last: Option<(Option<u16>, Option<usize>)> = None;
         for mut frame in frames.drain(..) {
-            let Ok((header, _)) = EthernetHeader::read_from_prefix(&frame) else {
+            let Some((header, vlan)) = strip_link_header(&mut frame) else {
                 context.bin.discard(frame, DropReason::Malformed);
                 continue;
             };
-            frame.pull_front(ethernet::HEADER_LEN);
-            let is_ip = matches!(header.ethertype.get(), ethernet::IPV4 | ethernet::IPV6);
-            if is_ip && header.destination == our_mac && !header.source.is_group() {
-                self.take_ip(port as u16, &header, frame, context);
+            let find = || {
+                (vlan, self.ports.iter().position(|it| it.device.index == device && it.config.vlan == vlan))
+            };
+            let Some(port) = last.insert(last.filter(|(known, _)| *known == vlan).unwrap_or_else(find)).1
+            else {
+                context.bin.discard(frame, DropReason::NotForUs);
+                continue;
+            };
+            let version = frame.first().map(|first| first >> 4);
+            let is_ip = matches!(
+                (header.ethertype.get(), version),
+                (ethernet::IPV4, Some(4)) | (ethernet::IPV6, Some(6))
+            );
+            if is_ip && header.destination == self.ports[port].device.mac && !header.source.is_group() {
+                self.take_ip(port as u16, header.source, frame, trip, context);
             } else {
                 match self.take_link_traffic(port, &header, &mut frame, context) {
                     Ok(()) => context.bin.recycle(frame),
@@ -33,28 +68,43 @@ impl Router {
     }
 
     #[inline(always)]
-    fn take_ip(&mut self, port: u16, header: &EthernetHeader, mut frame: Frame, context: &mut Context) {
+    pub(crate) fn take_ip(
+        &mut self,
+        port: u16,
+        sender: Mac,
+        mut frame: Frame,
+        trip: Trip,
+        context: &mut Context,
+    ) {
         let checksum = frame.checksum;
         let mut packet = match IpView::parse(&mut frame) {
-            Ok(packet) if packet.is_v4() != (header.ethertype == ethernet::IPV4) => {
-                Err(DropReason::Malformed)
-            }
-            Ok(packet) if !packet.header_checksum_is_valid() => Err(DropReason::BadChecksum),
-            parsed => parsed,
+            Ok(packet) if packet.header_checksum_is_valid() => packet,
+            Ok(_) => return context.bin.discard(frame, DropReason::BadChecksum),
+            Err(reason) => return context.bin.discard(frame, reason),
         };
-        let (verdict, len) = match &mut packet {
-            Err(reason) => (Verdict::Drop(*reason), usize::MAX),
-            Ok(packet) => match self.as_carrier(packet, checksum, port) {
-                Some(Ok(datagram)) => return self.received.push(datagram.unwrap(frame)),
-                Some(Err(reason)) => (Verdict::Drop(reason), usize::MAX),
-                None if self.ports[usize::from(port)].owns(packet.destination()) => {
-                    (Verdict::Local, packet.total_len())
-                }
-                None => (self.judge_from_port(packet, port), packet.total_len()),
-            },
+        let judged = match self.as_carrier(&packet, checksum, port) {
+            Some(Ok(datagram)) => return self.received.push(datagram.unwrap(frame)),
+            Some(Err(reason)) => Ok(Verdict::Drop(reason)),
+            None => self.judge_arrival(&mut packet, port, trip),
         };
+        let len = packet.total_len();
         frame.truncate(len);
-        self.carry_out(verdict, Origin::Port { port, sender: header.source }, frame, context);
+        self.carry_out(judged, Origin::Port { port, sender }, frame, trip, context);
+    }
+
+    #[inline(always)]
+    fn judge_arrival(&mut self, packet: &mut IpView, port: u16, trip: Trip) -> Judged {
+        let (source, destination) = (packet.source(), packet.destination());
+        if !self.nat.as_ref().is_some_and(|nat| nat.config.port == port && nat.owns(destination)) {
+            let is_ours = self.ports[usize::from(port)].owns(destination);
+            return if is_ours { Ok(Verdict::Local) } else { self.judge_from_port(packet, port, trip) };
+        }
+        if is_fragment(packet) {
+            return Ok(Verdict::Reassemble);
+        }
+        // A forwarded port takes any source, so no one outside may pass for the inside.
+        let comes_from_here = source.is_routable() && self.routes.leads_out_of(source, port);
+        comes_from_here.then(|| self.judge_translated(packet, trip)).flatten().unwrap_or(Ok(Verdict::Local))
     }
 
     #[cold]
@@ -84,10 +134,21 @@ impl Router {
         }
     }
 
-    /// For a packet to one of the ports' addresses that is not the carrier's.
+    /// For a packet to one of our addresses that is neither a datagram of the carrier nor the NAT's.
     #[cold]
     pub(crate) fn deliver_locally(&mut self, origin: Origin, mut frame: Frame, context: &mut Context) {
         let is_stranger = matches!(origin, Origin::Port { port, .. } if self.role(port) == Role::Outside);
+        match IpView::parse(&mut frame) {
+            Ok(packet) if is_fragment(&packet) => return self.reassemble(origin, frame, context),
+            Ok(packet) if matches!(origin, Origin::Port { .. }) && self.is_for_streams(&packet) => {
+                return self.to_streams.push(frame);
+            }
+            // It may be the early SYN of a simultaneous open, which must get no answer (RFC 5382 REQ-4).
+            Ok(packet) if self.is_tcp_for_nat(origin, &packet) => {
+                return context.bin.discard(frame, DropReason::Stranger);
+            }
+            _ => {}
+        }
         match self.serve(origin, &mut frame, context) {
             Ok(()) => context.bin.recycle(frame),
             Err(DropReason::ClosedPort) if is_stranger => context.bin.discard(frame, DropReason::Stranger),
@@ -96,20 +157,27 @@ impl Router {
         }
     }
 
+    fn is_tcp_for_nat(&self, origin: Origin, packet: &IpView) -> bool {
+        let (Origin::Port { port, .. }, Some(nat)) = (origin, &self.nat) else { return false };
+        port == nat.config.port
+            && nat.owns(packet.destination())
+            && packet.upper().is_some_and(|it| it.protocol == ip::TCP)
+    }
+
     fn serve(&mut self, origin: Origin, bytes: &mut [u8], context: &mut Context) -> Result<(), DropReason> {
-        let packet = IpView::parse(bytes)?;
+        let mut packet = IpView::parse(bytes)?;
         let upper = packet.upper().ok_or(DropReason::Malformed)?;
         if !packet.source().is_unicast() {
             return Err(DropReason::Martian);
-        }
-        if upper.fragment.is_some() {
-            return Err(DropReason::Fragment);
         }
         if upper.protocol != icmp::protocol_for(packet.source()) {
             return Err(DropReason::ClosedPort);
         }
         if let (Origin::Port { port, sender }, ip::ICMPV6) = (origin, upper.protocol) {
             match self.ports[usize::from(port)].on_link_message(&packet, &upper, sender, context) {
+                Err(DropReason::NotForUs) if self.on_too_big(&mut packet, context.now).is_some() => {
+                    return Ok(());
+                }
                 Err(DropReason::NotForUs) => {}
                 handled => return handled,
             }

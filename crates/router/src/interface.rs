@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lanegate_packet::ethernet::{self, EthernetHeader, Mac};
+use lanegate_packet::ethernet::{self, EthernetHeader, Mac, VlanTag};
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{Address, DropReason, Frame, Time};
 use zerocopy::IntoBytes;
@@ -21,6 +21,8 @@ pub struct Interface {
     pub device: Device,
     /// The configured ones, then an IPv6 link-local one if the port speaks IPv6.
     pub addresses: Vec<Address>,
+    /// The NAT's addresses that are not among those. Sorted.
+    borrowed: Vec<Address>,
     pub outgoing: Vec<Frame>,
     pub next_listener_report: Time,
     routes: PrefixTable<Option<Address>>,
@@ -49,6 +51,7 @@ impl Interface {
             config,
             device,
             addresses,
+            borrowed: Vec::new(),
             outgoing: Vec::new(),
             next_listener_report: Time::default(),
             routes: PrefixTable::default(),
@@ -68,9 +71,24 @@ impl Interface {
         self.config.routes.iter().copied().chain(subnets).collect()
     }
 
+    /// Makes the port answer for further addresses, and announce them.
+    pub fn answer_for(&mut self, mut addresses: Vec<Address>) {
+        addresses.retain(|address| !self.addresses.contains(address));
+        addresses.sort_unstable();
+        if !addresses.is_empty() {
+            (self.announcements_left, self.next_listener_report) = (ANNOUNCEMENTS, Time::default());
+        }
+        self.borrowed = addresses;
+    }
+
+    /// The link-local one, if any, is last.
+    pub fn all_addresses(&self) -> Vec<Address> {
+        [&self.borrowed[..], &self.addresses].concat()
+    }
+
     #[inline]
     pub fn owns(&self, address: Address) -> bool {
-        self.addresses.contains(&address)
+        self.addresses.contains(&address) || self.borrowed.binary_search(&address).is_ok()
     }
 
     pub fn next_hop(&self, destination: Address) -> Option<Address> {
@@ -93,7 +111,17 @@ impl Interface {
     }
 
     #[inline]
-    pub fn emit(&mut self, mut frame: Frame, destination: Mac, ethertype: u16, context: &mut Context) {
+    pub fn emit(&mut self, mut frame: Frame, destination: Mac, mut ethertype: u16, context: &mut Context) {
+        if let Some(id) = self.config.vlan {
+            let tag = VlanTag {
+                priority_and_id: id.into(),
+                ethertype: std::mem::replace(&mut ethertype, ethernet::VLAN).into(),
+            };
+            match frame.push_front(size_of::<VlanTag>()) {
+                Some(room) => room.copy_from_slice(tag.as_bytes()),
+                None => return context.bin.discard(frame, DropReason::NoBuffer),
+            }
+        }
         let header = EthernetHeader { destination, source: self.device.mac, ethertype: ethertype.into() };
         match frame.push_front(ethernet::HEADER_LEN) {
             Some(room) => room.copy_from_slice(header.as_bytes()),
@@ -192,7 +220,7 @@ impl Interface {
     /// Tells switches and neighbours where our addresses now are.
     fn announce(&mut self, context: &mut Context) {
         self.report_groups(context);
-        for address in self.addresses.clone() {
+        for address in self.all_addresses() {
             if address.is_v4() {
                 self.announce_by_arp(address, context);
             } else {

@@ -1,7 +1,8 @@
-//! Routes, neighbours and ICMP, with no I/O and no clock. It sees tunnel identifiers and IP packets, and
-//! knows no VPN protocol.
+//! Routes, neighbours, ICMP, fragments, NAT and policy, with no I/O and no clock. It sees tunnel
+//! identifiers and IP packets, and knows no VPN protocol.
 //!
-//! Without ports the host's kernel routes, and this only chooses tunnels and checks sources.
+//! Without ports the host's kernel routes, and this only chooses tunnels, checks sources, applies policy
+//! and relays.
 //!
 //! This crate is a part of Lanegate, not a library: its items may change in any release.
 #![doc(hidden)]
@@ -10,23 +11,34 @@
 mod arp;
 mod carrier;
 mod config;
+mod exit;
+mod flows;
 mod forward;
 mod icmp;
 mod ingress;
 mod interface;
 mod mss;
+mod nat;
 mod ndp;
 mod neighbours;
+mod path_mtu;
+mod policy;
 mod prefix;
+mod reassembly;
 mod routes;
 
+use ahash::RandomState;
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
-use lanegate_packet::{Frame, Path, Time};
+use lanegate_packet::{Address, Frame, Path, Time};
 
-pub use crate::config::{Change, Device, PortConfig, Role, Route};
+pub use crate::config::*;
 use crate::icmp::{IcmpError, TokenBucket};
 use crate::interface::Interface;
+use crate::nat::{Nat, OwnPorts};
+use crate::path_mtu::PathMtus;
+use crate::policy::Policies;
+use crate::reassembly::Reassembly;
 use crate::routes::Routes;
 
 /// Where a packet came from, and so where an answer goes.
@@ -43,66 +55,152 @@ pub struct Router {
     pub to_tunnels: Vec<Inner>,
     /// Our own datagrams that the host has routed into a tunnel, each with its destination.
     pub nested: Vec<(Inner, Path)>,
-    /// What the carrier brought in through the ports.
+    /// What the UDP carrier brought in through the ports.
     pub received: Vec<Datagram>,
+    /// IP packets of the TCP carrier.
+    pub to_streams: Vec<Frame>,
     ports: Vec<Interface>,
     routes: Routes,
+    host: HostView,
+    nat: Option<Box<Nat>>,
+    policies: Policies,
+    relays: bool,
     tunnel_mtu: usize,
-    listen_port: u16,
+    /// Of the tunnel and the ports.
+    narrowest_mtu: usize,
+    own_ports: OwnPorts,
+    path_mtus: PathMtus,
+    /// Apart, so that strangers' fragments cannot push out those of peers.
+    port_fragments: Reassembly,
+    inner_fragments: Reassembly,
     icmp_allowance: TokenBucket,
+    /// Apart, because transfers stall without these, and anyone can use up the other.
+    too_big_allowance: TokenBucket,
     next_id: u16,
+    id_hasher: RandomState,
+    packets_cut: u64,
 }
 
 impl Router {
     pub fn new(ports: Vec<(PortConfig, Device)>, tunnel_mtu: usize) -> Self {
-        let ports: Vec<_> =
-            ports.into_iter().map(|(config, device)| Interface::new(config, device)).collect();
-        Self {
+        let mut router = Self {
             to_host: Vec::new(),
             to_tunnels: Vec::new(),
             nested: Vec::new(),
             received: Vec::new(),
-            routes: Routes::new(&ports),
-            ports,
-            tunnel_mtu,
-            listen_port: 0,
+            to_streams: Vec::new(),
+            ports: ports.into_iter().map(|(config, device)| Interface::new(config, device)).collect(),
+            routes: Routes::default(),
+            host: HostView::default(),
+            nat: None,
+            policies: Policies::default(),
+            relays: false,
+            tunnel_mtu: 0,
+            narrowest_mtu: 0,
+            own_ports: OwnPorts::default(),
+            path_mtus: PathMtus::default(),
+            port_fragments: Reassembly::default(),
+            inner_fragments: Reassembly::default(),
             icmp_allowance: TokenBucket::default(),
+            too_big_allowance: TokenBucket::default(),
             next_id: 0,
-        }
+            id_hasher: RandomState::new(),
+            packets_cut: 0,
+        };
+        router.routes.rebuild(&router.ports, &router.host);
+        router.set_tunnel_mtu(tunnel_mtu);
+        router
     }
 
-    pub fn apply(&mut self, change: Change) {
+    pub fn apply(&mut self, change: Change, context: &mut Context) {
         match change {
             Change::Allow(prefix, tunnel) => self.routes.tunnels.insert(prefix, tunnel),
             Change::Disallow(prefix) => self.routes.tunnels.remove(prefix),
-            Change::Closed(tunnel) => self.ports.iter_mut().for_each(|port| port.neighbours.disown(tunnel)),
-            Change::TunnelMtu(mtu) => self.tunnel_mtu = mtu,
-            Change::ListenPort(port) => self.listen_port = port,
-            Change::Host { addresses, networks } => self.routes.rebuild(&self.ports, &addresses, &networks),
+            Change::Closed(tunnel) => {
+                self.ports.iter_mut().for_each(|port| port.neighbours.disown(tunnel));
+                self.nat.iter_mut().for_each(|nat| nat.flows.disown(tunnel));
+                self.policies.close(tunnel);
+                self.inner_fragments.forget(tunnel.0, context);
+            }
+            Change::TunnelMtu(mtu) => self.set_tunnel_mtu(mtu),
+            Change::ListenPort(port) => self.own_ports.udp = port,
+            Change::ListenTcp(port) => self.own_ports.tcp = port,
+            Change::Relay(relays) => self.relays = relays,
+            Change::Policy(tunnel, policy) => self.policies.set(tunnel, *policy),
+            Change::Nat(config) => self.set_nat(config.map(|config| *config)),
+            Change::Host(host) => {
+                self.host = *host;
+                self.routes.rebuild(&self.ports, &self.host);
+            }
         }
+    }
+
+    fn set_tunnel_mtu(&mut self, mtu: usize) {
+        self.tunnel_mtu = mtu;
+        self.narrowest_mtu = self.ports.iter().map(|port| port.config.mtu).fold(mtu, usize::min);
+    }
+
+    /// Flows survive a change of the forwarded ports, and no other.
+    fn set_nat(&mut self, config: Option<NatConfig>) {
+        let config = config.filter(|config| usize::from(config.port) < self.ports.len());
+        if let (Some(nat), Some(new)) = (&mut self.nat, &config)
+            && (nat.config.port, &nat.config.addresses, &nat.config.ports)
+                == (new.port, &new.addresses, &new.ports)
+        {
+            return nat.set_forwards(new.forwards.clone());
+        }
+        for (index, port) in (0..).zip(&mut self.ports) {
+            let own =
+                config.iter().filter(|config| config.port == index).flat_map(|config| &config.addresses);
+            port.answer_for(own.copied().map(Address::from).collect());
+        }
+        self.nat = config.map(|config| Box::new(Nat::new(config)));
+        self.routes.rebuild(&self.ports, &self.host);
     }
 
     pub fn tunnel_mtu(&self) -> usize {
         self.tunnel_mtu
     }
 
-    /// Ethernet frames that are ready to leave.
-    pub fn to_port(&mut self, port: usize) -> &mut Vec<Frame> {
-        &mut self.ports[port].outgoing
+    pub fn nat_flows(&self) -> usize {
+        self.nat.as_ref().map_or(0, |nat| nat.flows.len())
+    }
+
+    /// For each port, its device and the Ethernet frames that are ready to leave.
+    pub fn to_devices(&mut self) -> impl Iterator<Item = (usize, &mut Vec<Frame>)> {
+        self.ports.iter_mut().map(|port| (port.device.index, &mut port.outgoing))
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
-        self.ports.iter().filter_map(Interface::next_deadline).min()
+        let tables = [
+            self.nat.as_ref().and_then(|nat| nat.flows.next_deadline()),
+            self.policies.next_deadline(),
+            self.port_fragments.next_deadline(),
+            self.inner_fragments.next_deadline(),
+        ];
+        self.ports.iter().map(Interface::next_deadline).chain(tables).flatten().min()
     }
 
+    /// Does a bounded amount of work; the next deadline may be due already.
     pub fn on_deadline(&mut self, context: &mut Context) {
         for port in 0..self.ports.len() {
-            for (origin, frame) in self.ports[port].on_deadline(context) {
+            for (origin, mut frame) in self.ports[port].on_deadline(context) {
+                self.nat.as_ref().and_then(|nat| nat.restore_source(&mut frame));
                 self.refuse(origin, frame, IcmpError::NoNeighbour, context);
+            }
+        }
+        self.nat.iter_mut().for_each(|nat| nat.expire(context.now));
+        self.policies.expire(context.now);
+        while let Some((origin, mut first)) =
+            self.port_fragments.pop_expired(context).or_else(|| self.inner_fragments.pop_expired(context))
+        {
+            if !matches!(origin, Origin::Port { port, .. } if self.role(port) == Role::Outside) {
+                self.send_error(origin, &mut first, IcmpError::ReassemblyExpired, context);
             }
         }
     }
 
+    #[inline]
     fn fresh_id(&mut self) -> u16 {
         self.next_id = self.next_id.wrapping_add(1);
         self.next_id

@@ -162,7 +162,7 @@ impl Interface {
             return;
         }
         self.next_listener_report = context.now + REPORT_GAP;
-        let ours: Vec<_> = self.addresses.iter().copied().filter(|address| !address.is_v4()).collect();
+        let ours: Vec<_> = self.all_addresses().into_iter().filter(|address| !address.is_v4()).collect();
         let Some(&link_local) = ours.last() else { return };
         for addresses in ours.chunks(GROUPS_PER_REPORT) {
             let record =

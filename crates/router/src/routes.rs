@@ -5,6 +5,7 @@ use ipnet::IpNet;
 use lanegate_packet::Address;
 use lanegate_packet::tunnel::TunnelId;
 
+use crate::config::HostView;
 use crate::interface::Interface;
 use crate::prefix::{Match, PrefixTable};
 
@@ -23,6 +24,8 @@ pub enum Hop {
         via: Option<Address>,
         is_default: bool,
     },
+    /// The host routes it to the tunnel's link.
+    TunnelLink,
     Broadcast,
     Unreachable,
 }
@@ -35,6 +38,7 @@ pub struct Routes {
     /// The port by which the carrier's packets leave.
     carrier: PrefixTable<u16>,
     host_addresses: Vec<Address>,
+    is_steered: bool,
 }
 
 fn broadcast(subnet: &IpNet) -> Option<IpNet> {
@@ -51,17 +55,13 @@ fn beats_tunnel(plain: Match<Hop>, tunnel_len: u8) -> bool {
 }
 
 impl Routes {
-    pub fn new(ports: &[Interface]) -> Self {
-        let mut routes = Self::default();
-        routes.rebuild(ports, &[], &[]);
-        routes
-    }
-
     /// For one prefix, what is inserted later wins.
-    pub fn rebuild(&mut self, ports: &[Interface], host_addresses: &[IpNet], host_networks: &[IpNet]) {
+    pub fn rebuild(&mut self, ports: &[Interface], host: &HostView) {
+        let host_addresses = &host.addresses;
         (self.plain, self.carrier) = Default::default();
         self.host_addresses = host_addresses.iter().map(|address| address.addr().into()).collect();
-        for &network in host_networks {
+        self.is_steered = host.steered.is_some();
+        for &network in &host.networks {
             self.plain.insert(network, Hop::BehindHost);
         }
         // What no peer owns in the tunnel's subnet must not follow a default route, in the clear.
@@ -76,6 +76,9 @@ impl Routes {
                 self.carrier.insert(route.prefix, port);
             }
         }
+        for &prefix in host.steered.iter().flatten() {
+            self.plain.insert(prefix, Hop::TunnelLink);
+        }
         let port_addresses = || ports.iter().flat_map(|port| &port.config.addresses);
         for broadcast in port_addresses().filter_map(broadcast) {
             self.plain.insert(broadcast, Hop::Broadcast);
@@ -83,14 +86,17 @@ impl Routes {
         for address in host_addresses {
             self.plain.insert(address.addr().into(), Hop::Host);
         }
-        for address in port_addresses() {
-            self.plain.insert(address.addr().into(), Hop::Local);
+        for address in ports.iter().flat_map(Interface::all_addresses).filter(|address| address.is_routable())
+        {
+            self.plain.insert(address.ip().into(), Hop::Local);
         }
     }
 
     #[inline(always)]
     pub fn inner(&self, destination: Address) -> Hop {
         match (self.plain.lookup(destination), self.tunnels.lookup(destination)) {
+            (Some(Match { value: Hop::TunnelLink, .. }), Some(tunnel)) => Hop::Tunnel(tunnel.value),
+            (plain, _) if self.is_steered => plain.map_or(Hop::Unreachable, |plain| plain.value),
             (Some(plain), Some(tunnel)) if beats_tunnel(plain, tunnel.len) => plain.value,
             (_, Some(tunnel)) => Hop::Tunnel(tunnel.value),
             (Some(plain), None) => plain.value,
@@ -101,6 +107,12 @@ impl Routes {
     #[inline(always)]
     pub fn tunnel(&self, address: Address) -> Option<TunnelId> {
         self.tunnels.lookup(address).map(|found| found.value)
+    }
+
+    /// Whether an inner packet for `address` would leave by this port.
+    #[inline(always)]
+    pub fn leads_out_of(&self, address: Address, port: u16) -> bool {
+        matches!(self.inner(address), Hop::Port { port: way, .. } if way == port)
     }
 
     pub fn carrier_port(&self, remote: Address) -> Option<u16> {

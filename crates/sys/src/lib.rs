@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 pub mod descriptor;
+pub mod memory;
 pub mod messages;
 pub mod socket;
 #[cfg(feature = "sodium")]

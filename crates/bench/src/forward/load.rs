@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
+use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
 use lanegate_packet::ethernet::HEADER_LEN;
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{Frame, Pool};
@@ -14,7 +14,8 @@ use super::peer::{Initiator, RESPONSE_LEN, Session, sealed_len};
 use super::rig::*;
 use super::{Case, Workload};
 
-pub const FLOWS: usize = 1024;
+/// Behind the peer. Further flows differ in their ports.
+const HOSTS: usize = 32_768;
 const FIRST_PORT: u16 = 10_000;
 /// A prime, so that the sample visits every flow and every place in a batch.
 const SAMPLE_GAP: usize = 509;
@@ -37,7 +38,8 @@ pub struct Load<P> {
 
 struct Run {
     workload: Workload,
-    session: Session,
+    sessions: [Session; 2],
+    flows_seen: usize,
     /// Frames of one length, end to end.
     stock: Vec<u8>,
     frame_len: usize,
@@ -45,22 +47,26 @@ struct Run {
     collected: usize,
 }
 
-/// One flow's IP packet, before or after the gateway has lowered its TTL.
-fn packet(workload: Workload, flow: usize, ttl: u8) -> Result<Vec<u8>> {
-    let remote = (u32::from_be_bytes(REMOTE_HOSTS) + flow as u32).to_be_bytes();
-    let (source, destination) =
-        if workload.case == Case::Encrypt { (INSIDE_HOST, remote) } else { (remote, INSIDE_HOST) };
-    let data: Vec<_> = (0..workload.packet_len - UDP_AND_IP_LEN).map(|at| (at + flow) as u8).collect();
-    let mut bytes = Vec::new();
-    PacketBuilder::ipv4(source, destination, ttl)
-        .udp(FIRST_PORT + flow as u16, 9)
-        .write(&mut bytes, &data)?;
+/// One flow's IP packet, whose data starts with the flow's number. A NAT changes the source.
+fn packet(workload: Workload, flow: usize, ttl: u8, source: Option<([u8; 4], u16)>) -> Result<Vec<u8>> {
+    let remote = (u32::from_be_bytes(REMOTE_HOSTS) + (flow % HOSTS) as u32).to_be_bytes();
+    let (from, to) = match workload.case {
+        Case::Encrypt => (INSIDE_HOST, remote),
+        Case::Decrypt => (remote, INSIDE_HOST),
+        Case::Relay => (remote, RELAYED_HOST),
+        Case::Nat | Case::NatMillion => (remote, SERVER),
+    };
+    let (from, port) = source.unwrap_or((from, FIRST_PORT + (flow % HOSTS + flow / HOSTS) as u16));
+    let data = (flow as u32).to_be_bytes().into_iter().chain((0..=u8::MAX).cycle());
+    let data: Vec<_> = data.take(workload.packet_len - UDP_AND_IP_LEN).collect();
+    let mut bytes = Vec::with_capacity(workload.packet_len);
+    PacketBuilder::ipv4(from, to, ttl).udp(port, 9).write(&mut bytes, &data)?;
     Ok(bytes)
 }
 
-fn carry(message: &[u8], frames: &mut Vec<u8>) -> Result<()> {
+fn carry(peer: usize, message: &[u8], frames: &mut Vec<u8>) -> Result<()> {
     let ip = PacketBuilder::ethernet2(LOAD_MAC, GATEWAY_MAC).ipv4(PEER_OUTSIDE, GATEWAY_OUTSIDE, 64);
-    Ok(ip.udp(LISTEN_PORT, LISTEN_PORT).write(frames, message)?)
+    Ok(ip.udp(LISTEN_PORT + peer as u16, LISTEN_PORT).write(frames, message)?)
 }
 
 fn udp_payload(frame: &[u8]) -> Option<&[u8]> {
@@ -76,9 +82,9 @@ impl<P: LoadPort> Load<P> {
         Self { ports, context: Context::new(pool.allocator()), frames: Vec::new(), run: None }
     }
 
-    fn send_message(&mut self, message: &[u8]) -> Result<()> {
+    fn send_message(&mut self, peer: usize, message: &[u8]) -> Result<()> {
         let mut bytes = Vec::new();
-        carry(message, &mut bytes)?;
+        carry(peer, message, &mut bytes)?;
         self.frames.extend(self.context.allocator.copy(&bytes));
         self.ports[OUTSIDE].send(&mut self.frames, &mut self.context);
         Ok(())
@@ -86,10 +92,19 @@ impl<P: LoadPort> Load<P> {
 
     /// Shakes hands. `wait` lets the gateway work, if it shares our thread.
     pub fn start(&mut self, workload: Workload, mut wait: impl FnMut() -> Result<()>) -> Result<()> {
+        let sessions = [self.connect(0, &mut wait)?, self.connect(1, &mut wait)?];
+        // Written to now, so that the gateway's growth in memory can be told from ours.
+        let stock = vec![1; ROUND_BYTES + (2 << 20)];
+        self.run =
+            Some(Run { workload, sessions, flows_seen: 0, stock, frame_len: 0, offered: 0, collected: 0 });
+        Ok(())
+    }
+
+    fn connect(&mut self, peer: usize, mut wait: impl FnMut() -> Result<()>) -> Result<Session> {
         // The links may not be up yet, and the gateway takes one initiation in 20 ms.
         for _ in 0..50 {
-            let (initiator, initiation) = Initiator::new(&PEER_KEY, &public_key(&GATEWAY_KEY).0)?;
-            self.send_message(&initiation)?;
+            let (initiator, initiation) = Initiator::new(&PEER_KEYS[peer], &public_key(&GATEWAY_KEY).0)?;
+            self.send_message(peer, &initiation)?;
             let deadline = Instant::now() + Duration::from_millis(200);
             while Instant::now() < deadline {
                 wait()?;
@@ -101,36 +116,34 @@ impl<P: LoadPort> Load<P> {
                     .find_map(|frame| udp_payload(&frame)?.try_into().ok().filter(is_answer));
                 let Some(response) = response else { continue };
                 let mut session = initiator.finish(&response)?;
-                self.send_message(&session.seal(&[], TUNNEL_MTU))?;
+                self.send_message(peer, &session.seal(&[], TUNNEL_MTU))?;
                 std::thread::sleep(Duration::from_millis(25));
-                self.run = Some(Run {
-                    workload,
-                    session,
-                    stock: Vec::new(),
-                    frame_len: 0,
-                    offered: 0,
-                    collected: 0,
-                });
-                return wait();
+                return wait().map(|()| session);
             }
         }
         bail!("the gateway does not answer the handshake")
     }
 
-    /// Makes the frames of one round, and returns how many it has.
+    /// Makes the frames of one round, and returns how many it has. Each flow comes once before any is drawn.
     pub fn prepare(&mut self) -> Result<usize> {
-        let run = self.run.as_mut().context("there is no session")?;
-        let count = (ROUND_BYTES / (run.workload.packet_len + 300)).next_multiple_of(FLOWS);
-        let packets = (0..FLOWS).map(|flow| packet(run.workload, flow, 64)).collect::<Result<Vec<_>>>()?;
-        run.stock.clear();
-        let stocked = if run.workload.case == Case::Encrypt { FLOWS } else { count };
-        for packet in packets.iter().cycle().take(stocked) {
-            match run.workload.case {
-                Case::Encrypt => run.stock.extend([&GATEWAY_MAC[..], &LOAD_MAC, &[8, 0], packet].concat()),
-                Case::Decrypt => carry(&run.session.seal(packet, TUNNEL_MTU), &mut run.stock)?,
+        let Run { workload, sessions, stock, flows_seen, frame_len, offered, collected } =
+            self.run.as_mut().context("there is no session")?;
+        let (count, flows) =
+            ((ROUND_BYTES / (workload.packet_len + 300)).next_multiple_of(1024), workload.case.flows());
+        stock.clear();
+        let stocked = if workload.case == Case::Encrypt { flows } else { count };
+        for _ in 0..stocked {
+            let flow = if *flows_seen < flows { *flows_seen } else { fastrand::usize(..flows) };
+            *flows_seen += 1;
+            let packet = packet(*workload, flow, 64, None)?;
+            match workload.case {
+                Case::Encrypt => stock.extend([&GATEWAY_MAC[..], &LOAD_MAC, &[8, 0], &packet].concat()),
+                _ => carry(0, &sessions[0].seal(&packet, TUNNEL_MTU), stock)?,
             }
         }
-        (run.frame_len, run.offered, run.collected) = (run.stock.len() / stocked, 0, 0);
+        // Frames that are sent again and again keep every flow.
+        *flows_seen = if workload.case == Case::Encrypt { 0 } else { *flows_seen };
+        (*frame_len, *offered, *collected) = (stock.len() / stocked, 0, 0);
         Ok(count)
     }
 
@@ -155,18 +168,19 @@ impl<P: LoadPort> Load<P> {
         let run = self.run.as_mut().context("there is no session")?;
         let Workload { case, packet_len } = run.workload;
         let (exit, expected_len) = match case {
-            Case::Encrypt => (OUTSIDE, HEADER_LEN + UDP_AND_IP_LEN + sealed_len(packet_len, TUNNEL_MTU)),
+            Case::Encrypt | Case::Relay => {
+                (OUTSIDE, HEADER_LEN + UDP_AND_IP_LEN + sealed_len(packet_len, TUNNEL_MTU))
+            }
             Case::Decrypt => (INSIDE, HEADER_LEN + packet_len),
+            Case::Nat | Case::NatMillion => (OUTSIDE, HEADER_LEN + packet_len),
         };
         let before = run.collected;
         for (side, port) in self.ports.iter_mut().enumerate() {
             port.receive(&mut self.frames, &mut self.context)?;
             // Announcements and keepalives come out too.
-            for frame in self
-                .frames
-                .iter()
-                .filter(|it| side == exit && it.len() == expected_len && it.starts_with(&LOAD_MAC))
-            {
+            for frame in self.frames.iter().filter(|it| {
+                side == exit && it.len() == expected_len && it.starts_with(&LOAD_MAC) && it[12..14] == [8, 0]
+            }) {
                 if run.collected.is_multiple_of(SAMPLE_GAP) {
                     ensure!(run.is_right(frame) == Some(true), "the gateway has put out a wrong packet");
                 }
@@ -182,16 +196,20 @@ impl<P: LoadPort> Load<P> {
 impl Run {
     fn is_right(&self, frame: &[u8]) -> Option<bool> {
         let plain = match self.workload.case {
-            Case::Encrypt => self.session.open(udp_payload(frame)?)?,
-            Case::Decrypt => frame[HEADER_LEN..].to_vec(),
+            Case::Encrypt => self.sessions[0].open(udp_payload(frame)?)?,
+            Case::Relay => self.sessions[1].open(udp_payload(frame)?)?,
+            _ => frame[HEADER_LEN..].to_vec(),
         };
-        let Some(TransportSlice::Udp(udp)) = SlicedPacket::from_ip(&plain).ok()?.transport else {
+        let parsed = SlicedPacket::from_ip(&plain).ok()?;
+        let (Some(NetSlice::Ipv4(ip)), Some(TransportSlice::Udp(udp))) = (parsed.net, parsed.transport)
+        else {
             return None;
         };
-        Some(
-            plain.starts_with(
-                &packet(self.workload, udp.source_port().checked_sub(FIRST_PORT)?.into(), 63).ok()?,
-            ),
-        )
+        let is_translated = NAT_ADDRESSES.contains(&ip.header().source_addr().to_bits());
+        let source = is_translated.then(|| (ip.header().source(), udp.source_port()));
+        let expected =
+            packet(self.workload, u32::from_be_bytes(*udp.payload().first_chunk()?) as usize, 63, source)
+                .ok()?;
+        Some(is_translated == self.workload.case.is_nat() && plain.starts_with(&expected))
     }
 }

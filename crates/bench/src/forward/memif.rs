@@ -165,7 +165,12 @@ impl MemifBench {
 }
 
 impl Bench for MemifBench {
+    fn gateway(&self) -> &Gateway {
+        &self.gateway
+    }
+
     fn start(&mut self, workload: Workload) -> Result<()> {
+        self.gateway.configure(workload.case);
         self.order(&Order::Start(workload)).map(drop)
     }
 

@@ -38,7 +38,12 @@ impl MemoryBench {
 }
 
 impl Bench for MemoryBench {
+    fn gateway(&self) -> &Gateway {
+        &self.gateway
+    }
+
     fn start(&mut self, workload: Workload) -> Result<()> {
+        self.gateway.configure(workload.case);
         self.load.start(workload, || Ok(self.gateway.engine.step().map(|_| std::thread::yield_now())?))
     }
 

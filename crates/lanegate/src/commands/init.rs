@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 
 use super::peer::{ENDPOINT_NOTE, public_endpoint};
 use crate::config::render::{Secrets, Writer};
-use crate::config::{Config, Interface, edit, locate, values};
+use crate::config::{Config, Interface, Nat, edit, locate, values};
 use crate::host::netlink::Netlink;
 use crate::link_name::LinkName;
 
@@ -32,6 +32,9 @@ pub struct Arguments {
     /// Where clients reach the gateway [default: the host's address on its default route]
     #[arg(long, value_name = "HOST[:PORT]")]
     endpoint: Option<String>,
+    /// Let peers out through this link of the host, under its address
+    #[arg(long, value_name = "LINK")]
+    nat: Option<LinkName>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -66,6 +69,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         private_key: super::random_key()?.clamped(),
         listen_port,
         addresses,
+        nat: Nat { exit: arguments.nat.map(|link| link.to_string()), ..Nat::default() },
         ..Interface::default()
     };
 

@@ -52,7 +52,7 @@ pub struct Add {
     /// A network behind the peer
     #[arg(long, value_name = "PREFIX", value_parser = values::prefix, value_delimiter = ',')]
     network: Vec<IpNet>,
-    /// What the client sends into the tunnel [default: the tunnel's subnets and those of inside ports]
+    /// What the client sends into the tunnel [default: everything with NAT, else the tunnel's subnets and those of inside ports]
     #[arg(long, value_name = "PREFIX", value_parser = values::prefix, value_delimiter = ',')]
     route: Vec<IpNet>,
     /// A name server for the client
@@ -198,6 +198,10 @@ fn print_qr_code(text: &[u8]) {
 }
 
 fn client_routes(config: &Config) -> Vec<IpNet> {
+    // Both versions, even if the tunnel has one: the other would go round it, in the clear.
+    if config.interface.nat.exit.is_some() {
+        return vec![IpNet::V4(Default::default()), IpNet::V6(Default::default())];
+    }
     let subnets = config.interface.addresses.iter().filter(|it| !Address::from(it.addr()).is_link_local());
     let mut routes: Vec<_> = subnets.map(IpNet::trunc).chain(inside_networks(config)).collect();
     routes.dedup();

@@ -4,12 +4,14 @@ use std::collections::HashSet;
 
 use ipnet::IpNet;
 use lanegate_packet::Address;
-use lanegate_packet::ip::V6_MIN_MTU;
+use lanegate_packet::ip::{self, V6_MIN_MTU};
+use lanegate_router::{Forward, MAX_NAT_ADDRESSES};
 
 use super::keys::Key;
 use super::problem::Problems;
 use super::reader::Lines;
-use super::{Config, Hook, Port, Stage};
+use super::{Config, Hook, Interface, Port, Stage};
+use crate::link_name::LinkName;
 
 const FIREWALL_COMMANDS: [&str; 7] =
     ["iptables", "ip6tables", "nft", "ufw", "firewall-cmd", "ebtables", "shorewall"];
@@ -27,7 +29,7 @@ pub fn check(config: &Config, interface_lines: &Lines, port_lines: &[Lines], pro
         problems.warn(line, "there is no PrivateKey, so no peer can connect until `wg set` gives one");
     }
     if let Some(hook) = interface.hooks.iter().find(|hook| runs_firewall(hook))
-        && !config.ports.is_empty()
+        && (!config.ports.is_empty() || interface.relays)
         && !interface.bypasses_firewall
     {
         let key = match hook.stage {
@@ -38,20 +40,25 @@ pub fn check(config: &Config, interface_lines: &Lines, port_lines: &[Lines], pro
         };
         problems.error(
             interface_lines.of(key),
-            "a hook sets firewall rules, but packets on bypass ports never meet the host's firewall; if you \
+            "a hook sets firewall rules, but relayed packets and those on bypass ports never meet the host's firewall; if you \
              do not rely on those rules for them, add `HostFirewall = bypass` to [Interface]",
         );
     }
 
     let (mut names, mut devices, mut addresses) = (HashSet::new(), HashSet::new(), HashSet::new());
+    check_nat(config, interface_lines, problems);
     addresses.extend(interface.addresses.iter().map(IpNet::addr));
     for (port, lines) in config.ports.iter().zip(port_lines) {
         if !names.insert(&port.name) {
             problems.error(lines.of(Key::Name), "another port has this name; give each its own");
         }
-        if !devices.insert(port.device.name()) {
+        let is_spelled_otherwise =
+            |other: &Port| other.device.name() == port.device.name() && other.device != port.device;
+        if !devices.insert((port.device.name(), port.router.vlan))
+            || config.ports.iter().any(is_spelled_otherwise)
+        {
             problems
-                .error(lines.of(Key::Device), format!("another port has the device {}", port.device.name()));
+                .error(lines.of(Key::Device), format!("another port has the device {}; to share it, write it the same in both and give each its own VLAN", port.device.name()));
         }
         for ip in port.router.addresses.iter().map(IpNet::addr) {
             if !Address::from(ip).is_unicast() {
@@ -67,6 +74,66 @@ pub fn check(config: &Config, interface_lines: &Lines, port_lines: &[Lines], pro
             problems.error(lines.of(Key::MTU), &too_small);
         }
         check_gateways(port, lines, problems);
+    }
+}
+
+fn check_nat(config: &Config, lines: &Lines, problems: &mut Problems) {
+    let Interface { nat, listen_port, listen_tcp, .. } = &config.interface;
+    let Some(exit) = &nat.exit else {
+        let used = [
+            (Key::NATAddress, !nat.addresses.is_empty()),
+            (Key::NATPorts, nat.ports.is_some()),
+            (Key::Forward, !nat.forwards.is_empty()),
+        ];
+        for (key, _) in used.into_iter().filter(|(_, is_used)| *is_used) {
+            problems.error(lines.of(key), format!("{} needs NAT; add a line like `NAT = eth0`", key.name()));
+        }
+        return;
+    };
+    let port = config.ports.iter().find(|port| port.name == *exit);
+    if config.ports.is_empty() && exit.parse::<LinkName>().is_err() {
+        problems.error(
+            lines.of(Key::NAT),
+            "this is not the name of one link; write the one by which peers leave, like eth0",
+        );
+    } else if !config.ports.is_empty() && port.is_none() {
+        problems.error(
+            lines.of(Key::NAT),
+            "no [Port] has this name; write the Name of the port by which peers leave",
+        );
+    }
+    // With a port, one address of its own may be added for the other IP version.
+    let count: usize =
+        nat.addresses.iter().map(|prefix| 1 << (prefix.max_prefix_len() - prefix.prefix_len())).sum();
+    if count > MAX_NAT_ADDRESSES - usize::from(port.is_some_and(|port| port.router.addresses.len() > 1)) {
+        problems.error(
+            lines.of(Key::NATAddress),
+            format!("the limit is {MAX_NAT_ADDRESSES} addresses, both IP versions together"),
+        );
+    }
+    let mut routers = port.iter().flat_map(|port| &port.router.routes).filter_map(|route| route.via);
+    if let Some(router) = routers.find(|router| nat.addresses.iter().any(|prefix| prefix.contains(router))) {
+        problems.error(
+            lines.of(Key::NATAddress),
+            format!("this includes {router}, which is the next router's address"),
+        );
+    }
+    let (mut ports, mut targets) = (HashSet::new(), HashSet::new());
+    for &Forward { protocol, port: number, target } in &nat.forwards {
+        let own = if protocol == ip::TCP { *listen_tcp } else { Some(*listen_port) };
+        let mut outside = port.iter().flat_map(|port| &port.router.addresses).chain(&nat.addresses);
+        let fault = if own == Some(number) {
+            format!("the gateway itself listens on port {number}; forward another")
+        } else if !ports.insert((protocol, number, target.is_ipv4())) {
+            format!("port {number} is forwarded twice; keep one")
+        } else if !targets.insert((protocol, target)) {
+            format!("two ports lead to {target}, so its replies could be from either; keep one")
+        } else if port.is_some() && !outside.any(|address| address.addr().is_ipv4() == target.is_ipv4()) {
+            format!("the NAT has no address of the IP version of {target}")
+        } else {
+            continue;
+        };
+        problems.error(lines.of(Key::Forward), fault);
     }
 }
 

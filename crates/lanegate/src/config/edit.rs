@@ -15,7 +15,7 @@ use super::keys::{Key, Section};
 use super::render::{Secrets, Writer};
 use super::syntax::{Entry, Line, bare, classify, comment, squeeze};
 use super::values::{self, Sign};
-use super::{Peer, Source, Table, text};
+use super::{Endpoint, Peer, Source, Table, text};
 
 pub type Text = Zeroizing<Vec<u8>>;
 
@@ -143,6 +143,10 @@ impl Source {
                     text.extend(format!("[{section:?}]").bytes());
                 }
                 Line::Entry(entry) => match section.key(&entry.key) {
+                    Some(Key::Endpoint) if is_over_tcp(&entry) => {
+                        removed.push("tcp:// endpoints");
+                        continue;
+                    }
                     Some(key) if section.stock_keys().contains(&key) => {
                         let value = stock_value(key, &entry);
                         if !value.is_empty() {
@@ -176,6 +180,10 @@ impl Source {
         removed.dedup();
         (text, removed)
     }
+}
+
+fn is_over_tcp(entry: &Entry) -> bool {
+    bare(&entry.value).parse().is_ok_and(|endpoint: Endpoint| endpoint.over_tcp)
 }
 
 /// The value without the slips that we forgive and wg does not.

@@ -26,24 +26,13 @@ macro_rules! keys {
 keys! {
     PrivateKey ListenPort FwMark Address DNS MTU Table PreUp PostUp PreDown PostDown SaveConfig
     CPUs Threads Architecture HostFirewall EAL
-    Name Driver Device Gateway Role Queues Route Neighbor
+    Relay NAT NATAddress NATPorts Forward Permit Deny RateLimit ListenTCP
+    Name Driver Device Gateway Role VLAN Queues Route Neighbor
     PublicKey PresharedKey AllowedIPs Endpoint PersistentKeepalive
 }
 
-/// Refused by name, because ignoring one would open more than the file says.
-const UNSUPPORTED: [&str; 11] = [
-    "Relay",
-    "NAT",
-    "NATAddress",
-    "NATPorts",
-    "Forward",
-    "Permit",
-    "Deny",
-    "RateLimit",
-    "ListenTCP",
-    "Metrics",
-    "VLAN",
-];
+/// Refused by name, so that no one takes it for a typing error.
+const UNSUPPORTED: [&str; 1] = ["Metrics"];
 
 impl Section {
     const ALL: [Self; 3] = [Self::Interface, Self::Port, Self::Peer];
@@ -69,9 +58,24 @@ impl Section {
     fn keys(self) -> impl Iterator<Item = Key> {
         use Key::*;
         let own: &[Key] = match self {
-            Self::Interface => &[CPUs, Threads, Architecture, HostFirewall, EAL],
-            Self::Port => &[Name, Driver, Device, Address, Gateway, Role, MTU, Queues, Route, Neighbor],
-            Self::Peer => &[Name],
+            Self::Interface => &[
+                CPUs,
+                Threads,
+                Architecture,
+                HostFirewall,
+                EAL,
+                Relay,
+                NAT,
+                NATAddress,
+                NATPorts,
+                Forward,
+                Permit,
+                Deny,
+                RateLimit,
+                ListenTCP,
+            ],
+            Self::Port => &[Name, Driver, Device, Address, Gateway, Role, MTU, VLAN, Queues, Route, Neighbor],
+            Self::Peer => &[Name, Permit, Deny, RateLimit],
         };
         self.stock_keys().iter().chain(own).copied()
     }
@@ -106,7 +110,22 @@ impl Key {
     /// Its lines add up. Of any other key, the last line counts.
     pub fn repeats(self) -> bool {
         use Key::*;
-        self.is_hook() || matches!(self, Address | DNS | CPUs | EAL | Gateway | Route | Neighbor | AllowedIPs)
+        self.is_hook()
+            || matches!(
+                self,
+                Address
+                    | DNS
+                    | CPUs
+                    | EAL
+                    | Gateway
+                    | Route
+                    | Neighbor
+                    | AllowedIPs
+                    | NATAddress
+                    | Forward
+                    | Permit
+                    | Deny
+            )
     }
 
     pub fn is_hook(self) -> bool {

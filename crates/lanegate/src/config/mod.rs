@@ -6,6 +6,7 @@ mod keys;
 mod problem;
 mod reader;
 pub mod render;
+pub mod role_values;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -16,13 +17,14 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use lanegate_ports::dpdk_device::DpdkDevice;
-use lanegate_router::PortConfig;
+use lanegate_router::{Forward, Policy, PortConfig};
 use lanegate_wireguard::{PublicKey, SecretKey};
 use zeroize::Zeroizing;
 
@@ -56,6 +58,20 @@ pub struct Interface {
     pub cpus: BTreeSet<usize>,
     pub bypasses_firewall: bool,
     pub eal: Vec<String>,
+    pub relays: bool,
+    pub nat: Nat,
+    /// For each peer, where it lacks a key of its own.
+    pub policy: Policy,
+    pub listen_tcp: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Nat {
+    /// A port's name or, without ports, a link of the host. `None` means no NAT.
+    pub exit: Option<String>,
+    pub addresses: Vec<IpNet>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub forwards: Vec<Forward>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -97,12 +113,21 @@ pub struct Peer {
     pub allowed_ips: Vec<IpNet>,
     pub endpoint: Option<Endpoint>,
     pub persistent_keepalive: u16,
+    pub policy: Option<Box<Policy>>,
 }
 
 impl Peer {
     pub fn new(public_key: PublicKey) -> Self {
         let (preshared_key, allowed_ips) = Default::default();
-        Self { public_key, name: None, preshared_key, allowed_ips, endpoint: None, persistent_keepalive: 0 }
+        Self {
+            public_key,
+            name: None,
+            preshared_key,
+            allowed_ips,
+            endpoint: None,
+            persistent_keepalive: 0,
+            policy: None,
+        }
     }
 
     pub fn label(&self) -> String {

@@ -3,10 +3,11 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use lanegate_router::Role;
+use lanegate_router::{Policy, Role};
 use lanegate_wireguard::SecretKey;
 
 use super::problem::{is_base64, may_hold_key};
+use super::role_values::{protocol_name, show_range, show_rate, show_rule};
 use super::{Config, Interface, Peer, Port, Stage, Table};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,8 +86,29 @@ impl<W: Write> Writer<W> {
         }
         self.list("SaveConfig", interface.save_config.then_some("true"))?;
         self.list("CPUs", &interface.cpus)?;
+        self.list("Relay", interface.relays.then_some("on"))?;
+        interface.nat.exit.iter().try_for_each(|exit| self.text("NAT", exit.as_bytes()))?;
+        self.list("NATAddress", &interface.nat.addresses)?;
+        self.list("NATPorts", interface.nat.ports.as_ref().map(show_range))?;
+        for forward in &interface.nat.forwards {
+            writeln!(
+                self.out,
+                "Forward = {} {} {}",
+                protocol_name(forward.protocol),
+                forward.port,
+                forward.target
+            )?;
+        }
+        self.policy(&interface.policy)?;
+        self.list("ListenTCP", interface.listen_tcp)?;
         self.list("HostFirewall", interface.bypasses_firewall.then_some("bypass"))?;
         if interface.eal.is_empty() { Ok(()) } else { self.text("EAL", interface.eal.join(" ").as_bytes()) }
+    }
+
+    fn policy(&mut self, policy: &Policy) -> io::Result<()> {
+        policy.permit.iter().try_for_each(|rule| self.list("Permit", [show_rule(rule)]))?;
+        policy.deny.iter().try_for_each(|rule| self.list("Deny", [show_rule(rule)]))?;
+        self.list("RateLimit", policy.bits_per_second.map(show_rate))
     }
 
     fn port(&mut self, Port { name, device, router }: &Port) -> io::Result<()> {
@@ -96,6 +118,7 @@ impl<W: Write> Writer<W> {
         self.list("Address", &router.addresses)?;
         self.list("Role", [if router.role == Role::Inside { "inside" } else { "outside" }])?;
         self.list("MTU", [router.mtu])?;
+        self.list("VLAN", router.vlan)?;
         for route in &router.routes {
             match route.via {
                 Some(via) if route.prefix.prefix_len() == 0 => self.list("Gateway", [via])?,
@@ -113,6 +136,7 @@ impl<W: Write> Writer<W> {
         self.secret("PresharedKey", &peer.preshared_key)?;
         self.list("AllowedIPs", &peer.allowed_ips)?;
         self.list("Endpoint", &peer.endpoint)?;
+        peer.policy.iter().try_for_each(|policy| self.policy(policy))?;
         self.list(
             "PersistentKeepalive",
             (peer.persistent_keepalive != 0).then_some(peer.persistent_keepalive),

@@ -8,6 +8,7 @@ use std::str::FromStr;
 
 use ipnet::IpNet;
 use lanegate_packet::ethernet::Mac;
+use lanegate_packet::{Path, Via};
 use lanegate_router::Route;
 use lanegate_wireguard::KeyError;
 
@@ -262,9 +263,15 @@ pub struct Endpoint {
     /// A name, or an address without brackets. A link-local one ends in `%` and its link.
     pub host: Box<str>,
     pub port: u16,
+    pub over_tcp: bool,
 }
 
 impl Endpoint {
+    pub fn path(&self, ip: IpAddr) -> Path {
+        let via = if self.over_tcp { Via::DialedTcp } else { Via::Udp };
+        Path { via, ..Path::to((ip.to_canonical(), self.port).into()) }
+    }
+
     /// The address and the name of its link, unless the host is a name.
     pub fn literal(&self) -> Option<(IpAddr, Option<&str>)> {
         match self.host.split_once('%') {
@@ -282,16 +289,18 @@ impl FromStr for Endpoint {
         let wrong = |why: &str| {
             format!("{} {why}; write it like vpn.example:51820 or [2001:db8::1]:51820", quoted(&text))
         };
-        if text.contains("://") {
-            return Err(wrong("is a URL"));
-        }
+        let (over_tcp, text) = match text.split_once("://") {
+            None => (false, text.as_str()),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => (true, rest),
+            Some(_) => return Err(wrong("is a URL, and only tcp:// is known")),
+        };
         let (host, port) = text
             .rsplit_once(':')
             .filter(|(_, port)| !port.ends_with(']'))
             .ok_or_else(|| wrong("has no port"))?;
         let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
-        let mut endpoint = Self { host: host.to_ascii_lowercase().into(), port: 0 };
-        match (Self { host: host.into(), port: 0 }).literal() {
+        let mut endpoint = Self { host: host.to_ascii_lowercase().into(), port: 0, over_tcp };
+        match (Self { host: host.into(), port: 0, over_tcp }).literal() {
             Some((ip, None)) => endpoint.host = ip.to_canonical().to_string().into(),
             Some((ip, Some(link))) => endpoint.host = format!("{ip}%{link}").into(),
             None if text.parse::<Ipv6Addr>().is_ok() => return Err(wrong("has no port")),
@@ -307,6 +316,7 @@ impl FromStr for Endpoint {
 
 impl Display for Endpoint {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(if self.over_tcp { "tcp://" } else { "" })?;
         match self.host.contains(':') {
             true => write!(out, "[{}]:{}", self.host, self.port),
             false => write!(out, "{}:{}", self.host, self.port),

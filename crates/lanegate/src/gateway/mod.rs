@@ -1,20 +1,23 @@
 //! The running device, as the supervisor holds it: its model, its sockets and its packet process.
 
 mod model;
+mod roles;
 mod update;
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use ipnet::IpNet;
 use lanegate_packet::Path;
+use lanegate_ports::tcp;
 use lanegate_ports::udp::Sockets;
-use lanegate_router::Change as RouterChange;
+use lanegate_router::{Change as RouterChange, HostView};
 use lanegate_wireguard::{PeerStatus, PublicKey, SecretKey};
 
 pub use self::model::{Model, Peer};
+pub use self::roles::Roles;
 pub use self::update::{PeerUpdate, PrefixUpdate, Update};
 use crate::config::{MAX_PEERS, MAX_PREFIXES};
 use crate::host::link::{Link, LinkState};
@@ -27,6 +30,8 @@ pub enum UpdateError {
     TooLarge,
     #[error("cannot listen on UDP port {port}: {cause}; stop what uses it, or choose another ListenPort")]
     Listen { port: u16, cause: io::Error },
+    #[error("cannot listen on TCP port {port}: {cause}; stop what uses it, or choose another ListenTCP")]
+    ListenTcp { port: u16, cause: io::Error },
     #[error("cannot mark packets with {mark:#x}: {cause}")]
     Mark { mark: u32, cause: io::Error },
     #[error(transparent)]
@@ -44,6 +49,11 @@ pub struct Gateway {
     pub model: Model,
     pub listen_port: u16,
     pub fwmark: u32,
+    pub roles: Roles,
+    host_view: HostView,
+    tcp_listeners: Vec<OwnedFd>,
+    /// The port and the mark with which the packet process has the kernel's TCP carrier, if it has.
+    tcp_carrier: Option<(Option<u16>, u32)>,
     link: Arc<Link>,
     link_state: LinkState,
     /// With bypass ports the carrier is the router's, and there are no sockets.
@@ -57,9 +67,13 @@ pub struct SharedGateway(Arc<Mutex<Gateway>>);
 
 impl SharedGateway {
     pub fn new(link: Arc<Link>, packets: PacketProcess, has_ports: bool) -> Self {
-        let (model, link_state) = Default::default();
+        let (model, link_state, roles, host_view, tcp_listeners) = Default::default();
         Self(Arc::new(Mutex::new(Gateway {
             model,
+            roles,
+            host_view,
+            tcp_listeners,
+            tcp_carrier: None,
             listen_port: 0,
             fwmark: 0,
             link,
@@ -83,7 +97,7 @@ struct Listener {
 
 impl Gateway {
     /// Does all of the update, or none of it.
-    pub fn update(&mut self, update: Update) -> Result<(), UpdateError> {
+    pub fn update(&mut self, mut update: Update) -> Result<(), UpdateError> {
         if !self.model.has_room_for(&update) {
             return Err(UpdateError::TooLarge);
         }
@@ -92,6 +106,14 @@ impl Gateway {
         let lacks_sockets = !self.has_ports && self.sockets.is_none() && update.listen_port.is_some();
         let must_listen = self.link_state.is_up && (port != self.listen_port || lacks_sockets);
         let listener = must_listen.then(|| self.listen(port, mark)).transpose()?;
+        let roles = update.roles.take();
+        let tcp_port = roles
+            .as_ref()
+            .map(|roles| roles.listen_tcp)
+            .filter(|port| *port != self.roles.listen_tcp && !self.has_ports);
+        let listen_tcp =
+            |port: u16| tcp::listen(port).map_err(|cause| UpdateError::ListenTcp { port, cause });
+        let tcp_listeners = tcp_port.map(|port| port.map_or(Ok(Vec::new()), listen_tcp)).transpose()?;
         if let Some(sockets) = self.sockets.as_ref().filter(|_| mark != self.fwmark && !must_listen) {
             sockets.set_mark(mark).map_err(|cause| UpdateError::Mark { mark, cause })?;
         }
@@ -107,7 +129,21 @@ impl Gateway {
         } else {
             changes.extend(from_model)
         }
+        self.roles.follow(roles, &self.model, &mut changes);
+        if let Some(listeners) = tcp_listeners {
+            self.tcp_listeners = listeners;
+        }
         Ok(self.send(changes, listener)?)
+    }
+
+    fn sync_tcp_carrier(&mut self) -> Result<()> {
+        let is_wanted = self.link_state.is_up && self.roles.uses_tcp && !self.has_ports;
+        let wanted = is_wanted.then_some((self.roles.listen_tcp, self.fwmark));
+        if std::mem::replace(&mut self.tcp_carrier, wanted) == wanted {
+            return Ok(());
+        }
+        let descriptors: Vec<_> = self.tcp_listeners.iter().filter(|_| is_wanted).map(AsFd::as_fd).collect();
+        self.packets.apply(vec![Change::Streams { mark: wanted.map(|(_, mark)| mark) }], &descriptors)
     }
 
     /// As [`Self::update`], for a link that is up but could not listen. It gets another chance afterwards.
@@ -137,6 +173,8 @@ impl Gateway {
     }
 
     fn send(&mut self, mut changes: Vec<Change>, listener: Option<Listener>) -> Result<()> {
+        // First, as the changes may start a handshake over TCP.
+        self.sync_tcp_carrier()?;
         let Some(Listener { port, sockets }) = listener else { return self.packets.apply(changes, &[]) };
         (self.listen_port, self.sockets) = (port, sockets);
         changes.extend([Change::Sockets, Change::Router(RouterChange::ListenPort(port))]);
@@ -161,7 +199,15 @@ impl Gateway {
         Ok(())
     }
 
-    pub fn tell_router(&mut self, change: RouterChange) -> Result<()> {
+    pub fn set_host_view(&mut self, view: HostView) -> Result<()> {
+        if view == self.host_view {
+            return Ok(());
+        }
+        self.host_view = view.clone();
+        self.tell_router(RouterChange::Host(view.into()))
+    }
+
+    fn tell_router(&mut self, change: RouterChange) -> Result<()> {
         self.packets.apply(vec![Change::Router(change)], &[])
     }
 
@@ -203,6 +249,6 @@ impl Gateway {
 
     pub fn stop(&mut self) {
         self.packets.stop();
-        self.sockets = None;
+        (self.sockets, self.tcp_listeners) = Default::default();
     }
 }

@@ -4,6 +4,8 @@ use ipnet::IpNet;
 use lanegate_packet::Path;
 use lanegate_wireguard::{PublicKey, SecretKey};
 
+use super::Roles;
+
 /// `None` leaves a setting as it is.
 #[derive(Debug, Default, PartialEq)]
 pub struct Update {
@@ -12,6 +14,7 @@ pub struct Update {
     pub fwmark: Option<u32>,
     pub replace_peers: bool,
     pub peers: Vec<PeerUpdate>,
+    pub roles: Option<Roles>,
 }
 
 #[derive(Debug, PartialEq)]

@@ -4,6 +4,7 @@ mod dns;
 mod firewall;
 pub mod hooks;
 pub mod link;
+pub mod nat;
 pub mod netlink;
 pub mod plan;
 mod setup;

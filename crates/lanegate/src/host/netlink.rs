@@ -301,7 +301,9 @@ fn describe_route(message: Message) -> Option<RouteInfo> {
             RouteAttribute::Destination(address) => network = ip(address)?,
             RouteAttribute::PrefSource(address) => source = ip(address),
             RouteAttribute::Table(id) => table = id,
-            RouteAttribute::Oif(index) => link = Some(index),
+            RouteAttribute::Oif(index) if matches!(header.kind, RouteType::Unicast | RouteType::Local) => {
+                link = Some(index)
+            }
             RouteAttribute::Metrics(all) => {
                 mtu = all.iter().find_map(|it| if let RouteMetric::Mtu(mtu) = it { Some(*mtu) } else { None })
             }

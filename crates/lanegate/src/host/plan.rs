@@ -15,6 +15,7 @@ use lanegate_wireguard::Transport;
 use serde::{Deserialize, Serialize};
 
 use super::firewall::Guard;
+use super::nat::KernelNat;
 use super::netlink::{MAIN_TABLE, Netlink, RouteInfo, Rule};
 use crate::config::{Config, Table};
 
@@ -52,6 +53,12 @@ pub enum Item {
     Firewall(Box<Guard>),
     /// The reverse-path filter heeds marks.
     ValidMarks,
+    Nat(Box<KernelNat>),
+    /// So that the host answers for one of the NAT's addresses.
+    NatAddress {
+        link: u32,
+        address: IpAddr,
+    },
 }
 
 impl Item {
@@ -62,7 +69,7 @@ impl Item {
     /// The host has room for only one of the two.
     pub fn displaces(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Dns { .. }, Self::Dns { .. }) => true,
+            (Self::Dns { .. }, Self::Dns { .. }) | (Self::Nat(_), Self::Nat(_)) => true,
             (Self::Firewall(one), Self::Firewall(other)) => one.is_v4 == other.is_v4,
             _ => false,
         }
@@ -90,6 +97,8 @@ impl fmt::Display for Item {
             Self::Fence { prefix, .. } => write!(out, "the unreachable route to {prefix}"),
             Self::Rule { .. } => write!(out, "a routing rule"),
             Self::Firewall(_) => write!(out, "the firewall rules"),
+            Self::Nat(_) => write!(out, "NAT"),
+            Self::NatAddress { address, .. } => write!(out, "the NAT address {address}"),
             Self::ValidMarks => write!(out, "net.ipv4.conf.all.src_valid_mark"),
         }
     }

@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::fs;
 use std::io;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -11,10 +12,13 @@ use ipnet::IpNet;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::nat::KernelNat;
 use super::netlink::{Action, MAIN_TABLE, Netlink, Rule};
 use super::plan::Item;
 use super::{dns, link};
 use crate::config::edit::write_atomically;
+use crate::config::role_values::every_address;
+use crate::config::{Config, Interface};
 use crate::link_name::LinkName;
 
 const JOURNAL_VERSION: u32 = 1;
@@ -131,6 +135,35 @@ impl Setup {
         self.add_all(on_link, &mut Vec::new())
     }
 
+    /// The part of the plan that NAT on the kernel path needs. Addresses that the host has are not ours.
+    pub fn nat_items(&mut self, config: &Config) -> Result<Vec<Item>> {
+        let Interface { nat, addresses: own, .. } = &config.interface;
+        let Some(exit) = nat.exit.clone().filter(|_| config.ports.is_empty()) else { return Ok(Vec::new()) };
+        let link = self
+            .netlink
+            .link(&exit)?
+            .with_context(|| format!("NAT names the link {exit}, which this host does not have"))?
+            .index;
+        let (addresses, present) = (every_address(&nat.addresses), self.netlink.addresses()?);
+        let is_ours = |address: IpAddr| {
+            let item = Item::NatAddress { link, address };
+            (self.items.contains(&item) || present.iter().all(|(_, it)| it.addr() != address)).then_some(item)
+        };
+        let mut items: Vec<_> = addresses.iter().copied().filter_map(is_ours).collect();
+        let has =
+            |is_v4: bool| own.iter().copied().chain(config.prefixes()).any(|it| it.addr().is_ipv4() == is_v4);
+        items.push(Item::Nat(Box::new(KernelNat {
+            exit,
+            addresses,
+            ports: nat.ports.clone(),
+            forwards: nat.forwards.clone(),
+            tunnel_addresses: own.iter().map(IpNet::addr).collect(),
+            has_v4: has(true),
+            has_v6: has(false),
+        })));
+        Ok(items)
+    }
+
     /// Removes what does not go with the link by itself.
     pub fn undo(&mut self) {
         let mut items = std::mem::take(&mut self.items);
@@ -225,6 +258,9 @@ impl Setup {
             (Item::Rule { is_v4, rule }, _) => netlink.rule(action, *is_v4, *rule)?,
             (Item::Firewall(guard), Action::Add) => guard.install(name)?,
             (Item::Firewall(guard), Action::Remove) => guard.remove(name, false)?,
+            (Item::Nat(nat), Action::Add) => nat.install(name)?,
+            (Item::Nat(nat), Action::Remove) => nat.remove(name)?,
+            (Item::NatAddress { link, address }, _) => netlink.address(action, *link, (*address).into())?,
             (Item::ValidMarks, Action::Add) => self.turn_on_valid_marks(),
             (Item::ValidMarks, Action::Remove) => {
                 if std::mem::take(&mut self.turned_on_valid_marks) && !netlink.has_ipv4_mark_rule()? {

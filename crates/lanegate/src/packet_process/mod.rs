@@ -14,6 +14,7 @@ use lanegate_aead::Kernel;
 use lanegate_engine::{Handle, Layout, Order, Single};
 use lanegate_packet::{Pool, Time};
 use lanegate_ports::Carrier;
+use lanegate_ports::tcp::KernelStreams;
 use lanegate_ports::tun::Tun;
 use lanegate_ports::udp::{Sockets, UdpCarrier};
 use lanegate_wireguard::{Device, Entropy, Transport};
@@ -56,8 +57,16 @@ fn start(request: Start, mut descriptors: Vec<OwnedFd>) -> Result<(Handle<Device
     tracing::debug!("cipher kernel: {}", choice.kernel.name());
     let tun = Tun::new(descriptors.pop().context("no TUN device was sent")?)
         .context("cannot use the TUN device")?;
-    let layout =
-        Layout { host: Some(Box::new(tun)), ports: ports::open(&request)?, tunnel_mtu: 0, pool: Pool::new() };
+    let mut layout = Layout {
+        host: Some(Box::new(tun)),
+        ports: Vec::new(),
+        devices: Vec::new(),
+        tunnel_mtu: 0,
+        pool: Pool::new(),
+    };
+    if !request.ports.is_empty() {
+        ports::open(&request, &mut layout)?;
+    }
     let entropy = Entropy::new(|bytes| getrandom::fill(bytes).expect("the kernel gives random bytes"));
     let (device, transport) = Device::new(entropy);
     let (engine, single) = lanegate_engine::start(device, transport, layout)?;
@@ -85,8 +94,13 @@ fn serve(channel: &mut Channel, engine: &Handle<Device>) -> io::Error {
     loop {
         let replied = channel.receive().and_then(|(request, descriptors)| match request {
             Request::Apply(changes) => {
-                let mut carrier: Option<Box<dyn Carrier>> =
-                    (!descriptors.is_empty()).then(|| Box::new(UdpCarrier::new(Sockets(descriptors))) as _);
+                let mut carrier: Option<Box<dyn Carrier>> = match changes[..] {
+                    [Change::Streams { mark: Some(mark) }] => {
+                        Some(Box::new(KernelStreams::new(descriptors, mark)?))
+                    }
+                    _ if descriptors.is_empty() => None,
+                    _ => Some(Box::new(UdpCarrier::new(Sockets(descriptors)))),
+                };
                 engine.call(move |device, now, orders| {
                     changes
                         .into_iter()
@@ -118,7 +132,8 @@ fn apply(
     match change {
         Change::PrivateKey(key) => device.set_private_key(&key, now),
         Change::LinkUp(is_up) => device.set_up(is_up, now),
-        Change::Sockets => orders.push(Order::Carrier(carrier.take())),
+        Change::Sockets => orders.push(Order::UdpCarrier(carrier.take())),
+        Change::Streams { .. } => orders.push(Order::TcpCarrier(carrier.take())),
         Change::AddPeer(tunnel, key) => device.add_peer(tunnel, key),
         Change::RemovePeer(tunnel) => {
             device.remove_peer(tunnel);

@@ -1,33 +1,36 @@
 //! Opens the bypass ports.
 
 use anyhow::Result;
-use lanegate_engine::EthernetPort;
+use lanegate_engine::Layout;
 
 use super::protocol::Start;
 
-pub fn open(request: &Start) -> Result<Vec<EthernetPort>> {
-    if request.ports.is_empty() { Ok(Vec::new()) } else { open_dpdk(request) }
-}
-
 #[cfg(feature = "dpdk")]
-fn open_dpdk(request: &Start) -> Result<Vec<EthernetPort>> {
-    let device = |(device, config): &(String, lanegate_router::PortConfig)| {
-        Ok((device.parse().map_err(|()| anyhow::anyhow!("{device} is no DPDK device"))?, config.mtu as u16))
-    };
-    let devices = request.ports.iter().map(device).collect::<Result<Vec<_>>>()?;
-    let ports = lanegate_ports::dpdk::open(&devices, &request.eal)?.into_iter().zip(&request.ports);
-    let describe =
-        |(port, (name, config)): (lanegate_ports::dpdk::DpdkPort, &(String, lanegate_router::PortConfig))| {
-            let device =
-                lanegate_router::Device { mac: port.mac, finishes_checksums: port.finishes_checksums };
-            tracing::debug!("{name}: {device:?}");
-            EthernetPort { port: Box::new(port), config: config.clone(), device }
-        };
-    Ok(ports.map(describe).collect())
+pub fn open(request: &Start, layout: &mut Layout) -> Result<()> {
+    // Ports with different VLAN tags share a device, which then needs the largest of their MTUs.
+    let (mut devices, mut indices) = (Vec::new(), Vec::new());
+    for (text, config) in &request.ports {
+        let device = text.parse().map_err(|()| anyhow::anyhow!("{text} is no DPDK device"))?;
+        let index = devices.iter().position(|(known, _)| *known == device).unwrap_or_else(|| {
+            devices.push((device, 0));
+            devices.len() - 1
+        });
+        devices[index].1 = u16::max(devices[index].1, config.mtu as u16);
+        indices.push(index);
+    }
+    let opened = lanegate_ports::dpdk::open(&devices, &request.eal)?;
+    for ((text, config), index) in request.ports.iter().zip(indices) {
+        let (mac, finishes_checksums) = (opened[index].mac, opened[index].finishes_checksums);
+        let device = lanegate_router::Device { index, mac, finishes_checksums };
+        tracing::debug!("{text}: {device:?}");
+        layout.ports.push((config.clone(), device));
+    }
+    layout.devices.extend(opened.into_iter().map(|port| Box::new(port) as _));
+    Ok(())
 }
 
 #[cfg(not(feature = "dpdk"))]
-fn open_dpdk(_: &Start) -> Result<Vec<EthernetPort>> {
+pub fn open(_: &Start, _: &mut Layout) -> Result<()> {
     anyhow::bail!(
         "this program was built without DPDK; build it with `make build`, or with `--features dpdk`"
     )

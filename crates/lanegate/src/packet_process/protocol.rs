@@ -43,8 +43,12 @@ pub type Statuses = Vec<PeerStatus>;
 pub enum Change {
     PrivateKey(SecretKey),
     LinkUp(bool),
-    /// The descriptors that come with the request replace the carrier's sockets.
+    /// The descriptors that come with the request replace the UDP carrier's sockets.
     Sockets,
+    /// Alone in its request, whose descriptors are the listeners. Without a mark, the TCP carrier closes.
+    Streams {
+        mark: Option<u32>,
+    },
     AddPeer(TunnelId, PublicKey),
     RemovePeer(TunnelId),
     PresharedKey(TunnelId, SecretKey),

@@ -60,9 +60,7 @@ impl Names {
             warnings.push(format!("cannot look up {name} ({cause}); it is tried again in the background"));
         }
         let path = |endpoint: &Endpoint| {
-            let looked_up = || {
-                Some(Ok(resolve::path(*answers.get(&endpoint.host)?.as_ref().ok()?.first()?, endpoint.port)))
-            };
+            let looked_up = || Some(Ok(endpoint.path(*answers.get(&endpoint.host)?.as_ref().ok()?.first()?)));
             scopes.literal(endpoint).or_else(looked_up)
         };
         peers.map(|peer| peer.and_then(|peer| path(peer.endpoint.as_ref()?)).transpose()).collect()
@@ -120,7 +118,7 @@ impl Names {
         let next_path = |(key, status): (PublicKey, PeerStatus)| {
             let endpoint = &self.peers.get(&key)?.endpoint;
             let addresses = answers.get(&endpoint.host)?.as_ref().ok()?;
-            let paths: Vec<_> = addresses.iter().map(|&ip| resolve::path(ip, endpoint.port)).collect();
+            let paths: Vec<_> = addresses.iter().map(|&ip| endpoint.path(ip)).collect();
             // Of several addresses, each gets its turn.
             let current = status.endpoint.map(|path| path.without_source());
             let next =

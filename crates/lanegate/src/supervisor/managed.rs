@@ -9,10 +9,10 @@ use rustix::io::Errno;
 use super::endpoints::Names;
 use super::{Event, Supervisor};
 use crate::config::{Config, Stage};
-use crate::gateway::Update;
+use crate::gateway::{Roles, Update};
 use crate::host::hooks::Hooks;
 use crate::host::link::Link;
-use crate::host::{Setup, plan, undo_leftovers};
+use crate::host::{Setup, nat, plan, undo_leftovers};
 use crate::link_name::LinkName;
 use crate::packet_process::protocol::Start;
 use crate::process::Place;
@@ -95,6 +95,7 @@ impl Managed {
             listen_port: (interface.listen_port != 0).then_some(interface.listen_port),
             fwmark: (interface.fwmark != 0).then_some(interface.fwmark),
             replace_peers: false,
+            roles: Some(Roles::of(&self.config)),
             peers: self
                 .config
                 .peers
@@ -114,11 +115,19 @@ impl Managed {
         }
         let mtu = plan::mtu(&self.config, &remotes, gateway.fwmark, link, &mut self.setup.netlink)?;
         self.setup.netlink.set_mtu(link, mtu).with_context(|| format!("cannot set the MTU to {mtu}"))?;
-        let items = plan::items(&self.config, &prefixes, gateway.fwmark, link);
+        let mut items = plan::items(&self.config, &prefixes, gateway.fwmark, link);
+        items.extend(self.setup.nat_items(&self.config)?);
         self.setup.change_to(items, |_| Ok(gateway.follow_link()?))?;
         drop(gateway);
         self.supervisor.follow_routes()?;
-        self.hooks().run(Stage::PostUp, None)
+        self.hooks().run(Stage::PostUp, None)?;
+        self.nat_obstacle().inspect(|warning| tracing::warn!("{warning}"));
+        Ok(())
+    }
+
+    pub(super) fn nat_obstacle(&self) -> Option<String> {
+        (self.config.interface.nat.exit.is_some() && self.config.ports.is_empty())
+            .then(|| nat::obstacle(&self.name))?
     }
 
     fn serve(mut self) -> Result<()> {

@@ -2,12 +2,12 @@
 //! packet process. With a file, [`managed`] adds what wg-quick would do.
 
 mod endpoints;
+mod host_view;
 pub mod managed;
 mod reload;
 mod save;
 mod watch;
 
-use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -19,7 +19,6 @@ use rustix::net::sockopt::socket_acceptconn;
 
 use crate::gateway::SharedGateway;
 use crate::host::link::Link;
-use crate::host::netlink::Netlink;
 use crate::link_name::LinkName;
 use crate::packet_process::PacketProcess;
 use crate::packet_process::protocol::Start;
@@ -97,7 +96,7 @@ impl Supervisor {
             drop(on_exit.send(Event::PacketProcessEnded))
         })?;
         let gateway = SharedGateway::new(link.clone(), packets, !start.ports.is_empty());
-        let pending = watch::host(link.clone(), sender.clone())?;
+        let pending = watch::host(link.clone(), socket.file_name(), sender.clone())?;
         gateway.lock().follow_link()?;
         let on_task = Box::new(move |task, answer| drop(on_task.send(Event::Task(task, answer))));
         socket.serve(Control { gateway: gateway.clone(), scopes: scopes.clone(), on_task })?;
@@ -150,27 +149,6 @@ impl Supervisor {
             Event::PacketProcessEnded if self.link.is_deleted() => Some(Event::Removed),
             event => Some(event),
         }
-    }
-
-    fn follow_routes(&self) -> Result<()> {
-        let (mut netlink, mut gateway) = (Netlink::open()?, self.gateway.lock());
-        if self.scopes.ports.is_empty() {
-            // A source address stays while it exists, and its route leads out by the link that the peer came in on.
-            let (mark, mut links) = (gateway.fwmark, HashMap::new());
-            return gateway.forget_sources(|path| {
-                let find =
-                    || netlink.route_to(path.remote.ip(), Some(path.local.ip()), mark).and_then(|it| it.link);
-                !path.remote.is_link_local()
-                    && *links.entry((path.remote, path.local)).or_insert_with(find) != Some(path.link)
-            });
-        }
-        let (own_link, mut addresses, mut networks) = (self.link.index()?, Vec::new(), Vec::new());
-        for (link, address) in netlink.addresses()? {
-            if lanegate_packet::Address::from(address.addr()).is_routable() {
-                if link == own_link { &mut addresses } else { &mut networks }.push(address);
-            }
-        }
-        gateway.tell_router(lanegate_router::Change::Host { addresses, networks })
     }
 
     /// The socket goes when the supervisor is dropped, so that no new gateway starts amid our cleaning.

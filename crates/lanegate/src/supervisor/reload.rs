@@ -8,7 +8,7 @@ use lanegate_wireguard::PublicKey;
 
 use super::managed::Managed;
 use crate::config::{Config, Peer};
-use crate::gateway::{Gateway, PeerUpdate, PrefixUpdate, Update};
+use crate::gateway::{Gateway, PeerUpdate, PrefixUpdate, Roles, Update};
 use crate::host::plan;
 
 /// With `keeps_unnamed_key`, a preshared key stays if the file has none.
@@ -76,6 +76,7 @@ impl Managed {
         }
         self.names.track(&new);
         self.config = new;
+        warnings.extend(self.nat_obstacle());
         Ok(())
     }
 
@@ -121,6 +122,7 @@ impl Managed {
             listen_port: (is_whole && interface.listen_port != 0).then_some(interface.listen_port),
             fwmark: None,
             replace_peers: false,
+            roles: Some(Roles::of(new)),
             peers,
         })
     }
@@ -162,15 +164,20 @@ impl Managed {
             )?
         };
 
+        let mut items = plan::items(new, &prefixes, mark, link);
+        items.extend(self.setup.nat_items(new)?);
+
         // The carrier must wear its mark while any rule asks for it, and IPv6 addresses need their MTU first.
         let set_mark = |gateway: &mut Gateway, mark: u32| {
             gateway.update(Update { fwmark: Some(mark), ..Update::default() })
         };
         set_mark(&mut gateway, if mark == 0 { old_mark } else { mark })?;
-        let switched =
-            self.setup.netlink.set_mtu(link, mtu.max(old_mtu)).context("cannot set the MTU").and_then(|()| {
-                self.setup.change_to(plan::items(new, &prefixes, mark, link), |_| Ok(gateway.update(update)?))
-            });
+        let switched = self
+            .setup
+            .netlink
+            .set_mtu(link, mtu.max(old_mtu))
+            .context("cannot set the MTU")
+            .and_then(|()| self.setup.change_to(items, |_| Ok(gateway.update(update)?)));
         let (mark, mtu) = if switched.is_ok() { (mark, mtu) } else { (old_mark, old_mtu) };
         set_mark(&mut gateway, mark)?;
         self.setup.netlink.set_mtu(link, mtu)?;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use lanegate_packet::{Address, Path};
+use lanegate_packet::{Address, Path, Via};
 use zeroize::Zeroizing;
 
 use super::managed::Managed;
@@ -12,7 +12,9 @@ use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Endpoint, Interface, Peer, Source, edit};
 
 fn as_endpoint(path: Path) -> Option<Endpoint> {
-    path.socket_address().to_string().parse().ok()
+    // No one listens at the far end of a connection that we accepted.
+    let endpoint = path.socket_address().to_string().parse().ok().filter(|_| path.via != Via::AcceptedTcp)?;
+    Some(Endpoint { over_tcp: path.via == Via::DialedTcp, ..endpoint })
 }
 
 impl Managed {

@@ -1,5 +1,6 @@
 //! Threads that turn signals, and changes on the host, into events.
 
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -66,7 +67,17 @@ fn drain(descriptor: impl AsFd) -> bool {
     notices.count() > 0
 }
 
-pub fn host(link: Arc<Link>, events: Sender<Event>) -> Result<Pending> {
+fn mentions(files: &OwnedFd, name: &[u8]) -> bool {
+    let mut buffer = [MaybeUninit::uninit(); 4096];
+    let (mut notices, mut found) = (inotify::Reader::new(files, &mut buffer), false);
+    while let Ok(notice) = notices.next() {
+        // A notice without a name says that others were lost.
+        found |= notice.file_name().is_none_or(|file| file.to_bytes() == name);
+    }
+    found
+}
+
+pub fn host(link: Arc<Link>, socket_name: Vec<u8>, events: Sender<Event>) -> Result<Pending> {
     let mut netlink = Socket::new(NETLINK_ROUTE)?;
     netlink.bind(&SocketAddr::new(0, NETLINK_GROUPS))?;
     netlink.set_non_blocking(true)?;
@@ -81,8 +92,12 @@ pub fn host(link: Arc<Link>, events: Sender<Event>) -> Result<Pending> {
                 let _ = netlink.set_listen_all_namespaces(is_moved);
             }
             let is_network = drain(&netlink);
-            files.as_ref().map(drain);
-            if shared.set(is_network) && events.send(Event::HostChanged).is_err() {
+            // Every tunnel on the machine has its files in that folder.
+            let is_ours = files.as_ref().is_none_or(|files| mentions(files, &socket_name));
+            if (is_network || is_ours || is_moved)
+                && shared.set(is_network)
+                && events.send(Event::HostChanged).is_err()
+            {
                 return;
             }
             let sources = [netlink.as_fd()].into_iter().chain(files.as_ref().map(AsFd::as_fd));

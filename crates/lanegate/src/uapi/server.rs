@@ -91,6 +91,10 @@ impl ControlSocket {
         Self { listener, inode: inode(&name.socket_path()), path: name.socket_path() }
     }
 
+    pub fn file_name(&self) -> Vec<u8> {
+        self.path.file_name().unwrap_or_default().as_encoded_bytes().to_vec()
+    }
+
     /// Whether our file was there and no longer is.
     pub fn is_deleted(&self) -> bool {
         self.inode.is_some() && inode(&self.path) != self.inode
@@ -164,7 +168,9 @@ impl Control {
             tracing::error!("{error:#}");
             match error {
                 UpdateError::TooLarge => Errno::INVAL,
-                UpdateError::Listen { .. } | UpdateError::Mark { .. } => Errno::ADDRINUSE,
+                UpdateError::Listen { .. } | UpdateError::ListenTcp { .. } | UpdateError::Mark { .. } => {
+                    Errno::ADDRINUSE
+                }
                 UpdateError::Lost(_) => Errno::IO,
             }
         })

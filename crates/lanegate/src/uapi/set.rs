@@ -51,7 +51,7 @@ fn take(update: &mut Update, key: &str, value: &str, scopes: &Scopes) -> Option<
                 .parse::<Endpoint>()
                 .ok()
                 .filter(|_| value.ends_with(|last: char| last.is_ascii_digit()))?;
-            peer.endpoint = Some(scopes.literal(&endpoint)?.ok()?);
+            peer.endpoint = Some(scopes.literal(&endpoint).filter(|_| !endpoint.over_tcp)?.ok()?);
         }
         (Some(peer), "persistent_keepalive_interval", _) => peer.persistent_keepalive = Some(number(value)?),
         (Some(peer), "replace_allowed_ips", "true") => {

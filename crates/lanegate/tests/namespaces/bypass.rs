@@ -1,5 +1,6 @@
 //! What only bypass ports do, where no kernel stands between the wire and us.
 
+use crate::lab::{Keys, Lab, eventually};
 use crate::site::{CALLING, Driver, Extra, Site};
 use crate::traffic::{receive, stays_silent};
 
@@ -81,4 +82,82 @@ fn a_device_finishes_the_carrier_s_checksums() {
         assert_eq!(site.show("endpoints"), endpoint);
         std::thread::sleep(crate::traffic::SILENCE);
     }
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn the_carrier_is_fragmented_and_reassembled() {
+    let site = Site::new(Driver::Dpdk, Extra { interface: "MTU = 1500", ..CALLING });
+    site.remote.sh(&format!("ip link set {} mtu 1500", site.remote_link));
+    for endpoint in ["198.51.100.2:51821", "[2001:db8::2]:51821"] {
+        site.gateway
+            .sh(&format!("wg set {} peer {} endpoint {endpoint}", site.link, site.remote_keys.public));
+        site.host.ping("-M do -s 1472 10.9.0.2");
+        site.host.ping("-s 20000 fd09::2");
+        assert_eq!(site.show("endpoints"), endpoint);
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn jumbo_frames_cross_whole() {
+    let site = Site::before_up(Driver::Dpdk, CALLING);
+    site.gateway.sh("ip link set lan mtu 9000; ip link set wan mtu 9000");
+    site.host.sh("ip link set eth0 mtu 9000");
+    site.remote.sh(&format!("ip link set eth0 mtu 9000; ip link set {} mtu 8920", site.remote_link));
+    site.lab.up(
+        &site.gateway,
+        &site.link,
+        &site.config.replace("Driver = dpdk", "Driver = dpdk\nMTU = 9000"),
+    );
+    site.host.ping("-M do -s 8892 10.9.0.2");
+    site.host.exchange_file(&site.remote, "fd09::2", 2 << 20);
+}
+
+/// The kernel may lack VLANs, so the other end is a second gateway.
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn tagged_ports_share_a_device_and_stay_apart() {
+    let lab = Lab::new();
+    let (hosts, keys) = ([lab.host("one"), lab.host("two")], [Keys::new(), Keys::new()]);
+    hosts[0].connect("eth0", &hosts[1], "eth0");
+    for (own, other, tags) in [(0, 1, [100, 200]), (1, 0, [100, 300])] {
+        let port = |(network, tag)| {
+            format!(
+                "[Port]\nDriver = dpdk\nDevice = net_af_packet0,iface=eth0\nVLAN = {tag}\nAddress = 10.{network}.0.{}/24\n",
+                own + 1
+            )
+        };
+        let config = format!(
+            "[Interface]\nPrivateKey = {}\nListenPort = 1\nAddress = 10.9.0.{}/24\n{}\
+             [Peer]\nPublicKey = {}\nAllowedIPs = 10.9.0.0/24\nEndpoint = 10.1.0.{}:1",
+            keys[own].private,
+            own + 1,
+            (1..).zip(tags).map(port).collect::<String>(),
+            keys[other].public,
+            other + 1
+        );
+        lab.up(&hosts[own], &lab.link(&own.to_string()), &config);
+    }
+    hosts[0].exchange_file(&hosts[1], "10.9.0.2", 1 << 20);
+    hosts[0].sh(&format!("wg set {} peer {} endpoint 10.2.0.2:1", lab.link("0"), keys[1].public));
+    hosts[0].cannot_ping("10.9.0.2");
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn with_table_off_the_kernel_s_routes_decide_what_enters() {
+    let site = Site::new(
+        Driver::Dpdk,
+        Extra {
+            interface: "Table = off",
+            peer: "Endpoint = 198.51.100.2:51821\nAllowedIPs = 0.0.0.0/0",
+            ..CALLING
+        },
+    );
+    site.remote.add_addresses("lo", &["192.0.2.1/32"]);
+    site.host.ping("10.9.0.2");
+    site.host.cannot_ping("192.0.2.1");
+    site.gateway.sh(&format!("ip route add 192.0.2.0/24 dev {}", site.link));
+    eventually("the route counts", || site.host.succeeds("ping -c 1 -W 0.3 192.0.2.1"));
 }

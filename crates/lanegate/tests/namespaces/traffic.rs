@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::lab::{Host, PATIENCE};
 
@@ -42,12 +42,15 @@ impl Host {
         let (accepted, seen) = listener.accept().unwrap();
         let mut file = vec![0; len];
         fastrand::fill(&mut file);
-        for (mut from, mut to) in [(&client, &accepted), (&accepted, &client)] {
+        for (mut from, to) in [(&client, &accepted), (&accepted, &client)] {
             from.set_write_timeout(Some(PATIENCE)).and(to.set_read_timeout(Some(PATIENCE))).unwrap();
             let mut arrived = Vec::new();
             std::thread::scope(|scope| {
                 scope.spawn(|| from.write_all(&file).and_then(|()| from.shutdown(Shutdown::Write)).unwrap());
-                to.read_to_end(&mut arrived).expect("the transfer ends");
+                let deadline = Instant::now() + 2 * PATIENCE;
+                while to.take(4096).read_to_end(&mut arrived).expect("the transfer goes on") > 0 {
+                    assert!(Instant::now() < deadline, "the transfer crawls");
+                }
             });
             assert_eq!(hash(&arrived), hash(&file), "{} of {len} bytes arrived", arrived.len());
         }

@@ -96,7 +96,8 @@ pub fn open(ports: &[(DpdkDevice, u16)], extra_arguments: &[String]) -> Result<V
     let data_len = (longest + DATA_SLACK).next_multiple_of(DATA_STEP).clamp(2 * DATA_STEP, 63 * DATA_STEP);
     let count = MBUFS_PER_PORT * ports.len() - 1;
     let megabytes = (count * (data_len + DATA_STEP)) >> 20;
-    let devices: Vec<_> = ports.iter().map(|(device, _)| device.clone()).collect();
+    let devices: Vec<_> =
+        ports.iter().map(|(device, mtu)| device.sized_for((*mtu).into(), data_len)).collect();
     start_eal(eal_arguments(&devices, 2 * megabytes + 32, extra_arguments))?;
 
     let mut ids = Vec::new();
@@ -113,7 +114,12 @@ pub fn open(ports: &[(DpdkDevice, u16)], extra_arguments: &[String]) -> Result<V
         unsafe { ffi::lg_pool_create(count as u32, data_len as u16, ffi::rte_eth_dev_socket_id(ids[0])) };
     let pool = NonNull::new(pool).ok_or_else(|| DpdkError::Memory { megabytes, cause: last_error() })?;
     let mbufs = Mbufs { pool, home: Home::new(MbufRecycler) };
-    ids.into_iter().zip(ports).map(|(id, (device, mtu))| DpdkPort::start(id, device, *mtu, mbufs)).collect()
+    ids.into_iter()
+        .zip(ports)
+        .map(|(id, (device, mtu))| {
+            DpdkPort::start(id, device, if device.is_af_packet() { 0 } else { *mtu }, mbufs)
+        })
+        .collect()
 }
 
 fn start_eal(mut arguments: Vec<String>) -> Result<(), DpdkError> {

@@ -124,9 +124,10 @@ uint16_t lg_receive(uint16_t port, const struct rte_mempool *pool, struct lg_fra
 static void ask_for_udp_checksum(struct rte_mbuf *mbuf)
 {
 	const struct rte_ether_hdr *ethernet = rte_pktmbuf_mtod(mbuf, const struct rte_ether_hdr *);
-	bool is_v4 = ethernet->ether_type == RTE_BE16(RTE_ETHER_TYPE_IPV4);
+	bool is_tagged = ethernet->ether_type == RTE_BE16(RTE_ETHER_TYPE_VLAN);
+	mbuf->l2_len = is_tagged ? sizeof(*ethernet) + sizeof(struct rte_vlan_hdr) : sizeof(*ethernet);
+	bool is_v4 = *rte_pktmbuf_mtod_offset(mbuf, const uint8_t *, mbuf->l2_len) >> 4 == 4;
 	mbuf->ol_flags = RTE_MBUF_F_TX_UDP_CKSUM | (is_v4 ? RTE_MBUF_F_TX_IPV4 : RTE_MBUF_F_TX_IPV6);
-	mbuf->l2_len = sizeof(*ethernet);
 	mbuf->l3_len = is_v4 ? sizeof(struct rte_ipv4_hdr) : sizeof(struct rte_ipv6_hdr);
 	mbuf->l4_len = sizeof(struct rte_udp_hdr);
 }

@@ -56,9 +56,9 @@ fn hours_on_a_bad_link_repeat_no_nonce_and_no_packet() {
         (network.loss, network.repetition, network.jitter) = (0.15, 0.2, secs(0.8));
         let sent = chat(&mut network, 8.0, true);
         assert!(assert_no_nonce_repeats(&network) > 150);
-        for side in 0..2 {
+        for (side, sent) in sent.into_iter().enumerate() {
             let receiver = &network.nodes[1 - side];
-            let share = assert_delivered_once(receiver) as f64 / sent[side] as f64;
+            let share = assert_delivered_once(receiver) as f64 / sent as f64;
             // The link alone delivers 87.6%.
             assert!(share > 0.86, "only {share} arrived");
             assert!(receiver.drops(DropReason::Replayed) > 1000);

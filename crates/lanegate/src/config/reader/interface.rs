@@ -3,10 +3,12 @@
 use crate::config::keys::Key;
 use crate::config::syntax::Entry;
 use crate::config::values::{self, Dns, Parsed};
-use crate::config::{Hook, Interface, Stage, Table};
+use crate::config::{Hook, Interface, Stage, Table, role_values};
 
 /// The smallest that IPv4 allows.
 pub const MIN_MTU: u16 = 68;
+const MAX_ADDRESSES: usize = 4096;
+const MAX_FORWARDS: usize = 4096;
 
 pub fn set(interface: &mut Interface, key: Key, value: &str, entry: &Entry) -> Parsed<()> {
     match key {
@@ -47,12 +49,22 @@ pub fn set(interface: &mut Interface, key: Key, value: &str, entry: &Entry) -> P
         Key::Architecture => values::choice(value, &[("auto", ()), ("single", ())])?,
         Key::HostFirewall => interface.bypasses_firewall = values::choice(value, &[("bypass", true)])?,
         Key::EAL => interface.eal.extend(values::words(&entry.value).into_iter().map(str::to_owned)),
+        Key::Relay => interface.relays = values::choice(value, &[("on", true), ("off", false)])?,
+        Key::NAT => interface.nat.exit = Some(values::name(value)?),
+        Key::NATAddress => interface.nat.addresses.extend(role_values::nat_addresses(value)?),
+        Key::NATPorts => interface.nat.ports = Some(role_values::port_range(value)?),
+        Key::Forward if interface.nat.forwards.len() == MAX_FORWARDS => {
+            return Err(format!("the limit is {MAX_FORWARDS} ports"));
+        }
+        Key::Forward => interface.nat.forwards.push(role_values::forward(value)?),
+        Key::Permit | Key::Deny | Key::RateLimit => {
+            role_values::set_policy(&mut interface.policy, key, value)?
+        }
+        Key::ListenTCP => interface.listen_tcp = Some(values::number(value, 1..=u16::MAX)?),
         _ => unreachable!("{key:?} is no key of [Interface]"),
     }
     Ok(())
 }
-
-const MAX_ADDRESSES: usize = 4096;
 
 /// A command is the shell's to read, so nothing in it is repaired.
 fn add_hook(interface: &mut Interface, stage: Stage, entry: &Entry) -> Parsed<()> {

@@ -156,7 +156,7 @@ impl Reader {
             return Err(format!("{name} has no value; give it one, or remove the line"));
         }
         // These take free text, which would carry a key into logs and to the resolver.
-        let is_free = matches!(key, Key::Name | Key::DNS | Key::Endpoint | Key::EAL | Key::Device);
+        let is_free = matches!(key, Key::Name | Key::DNS | Key::Endpoint | Key::EAL | Key::Device | Key::NAT);
         if is_free && holds_key(value.as_bytes()) {
             return Err(format!(
                 "{name} seems to have a key in it; remove that, or give it a line of its own"

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use ipnet::IpNet;
+use lanegate_router::Policy;
 use lanegate_wireguard::{PublicKey, SecretKey};
 
 use super::Lines;
 use crate::config::keys::Key;
 use crate::config::problem::Problems;
 use crate::config::values::{self, Parsed, Sign};
-use crate::config::{Endpoint, MAX_PEERS, MAX_PREFIXES, Peer};
+use crate::config::{Endpoint, MAX_PEERS, MAX_PREFIXES, Peer, role_values};
 
 #[derive(Default)]
 pub struct PeerDraft {
@@ -21,6 +22,7 @@ pub struct PeerDraft {
     /// Each with its line.
     prefixes: Vec<(Sign, IpNet, u32)>,
     keeps_earlier_prefixes: bool,
+    policy: Option<Box<Policy>>,
 }
 
 impl PeerDraft {
@@ -38,6 +40,9 @@ impl PeerDraft {
             Key::PresharedKey => self.preshared_key = Some(values::key(value)?),
             Key::Endpoint => self.endpoint = Some(value.parse()?),
             Key::PersistentKeepalive => self.persistent_keepalive = Some(values::keepalive(value)?),
+            Key::Permit | Key::Deny | Key::RateLimit => {
+                role_values::set_policy(self.policy.get_or_insert_default(), key, value)?
+            }
             Key::AllowedIPs => {
                 peers.check_prefix_count(value.bytes().filter(|byte| *byte == b',').count())?;
                 let prefixes = values::list(value, values::signed_prefix)?;
@@ -108,6 +113,12 @@ impl Peers {
         peer.name = draft.name.or(peer.name.take());
         peer.endpoint = draft.endpoint.or(peer.endpoint.take());
         peer.persistent_keepalive = draft.persistent_keepalive.unwrap_or(peer.persistent_keepalive);
+        if let Some(more) = draft.policy {
+            let policy = peer.policy.get_or_insert_default();
+            policy.permit.extend(more.permit);
+            policy.deny.extend(more.deny);
+            policy.bits_per_second = more.bits_per_second.or(policy.bits_per_second);
+        }
         if let Some(key) = draft.preshared_key {
             peer.preshared_key = key;
         }

@@ -24,6 +24,7 @@ pub struct PortDraft {
     device: Option<DpdkDevice>,
     role: Option<Role>,
     mtu: Option<usize>,
+    vlan: Option<u16>,
     addresses: Vec<IpNet>,
     routes: Vec<Route>,
     neighbours: Vec<(IpAddr, Mac)>,
@@ -53,6 +54,7 @@ impl PortDraft {
                     Some(values::choice(value, &[("inside", Role::Inside), ("outside", Role::Outside)])?)
             }
             Key::MTU => self.mtu = Some(values::number(value, 576..=16_000)?),
+            Key::VLAN => self.vlan = Some(values::number(value, 1..=4094)?),
             Key::Queues => values::choice(value, &[("1", ())])?,
             Key::Route => self.routes.push(values::route(value)?),
             Key::Neighbor => self.neighbours.push(values::neighbour(value)?),
@@ -79,10 +81,11 @@ impl PortDraft {
                 );
             }
         }
-        let Self { name, device, role, mtu, addresses, routes, neighbours } = self;
+        let Self { name, device, role, mtu, vlan, addresses, routes, neighbours } = self;
         let has_default_route = routes.iter().any(|route| route.prefix.prefix_len() == 0);
         let role = role.unwrap_or(if has_default_route { Role::Outside } else { Role::Inside });
-        let router = PortConfig { role, mtu: mtu.unwrap_or(DEFAULT_MTU), addresses, routes, neighbours };
+        let router =
+            PortConfig { role, mtu: mtu.unwrap_or(DEFAULT_MTU), vlan, addresses, routes, neighbours };
         Some(Port { name: name.unwrap_or_else(|| format!("port{earlier_ports}")), device: device?, router })
     }
 }

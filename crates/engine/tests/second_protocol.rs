@@ -1,0 +1,269 @@
+//! A tunnel protocol that is not WireGuard gets routing, relay and NAT from the engine as it is.
+//!
+//! A message is the tunnel's number, then the packet with every bit flipped. The number alone is a
+//! greeting, from which the control plane learns where the peer is, and which it sends back.
+
+use std::collections::HashMap;
+use std::net::SocketAddrV4;
+
+use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
+use lanegate_engine::{Handle, Layout, Order, Single};
+use lanegate_packet::ethernet::Mac;
+use lanegate_packet::tunnel::{Context, ControlPlane, DataPlane, Datagram, Inner, Mail, Output, TunnelId};
+use lanegate_packet::{DropReason, Now, Path, Pool, Time};
+use lanegate_ports::Port;
+use lanegate_ports::memory::MemoryPort;
+use lanegate_router::{Change, Device, NatConfig, PortConfig, Role, Route};
+
+#[derive(Default)]
+struct Flip {
+    paths: HashMap<TunnelId, Path>,
+    mail: Mail<(TunnelId, Path), ()>,
+}
+
+fn flip(bytes: &mut [u8]) {
+    bytes.iter_mut().for_each(|byte| *byte = !*byte);
+}
+
+impl DataPlane for Flip {
+    type Command = (TunnelId, Path);
+    type Message = (TunnelId, Path);
+    type Signal = ();
+    type Inbound = Vec<Inner>;
+    type Outbound = Vec<Datagram>;
+    type Cipher = ();
+
+    const OVERHEAD: usize = 1;
+
+    fn apply(&mut self, (tunnel, path): Self::Command) {
+        self.paths.insert(tunnel, path);
+    }
+
+    fn mail(&mut self) -> &mut Mail<Self::Message, ()> {
+        &mut self.mail
+    }
+
+    fn admit(&mut self, datagrams: &mut Vec<Datagram>, batch: &mut Vec<Inner>, context: &mut Context) {
+        for Datagram { mut frame, path, .. } in datagrams.drain(..) {
+            let tunnel = TunnelId(frame[0].into());
+            frame.pull_front(1);
+            if frame.is_empty() {
+                self.mail.messages.push((tunnel, path));
+                context.bin.recycle(frame);
+            } else {
+                batch.push(Inner { frame, tunnel, ecn: 0 });
+            }
+        }
+    }
+
+    fn open((): &mut (), batch: &mut Vec<Inner>) {
+        batch.iter_mut().for_each(|packet| flip(&mut packet.frame));
+    }
+
+    fn accept(&mut self, batch: &mut Vec<Inner>, packets: &mut Vec<Inner>, _: &mut Context) {
+        packets.append(batch);
+    }
+
+    fn endpoint(&self, tunnel: TunnelId) -> Option<Path> {
+        self.paths.get(&tunnel).copied()
+    }
+
+    fn has_backlog(&self) -> bool {
+        false
+    }
+
+    fn number(&mut self, packets: &mut Vec<Inner>, _: usize, batch: &mut Vec<Datagram>, _: &mut Context) {
+        for Inner { mut frame, tunnel, .. } in packets.drain(..) {
+            frame.push_front(1).unwrap()[0] = tunnel.0 as u8;
+            batch.push(Datagram { frame, path: self.paths[&tunnel], class: 0 });
+        }
+    }
+
+    fn seal((): &mut (), batch: &mut Vec<Datagram>) {
+        batch.iter_mut().for_each(|datagram| flip(&mut datagram.frame[1..]));
+    }
+
+    fn dispatch(batch: &mut Vec<Datagram>, datagrams: &mut Vec<Datagram>) {
+        datagrams.append(batch);
+    }
+}
+
+#[derive(Default)]
+struct Greeter(Vec<Output<(TunnelId, Path)>>);
+
+impl ControlPlane for Greeter {
+    type Data = Flip;
+
+    fn on_message(&mut self, _: Now, (tunnel, path): (TunnelId, Path), _: bool) {
+        self.0.extend([
+            Output::Command((tunnel, path)),
+            Output::Send { message: vec![tunnel.0 as u8], path, class: 0 },
+        ]);
+    }
+
+    fn on_signal(&mut self, _: Now, (): ()) {}
+
+    fn next_deadline(&self) -> Option<Time> {
+        None
+    }
+
+    fn on_deadline(&mut self, _: Now) {}
+
+    fn outputs(&mut self) -> &mut Vec<Output<(TunnelId, Path)>> {
+        &mut self.0
+    }
+}
+
+const OUR_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
+const THEIR_MAC: Mac = Mac([2, 0, 0, 0, 0, 2]);
+const WAN: usize = 0;
+const LAN: usize = 1;
+const GATEWAY: &str = "198.51.100.2:7000";
+const ALICE: &str = "10.9.0.1:5000";
+const BOB: &str = "10.9.0.2:5000";
+
+#[derive(Debug, PartialEq)]
+struct Udp {
+    from: SocketAddrV4,
+    to: SocketAddrV4,
+    ttl: u8,
+    data: Vec<u8>,
+}
+
+fn udp(from: &str, to: &str, ttl: u8) -> Udp {
+    Udp { from: from.parse().unwrap(), to: to.parse().unwrap(), ttl, data: b"hello".into() }
+}
+
+fn endpoint(peer: u8) -> String {
+    format!("192.0.2.{peer}:7000")
+}
+
+impl Udp {
+    fn bytes(&self) -> Vec<u8> {
+        let (ip, mut bytes) =
+            (PacketBuilder::ipv4(self.from.ip().octets(), self.to.ip().octets(), self.ttl), Vec::new());
+        ip.udp(self.from.port(), self.to.port()).write(&mut bytes, &self.data).unwrap();
+        bytes
+    }
+
+    fn in_frame(frame: &[u8]) -> Option<Self> {
+        let packet = SlicedPacket::from_ethernet(frame).unwrap();
+        let (NetSlice::Ipv4(ip), TransportSlice::Udp(udp)) = (packet.net?, packet.transport?) else {
+            return None;
+        };
+        let from = SocketAddrV4::new(ip.header().source_addr(), udp.source_port());
+        let to = SocketAddrV4::new(ip.header().destination_addr(), udp.destination_port());
+        Some(Self { from, to, ttl: ip.header().ttl(), data: udp.payload().into() })
+    }
+
+    fn sealed(&self, peer: u8) -> Vec<u8> {
+        std::iter::once(peer).chain(self.bytes().into_iter().map(|byte| !byte)).collect()
+    }
+
+    fn sent_by(&self, peer: u8) -> Self {
+        Self { data: self.sealed(peer), ..udp(&endpoint(peer), GATEWAY, 64) }
+    }
+
+    fn sent_to(&self, peer: u8) -> Self {
+        Self { data: self.sealed(peer), ..udp(GATEWAY, &endpoint(peer), 64) }
+    }
+}
+
+struct Gateway {
+    control: Handle<Greeter>,
+    engine: Single<Greeter>,
+    cables: [MemoryPort; 2],
+    context: Context,
+}
+
+impl Gateway {
+    /// With two peers that have said where they are.
+    fn start(changes: Vec<Change>) -> Self {
+        let port = |index, role, address: &str, neighbour: &str, routed: &str| {
+            let (addresses, via) = (vec![address.parse().unwrap()], neighbour.parse().unwrap());
+            let routes = vec![Route { prefix: routed.parse().unwrap(), via: Some(via) }];
+            let config = PortConfig {
+                role,
+                mtu: 1500,
+                vlan: None,
+                addresses,
+                routes,
+                neighbours: vec![(via, THEIR_MAC)],
+            };
+            (config, Device { index, mac: OUR_MAC, finishes_checksums: false })
+        };
+        let ports = vec![
+            port(WAN, Role::Outside, "198.51.100.2/24", "198.51.100.1", "0.0.0.0/0"),
+            port(LAN, Role::Inside, "10.1.0.1/24", "10.1.0.2", "10.2.0.0/16"),
+        ];
+        let ([wan, wan_cable], [lan, lan_cable], pool) =
+            (MemoryPort::pair(64), MemoryPort::pair(64), Pool::new());
+        let layout =
+            Layout { host: None, ports, devices: vec![Box::new(wan), Box::new(lan)], tunnel_mtu: 1400, pool };
+        let (control, mut engine) =
+            lanegate_engine::start(Greeter::default(), Flip::default(), layout).unwrap();
+        engine.attach();
+        let allowed =
+            [1, 2].map(|peer| Change::Allow(format!("10.9.0.{peer}/32").parse().unwrap(), TunnelId(peer)));
+        let changes = changes.into_iter().chain(allowed).chain([Change::ListenPort(7000)]);
+        control.call(|_, _, orders| orders.extend(changes.map(Order::Router)));
+
+        let mut gateway =
+            Self { control, engine, cables: [wan_cable, lan_cable], context: Context::new(pool.allocator()) };
+        for peer in [1, 2] {
+            let greeting = |from: &str, to: &str| Udp { data: vec![peer], ..udp(from, to, 64) };
+            let answers = gateway.pass(WAN, &greeting(&endpoint(peer), GATEWAY));
+            assert_eq!(answers, [(WAN, greeting(GATEWAY, &endpoint(peer)))]);
+        }
+        gateway
+    }
+
+    /// The second call returns only once the control thread has finished the turn of the first.
+    fn let_control_catch_up(&self) {
+        (0..2).for_each(|_| self.control.call(|_, _, _| ()));
+    }
+
+    /// Puts a packet on a cable, and returns all the UDP that comes of it.
+    fn pass(&mut self, cable: usize, packet: &Udp) -> Vec<(usize, Udp)> {
+        let frame = [&OUR_MAC.0[..], &THEIR_MAC.0, &[8, 0], &packet.bytes()].concat();
+        let mut frames = vec![self.context.allocator.copy(&frame).unwrap()];
+        self.cables[cable].send(&mut frames, &mut self.context);
+        for _ in 0..2 {
+            self.let_control_catch_up();
+            self.engine.step().unwrap();
+        }
+        let mut sent = Vec::new();
+        for (at, cable) in self.cables.iter_mut().enumerate() {
+            cable.receive(&mut frames, &mut self.context).unwrap();
+            sent.extend(frames.drain(..).filter_map(|frame| Some((at, Udp::in_frame(&frame)?))));
+        }
+        sent
+    }
+}
+
+#[test]
+fn it_is_routed_and_its_sources_are_checked() {
+    let (mut gateway, printer) = (Gateway::start(Vec::new()), "10.2.0.5:631");
+    assert_eq!(gateway.pass(WAN, &udp(ALICE, printer, 64).sent_by(1)), [(LAN, udp(ALICE, printer, 63))]);
+    assert_eq!(gateway.pass(LAN, &udp(printer, BOB, 64)), [(WAN, udp(printer, BOB, 63).sent_to(2))]);
+    assert_eq!(gateway.pass(WAN, &udp(ALICE, printer, 64).sent_by(2)), []);
+    assert_eq!(gateway.engine.drops().get(DropReason::SourceNotAllowed), 1);
+}
+
+#[test]
+fn it_is_relayed() {
+    let mut gateway = Gateway::start(vec![Change::Relay(true)]);
+    assert_eq!(gateway.pass(WAN, &udp(ALICE, BOB, 64).sent_by(1)), [(WAN, udp(ALICE, BOB, 63).sent_to(2))]);
+    assert_eq!(gateway.pass(WAN, &udp(BOB, ALICE, 64).sent_by(2)), [(WAN, udp(BOB, ALICE, 63).sent_to(1))]);
+}
+
+#[test]
+fn it_is_translated() {
+    let (outside, server) = ("198.51.100.2:61000", "203.0.113.7:53");
+    let addresses = vec!["198.51.100.2".parse().unwrap()];
+    let nat = NatConfig { port: WAN as u16, addresses, ports: 61000..=61000, forwards: Vec::new() };
+    let mut gateway = Gateway::start(vec![Change::Nat(Some(Box::new(nat)))]);
+    assert_eq!(gateway.pass(WAN, &udp(ALICE, server, 64).sent_by(1)), [(WAN, udp(outside, server, 63))]);
+    assert_eq!(gateway.pass(WAN, &udp(server, outside, 64)), [(WAN, udp(server, ALICE, 63).sent_to(1))]);
+    assert_eq!(gateway.pass(WAN, &udp("203.0.113.8:53", outside, 64)), []);
+}

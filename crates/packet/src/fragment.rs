@@ -1,0 +1,100 @@
+//! Cutting a packet into fragments, and the header of one put together again (RFC 791; RFC 8200, 4.5).
+
+use arrayvec::ArrayVec;
+
+use crate::ip::{self, Fragment, IpView};
+use crate::{Allocator, DropReason, Frame};
+
+const FRAGMENT_HEADER_LEN: usize = 8;
+const V4_MAX_HEADER_LEN: usize = 60;
+const NEXT_HEADER_AT: usize = 6;
+const COPIED_OPTION: u8 = 0x80;
+
+/// Where the part that every IPv6 fragment repeats ends, and where it names the header after it.
+fn unfragmentable_part(packet: &[u8]) -> Option<(usize, usize)> {
+    let (mut end, mut name_at) = (ip::V6_HEADER_LEN, NEXT_HEADER_AT);
+    let mut found = (end, name_at);
+    loop {
+        match *packet.get(name_at)? {
+            ip::FRAGMENT => return Some((end, name_at)),
+            kind @ (ip::HOP_BY_HOP | ip::ROUTING | ip::DESTINATION_OPTIONS) => {
+                (name_at, end) = (end, end + 8 + 8 * usize::from(*packet.get(end + 1)?));
+                if kind != ip::DESTINATION_OPTIONS {
+                    found = (end, name_at);
+                }
+            }
+            _ => return Some(found),
+        }
+    }
+}
+
+/// The header for IPv4 fragments after the first: options not meant for them become no-ops.
+fn later_header(first: &[u8]) -> Option<ArrayVec<u8, V4_MAX_HEADER_LEN>> {
+    let mut header = ArrayVec::try_from(first).ok()?;
+    let mut options = header.get_mut(ip::V4_HEADER_LEN..)?;
+    while let [kind @ 1..=255, ..] = *options {
+        let len = if kind == 1 { 1 } else { usize::from(*options.get(1)?).max(2) };
+        let option = options.split_off_mut(..len)?;
+        if kind & COPIED_OPTION == 0 {
+            option.fill(1);
+        }
+    }
+    Some(header)
+}
+
+/// Appends pieces of at most `mtu` bytes. An IPv6 packet must not be a fragment already, and gets `id`.
+pub fn cut(
+    packet: &mut [u8],
+    mtu: usize,
+    id: u32,
+    pieces: &mut Vec<Frame>,
+    allocator: &mut Allocator,
+) -> Result<(), DropReason> {
+    let view = IpView::parse(packet)?;
+    let (is_v4, upper, len) = (view.is_v4(), view.upper().ok_or(DropReason::Malformed)?, view.total_len());
+    let (header_len, name_at) = if is_v4 { Some((upper.offset, 0)) } else { unfragmentable_part(packet) }
+        .ok_or(DropReason::Malformed)?;
+    let (header, data) = packet[..len].split_at_checked(header_len).ok_or(DropReason::Malformed)?;
+    let headers_len = header_len + if is_v4 { 0 } else { FRAGMENT_HEADER_LEN };
+    let step = mtu.saturating_sub(headers_len) / 8 * 8;
+    let whole = upper.fragment.unwrap_or(Fragment { id, offset: 0, more: false });
+    // Long headers before a few bytes each would turn one packet into a flood.
+    let is_wasteful = step == 0 || headers_len > step.max(V4_MAX_HEADER_LEN);
+    if is_wasteful || (!is_v4 && upper.fragment.is_some()) || whole.offset + data.len() > u16::MAX.into() {
+        return Err(DropReason::TooBig);
+    }
+    let later = if is_v4 { later_header(header).ok_or(DropReason::Malformed)? } else { ArrayVec::new() };
+
+    for (start, part) in (0..).step_by(step).zip(data.chunks(step)) {
+        let mut piece = allocator.frame(headers_len + part.len()).ok_or(DropReason::NoBuffer)?;
+        piece[..header_len].copy_from_slice(if is_v4 && start > 0 { &later } else { header });
+        piece[headers_len..].copy_from_slice(part);
+        let (offset, more) = ((whole.offset + start) as u16, whole.more || start + part.len() < data.len());
+        if is_v4 {
+            ip::set_v4_fragment(&mut piece, offset, more);
+        } else {
+            let ([high, low], [a, b, c, d]) = ((offset | u16::from(more)).to_be_bytes(), id.to_be_bytes());
+            piece[header_len..headers_len].copy_from_slice(&[header[name_at], 0, high, low, a, b, c, d]);
+            piece[name_at] = ip::FRAGMENT;
+        }
+        ip::resize(&mut piece, headers_len + part.len(), 0).ok_or(DropReason::Malformed)?;
+        pieces.push(piece);
+    }
+    Ok(())
+}
+
+/// A fragment's header as the whole packet would have it but for its length, and the fragment's data.
+pub fn take_apart(fragment: &mut [u8]) -> Option<(Vec<u8>, &[u8])> {
+    let view = IpView::parse(fragment).ok()?;
+    let (is_v4, upper, len) = (view.is_v4(), view.upper()?, view.total_len());
+    if is_v4 {
+        let mut header = fragment[..upper.offset].to_vec();
+        ip::set_v4_fragment(&mut header, 0, false);
+        return Some((header, &fragment[upper.offset..len]));
+    }
+    let (end, name_at) =
+        unfragmentable_part(fragment).filter(|(_, name_at)| fragment[*name_at] == ip::FRAGMENT)?;
+    let mut header = fragment.get(..end)?.to_vec();
+    header[name_at] = *fragment.get(end)?;
+    Some((header, fragment.get(end + FRAGMENT_HEADER_LEN..len)?))
+}

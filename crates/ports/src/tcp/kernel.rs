@@ -1,0 +1,218 @@
+//! The TCP carrier on the kernel's sockets. None of them blocks, and each gets one read a turn.
+
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use arrayvec::ArrayVec;
+use lanegate_packet::tunnel::{Context, Datagram};
+use lanegate_packet::{BURST, DropReason, Path, Time, Via};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+use super::connections::{Connections, Entry, Id};
+use super::framing::{self, Deframer};
+use super::{BUFFER_LEN, PROBE_TIME};
+use crate::{Carrier, MAX_CARRIER_DESCRIPTORS};
+
+const MAX_CONNECTIONS: u64 = 4096;
+/// For all else that the process has open.
+const OTHER_DESCRIPTORS: u64 = 64;
+const LISTENERS: Id = 0;
+const EVENTS_PER_TURN: usize = 16;
+
+/// One listening socket for each IP version that the host has.
+pub fn listen(port: u16) -> io::Result<Vec<OwnedFd>> {
+    let listen = |address: SocketAddr| {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_address(true)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(true)?;
+        }
+        socket.bind(&address.into()).and_then(|()| socket.listen(1024)).map(|()| OwnedFd::from(socket))
+    };
+    let v4 = listen((Ipv4Addr::UNSPECIFIED, port).into())?;
+    match listen((Ipv6Addr::UNSPECIFIED, port).into()) {
+        Ok(v6) => Ok(vec![v4, v6]),
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(error),
+        Err(_) => Ok(vec![v4]),
+    }
+}
+
+struct Connection {
+    socket: Socket,
+    deframer: Deframer,
+    unsent: Vec<u8>,
+    awaits_room: bool,
+}
+
+pub struct KernelStreams {
+    epoll: OwnedFd,
+    listeners: Vec<Socket>,
+    mark: u32,
+    connections: Connections<Connection>,
+    buffer: Vec<u8>,
+    written_to: Vec<Id>,
+}
+
+impl KernelStreams {
+    pub fn new(listeners: Vec<OwnedFd>, mark: u32) -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let listeners: Vec<_> = listeners.into_iter().map(Socket::from).collect();
+        for listener in &listeners {
+            if listener.mark()? != mark {
+                listener.set_mark(mark)?;
+            }
+            epoll::add(&epoll, listener, EventData::new_u64(LISTENERS), EventFlags::IN)?;
+        }
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let descriptors = maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + OTHER_DESCRIPTORS);
+        setrlimit(Resource::Nofile, Rlimit { current: Some(descriptors), maximum })?;
+        let connections = Connections::new(descriptors.saturating_sub(OTHER_DESCRIPTORS) as usize);
+        Ok(Self { epoll, listeners, mark, connections, buffer: vec![0; BUFFER_LEN], written_to: Vec::new() })
+    }
+
+    fn adopt(&mut self, socket: Socket, path: Path) -> io::Result<Id> {
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_TIME).with_interval(PROBE_TIME / 4))?;
+        socket.set_tcp_user_timeout(Some(2 * PROBE_TIME))?;
+        // What waits in the kernel only adds delay to the connections inside the tunnel.
+        socket.set_tcp_notsent_lowat(BUFFER_LEN as u32)?;
+        let connection =
+            Connection { socket, deframer: Deframer::default(), unsent: Vec::new(), awaits_room: false };
+        let id = self.connections.insert(path, connection);
+        let entry = self.connections.get(id).ok_or(Errno::NOENT)?;
+        if let Err(errno) =
+            epoll::add(&self.epoll, &entry.connection.socket, EventData::new_u64(id), EventFlags::IN)
+        {
+            self.connections.remove(id);
+            return Err(errno.into());
+        }
+        Ok(id)
+    }
+
+    fn accept(&mut self, now: Time) {
+        for at in 0..self.listeners.len() {
+            if let Ok((socket, remote)) = self.listeners[at].accept()
+                && let Some(remote) = remote.as_socket()
+                && socket.set_nonblocking(true).is_ok()
+                && self.connections.make_room(now)
+            {
+                // The client sees its connection close.
+                let _ = self.adopt(socket, Path { via: Via::AcceptedTcp, ..Path::to(remote) });
+            }
+        }
+    }
+
+    fn dial(&mut self, path: &Path) -> io::Result<Id> {
+        let socket =
+            Socket::new(Domain::for_address(path.socket_address()), Type::STREAM.nonblocking(), None)?;
+        if self.mark != 0 {
+            socket.set_mark(self.mark)?;
+        }
+        match socket.connect(&path.socket_address().into()) {
+            Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
+            _ => self.adopt(socket, path.without_source()),
+        }
+    }
+
+    fn read(&mut self, id: Id, datagrams: &mut Vec<Datagram>, context: &mut Context) {
+        let Some(Entry { connection, path, .. }) = self.connections.get(id) else { return };
+        match (&connection.socket).read(&mut self.buffer) {
+            Ok(len @ 1..) => connection.deframer.feed(&self.buffer[..len], *path, datagrams, context),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Ok(0) | Err(_) => drop(self.connections.remove(id)),
+        }
+    }
+
+    fn flush(&mut self, id: Id) {
+        let Some(Entry { connection, .. }) =
+            self.connections.get(id).filter(|it| !it.connection.unsent.is_empty())
+        else {
+            return;
+        };
+        let flushed = match rustix::net::send(&connection.socket, &connection.unsent, SendFlags::NOSIGNAL) {
+            Ok(sent) => Ok(sent),
+            Err(Errno::AGAIN) => Ok(0),
+            Err(errno) => Err(errno),
+        };
+        let watched = flushed.and_then(|sent| {
+            connection.unsent.drain(..sent);
+            let awaits_room = !connection.unsent.is_empty();
+            if std::mem::replace(&mut connection.awaits_room, awaits_room) == awaits_room {
+                return Ok(());
+            }
+            let events = if awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+            epoll::modify(&self.epoll, &connection.socket, EventData::new_u64(id), events)
+        });
+        if watched.is_err() {
+            self.connections.remove(id);
+        }
+    }
+
+    fn queue(&mut self, Datagram { frame, path, .. }: &Datagram, now: Time) -> Option<()> {
+        let id = match self.connections.find(path.remote, path.port) {
+            None if path.via == Via::DialedTcp && self.connections.may_dial(path, now) => {
+                self.dial(path).ok()?
+            }
+            id => id?,
+        };
+        let has_room = |it: &Connection| it.unsent.len() + framing::PREFIX_LEN + frame.len() <= BUFFER_LEN;
+        if self.connections.get(id).is_some_and(|it| !has_room(&it.connection) && !it.connection.awaits_room)
+        {
+            self.flush(id);
+        }
+        let connection = Some(&mut self.connections.get(id)?.connection).filter(|it| has_room(it))?;
+        if connection.unsent.is_empty() {
+            self.written_to.push(id);
+        }
+        connection.unsent.extend(framing::prefix(frame)?);
+        connection.unsent.extend_from_slice(frame);
+        Some(())
+    }
+}
+
+impl Carrier for KernelStreams {
+    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, MAX_CARRIER_DESCRIPTORS> {
+        [self.epoll.as_fd()].into_iter().collect()
+    }
+
+    fn receive(&mut self, _: usize, datagrams: &mut Vec<Datagram>, context: &mut Context) {
+        let mut events = [MaybeUninit::uninit(); EVENTS_PER_TURN];
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) else {
+            return;
+        };
+        for &mut epoll::Event { flags, data, .. } in events {
+            match data.u64() {
+                LISTENERS => self.accept(context.now),
+                id => {
+                    if flags.contains(EventFlags::OUT) {
+                        self.flush(id);
+                    }
+                    // Those passed over stay ready.
+                    if flags != EventFlags::OUT && datagrams.len() < 16 * BURST {
+                        self.read(id, datagrams, context);
+                    }
+                }
+            }
+        }
+    }
+
+    fn send(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
+        for datagram in datagrams.drain(..) {
+            match self.queue(&datagram, context.now) {
+                Some(()) => context.bin.recycle(datagram.frame),
+                None => context.bin.discard(datagram.frame, DropReason::SendFailed),
+            }
+        }
+        while let Some(id) = self.written_to.pop() {
+            self.connections.on_answered(id, context.now);
+            self.flush(id);
+        }
+    }
+}

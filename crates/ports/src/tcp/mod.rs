@@ -1,0 +1,18 @@
+//! The carrier over TCP, for networks that block UDP. Each datagram follows its length, in two big-endian
+//! bytes. A connection is known by its remote address and port, so a peer roams to it as to any endpoint.
+
+mod connections;
+mod framing;
+mod kernel;
+mod own_stack;
+
+use std::time::Duration;
+
+pub use self::kernel::{KernelStreams, listen};
+pub use self::own_stack::OwnStreams;
+
+/// A connection is probed after this much silence, and ends if the other side acknowledges nothing for
+/// twice as long.
+const PROBE_TIME: Duration = Duration::from_secs(20);
+/// For each connection and direction. A datagram that finds no room is dropped whole.
+const BUFFER_LEN: usize = 128 << 10;

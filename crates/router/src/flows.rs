@@ -1,0 +1,432 @@
+//! Conversations between a peer's end and a remote one, for NAT and for policy.
+//!
+//! Ageing never scans. There is one queue for each timeout; a packet only notes its time, and a flow that
+//! reaches the head of its queue is either removed or goes to the back.
+
+use ahash::RandomState;
+use lanegate_packet::ends::{End, Ends, Kind};
+use lanegate_packet::ip::{self, IpView};
+use lanegate_packet::transport::{TcpHeader, tcp};
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{Address, Time};
+use zerocopy::FromBytes;
+
+const SECOND: u64 = 1_000_000_000;
+/// A flow is looked at this many times per timeout, so it outlives that by at most this share.
+const VISITS: u32 = 4;
+/// A peer may hold this many times what is still free, so whatever it does, the next peer finds room.
+pub const SHARE_OF_FREE: usize = 3;
+/// Slot 0 holds no flow, so that zeroed memory is an empty index.
+pub const NONE: u32 = 0;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Timeout {
+    Query,
+    Datagram,
+    /// Opening, closing or reset.
+    Transitory,
+    Established,
+}
+
+/// RFC 5508 REQ-2, RFC 4787 REQ-5, and RFC 5382 REQ-5 with RFC 7857's transitory time added.
+const TIMEOUT_SECONDS: [u32; 4] = [60, 300, 240, 7440 + 240];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    FromPeer,
+    ToPeer,
+}
+
+/// What TCP has shown. Each of the first two is a pair of bits, one for each direction.
+const SEEN: u8 = 0b11;
+const FINISHED: u8 = 0b1100;
+const RESET: u8 = 0b1_0000;
+/// How far a genuine reset may be from what was last acknowledged, in units of 64 KiB.
+const RESET_REACH: u16 = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FlowKey {
+    pub inside: End,
+    pub remote: End,
+    pub protocol: u8,
+}
+
+impl FlowKey {
+    #[inline(always)]
+    pub fn of(ends: &Ends, direction: Direction) -> Self {
+        let (inside, remote) = if direction == Direction::FromPeer {
+            (ends.source, ends.destination)
+        } else {
+            (ends.destination, ends.source)
+        };
+        Self { inside, remote, protocol: ends.upper.protocol }
+    }
+}
+
+#[inline(always)]
+pub fn tcp_header<'a>(packet: &'a IpView, ends: &Ends) -> Option<&'a TcpHeader> {
+    (ends.upper.protocol == ip::TCP)
+        .then(|| Some(TcpHeader::ref_from_prefix(packet.payload(&ends.upper)).ok()?.0))?
+}
+
+/// Whether the packet can only be the first of a conversation.
+#[inline]
+pub fn is_opening(packet: &IpView, ends: &Ends) -> bool {
+    ends.kind == Kind::IcmpQuery
+        || tcp_header(packet, ends).is_some_and(|it| it.flags & (tcp::SYN | tcp::ACK) == tcp::SYN)
+}
+
+/// A tunnel, and which of the peers that have had its identifier.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Owner(u32);
+
+const GENERATION_BITS: u32 = 12;
+
+/// All that a packet needs, in one cache line.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub struct Flow {
+    inside: Address,
+    remote: Address,
+    inside_port: u16,
+    remote_port: u16,
+    protocol: u8,
+    tcp: u8,
+    /// The high half of what each direction last acknowledged.
+    acknowledged: [u16; 2],
+    last_used: u32,
+    pub owner: Owner,
+    next: u32,
+    /// These three are NAT's.
+    pub outside_index: u8,
+    pub outside_port: u16,
+    pub next_inbound: u32,
+}
+
+const _: () = assert!(size_of::<Flow>() == 64);
+
+impl Flow {
+    #[inline(always)]
+    pub fn key(&self) -> FlowKey {
+        let (inside, remote) = (
+            End { address: self.inside, port: self.inside_port },
+            End { address: self.remote, port: self.remote_port },
+        );
+        FlowKey { inside, remote, protocol: self.protocol }
+    }
+
+    #[inline]
+    fn timeout(&self) -> Timeout {
+        match self.protocol {
+            ip::TCP if self.tcp & (SEEN | RESET) == SEEN && self.tcp & FINISHED != FINISHED => {
+                Timeout::Established
+            }
+            ip::TCP => Timeout::Transitory,
+            ip::ICMP | ip::ICMPV6 => Timeout::Query,
+            _ => Timeout::Datagram,
+        }
+    }
+
+    /// RFC 7857, section 2. Returns whether the segment keeps the flow alive.
+    #[inline]
+    fn follow(&mut self, segment: &TcpHeader, direction: Direction) -> bool {
+        let side = direction as usize;
+        if segment.flags & tcp::RST != 0 {
+            let distance = ((segment.sequence.get() >> 16) as u16).wrapping_sub(self.acknowledged[1 - side]);
+            let is_news = self.tcp & RESET == 0 && distance.wrapping_add(1) <= RESET_REACH;
+            self.tcp |= if is_news { RESET } else { 0 };
+            return is_news;
+        }
+        if segment.flags & (tcp::SYN | tcp::ACK) == tcp::SYN
+            && (self.tcp & RESET != 0 || self.tcp & FINISHED == FINISHED)
+        {
+            self.tcp = 0;
+        }
+        if segment.flags & tcp::ACK != 0 {
+            self.acknowledged[side] = (segment.acknowledged.get() >> 16) as u16;
+        }
+        self.tcp = self.tcp & !RESET | 1 << side | u8::from(segment.flags & tcp::FIN != 0) << (2 + side);
+        true
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Place {
+    earlier: u32,
+    later: u32,
+    /// When to look at the flow.
+    due: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Queue {
+    head: u32,
+    tail: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tenant {
+    generation: u32,
+    flows: u32,
+}
+
+/// Memory is reserved for `capacity` flows at once, and used only as they come, so it never stops to grow.
+pub struct Flows {
+    flows: Vec<Flow>,
+    places: Vec<Place>,
+    buckets: Vec<u32>,
+    hasher: RandomState,
+    queues: [Queue; 4],
+    free: u32,
+    len: usize,
+    tenants: Vec<Tenant>,
+}
+
+#[inline]
+fn seconds(time: Time) -> u32 {
+    (time.0 / SECOND) as u32
+}
+
+impl Flows {
+    /// `capacity` is a power of two.
+    pub fn new(capacity: usize) -> Self {
+        let (mut flows, mut places) = (Vec::with_capacity(capacity + 1), Vec::with_capacity(capacity + 1));
+        flows.push(Flow::default());
+        places.push(Place::default());
+        let (buckets, hasher) = (vec![NONE; capacity], RandomState::new());
+        Self {
+            flows,
+            places,
+            buckets,
+            hasher,
+            queues: Default::default(),
+            free: NONE,
+            len: 0,
+            tenants: Vec::new(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn owner(&self, tunnel: TunnelId) -> Owner {
+        Owner(
+            tunnel.0 << GENERATION_BITS
+                | self.tenants.get(tunnel.index()).map_or(0, |tenant| tenant.generation),
+        )
+    }
+
+    /// The tunnel's flows are no one's now, and expire by themselves.
+    pub fn disown(&mut self, tunnel: TunnelId) {
+        if let Some(tenant) = self.tenants.get_mut(tunnel.index()) {
+            *tenant = Tenant { generation: (tenant.generation + 1) % (1 << GENERATION_BITS), flows: 0 };
+        }
+    }
+
+    #[inline(always)]
+    pub fn bucket(&self, FlowKey { inside, remote, protocol }: &FlowKey) -> usize {
+        let rest = u64::from(inside.port) << 24 | u64::from(remote.port) << 8 | u64::from(*protocol);
+        self.hasher.hash_one((inside.address.bits(), remote.address.bits(), rest)) as usize
+            & (self.buckets.len() - 1)
+    }
+
+    /// Loads what `find` will need for each bucket. Independent loads in a row overlap, where lookups
+    /// spread over a batch's work would each wait for memory alone.
+    #[inline]
+    pub fn warm(&self, buckets: &mut [u32]) {
+        buckets.iter_mut().for_each(|at| *at = self.buckets[*at as usize]);
+        self.warm_chains(buckets, |flow| flow.next);
+    }
+
+    #[inline]
+    pub fn warm_chains(&self, ids: &mut [u32], next: impl Fn(&Flow) -> u32) {
+        for _ in 0..3 {
+            ids.iter_mut().for_each(|id| *id = next(&self[*id]));
+        }
+        std::hint::black_box(ids);
+    }
+
+    #[inline(always)]
+    pub fn find(&self, key: &FlowKey) -> Option<u32> {
+        let mut id = self.buckets[self.bucket(key)];
+        while id != NONE && self[id].key() != *key {
+            id = self[id].next;
+        }
+        (id != NONE).then_some(id)
+    }
+
+    pub fn has_room_for(&self, tunnel: TunnelId) -> bool {
+        let held = self.tenants.get(tunnel.index()).map_or(0, |tenant| tenant.flows as usize);
+        held < SHARE_OF_FREE * (self.buckets.len() - self.len)
+    }
+
+    /// The caller has checked that there is room, and no flow with this key.
+    pub fn insert(&mut self, key: &FlowKey, tunnel: TunnelId, now: Time) -> u32 {
+        let id = match self.free {
+            NONE => {
+                self.flows.push(Flow::default());
+                self.places.push(Place::default());
+                self.flows.len() as u32 - 1
+            }
+            id => {
+                self.free = self[id].next;
+                id
+            }
+        };
+        let bucket = self.bucket(key);
+        self[id] = Flow {
+            inside: key.inside.address,
+            remote: key.remote.address,
+            inside_port: key.inside.port,
+            remote_port: key.remote.port,
+            protocol: key.protocol,
+            last_used: seconds(now),
+            owner: self.owner(tunnel),
+            next: std::mem::replace(&mut self.buckets[bucket], id),
+            ..Flow::default()
+        };
+        if self.tenants.len() <= tunnel.index() {
+            self.tenants.resize(tunnel.index() + 1, Tenant::default());
+        }
+        self.tenants[tunnel.index()].flows += 1;
+        self.len += 1;
+        self.enqueue(id, now);
+        id
+    }
+
+    pub fn remove(&mut self, id: u32) -> Flow {
+        let flow = self[id];
+        self.dequeue(id, flow.timeout());
+        let bucket = self.bucket(&flow.key());
+        if self.buckets[bucket] == id {
+            self.buckets[bucket] = flow.next;
+        } else {
+            let before = self.chain_member_before(self.buckets[bucket], id, |flow| flow.next);
+            self[before].next = flow.next;
+        }
+        let tunnel = TunnelId(flow.owner.0 >> GENERATION_BITS);
+        if self.owner(tunnel) == flow.owner {
+            let held = &mut self.tenants[tunnel.index()].flows;
+            *held = held.saturating_sub(1);
+        }
+        self[id].next = std::mem::replace(&mut self.free, id);
+        self.len -= 1;
+        flow
+    }
+
+    pub fn chain_member_before(&self, mut at: u32, id: u32, next: impl Fn(&Flow) -> u32) -> u32 {
+        while next(&self[at]) != id {
+            at = next(&self[at]);
+        }
+        at
+    }
+
+    /// Notes a packet of the flow.
+    #[inline(always)]
+    pub fn touch(&mut self, id: u32, segment: Option<&TcpHeader>, direction: Direction, now: Time) {
+        let flow = &mut self[id];
+        let Some(segment) = segment else { return flow.last_used = seconds(now) };
+        let before = flow.timeout();
+        if flow.follow(segment, direction) {
+            flow.last_used = seconds(now);
+        }
+        if flow.timeout() != before {
+            self.dequeue(id, before);
+            self.enqueue(id, now);
+        }
+    }
+
+    fn enqueue(&mut self, id: u32, now: Time) {
+        let timeout = self[id].timeout() as usize;
+        let queue = &mut self.queues[timeout];
+        let earlier = std::mem::replace(&mut queue.tail, id);
+        *(if earlier == NONE { &mut queue.head } else { &mut self.places[earlier as usize].later }) = id;
+        self.places[id as usize] =
+            Place { earlier, later: NONE, due: seconds(now) + TIMEOUT_SECONDS[timeout] / VISITS };
+    }
+
+    fn dequeue(&mut self, id: u32, timeout: Timeout) {
+        let (Place { earlier, later, .. }, queue) =
+            (self.places[id as usize], &mut self.queues[timeout as usize]);
+        *(if earlier == NONE { &mut queue.head } else { &mut self.places[earlier as usize].later }) = later;
+        *(if later == NONE { &mut queue.tail } else { &mut self.places[later as usize].earlier }) = earlier;
+    }
+
+    fn next_due(&self) -> Option<(u32, u32)> {
+        self.queues
+            .iter()
+            .filter(|queue| queue.head != NONE)
+            .map(|queue| (self.places[queue.head as usize].due, queue.head))
+            .min()
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.next_due().map(|(due, _)| Time(u64::from(due) * SECOND))
+    }
+
+    /// Looks at a bounded number of flows, and returns those that have expired. The caller removes them.
+    pub fn expired(&mut self, now: Time) -> Vec<u32> {
+        let mut expired = Vec::new();
+        for _ in 0..self.len.min(256) {
+            let Some((_, id)) = self.next_due().filter(|(due, _)| *due <= seconds(now)) else { break };
+            let timeout = self[id].timeout();
+            if seconds(now) > self[id].last_used + TIMEOUT_SECONDS[timeout as usize] {
+                expired.push(id);
+            }
+            self.dequeue(id, timeout);
+            self.enqueue(id, now);
+        }
+        expired
+    }
+
+    /// The oldest flow of this protocol's shortest timeout, if it is the tunnel's own.
+    pub fn oldest_of(&self, tunnel: TunnelId, protocol: u8) -> Option<u32> {
+        let head = self.queues[Flow { protocol, ..Flow::default() }.timeout() as usize].head;
+        (head != NONE && self[head].owner == self.owner(tunnel)).then_some(head)
+    }
+
+    /// Slow: for a change of configuration.
+    pub fn ids(&self) -> impl Iterator<Item = u32> {
+        let queued = |queue: &Queue| {
+            std::iter::successors(Some(queue.head), |id| Some(self.places[*id as usize].later))
+        };
+        self.queues.iter().flat_map(move |queue| queued(queue).take_while(|id| *id != NONE))
+    }
+}
+
+impl std::ops::Index<u32> for Flows {
+    type Output = Flow;
+
+    #[inline(always)]
+    fn index(&self, id: u32) -> &Flow {
+        &self.flows[id as usize]
+    }
+}
+
+impl std::ops::IndexMut<u32> for Flows {
+    #[inline(always)]
+    fn index_mut(&mut self, id: u32) -> &mut Flow {
+        &mut self.flows[id as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn greedy_peers_leave_room_for_the_next() {
+        let mut flows = Flows::new(1024);
+        let mut fill = |tunnel: u32| {
+            let end = |port| End { address: Address::v4(tunnel), port };
+            let keys = (0..).map(|port| FlowKey { inside: end(port), remote: end(0), protocol: ip::UDP });
+            let tunnel = TunnelId(tunnel);
+            keys.take_while(|key| flows.has_room_for(tunnel) && flows.insert(key, tunnel, Time(0)) != NONE)
+                .count()
+        };
+        assert_eq!([0, 1, 2].map(&mut fill), [768, 192, 48]);
+        assert_eq!(flows.ids().count(), flows.len());
+    }
+}

@@ -1,0 +1,201 @@
+//! The NAT's state: from an inside end to an outside one and back. It touches no packet.
+
+use ahash::{AHashMap, RandomState};
+use lanegate_packet::ends::End;
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{Address, DropReason, Time, ip};
+
+use super::mappings::{Claim, Mappings};
+use crate::config::{DIAL_PORTS, Forward, NatConfig};
+use crate::flows::{Flow, FlowKey, Flows, NONE};
+
+pub const MAX_FLOWS: usize = 1 << 21;
+const INBOUND_BUCKETS: usize = 1 << 20;
+
+/// The ports on which the gateway itself listens.
+#[derive(Clone, Copy, Default)]
+pub struct OwnPorts {
+    pub udp: u16,
+    pub tcp: Option<u16>,
+}
+
+/// The other side's view of an end.
+#[derive(Clone, Copy)]
+pub struct Translation {
+    pub end: End,
+    /// `None` for a forwarded port, which needs no state.
+    pub flow: Option<u32>,
+}
+
+pub struct Table {
+    pub config: NatConfig,
+    pub flows: Flows,
+    /// Sorted.
+    addresses: Vec<Address>,
+    /// Where each version's addresses are in that list, IPv4 first.
+    by_version: [Vec<u8>; 2],
+    mappings: Mappings,
+    inbound: Vec<u32>,
+    hasher: RandomState,
+    forwards_in: AHashMap<(u8, End), End>,
+    forwards_out: AHashMap<(u8, End), End>,
+}
+
+impl Table {
+    pub fn new(config: NatConfig) -> Self {
+        let mut addresses: Vec<Address> = config.addresses.iter().take(256).map(|&ip| ip.into()).collect();
+        addresses.sort_unstable();
+        addresses.dedup();
+        let of_version = |is_v4| {
+            (0..=u8::MAX).zip(&addresses).filter(|(_, it)| it.is_v4() == is_v4).map(|(at, _)| at).collect()
+        };
+        let mut table = Self {
+            flows: Flows::new(MAX_FLOWS),
+            by_version: [true, false].map(of_version),
+            addresses,
+            mappings: Mappings::new(MAX_FLOWS, config.ports.clone()),
+            inbound: vec![NONE; INBOUND_BUCKETS],
+            hasher: RandomState::new(),
+            forwards_in: AHashMap::new(),
+            forwards_out: AHashMap::new(),
+            config: NatConfig { forwards: Vec::new(), ..config.clone() },
+        };
+        table.set_forwards(config.forwards);
+        table
+    }
+
+    /// Flows end if a forwarded port needs their inside or outside end.
+    pub fn set_forwards(&mut self, forwards: Vec<Forward>) {
+        if forwards == self.config.forwards {
+            return;
+        }
+        (self.forwards_in, self.forwards_out) = Default::default();
+        for Forward { protocol, port, target } in &forwards {
+            let Some(&address) = self.config.addresses.iter().find(|ip| ip.is_ipv4() == target.is_ipv4())
+            else {
+                continue;
+            };
+            let (outside, inside) = (
+                End { address: address.into(), port: *port },
+                End { address: target.ip().into(), port: target.port() },
+            );
+            self.forwards_in.insert((*protocol, outside), inside);
+            self.forwards_out.insert((*protocol, inside), outside);
+        }
+        self.config.forwards = forwards;
+        let is_displaced = |flow: &Flow| {
+            let FlowKey { inside, protocol, .. } = flow.key();
+            self.forwards_out.contains_key(&(protocol, inside))
+                || self.forwards_in.contains_key(&(protocol, self.outside(flow)))
+        };
+        let displaced: Vec<_> = self.flows.ids().filter(|id| is_displaced(&self.flows[*id])).collect();
+        displaced.into_iter().for_each(|id| self.remove(id));
+    }
+
+    #[inline(always)]
+    pub fn owns(&self, address: Address) -> bool {
+        self.addresses.binary_search(&address).is_ok()
+    }
+
+    #[inline(always)]
+    fn outside(&self, flow: &Flow) -> End {
+        End { address: self.addresses[usize::from(flow.outside_index)], port: flow.outside_port }
+    }
+
+    /// `key.inside` holds the outside end here.
+    #[inline(always)]
+    pub fn inbound_bucket(&self, FlowKey { inside: outside, remote, protocol }: &FlowKey) -> usize {
+        let rest = u64::from(outside.port) << 24 | u64::from(remote.port) << 8 | u64::from(*protocol);
+        self.hasher.hash_one((remote.address.bits(), outside.address.low_bits(), rest)) as usize
+            % INBOUND_BUCKETS
+    }
+
+    #[inline]
+    pub fn warm_inbound(&self, buckets: &mut [u32]) {
+        buckets.iter_mut().for_each(|at| *at = self.inbound[*at as usize]);
+        self.flows.warm_chains(buckets, |flow| flow.next_inbound);
+    }
+
+    /// Only the remote end that a flow was opened to gets back in. `key.inside` holds the outside end.
+    #[inline(always)]
+    pub fn find_inside(&self, key: &FlowKey) -> Option<Translation> {
+        let mut id = self.inbound[self.inbound_bucket(key)];
+        while id != NONE {
+            let flow = &self.flows[id];
+            if (FlowKey { inside: self.outside(flow), ..flow.key() }) == *key {
+                return Some(Translation { end: flow.key().inside, flow: Some(id) });
+            }
+            id = flow.next_inbound;
+        }
+        self.forwards_in.get(&(key.protocol, key.inside)).map(|&end| Translation { end, flow: None })
+    }
+
+    #[inline(always)]
+    pub fn find_outside(&self, key: &FlowKey, tunnel: TunnelId) -> Option<Translation> {
+        match self.flows.find(key).filter(|id| self.flows[*id].owner == self.flows.owner(tunnel)) {
+            Some(id) => Some(Translation { end: self.outside(&self.flows[id]), flow: Some(id) }),
+            None => {
+                self.forwards_out.get(&(key.protocol, key.inside)).map(|&end| Translation { end, flow: None })
+            }
+        }
+    }
+
+    #[inline(never)]
+    pub fn open(
+        &mut self,
+        key: &FlowKey,
+        tunnel: TunnelId,
+        own: OwnPorts,
+        now: Time,
+    ) -> Result<Translation, DropReason> {
+        // The inside address has gone to another peer.
+        if let Some(stale) = self.flows.find(key) {
+            self.remove(stale);
+        }
+        // All of a host's mappings use one outside address (RFC 4787 REQ-2).
+        let choices = &self.by_version[usize::from(!key.inside.address.is_v4())];
+        let choice =
+            (key.inside.address.low_bits() as usize).checked_rem(choices.len()).ok_or(DropReason::NoRoute)?;
+        if !self.flows.has_room_for(tunnel) {
+            return Err(DropReason::NatTableFull);
+        }
+        let (outside_index, protocol) = (choices[choice], key.protocol);
+        let address = self.addresses[usize::from(outside_index)];
+        let is_reserved = |port: u16| {
+            (protocol == ip::UDP && port == own.udp)
+                || (protocol == ip::TCP && (Some(port) == own.tcp || DIAL_PORTS.contains(&port)))
+                || self.forwards_in.contains_key(&(protocol, End { address, port }))
+        };
+        let claim = Claim { inside: key.inside, protocol, owner: self.flows.owner(tunnel), outside_index };
+        let port = self.mappings.acquire(&claim, is_reserved).ok_or(DropReason::NatPortsExhausted)?;
+
+        let (id, end) = (self.flows.insert(key, tunnel, now), End { address, port });
+        let bucket = self.inbound_bucket(&FlowKey { inside: end, ..*key });
+        let flow = &mut self.flows[id];
+        (flow.outside_index, flow.outside_port) = (outside_index, port);
+        flow.next_inbound = std::mem::replace(&mut self.inbound[bucket], id);
+        Ok(Translation { end, flow: Some(id) })
+    }
+
+    fn remove(&mut self, id: u32) {
+        let flow = self.flows.remove(id);
+        let bucket = self.inbound_bucket(&FlowKey { inside: self.outside(&flow), ..flow.key() });
+        if self.inbound[bucket] == id {
+            self.inbound[bucket] = flow.next_inbound;
+        } else {
+            let before = self.flows.chain_member_before(self.inbound[bucket], id, |flow| flow.next_inbound);
+            self.flows[before].next_inbound = flow.next_inbound;
+        }
+        let FlowKey { inside, protocol, .. } = flow.key();
+        self.mappings.release(&Claim {
+            inside,
+            protocol,
+            owner: flow.owner,
+            outside_index: flow.outside_index,
+        });
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        self.flows.expired(now).into_iter().for_each(|id| self.remove(id));
+    }
+}

@@ -1,0 +1,158 @@
+//! `Permit`, `Deny` and `RateLimit`.
+
+use std::num::NonZeroU64;
+use std::ops::RangeInclusive;
+
+use lanegate_packet::DropReason;
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_router::{Change, Policy, Protocol, Rule};
+
+use crate::packets::*;
+use crate::rig::*;
+
+fn any(prefix: &str) -> Vec<Rule> {
+    nets(prefix).into_iter().map(|prefix| Rule { prefix, protocol: None, ports: Vec::new() }).collect()
+}
+
+fn only(prefix: &str, protocol: Protocol, ports: &[RangeInclusive<u16>]) -> Vec<Rule> {
+    any(prefix)
+        .into_iter()
+        .map(|rule| Rule { protocol: Some(protocol), ports: ports.to_vec(), ..rule })
+        .collect()
+}
+
+fn set(rig: &mut Rig, peer: Option<u32>, permit: Vec<Rule>, deny: Vec<Rule>) {
+    rig.apply(Change::Policy(peer.map(TunnelId), Box::new(Policy { permit, deny, bits_per_second: None })));
+}
+
+/// Whether Alice may open this. It is the same in both IP versions.
+fn passes(rig: &mut Rig, body: Body, host: &str, port: u16) -> bool {
+    let [v4, v6] = BOTH.map(|v| {
+        let (packet, before) =
+            (body.between(v.at(ALICE, 5000), v.at(host, port)), rig.drops(DropReason::Denied));
+        let sent = rig.send(A, &packet);
+        if rig.drops(DropReason::Denied) == before {
+            assert_ne!(sent.0[0].0, A);
+            return true;
+        }
+        sent.expect(A, &packet.error(v.ip(IN_TUNNEL), PROHIBITED, 0));
+        false
+    });
+    assert_eq!(v4, v6);
+    v4
+}
+
+#[test]
+fn the_longest_prefix_decides_and_deny_wins_a_tie() {
+    let mut rig = Rig::with_nat();
+    for (permit, deny, printer, server) in [
+        (vec![], vec![], true, true),
+        (any("10.1.0.0/24"), vec![], true, false),
+        (vec![], any("10.0.0.0/8"), false, true),
+        (any("10.1.0.0/24"), any("10.0.0.0/8"), true, false),
+        (any("0.0.0.0/0"), any("10.1.0.5/32"), false, true),
+        (any("10.1.0.0/24"), any("10.1.0.0/24"), false, false),
+        ([any("0.0.0.0/0"), any("10.1.0.5/32")].concat(), any("10.1.0.0/24"), true, true),
+    ] {
+        set(&mut rig, Some(1), permit, deny);
+        assert_eq!([PRINTER, SERVER].map(|host| passes(&mut rig, Body::Udp, host, 53)), [printer, server]);
+    }
+}
+
+#[test]
+fn rules_name_protocols_and_ports() {
+    let mut rig = Rig::new();
+    let permit = [
+        only("10.1.0.0/24", Protocol::Tcp, &[22..=22, 8000..=8099]),
+        only("10.1.0.0/24", Protocol::Icmp, &[]),
+    ];
+    set(&mut rig, Some(1), permit.concat(), vec![]);
+    let ports = [21, 22, 7999, 8000, 8099, 8100];
+    assert_eq!(
+        ports.map(|port| passes(&mut rig, tcp(SYN), PRINTER, port)),
+        [false, true, false, true, true, false]
+    );
+    assert!(passes(&mut rig, Body::Ping, PRINTER, 0) && !passes(&mut rig, Body::Udp, PRINTER, 22));
+}
+
+#[test]
+fn rules_cover_other_peers_and_the_gateway_with_and_without_ports() {
+    for mut rig in [Rig::new(), Rig::with_ports(Vec::new())] {
+        rig.apply(Change::Relay(true));
+        assert!(passes(&mut rig, Body::Udp, BOB, 1) && passes(&mut rig, Body::Udp, IN_TUNNEL, 1));
+        set(&mut rig, None, vec![], any("10.0.0.0/8"));
+        assert_eq!([BOB, IN_TUNNEL, INSIDE].map(|host| passes(&mut rig, Body::Ping, host, 0)), [false; 3]);
+    }
+}
+
+#[test]
+fn each_key_that_a_peer_lacks_comes_from_the_default() {
+    let mut rig = Rig::with_nat();
+    let reached = |rig: &mut Rig| [PRINTER, IN_TUNNEL, SERVER].map(|host| passes(rig, Body::Udp, host, 53));
+    set(&mut rig, None, any("10.0.0.0/8"), any("10.1.0.5/32"));
+    assert_eq!(reached(&mut rig), [false, true, false]);
+    set(&mut rig, Some(1), any("0.0.0.0/0"), vec![]);
+    assert_eq!(reached(&mut rig), [false, true, true]);
+    set(&mut rig, Some(1), vec![], any("10.9.0.1/32"));
+    assert_eq!(reached(&mut rig), [true, false, false]);
+    rig.apply(Change::Closed(TunnelId(1)));
+    assert_eq!(reached(&mut rig), [false, true, false]);
+}
+
+#[test]
+fn replies_pass_and_open_nothing_else() {
+    for (v, body) in BOTH.into_iter().flat_map(|v| [Body::Udp, tcp(SYN), Body::Ping].map(|body| (v, body))) {
+        let mut rig = Rig::new();
+        set(&mut rig, None, vec![], any("0.0.0.0/0"));
+        let asked = body.between(v.at(PRINTER, 900), v.at(ALICE, 22));
+        let is_denied = |rig: &mut Rig, packet: &Packet| {
+            rig.send(A, packet).expect(A, &packet.error(v.ip(IN_TUNNEL), PROHIBITED, 0))
+        };
+        let error = asked.error(v.ip(ALICE), CLOSED_PORT, 0);
+        is_denied(&mut rig, &asked.reply());
+        rig.send(A, &error).expect_nothing();
+        rig.send(LAN, &asked).expect(A, &asked.hop());
+        rig.send(A, &asked.reply()).expect(LAN, &asked.reply().hop());
+        rig.send(A, &error).expect(LAN, &error.hop());
+        is_denied(&mut rig, &asked.reply().to(v.at(PRINTER, 901)));
+        if body != Body::Udp {
+            is_denied(&mut rig, &body.between(asked.to, asked.from));
+        }
+        rig.wait(10_000);
+        is_denied(&mut rig, &asked.reply());
+        rig.send(LAN, &asked);
+        rig.apply(Change::Closed(TunnelId(1)));
+        is_denied(&mut rig, &asked.reply());
+    }
+}
+
+#[test]
+fn fragments_cannot_slip_through() {
+    for v in BOTH {
+        let mut rig = Rig::new();
+        set(&mut rig, Some(1), vec![], only("10.1.0.0/24", Protocol::Tcp, &[22..=22]));
+        let to = |port| tcp(SYN).between(v.at(ALICE, 5000), v.at(PRINTER, port)).with_len(100);
+        rig.send_all(A, &to(80).fragments(8)).expect_pieces(LAN, &to(80).hop(), 56);
+        let (allowed, mut denied) = (to(80).fragments(8), to(22).fragments(8));
+        denied.reverse();
+        assert_eq!(rig.send_all(A, &denied).all_at(A).len(), 1);
+        let overlapping = [&allowed[..1], &to(22).fragments(16)[..1], &allowed[1..]].concat();
+        rig.send_all(A, &overlapping).expect_nothing();
+        assert_eq!((rig.drops(DropReason::Denied), rig.drops(DropReason::BadFragment)), (1, 2));
+    }
+}
+
+#[test]
+fn the_rate_is_limited_for_each_peer_and_direction() {
+    let (v, mut rig) = (Version::V4, Rig::new());
+    let policy = Policy { bits_per_second: NonZeroU64::new(800_000), ..Policy::default() };
+    rig.apply(Change::Policy(None, Box::new(policy)));
+    let up = |host| Body::Udp.between(v.at(host, 1), v.at(PRINTER, 1)).with_len(1000);
+    let offers = [(A, up(ALICE)), (LAN, up(ALICE).reply()), (B, up(BOB))];
+    let mut second = || {
+        rig.wait(1);
+        offers.each_ref().map(|(place, packet)| rig.send_all(*place, &vec![packet.bytes(); 200]).0.len())
+    };
+    assert_eq!([second(), second(), second()], [[132; 3], [100; 3], [100; 3]]);
+    assert_eq!(rig.drops(DropReason::RateLimited), 3 * (600 - 332));
+}
