@@ -41,14 +41,30 @@ peak_megabytes() {
   done | sort -g | tail -1
 }
 
-measure() {
-  new_host a
-  new_host b
-  cable a eth0 b eth0
-  start "$1" a 1 2
-  start "$1" b 2 1
-  on a ping -q -c 1 -w 20 10.9.0.2 >/dev/null
-  on a ping -c 200 -i 0.005 10.9.0.2 | sed -n 's/.*time=\([0-9.]*\).*/\1/p' | median | awk '{ print $1 * 1000 }' >>"$WORK/$1.ping"
+# start_pair PROGRAM HOST OTHER_HOST
+start_pair() {
+  new_host "$2"
+  new_host "$3"
+  cable "$2" eth0 "$3" eth0
+  start "$1" "$2" 1 2
+  start "$1" "$3" 2 1
+  on "$2" ping -q -c 1 -w 20 10.9.0.2 >/dev/null
+}
+
+# The time that a CPU needs to wake drifts within seconds, so all programs are up and take short turns.
+measure_pings() {
+  local at turn
+  for at in "${!programs[@]}"; do start_pair "${programs[at]}" "a$at" "b$at"; done
+  for ((turn = 0; turn < 6 * rounds; turn++)); do
+    for at in "${!programs[@]}"; do
+      on "a$at" ping -c 50 -i 0.005 10.9.0.2 | sed -n 's/.*time=\([0-9.]*\).*/\1e3/p' >>"$WORK/${programs[at]}.ping"
+    done
+  done
+  remove_hosts
+}
+
+measure_rates() {
+  start_pair "$1" a b
   iperf a b --client 10.9.0.2 --time $SECONDS_EACH --json | jq '.end.sum_received.bits_per_second / 1e9' >>"$WORK/$1.tcp"
   iperf a b --client 10.9.0.2 --time $SECONDS_EACH --json --udp --length 64 --bitrate 0 |
     jq '.end.sum_received | .bytes / 64 / .seconds / 1e3' >>"$WORK/$1.udp"
@@ -58,9 +74,10 @@ measure() {
 
 umask 077
 for number in 1 2; do wg genkey >"$WORK/key$number"; done
+measure_pings
 for ((round = 1; round <= rounds; round++)); do
   echo "Round $round of $rounds" >&2
-  for program in "${programs[@]}"; do measure "$program"; done
+  for program in "${programs[@]}"; do measure_rates "$program"; done
 done
 
 printf '%-14s %11s %17s %8s %15s\n' '' 'TCP Gbit/s' '64-byte UDP kpps' 'ping us' 'peak memory MB'

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lanegate_packet::ends::{End, Ends, Kind};
-use lanegate_packet::ip::{self, IpView};
+use lanegate_packet::ip::{self, IpHeader, IpView};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{DropReason, Time};
 
@@ -154,6 +154,10 @@ impl Policies {
     }
 
     fn lets_out(&mut self, packet: &mut IpView, ends: &Ends, tunnel: TunnelId, now: Time) -> bool {
+        // Options and extension headers can name a further destination, which the rules would not see.
+        if ends.upper.offset != IpHeader::len_for(ends.source.address) {
+            return false;
+        }
         let key = FlowKey::of(ends, Direction::FromPeer);
         if self.rules(tunnel).allow(&key) {
             return true;

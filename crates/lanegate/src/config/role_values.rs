@@ -87,7 +87,8 @@ fn rules(text: &str) -> Parsed<Vec<Rule>> {
     let explain = |error: String| format!("{error}; {form}");
     let prefixes = values::spaced_list(&words[..split].join(" "), network).map_err(explain)?;
     let ports = list(&words.get(split + 1..).unwrap_or_default().join(" "), port_range).map_err(explain)?;
-    if prefixes.is_empty() || (protocol == Some(Protocol::Icmp) && !ports.is_empty()) {
+    let has_lost_its_ports = ports.is_empty() && words.len() > split + 1;
+    if prefixes.is_empty() || has_lost_its_ports || (protocol == Some(Protocol::Icmp) && !ports.is_empty()) {
         return Err(format!("{} is no rule; {form}", quoted(text)));
     }
     if prefixes.len().max(ports.len()) > MAX_RULES {

@@ -10,10 +10,12 @@ use proptest::test_runner::RngSeed;
 use super::render::{Secrets, Writer};
 use super::*;
 
-const PRIVATE: &str = "yAnz5TF+lXXJte14tji3zlMNq+hd2rYUIgJBgB3fBmk=";
-const PRESHARED: &str = "FpCyhws9cxwWoV4xELtfJvjJN7zQVRPISllRWgeopVE=";
-const BERLIN: &str = "xTIBA5rboUvnH4htodjb6e697QjLERt1NAB4mZqp8Dg=";
-const PARIS: &str = "TrMvSoP4jYQlY6RIzBgbssQqY3vxI2Pi+y71lOWWXX0=";
+mod roles;
+
+const PRIVATE: &str = "iGjgA8N9xNnPp42PAsfXCLEJfAjZD0lHi+d2l1WhjF8=";
+const PRESHARED: &str = "qKiaVKw3Fu93K7vqM6JPkFKSnMXNFf05zoCyW7GNvHU=";
+const BERLIN: &str = "4L5rrkBJFGHMu/VGztf65lGl8yZKMJZx546yLqbHKkI=";
+const PARIS: &str = "mAcGEs2kGykLA1QWs/p94/Jw8FYJb2EVWf5yu5v/D18=";
 
 /// In canonical form.
 fn clean() -> String {

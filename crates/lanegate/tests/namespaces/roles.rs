@@ -120,9 +120,10 @@ fn a_forwarded_port_works_from_outside_and_inside(driver: Driver) {
 fn nat_carries_fragments_and_errors(driver: Driver) {
     let hub = Hub::new(driver, "NAT = wan", "");
     for server in SERVER {
-        // The first large answer may only teach the server the tunnel's MTU.
+        // The first large answer may only teach the server the tunnel's MTU. af_packet takes no larger one.
         hub.alice.ping(server);
-        hub.alice.ping(&format!("-s 5000 {server}"));
+        let large = format!("ping -n -c 1 -W 1 -s 1800 {server}");
+        crate::lab::eventually("a large ping is answered", || hub.alice.succeeds(&large));
         let client = hub.alice.udp("[::]:0");
         client.connect((server, 9)).and_then(|()| client.send(b"?")).unwrap();
         assert_eq!(client.recv(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);

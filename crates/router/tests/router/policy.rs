@@ -156,3 +156,16 @@ fn the_rate_is_limited_for_each_peer_and_direction() {
     assert_eq!([second(), second(), second()], [[132; 3], [100; 3], [100; 3]]);
     assert_eq!(rig.drops(DropReason::RateLimited), 3 * (600 - 332));
 }
+
+#[test]
+fn a_source_route_cannot_carry_a_packet_past_the_rules() {
+    let (mut rig, v) = (Rig::with_nat(), Version::V4);
+    let loose_source_route = vec![0x83, 7, 4, 10, 7, 7, 7, 0];
+    let packet =
+        Packet { ip_options: loose_source_route, ..Body::Udp.between(v.at(ALICE, 1), v.at("10.1.0.2", 1)) };
+    set(&mut rig, None, vec![], any("10.7.0.0/16"));
+    rig.send(A, &Packet { ip_options: Vec::new(), ..packet.clone() });
+    assert_eq!(rig.drops(DropReason::Denied), 0);
+    rig.send(A, &packet);
+    assert_eq!(rig.drops(DropReason::Denied), 1);
+}
