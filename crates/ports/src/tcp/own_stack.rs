@@ -96,6 +96,8 @@ struct Connection {
     handle: SocketHandle,
     mtu: usize,
     deframer: Deframer,
+    /// The sequence number up to which we have read, near enough.
+    read_up_to: u32,
     scheduled: Option<Time>,
     /// The newest datagram from before the connection was open.
     early: Vec<u8>,
@@ -104,6 +106,19 @@ struct Connection {
 impl Connection {
     fn socket(&mut self) -> &mut Socket<'static> {
         self.sockets.get_mut(self.handle)
+    }
+
+    /// smoltcp can panic on a sequence number half the circle away, and reuses old state if a reset has sent
+    /// its socket back to listening. So it gets to see neither.
+    fn may_see(&mut self, sequence: u32, is_new: bool) -> bool {
+        match self.socket().state() {
+            State::Listen if !is_new => false,
+            State::Listen | State::SynSent => {
+                self.read_up_to = sequence;
+                true
+            }
+            _ => (sequence.wrapping_sub(self.read_up_to) as i32).unsigned_abs() < 1 << 29,
+        }
     }
 }
 
@@ -155,8 +170,11 @@ impl OwnStreams {
         let mut interface = Interface::new(config, &mut wire, instant(context.now));
         // With a prefix of length zero, every remote address is on the link. The router does the routing.
         interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(ip_address(local), 0)]));
-        let mut socket =
-            Socket::new(SocketBuffer::new(vec![0; buffer_len]), SocketBuffer::new(vec![0; buffer_len]));
+        // Right after the handshake smoltcp accepts 65,535 bytes times the window scale. That fits the buffer
+        // only if its length is just below a power of two.
+        let [incoming, outgoing] =
+            [buffer_len.saturating_sub(1), buffer_len].map(|len| SocketBuffer::new(vec![0; len]));
+        let mut socket = Socket::new(incoming, outgoing);
         socket.set_nagle_enabled(false);
         socket.set_congestion_control(CongestionControl::Cubic);
         socket.set_keep_alive(Some(PROBE_TIME.into()));
@@ -168,6 +186,7 @@ impl OwnStreams {
             sockets,
             mtu,
             deframer: Deframer::default(),
+            read_up_to: 0,
             scheduled: None,
             early: Vec::new(),
         }
@@ -186,12 +205,12 @@ impl OwnStreams {
     fn receive_one(&mut self, bytes: &mut [u8], route: FindRoute, context: &mut Context) -> Option<()> {
         let packet = IpView::parse(bytes).ok()?;
         let ends = packet.ends()?;
-        let is_syn = TcpHeader::ref_from_prefix(packet.payload(&ends.upper)).ok()?.0.flags
-            & (tcp::SYN | tcp::ACK | tcp::RST)
-            == tcp::SYN;
+        let (header, _) = TcpHeader::read_from_prefix(packet.payload(&ends.upper)).ok()?;
+        let is_syn = header.flags & (tcp::SYN | tcp::ACK | tcp::RST) == tcp::SYN;
         let (remote, local) = (ends.source, ends.destination);
         let mut unknown = None;
-        let connection = match self.connections.find(remote.address, remote.port) {
+        let known = self.connections.find(remote.address, remote.port);
+        let connection = match known {
             Some(id) => {
                 self.touched.push(id);
                 &mut self.connections.get(id)?.connection
@@ -226,6 +245,9 @@ impl OwnStreams {
                 }
             }
         };
+        if known.is_some() || is_syn {
+            connection.may_see(header.sequence.get(), known.is_none()).then_some(())?;
+        }
         let mut wire = Wire {
             incoming: Some(bytes),
             outgoing: &mut self.segments,
@@ -293,8 +315,10 @@ impl OwnStreams {
         self.touched.dedup();
         while let Some(id) = self.touched.pop() {
             let Some(Entry { connection, path, .. }) = self.connections.get(id) else { continue };
-            let Connection { interface, sockets, handle, mtu, deframer, scheduled, early } = connection;
+            let Connection { interface, sockets, handle, mtu, deframer, read_up_to, scheduled, early } =
+                connection;
             let socket = sockets.get_mut::<Socket>(*handle);
+            *read_up_to = read_up_to.wrapping_add(socket.recv_queue() as u32);
             while socket.can_recv()
                 && socket.recv(|bytes| (bytes.len(), deframer.feed(bytes, *path, datagrams, context))).is_ok()
             {
@@ -324,3 +348,6 @@ impl OwnStreams {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use lanegate_packet::ip::ecn;
 use lanegate_packet::tunnel::{Output, TunnelId};
-use lanegate_packet::{DropReason, Now, Path, Time};
+use lanegate_packet::{DropReason, Now, Path, Time, Via};
 use zerocopy::IntoBytes;
 
 use super::noise::{Claimed, Pending};
@@ -91,7 +91,10 @@ impl Device {
         if now >= self.under_load_until {
             return Ok(());
         }
-        if let Some(cookie) = doorkeeper.missing_cookie(bytes, path, now, &mut self.entropy) {
+        // A TCP connection has proven its address already, and its carrier trusts those that we answer.
+        if path.via == Via::Udp
+            && let Some(cookie) = doorkeeper.missing_cookie(bytes, path, now, &mut self.entropy)
+        {
             let message = doorkeeper.reply(cookie, sender, mac1, &mut self.entropy).as_bytes().to_vec();
             self.outputs.push(Output::Send { message, path: *path, class: 0 });
             return Err(DropReason::CookieNeeded);

@@ -1,0 +1,135 @@
+//! Segments that no honest client sends must not stop the stack.
+
+use etherparse::{PacketBuilder, SlicedPacket, TcpOptionElement, TransportSlice};
+use lanegate_packet::Pool;
+
+use super::*;
+
+const HALF_CIRCLE: u32 = 1 << 31;
+
+struct Client {
+    streams: OwnStreams,
+    context: Context,
+    burst: Vec<Frame>,
+    /// The next sequence numbers of the client and of the gateway, as the gateway last stated them.
+    next: [u32; 2],
+    datagrams: Vec<Datagram>,
+}
+
+impl Client {
+    /// It has sent a SYN, and has the answer.
+    fn new(pool: &'static Pool) -> Self {
+        let streams = OwnStreams { listen_port: Some(443), ..OwnStreams::new(1..=1) };
+        let mut client = Self {
+            streams,
+            context: Context::new(pool.allocator()),
+            burst: vec![],
+            next: [77, 0],
+            datagrams: vec![],
+        };
+        client.queue(tcp::SYN, [0, 0], &[]);
+        client.deliver();
+        assert_eq!(client.next[0], 78);
+        client
+    }
+
+    fn queue(&mut self, flags: u8, offsets: [u32; 2], data: &[u8]) {
+        let mut header = etherparse::TcpHeader::new(5000, 443, self.next[0].wrapping_add(offsets[0]), 1000);
+        [header.syn, header.ack, header.fin, header.rst] =
+            [tcp::SYN, tcp::ACK, tcp::FIN, tcp::RST].map(|it| flags & it != 0);
+        header.acknowledgment_number = self.next[1].wrapping_add(offsets[1]);
+        if header.syn {
+            header
+                .set_options(&[
+                    TcpOptionElement::WindowScale(7),
+                    TcpOptionElement::SelectiveAcknowledgementPermitted,
+                ])
+                .unwrap();
+        }
+        let mut bytes = Vec::new();
+        PacketBuilder::ipv4([192, 0, 2, 2], [192, 0, 2, 1], 64)
+            .tcp_header(header)
+            .write(&mut bytes, data)
+            .unwrap();
+        self.burst.push(self.context.allocator.copy(&bytes).unwrap());
+    }
+
+    fn deliver(&mut self) {
+        self.streams.receive(&mut self.burst, &mut |path| Some((path.local, 1500)), &mut self.context);
+        self.streams.advance(&mut self.datagrams, &mut self.context);
+        for frame in self.streams.segments.drain(..) {
+            let Some(TransportSlice::Tcp(segment)) = SlicedPacket::from_ip(&frame).unwrap().transport else {
+                panic!("not TCP")
+            };
+            let sent = segment.payload().len() as u32 + u32::from(segment.syn());
+            self.next = [segment.acknowledgment_number(), segment.sequence_number().wrapping_add(sent)];
+        }
+        self.context.bin.empty();
+    }
+
+    /// From the same port, after whatever came before has timed out.
+    fn assert_is_served_again(mut self) {
+        for _ in 0..8 {
+            self.context.now = self.context.now + 2 * PROBE_TIME;
+            self.deliver();
+        }
+        self.datagrams.clear();
+        self.queue(tcp::SYN, [0, 0], &[]);
+        self.deliver();
+        self.queue(tcp::ACK, [0, 0], &[&[0, 32][..], &[9; 32]].concat());
+        self.deliver();
+        assert!(self.datagrams.iter().map(|it| &*it.frame).eq([&[9; 32][..]]));
+    }
+}
+
+#[test]
+fn data_past_the_buffer_is_not_taken() {
+    let mut client = Client::new(Pool::new());
+    for offset in [131_072, 98_304, 65_536, 32_768, 0] {
+        client.queue(tcp::ACK, [offset, 0], &[0xff; 32_768]);
+    }
+    client.deliver();
+    client.assert_is_served_again();
+}
+
+#[test]
+fn a_reset_connection_is_not_revived_within_a_burst() {
+    let mut client = Client::new(Pool::new());
+    for (flags, offset) in [(tcp::RST, 0), (tcp::SYN, 999_999), (tcp::RST, 1_000_000 + HALF_CIRCLE)] {
+        client.queue(flags, [offset, 0], &[]);
+    }
+    client.deliver();
+    client.assert_is_served_again();
+}
+
+#[test]
+fn random_segments_near_every_edge_cause_no_panic() {
+    let (mut random, pool) = (fastrand::Rng::with_seed(793), Pool::new());
+    let edges =
+        [0, 0, 0, 0, 0, 0, 1, 32_768, 65_535, 98_304, 131_070, 1 << 29, HALF_CIRCLE, HALF_CIRCLE + 131_070];
+    let flags =
+        [tcp::ACK, tcp::ACK, tcp::ACK, tcp::ACK, tcp::ACK, tcp::ACK | tcp::FIN, tcp::SYN, tcp::RST, 0x17];
+    for _ in 0..3000 {
+        let mut client = Client::new(pool);
+        for _ in 0..random.usize(..40) {
+            let mut offset = || {
+                random.choice(edges).unwrap().wrapping_add_signed(random.choice([-1, 0, 0, 0, 1]).unwrap())
+            };
+            let (offsets, len) = ([offset(), offset()], random.choice([0, 1, 1400, 32_768, 65_000]).unwrap());
+            client.queue(random.choice(flags).unwrap(), offsets, &vec![0xff; len]);
+            if random.u8(..4) == 0 {
+                client.deliver();
+                let path = Path { via: Via::AcceptedTcp, ..Path::to(([192, 0, 2, 2], 5000).into()) };
+                let frame = client.context.allocator.frame(random.usize(32..3000)).unwrap();
+                client.streams.send(
+                    &mut vec![Datagram { frame, path, class: 0 }],
+                    &mut |_| None,
+                    &mut client.context,
+                );
+                client.context.now = client.context.now + Duration::from_millis(random.u64(..1500));
+            }
+        }
+        client.deliver();
+        client.assert_is_served_again();
+    }
+}
