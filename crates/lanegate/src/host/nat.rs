@@ -3,6 +3,7 @@
 //! For each setting that a gateway turned on, its table has an empty chain of that name. A later gateway
 //! takes the chain over, so the last one to go turns the setting off, unless other rules depend on it.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::fs;
 use std::net::IpAddr;
@@ -29,21 +30,70 @@ pub struct KernelNat {
     pub has_v6: bool,
 }
 
-struct Setting {
-    chain: &'static str,
-    path: String,
-    /// What it is before we change it, and after.
-    values: [&'static str; 2],
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Setting {
+    /// A host that forwards ignores its router's advertisements otherwise, and loses its default route.
+    AcceptAdvertisements {
+        link: String,
+    },
+    Forwarding {
+        is_v4: bool,
+    },
 }
 
 impl Setting {
-    fn is(&self, value: &str) -> bool {
-        fs::read_to_string(&self.path).is_ok_and(|text| text.trim() == value)
+    /// Its file, and its values before we change it and after.
+    fn describe(&self) -> (String, [&'static str; 2]) {
+        match self {
+            Self::AcceptAdvertisements { link } => {
+                (format!("/proc/sys/net/ipv6/conf/{link}/accept_ra"), ["1", "2"])
+            }
+            Self::Forwarding { is_v4: true } => ("/proc/sys/net/ipv4/ip_forward".into(), ["0", "1"]),
+            Self::Forwarding { is_v4: false } => {
+                ("/proc/sys/net/ipv6/conf/all/forwarding".into(), ["0", "1"])
+            }
+        }
     }
 
-    fn is_marked_in(&self, rules: &str) -> bool {
-        rules.contains(&format!("chain {} {{", self.chain))
+    fn is_turned(&self, on: bool) -> bool {
+        let (path, values) = self.describe();
+        fs::read_to_string(path).is_ok_and(|text| text.trim() == values[usize::from(on)])
     }
+
+    fn turn(&self, on: bool) -> Result<()> {
+        let (path, values) = self.describe();
+        let (name, value) =
+            (path.trim_start_matches("/proc/sys/").replace('/', "."), values[usize::from(on)]);
+        let written = if self.is_turned(!on) { fs::write(&path, value) } else { Ok(()) };
+        written.with_context(|| {
+            format!("cannot write {path}; in a container, start it with `--sysctl {name}={value}`")
+        })
+    }
+
+    fn chain(&self) -> String {
+        match self {
+            Self::AcceptAdvertisements { link } => format!("turned_on_accept_ra_{}", hex::encode(link)),
+            Self::Forwarding { is_v4 } => format!("turned_on_{}", family(*is_v4).0),
+        }
+    }
+
+    fn marked_in(rules: &str) -> BTreeSet<Self> {
+        let setting = |line: &str| match line.trim().strip_prefix("chain turned_on_")?.strip_suffix(" {")? {
+            version @ ("ipv4" | "ipv6") => Some(Self::Forwarding { is_v4: version == "ipv4" }),
+            other => {
+                let link = String::from_utf8(hex::decode(other.strip_prefix("accept_ra_")?).ok()?).ok()?;
+                link.parse::<LinkName>().is_ok().then_some(Self::AcceptAdvertisements { link })
+            }
+        };
+        rules.lines().filter_map(setting).collect()
+    }
+}
+
+/// A forward chain without rules, as many hosts have by default, is no sign of it.
+fn depend_on_forwarding(rules: &str) -> bool {
+    let lines: Vec<_> = rules.lines().map(str::trim).collect();
+    lines.windows(2).any(|pair| pair[0].contains("hook forward") && pair[1] != "}")
+        || ["masquerade", "snat ", "dnat ", "-A FORWARD", "-j MASQUERADE"].iter().any(|it| rules.contains(it))
 }
 
 fn family(is_v4: bool) -> (&'static str, &'static str) {
@@ -62,18 +112,21 @@ fn all_rules() -> String {
 }
 
 impl KernelNat {
-    fn settings(&self) -> Vec<Setting> {
-        let setting =
-            |chain, path: &str, values| Setting { chain, path: format!("/proc/sys/net/{path}"), values };
-        let v4 = [setting("turned_on_ipv4_forwarding", "ipv4/ip_forward", ["0", "1"])];
-        let v6 = [
-            // A host that forwards ignores its router's advertisements otherwise, and loses its default route.
-            setting("raised_accept_ra", &format!("ipv6/conf/{}/accept_ra", self.exit), ["1", "2"]),
-            setting("turned_on_ipv6_forwarding", "ipv6/conf/all/forwarding", ["0", "1"]),
-        ];
-        let is_v6_forwarded = v6[1].is("1") && !v6[0].is("2");
-        let v6 = v6.into_iter().skip(usize::from(is_v6_forwarded));
-        v4.into_iter().filter(|_| self.has_v4).chain(v6.filter(|_| self.has_v6)).collect()
+    /// What gateways have turned on before, and what this one must.
+    fn settings(&self, rules: &str) -> BTreeSet<Setting> {
+        let mut ours = Setting::marked_in(rules);
+        let versions =
+            [(true, self.has_v4), (false, self.has_v6)].into_iter().filter(|(_, is_used)| *is_used);
+        ours.extend(
+            versions.map(|(is_v4, _)| Setting::Forwarding { is_v4 }).filter(|it| it.is_turned(false)),
+        );
+        if ours.contains(&Setting::Forwarding { is_v4: false }) {
+            ours.extend(
+                Some(Setting::AcceptAdvertisements { link: self.exit.clone() })
+                    .filter(|it| it.is_turned(false)),
+            );
+        }
+        ours
     }
 
     fn source_rules(&self, link: &LinkName, is_v4: bool) -> String {
@@ -125,7 +178,7 @@ impl KernelNat {
         )
     }
 
-    fn table(&self, link: &LinkName, ours: &[&Setting]) -> Result<String> {
+    fn table(&self, link: &LinkName, ours: &BTreeSet<Setting>) -> Result<String> {
         let (exit, name) = (&self.exit, table_name(link));
         let mut table = format!("table inet {name}\ndelete table inet {name}\ntable inet {name} {{\n");
         writeln!(table, "chain inbound {{\ntype nat hook prerouting priority dstnat")?;
@@ -142,48 +195,32 @@ impl KernelNat {
         )?;
         writeln!(table, "iifname \"{exit}\" oifname \"{link}\" drop")?;
         // A host that did not forward before must not become a router for those outside.
-        for version in
-            ["ipv4", "ipv6"].into_iter().filter(|version| ours.iter().any(|it| it.chain.contains(version)))
+        for is_v4 in [true, false].into_iter().filter(|&is_v4| ours.contains(&Setting::Forwarding { is_v4 }))
         {
+            let (version, _) = family(is_v4);
             writeln!(table, "iifname \"{exit}\" meta nfproto {version} drop")?;
         }
         table += "}\n";
-        table.extend(ours.iter().map(|setting| format!("chain {} {{\n}}\n", setting.chain)));
+        table.extend(ours.iter().map(|setting| format!("chain {} {{\n}}\n", setting.chain())));
         Ok(table + "}\n")
     }
 
     pub fn install(&self, link: &LinkName) -> Result<()> {
         ensure!(tool::find("nft").is_some(), "`nft` is not installed; install nftables");
-        let (existing, settings) = (nft("list ruleset\n")?, self.settings());
-        let ours: Vec<_> =
-            settings.iter().filter(|it| it.is(it.values[0]) || it.is_marked_in(&existing)).collect();
+        let ours = self.settings(&nft("list ruleset\n")?);
         nft(&self.table(link, &ours)?)?;
-        let turned_on = ours.iter().filter(|it| !it.is(it.values[1])).try_for_each(
-            |Setting { path, values: [_, value], .. }| {
-                let name = path.trim_start_matches("/proc/sys/").replace('/', ".");
-                fs::write(path, value).with_context(|| {
-                    format!("cannot write {path}; in a container, start it with `--sysctl {name}={value}`")
-                })
-            },
-        );
-        turned_on.inspect_err(|_| drop(self.remove(link)))
+        ours.iter().try_for_each(|setting| setting.turn(true)).inspect_err(|_| drop(self.remove(link)))
     }
 
     pub fn remove(&self, link: &LinkName) -> Result<()> {
         let name = table_name(link);
         let Ok(own_table) = nft(&format!("list table inet {name}\n")) else { return Ok(()) };
-        let others = all_rules().replace(&own_table, "");
-        let is_needed = ["hook forward", "masquerade", "snat ", "dnat ", "-A FORWARD", "-j MASQUERADE"]
-            .iter()
-            .any(|it| others.contains(it));
+        let ours = Setting::marked_in(&own_table);
         // Forwarding goes first, as the guard goes with the table.
-        let everything = Self { has_v4: true, has_v6: true, ..self.clone() };
-        for setting in
-            everything.settings().iter().rev().filter(|it| it.is_marked_in(&own_table) && !is_needed)
-        {
-            if setting.is(setting.values[1]) {
-                fs::write(&setting.path, setting.values[0])?;
-            }
+        if !depend_on_forwarding(&all_rules().replace(&own_table, "")) {
+            ours.iter().rev().try_for_each(|setting| setting.turn(false))?;
+        } else if !ours.is_empty() {
+            tracing::info!("forwarding stays on, as other firewall rules depend on it");
         }
         nft(&format!("delete table inet {name}\n")).map(drop)
     }

@@ -32,7 +32,7 @@ impl Supervisor {
 
         let routes_itself = !self.scopes.ports.is_empty() || gateway.roles.relays;
         if !routes_itself && !gateway.roles.needs_host_view() {
-            return Ok(());
+            return gateway.set_host_view(HostView::default());
         }
         let own_link = self.link.index()?;
         let mut view = HostView {

@@ -29,6 +29,7 @@ use crate::uapi::{Answer, Control, ControlSocket, Task};
 /// Following the routes costs time for each peer, so it gets at most this share of ours.
 const ROUTE_CHECK_SHARE: u32 = 20;
 const ROUTE_CHECK_GAP: Duration = Duration::from_millis(20);
+const ROUTE_RETRY_GAP: Duration = Duration::from_secs(1);
 
 pub enum Event {
     Stop,
@@ -118,12 +119,12 @@ impl Supervisor {
     fn next_event(&mut self, deadline: Option<Instant>) -> Option<Event> {
         if self.are_routes_stale && Instant::now() >= self.next_route_check {
             let started = Instant::now();
-            if let Err(error) = self.follow_routes() {
-                tracing::debug!("cannot follow the host's routes: {error:#}");
-            }
-            self.are_routes_stale = false;
-            self.next_route_check =
-                Instant::now() + ROUTE_CHECK_GAP.max(started.elapsed() * ROUTE_CHECK_SHARE);
+            let followed = self
+                .follow_routes()
+                .inspect_err(|error| tracing::debug!("cannot follow the host's routes: {error:#}"));
+            self.are_routes_stale = followed.is_err();
+            let gap = if self.are_routes_stale { ROUTE_RETRY_GAP } else { ROUTE_CHECK_GAP };
+            self.next_route_check = Instant::now() + gap.max(started.elapsed() * ROUTE_CHECK_SHARE);
         }
         let event =
             match deadline.into_iter().chain(self.are_routes_stale.then_some(self.next_route_check)).min() {

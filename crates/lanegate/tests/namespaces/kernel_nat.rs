@@ -14,11 +14,20 @@ fn down_removes_the_table_the_addresses_and_forwarding() {
         "",
     );
     let state = || hub.gateway.state() + &hub.gateway.sh("cat /proc/sys/net/ipv6/conf/wan/accept_ra");
+    hub.gateway
+        .sh("nft 'add table inet own; add chain inet own through { type filter hook forward priority 0; }'");
     let before = state();
     hub.up();
     hub.reload(&hub.config.replace("tcp 1", "tcp 2"));
     assert_eq!(hub.gateway.sh(&format!("{FORWARDING} /proc/sys/net/ipv6/conf/wan/accept_ra")), "1\n2");
     hub.alice.ping(SERVER[0]);
+    hub.reload(
+        &hub.config
+            .replace(", fd09::1/64", "")
+            .replace(",fd09::2", "")
+            .replace(",fd09::3", "")
+            .replace("NAT = wan", "NAT = lo"),
+    );
     hub.gateway.sh(&format!("lanegate down {}", hub.link));
     assert_eq!(state(), before);
 
