@@ -35,7 +35,9 @@ impl Sum {
     /// The mapped prefix of an IPv4 address is all ones, which adds nothing.
     #[inline]
     pub fn address(self, address: Address) -> Self {
-        self.bytes(&address.bits().to_be_bytes())
+        let halves = |bits: u64| (bits >> 32) + (bits & 0xffff_ffff);
+        let (high, low) = ((address.bits() >> 64) as u64, address.bits() as u64);
+        Self(self.0 + halves(high.swap_bytes()) + halves(low.swap_bytes()))
     }
 
     /// The sum as a field holds it for a device to finish.

@@ -3,6 +3,8 @@
 //! Ageing never scans. There is one queue for each timeout; a packet only notes its time, and a flow that
 //! reaches the head of its queue is either removed or goes to the back.
 
+use std::hash::{BuildHasher, Hasher};
+
 use ahash::RandomState;
 use lanegate_packet::ends::{End, Ends, Kind};
 use lanegate_packet::ip::{self, IpView};
@@ -16,6 +18,8 @@ const SECOND: u64 = 1_000_000_000;
 const VISITS: u32 = 4;
 /// A peer may hold this many times what is still free, so whatever it does, the next peer finds room.
 pub const SHARE_OF_FREE: usize = 3;
+/// Until half of these are taken, only they are used: few flows then touch few pages.
+const FIRST_BUCKETS: usize = 16_384;
 /// Slot 0 holds no flow, so that zeroed memory is an empty index.
 pub const NONE: u32 = 0;
 
@@ -115,6 +119,17 @@ impl Flow {
         FlowKey { inside, remote, protocol: self.protocol }
     }
 
+    /// Field by field: comparing whole keys would wait for them to pass through memory.
+    #[inline(always)]
+    fn has_key(&self, FlowKey { inside, remote, protocol }: &FlowKey) -> bool {
+        let addresses =
+            (self.inside.bits() ^ inside.address.bits()) | (self.remote.bits() ^ remote.address.bits());
+        let rest = (self.inside_port ^ inside.port)
+            | (self.remote_port ^ remote.port)
+            | u16::from(self.protocol ^ protocol);
+        addresses | u128::from(rest) == 0
+    }
+
     #[inline]
     fn timeout(&self) -> Timeout {
         match self.protocol {
@@ -175,6 +190,7 @@ pub struct Flows {
     flows: Vec<Flow>,
     places: Vec<Place>,
     buckets: Vec<u32>,
+    buckets_in_use: usize,
     hasher: RandomState,
     queues: [Queue; 4],
     free: u32,
@@ -198,6 +214,7 @@ impl Flows {
             flows,
             places,
             buckets,
+            buckets_in_use: capacity.min(FIRST_BUCKETS),
             hasher,
             queues: Default::default(),
             free: NONE,
@@ -228,8 +245,11 @@ impl Flows {
     #[inline(always)]
     pub fn bucket(&self, FlowKey { inside, remote, protocol }: &FlowKey) -> usize {
         let rest = u64::from(inside.port) << 24 | u64::from(remote.port) << 8 | u64::from(*protocol);
-        self.hasher.hash_one((inside.address.bits(), remote.address.bits(), rest)) as usize
-            & (self.buckets.len() - 1)
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write_u128(inside.address.bits());
+        hasher.write_u128(remote.address.bits());
+        hasher.write_u64(rest);
+        hasher.finish() as usize & (self.buckets_in_use - 1)
     }
 
     /// Loads what `find` will need for each bucket. Independent loads in a row overlap, where lookups
@@ -251,7 +271,7 @@ impl Flows {
     #[inline(always)]
     pub fn find(&self, key: &FlowKey) -> Option<u32> {
         let mut id = self.buckets[self.bucket(key)];
-        while id != NONE && self[id].key() != *key {
+        while id != NONE && !self[id].has_key(key) {
             id = self[id].next;
         }
         (id != NONE).then_some(id)
@@ -264,6 +284,9 @@ impl Flows {
 
     /// The caller has checked that there is room, and no flow with this key.
     pub fn insert(&mut self, key: &FlowKey, tunnel: TunnelId, now: Time) -> u32 {
+        if self.len == FIRST_BUCKETS / 2 && self.buckets_in_use < self.buckets.len() {
+            self.use_all_buckets();
+        }
         let id = match self.free {
             NONE => {
                 self.flows.push(Flow::default());
@@ -294,6 +317,16 @@ impl Flows {
         self.len += 1;
         self.enqueue(id, now);
         id
+    }
+
+    #[cold]
+    fn use_all_buckets(&mut self) {
+        self.buckets[..self.buckets_in_use].fill(NONE);
+        self.buckets_in_use = self.buckets.len();
+        for id in self.ids().collect::<Vec<_>>() {
+            let bucket = self.bucket(&self[id].key());
+            self[id].next = std::mem::replace(&mut self.buckets[bucket], id);
+        }
     }
 
     pub fn remove(&mut self, id: u32) -> Flow {
@@ -415,6 +448,22 @@ impl std::ops::IndexMut<u32> for Flows {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn flows_are_found_and_removed_after_the_buckets_grow() {
+        let (mut flows, end) = (Flows::new(4 * FIRST_BUCKETS), |port| End { address: Address::v4(1), port });
+        let keys = (0..FIRST_BUCKETS as u16).map(|port| FlowKey {
+            inside: end(port),
+            remote: end(0),
+            protocol: ip::UDP,
+        });
+        let inserted: Vec<_> = keys.map(|key| (key, flows.insert(&key, TunnelId(0), Time(0)))).collect();
+        for (key, id) in inserted {
+            assert_eq!(flows.find(&key), Some(id));
+            flows.remove(id);
+            assert_eq!(flows.find(&key), None);
+        }
+    }
 
     #[test]
     fn greedy_peers_leave_room_for_the_next() {

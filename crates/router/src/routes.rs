@@ -86,9 +86,11 @@ impl Routes {
         for address in host_addresses {
             self.plain.insert(address.addr().into(), Hop::Host);
         }
-        for address in ports.iter().flat_map(Interface::all_addresses).filter(|address| address.is_routable())
-        {
-            self.plain.insert(address.ip().into(), Hop::Local);
+        // A NAT's block of addresses is one entry, which keeps the table short.
+        let own = ports.iter().flat_map(Interface::all_addresses).filter(|address| address.is_routable());
+        let blocks = IpNet::aggregate(&own.map(|address| address.ip().into()).collect());
+        for block in blocks.into_iter().chain(port_addresses().map(|address| address.addr().into())) {
+            self.plain.insert(block, Hop::Local);
         }
     }
 

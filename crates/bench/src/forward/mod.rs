@@ -18,6 +18,7 @@ use crate::measure::{self, Rounds, median};
 const FRAME_OVERHEAD: usize = 18;
 /// If the gateway found its ports empty for more than this share of the time, the load was too slow.
 const MAX_IDLE_SHARE: f64 = 0.05;
+const ROUNDS_PER_TURN: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Driver {
@@ -117,59 +118,77 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         };
         measure::pin_to(cpus[cpus.len() - 1])?;
         for frame_len in arguments.frames.iter().map(|len| usize::from(*len)) {
-            let mut decrypt = None;
-            for &case in Case::value_variants().iter().filter(|case| cases.contains(case)) {
-                let workload = Workload { case, packet_len: frame_len - FRAME_OVERHEAD };
-                let Row { nanos, yardstick, ratio, remarks } =
-                    measure_row(&mut *bench, workload, &arguments.rounds)?;
-                decrypt = if case == Case::Decrypt { Some(ratio) } else { decrypt };
-                let cost = decrypt.map(|decrypt| format!("{:.2}", ratio / decrypt)).unwrap_or_default();
-                let (driver, case, rate) = (name(driver), name(case), 1e3 / nanos);
-                let gigabits = 8.0 * frame_len as f64 / nanos;
-                println!(
-                    "{driver:7} {case:11} {frame_len:5} {rate:7.2} {gigabits:7.2} {nanos:12.1} {yardstick:7.1} {ratio:6.2} {cost:>11}{remarks}"
-                );
+            let cases: Vec<_> =
+                Case::value_variants().iter().copied().filter(|case| cases.contains(case)).collect();
+            let workloads =
+                cases.iter().map(|&case| Workload { case, packet_len: frame_len - FRAME_OVERHEAD });
+            let mut rows: Vec<_> = workloads
+                .map(|workload| Row { workload, rounds: Vec::new(), bytes_a_mapping: None })
+                .collect();
+            // The cases take turns, so that a slow spell of the machine meets them all.
+            let rounds = usize::from(arguments.rounds.rounds);
+            for done in (0..rounds).step_by(ROUNDS_PER_TURN) {
+                rows.iter_mut()
+                    .try_for_each(|row| row.take_turn(&mut *bench, ROUNDS_PER_TURN.min(rounds - done)))?;
             }
+            let decrypt = rows.iter().find(|row| row.workload.case == Case::Decrypt);
+            rows.iter().for_each(|row| println!("{:7} {}", name(driver), row.describe(decrypt)));
         }
     }
     Ok(())
 }
 
 struct Row {
-    nanos: f64,
-    yardstick: f64,
-    ratio: f64,
-    remarks: String,
+    workload: Workload,
+    /// Each with the R measured right after it.
+    rounds: Vec<(Round, f64)>,
+    bytes_a_mapping: Option<f64>,
 }
 
-fn measure_row(bench: &mut dyn Bench, workload: Workload, rounds: &Rounds) -> Result<Row> {
-    bench.start(workload)?;
-    let (memory_before, mut remarks) = (measure::resident_bytes()?, String::new());
-    // The first rounds fill the pools, the caches and the NAT.
-    let mappings = |bench: &dyn Bench| bench.gateway().engine.router().nat_flows();
-    bench.round()?;
-    while workload.case.is_nat() && mappings(bench) < workload.case.flows() {
-        let before = mappings(bench);
+impl Row {
+    fn take_turn(&mut self, bench: &mut dyn Bench, rounds: usize) -> Result<()> {
+        let Workload { case, packet_len } = self.workload;
+        bench.start(self.workload)?;
+        let memory_before = measure::resident_bytes()?;
+        // The first rounds fill the pools, the caches and the NAT.
+        let mappings = |bench: &dyn Bench| bench.gateway().engine.router().nat_flows();
         bench.round()?;
-        ensure!(mappings(bench) > before, "the NAT takes no more than {before} flows");
+        while case.is_nat() && mappings(bench) < case.flows() {
+            let before = mappings(bench);
+            bench.round()?;
+            ensure!(mappings(bench) > before, "the NAT takes no more than {before} flows");
+        }
+        if case == Case::NatMillion {
+            let each =
+                measure::resident_bytes()?.saturating_sub(memory_before) as f64 / mappings(bench) as f64;
+            self.bytes_a_mapping = Some(each.max(self.bytes_a_mapping.unwrap_or(0.0)));
+        }
+        for _ in 0..rounds {
+            self.rounds.push((bench.round()?, measure::yardstick(packet_len.next_multiple_of(16))));
+        }
+        Ok(())
     }
-    if workload.case == Case::NatMillion {
-        let each = measure::resident_bytes()?.saturating_sub(memory_before) as f64 / mappings(bench) as f64;
-        remarks += &format!("  {each:.0} bytes a mapping");
+
+    fn describe(&self, decrypt: Option<&Row>) -> String {
+        let of = |figure: fn(&(Round, f64)) -> f64| median(self.rounds.iter().map(figure));
+        let (nanos, yardstick, ratio) = (of(|it| it.0.nanos), of(|it| it.1), of(|it| it.0.nanos / it.1));
+        let (case, frame_len) = (name(self.workload.case), self.workload.packet_len + FRAME_OVERHEAD);
+        let (rate, gigabits) = (1e3 / nanos, 8.0 * frame_len as f64 / nanos);
+        let mut text = format!(
+            "{case:11} {frame_len:5} {rate:7.2} {gigabits:7.2} {nanos:12.1} {yardstick:7.1} {ratio:6.2}"
+        );
+        if let Some(decrypt) = decrypt {
+            let costs =
+                self.rounds.iter().zip(&decrypt.rounds).map(|(own, other)| own.0.nanos / other.0.nanos);
+            text += &format!(" {:12.2}", median(costs));
+        }
+        text.extend(self.bytes_a_mapping.map(|bytes| format!("  {bytes:.0} bytes a mapping")));
+        if let lost @ 1.. = self.rounds.iter().map(|it| it.0.lost).sum::<usize>() {
+            text += &format!("  {lost} lost");
+        }
+        if of(|it| it.0.idle_share) > MAX_IDLE_SHARE {
+            text += &format!("  limited by the load: idle {:.0}%", 100.0 * of(|it| it.0.idle_share));
+        }
+        text
     }
-    let round = |_| Ok((bench.round()?, measure::yardstick(workload.packet_len.next_multiple_of(16))));
-    let rounds = (0..rounds.rounds).map(round).collect::<Result<Vec<_>>>()?;
-    let of = |figure: fn(&(Round, f64)) -> f64| median(rounds.iter().map(figure));
-    if let lost @ 1.. = rounds.iter().map(|it| it.0.lost).sum::<usize>() {
-        remarks += &format!("  {lost} lost");
-    }
-    if of(|it| it.0.idle_share) > MAX_IDLE_SHARE {
-        remarks += &format!("  limited by the load: idle {:.0}%", 100.0 * of(|it| it.0.idle_share));
-    }
-    Ok(Row {
-        nanos: of(|it| it.0.nanos),
-        yardstick: of(|it| it.1),
-        ratio: of(|it| it.0.nanos / it.1),
-        remarks,
-    })
 }

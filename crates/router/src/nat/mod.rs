@@ -80,19 +80,14 @@ impl Nat {
         match ends.kind {
             Kind::Ports | Kind::IcmpQuery => {}
             Kind::IcmpError => {
-                return self
-                    .translate_outbound_error(packet, &ends, tunnel, routes)
-                    .ok_or(DropReason::NoNatMapping);
+                return self.translate_outbound_error(packet, tunnel, routes).ok_or(DropReason::NoNatMapping);
             }
             Kind::IcmpReply | Kind::Other => return Err(DropReason::NotTranslatable),
         }
         let (key, segment) = (FlowKey::of(&ends, Direction::FromPeer), tcp_header(packet, &ends));
-        let outside = match self.find_outside(&key, tunnel) {
+        let outside = match self.find_flow(&key, tunnel) {
             Some(outside) => outside,
-            None if segment.is_some_and(|segment| segment.flags & tcp::RST != 0) => {
-                return Err(DropReason::NoNatMapping);
-            }
-            None => self.open(&key, tunnel, own, now)?,
+            None => self.first_translation(packet, tunnel, own, now)?,
         };
         if let Some(flow) = outside.flow {
             self.flows.touch(flow, segment, Direction::FromPeer, now);
@@ -101,15 +96,30 @@ impl Nat {
         Ok(())
     }
 
+    /// This reads the packet's ends again, so that the usual path can keep its own in registers.
+    #[inline(never)]
+    fn first_translation(
+        &mut self,
+        packet: &IpView,
+        tunnel: TunnelId,
+        own: OwnPorts,
+        now: Time,
+    ) -> Result<Translation, DropReason> {
+        let ends = packet.ends().ok_or(DropReason::Malformed)?;
+        let key = FlowKey::of(&ends, Direction::FromPeer);
+        match self.find_outside(&key, tunnel) {
+            Some(forwarded) => Ok(forwarded),
+            None if tcp_header(packet, &ends).is_some_and(|segment| segment.flags & tcp::RST != 0) => {
+                Err(DropReason::NoNatMapping)
+            }
+            None => self.open(&key, tunnel, own, now),
+        }
+    }
+
     /// An error neither refreshes nor ends a flow (RFC 5508 REQ-6).
     #[cold]
-    fn translate_outbound_error(
-        &self,
-        packet: &mut IpView,
-        ends: &Ends,
-        tunnel: TunnelId,
-        routes: &Routes,
-    ) -> Option<()> {
+    fn translate_outbound_error(&self, packet: &mut IpView, tunnel: TunnelId, routes: &Routes) -> Option<()> {
+        let ends = &packet.ends()?;
         let (mut quote, quoted) =
             quoted(packet, ends).filter(|(_, it)| matches!(it.kind, Kind::Ports | Kind::IcmpReply))?;
         // A forwarded port has no flow to say whose it is.

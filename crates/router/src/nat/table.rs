@@ -131,16 +131,17 @@ impl Table {
     }
 
     #[inline(always)]
-    pub fn find_outside(&self, key: &FlowKey, tunnel: TunnelId) -> Option<Translation> {
-        match self.flows.find(key).filter(|id| self.flows[*id].owner == self.flows.owner(tunnel)) {
-            Some(id) => Some(Translation { end: self.outside(&self.flows[id]), flow: Some(id) }),
-            None => {
-                self.forwards_out.get(&(key.protocol, key.inside)).map(|&end| Translation { end, flow: None })
-            }
-        }
+    pub fn find_flow(&self, key: &FlowKey, tunnel: TunnelId) -> Option<Translation> {
+        let id = self.flows.find(key).filter(|id| self.flows[*id].owner == self.flows.owner(tunnel))?;
+        Some(Translation { end: self.outside(&self.flows[id]), flow: Some(id) })
     }
 
-    #[inline(never)]
+    pub fn find_outside(&self, key: &FlowKey, tunnel: TunnelId) -> Option<Translation> {
+        let forwarded =
+            || self.forwards_out.get(&(key.protocol, key.inside)).map(|&end| Translation { end, flow: None });
+        self.find_flow(key, tunnel).or_else(forwarded)
+    }
+
     pub fn open(
         &mut self,
         key: &FlowKey,
