@@ -14,6 +14,7 @@ mod frame;
 pub mod ip;
 mod pool;
 mod time;
+mod token_bucket;
 pub mod transport;
 pub mod tunnel;
 
@@ -22,6 +23,7 @@ pub use bin::{Bin, DropReason, Drops};
 pub use frame::{Checksum, Frame, HEADROOM, Home, RawFrame, Recycler, TAILROOM};
 pub use pool::{Allocator, MAX_FRAME_LEN, Pool};
 pub use time::{Now, Time};
+pub use token_bucket::TokenBucket;
 
 /// The most frames that a port hands over at once, unless they come from one offloaded read.
 pub const BURST: usize = 64;

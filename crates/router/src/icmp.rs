@@ -5,7 +5,7 @@ use std::time::Duration;
 use lanegate_packet::ip::{self, IpHeader, IpView, Upper};
 use lanegate_packet::transport::{ICMP_HEADER_LEN, IcmpHeader, icmp4, icmp6};
 use lanegate_packet::tunnel::{Context, Inner};
-use lanegate_packet::{Address, DropReason, Frame, Time};
+use lanegate_packet::{Address, DropReason, Frame};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::config::Role;
@@ -16,22 +16,6 @@ use crate::{Origin, Router};
 const ERROR_COST: Duration = Duration::from_millis(1);
 const ERROR_BURST: u32 = 50;
 const MAX_V4_ERROR_LEN: usize = 576;
-
-#[derive(Default)]
-pub struct TokenBucket {
-    full_at: Time,
-}
-
-impl TokenBucket {
-    fn take(&mut self, now: Time) -> bool {
-        let after = now.max(self.full_at) + ERROR_COST;
-        let allowed = after <= now + ERROR_COST * ERROR_BURST;
-        if allowed {
-            self.full_at = after;
-        }
-        allowed
-    }
-}
 
 #[derive(Clone, Copy)]
 pub enum IcmpError {
@@ -133,7 +117,10 @@ impl Router {
             _ => &mut self.icmp_allowance,
         };
         let is_broadcast = |address| self.routes.inner(address) == Hop::Broadcast;
-        if is_broadcast(sender) || is_broadcast(target) || !allowance.take(context.now) {
+        if is_broadcast(sender)
+            || is_broadcast(target)
+            || !allowance.take(context.now, ERROR_COST, ERROR_BURST)
+        {
             return None;
         }
         let source = match (origin, error) {

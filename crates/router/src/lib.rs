@@ -30,10 +30,10 @@ mod routes;
 use ahash::RandomState;
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
-use lanegate_packet::{Address, Frame, Path, Time};
+use lanegate_packet::{Address, Frame, Path, Time, TokenBucket};
 
 pub use crate::config::*;
-use crate::icmp::{IcmpError, TokenBucket};
+use crate::icmp::IcmpError;
 use crate::interface::Interface;
 use crate::nat::{Nat, OwnPorts};
 use crate::path_mtu::PathMtus;

@@ -168,7 +168,8 @@ fn add(arguments: &Add, source: &Source, config: &Config) -> Result<Peer> {
         allowed_ips,
         ..Peer::new(public_key)
     };
-    let changed = Source::new(&source.path, source.with_peer(&peer)?)?;
+    let text = source.with_peer(&peer)?;
+    let changed = Source::new(&source.path, text.clone())?;
     ensure!(
         named(&arguments.peer, &changed, &changed.parse()?.0) == [public_key],
         "the name would not read back the same; use a plainer one"
@@ -178,7 +179,7 @@ fn add(arguments: &Add, source: &Source, config: &Config) -> Result<Peer> {
         .write_all(&client_file)
         .and_then(|()| io::stdout().flush())
         .context("cannot print the client's file")?;
-    edit::write_atomically(&source.path, &source.with_peer(&peer)?)?;
+    edit::write_atomically(&source.path, &text)?;
     if !arguments.no_qr && arguments.public_key.is_none() {
         print_qr_code(&client_file);
     }

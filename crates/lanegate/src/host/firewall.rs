@@ -77,7 +77,7 @@ impl Guard {
 
     pub fn install(&self, link: &LinkName) -> Result<()> {
         if tool::find("nft").is_some() {
-            tool::run("nft", &["-f", "-"], &(self.nft_removal(link) + &self.nft_table(link))).map(drop)
+            tool::nft(&(self.nft_removal(link) + &self.nft_table(link))).map(drop)
         } else if tool::find(self.iptables()).is_some() {
             self.run_iptables(link, "-I").inspect_err(|_| drop(self.run_iptables(link, "-D")))
         } else {
@@ -93,7 +93,7 @@ impl Guard {
         match (tool::find("nft"), tool::find(self.iptables())) {
             // The new table has taken this one's place.
             (Some(_), _) if is_replaced => Ok(()),
-            (Some(_), _) => tool::run("nft", &["-f", "-"], &self.nft_removal(link)).map(drop),
+            (Some(_), _) => tool::nft(&self.nft_removal(link)).map(drop),
             (None, Some(_)) => self.run_iptables(link, "-D"),
             (None, None) => Ok(()),
         }

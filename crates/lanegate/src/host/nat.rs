@@ -14,7 +14,7 @@ use lanegate_router::Forward;
 use serde::{Deserialize, Serialize};
 
 use super::firewall::table_name;
-use super::tool;
+use super::tool::{self, nft};
 use crate::config::role_values::{protocol_name, show_range};
 use crate::link_name::LinkName;
 
@@ -98,10 +98,6 @@ fn depend_on_forwarding(rules: &str) -> bool {
 
 fn family(is_v4: bool) -> (&'static str, &'static str) {
     if is_v4 { ("ipv4", "ip") } else { ("ipv6", "ip6") }
-}
-
-fn nft(script: &str) -> Result<String> {
-    tool::run("nft", &["-f", "-"], script)
 }
 
 /// Those of nftables, and those of iptables in either of its forms.

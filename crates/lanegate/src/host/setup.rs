@@ -94,18 +94,14 @@ impl Setup {
 
     /// Adds what is new, then runs `commit`, then removes what is outdated. If adding or `commit` fails,
     /// the host is as it was.
-    pub fn change_to(
-        &mut self,
-        plan: Vec<Item>,
-        commit: impl FnOnce(&mut Netlink) -> Result<()>,
-    ) -> Result<()> {
+    pub fn change_to(&mut self, plan: Vec<Item>, commit: impl FnOnce() -> Result<()>) -> Result<()> {
         let (new, outdated) = (missing_from(&plan, &self.items), missing_from(&self.items, &plan));
         if new.is_empty() && outdated.is_empty() {
-            return commit(&mut self.netlink);
+            return commit();
         }
         self.write_journal(&new)?;
         let mut added = Vec::new();
-        if let Err(error) = self.add_all(new, &mut added).and_then(|()| commit(&mut self.netlink)) {
+        if let Err(error) = self.add_all(new, &mut added).and_then(|()| commit()) {
             let earlier = std::mem::take(&mut self.items);
             self.remove_all(&added, earlier, true);
             return Err(error);

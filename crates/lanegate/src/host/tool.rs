@@ -19,6 +19,10 @@ pub fn find(program: &str) -> Option<PathBuf> {
     folders.map(|folder| folder.join(program)).find(is_program)
 }
 
+pub fn nft(script: &str) -> Result<String> {
+    run("nft", &["-f", "-"], script)
+}
+
 /// Returns what it printed.
 pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
     let file = find(program).with_context(|| format!("`{program}` is not installed"))?;

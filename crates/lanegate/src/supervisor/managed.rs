@@ -117,7 +117,7 @@ impl Managed {
         self.setup.netlink.set_mtu(link, mtu).with_context(|| format!("cannot set the MTU to {mtu}"))?;
         let mut items = plan::items(&self.config, &prefixes, gateway.fwmark, link);
         items.extend(self.setup.nat_items(&self.config)?);
-        self.setup.change_to(items, |_| Ok(gateway.follow_link()?))?;
+        self.setup.change_to(items, || Ok(gateway.follow_link()?))?;
         drop(gateway);
         self.supervisor.follow_routes()?;
         self.hooks().run(Stage::PostUp, None)?;

@@ -177,7 +177,7 @@ impl Managed {
             .netlink
             .set_mtu(link, mtu.max(old_mtu))
             .context("cannot set the MTU")
-            .and_then(|()| self.setup.change_to(items, |_| Ok(gateway.update(update)?)));
+            .and_then(|()| self.setup.change_to(items, || Ok(gateway.update(update)?)));
         let (mark, mtu) = if switched.is_ok() { (mark, mtu) } else { (old_mark, old_mtu) };
         set_mark(&mut gateway, mark)?;
         self.setup.netlink.set_mtu(link, mtu)?;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use lanegate_packet::{Address, Time};
+use lanegate_packet::{Address, Time, TokenBucket};
 
 /// Twenty a second.
 const COST: Duration = Duration::from_millis(50);
@@ -14,29 +14,22 @@ const SWEEP_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct RateLimiter {
-    /// When each source's bucket will be full again.
-    full_at: HashMap<Address, Time>,
+    buckets: HashMap<Address, TokenBucket>,
     next_sweep: Time,
 }
 
 impl RateLimiter {
     pub fn allow(&mut self, source: Address, now: Time) -> bool {
         if now >= self.next_sweep {
-            self.full_at.retain(|_, full_at| *full_at > now);
+            self.buckets.retain(|_, bucket| !bucket.is_full(now));
             self.next_sweep = now + SWEEP_GAP;
         }
         // One IPv6 subscriber has a whole /64.
         let source = if source.is_v4() { source } else { Address::v6(source.bits() >> 64 << 64) };
-        if self.full_at.len() >= MAX_SOURCES && !self.full_at.contains_key(&source) {
+        if self.buckets.len() >= MAX_SOURCES && !self.buckets.contains_key(&source) {
             return false;
         }
-        let full_at = self.full_at.entry(source).or_insert(now);
-        let after = now.max(*full_at) + COST;
-        let allowed = after <= now + COST * BURST;
-        if allowed {
-            *full_at = after;
-        }
-        allowed
+        self.buckets.entry(source).or_default().take(now, COST, BURST)
     }
 }
 
@@ -62,6 +55,6 @@ mod tests {
         let mut limiter = RateLimiter::default();
         assert_eq!((0..100_000).filter(|&n| limiter.allow(Address::v4(n), Time(1))).count(), MAX_SOURCES);
         assert!(limiter.allow(Address::v4(u32::MAX), Time(1) + SWEEP_GAP));
-        assert_eq!(limiter.full_at.len(), 1);
+        assert_eq!(limiter.buckets.len(), 1);
     }
 }
