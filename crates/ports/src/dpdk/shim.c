@@ -66,7 +66,9 @@ static int configure(uint16_t port, uint16_t mtu, struct lg_device *device)
 
 	struct rte_eth_conf conf;
 	memset(&conf, 0, sizeof(conf));
-	conf.rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_CHECKSUM;
+	/* To virtio's host this would mean that it may leave checksums unfinished, and we forward them as they are. */
+	if (strstr(info.driver_name, "virtio") == NULL)
+		conf.rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_CHECKSUM;
 	conf.txmode.offloads = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_UDP_CKSUM;
 	device->finishes_checksums = conf.txmode.offloads != 0;
 	device->step = "configure";
