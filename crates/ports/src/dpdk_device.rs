@@ -104,7 +104,9 @@ pub fn eal_arguments(devices: &[DpdkDevice], memory_megabytes: usize, extra: &[S
     if pci_devices.is_empty() {
         arguments.push("--no-pci".into());
     }
-    if pci_devices.is_empty() && !extra.iter().any(wants_huge_pages) {
+    // DPDK refuses `--no-huge` beside `--in-memory`.
+    let refuses_huge_pages = extra.iter().any(|argument| argument == "--no-huge");
+    if refuses_huge_pages || pci_devices.is_empty() && !extra.iter().any(wants_huge_pages) {
         arguments.extend(["--no-huge", "--no-shconf", "-m", &memory_megabytes.to_string()].map(String::from));
     } else {
         arguments.push("--in-memory".into());
