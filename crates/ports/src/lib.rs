@@ -7,6 +7,7 @@
 pub mod dpdk;
 pub mod dpdk_device;
 pub mod memory;
+pub mod pci;
 pub mod tcp;
 pub mod tun;
 pub mod udp;

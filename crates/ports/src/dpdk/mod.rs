@@ -27,6 +27,8 @@ const DATA_SLACK: usize = 128;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DpdkError {
+    #[error("this machine is not ready for DPDK; run the indented commands as root\n{}", .0.join("\n"))]
+    Unprepared(Vec<String>),
     #[error("DPDK does not start with the arguments `{arguments}`: {cause}")]
     Start { arguments: String, cause: io::Error },
     #[error("DPDK has no memory for {megabytes} MB of packet buffers: {cause}")]
@@ -98,6 +100,10 @@ pub fn open(ports: &[(DpdkDevice, u16)], extra_arguments: &[String]) -> Result<V
     let megabytes = (count * (data_len + DATA_STEP)) >> 20;
     let devices: Vec<_> =
         ports.iter().map(|(device, mtu)| device.sized_for((*mtu).into(), data_len)).collect();
+    let obstacles = crate::pci::obstacles("/".as_ref(), &devices, 2 * megabytes + 32, extra_arguments);
+    if !obstacles.is_empty() {
+        return Err(DpdkError::Unprepared(obstacles));
+    }
     start_eal(eal_arguments(&devices, 2 * megabytes + 32, extra_arguments))?;
 
     let mut ids = Vec::new();

@@ -1,0 +1,231 @@
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use tempfile::TempDir;
+
+use super::*;
+
+const NIC: &str = "0000:03:00.0";
+const OTHER: &str = "0000:03:00.1";
+const PAGES: &str = "sys/kernel/mm/hugepages";
+
+struct Machine(TempDir);
+
+impl Machine {
+    /// Has all that [`NIC`] needs for 64 MB.
+    fn ready() -> Self {
+        let machine = Self(tempfile::tempdir().unwrap());
+        machine.write("sys/bus/pci/drivers/vfio-pci/bind", "");
+        machine.pages(PAGES, 2048, 32, 32);
+        machine.add(NIC, "0x020000", Some(VFIO), Some(7));
+        machine
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), format!("{text}\n")).unwrap();
+    }
+
+    fn set(&self, address: &str, attribute: &str, text: &str) {
+        self.write(&format!("{DEVICES}/{address}/{attribute}"), text);
+    }
+
+    fn pages(&self, folder: &str, size: usize, total: usize, free: usize) {
+        self.write(&format!("{folder}/hugepages-{size}kB/nr_hugepages"), &total.to_string());
+        self.write(&format!("{folder}/hugepages-{size}kB/free_hugepages"), &free.to_string());
+    }
+
+    /// Replaces any device at that address.
+    fn add(&self, address: &str, class: &str, driver: Option<&str>, group: Option<u32>) {
+        let folder = self.path(DEVICES).join(address);
+        let _ = fs::remove_dir_all(&folder);
+        self.set(address, "class", class);
+        self.set(address, "numa_node", "-1");
+        if let Some(driver) = driver {
+            symlink(format!("../../drivers/{driver}"), folder.join("driver")).unwrap();
+        }
+        if let Some(group) = group.map(|number| format!("sys/kernel/iommu_groups/{number}")) {
+            self.write(&format!("{group}/devices/{address}"), "");
+            symlink(self.path(&group), folder.join("iommu_group")).unwrap();
+        }
+    }
+
+    fn ask(&self, devices: &[&str], eal: &[&str]) -> Vec<String> {
+        let devices: Vec<_> = devices.iter().map(|device| device.parse().unwrap()).collect();
+        obstacles(self.0.path(), &devices, 64, &eal.iter().map(|it| it.to_string()).collect::<Vec<_>>())
+    }
+
+    /// [`NIC`] has one obstacle for each of `expected`, which contains it.
+    #[track_caller]
+    fn expect(&self, expected: &[&str]) -> Vec<String> {
+        let found = self.ask(&[NIC], &[]);
+        assert_says(&found, expected);
+        found
+    }
+}
+
+#[track_caller]
+fn assert_says(found: &[String], expected: &[&str]) {
+    let agree = found.iter().zip(expected).all(|(found, expected)| found.contains(expected));
+    assert!(agree && found.len() == expected.len(), "{found:#?}");
+}
+
+fn commands(obstacles: &[String]) -> Vec<&str> {
+    obstacles.iter().flat_map(|it| it.lines()).filter_map(|line| line.strip_prefix("    ")).collect()
+}
+
+#[test]
+fn a_prepared_machine_has_no_obstacles() {
+    assert_says(&Machine::ready().ask(&["03:00.0,x=1", "net_tap0"], &[]), &[]);
+}
+
+#[test]
+fn every_obstacle_is_named_with_commands_in_working_order() {
+    let machine = Machine::ready();
+    fs::remove_dir_all(machine.path("sys/bus/pci/drivers")).unwrap();
+    machine.pages(PAGES, 2048, 10, 4);
+    machine.add(NIC, "0x020000", Some("virtio-pci"), Some(7));
+    machine.set(NIC, "virtio2/net/ens3/mtu", "1500");
+    let found = machine.expect(&[
+        "64 MB of huge pages, and 8 MB are free",
+        "vfio-pci is not loaded",
+        "driver virtio-pci; if DPDK takes it, the kernel loses the link ens3",
+    ]);
+    let expected = [
+        "echo 38 > /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages",
+        "modprobe vfio-pci",
+        "echo vfio-pci > /sys/bus/pci/devices/0000:03:00.0/driver_override",
+        "echo 0000:03:00.0 > /sys/bus/pci/devices/0000:03:00.0/driver/unbind",
+        "echo 0000:03:00.0 > /sys/bus/pci/drivers_probe",
+    ];
+    assert_eq!(commands(&found), expected);
+}
+
+#[test]
+fn a_wrong_address_gets_a_list_of_nics_and_no_commands() {
+    let machine = Machine::ready();
+    machine.set(NIC, "net/eth0/mtu", "1500");
+    machine.add(OTHER, "0x010802", Some("nvme"), Some(8));
+    let expected = [
+        "0000:09:00.0 is no PCI device of this machine; the network devices are 0000:03:00.0 (eth0)",
+        "0000:03:00.1 is not a network device; the network devices are 0000:03:00.0 (eth0)",
+    ];
+    assert_eq!(machine.ask(&["09:00.0", OTHER], &[]), expected);
+}
+
+#[test]
+fn a_free_device_is_not_unbound() {
+    let machine = Machine::ready();
+    machine.add(NIC, "0x020000", None, Some(7));
+    let found = machine.expect(&["no driver. Use `dpdk-devbind.py --bind vfio-pci 0000:03:00.0`"]);
+    assert!(!found[0].contains("unbind"));
+}
+
+#[test]
+fn some_nics_stay_with_the_kernels_driver() {
+    for (vendor, device, driver, rdma) in [
+        ("0x15b3", "0x1007", "mlx4_core", "mlx4_ib"),
+        ("0x15b3", "0x1017", "mlx5_core", "mlx5_ib"),
+        ("0x1414", "0x00ba", "mana", "mana_ib"),
+    ] {
+        let machine = Machine::ready();
+        for (bound, advice) in [(VFIO, format!("echo {driver} >")), (driver, format!("{rdma} ib_uverbs"))] {
+            machine.add(NIC, "0x020000", Some(bound), None);
+            machine.set(NIC, "vendor", vendor);
+            machine.set(NIC, "device", device);
+            machine.expect(&[&advice]);
+        }
+        machine.set(NIC, "infiniband_verbs/uverbs0/dev", "231:192");
+        machine.expect(&[]);
+    }
+}
+
+#[test]
+fn without_an_iommu_there_is_a_cure_and_a_way_out() {
+    let machine = Machine::ready();
+    machine.add(NIC, "0x020000", Some("ena"), None);
+    for (vendor, cure) in [("GenuineIntel", "intel_iommu=on"), ("AuthenticAMD", "AMD-Vi"), ("", "firmware")] {
+        machine.write("proc/cpuinfo", &format!("vendor_id\t: {vendor}"));
+        let found = machine.expect(&[cure, "modprobe uio_pci_generic", "echo uio_pci_generic >"]);
+        assert!(found[0].contains("overwrite any memory"));
+    }
+    machine.write("sys/module/vfio/parameters/enable_unsafe_noiommu_mode", "Y");
+    machine.expect(&["echo vfio-pci >"]);
+}
+
+#[test]
+fn uio_will_do_unless_an_iommu_translates() {
+    let machine = Machine::ready();
+    machine.add(NIC, "0x020000", Some(UIO), None);
+    machine.expect(&[]);
+    machine.add(NIC, "0x020000", Some(UIO), Some(7));
+    machine.add(OTHER, "0x020000", Some("ixgbe"), Some(7));
+    machine.set(NIC, "iommu_group/type", "identity");
+    machine.expect(&[]);
+    machine.set(NIC, "iommu_group/type", "DMA-FQ");
+    machine.expect(&["while the IOMMU translates", "shares its IOMMU group"]);
+}
+
+#[test]
+fn the_rest_of_the_group_must_leave_the_kernel() {
+    let machine = Machine::ready();
+    machine.add("0000:00:01.0", "0x060400", Some("pcieport"), Some(7));
+    machine.add("0000:03:00.2", "0x020000", None, Some(7));
+    machine.add("0000:04:00.0", "0x020000", Some("ixgbe"), Some(8));
+    machine.add(OTHER, "0x020000", Some("ixgbe"), Some(7));
+    machine.set(OTHER, "net/eth1/mtu", "1500");
+    let found = machine.expect(&["with 0000:03:00.1, which is bound to ixgbe"]);
+    assert!(found[0].contains("loses the link eth1"));
+    assert_eq!(commands(&found), ["echo 0000:03:00.1 > /sys/bus/pci/devices/0000:03:00.1/driver/unbind"]);
+    // A second unbinding would fail.
+    assert_says(&machine.ask(&[NIC, OTHER], &[]), &["0000:03:00.1 is bound to the kernel's driver ixgbe"]);
+    assert_says(&machine.ask(&[NIC, "03:00.2"], &[]), &["no driver", "shares its IOMMU group"]);
+}
+
+#[test]
+fn huge_pages_count_on_the_devices_node_and_in_any_size() {
+    let (machine, node) = (Machine::ready(), "sys/devices/system/node/node1/hugepages");
+    machine.set(NIC, "numa_node", "1");
+    machine.expect(&[]);
+    machine.pages(node, 2048, 0, 0);
+    machine.pages(node, 1 << 20, 0, 0);
+    let found = machine.expect(&["on NUMA node 1, and 0 MB are free"]);
+    assert_eq!(commands(&found), [format!("echo 32 > /{node}/hugepages-2048kB/nr_hugepages")]);
+    machine.pages(node, 1 << 20, 1, 1);
+    machine.pages(PAGES, 1 << 20, 1, 1);
+    machine.expect(&[]);
+}
+
+#[test]
+fn promised_pages_do_not_count_and_those_made_on_demand_do() {
+    let machine = Machine::ready();
+    machine.write(&format!("{PAGES}/hugepages-2048kB/resv_hugepages"), "1");
+    machine.expect(&["echo 33 >"]);
+    machine.write(&format!("{PAGES}/hugepages-2048kB/nr_overcommit_hugepages"), "1");
+    machine.expect(&[]);
+}
+
+#[test]
+fn huge_pages_are_needed_only_if_dpdk_will_use_them() {
+    let machine = Machine::ready();
+    fs::remove_dir_all(machine.path(PAGES)).unwrap();
+    machine.expect(&["CONFIG_HUGETLBFS"]);
+    assert_says(&machine.ask(&[NIC], &["--no-huge"]), &[]);
+    assert_says(&machine.ask(&["net_tap0"], &[]), &[]);
+    assert_says(&machine.ask(&["net_tap0"], &["--in-memory"]), &["no huge pages"]);
+}
+
+#[test]
+fn a_bond_stands_for_its_members() {
+    let (machine, bond) = (Machine::ready(), "net_bonding0,slave=03:00.0,member=03:00.1,member=09:00.0");
+    machine.add(OTHER, "0x020000", Some("ice"), Some(8));
+    let expected = ["0000:09:00.0, a member of net_bonding0, is no PCI device", "0000:03:00.1 is bound to"];
+    assert_says(&machine.ask(&[bond], &[]), &expected);
+    machine.set(OTHER, "numa_node", "1");
+    let nodes = [bond, OTHER, NIC, "net_tap0"].map(|it| numa_node(machine.0.path(), &it.parse().unwrap()));
+    assert_eq!(nodes, [Some(1), Some(1), None, None]);
+}
