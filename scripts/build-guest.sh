@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Makes FOLDER/kernel and FOLDER/initramfs: a QEMU guest with the WireGuard of Debian's kernel.
+# Makes FOLDER/kernel and FOLDER/initramfs: a QEMU guest with Debian's kernel, its WireGuard, and drivers for NICs.
 # The packages are only unpacked, so this machine keeps its own kernel and busybox.
 set -euo pipefail
-init=$(realpath "$(dirname "$0")/guest-init.sh")
+scripts=$(realpath "$(dirname "$0")")
 folder=$(realpath -m "${1:?Usage: build-guest.sh FOLDER}")
 PATH=$PATH:/usr/sbin:/sbin
 
-image=$(apt-cache depends linux-image-cloud-amd64 2>/dev/null | awk '/Depends: linux-image/ && !seen++ { print $2 }') || true
+# The cloud kernel is smaller, but has no drivers for Intel's NICs.
+image=$(apt-cache depends linux-image-amd64 2>/dev/null | awk '/Depends: linux-image/ && !seen++ { print $2 }') || true
 if [[ -z $image || $(uname -m) != x86_64 ]]; then
   echo "$0: the guest needs Debian's packages, on x86-64" >&2
   exit 1
@@ -23,19 +24,25 @@ for package in packages/*.deb; do dpkg-deb --extract "$package" unpacked; done
 # Newer releases keep these under /usr.
 for name in bin lib; do [[ -e unpacked/$name ]] || ln -s "usr/$name" "unpacked/$name"; done
 
-mkdir -p root/{bin,dev,modules,proc,sys}
-cp unpacked/bin/busybox "$(command -v wg)" root/bin
-ldd root/bin/wg | grep -o '/[^ ]*' | xargs cp --dereference --parents --target-directory root
-install "$init" root/init
+umask 022
+mkdir -p root/{bin,dev,proc,sys,tmp,var/run}
+cp unpacked/bin/busybox root/bin
+install "$scripts/guest-init.sh" root/init
+# Busybox's modprobe ignores the soft dependencies that VFIO has, and its shell would run no other.
+for name in bash ethtool modprobe wg; do
+  program=$(command -v "$name")
+  "$scripts/copy-programs.sh" root "$program"
+  [[ $program == /bin/* ]] || ln -s "$program" root/bin
+done
 
 release=$(ls unpacked/lib/modules)
 depmod --basedir unpacked "$release"
-# Numbered in the order that they must be loaded in.
-modprobe --dirname unpacked --set-version "$release" --config /dev/null --show-depends --all virtio_pci virtio_net wireguard |
-  awk '$1 == "insmod" && !seen[$2]++ { print 100 + NR, $2 }' |
-  while read -r number module; do
-    xz --decompress --force --stdout "$module" >"root/modules/$number-$(basename "$module" .xz)"
-  done
+modprobe --dirname unpacked --set-version "$release" --config /dev/null --show-depends --all \
+  virtio_pci virtio_net e1000 e1000e vmxnet3 tun wireguard vfio-pci vfio_iommu_type1 uio_pci_generic |
+  awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
+  while read -r module; do install -D -m 644 "$module" "root/${module#*unpacked/}"; done
+cp "unpacked/lib/modules/$release"/modules.{builtin*,order} "root/lib/modules/$release"
+depmod --basedir root "$release"
 
 (cd root && find . | cpio --quiet --create --format newc --owner 0:0) >initramfs
 mkdir -p "$folder"

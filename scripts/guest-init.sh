@@ -1,14 +1,24 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# The guest's first process. It runs /job, which a test appends to the initramfs, and powers off when that ends.
-/bin/busybox --install -s /bin
+# The guest's first process. It runs the scripts that come over the second serial port, each ended by a zero byte.
+/bin/busybox --install -s /bin 2>/dev/null
 export PATH=/bin
 mount -t devtmpfs dev /dev
 mount -t proc proc /proc
 mount -t sysfs sys /sys
-# A module for instructions that the CPU lacks may refuse to load.
-for module in /modules/*; do insmod "$module"; done
+# What udev would load. The rest waits for a test to ask.
+/bin/modprobe --all virtio_pci virtio_net e1000 e1000e vmxnet3 tun
 # WireGuard ignores handshakes until the random generator is ready, and this waits for that.
 head -c 1 /dev/random >/dev/null
-sh -e /job
+exec <>/dev/ttyS1 >&0
+stty raw -echo
+echo ready
+# shellcheck disable=SC3045 # Busybox has -d.
+while read -r -d '' script; do
+  # Through a file, so that what stays in the background cannot write amid a later answer.
+  output=$(mktemp)
+  bash -e -o pipefail -c "$script" </dev/null >"$output" 2>&1
+  status=$?
+  printf '%s\nThe script ended with %s\n' "$(cat "$output")" "$status"
+done
 poweroff -f

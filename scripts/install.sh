@@ -66,8 +66,9 @@ wireguard_go() {
 }
 
 guest() {
-  packages qemu-system-x86 wireguard-tools cpio kmod xz-utils
-  [[ $TOOLS/guest/initramfs -nt scripts/guest-init.sh && $TOOLS/guest/initramfs -nt scripts/build-guest.sh ]] && return
+  packages qemu-system-x86 wireguard-tools ethtool cpio kmod xz-utils
+  local built=$TOOLS/guest/initramfs
+  [[ $built -nt scripts/guest-init.sh && $built -nt scripts/build-guest.sh && $built -nt scripts/copy-programs.sh ]] && return
   echo "Building a guest with Debian's kernel"
   scripts/as-root.sh apt-get update -qq
   scripts/build-guest.sh "$TOOLS/guest"

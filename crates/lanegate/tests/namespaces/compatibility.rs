@@ -6,16 +6,11 @@
 //! fd01::2      fd01::1       2001:db8::1    2001:db8::2        fd02::1      fd02::2
 //! ```
 
-use std::time::{Duration, Instant};
-
+use crate::guest::{Guest, Machine, Model, Nic};
 use crate::lab::{Host, Keys, Lab, await_socket, tool};
 use crate::site::Driver;
 
 const FILE_LEN: usize = 4 << 20;
-/// An emulated machine boots slowly, all the more beside other tests.
-const BOOT_TIME: Duration = Duration::from_secs(120);
-/// The guest ends by itself even if the test is killed.
-const GUEST_LIFE: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy)]
 enum Remote {
@@ -144,50 +139,18 @@ fn start_program(lab: &Lab, remote: &Host, name: &str) {
 
 /// The guest takes the remote's place: each of its links is bridged to the remote's of the same name.
 fn boot_linux(lab: &Lab, remote: &Host) {
-    lab.write(
-        "job",
-        format!(
-            "for link in eth0 eth1; do echo 0 > /proc/sys/net/ipv6/conf/$link/accept_dad; done
-             ip link add wg0 type wireguard
-             {}
-             cat /sys/class/net/wg0/uevent; dmesg | grep wireguard:
-             echo The guest is ready; sleep {}",
-            router_script("wg0"),
-            GUEST_LIFE.as_secs()
-        ),
-    );
-    // The kernel unpacks one archive after another.
-    let [kernel, initramfs] = ["../guest/kernel", "../guest/initramfs"].map(tool);
-    remote.sh(&format!(
-        "(cat {}; ls job remote.wg | cpio --quiet --create --format newc) > initramfs",
-        initramfs.display()
+    let nics = [Nic::new("eth0", Model::Virtio, "10.0"), Nic::new("eth1", Model::Virtio, "11.0")];
+    let guest =
+        Guest::boot(lab, remote, &Machine { nics: &nics, files: &["remote.wg"], ..Machine::default() });
+    guest.sh(&format!(
+        "for link in eth0 eth1; do echo 0 > /proc/sys/net/ipv6/conf/$link/accept_dad; done
+         modprobe wireguard; ip link add wg0 type wireguard
+         {}",
+        router_script("wg0")
     ));
-    let mut qemu = format!(
-        "timeout {} qemu-system-x86_64 -accel tcg -m 256 -nodefaults -display none -serial stdio -no-reboot \
-         -kernel {} -initrd initramfs -append 'console=ttyS0 quiet panic=-1'",
-        GUEST_LIFE.as_secs(),
-        kernel.display()
-    );
-    for n in 0..2 {
-        remote.sh(&format!(
-            "ip link add bridge{n} up type bridge mcast_snooping 0; ip tuntap add tap{n} mode tap
-             ip link set tap{n} master bridge{n} up; ip link set eth{n} master bridge{n}"
-        ));
-        // With no virtio header there are no offloads, so packets are as on a wire.
-        qemu += &format!(
-            " -netdev tap,id=net{n},ifname=tap{n},script=no,downscript=no,vnet_hdr=off \
-             -device virtio-net-pci,netdev=net{n},romfile="
-        );
-    }
-    lab.spawn(remote, &qemu);
-
-    let deadline = Instant::now() + BOOT_TIME;
-    while !lab.log().contains("The guest is ready") {
-        assert!(!lab.log().contains("Power down") && Instant::now() < deadline, "the guest did not come up");
-        std::thread::sleep(Duration::from_millis(100));
-    }
     // A program's link would be a TUN device, which has no such type.
+    let said = guest.sh("cat /sys/class/net/wg0/uevent; dmesg | grep wireguard:");
     for proof in ["DEVTYPE=wireguard", "wireguard: WireGuard 1.0.0 loaded"] {
-        assert!(lab.log().contains(proof), "the guest does not use its kernel's WireGuard");
+        assert!(said.contains(proof), "the guest does not use its kernel's WireGuard");
     }
 }

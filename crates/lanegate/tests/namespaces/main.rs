@@ -7,6 +7,7 @@ mod control_socket;
 mod ecn;
 mod endpoint_names;
 mod field_faults;
+mod guest;
 mod how_to;
 mod hub;
 mod kernel_nat;
