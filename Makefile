@@ -3,7 +3,7 @@ CARGO_FLAGS := --locked --workspace --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build demo test test-compatibility lint bench-kernel
+.PHONY: build demo test test-compatibility test-pci lint bench-kernel
 
 build:
 	scripts/install.sh build
@@ -29,6 +29,10 @@ test: lint
 test-compatibility:
 	scripts/install.sh build run test rivals guest
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces compatibility -- --ignored
+
+test-pci:
+	scripts/install.sh build run guest
+	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces pci:: -- --ignored --test-threads 1
 
 bench-kernel:
 	scripts/install.sh build run rivals

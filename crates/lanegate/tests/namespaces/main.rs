@@ -13,6 +13,7 @@ mod hub;
 mod kernel_nat;
 mod lab;
 mod over_tcp;
+mod pci;
 mod peers;
 mod process_contract;
 mod reconnect;
