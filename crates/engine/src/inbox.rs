@@ -1,13 +1,14 @@
 //! What waits for the control thread.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::PoisonError;
 use std::time::Duration;
 
 use lanegate_packet::Now;
 use lanegate_packet::tunnel::{ControlPlane, DataPlane, Mail};
 
 use crate::orders::Order;
+use crate::sync::{Condvar, Mutex, lock};
 
 /// Further messages are dropped.
 const MAX_MESSAGES: usize = 4096;
@@ -18,16 +19,17 @@ const MESSAGES_PER_TURN: usize = 16;
 type Message<C> = <<C as ControlPlane>::Data as DataPlane>::Message;
 type Signal<C> = <<C as ControlPlane>::Data as DataPlane>::Signal;
 pub type Call<C> = Box<dyn FnOnce(&mut C, Now, &mut Vec<Order<<C as ControlPlane>::Data>>) + Send>;
+pub type ControlInbox<C> = Inbox<Message<C>, Signal<C>, Call<C>>;
 
-pub struct Work<C: ControlPlane> {
-    pub messages: VecDeque<Message<C>>,
-    pub signals: VecDeque<Signal<C>>,
-    pub calls: Vec<Call<C>>,
+pub struct Work<Message, Signal, Call> {
+    pub messages: VecDeque<Message>,
+    pub signals: VecDeque<Signal>,
+    pub calls: Vec<Call>,
     pub is_crowded: bool,
     pub is_closed: bool,
 }
 
-impl<C: ControlPlane> Default for Work<C> {
+impl<Message, Signal, Call> Default for Work<Message, Signal, Call> {
     fn default() -> Self {
         Self {
             messages: VecDeque::new(),
@@ -39,30 +41,26 @@ impl<C: ControlPlane> Default for Work<C> {
     }
 }
 
-struct State<C: ControlPlane> {
-    work: Work<C>,
+struct State<Message, Signal, Call> {
+    work: Work<Message, Signal, Call>,
     /// Spares the sender a system call while the control thread is busy anyway.
     is_asleep: bool,
 }
 
-pub struct Inbox<C: ControlPlane> {
-    state: Mutex<State<C>>,
+pub struct Inbox<Message, Signal, Call> {
+    state: Mutex<State<Message, Signal, Call>>,
     arrival: Condvar,
 }
 
-impl<C: ControlPlane> Default for Inbox<C> {
+impl<Message, Signal, Call> Default for Inbox<Message, Signal, Call> {
     fn default() -> Self {
         Self { state: Mutex::new(State { work: Work::default(), is_asleep: false }), arrival: Condvar::new() }
     }
 }
 
-impl<C: ControlPlane> Inbox<C> {
-    fn lock(&self) -> MutexGuard<'_, State<C>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn add<T>(&self, add: impl FnOnce(&mut Work<C>) -> T) -> T {
-        let mut state = self.lock();
+impl<Message, Signal, Call> Inbox<Message, Signal, Call> {
+    fn add<T>(&self, add: impl FnOnce(&mut Work<Message, Signal, Call>) -> T) -> T {
+        let mut state = lock(&self.state);
         let result = add(&mut state.work);
         if std::mem::take(&mut state.is_asleep) {
             drop(state);
@@ -72,7 +70,7 @@ impl<C: ControlPlane> Inbox<C> {
     }
 
     /// Empties `mail`, and returns how many messages found no room.
-    pub fn deliver(&self, mail: &mut Mail<Message<C>, Signal<C>>) -> usize {
+    pub fn deliver(&self, mail: &mut Mail<Message, Signal>) -> usize {
         self.add(|work| {
             let (offered, room) = (mail.messages.len(), MAX_MESSAGES - work.messages.len());
             work.messages.extend(mail.messages.drain(..).take(room));
@@ -81,7 +79,7 @@ impl<C: ControlPlane> Inbox<C> {
         })
     }
 
-    pub fn call(&self, call: Call<C>) {
+    pub fn call(&self, call: Call) {
         self.add(|work| work.calls.push(call));
     }
 
@@ -90,8 +88,8 @@ impl<C: ControlPlane> Inbox<C> {
     }
 
     /// Moves one turn's work into `turn`, after waiting for some for up to `timeout`.
-    pub fn collect(&self, turn: &mut Work<C>, timeout: Duration) {
-        let mut state = self.lock();
+    pub fn collect(&self, turn: &mut Work<Message, Signal, Call>, timeout: Duration) {
+        let mut state = lock(&self.state);
         let Work { messages, signals, calls, is_closed, .. } = &state.work;
         if messages.is_empty() && signals.is_empty() && calls.is_empty() && !is_closed && !timeout.is_zero() {
             state.is_asleep = true;

@@ -5,46 +5,29 @@
 #![doc(hidden)]
 #![forbid(unsafe_code)]
 
-mod carriers;
+mod bell;
 pub mod clock;
 mod control;
+mod conveyor;
 mod inbox;
+#[cfg(test)]
+mod interleavings;
+mod lane;
+mod layout;
 mod loops;
+mod mailbox;
 mod orders;
+mod outlets;
 mod pace;
-mod single;
+mod plan;
 mod stages;
-
-use std::io;
-use std::sync::Arc;
-
-use lanegate_packet::Pool;
-use lanegate_packet::tunnel::ControlPlane;
-use lanegate_ports::Port;
-use lanegate_router::{Device, PortConfig, Router};
+mod sync;
+mod team;
+mod worker;
 
 pub use crate::control::Handle;
+pub use crate::lane::Lane;
+pub use crate::layout::{KernelSide, Layout, Threads, confine, start};
 pub use crate::orders::Order;
-pub use crate::single::Single;
-
-pub struct Layout {
-    pub host: Option<Box<dyn Port>>,
-    /// With none, the carrier is the kernel's, and arrives as an [`Order`].
-    pub ports: Vec<(PortConfig, Device)>,
-    pub devices: Vec<Box<dyn Port>>,
-    pub tunnel_mtu: usize,
-    pub pool: &'static Pool,
-}
-
-/// Starts the control thread. The caller runs the [`Single`] on a thread of its choice.
-pub fn start<C: ControlPlane>(
-    control: C,
-    data: C::Data,
-    layout: Layout,
-) -> io::Result<(Handle<C>, Single<C>)> {
-    let stages =
-        stages::Stages::new(Router::new(layout.ports, layout.tunnel_mtu), data, layout.pool.allocator());
-    let (inbox, orders) = (Arc::new(inbox::Inbox::default()), Arc::new(orders::Orders::new()?));
-    let handle = Handle::spawn(control, inbox.clone(), orders.clone())?;
-    Ok((handle, Single::new(stages, layout.host, layout.devices, inbox, orders)))
-}
+pub use crate::plan::{Architecture, MAX_THREADS, Plan};
+pub use crate::worker::Worker;

@@ -6,45 +6,53 @@ use lanegate_router::Router;
 
 use crate::loops::LoopGuard;
 
+/// What needs the cipher and nothing else, so that any thread can do it.
+pub struct Job<P: DataPlane> {
+    inbound: P::Inbound,
+    outbound: P::Outbound,
+}
+
+impl<P: DataPlane> Default for Job<P> {
+    fn default() -> Self {
+        Self { inbound: Default::default(), outbound: Default::default() }
+    }
+}
+
+impl<P: DataPlane> Job<P> {
+    pub fn run(&mut self, cipher: &mut P::Cipher) {
+        P::open(cipher, &mut self.inbound);
+        P::seal(cipher, &mut self.outbound);
+    }
+}
+
+/// A batch passes `begin`, its job's `run`, and `finish`, which may leave packets that begin again.
 pub struct Stages<P: DataPlane> {
     pub router: Router,
     pub protocol: P,
     pub context: Context,
     /// Ready for the carrier.
     pub sealed: Vec<Datagram>,
-    cipher: P::Cipher,
-    inbound: P::Inbound,
-    outbound: P::Outbound,
+    pub job: Job<P>,
     opened: Vec<Inner>,
     loops: LoopGuard,
 }
 
 impl<P: DataPlane> Stages<P> {
     pub fn new(router: Router, protocol: P, allocator: Allocator) -> Self {
-        let (cipher, inbound, outbound) = Default::default();
-        let context = Context::new(allocator);
-        Self {
-            router,
-            protocol,
-            context,
-            sealed: Vec::new(),
-            cipher,
-            inbound,
-            outbound,
-            opened: Vec::new(),
-            loops: LoopGuard::default(),
-        }
+        let (sealed, job, opened, loops) = Default::default();
+        Self { router, protocol, context: Context::new(allocator), sealed, job, opened, loops }
     }
 
-    /// Opens and routes what the carrier brought, then seals all that is bound for a tunnel.
-    pub fn run(&mut self) {
-        let Self { router, protocol, context, cipher, inbound, outbound, .. } = self;
-        if !router.received.is_empty() {
-            protocol.admit(&mut router.received, inbound, context);
-            P::open(cipher, inbound);
-            protocol.accept(inbound, &mut self.opened, context);
-            router.take_from_tunnels(&mut self.opened, context);
-        }
+    /// How many packets wait for `begin`.
+    #[inline]
+    pub fn waiting(&self) -> usize {
+        self.router.received.len() + self.router.to_tunnels.len() + self.router.nested.len()
+    }
+
+    /// Makes the job from what the carrier brought, and from all that is bound for a tunnel.
+    pub fn begin(&mut self) {
+        let Self { router, protocol, context, job, .. } = self;
+        protocol.admit(&mut router.received, &mut job.inbound, context);
         for (packet, destination) in router.nested.drain(..) {
             if self.loops.closes_a_loop(&destination, packet.tunnel, context.now, |it| protocol.endpoint(it))
             {
@@ -55,10 +63,28 @@ impl<P: DataPlane> Stages<P> {
         }
         if !router.to_tunnels.is_empty() || protocol.has_backlog() {
             let mtu = router.tunnel_mtu();
-            protocol.number(&mut router.to_tunnels, mtu, outbound, context);
-            P::seal(cipher, outbound);
-            P::dispatch(outbound, &mut self.sealed);
+            protocol.number(&mut router.to_tunnels, mtu, &mut job.outbound, context);
         }
+    }
+
+    /// Empties the job, and routes what it has opened.
+    pub fn finish(&mut self) {
+        let Self { router, protocol, context, job, .. } = self;
+        P::dispatch(&mut job.outbound, &mut self.sealed);
+        protocol.accept(&mut job.inbound, &mut self.opened, context);
+        if !self.opened.is_empty() {
+            router.take_from_tunnels(&mut self.opened, context);
+        }
+    }
+
+    /// In place of `begin`, when no job can be made. Only the control plane's messages get through. Nothing
+    /// may wait here, because its tunnel could go to another peer meanwhile.
+    pub fn refuse(&mut self) {
+        let Self { router, protocol, context, job, .. } = self;
+        let data = router.received.extract_if(.., |it| !P::is_vital(&it.frame)).map(|it| it.frame);
+        let inner = router.to_tunnels.drain(..).chain(router.nested.drain(..).map(|(packet, _)| packet));
+        data.chain(inner.map(|it| it.frame)).for_each(|it| context.bin.discard(it, DropReason::Overload));
+        protocol.admit(&mut router.received, &mut job.inbound, context);
     }
 
     pub fn follow(&mut self, output: Output<P::Command>) {

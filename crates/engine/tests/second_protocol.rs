@@ -7,12 +7,12 @@ use std::collections::HashMap;
 use std::net::SocketAddrV4;
 
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
-use lanegate_engine::{Handle, Layout, Order, Single};
+use lanegate_engine::{Handle, Lane, Layout, Order, Plan};
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, ControlPlane, DataPlane, Datagram, Inner, Mail, Output, TunnelId};
 use lanegate_packet::{DropReason, Now, Path, Pool, Time};
-use lanegate_ports::Port;
-use lanegate_ports::memory::MemoryPort;
+use lanegate_ports::Queue;
+use lanegate_ports::memory::cable;
 use lanegate_router::{Change, Device, NatConfig, PortConfig, Role, Route};
 
 #[derive(Default)]
@@ -34,6 +34,14 @@ impl DataPlane for Flip {
     type Cipher = ();
 
     const OVERHEAD: usize = 1;
+
+    fn is_vital(datagram: &[u8]) -> bool {
+        datagram.len() == 1
+    }
+
+    fn sibling(&self) -> Self {
+        Self::default()
+    }
 
     fn apply(&mut self, (tunnel, path): Self::Command) {
         self.paths.insert(tunnel, path);
@@ -171,8 +179,8 @@ impl Udp {
 
 struct Gateway {
     control: Handle<Greeter>,
-    engine: Single<Greeter>,
-    cables: [MemoryPort; 2],
+    engine: Lane<Greeter>,
+    cables: [Queue; 2],
     context: Context,
 }
 
@@ -190,19 +198,25 @@ impl Gateway {
                 routes,
                 neighbours: vec![(via, THEIR_MAC)],
             };
-            (config, Device { index, mac: OUR_MAC, finishes_checksums: false })
+            (config, Device { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None })
         };
         let ports = vec![
             port(WAN, Role::Outside, "198.51.100.2/24", "198.51.100.1", "0.0.0.0/0"),
             port(LAN, Role::Inside, "10.1.0.1/24", "10.1.0.2", "10.2.0.0/16"),
         ];
-        let ([wan, wan_cable], [lan, lan_cable], pool) =
-            (MemoryPort::pair(64), MemoryPort::pair(64), Pool::new());
-        let layout =
-            Layout { host: None, ports, devices: vec![Box::new(wan), Box::new(lan)], tunnel_mtu: 1400, pool };
-        let (control, mut engine) =
+        let ([wan, wan_cable], [lan, lan_cable], pool) = (cable(64), cable(64), Pool::new());
+        let layout = Layout {
+            plan: Plan::default(),
+            host: Vec::new(),
+            ports,
+            devices: vec![vec![wan], vec![lan]],
+            kernel_side: None,
+            tunnel_mtu: 1400,
+            pool,
+        };
+        let (control, mut threads) =
             lanegate_engine::start(Greeter::default(), Flip::default(), layout).unwrap();
-        engine.attach();
+        let engine = threads.lanes.remove(0);
         let allowed =
             [1, 2].map(|peer| Change::Allow(format!("10.9.0.{peer}/32").parse().unwrap(), TunnelId(peer)));
         let changes = changes.into_iter().chain(allowed).chain([Change::ListenPort(7000)]);
@@ -227,14 +241,14 @@ impl Gateway {
     fn pass(&mut self, cable: usize, packet: &Udp) -> Vec<(usize, Udp)> {
         let frame = [&OUR_MAC.0[..], &THEIR_MAC.0, &[8, 0], &packet.bytes()].concat();
         let mut frames = vec![self.context.allocator.copy(&frame).unwrap()];
-        self.cables[cable].send(&mut frames, &mut self.context);
+        self.cables[cable].sender.send(&mut frames, &mut self.context);
         for _ in 0..2 {
             self.let_control_catch_up();
             self.engine.step().unwrap();
         }
         let mut sent = Vec::new();
         for (at, cable) in self.cables.iter_mut().enumerate() {
-            cable.receive(&mut frames, &mut self.context).unwrap();
+            cable.receiver.receive(&mut frames, &mut self.context).unwrap();
             sent.extend(frames.drain(..).filter_map(|frame| Some((at, Udp::in_frame(&frame)?))));
         }
         sent

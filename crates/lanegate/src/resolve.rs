@@ -5,7 +5,7 @@ use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use lanegate_packet::Path;
 
 use crate::config::Endpoint;
@@ -13,23 +13,29 @@ use crate::host::netlink::Netlink;
 
 const PARALLEL_LOOKUPS: usize = 16;
 
-/// The links that a link-local address may name: the bypass ports if there are any, or else the host's.
+/// The links that a link-local address may name: the bypass ports, and the host's if the kernel has a part in
+/// the carrier.
 #[derive(Clone, Default)]
 pub struct Scopes {
-    pub ports: Vec<String>,
+    pub ports: Vec<(String, u32)>,
+    excludes_host: bool,
 }
 
 impl Scopes {
+    /// `kernel_links` has the kernel's index for each port that it shares.
+    pub fn new(names: Vec<String>, kernel_links: Vec<Option<u32>>) -> Self {
+        let excludes_host = !names.is_empty() && kernel_links.iter().all(Option::is_none);
+        Self {
+            ports: names.into_iter().zip(lanegate_router::link_numbers(&kernel_links)).collect(),
+            excludes_host,
+        }
+    }
+
     fn index(&self, link: &str) -> Result<u32> {
-        match link.parse() {
-            Ok(index) => Ok(index),
-            Err(_) if self.ports.is_empty() => {
-                Ok(Netlink::open()?.link(link)?.context("there is no such link")?.index)
-            }
-            Err(_) => {
-                Ok(1 + self.ports.iter().position(|port| port == link).context("there is no such port")?
-                    as u32)
-            }
+        match (link.parse(), self.ports.iter().find(|(name, _)| name == link)) {
+            (Ok(index), _) | (_, Some(&(_, index))) => Ok(index),
+            _ if self.excludes_host => bail!("there is no such port"),
+            _ => Ok(Netlink::open()?.link(link)?.context("there is no such link")?.index),
         }
     }
 

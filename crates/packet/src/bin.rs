@@ -60,6 +60,8 @@ drop_reasons! {
     /// The next hop did not answer, or too much was waiting for it.
     NoNeighbour = "no_neighbour",
     NoBuffer = "no_buffer",
+    /// More came than the threads could take.
+    Overload = "overload",
     /// The device or socket was full, down or closed.
     SendFailed = "send_failed",
     UnknownMessage = "unknown_message",
@@ -98,6 +100,10 @@ impl Drops {
     #[inline]
     pub fn add(&mut self, reason: DropReason, packets: usize) {
         self.0[reason as usize] += packets as u64;
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(ours, theirs)| *ours += theirs);
     }
 
     pub fn get(&self, reason: DropReason) -> u64 {

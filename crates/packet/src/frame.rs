@@ -81,6 +81,17 @@ impl Frame {
         std::ptr::eq(self.home, home)
     }
 
+    /// Starts loading the packet's headers into the cache.
+    #[inline]
+    pub fn prefetch(&self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has the instruction, and it never faults.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(self.as_ptr().cast());
+        }
+    }
+
     /// Grows the packet at the front and returns the new bytes, which hold stale data.
     #[inline]
     pub fn push_front(&mut self, len: usize) -> Option<&mut [u8]> {

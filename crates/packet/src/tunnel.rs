@@ -63,9 +63,9 @@ impl<Message, Signal> Default for Mail<Message, Signal> {
 
 /// Inbound, a batch passes `admit`, `open` and `accept`; outbound, `number`, `seal` and `dispatch`.
 /// Each step keeps the order of the packets and leaves its input empty. `open` and `seal` see only the
-/// batch, so any thread can run them.
+/// batch, so any thread can run them. The last step may be another data plane's than the first.
 pub trait DataPlane: Send + 'static {
-    type Command: Send;
+    type Command: Clone + Send;
     type Message: Send;
     type Signal: Send;
     type Inbound: Default + Send;
@@ -75,6 +75,12 @@ pub trait DataPlane: Send + 'static {
     /// The most bytes that sealing adds to a packet of the full MTU.
     const OVERHEAD: usize;
 
+    /// Whether `admit` would mail or drop this datagram, and never put it in the batch. Such are still let
+    /// in under overload.
+    fn is_vital(datagram: &[u8]) -> bool;
+
+    /// A data plane for another thread. Make them all before the first command, and give each every command.
+    fn sibling(&self) -> Self;
     fn apply(&mut self, command: Self::Command);
     fn mail(&mut self) -> &mut Mail<Self::Message, Self::Signal>;
 

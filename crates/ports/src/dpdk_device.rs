@@ -50,15 +50,18 @@ impl DpdkDevice {
         self.name.starts_with("net_af_packet")
     }
 
-    /// af_packet cuts off what does not fit its own ring's frames, so for jumbo frames it gets larger ones.
-    pub fn sized_for(&self, mtu: usize, buffer_len: usize) -> Self {
-        let needs_size = self.is_af_packet() && mtu > 1900 && self.argument("framesz").next().is_none();
-        let size = if needs_size {
-            format!(",framesz={buffer_len},blocksz={}", 64 * buffer_len)
-        } else {
-            String::new()
-        };
-        Self { name: self.name.clone(), arguments: format!("{}{size}", self.arguments) }
+    /// af_packet fixes its queues when it is made. It cuts off what does not fit its own ring's frames, so
+    /// for jumbo frames it gets larger ones.
+    pub fn sized_for(&self, mtu: usize, buffer_len: usize, queues: u16) -> Self {
+        let lacks = |key: &str| self.is_af_packet() && self.argument(key).next().is_none();
+        let mut arguments = self.arguments.clone();
+        if mtu > 1900 && lacks("framesz") {
+            arguments += &format!(",framesz={buffer_len},blocksz={}", 64 * buffer_len);
+        }
+        if queues > 1 && lacks("qpairs") {
+            arguments += &format!(",qpairs={queues}");
+        }
+        Self { name: self.name.clone(), arguments }
     }
 
     /// The PCI devices that DPDK must take for this one, with their arguments: itself, or a bond's members.

@@ -7,47 +7,45 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{BURST, DropReason, Frame};
 
-use crate::Port;
+use crate::{Queue, Receive, Transmit};
 
-#[derive(Clone, Default)]
-struct Queue(Arc<Mutex<VecDeque<Frame>>>);
-
-impl Queue {
-    fn lock(&self) -> MutexGuard<'_, VecDeque<Frame>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// One end of a cable. Like a NIC, it drops what the other end has no room for.
-pub struct MemoryPort {
-    incoming: Queue,
-    outgoing: Queue,
+/// One direction of a cable.
+#[derive(Clone)]
+struct Wire {
+    frames: Arc<Mutex<VecDeque<Frame>>>,
     capacity: usize,
 }
 
-impl MemoryPort {
-    /// Each direction holds `capacity` frames.
-    pub fn pair(capacity: usize) -> [Self; 2] {
-        let (there, back) = (Queue::default(), Queue::default());
-        [
-            Self { incoming: back.clone(), outgoing: there.clone(), capacity },
-            Self { incoming: there, outgoing: back, capacity },
-        ]
+impl Wire {
+    fn lock(&self) -> MutexGuard<'_, VecDeque<Frame>> {
+        self.frames.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Port for MemoryPort {
+/// The two ends of a cable. Like a NIC, each direction drops what exceeds `capacity` frames.
+pub fn cable(capacity: usize) -> [Queue; 2] {
+    let [there, back] = [(); 2].map(|()| Wire { frames: Arc::default(), capacity });
+    [Queue::new(back.clone(), there.clone()), Queue::new(there, back)]
+}
+
+impl Receive for Wire {
     fn receive(&mut self, frames: &mut Vec<Frame>, _: &mut Context) -> io::Result<()> {
-        let mut queue = self.incoming.lock();
-        let count = queue.len().min(BURST);
-        frames.extend(queue.drain(..count));
+        let mut waiting = self.lock();
+        let count = waiting.len().min(BURST);
+        frames.extend(waiting.drain(..count));
         Ok(())
     }
 
+    fn is_crowded(&self) -> bool {
+        self.lock().len() > crate::crowd(self.capacity)
+    }
+}
+
+impl Transmit for Wire {
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
-        let mut queue = self.outgoing.lock();
-        let room = (self.capacity - queue.len()).min(frames.len());
+        let mut waiting = self.lock();
+        let room = (self.capacity - waiting.len()).min(frames.len());
         frames.drain(room..).for_each(|frame| context.bin.discard(frame, DropReason::SendFailed));
-        queue.extend(frames.drain(..));
+        waiting.extend(frames.drain(..));
     }
 }

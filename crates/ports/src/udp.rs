@@ -35,8 +35,18 @@ pub struct Sockets(pub Vec<OwnedFd>);
 
 impl Sockets {
     /// Port 0 picks a free one.
-    pub fn bind(port: u16, mark: u32) -> io::Result<Self> {
-        Self::bind_with(port, mark, |domain| Socket::new(domain, Type::DGRAM, None))
+    /// The kernel spreads the senders over the `queues` sets that this returns.
+    pub fn bind(port: u16, mark: u32, queues: usize) -> io::Result<Vec<Self>> {
+        let open = |domain| Socket::new(domain, Type::DGRAM, None);
+        // The first set binds without sharing, so that a port that another program has is still refused.
+        let mut sets = vec![Self::bind_with(port, mark, open)?];
+        let port = sets[0].port()?;
+        for _ in 1..queues {
+            sets[0].0.iter().try_for_each(|socket| SockRef::from(socket).set_reuse_port(true))?;
+            let open_shared = |domain| open(domain).and_then(|it| it.set_reuse_port(true).map(|()| it));
+            sets.push(Self::bind_with(port, mark, open_shared)?);
+        }
+        Ok(sets)
     }
 
     fn bind_with(port: u16, mark: u32, open: impl Fn(Domain) -> io::Result<Socket>) -> io::Result<Self> {
@@ -255,6 +265,11 @@ impl Carrier for UdpCarrier {
             let for_a_batch = 2 * BURST * messages / (datagrams.len() - before).max(1);
             self.slots = for_a_batch.min(2 * messages).clamp(2, MAX_SLOTS);
         }
+    }
+
+    fn is_crowded(&self, position: usize) -> bool {
+        let usage = self.sockets.0.get(position).and_then(|it| socket::receive_buffer_use(it).ok());
+        usage.is_some_and(|(used, size)| used > crate::crowd(size))
     }
 
     fn send(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use lanegate_packet::checksum::Sum;
-use lanegate_packet::ends::{Ends, Kind};
+use lanegate_packet::ends::{End, Ends, Kind};
 use lanegate_packet::ip::{self, IpHeader, IpView};
 use lanegate_packet::transport::{IcmpHeader, UDP_HEADER_LEN, UdpHeader, icmp6};
 use lanegate_packet::tunnel::{Context, Datagram};
@@ -74,7 +74,13 @@ impl Router {
         if !remote.is_unicast() || udp.source == 0 {
             return Some(Err(DropReason::Martian));
         }
-        let path = Path { remote, local, link: u32::from(port) + 1, port: udp.source.get(), via: Via::Udp };
+        let path = Path {
+            remote,
+            local,
+            link: self.ports[usize::from(port)].link,
+            port: udp.source.get(),
+            via: Via::Udp,
+        };
         let payload = upper.offset + UDP_HEADER_LEN..upper.offset + datagram.len();
         Some(Ok(Wrapped { payload, path, class: packet.class() }))
     }
@@ -108,15 +114,13 @@ impl Router {
         let (header, _) = IcmpHeader::read_from_prefix(packet.payload(&ends.upper)).ok()?;
         let (_, ours) = quoted(packet, &ends)
             .filter(|(_, ours)| header.kind == icmp6::TOO_BIG && ours.kind == Kind::Ports)?;
-        self.path_mtus.on_report(
-            ours.destination.address,
-            ours.destination.port,
-            header.parameter.get() as usize,
-            now,
-        )
+        let (End { address, port }, mtu) = (ours.destination, header.parameter.get() as usize);
+        self.share_path_mtu(address, port, mtu);
+        self.path_mtus.on_report(address, port, mtu, now)
     }
 
-    /// The port that the peer was heard on, if it has a route back; otherwise the best route.
+    /// The port that the peer was heard on, if it has a route back; otherwise the best route. On
+    /// shared ports the routes decide, as they would in the kernel.
     fn exit_for(&mut self, path: &Path, now: Time) -> Option<Exit> {
         let path_mtu = self.path_mtus.before_sending(path.remote, path.port, now).unwrap_or(usize::MAX);
         let by_port = |port: usize| {
@@ -129,8 +133,17 @@ impl Router {
             };
             Some(Exit { port, source, next_hop, mtu: interface.config.mtu.min(path_mtu) })
         };
-        by_port((path.link as usize).wrapping_sub(1))
-            .or_else(|| by_port(self.routes.carrier_port(path.remote)?.into()))
+        let is_scoped = path.remote.is_link_local();
+        let heard = self.ports.iter().position(|it| it.link == path.link && (is_scoped || !it.is_shared()));
+        heard.and_then(by_port).or_else(|| {
+            let best = usize::from(self.routes.carrier_port(path.remote)?);
+            by_port(best).filter(|_| !(is_scoped && self.ports[best].is_shared()))
+        })
+    }
+
+    /// Whether the path leaves by a port that the kernel does not know.
+    pub fn is_own_path(&mut self, path: &Path, now: Time) -> bool {
+        self.exit_for(path, now).is_some_and(|exit| !self.ports[exit.port].is_shared())
     }
 
     /// Our address towards `path`, and the largest packet that it takes.
@@ -147,11 +160,7 @@ impl Router {
                 packet.ends()
             });
             let path = ends.map(|Ends { source, destination, .. }| {
-                let link = self
-                    .ports
-                    .iter()
-                    .position(|port| port.owns(source.address))
-                    .map_or(0, |port| port as u32 + 1);
+                let link = self.ports.iter().find(|port| port.owns(source.address)).map_or(0, |it| it.link);
                 Path {
                     remote: destination.address,
                     local: source.address,
@@ -167,6 +176,7 @@ impl Router {
         }
     }
 
+    /// Those for which no port has a route go to `unrouted`.
     pub fn send_datagrams(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
         let mut last: Option<(Path, Option<Exit>)> = None;
         for Datagram { mut frame, path, class } in datagrams.drain(..) {
@@ -174,7 +184,11 @@ impl Router {
                 Some((known, exit)) if *known == path => *exit,
                 _ => last.insert((path, self.exit_for(&path, context.now))).1,
             };
-            match exit.ok_or(DropReason::NoRoute).and_then(|exit| self.wrap(&mut frame, &path, class, exit)) {
+            let Some(exit) = exit else {
+                self.unrouted.push(Datagram { frame, path, class });
+                continue;
+            };
+            match self.wrap(&mut frame, &path, class, exit) {
                 Ok(exit) => self.send_own(frame, exit, context),
                 Err(reason) => context.bin.discard(frame, reason),
             }

@@ -42,6 +42,17 @@ pub struct Device {
     pub index: usize,
     pub mac: Mac,
     pub finishes_checksums: bool,
+    /// The kernel's index for the link, if it keeps it.
+    pub kernel_link: Option<u32>,
+}
+
+/// Above every index that the kernel gives a link by itself.
+pub const FIRST_LINK_BESIDE_KERNEL: u32 = 1 << 30;
+
+/// How paths name each port, given the kernel's index for those that it shares.
+pub fn link_numbers(kernel_links: &[Option<u32>]) -> Vec<u32> {
+    let first = if kernel_links.iter().any(Option::is_some) { FIRST_LINK_BESIDE_KERNEL } else { 1 };
+    kernel_links.iter().zip(first..).map(|(link, own)| link.unwrap_or(own)).collect()
 }
 
 /// The TCP carrier opens its connections from these ports, so NAT leaves them alone.
@@ -124,4 +135,8 @@ pub enum Change {
     Policy(Option<TunnelId>, Box<Policy>),
     Nat(Option<Box<NatConfig>>),
     Host(Box<HostView>),
+    /// What the kernel now has for the shared port at this position.
+    Port(u16, Box<PortConfig>, Mac),
+    /// What the kernel knows of a shared port's neighbour.
+    Neighbour(u16, IpAddr, Option<Mac>),
 }

@@ -1,9 +1,11 @@
 //! Does with a packet what was decided, cutting it or collecting its fragments where that is needed.
 
+use lanegate_packet::ip::IpView;
 use lanegate_packet::tunnel::{Context, Inner, TunnelId};
 use lanegate_packet::{Address, DropReason, Frame, fragment};
 
 use crate::forward::{Judged, Trip};
+use crate::team::Step;
 use crate::{Origin, Router};
 
 #[derive(Clone, Copy)]
@@ -21,6 +23,8 @@ pub enum Verdict {
     Local,
     /// It is a fragment, and only the whole packet can be judged.
     Reassemble,
+    /// The router of this number has the state that it needs.
+    HandOver(u8, Step),
     Drop(DropReason),
 }
 
@@ -42,6 +46,7 @@ impl Router {
             Ok(Verdict::Host) => (Verdict::Host, usize::MAX),
             Ok(Verdict::Local) => return self.deliver_locally(origin, frame, context),
             Ok(Verdict::Reassemble) => return self.reassemble(origin, frame, context),
+            Ok(Verdict::HandOver(to, step)) => return self.hand_over(to, step, origin, frame, trip),
             Ok(Verdict::Drop(reason)) => return context.bin.discard(frame, reason),
             Err(error) => return self.refuse(origin, frame, error, context),
         };
@@ -95,8 +100,20 @@ impl Router {
         pieces
     }
 
+    /// One packet's fragments may arrive on different queues. With one home, one router receives them all.
+    fn reassembler(&self, origin: Origin, frame: &mut Frame) -> Option<u8> {
+        match origin {
+            Origin::Tunnel(tunnel) => self.seat.away(tunnel),
+            _ if self.seat.homes == 1 => None,
+            _ => self.seat.other(IpView::parse(frame).ok()?.source().low_bits() as usize % self.seat.homes),
+        }
+    }
+
     #[cold]
     pub(crate) fn reassemble(&mut self, origin: Origin, mut frame: Frame, context: &mut Context) {
+        if let Some(other) = self.reassembler(origin, &mut frame) {
+            return self.hand_over(other, Step::Reassemble, origin, frame, Trip::whole(context.now));
+        }
         let reassembly = if matches!(origin, Origin::Port { .. }) {
             &mut self.port_fragments
         } else {

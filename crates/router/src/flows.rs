@@ -420,12 +420,19 @@ impl Flows {
         (head != NONE && self[head].owner == self.owner(tunnel)).then_some(head)
     }
 
+    fn queued(&self, queue: &Queue) -> impl Iterator<Item = u32> {
+        std::iter::successors(Some(queue.head), |id| Some(self.places[*id as usize].later))
+            .take_while(|id| *id != NONE)
+    }
+
     /// Slow: for a change of configuration.
     pub fn ids(&self) -> impl Iterator<Item = u32> {
-        let queued = |queue: &Queue| {
-            std::iter::successors(Some(queue.head), |id| Some(self.places[*id as usize].later))
-        };
-        self.queues.iter().flat_map(move |queue| queued(queue).take_while(|id| *id != NONE))
+        self.queues.iter().flat_map(|queue| self.queued(queue))
+    }
+
+    /// Those of ICMP.
+    pub fn queries(&self) -> impl Iterator<Item = u32> {
+        self.queued(&self.queues[Timeout::Query as usize])
     }
 }
 

@@ -9,7 +9,9 @@ use crate::config::Role;
 use crate::exit::Verdict;
 use crate::flows::Direction;
 use crate::icmp::IcmpError;
+use crate::nat::inbound_key;
 use crate::routes::Hop;
+use crate::team::Step;
 use crate::{Origin, Router, mss};
 
 /// What is known of a packet besides its bytes.
@@ -62,17 +64,31 @@ impl Router {
     pub fn take_from_host(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
         let trip = Trip::whole(context.now);
         for mut frame in frames.drain(..) {
-            let (judged, own_datagram) = match IpView::parse(&mut frame) {
-                Ok(mut packet) => (self.judge_from_host(&mut packet, trip), self.as_own_datagram(&packet)),
-                Err(reason) => (Ok(Verdict::Drop(reason)), None),
+            let judged = match IpView::parse(&mut frame) {
+                Ok(mut packet) => self.judge_from_host(&mut packet, trip),
+                Err(reason) => Ok(Verdict::Drop(reason)),
             };
-            match (judged, own_datagram) {
-                (Ok(Verdict::Tunnel { tunnel, ecn }), Some(path)) => {
-                    self.nested.push((Inner { frame, tunnel, ecn }, path))
-                }
-                (judged, _) => self.carry_out(judged, Origin::Host, frame, trip, context),
-            }
+            self.carry_out_for_host(judged, frame, trip, context);
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn carry_out_for_host(
+        &mut self,
+        judged: Judged,
+        mut frame: Frame,
+        trip: Trip,
+        context: &mut Context,
+    ) {
+        if let Ok(Verdict::Tunnel { tunnel, ecn }) = judged
+            && let Some(path) = IpView::parse(&mut frame).ok().and_then(|it| self.as_own_datagram(&it))
+        {
+            return match self.seat.other(0) {
+                Some(first) => self.hand_over(first, Step::Nest(tunnel), Origin::Host, frame, trip),
+                None => self.nested.push((Inner { frame, tunnel, ecn }, path)),
+            };
+        }
+        self.carry_out(judged, Origin::Host, frame, trip, context);
     }
 
     pub fn take_from_tunnels(&mut self, packets: &mut Vec<Inner>, context: &mut Context) {
@@ -162,6 +178,11 @@ impl Router {
             _ => false,
         });
         let is_policed = self.policies.is_active();
+        if (is_translated || (is_policed && self.policies.applies_to(tunnel)))
+            && let Some(home) = self.seat.away(tunnel)
+        {
+            return Ok(Verdict::HandOver(home, Step::FromPeer));
+        }
         if (is_translated || (is_policed && self.policies.has_rules(tunnel))) && is_fragment(packet) {
             return Ok(Verdict::Reassemble);
         }
@@ -210,7 +231,12 @@ impl Router {
     /// To the NAT's own address from behind it. The receiver sees the sender's outside address.
     #[cold]
     fn hairpin(&mut self, packet: &mut IpView, tunnel: TunnelId, trip: Trip) -> Judged {
-        if !packet.ends().is_some_and(|ends| matches!(ends.kind, Kind::Ports | Kind::IcmpError)) {
+        let ends = packet.ends().filter(|ends| matches!(ends.kind, Kind::Ports | Kind::IcmpError));
+        let Some((ends, nat)) = ends.zip(self.nat.as_ref()) else { return Ok(Verdict::Local) };
+        // The address's other ports are the host's.
+        if self.ports[usize::from(nat.config.port)].is_shared()
+            && !inbound_key(packet, &ends).is_some_and(|key| nat.claims(&key))
+        {
             return Ok(Verdict::Local);
         }
         trip.may_cross(packet, self.tunnel_mtu)?;
@@ -222,7 +248,14 @@ impl Router {
     #[inline(always)]
     pub(crate) fn judge_translated(&mut self, packet: &mut IpView, trip: Trip) -> Option<Judged> {
         let nat = self.nat.as_mut()?;
-        let inbound = nat.recognise(packet)?;
+        let ends = packet.ends()?;
+        let key = inbound_key(packet, &ends)?;
+        if self.seat.size > 1
+            && let Some(holder) = nat.holder(&key).and_then(|holder| self.seat.other(holder))
+        {
+            return Some(Ok(Verdict::HandOver(holder, Step::Translate)));
+        }
+        let inbound = nat.recognise(ends, &key)?;
         let tunnel = self
             .routes
             .tunnel(inbound.destination().address)
@@ -266,11 +299,14 @@ impl Router {
     }
 
     #[inline(always)]
-    fn enter(&mut self, packet: &mut IpView, tunnel: TunnelId, trip: Trip) -> Verdict {
-        if self.policies.is_active()
-            && let Err(reason) = self.policies.check_to_peer(packet, tunnel, trip.now)
-        {
-            return Verdict::Drop(reason);
+    pub(crate) fn enter(&mut self, packet: &mut IpView, tunnel: TunnelId, trip: Trip) -> Verdict {
+        if self.policies.is_active() && self.policies.applies_to(tunnel) {
+            if let Some(home) = self.seat.away(tunnel) {
+                return Verdict::HandOver(home, Step::Enter(tunnel));
+            }
+            if let Err(reason) = self.policies.check_to_peer(packet, tunnel, trip.now) {
+                return Verdict::Drop(reason);
+            }
         }
         mss::clamp(packet, self.narrowest_mtu);
         Verdict::Tunnel { tunnel, ecn: packet.class() & ecn::MASK }

@@ -1,9 +1,10 @@
 //! What arrives on a device: the link's own traffic, packets for our addresses, and packets to forward.
 
-use lanegate_packet::ethernet::{self, EthernetHeader, Mac, VlanTag};
+use lanegate_packet::ethernet::{self, Arp, EthernetHeader, Mac, VlanTag};
 use lanegate_packet::ip::{self, IpView};
+use lanegate_packet::transport::UdpHeader;
 use lanegate_packet::tunnel::Context;
-use lanegate_packet::{DropReason, Frame};
+use lanegate_packet::{Address, DropReason, Frame};
 use zerocopy::FromBytes;
 
 use crate::config::Role;
@@ -63,8 +64,28 @@ impl Router {
                     Ok(()) => context.bin.recycle(frame),
                     Err(reason) => context.bin.discard(frame, reason),
                 }
+                self.share_neighbours(port);
             }
         }
+    }
+
+    /// Whether a frame may be one that keeps the link or a tunnel alive. It costs far less than routing does.
+    /// `is_vital` judges a datagram of the carrier.
+    #[inline]
+    pub fn may_be_vital(&self, frame: &mut [u8], is_vital: impl Fn(&[u8]) -> bool) -> bool {
+        let Ok((header, _)) = EthernetHeader::read_from_prefix(frame) else { return false };
+        let tag_len = if header.ethertype == ethernet::VLAN { size_of::<VlanTag>() } else { 0 };
+        let Some(rest) = frame.get_mut(ethernet::HEADER_LEN + tag_len..) else { return false };
+        if rest.starts_with(&Arp::FORMAT) {
+            return true;
+        }
+        let Ok(packet) = IpView::parse(rest) else { return false };
+        packet.upper().is_some_and(|upper| match upper.protocol {
+            ip::ICMPV6 => packet.ttl() == u8::MAX,
+            ip::UDP => UdpHeader::ref_from_prefix(packet.payload(&upper))
+                .is_ok_and(|(udp, datagram)| udp.destination == self.own_ports.udp && is_vital(datagram)),
+            _ => false,
+        })
     }
 
     #[inline(always)]
@@ -138,9 +159,14 @@ impl Router {
     #[cold]
     pub(crate) fn deliver_locally(&mut self, origin: Origin, mut frame: Frame, context: &mut Context) {
         let is_stranger = matches!(origin, Origin::Port { port, .. } if self.role(port) == Role::Outside);
+        let is_on_own_port =
+            matches!(origin, Origin::Port { port, .. } if !self.ports[usize::from(port)].is_shared());
         match IpView::parse(&mut frame) {
+            Ok(packet) if matches!(origin, Origin::Tunnel(_)) && self.kernel_owns(packet.destination()) => {
+                return self.to_host.push(frame);
+            }
             Ok(packet) if is_fragment(&packet) => return self.reassemble(origin, frame, context),
-            Ok(packet) if matches!(origin, Origin::Port { .. }) && self.is_for_streams(&packet) => {
+            Ok(packet) if is_on_own_port && self.is_for_streams(&packet) => {
                 return self.to_streams.push(frame);
             }
             // It may be the early SYN of a simultaneous open, which must get no answer (RFC 5382 REQ-4).
@@ -155,6 +181,10 @@ impl Router {
             Err(DropReason::ClosedPort) => self.refuse(origin, frame, IcmpError::ClosedPort, context),
             Err(reason) => context.bin.discard(frame, reason),
         }
+    }
+
+    fn kernel_owns(&self, address: Address) -> bool {
+        self.ports.iter().any(|port| port.is_shared() && port.owns(address))
     }
 
     fn is_tcp_for_nat(&self, origin: Origin, packet: &IpView) -> bool {
@@ -174,7 +204,9 @@ impl Router {
             return Err(DropReason::ClosedPort);
         }
         if let (Origin::Port { port, sender }, ip::ICMPV6) = (origin, upper.protocol) {
-            match self.ports[usize::from(port)].on_link_message(&packet, &upper, sender, context) {
+            let outcome = self.ports[usize::from(port)].on_link_message(&packet, &upper, sender, context);
+            self.share_neighbours(port.into());
+            match outcome {
                 Err(DropReason::NotForUs) if self.on_too_big(&mut packet, context.now).is_some() => {
                     return Ok(());
                 }

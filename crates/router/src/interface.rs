@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use crate::Origin;
 use crate::config::{Device, PortConfig, Route};
-use crate::neighbours::{Due, Evidence, Neighbours};
+use crate::neighbours::{Due, Evidence, Neighbours, Report};
 use crate::prefix::PrefixTable;
 
 /// RFC 5227, section 2.3.
@@ -19,7 +19,9 @@ const ANNOUNCEMENT_GAP: Duration = Duration::from_secs(2);
 pub struct Interface {
     pub config: PortConfig,
     pub device: Device,
-    /// The configured ones, then an IPv6 link-local one if the port speaks IPv6.
+    /// The port's name in a path.
+    pub link: u32,
+    /// The configured ones, then an IPv6 link-local one if the port speaks IPv6 and is ours alone.
     pub addresses: Vec<Address>,
     /// The NAT's addresses that are not among those. Sorted.
     borrowed: Vec<Address>,
@@ -27,6 +29,12 @@ pub struct Interface {
     pub next_listener_report: Time,
     routes: PrefixTable<Option<Address>>,
     pub neighbours: Neighbours,
+    /// For the team's other routers.
+    pub heard: Vec<Report>,
+    /// On a shared port, the neighbours that the kernel is to ask for.
+    pub wanted: Vec<Address>,
+    /// One router of a team speaks for all.
+    announces: bool,
     announcements_left: u8,
     next_announcement: Time,
 }
@@ -37,37 +45,56 @@ fn link_local(Mac([a, b, c, d, e, f]): Mac) -> Address {
 }
 
 impl Interface {
-    pub fn new(config: PortConfig, device: Device) -> Self {
-        let mut addresses: Vec<Address> =
-            config.addresses.iter().map(|address| address.addr().into()).collect();
-        if addresses.iter().any(|address| !address.is_v4()) {
-            addresses.push(link_local(device.mac));
-        }
-        let mut neighbours = Neighbours::default();
-        for &(ip, mac) in &config.neighbours {
-            neighbours.insert_static(ip.into(), mac);
-        }
+    pub fn new(config: PortConfig, device: Device, link: u32, is_first_router: bool) -> Self {
+        let announces = is_first_router && device.kernel_link.is_none();
         let mut port = Self {
-            config,
+            config: config.clone(),
             device,
-            addresses,
+            link,
+            addresses: Vec::new(),
             borrowed: Vec::new(),
             outgoing: Vec::new(),
             next_listener_report: Time::default(),
             routes: PrefixTable::default(),
-            neighbours,
-            announcements_left: ANNOUNCEMENTS,
+            neighbours: Neighbours::default(),
+            heard: Vec::new(),
+            wanted: Vec::new(),
+            announces,
+            announcements_left: if announces { ANNOUNCEMENTS } else { 0 },
             next_announcement: Time::default(),
         };
-        for route in port.all_routes() {
-            port.routes.insert(route.prefix, route.via.map(Address::from));
-        }
+        port.configure(config);
         port
     }
 
-    /// The configured routes, then the subnets.
+    pub fn configure(&mut self, config: PortConfig) {
+        self.addresses = config.addresses.iter().map(|address| address.addr().into()).collect();
+        if !self.is_shared() && self.addresses.iter().any(|address| !address.is_v4()) {
+            self.addresses.push(link_local(self.device.mac));
+        }
+        for &(ip, mac) in &config.neighbours {
+            self.neighbours.insert_static(ip.into(), mac);
+        }
+        (self.config, self.routes) = (config, PrefixTable::default());
+        for route in self.all_routes() {
+            self.routes.insert(route.prefix, route.via.map(Address::from));
+        }
+    }
+
+    /// The kernel has the link too. It speaks to the neighbours, and owns the addresses.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.device.kernel_link.is_some()
+    }
+
+    /// The configured routes, then the subnets. The kernel has routes for those that it wants.
     pub fn all_routes(&self) -> Vec<Route> {
-        let subnets = self.config.addresses.iter().map(|&prefix| Route { prefix, via: None });
+        let subnets = self
+            .config
+            .addresses
+            .iter()
+            .filter(|_| !self.is_shared())
+            .map(|&prefix| Route { prefix, via: None });
         self.config.routes.iter().copied().chain(subnets).collect()
     }
 
@@ -75,7 +102,7 @@ impl Interface {
     pub fn answer_for(&mut self, mut addresses: Vec<Address>) {
         addresses.retain(|address| !self.addresses.contains(address));
         addresses.sort_unstable();
-        if !addresses.is_empty() {
+        if !addresses.is_empty() && self.announces {
             (self.announcements_left, self.next_listener_report) = (ANNOUNCEMENTS, Time::default());
         }
         self.borrowed = addresses;
@@ -164,6 +191,12 @@ impl Interface {
     }
 
     pub fn learn(&mut self, address: Address, mac: Option<Mac>, evidence: Evidence, context: &mut Context) {
+        let report = Report { address, mac, evidence };
+        self.heard.push(report);
+        self.take_report(report, context);
+    }
+
+    pub fn take_report(&mut self, Report { address, mac, evidence }: Report, context: &mut Context) {
         let is_on_link = self.next_hop(address) == Some(address) || self.is_gateway(address);
         if !is_on_link
             || !address.is_unicast()
@@ -199,6 +232,7 @@ impl Interface {
         let mut undeliverable = Vec::new();
         while let Some(due) = self.neighbours.pop_due(context.now) {
             match due {
+                Due::Ask(target, _) if self.is_shared() => self.wanted.push(target),
                 Due::Ask(target, mac) if target.is_v4() => self.send_arp_request(target, mac, context),
                 Due::Ask(target, mac) => self.solicit(target, mac, context),
                 Due::Failed(waiting) => {

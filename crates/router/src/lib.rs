@@ -26,6 +26,7 @@ mod policy;
 mod prefix;
 mod reassembly;
 mod routes;
+mod team;
 
 use ahash::RandomState;
 use lanegate_packet::ethernet::Mac;
@@ -35,11 +36,14 @@ use lanegate_packet::{Address, Frame, Path, Time, TokenBucket};
 pub use crate::config::*;
 use crate::icmp::IcmpError;
 use crate::interface::Interface;
+pub use crate::nat::EchoIds;
 use crate::nat::{Nat, OwnPorts};
+use crate::neighbours::{Evidence, Report};
 use crate::path_mtu::PathMtus;
 use crate::policy::Policies;
 use crate::reassembly::Reassembly;
 use crate::routes::Routes;
+pub use crate::team::{Errand, Seat};
 
 /// Where a packet came from, and so where an answer goes.
 #[derive(Clone, Copy)]
@@ -59,6 +63,14 @@ pub struct Router {
     pub received: Vec<Datagram>,
     /// IP packets of the TCP carrier.
     pub to_streams: Vec<Frame>,
+    /// The carrier's datagrams that no port has a route for.
+    pub unrouted: Vec<Datagram>,
+    /// Each with the router of the team that it is for.
+    pub errands: Vec<(usize, Errand)>,
+    seat: Seat,
+    /// How often each tunnel has been closed.
+    closures: Vec<u16>,
+    nats_made: u64,
     ports: Vec<Interface>,
     routes: Routes,
     host: HostView,
@@ -77,19 +89,27 @@ pub struct Router {
     /// Apart, because transfers stall without these, and anyone can use up the other.
     too_big_allowance: TokenBucket,
     next_id: u16,
+    /// So that no two routers of a team use one identifier.
+    id_step: u16,
     id_hasher: RandomState,
     packets_cut: u64,
 }
 
 impl Router {
-    pub fn new(ports: Vec<(PortConfig, Device)>, tunnel_mtu: usize) -> Self {
+    pub fn new(ports: Vec<(PortConfig, Device)>, tunnel_mtu: usize, seat: Seat) -> Self {
+        let links = link_numbers(&ports.iter().map(|(_, device)| device.kernel_link).collect::<Vec<_>>());
+        let interface = |((config, device), link)| Interface::new(config, device, link, seat.index == 0);
         let mut router = Self {
             to_host: Vec::new(),
             to_tunnels: Vec::new(),
             nested: Vec::new(),
             received: Vec::new(),
             to_streams: Vec::new(),
-            ports: ports.into_iter().map(|(config, device)| Interface::new(config, device)).collect(),
+            unrouted: Vec::new(),
+            errands: Vec::new(),
+            closures: Vec::new(),
+            nats_made: 0,
+            ports: ports.into_iter().zip(links).map(interface).collect(),
             routes: Routes::default(),
             host: HostView::default(),
             nat: None,
@@ -103,9 +123,11 @@ impl Router {
             inner_fragments: Reassembly::default(),
             icmp_allowance: TokenBucket::default(),
             too_big_allowance: TokenBucket::default(),
-            next_id: 0,
+            next_id: seat.index as u16,
+            id_step: seat.size.next_power_of_two() as u16,
             id_hasher: RandomState::new(),
             packets_cut: 0,
+            seat,
         };
         router.routes.rebuild(&router.ports, &router.host);
         router.set_tunnel_mtu(tunnel_mtu);
@@ -120,6 +142,7 @@ impl Router {
                 self.ports.iter_mut().for_each(|port| port.neighbours.disown(tunnel));
                 self.nat.iter_mut().for_each(|nat| nat.flows.disown(tunnel));
                 self.policies.close(tunnel);
+                self.count_closure(tunnel);
                 self.inner_fragments.forget(tunnel.0, context);
             }
             Change::TunnelMtu(mtu) => self.set_tunnel_mtu(mtu),
@@ -132,6 +155,21 @@ impl Router {
                 self.host = *host;
                 self.routes.rebuild(&self.ports, &self.host);
             }
+            Change::Port(port, config, mac) => {
+                let Some(port) = self.ports.get_mut(usize::from(port)) else { return };
+                port.device.mac = mac;
+                port.configure(*config);
+                self.routes.rebuild(&self.ports, &self.host);
+                self.set_tunnel_mtu(self.tunnel_mtu);
+            }
+            Change::Neighbour(port, ip, mac) => match (self.ports.get_mut(usize::from(port)), mac) {
+                (Some(port), Some(_)) => {
+                    let evidence = Evidence { may_create: true, may_change: true, confirms: true };
+                    port.take_report(Report { address: ip.into(), mac, evidence }, context);
+                }
+                (Some(port), None) => port.neighbours.forget(ip.into()),
+                (None, _) => {}
+            },
         }
     }
 
@@ -154,7 +192,8 @@ impl Router {
                 config.iter().filter(|config| config.port == index).flat_map(|config| &config.addresses);
             port.answer_for(own.copied().map(Address::from).collect());
         }
-        self.nat = config.map(|config| Box::new(Nat::new(config)));
+        self.nats_made += 1;
+        self.nat = config.map(|config| Box::new(Nat::new(config, &self.seat, self.nats_made)));
         self.routes.rebuild(&self.ports, &self.host);
     }
 
@@ -169,6 +208,11 @@ impl Router {
     /// For each port, its device and the Ethernet frames that are ready to leave.
     pub fn to_devices(&mut self) -> impl Iterator<Item = (usize, &mut Vec<Frame>)> {
         self.ports.iter_mut().map(|port| (port.device.index, &mut port.outgoing))
+    }
+
+    /// The neighbours of shared ports that the kernel is to ask for, each with the position of its port.
+    pub fn wanted_neighbours(&mut self) -> impl Iterator<Item = (u16, Address)> {
+        (0..).zip(&mut self.ports).flat_map(|(at, port)| port.wanted.drain(..).map(move |it| (at, it)))
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
@@ -202,7 +246,7 @@ impl Router {
 
     #[inline]
     fn fresh_id(&mut self) -> u16 {
-        self.next_id = self.next_id.wrapping_add(1);
+        self.next_id = self.next_id.wrapping_add(self.id_step);
         self.next_id
     }
 }

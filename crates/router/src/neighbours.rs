@@ -50,6 +50,14 @@ pub struct Evidence {
     pub confirms: bool,
 }
 
+/// What a neighbour, or the kernel, has said.
+#[derive(Clone, Copy)]
+pub struct Report {
+    pub address: Address,
+    pub mac: Option<Mac>,
+    pub evidence: Evidence,
+}
+
 pub enum Due {
     /// Ask everyone, or only the link address that we hold.
     Ask(Address, Option<Mac>),
@@ -155,6 +163,13 @@ impl Neighbours {
             self.probes.remove(&(probe, address));
         }
         Some((mac, std::mem::take(&mut entry.waiting)))
+    }
+
+    /// An open question stays, and fails in its own time.
+    pub fn forget(&mut self, address: Address) {
+        if self.entries.get(&address).is_some_and(|entry| entry.mac.is_some()) {
+            self.remove(address);
+        }
     }
 
     /// No error about the tunnel's waiting packets may reach whoever gets its identifier next.

@@ -110,6 +110,12 @@ impl Policies {
         Rules { permit, deny: if own.deny.is_empty() { &self.default.deny } else { &own.deny } }
     }
 
+    /// Whether the peer's packets need its state.
+    #[inline]
+    pub fn applies_to(&self, tunnel: TunnelId) -> bool {
+        !self.default.is_empty() || self.peers.get(tunnel.index()).is_some_and(|it| !it.policy.is_empty())
+    }
+
     /// Rules need ports, so the peer's fragments must be put together first.
     pub fn has_rules(&self, tunnel: TunnelId) -> bool {
         !self.rules(tunnel).are_empty()

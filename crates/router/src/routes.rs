@@ -35,8 +35,8 @@ pub struct Routes {
     pub tunnels: PrefixTable<TunnelId>,
     /// Everything else that an inner packet can reach.
     plain: PrefixTable<Hop>,
-    /// The port by which the carrier's packets leave.
-    carrier: PrefixTable<u16>,
+    /// The port by which the carrier's packets leave. `None` leaves them to the kernel.
+    carrier: PrefixTable<Option<u16>>,
     host_addresses: Vec<Address>,
     is_steered: bool,
 }
@@ -61,8 +61,12 @@ impl Routes {
         (self.plain, self.carrier) = Default::default();
         self.host_addresses = host_addresses.iter().map(|address| address.addr().into()).collect();
         self.is_steered = host.steered.is_some();
+        let has_kernel_carrier = ports.iter().any(Interface::is_shared);
         for &network in &host.networks {
             self.plain.insert(network, Hop::BehindHost);
+            if has_kernel_carrier {
+                self.carrier.insert(network, None);
+            }
         }
         // What no peer owns in the tunnel's subnet must not follow a default route, in the clear.
         for &subnet in host_addresses {
@@ -73,7 +77,7 @@ impl Routes {
                 let (port, is_default) = (port as u16, route.prefix.prefix_len() == 0);
                 self.plain
                     .insert(route.prefix, Hop::Port { port, via: route.via.map(Address::from), is_default });
-                self.carrier.insert(route.prefix, port);
+                self.carrier.insert(route.prefix, Some(port));
             }
         }
         for &prefix in host.steered.iter().flatten() {
@@ -118,7 +122,7 @@ impl Routes {
     }
 
     pub fn carrier_port(&self, remote: Address) -> Option<u16> {
-        self.carrier.lookup(remote).map(|found| found.value)
+        self.carrier.lookup(remote)?.value
     }
 
     pub fn host_address_like(&self, other: Address) -> Option<Address> {

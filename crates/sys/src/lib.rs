@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 pub mod descriptor;
+pub mod ethtool;
 pub mod memory;
 pub mod messages;
 pub mod socket;
@@ -16,4 +17,15 @@ use std::io;
 
 fn checked(result: libc::c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// The argument of an ioctl about this link, blank otherwise.
+fn request_for(link: &str) -> io::Result<libc::ifreq> {
+    if link.len() >= libc::IFNAMSIZ || link.contains('\0') {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    // SAFETY: all zeros is a valid `ifreq`.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name.iter_mut().zip(link.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
+    Ok(request)
 }

@@ -46,3 +46,14 @@ pub fn set_buffers(socket: impl AsFd, bytes: c_int) -> io::Result<()> {
                 .or_else(|_| set(&socket, libc::SOL_SOCKET, capped, bytes))
         })
 }
+
+/// How many bytes of the receive buffer are in use, and how many it has.
+pub fn receive_buffer_use(socket: impl AsFd) -> io::Result<(usize, usize)> {
+    let mut counts = [0u32; 2];
+    let (descriptor, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&counts) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes.
+    checked(unsafe {
+        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_MEMINFO, counts.as_mut_ptr().cast(), &mut len)
+    })?;
+    Ok((counts[0] as usize, counts[1] as usize))
+}

@@ -4,23 +4,19 @@ use std::fs::OpenOptions;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use crate::checked;
-
-fn blank_request() -> libc::ifreq {
-    // SAFETY: all zeros is a valid `ifreq`.
-    unsafe { std::mem::zeroed() }
-}
+use crate::{checked, request_for};
 
 /// Makes a link that carries IP packets behind a virtio header, and lives while a descriptor is open.
-pub fn create(name: &str) -> io::Result<OwnedFd> {
-    if name.len() >= libc::IFNAMSIZ || name.contains('\0') {
-        return Err(io::ErrorKind::InvalidInput.into());
-    }
+/// Returns a descriptor for each queue.
+pub fn create(name: &str, queues: usize) -> io::Result<Vec<OwnedFd>> {
+    let kind = if queues > 1 { libc::IFF_MULTI_QUEUE } else { 0 };
+    (0..queues).map(|queue| attach(name, kind | if queue == 0 { libc::IFF_TUN_EXCL } else { 0 })).collect()
+}
+
+fn attach(name: &str, flags: libc::c_int) -> io::Result<OwnedFd> {
+    let mut request = request_for(name)?;
     let device = OpenOptions::new().read(true).write(true).open("/dev/net/tun")?;
-    let mut request = blank_request();
-    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
-    request.ifr_ifru.ifru_flags =
-        (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_TUN_EXCL) as i16;
+    request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | flags) as i16;
     // SAFETY: TUNSETIFF reads and writes one `ifreq`.
     checked(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
     Ok(device.into())
@@ -33,7 +29,7 @@ pub struct Description {
 
 /// Fails once the link has been deleted.
 pub fn describe(device: impl AsFd) -> io::Result<Description> {
-    let mut request = blank_request();
+    let mut request = request_for("")?;
     // SAFETY: TUNGETIFF writes one `ifreq`, and fills in the union's flags.
     let flags = unsafe {
         checked(libc::ioctl(device.as_fd().as_raw_fd(), libc::TUNGETIFF, &raw mut request))?;

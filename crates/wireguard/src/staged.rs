@@ -30,30 +30,39 @@ impl Drop for StagedPacket {
 }
 
 #[derive(Default)]
-pub struct Staged(VecDeque<StagedPacket>);
+pub struct Staged {
+    packets: VecDeque<StagedPacket>,
+    /// The data plane that staged the newest. It alone sends them, so that its later packets cannot overtake.
+    sender: Option<u32>,
+}
 
 impl Staged {
     /// Returns how many packets were lost to make room. A keepalive always finds room.
-    pub fn push(&mut self, bytes: &[u8], ecn: u8, budget: &Budget) -> usize {
+    pub fn push(&mut self, bytes: &[u8], ecn: u8, sender: Option<u32>, budget: &Budget) -> usize {
+        self.sender = sender;
         let mut lost = 0;
         let over_budget = || !bytes.is_empty() && budget.0.load(Relaxed) + bytes.len() > MAX_BYTES;
-        while self.0.len() >= MAX_PACKETS || over_budget() {
-            match self.0.pop_front() {
+        while self.packets.len() >= MAX_PACKETS || over_budget() {
+            match self.packets.pop_front() {
                 Some(oldest) => lost += usize::from(!oldest.bytes.is_empty()),
                 None => return lost + 1,
             }
         }
         budget.0.fetch_add(bytes.len() + OVERHEAD, Relaxed);
-        self.0.push_back(StagedPacket { bytes: bytes.into(), ecn, budget: budget.clone() });
+        self.packets.push_back(StagedPacket { bytes: bytes.into(), ecn, budget: budget.clone() });
         lost
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.packets.is_empty()
+    }
+
+    pub fn waits_for(&self, plane: u32) -> bool {
+        !self.is_empty() && self.sender.is_none_or(|sender| sender == plane)
     }
 
     pub fn take(&mut self) -> VecDeque<StagedPacket> {
-        std::mem::take(&mut self.0)
+        std::mem::take(&mut self.packets)
     }
 
     /// Returns how many packets were lost.
@@ -70,7 +79,7 @@ mod tests {
     fn all_peers_together_stay_within_the_budget() {
         let budget = Budget::default();
         let mut peers: Vec<_> = (0..10).map(|_| Staged::default()).collect();
-        let lost: usize = (0..1000).map(|n| peers[n / 100].push(&[0; 60_000], 0, &budget)).sum();
+        let lost: usize = (0..1000).map(|n| peers[n / 100].push(&[0; 60_000], 0, None, &budget)).sum();
         let kept: usize = peers.iter_mut().map(Staged::clear).sum();
         assert_eq!((kept, lost), (MAX_BYTES / (60_000 + OVERHEAD), 1000 - kept));
         assert_eq!(budget.0.load(Relaxed), 0);

@@ -8,7 +8,7 @@ use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
 use lanegate_packet::ethernet::HEADER_LEN;
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{Frame, Pool};
-use lanegate_ports::Port;
+use lanegate_ports::Queue;
 
 use super::peer::{Initiator, RESPONSE_LEN, Session, sealed_len};
 use super::rig::*;
@@ -24,13 +24,8 @@ const OUTSIDE: usize = 1;
 const UDP_AND_IP_LEN: usize = 28;
 const ROUND_BYTES: usize = 64 << 20;
 
-/// A port, and a way to get frames that it can send as they are.
-pub trait LoadPort: Port {
-    fn frame(&self, len: usize, context: &mut Context) -> Option<Frame>;
-}
-
-pub struct Load<P> {
-    ports: [P; 2],
+pub struct Load {
+    ports: [Queue; 2],
     context: Context,
     frames: Vec<Frame>,
     run: Option<Run>,
@@ -76,9 +71,9 @@ fn udp_payload(frame: &[u8]) -> Option<&[u8]> {
     }
 }
 
-impl<P: LoadPort> Load<P> {
-    pub fn new(mut ports: [P; 2], pool: &'static Pool) -> Self {
-        ports.iter_mut().for_each(Port::attach);
+impl Load {
+    pub fn new(mut ports: [Queue; 2], pool: &'static Pool) -> Self {
+        ports.iter_mut().for_each(|port| port.receiver.attach());
         Self { ports, context: Context::new(pool.allocator()), frames: Vec::new(), run: None }
     }
 
@@ -86,7 +81,7 @@ impl<P: LoadPort> Load<P> {
         let mut bytes = Vec::new();
         carry(peer, message, &mut bytes)?;
         self.frames.extend(self.context.allocator.copy(&bytes));
-        self.ports[OUTSIDE].send(&mut self.frames, &mut self.context);
+        self.ports[OUTSIDE].sender.send(&mut self.frames, &mut self.context);
         Ok(())
     }
 
@@ -108,7 +103,7 @@ impl<P: LoadPort> Load<P> {
             let deadline = Instant::now() + Duration::from_millis(200);
             while Instant::now() < deadline {
                 wait()?;
-                self.ports[OUTSIDE].receive(&mut self.frames, &mut self.context)?;
+                self.ports[OUTSIDE].receiver.receive(&mut self.frames, &mut self.context)?;
                 let is_answer = |it: &[u8; RESPONSE_LEN]| it[8..12] == initiation[4..8];
                 let response = self
                     .frames
@@ -154,12 +149,12 @@ impl<P: LoadPort> Load<P> {
         let stock = stock.nth(run.offered % stock.len()).into_iter().chain(stock);
         for bytes in stock.take(count) {
             let mut frame =
-                port.frame(bytes.len(), &mut self.context).context("the load is out of buffers")?;
+                port.sender.frame(bytes.len(), &mut self.context).context("the load is out of buffers")?;
             frame.copy_from_slice(bytes);
             self.frames.push(frame);
         }
         run.offered += self.frames.len();
-        port.send(&mut self.frames, &mut self.context);
+        port.sender.send(&mut self.frames, &mut self.context);
         Ok(())
     }
 
@@ -176,7 +171,7 @@ impl<P: LoadPort> Load<P> {
         };
         let before = run.collected;
         for (side, port) in self.ports.iter_mut().enumerate() {
-            port.receive(&mut self.frames, &mut self.context)?;
+            port.receiver.receive(&mut self.frames, &mut self.context)?;
             // Announcements and keepalives come out too.
             for frame in self.frames.iter().filter(|it| {
                 side == exit && it.len() == expected_len && it.starts_with(&LOAD_MAC) && it[12..14] == [8, 0]

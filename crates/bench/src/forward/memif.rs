@@ -8,13 +8,11 @@ use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use lanegate_packet::tunnel::Context;
-use lanegate_packet::{BURST, Frame, Pool};
-use lanegate_ports::Port;
-use lanegate_ports::dpdk::{self, DpdkPort};
+use lanegate_packet::{BURST, Pool};
+use lanegate_ports::{Queue, dpdk};
 use serde::{Deserialize, Serialize};
 
-use super::load::{Load, LoadPort};
+use super::load::Load;
 use super::rig::Gateway;
 use super::{Bench, Round, Workload};
 use crate::measure::{nanos_each, pin_to};
@@ -37,22 +35,27 @@ pub struct LoadArguments {
     cpu: usize,
 }
 
-impl LoadPort for DpdkPort {
-    fn frame(&self, len: usize, _: &mut Context) -> Option<Frame> {
-        DpdkPort::frame(self, len)
-    }
-}
-
-fn open_links(socket: &Path, role: &str) -> Result<[DpdkPort; 2]> {
+fn open_links(socket: &Path, role: &str) -> Result<[Queue; 2]> {
     let device = |id: u8| {
         let text = format!("net_memif{id},id={id},{role},socket-abstract=no,socket={}", socket.display());
-        Ok((text.parse().map_err(|()| anyhow!("{text} is no device"))?, 1500))
+        Ok(dpdk::Request {
+            device: text.parse().map_err(|()| anyhow!("{text} is no device"))?,
+            mtu: 1500,
+            queues: 1,
+        })
     };
     let ports = dpdk::open(
         &[0, 1].into_iter().map(device).collect::<Result<Vec<_>>>()?,
+        0,
         &["--single-file-segments".into()],
     )?;
-    ports.try_into().ok().context("two ports were asked for")
+    ports
+        .into_iter()
+        .flat_map(|port| port.queues)
+        .collect::<Vec<_>>()
+        .try_into()
+        .ok()
+        .context("two ports were asked for")
 }
 
 /// Answers each order on standard input with one line.
@@ -74,7 +77,7 @@ pub fn run_load(arguments: &LoadArguments) -> Result<()> {
     Ok(())
 }
 
-fn run_round(load: &mut Load<DpdkPort>, count: usize) -> Result<Round> {
+fn run_round(load: &mut Load, count: usize) -> Result<Round> {
     let start = Instant::now();
     let (mut offered, mut collected, mut last_arrival) = (0, 0, start);
     while collected < count && last_arrival.elapsed() < PATIENCE {
@@ -132,8 +135,7 @@ impl MemifBench {
         });
         let load = LoadProcess { child, answers };
         load.answers.recv().context("the load did not start")?;
-        let ports =
-            open_links(&socket, "role=client,zero-copy=yes")?.map(|port| Box::new(port) as Box<dyn Port>);
+        let ports = open_links(&socket, "role=client,zero-copy=yes")?;
         Ok(Self { gateway: Gateway::new(ports, Pool::new())?, load, _folder: folder })
     }
 

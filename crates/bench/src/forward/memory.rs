@@ -3,11 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use lanegate_packet::tunnel::Context;
-use lanegate_packet::{Frame, Pool};
-use lanegate_ports::memory::MemoryPort;
+use lanegate_packet::Pool;
+use lanegate_ports::memory::cable;
 
-use super::load::{Load, LoadPort};
+use super::load::Load;
 use super::rig::Gateway;
 use super::{Bench, Round, Workload};
 use crate::measure::nanos_each;
@@ -15,23 +14,17 @@ use crate::measure::nanos_each;
 /// As many frames as wait in a busy NIC's ring.
 const SLICE: usize = 256;
 
-impl LoadPort for MemoryPort {
-    fn frame(&self, len: usize, context: &mut Context) -> Option<Frame> {
-        context.allocator.frame(len)
-    }
-}
-
 pub struct MemoryBench {
     gateway: Gateway,
-    load: Load<MemoryPort>,
+    load: Load,
 }
 
 impl MemoryBench {
     pub fn new() -> Result<Self> {
         let (pool, [[inside, far_inside], [outside, far_outside]]) =
-            (Pool::new(), [(); 2].map(|()| MemoryPort::pair(2 * SLICE)));
+            (Pool::new(), [(); 2].map(|()| cable(2 * SLICE)));
         Ok(Self {
-            gateway: Gateway::new([Box::new(inside), Box::new(outside)], pool)?,
+            gateway: Gateway::new([inside, outside], pool)?,
             load: Load::new([far_inside, far_outside], pool),
         })
     }

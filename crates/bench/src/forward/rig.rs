@@ -4,11 +4,11 @@ use std::net::Ipv4Addr;
 use std::ops::Range;
 
 use anyhow::Result;
-use lanegate_engine::{Handle, Layout, Order, Single};
+use lanegate_engine::{Handle, Lane, Layout, Order, Plan};
 use lanegate_packet::Pool;
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_ports::Port;
+use lanegate_ports::Queue;
 use lanegate_router::{Change, NatConfig, PortConfig, Role, Route};
 use lanegate_wireguard::{Device, Entropy, PublicKey, SecretKey};
 
@@ -35,13 +35,13 @@ pub fn public_key(private: &[u8; 32]) -> PublicKey {
 }
 
 pub struct Gateway {
-    pub engine: Single<Device>,
+    pub engine: Lane<Device>,
     control: Handle<Device>,
 }
 
 impl Gateway {
     /// The devices are the inside one and the outside one.
-    pub fn new(devices: [Box<dyn Port>; 2], pool: &'static Pool) -> Result<Self> {
+    pub fn new(devices: [Queue; 2], pool: &'static Pool) -> Result<Self> {
         let describe = |index, role, address: &str, neighbour: [u8; 4]| -> Result<_> {
             let neighbour = Ipv4Addr::from(neighbour).into();
             let routes =
@@ -55,16 +55,33 @@ impl Gateway {
                 routes,
                 neighbours: vec![(neighbour, Mac(LOAD_MAC))],
             };
-            Ok((config, lanegate_router::Device { index, mac: Mac(GATEWAY_MAC), finishes_checksums: false }))
+            Ok((
+                config,
+                lanegate_router::Device {
+                    index,
+                    mac: Mac(GATEWAY_MAC),
+                    finishes_checksums: false,
+                    kernel_link: None,
+                },
+            ))
         };
         let ports = vec![
             describe(0, Role::Inside, "10.1.0.1/24", INSIDE_HOST)?,
             describe(1, Role::Outside, "198.51.100.1/24", PEER_OUTSIDE)?,
         ];
-        let layout = Layout { host: None, ports, devices: devices.into(), tunnel_mtu: TUNNEL_MTU, pool };
+        let layout = Layout {
+            plan: Plan::default(),
+            host: Vec::new(),
+            ports,
+            devices: devices.map(|it| vec![it]).into(),
+            kernel_side: None,
+            tunnel_mtu: TUNNEL_MTU,
+            pool,
+        };
         let (device, transport) =
             Device::new(Entropy::new(|bytes| getrandom::fill(bytes).expect("random bytes")));
-        let (control, mut engine) = lanegate_engine::start(device, transport, layout)?;
+        let (control, mut threads) = lanegate_engine::start(device, transport, layout)?;
+        let mut engine = threads.lanes.remove(0);
         let behind_peers = ["10.2.0.0/16".parse()?, "10.3.0.0/16".parse()?];
         control.call(move |device, now, orders| {
             device.set_private_key(&SecretKey::new(&GATEWAY_KEY), now.time);

@@ -271,8 +271,9 @@ fn find_endpoint(arguments: &Add, source: &Source, config: &Config) -> Result<En
     let outside = config
         .ports
         .iter()
-        .filter(|port| port.router.role == Role::Outside)
-        .find_map(|port| port.router.addresses.first());
+        .filter_map(|port| port.router())
+        .filter(|port| port.role == Role::Outside)
+        .find_map(|port| port.addresses.first());
     // The kernel is only asked which source it would choose. Nothing is sent.
     let far_away: [IpAddr; 2] =
         [Ipv4Addr::new(203, 0, 113, 1).into(), Address::v6(0x2001_0db8 << 96 | 1).ip()];

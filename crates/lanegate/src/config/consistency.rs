@@ -3,14 +3,15 @@
 use std::collections::HashSet;
 
 use ipnet::IpNet;
+use lanegate_engine::Architecture;
 use lanegate_packet::Address;
 use lanegate_packet::ip::{self, V6_MIN_MTU};
-use lanegate_router::{Forward, MAX_NAT_ADDRESSES};
+use lanegate_router::{Forward, MAX_NAT_ADDRESSES, PortConfig};
 
 use super::keys::Key;
 use super::problem::Problems;
 use super::reader::Lines;
-use super::{Config, Hook, Interface, Port, Stage};
+use super::{Config, Driver, Hook, Interface, Port, Stage};
 use crate::link_name::LinkName;
 
 const FIREWALL_COMMANDS: [&str; 7] =
@@ -45,22 +46,40 @@ pub fn check(config: &Config, interface_lines: &Lines, port_lines: &[Lines], pro
         );
     }
 
+    if interface.architecture == Some(Architecture::Single) && interface.threads.is_some_and(|it| it > 1) {
+        problems.error(
+            interface_lines.of(Key::Threads),
+            "`single` has one thread; remove this line, or Architecture",
+        );
+    }
+
     let (mut names, mut devices, mut addresses) = (HashSet::new(), HashSet::new(), HashSet::new());
+    let mut links = HashSet::new();
     check_nat(config, interface_lines, problems);
     addresses.extend(interface.addresses.iter().map(IpNet::addr));
     for (port, lines) in config.ports.iter().zip(port_lines) {
         if !names.insert(&port.name) {
             problems.error(lines.of(Key::Name), "another port has this name; give each its own");
         }
-        let is_spelled_otherwise =
-            |other: &Port| other.device.name() == port.device.name() && other.device != port.device;
-        if !devices.insert((port.device.name(), port.router.vlan))
-            || config.ports.iter().any(is_spelled_otherwise)
-        {
-            problems
-                .error(lines.of(Key::Device), format!("another port has the device {}; to share it, write it the same in both and give each its own VLAN", port.device.name()));
+        let (device, router) = match &port.driver {
+            Driver::Dpdk { device, router, .. } => (device, router),
+            Driver::Xdp { link, .. } => {
+                if !links.insert(link) {
+                    problems
+                        .error(lines.of(Key::Device), format!("another port has the link {link}; keep one"));
+                }
+                continue;
+            }
+        };
+        let is_spelled_otherwise = |other: &Port| matches!(&other.driver, Driver::Dpdk { device: it, .. } if it.name() == device.name() && it != device);
+        if !devices.insert((device.name(), router.vlan)) || config.ports.iter().any(is_spelled_otherwise) {
+            let cure = "to share it, write it the same in both and give each its own VLAN";
+            problems.error(
+                lines.of(Key::Device),
+                format!("another port has the device {}; {cure}", device.name()),
+            );
         }
-        for ip in port.router.addresses.iter().map(IpNet::addr) {
+        for ip in router.addresses.iter().map(IpNet::addr) {
             if !Address::from(ip).is_unicast() {
                 problems.error(lines.of(Key::Address), format!("{ip} cannot be a port's address"));
             } else if !addresses.insert(ip) {
@@ -70,10 +89,10 @@ pub fn check(config: &Config, interface_lines: &Lines, port_lines: &[Lines], pro
                 );
             }
         }
-        if port.router.mtu < V6_MIN_MTU && has_v6(&port.router.addresses) {
+        if router.mtu < V6_MIN_MTU && has_v6(&router.addresses) {
             problems.error(lines.of(Key::MTU), &too_small);
         }
-        check_gateways(port, lines, problems);
+        check_gateways(router, lines, problems);
     }
 }
 
@@ -90,7 +109,7 @@ fn check_nat(config: &Config, lines: &Lines, problems: &mut Problems) {
         }
         return;
     };
-    let port = config.ports.iter().find(|port| port.name == *exit);
+    let port = config.nat_port().map(|(_, port)| port);
     if config.ports.is_empty() && exit.parse::<LinkName>().is_err() {
         problems.error(
             lines.of(Key::NAT),
@@ -102,16 +121,19 @@ fn check_nat(config: &Config, lines: &Lines, problems: &mut Problems) {
             "no [Port] has this name; write the Name of the port by which peers leave",
         );
     }
+    let router = port.and_then(Port::router);
     // With a port, one address of its own may be added for the other IP version.
     let count: usize =
         nat.addresses.iter().map(|prefix| 1 << (prefix.max_prefix_len() - prefix.prefix_len())).sum();
-    if count > MAX_NAT_ADDRESSES - usize::from(port.is_some_and(|port| port.router.addresses.len() > 1)) {
+    if count
+        > MAX_NAT_ADDRESSES - usize::from(port.is_some() && router.is_none_or(|it| it.addresses.len() > 1))
+    {
         problems.error(
             lines.of(Key::NATAddress),
             format!("the limit is {MAX_NAT_ADDRESSES} addresses, both IP versions together"),
         );
     }
-    let mut routers = port.iter().flat_map(|port| &port.router.routes).filter_map(|route| route.via);
+    let mut routers = router.iter().flat_map(|it| &it.routes).filter_map(|route| route.via);
     if let Some(router) = routers.find(|router| nat.addresses.iter().any(|prefix| prefix.contains(router))) {
         problems.error(
             lines.of(Key::NATAddress),
@@ -121,14 +143,14 @@ fn check_nat(config: &Config, lines: &Lines, problems: &mut Problems) {
     let (mut ports, mut targets) = (HashSet::new(), HashSet::new());
     for &Forward { protocol, port: number, target } in &nat.forwards {
         let own = if protocol == ip::TCP { *listen_tcp } else { Some(*listen_port) };
-        let mut outside = port.iter().flat_map(|port| &port.router.addresses).chain(&nat.addresses);
+        let mut outside = router.iter().flat_map(|it| &it.addresses).chain(&nat.addresses);
         let fault = if own == Some(number) {
             format!("the gateway itself listens on port {number}; forward another")
         } else if !ports.insert((protocol, number, target.is_ipv4())) {
             format!("port {number} is forwarded twice; keep one")
         } else if !targets.insert((protocol, target)) {
             format!("two ports lead to {target}, so its replies could be from either; keep one")
-        } else if port.is_some() && !outside.any(|address| address.addr().is_ipv4() == target.is_ipv4()) {
+        } else if router.is_some() && !outside.any(|address| address.addr().is_ipv4() == target.is_ipv4()) {
             format!("the NAT has no address of the IP version of {target}")
         } else {
             continue;
@@ -147,16 +169,15 @@ fn runs_firewall(hook: &Hook) -> bool {
     command.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-').any(is_firewall)
 }
 
-fn check_gateways(port: &Port, lines: &Lines, problems: &mut Problems) {
+fn check_gateways(router: &PortConfig, lines: &Lines, problems: &mut Problems) {
     let mut prefixes = HashSet::new();
-    for route in &port.router.routes {
+    for route in &router.routes {
         let line = lines.of(if route.prefix.prefix_len() == 0 { Key::Gateway } else { Key::Route });
         if !prefixes.insert(route.prefix) {
             problems.error(line, format!("this port has two routes to {}; keep one", route.prefix));
         }
         let Some(via) = route.via else { continue };
-        let mut ours =
-            port.router.addresses.iter().filter(|address| address.addr().is_ipv4() == via.is_ipv4());
+        let mut ours = router.addresses.iter().filter(|address| address.addr().is_ipv4() == via.is_ipv4());
         // A lone address has no subnet, and then any gateway is taken to be on the link.
         let reaches = |subnet: &IpNet| {
             subnet.contains(&via)

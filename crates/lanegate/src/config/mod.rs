@@ -23,11 +23,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
+use lanegate_engine::Architecture;
 use lanegate_ports::dpdk_device::DpdkDevice;
-use lanegate_router::{Forward, Policy, PortConfig};
+use lanegate_router::{Forward, Policy, PortConfig, Role};
 use lanegate_wireguard::{PublicKey, SecretKey};
 use zeroize::Zeroizing;
 
+pub use self::reader::MIN_MTU;
 pub use self::values::Endpoint;
 use crate::link_name::LinkName;
 
@@ -56,6 +58,9 @@ pub struct Interface {
     pub hooks: Vec<Hook>,
     pub save_config: bool,
     pub cpus: BTreeSet<usize>,
+    pub threads: Option<usize>,
+    /// `None` means `auto`.
+    pub architecture: Option<Architecture>,
     pub bypasses_firewall: bool,
     pub eal: Vec<String>,
     pub relays: bool,
@@ -100,8 +105,32 @@ pub struct Hook {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Port {
     pub name: String,
-    pub device: DpdkDevice,
-    pub router: PortConfig,
+    pub driver: Driver,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Driver {
+    Dpdk {
+        device: DpdkDevice,
+        queues: Option<u16>,
+        router: PortConfig,
+    },
+    /// All else about it is as the kernel has it.
+    Xdp {
+        link: String,
+        role: Option<Role>,
+    },
+}
+
+impl Port {
+    /// `None` for a port that follows the kernel.
+    pub fn router(&self) -> Option<&PortConfig> {
+        if let Driver::Dpdk { router, .. } = &self.driver { Some(router) } else { None }
+    }
+
+    pub fn kernel_link(&self) -> Option<&str> {
+        if let Driver::Xdp { link, .. } = &self.driver { Some(link) } else { None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -193,6 +222,11 @@ impl Config {
             warnings.push(format!("{0}: every user can open this file; run `chmod 600 {0}`", path.display()));
         }
         Ok((config, warnings))
+    }
+
+    /// The port by which NAT leaves, and its position.
+    pub fn nat_port(&self) -> Option<(usize, &Port)> {
+        self.ports.iter().enumerate().find(|(_, port)| Some(&port.name) == self.interface.nat.exit.as_ref())
     }
 
     pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {

@@ -3,12 +3,13 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use lanegate_engine::Architecture;
 use lanegate_router::{Policy, Role};
 use lanegate_wireguard::SecretKey;
 
 use super::problem::{is_base64, may_hold_key};
 use super::role_values::{protocol_name, show_range, show_rate, show_rule};
-use super::{Config, Interface, Peer, Port, Stage, Table};
+use super::{Config, Driver, Interface, Peer, Port, Stage, Table};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Secrets {
@@ -86,6 +87,8 @@ impl<W: Write> Writer<W> {
         }
         self.list("SaveConfig", interface.save_config.then_some("true"))?;
         self.list("CPUs", &interface.cpus)?;
+        self.list("Threads", interface.threads)?;
+        self.list("Architecture", interface.architecture.map(Architecture::name))?;
         self.list("Relay", interface.relays.then_some("on"))?;
         interface.nat.exit.iter().try_for_each(|exit| self.text("NAT", exit.as_bytes()))?;
         self.list("NATAddress", &interface.nat.addresses)?;
@@ -111,12 +114,21 @@ impl<W: Write> Writer<W> {
         self.list("RateLimit", policy.bits_per_second.map(show_rate))
     }
 
-    fn port(&mut self, Port { name, device, router }: &Port) -> io::Result<()> {
+    fn port(&mut self, Port { name, driver }: &Port) -> io::Result<()> {
         writeln!(self.out, "\n[Port]")?;
         self.text("Name", name.as_bytes())?;
+        let role_name = |role: Role| if role == Role::Inside { "inside" } else { "outside" };
+        let (device, queues, router) = match driver {
+            Driver::Dpdk { device, queues, router } => (device, queues, router),
+            Driver::Xdp { link, role } => {
+                writeln!(self.out, "Driver = xdp\nDevice = {link}")?;
+                return self.list("Role", role.map(role_name));
+            }
+        };
         writeln!(self.out, "Driver = dpdk\nDevice = {device}")?;
+        self.list("Queues", queues)?;
         self.list("Address", &router.addresses)?;
-        self.list("Role", [if router.role == Role::Inside { "inside" } else { "outside" }])?;
+        self.list("Role", [role_name(router.role)])?;
         self.list("MTU", [router.mtu])?;
         self.list("VLAN", router.vlan)?;
         for route in &router.routes {

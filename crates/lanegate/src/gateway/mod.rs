@@ -2,27 +2,30 @@
 
 mod model;
 mod roles;
+mod steering;
 mod update;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ipnet::IpNet;
 use lanegate_packet::Path;
+use lanegate_packet::ethernet::Mac;
 use lanegate_ports::tcp;
 use lanegate_ports::udp::Sockets;
-use lanegate_router::{Change as RouterChange, HostView};
+use lanegate_router::{Change as RouterChange, FIRST_LINK_BESIDE_KERNEL, HostView, NatConfig, PortConfig};
 use lanegate_wireguard::{PeerStatus, PublicKey, SecretKey};
 
 pub use self::model::{Model, Peer};
 pub use self::roles::Roles;
+pub use self::steering::Steering;
 pub use self::update::{PeerUpdate, PrefixUpdate, Update};
 use crate::config::{MAX_PEERS, MAX_PREFIXES};
 use crate::host::link::{Link, LinkState};
 use crate::packet_process::PacketProcess;
-use crate::packet_process::protocol::Change;
+use crate::packet_process::protocol::{Change, Start};
 
 #[derive(Debug, thiserror::Error)]
 pub enum UpdateError {
@@ -56,9 +59,15 @@ pub struct Gateway {
     tcp_carrier: Option<(Option<u16>, u32)>,
     link: Arc<Link>,
     link_state: LinkState,
-    /// With bypass ports the carrier is the router's, and there are no sockets.
-    has_ports: bool,
-    sockets: Option<Sockets>,
+    /// As the router has them. A port's link address counts only with XDP.
+    ports: Vec<PortConfig>,
+    macs: Vec<Option<Mac>>,
+    nat: Option<NatConfig>,
+    steering: Option<Steering>,
+    /// With only DPDK ports there are none: the carrier is the router's alone. Beside XDP ports they get what
+    /// the kernel has put together from fragments, or has received on other links.
+    socket_sets: usize,
+    sockets: Vec<Sockets>,
     packets: PacketProcess,
 }
 
@@ -66,7 +75,8 @@ pub struct Gateway {
 pub struct SharedGateway(Arc<Mutex<Gateway>>);
 
 impl SharedGateway {
-    pub fn new(link: Arc<Link>, packets: PacketProcess, has_ports: bool) -> Self {
+    pub fn new(link: Arc<Link>, packets: PacketProcess, start: &Start, steering: Option<Steering>) -> Self {
+        let has_sockets = start.ports.is_empty() || steering.is_some();
         let (model, link_state, roles, host_view, tcp_listeners) = Default::default();
         Self(Arc::new(Mutex::new(Gateway {
             model,
@@ -78,8 +88,12 @@ impl SharedGateway {
             fwmark: 0,
             link,
             link_state,
-            has_ports,
-            sockets: None,
+            ports: start.ports.iter().map(|(_, config)| config.clone()).collect(),
+            macs: vec![None; start.ports.len()],
+            nat: None,
+            steering,
+            socket_sets: if has_sockets { start.plan.queues() } else { 0 },
+            sockets: Vec::new(),
             packets,
         })))
     }
@@ -92,7 +106,7 @@ impl SharedGateway {
 /// A port chosen, and its sockets if it needs any.
 struct Listener {
     port: u16,
-    sockets: Option<Sockets>,
+    sockets: Vec<Sockets>,
 }
 
 impl Gateway {
@@ -103,18 +117,17 @@ impl Gateway {
         }
         let (port, mark) =
             (update.listen_port.unwrap_or(self.listen_port), update.fwmark.unwrap_or(self.fwmark));
-        let lacks_sockets = !self.has_ports && self.sockets.is_none() && update.listen_port.is_some();
-        let must_listen = self.link_state.is_up && (port != self.listen_port || lacks_sockets);
+        let must_listen = self.link_state.is_up && port != self.listen_port;
         let listener = must_listen.then(|| self.listen(port, mark)).transpose()?;
         let roles = update.roles.take();
         let tcp_port = roles
             .as_ref()
             .map(|roles| roles.listen_tcp)
-            .filter(|port| *port != self.roles.listen_tcp && !self.has_ports);
+            .filter(|port| *port != self.roles.listen_tcp && self.socket_sets > 0);
         let listen_tcp =
             |port: u16| tcp::listen(port).map_err(|cause| UpdateError::ListenTcp { port, cause });
         let tcp_listeners = tcp_port.map(|port| port.map_or(Ok(Vec::new()), listen_tcp)).transpose()?;
-        if let Some(sockets) = self.sockets.as_ref().filter(|_| mark != self.fwmark && !must_listen) {
+        for sockets in self.sockets.iter().filter(|_| mark != self.fwmark && !must_listen) {
             sockets.set_mark(mark).map_err(|cause| UpdateError::Mark { mark, cause })?;
         }
 
@@ -130,20 +143,44 @@ impl Gateway {
             changes.extend(from_model)
         }
         self.roles.follow(roles, &self.model, &mut changes);
+        changes.extend(self.nat_change());
         if let Some(listeners) = tcp_listeners {
             self.tcp_listeners = listeners;
         }
         Ok(self.send(changes, listener)?)
     }
 
+    fn nat_change(&mut self) -> Option<Change> {
+        let nat = self.roles.nat(&self.ports);
+        (std::mem::replace(&mut self.nat, nat.clone()) != nat)
+            .then(|| Change::Router(RouterChange::Nat(nat.map(Box::new))))
+    }
+
+    /// The XDP program hears of the changes once the router is ready for their packets.
+    fn apply(&mut self, changes: Vec<Change>, with_sockets: bool) -> Result<()> {
+        let sockets = self.sockets.iter().filter(|_| with_sockets).flat_map(|sockets| &sockets.0);
+        let descriptors: Vec<_> = sockets.map(AsFd::as_fd).collect();
+        self.packets.apply(&changes, &descriptors)?;
+        let for_router =
+            changes.iter().filter_map(|it| if let Change::Router(it) = it { Some(it) } else { None });
+        self.steering
+            .as_mut()
+            .map_or(Ok(()), |it| it.follow(for_router))
+            .context("cannot fill the XDP tables")
+    }
+
+    pub fn open_steering(&mut self) -> Result<()> {
+        self.steering.as_mut().map_or(Ok(()), Steering::open).context("cannot fill the XDP tables")
+    }
+
     fn sync_tcp_carrier(&mut self) -> Result<()> {
-        let is_wanted = self.link_state.is_up && self.roles.uses_tcp && !self.has_ports;
+        let is_wanted = self.link_state.is_up && self.roles.uses_tcp && self.socket_sets > 0;
         let wanted = is_wanted.then_some((self.roles.listen_tcp, self.fwmark));
         if std::mem::replace(&mut self.tcp_carrier, wanted) == wanted {
             return Ok(());
         }
         let descriptors: Vec<_> = self.tcp_listeners.iter().filter(|_| is_wanted).map(AsFd::as_fd).collect();
-        self.packets.apply(vec![Change::Streams { mark: wanted.map(|(_, mark)| mark) }], &descriptors)
+        self.packets.apply(&[Change::Streams { mark: wanted.map(|(_, mark)| mark) }], &descriptors)
     }
 
     /// As [`Self::update`], for a link that is up but could not listen. It gets another chance afterwards.
@@ -159,15 +196,15 @@ impl Gateway {
 
     fn listen(&self, port: u16, mark: u32) -> Result<Listener, UpdateError> {
         const EPHEMERAL_PORTS: u16 = 0xc000;
-        let listen = || match (self.has_ports, port) {
-            (true, 0) => Ok(Listener {
-                port: getrandom::u32().map_err(io::Error::other)? as u16 | EPHEMERAL_PORTS,
-                sockets: None,
-            }),
-            (true, _) => Ok(Listener { port, sockets: None }),
-            (false, _) => {
-                Sockets::bind(port, mark).and_then(|it| Ok(Listener { port: it.port()?, sockets: Some(it) }))
-            }
+        let listen = || {
+            let sockets =
+                if self.socket_sets > 0 { Sockets::bind(port, mark, self.socket_sets)? } else { Vec::new() };
+            let port = match (sockets.first(), port) {
+                (Some(sockets), _) => sockets.port()?,
+                (None, 0) => getrandom::u32().map_err(io::Error::other)? as u16 | EPHEMERAL_PORTS,
+                (None, _) => port,
+            };
+            Ok(Listener { port, sockets })
         };
         listen().map_err(|cause| UpdateError::Listen { port, cause })
     }
@@ -175,12 +212,13 @@ impl Gateway {
     fn send(&mut self, mut changes: Vec<Change>, listener: Option<Listener>) -> Result<()> {
         // First, as the changes may start a handshake over TCP.
         self.sync_tcp_carrier()?;
-        let Some(Listener { port, sockets }) = listener else { return self.packets.apply(changes, &[]) };
+        let Some(Listener { port, sockets }) = listener else { return self.apply(changes, false) };
+        changes.extend([
+            Change::Sockets { sets: sockets.len() },
+            Change::Router(RouterChange::ListenPort(port)),
+        ]);
         (self.listen_port, self.sockets) = (port, sockets);
-        changes.extend([Change::Sockets, Change::Router(RouterChange::ListenPort(port))]);
-        let descriptors: Vec<_> =
-            self.sockets.iter().flat_map(|sockets| &sockets.0).map(AsFd::as_fd).collect();
-        self.packets.apply(changes, &descriptors)
+        self.apply(changes, true)
     }
 
     /// Catches up with the link's MTU, and with whether it is up. If it cannot listen, it counts as down.
@@ -188,10 +226,10 @@ impl Gateway {
         let Some(state) = self.link.state()? else { return Ok(()) };
         if state.mtu != self.link_state.mtu {
             self.link_state.mtu = state.mtu;
-            self.tell_router(RouterChange::TunnelMtu(state.mtu as usize))?;
+            self.tell_router(vec![RouterChange::TunnelMtu(state.mtu as usize)])?;
         }
         if state.is_up != self.link_state.is_up {
-            let closed = Listener { port: self.listen_port, sockets: None };
+            let closed = Listener { port: self.listen_port, sockets: Vec::new() };
             let listener = if state.is_up { self.listen(self.listen_port, self.fwmark)? } else { closed };
             self.link_state.is_up = state.is_up;
             self.send(vec![Change::LinkUp(state.is_up)], Some(listener))?;
@@ -199,16 +237,27 @@ impl Gateway {
         Ok(())
     }
 
-    pub fn set_host_view(&mut self, view: HostView) -> Result<()> {
-        if view == self.host_view {
-            return Ok(());
+    /// `ports` are the XDP ports as the kernel has them, each with its position.
+    pub fn set_host_view(&mut self, view: HostView, ports: Vec<(u16, PortConfig, Mac)>) -> Result<()> {
+        let mut changes = Vec::new();
+        for (position, config, mac) in ports {
+            let (known, known_mac) =
+                (&mut self.ports[usize::from(position)], &mut self.macs[usize::from(position)]);
+            if known_mac.replace(mac) != Some(mac) || *known != config {
+                known.clone_from(&config);
+                changes.push(Change::Router(RouterChange::Port(position, config.into(), mac)));
+            }
         }
-        self.host_view = view.clone();
-        self.tell_router(RouterChange::Host(view.into()))
+        if view != self.host_view {
+            self.host_view = view.clone();
+            changes.push(Change::Router(RouterChange::Host(view.into())));
+        }
+        changes.extend(self.nat_change());
+        self.apply(changes, false)
     }
 
-    fn tell_router(&mut self, change: RouterChange) -> Result<()> {
-        self.packets.apply(vec![Change::Router(change)], &[])
+    pub fn tell_router(&mut self, changes: Vec<RouterChange>) -> Result<()> {
+        self.apply(changes.into_iter().map(Change::Router).collect(), false)
     }
 
     /// `None` for a key that is no peer's.
@@ -235,19 +284,21 @@ impl Gateway {
 
     /// Lets the kernel choose the source address again on the paths that `is_outdated` picks.
     pub fn forget_sources(&mut self, mut is_outdated: impl FnMut(&Path) -> bool) -> Result<()> {
-        if self.has_ports {
+        if self.socket_sets == 0 {
             return Ok(());
         }
         let tunnels: Vec<_> = self.model.peers().iter().map(|peer| peer.tunnel).collect();
         let paths = self.packets.status(tunnels.clone())?.into_iter().map(|status| status.endpoint);
-        let outdated = tunnels
-            .into_iter()
-            .zip(paths)
-            .filter(|(_, path)| path.is_some_and(|it| it != it.without_source() && is_outdated(&it)));
-        self.packets.apply(outdated.map(|(tunnel, _)| Change::ForgetSource(tunnel)).collect(), &[])
+        let outdated = tunnels.into_iter().zip(paths).filter(|(_, path)| {
+            path.is_some_and(|it| {
+                it != it.without_source() && it.link < FIRST_LINK_BESIDE_KERNEL && is_outdated(&it)
+            })
+        });
+        self.apply(outdated.map(|(tunnel, _)| Change::ForgetSource(tunnel)).collect(), false)
     }
 
     pub fn stop(&mut self) {
+        self.steering = None;
         self.packets.stop();
         (self.sockets, self.tcp_listeners) = Default::default();
     }

@@ -1,16 +1,16 @@
 //! What the file says beyond WireGuard itself: relay, NAT, policy and TCP. `wg` cannot change any of it.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use lanegate_packet::Address;
-use lanegate_router::{Change as RouterChange, NatConfig, Policy};
+use lanegate_router::{Change as RouterChange, NatConfig, Policy, PortConfig};
 use lanegate_wireguard::PublicKey;
 
 use super::Model;
 use crate::config::role_values::every_address;
 use crate::config::{Config, Table};
+use crate::host::nat_ports;
 use crate::packet_process::protocol::Change;
 
 const DEFAULT_NAT_PORTS: RangeInclusive<u16> = 1024..=65_535;
@@ -28,20 +28,15 @@ pub struct Roles {
     policies: HashMap<PublicKey, Policy>,
 }
 
-/// `None` on the kernel path, where nftables does it.
+/// `None` on the kernel path, where nftables does it. It has only the addresses that the file names.
 fn router_nat(config: &Config) -> Option<NatConfig> {
-    let nat = &config.interface.nat;
-    let port = config.ports.iter().position(|port| Some(&port.name) == nat.exit.as_ref())?;
-    let mut addresses = every_address(&nat.addresses);
-    for own in config.ports[port].router.addresses.iter().map(|address| address.addr()) {
-        if Address::from(own).is_routable()
-            && addresses.iter().all(|ip: &IpAddr| ip.is_ipv4() != own.is_ipv4())
-        {
-            addresses.push(own);
-        }
-    }
-    let ports = nat.ports.clone().unwrap_or(DEFAULT_NAT_PORTS);
-    Some(NatConfig { port: port as u16, addresses, ports, forwards: nat.forwards.clone() })
+    let (nat, (position, port)) = (&config.interface.nat, config.nat_port()?);
+    let ports = match port.kernel_link() {
+        Some(_) => nat_ports::range(nat),
+        None => nat.ports.clone().unwrap_or(DEFAULT_NAT_PORTS),
+    };
+    let (addresses, forwards) = (every_address(&nat.addresses), nat.forwards.clone());
+    Some(NatConfig { port: position as u16, addresses, ports, forwards })
 }
 
 impl Roles {
@@ -64,6 +59,19 @@ impl Roles {
         }
     }
 
+    /// For an IP version that the file names no address of, NAT takes the first of its port's.
+    pub fn nat(&self, ports: &[PortConfig]) -> Option<NatConfig> {
+        let mut nat = self.nat.clone()?;
+        for own in ports[usize::from(nat.port)].addresses.iter().map(|address| address.addr()) {
+            if Address::from(own).is_routable()
+                && nat.addresses.iter().all(|ip| ip.is_ipv4() != own.is_ipv4())
+            {
+                nat.addresses.push(own);
+            }
+        }
+        Some(nat)
+    }
+
     /// Whether the router must know the host's addresses even without ports.
     pub fn needs_host_view(&self) -> bool {
         self.relays || !self.default_policy.is_empty() || !self.policies.is_empty()
@@ -81,8 +89,6 @@ impl Roles {
                     RouterChange::ListenTcp(new.listen_tcp),
                     RouterChange::Policy(None, new.default_policy.clone().into()),
                 ]
-                .into_iter()
-                .chain((self.nat != new.nat).then(|| RouterChange::Nat(new.nat.clone().map(Box::new))))
                 .map(Change::Router),
             );
             *self = new;

@@ -24,6 +24,7 @@ pub struct LinkState {
 
 pub struct Link {
     device: OwnedFd,
+    further_queues: Vec<OwnedFd>,
     /// Its maker may have further use for it.
     is_inherited: bool,
 }
@@ -41,13 +42,13 @@ fn make_device_file() -> io::Result<()> {
 }
 
 impl Link {
-    pub fn create(name: &LinkName) -> Result<Self> {
-        let create = || tun::create(name.as_str());
+    pub fn create(name: &LinkName, queues: usize) -> Result<Self> {
+        let create = || tun::create(name.as_str(), queues);
         let created = create().or_else(|error| match error.kind() {
             io::ErrorKind::NotFound if make_device_file().is_ok() => create(),
             _ => Err(error),
         });
-        let device = created.map_err(|error| {
+        let mut queues = created.map_err(|error| {
             let cure = match Errno::from_io_error(&error) {
                 Some(Errno::BUSY | Errno::EXIST) => {
                     return anyhow!("a link called {name} exists already; remove it, or choose another name");
@@ -59,13 +60,13 @@ impl Link {
             };
             anyhow!("cannot create the link {name}: {error}; {cure}")
         })?;
-        let link = Self { device, is_inherited: false };
+        let link = Self { device: queues.remove(0), further_queues: queues, is_inherited: false };
         link.set_default_mtu().map(|()| link)
     }
 
     pub fn adopt(device: OwnedFd) -> Result<Self> {
         tun::describe(&device).context("the descriptor is no TUN device")?;
-        let link = Self { device, is_inherited: true };
+        let link = Self { device, further_queues: Vec::new(), is_inherited: true };
         // A caller that keeps the privileges, or the link in another namespace, must see to the MTU itself.
         if !link.is_moved() {
             let _ = link.set_default_mtu();
@@ -77,8 +78,8 @@ impl Link {
         Netlink::open()?.set_mtu(self.index()?, DEFAULT_MTU).context("cannot set the link's MTU")
     }
 
-    pub fn device(&self) -> BorrowedFd<'_> {
-        self.device.as_fd()
+    pub fn queues(&self) -> Vec<BorrowedFd<'_>> {
+        [&self.device].into_iter().chain(&self.further_queues).map(AsFd::as_fd).collect()
     }
 
     pub fn is_deleted(&self) -> bool {

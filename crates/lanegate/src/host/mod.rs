@@ -5,9 +5,11 @@ mod firewall;
 pub mod hooks;
 pub mod link;
 pub mod nat;
+pub mod nat_ports;
 pub mod netlink;
 pub mod plan;
 mod setup;
 mod tool;
+pub mod xdp;
 
 pub use self::setup::{Setup, undo_leftovers};

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -17,11 +18,11 @@ use serde::{Deserialize, Serialize};
 use super::firewall::Guard;
 use super::nat::KernelNat;
 use super::netlink::{MAIN_TABLE, Netlink, RouteInfo, Rule};
-use crate::config::{Config, Table};
+use crate::config::{Config, MIN_MTU, Port, Table};
 
 const FIRST_AUTOMATIC_TABLE: u32 = 51_820;
 /// Added to the link's index, so that two tunnels never collide. Any ordinary route is better.
-const FENCE_METRIC: u32 = 4_000_000_000;
+pub const FENCE_METRIC: u32 = 4_000_000_000;
 const OVERHEAD: u32 = (V6_HEADER_LEN + UDP_HEADER_LEN + Transport::OVERHEAD) as u32;
 const ETHERNET_MTU: u32 = 1500;
 
@@ -59,6 +60,8 @@ pub enum Item {
         link: u32,
         address: IpAddr,
     },
+    /// Ports of a NAT on XDP, which the kernel must not give to the host's own connections.
+    ReservedPorts(RangeInclusive<u16>),
 }
 
 impl Item {
@@ -99,6 +102,7 @@ impl fmt::Display for Item {
             Self::Firewall(_) => write!(out, "the firewall rules"),
             Self::Nat(_) => write!(out, "NAT"),
             Self::NatAddress { address, .. } => write!(out, "the NAT address {address}"),
+            Self::ReservedPorts(_) => write!(out, "net.ipv4.ip_local_reserved_ports"),
             Self::ValidMarks => write!(out, "net.ipv4.conf.all.src_valid_mark"),
         }
     }
@@ -164,7 +168,7 @@ pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Vec<I
 }
 
 pub fn inside_networks(config: &Config) -> Vec<IpNet> {
-    let ports = config.ports.iter().map(|port| &port.router).filter(|port| port.role == Role::Inside);
+    let ports = config.ports.iter().filter_map(Port::router).filter(|port| port.role == Role::Inside);
     let networks = ports.flat_map(|port| {
         port.addresses.iter().map(IpNet::trunc).chain(port.routes.iter().map(|it| it.prefix))
     });
@@ -187,9 +191,16 @@ pub fn mtu(
         return Ok(mtu.into());
     }
     let port_mtu = |role: Role| {
-        config.ports.iter().filter(|it| it.router.role == role).map(|it| it.router.mtu as u32).min()
+        config
+            .ports
+            .iter()
+            .filter_map(Port::router)
+            .filter(|it| it.role == role)
+            .map(|it| it.mtu as u32)
+            .min()
     };
-    let carrier_mtu = match port_mtu(Role::Outside).or(port_mtu(Role::Inside)) {
+    let has_kernel_links = config.ports.iter().any(|port| port.kernel_link().is_some());
+    let carrier_mtu = match port_mtu(Role::Outside).or(port_mtu(Role::Inside).filter(|_| !has_kernel_links)) {
         Some(mtu) => mtu,
         None => host_mtu(endpoints, mark, own_link, netlink)?.unwrap_or(ETHERNET_MTU),
     };
@@ -199,7 +210,7 @@ pub fn mtu(
     Ok(carrier_mtu.min(u16::MAX.into()).saturating_sub(OVERHEAD).max(if needs_v6 {
         V6_MIN_MTU as u32
     } else {
-        68
+        MIN_MTU.into()
     }))
 }
 

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::nat::KernelNat;
 use super::netlink::{Action, MAIN_TABLE, Netlink, Rule};
 use super::plan::Item;
-use super::{dns, link};
+use super::{dns, link, nat_ports};
 use crate::config::edit::write_atomically;
 use crate::config::role_values::every_address;
 use crate::config::{Config, Interface};
@@ -47,6 +47,13 @@ pub struct Setup {
 
 fn errno(error: &anyhow::Error) -> Option<Errno> {
     error.downcast_ref::<io::Error>().and_then(Errno::from_io_error)
+}
+
+/// Tells whether the items reserve a port.
+fn reservations(items: &[Item]) -> impl Fn(u16) -> bool + use<> {
+    let range = |item: &Item| if let Item::ReservedPorts(range) = item { Some(range.clone()) } else { None };
+    let ranges: Vec<_> = items.iter().filter_map(range).collect();
+    move |port| ranges.iter().any(|range| range.contains(&port))
 }
 
 fn missing_from(list: &[Item], other: &[Item]) -> Vec<Item> {
@@ -131,10 +138,11 @@ impl Setup {
         self.add_all(on_link, &mut Vec::new())
     }
 
-    /// The part of the plan that NAT on the kernel path needs. Addresses that the host has are not ours.
+    /// The part of the plan that NAT on one of the kernel's links needs. Addresses that the host has are not ours.
     pub fn nat_items(&mut self, config: &Config) -> Result<Vec<Item>> {
         let Interface { nat, addresses: own, .. } = &config.interface;
-        let Some(exit) = nat.exit.clone().filter(|_| config.ports.is_empty()) else { return Ok(Vec::new()) };
+        let exit = config.nat_port().map_or(nat.exit.as_deref(), |(_, port)| port.kernel_link());
+        let Some(exit) = exit.map(str::to_owned) else { return Ok(Vec::new()) };
         let link = self
             .netlink
             .link(&exit)?
@@ -146,6 +154,10 @@ impl Setup {
             (self.items.contains(&item) || present.iter().all(|(_, it)| it.addr() != address)).then_some(item)
         };
         let mut items: Vec<_> = addresses.iter().copied().filter_map(is_ours).collect();
+        if !config.ports.is_empty() {
+            let ranges = nat_ports::to_reserve(nat, reservations(&self.items))?;
+            return Ok(items.into_iter().chain(ranges.into_iter().map(Item::ReservedPorts)).collect());
+        }
         let has =
             |is_v4: bool| own.iter().copied().chain(config.prefixes()).any(|it| it.addr().is_ipv4() == is_v4);
         items.push(Item::Nat(Box::new(KernelNat {
@@ -200,6 +212,7 @@ impl Setup {
     }
 
     fn remove_all(&mut self, items: &[Item], remaining: Vec<Item>, is_rollback: bool) {
+        let kept_ports = reservations(&remaining);
         // A mark rule of ours must be gone before we look for those of others.
         let (last, first): (Vec<_>, Vec<_>) = items.iter().rev().partition(|item| **item == Item::ValidMarks);
         for item in first.into_iter().chain(last) {
@@ -211,6 +224,7 @@ impl Setup {
                     guard.remove(&self.name, true).and(earlier.remove(&self.name, true))
                 }
                 (Item::Firewall(guard), Some(_)) => guard.remove(&self.name, true),
+                (Item::ReservedPorts(range), _) => nat_ports::reserve(range, false, &kept_ports),
                 (_, Some(_)) => Ok(()),
                 (_, None) => self.apply(Action::Remove, item),
             };
@@ -257,6 +271,7 @@ impl Setup {
             (Item::Nat(nat), Action::Add) => nat.install(name)?,
             (Item::Nat(nat), Action::Remove) => nat.remove(name)?,
             (Item::NatAddress { link, address }, _) => netlink.address(action, *link, (*address).into())?,
+            (Item::ReservedPorts(range), _) => nat_ports::reserve(range, action == Action::Add, |_| false)?,
             (Item::ValidMarks, Action::Add) => self.turn_on_valid_marks(),
             (Item::ValidMarks, Action::Remove) => {
                 if std::mem::take(&mut self.turned_on_valid_marks) && !netlink.has_ipv4_mark_rule()? {

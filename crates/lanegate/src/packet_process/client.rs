@@ -13,7 +13,7 @@ use lanegate_packet::tunnel::TunnelId;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::protocol::{Change, Channel, Request, Start, Statuses};
+use super::protocol::{Change, Channel, OpenPort, Request, Start, Started, Statuses};
 use crate::{logging, process};
 
 pub const FLAG: &str = "--packet-process";
@@ -28,7 +28,11 @@ pub struct PacketProcess {
 
 impl PacketProcess {
     /// `on_exit` runs when the process ends, for whatever reason.
-    pub fn start(start: &Start, tun: BorrowedFd, on_exit: impl FnOnce() + Send + 'static) -> Result<Self> {
+    pub fn start(
+        start: &Start,
+        descriptors: &[BorrowedFd],
+        on_exit: impl FnOnce() + Send + 'static,
+    ) -> Result<(Self, Vec<OpenPort>)> {
         let (ours, theirs) = UnixStream::pair()?;
         let (log, log_writer) = std::io::pipe()?;
         let child = process::this_program()
@@ -44,8 +48,8 @@ impl PacketProcess {
             on_exit();
         });
         let mut process = Self { channel: Channel(ours), child, log_relay: Some(log_relay) };
-        process.ask::<Result<(), String>>(start, &[tun])?.map_err(|cause| anyhow!(cause))?;
-        Ok(process)
+        let ports = process.ask::<Started>(start, descriptors)?.map_err(|cause| anyhow!(cause))?;
+        Ok((process, ports))
     }
 
     fn ask<Reply: DeserializeOwned>(
@@ -57,12 +61,12 @@ impl PacketProcess {
         Ok(reply.context("the packet process does not answer")?.0)
     }
 
-    pub fn apply(&mut self, changes: Vec<Change>, sockets: &[BorrowedFd]) -> Result<()> {
+    pub fn apply(&mut self, changes: &[Change], sockets: &[BorrowedFd]) -> Result<()> {
         if changes.is_empty() { Ok(()) } else { self.ask(&Request::Apply(changes), sockets) }
     }
 
     pub fn status(&mut self, tunnels: Vec<TunnelId>) -> Result<Statuses> {
-        self.ask(&Request::Status(tunnels), &[])
+        self.ask(&Request::<()>::Status(tunnels), &[])
     }
 
     /// Returns when the process is gone.

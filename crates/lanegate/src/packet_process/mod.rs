@@ -11,19 +11,18 @@ use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use lanegate_aead::Kernel;
-use lanegate_engine::{Handle, Layout, Order, Single};
+use lanegate_engine::{Handle, Layout, Order, Plan};
 use lanegate_packet::{Pool, Time};
 use lanegate_ports::Carrier;
 use lanegate_ports::tcp::KernelStreams;
-use lanegate_ports::tun::Tun;
+use lanegate_ports::tun;
 use lanegate_ports::udp::{Sockets, UdpCarrier};
 use lanegate_wireguard::{Device, Entropy, Transport};
 use rustix::io::Errno;
-use rustix::thread::{CpuSet, sched_setaffinity};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 pub use self::client::{FLAG, PacketProcess};
-use self::protocol::{Change, Channel, Request, Start, Statuses};
+use self::protocol::{Change, Channel, OpenPort, Request, Start, Started, Statuses};
 
 pub fn main() -> Result<()> {
     // A signal for the whole group is the supervisor's to handle: it still needs us while it stops.
@@ -32,21 +31,28 @@ pub fn main() -> Result<()> {
     }
     let _ = rustix::process::setsid();
     let mut channel = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
-    let (request, descriptors) = channel.receive()?;
-    let started = start(request, descriptors);
-    channel.send(&started.as_ref().map(drop).map_err(|error| format!("{error:#}")), &[])?;
-    let Ok((engine, packet_thread)) = started else { return Ok(()) };
+    let (request, descriptors): (Start, _) = channel.receive()?;
+    let started = start(&request, descriptors);
+    let reply: Started = started.as_ref().map(|it| it.ports.clone()).map_err(|error| format!("{error:#}"));
+    channel.send(&reply, &[])?;
+    let Ok(Running { engine, threads, .. }) = started else { return Ok(()) };
 
-    let ending = serve(&mut channel, &engine);
+    let ending = serve(&mut channel, &engine, request.plan);
     drop(engine);
-    let _ = packet_thread.join();
+    threads.into_iter().for_each(|thread| drop(thread.join()));
     match ending.kind() {
         io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => Ok(()),
         _ => Err(ending).context("cannot talk to the supervisor"),
     }
 }
 
-fn start(request: Start, mut descriptors: Vec<OwnedFd>) -> Result<(Handle<Device>, JoinHandle<()>)> {
+struct Running {
+    engine: Handle<Device>,
+    threads: Vec<JoinHandle<()>>,
+    ports: Vec<OpenPort>,
+}
+
+fn start(request: &Start, mut descriptors: Vec<OwnedFd>) -> Result<Running> {
     let choice = Kernel::choose();
     if let Some(faulty) = choice.faulty {
         tracing::error!(
@@ -55,56 +61,70 @@ fn start(request: Start, mut descriptors: Vec<OwnedFd>) -> Result<(Handle<Device
         );
     }
     tracing::debug!("cipher kernel: {}", choice.kernel.name());
-    let tun = Tun::new(descriptors.pop().context("no TUN device was sent")?)
-        .context("cannot use the TUN device")?;
+    if let Some(node) = request.numa_node
+        && let Err(error) = lanegate_sys::memory::prefer_node(node)
+    {
+        tracing::warn!("cannot ask for memory on NUMA node {node}: {error}");
+    }
     let mut layout = Layout {
-        host: Some(Box::new(tun)),
+        plan: request.plan,
+        host: Vec::new(),
         ports: Vec::new(),
         devices: Vec::new(),
+        kernel_side: None,
         tunnel_mtu: 0,
         pool: Pool::new(),
     };
-    if !request.ports.is_empty() {
-        ports::open(&request, &mut layout)?;
-    }
+    let ports = ports::open(request, &mut descriptors, &mut layout)?;
+    layout.host = descriptors
+        .into_iter()
+        .map(tun::open)
+        .collect::<io::Result<_>>()
+        .context("cannot use the TUN device")?;
     let entropy = Entropy::new(|bytes| getrandom::fill(bytes).expect("the kernel gives random bytes"));
     let (device, transport) = Device::new(entropy);
-    let (engine, single) = lanegate_engine::start(device, transport, layout)?;
-    let thread =
-        std::thread::Builder::new().name("packets".into()).spawn(move || run_packets(single, request.cpu))?;
-    Ok((engine, thread))
+    let (engine, threads) = lanegate_engine::start(device, transport, layout)?;
+    let threads = threads.spawn(&request.places, fail).context("cannot start the packet threads")?;
+    Ok(Running { engine, threads, ports })
 }
 
-fn run_packets(single: Single<Device>, cpu: Option<usize>) {
-    let pinned = cpu.map_or(Ok(()), |cpu| {
-        let mut set = CpuSet::new();
-        set.set(cpu);
-        sched_setaffinity(None, &set)
-    });
-    match pinned.map_err(io::Error::from).and_then(|()| single.run()) {
-        Ok(()) => return,
-        // The link was deleted, which the supervisor sees too.
-        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::BADFD | Errno::FAULT)) => {}
-        Err(error) => tracing::error!("the packet thread has stopped: {error}"),
+/// One thread less would be half a gateway.
+fn fail(error: io::Error) {
+    // With these the link was deleted, which the supervisor sees too.
+    if !matches!(Errno::from_io_error(&error), Some(Errno::BADFD | Errno::FAULT)) {
+        tracing::error!("a packet thread has stopped: {error}");
     }
     std::process::exit(1);
 }
 
-fn serve(channel: &mut Channel, engine: &Handle<Device>) -> io::Error {
+/// The carriers that the descriptors of a request are for.
+fn carriers(
+    changes: &[Change],
+    descriptors: Vec<OwnedFd>,
+    lanes: usize,
+) -> io::Result<Vec<Box<dyn Carrier>>> {
+    if let [Change::Streams { mark: Some(mark) }] = changes {
+        return Ok(vec![Box::new(KernelStreams::new(descriptors, *mark)?)]);
+    }
+    let sets =
+        changes.iter().find_map(|it| if let Change::Sockets { sets } = it { Some(*sets) } else { None });
+    let sets = descriptors.chunks(descriptors.len().checked_div(sets.unwrap_or(0)).unwrap_or(1));
+    let carrier = |set: &[OwnedFd]| {
+        let sockets = Sockets(set.iter().map(OwnedFd::try_clone).collect::<io::Result<_>>()?);
+        Ok(Box::new(UdpCarrier::new(sockets)) as Box<dyn Carrier>)
+    };
+    sets.cycle().take(lanes).map(carrier).collect()
+}
+
+fn serve(channel: &mut Channel, engine: &Handle<Device>, plan: Plan) -> io::Error {
     loop {
-        let replied = channel.receive().and_then(|(request, descriptors)| match request {
+        let replied = channel.receive::<Request>().and_then(|(request, descriptors)| match request {
             Request::Apply(changes) => {
-                let mut carrier: Option<Box<dyn Carrier>> = match changes[..] {
-                    [Change::Streams { mark: Some(mark) }] => {
-                        Some(Box::new(KernelStreams::new(descriptors, mark)?))
-                    }
-                    _ if descriptors.is_empty() => None,
-                    _ => Some(Box::new(UdpCarrier::new(Sockets(descriptors)))),
-                };
+                let mut carriers = carriers(&changes, descriptors, plan.lanes())?;
                 engine.call(move |device, now, orders| {
                     changes
                         .into_iter()
-                        .for_each(|change| apply(change, device, now.time, &mut carrier, orders));
+                        .for_each(|change| apply(change, device, now.time, &mut carriers, orders));
                 });
                 engine.settle();
                 channel.send(&(), &[])
@@ -126,14 +146,14 @@ fn apply(
     change: Change,
     device: &mut Device,
     now: Time,
-    carrier: &mut Option<Box<dyn Carrier>>,
+    carriers: &mut Vec<Box<dyn Carrier>>,
     orders: &mut Vec<Order<Transport>>,
 ) {
     match change {
         Change::PrivateKey(key) => device.set_private_key(&key, now),
         Change::LinkUp(is_up) => device.set_up(is_up, now),
-        Change::Sockets => orders.push(Order::UdpCarrier(carrier.take())),
-        Change::Streams { .. } => orders.push(Order::TcpCarrier(carrier.take())),
+        Change::Sockets { .. } => orders.push(Order::UdpCarriers(std::mem::take(carriers))),
+        Change::Streams { .. } => orders.push(Order::TcpCarrier(carriers.pop())),
         Change::AddPeer(tunnel, key) => device.add_peer(tunnel, key),
         Change::RemovePeer(tunnel) => {
             device.remove_peer(tunnel);

@@ -1,37 +1,97 @@
 //! Opens the bypass ports.
 
-use anyhow::Result;
-use lanegate_engine::Layout;
+use std::os::fd::{AsFd, OwnedFd};
 
-use super::protocol::Start;
+use anyhow::{Context, Result};
+use lanegate_engine::{KernelSide, Layout};
+use lanegate_ports::xdp;
+use lanegate_router::Device;
+use rustix::net::SendFlags;
+
+use super::protocol::{MAX_WISH_LEN, OpenPort, PortDevice, Start, Wish};
+
+/// For each port of one driver, in order.
+type Found = Vec<(Device, OpenPort)>;
+
+/// Takes its own from the end of `descriptors`.
+pub fn open(request: &Start, descriptors: &mut Vec<OwnedFd>, layout: &mut Layout) -> Result<Vec<OpenPort>> {
+    let mut xdp = open_xdp(request, descriptors, layout)?.into_iter();
+    let mut dpdk = open_dpdk(request, layout)?.into_iter();
+    let found = request.ports.iter().filter_map(|(device, config)| {
+        let (device, port) = if device.xdp().is_some() { xdp.next() } else { dpdk.next() }?;
+        tracing::debug!("{device:?}");
+        layout.ports.push((config.clone(), device));
+        Some(port)
+    });
+    Ok(found.collect())
+}
+
+fn open_xdp(request: &Start, descriptors: &mut Vec<OwnedFd>, layout: &mut Layout) -> Result<Found> {
+    let ports = request.ports.iter().filter_map(|(device, _)| match device {
+        PortDevice::Xdp(request, mac) => Some((request.clone(), *mac)),
+        PortDevice::Dpdk { .. } => None,
+    });
+    let (requests, macs): (Vec<_>, Vec<_>) = ports.unzip();
+    if requests.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut next = || descriptors.pop().context("a descriptor for XDP is missing");
+    let (wishes, echo_ids, sockets) = (next()?, next()?, next()?);
+    // A wish that finds no room is made again a second later.
+    let ask = Box::new(move |port, address| {
+        if let Ok(wish) = postcard::to_slice::<Wish>(&(port, address), &mut [0; MAX_WISH_LEN]) {
+            let _ = rustix::net::send(&wishes, wish, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+    });
+    let echo_ids =
+        lanegate_sys::memory::shared_counters(echo_ids.as_fd()).context("cannot map an XDP table")?;
+    layout.kernel_side = Some(KernelSide { ask, echo_ids });
+    let opened = xdp::open(&requests, sockets, request.plan.held_frames())?;
+    let describe = |((xdp::Opened { queues, is_zero_copy }, request), mac): ((_, &xdp::Request), _)| {
+        let (index, port) = (layout.devices.len(), OpenPort { queues: queues.len(), is_zero_copy });
+        layout.devices.push(queues);
+        (Device { index, mac, finishes_checksums: false, kernel_link: Some(request.link) }, port)
+    };
+    Ok(opened.into_iter().zip(&requests).zip(macs).map(describe).collect())
+}
 
 #[cfg(feature = "dpdk")]
-pub fn open(request: &Start, layout: &mut Layout) -> Result<()> {
-    // Ports with different VLAN tags share a device, which then needs the largest of their MTUs.
-    let (mut devices, mut indices) = (Vec::new(), Vec::new());
-    for (text, config) in &request.ports {
-        let device = text.parse().map_err(|()| anyhow::anyhow!("{text} is no DPDK device"))?;
-        let index = devices.iter().position(|(known, _)| *known == device).unwrap_or_else(|| {
-            devices.push((device, 0));
+fn open_dpdk(request: &Start, layout: &mut Layout) -> Result<Found> {
+    use lanegate_ports::dpdk;
+
+    // Ports with different VLAN tags share a device, which then needs the most that any of them does.
+    let (mut devices, mut indices) = (Vec::<dpdk::Request>::new(), Vec::new());
+    for (device, config) in &request.ports {
+        let PortDevice::Dpdk { name, queues } = device else { continue };
+        let device = name.parse().map_err(|()| anyhow::anyhow!("{name} is no DPDK device"))?;
+        let index = devices.iter().position(|known| known.device == device).unwrap_or_else(|| {
+            devices.push(dpdk::Request { device, mtu: 0, queues: 1 });
             devices.len() - 1
         });
-        devices[index].1 = u16::max(devices[index].1, config.mtu as u16);
+        let known = &mut devices[index];
+        (known.mtu, known.queues) = (known.mtu.max(config.mtu as u16), known.queues.max(*queues));
         indices.push(index);
     }
-    let opened = lanegate_ports::dpdk::open(&devices, &request.eal)?;
-    for ((text, config), index) in request.ports.iter().zip(indices) {
-        let (mac, finishes_checksums) = (opened[index].mac, opened[index].finishes_checksums);
-        let device = lanegate_router::Device { index, mac, finishes_checksums };
-        tracing::debug!("{text}: {device:?}");
-        layout.ports.push((config.clone(), device));
+    if devices.is_empty() {
+        return Ok(Vec::new());
     }
-    layout.devices.extend(opened.into_iter().map(|port| Box::new(port) as _));
-    Ok(())
+    let opened = dpdk::open(&devices, request.plan.held_frames(), &request.eal)?;
+    let describe = |index: usize| {
+        let dpdk::Opened { ref queues, mac, finishes_checksums } = opened[index];
+        let device =
+            Device { index: layout.devices.len() + index, mac, finishes_checksums, kernel_link: None };
+        (device, OpenPort { queues: queues.len(), is_zero_copy: true })
+    };
+    let found = indices.into_iter().map(describe).collect();
+    layout.devices.extend(opened.into_iter().map(|device| device.queues));
+    Ok(found)
 }
 
 #[cfg(not(feature = "dpdk"))]
-pub fn open(_: &Start, _: &mut Layout) -> Result<()> {
-    anyhow::bail!(
+fn open_dpdk(request: &Start, _: &mut Layout) -> Result<Found> {
+    anyhow::ensure!(
+        request.ports.iter().all(|(device, _)| device.xdp().is_some()),
         "this program was built without DPDK; build it with `make build`, or with `--features dpdk`"
-    )
+    );
+    Ok(Vec::new())
 }

@@ -6,8 +6,11 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use lanegate_engine::Plan;
 use lanegate_packet::Path;
+use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
+use lanegate_ports::xdp;
 use lanegate_router::PortConfig;
 use lanegate_wireguard::{PeerStatus, PublicKey, SecretKey};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
@@ -16,23 +19,52 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-const MAX_DESCRIPTORS: usize = 8;
+/// The kernel's limit.
+const MAX_DESCRIPTORS: usize = 253;
 /// More than the largest configuration needs.
 const MAX_MESSAGE_BYTES: usize = 512 << 20;
 
-/// The first request. The TUN device comes with it, and the reply is a `Result<(), String>`.
+/// The first request. The TUN device's queues come with it; with XDP ports, then the program's two shared
+/// tables and a socket for [`Wish`]es. The reply is a [`Started`].
 #[derive(Default, Serialize, Deserialize)]
 pub struct Start {
-    /// Each with its DPDK device.
-    pub ports: Vec<(String, PortConfig)>,
+    pub ports: Vec<(PortDevice, PortConfig)>,
     pub eal: Vec<String>,
-    pub cpu: Option<usize>,
+    pub plan: Plan,
+    /// The packet threads take turns at these sets of CPUs.
+    pub places: Vec<Vec<usize>>,
+    pub numa_node: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Request {
+pub enum PortDevice {
+    Dpdk { name: String, queues: u16 },
+    Xdp(xdp::Request, Mac),
+}
+
+impl PortDevice {
+    pub fn xdp(&self) -> Option<&xdp::Request> {
+        if let Self::Xdp(request, _) = self { Some(request) } else { None }
+    }
+}
+
+/// For each port.
+pub type Started = Result<Vec<OpenPort>, String>;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct OpenPort {
+    pub queues: usize,
+    pub is_zero_copy: bool,
+}
+
+/// A port's position, and a neighbour there that the kernel should ask for.
+pub type Wish = (u16, lanegate_packet::Address);
+pub const MAX_WISH_LEN: usize = 32;
+
+#[derive(Serialize, Deserialize)]
+pub enum Request<Changes = Vec<Change>> {
     /// Packets see all of the changes at once. The reply, `()`, comes when they do.
-    Apply(Vec<Change>),
+    Apply(Changes),
     /// The reply is a [`Statuses`], in the same order.
     Status(Vec<TunnelId>),
 }
@@ -43,8 +75,11 @@ pub type Statuses = Vec<PeerStatus>;
 pub enum Change {
     PrivateKey(SecretKey),
     LinkUp(bool),
-    /// The descriptors that come with the request replace the UDP carrier's sockets.
-    Sockets,
+    /// The descriptors that come with the request replace the UDP carrier's sockets. Each of the `sets` has
+    /// equally many.
+    Sockets {
+        sets: usize,
+    },
     /// Alone in its request, whose descriptors are the listeners. Without a mark, the TCP carrier closes.
     Streams {
         mark: Option<u32>,

@@ -8,18 +8,20 @@ use lanegate_packet::Address;
 use lanegate_router::HostView;
 
 use super::Supervisor;
-use crate::host::netlink::{MAIN_TABLE, Netlink};
+use super::kernel_ports::BestRoutes;
+use crate::host::netlink::{LOCAL_TABLE, MAIN_TABLE, Netlink};
+use crate::host::plan::FENCE_METRIC;
 
 /// Of the host's other routes. Beyond this many, a peer's wider prefix may win over one.
 const MAX_NETWORKS: usize = 65_536;
-const LOCAL_TABLE: u32 = 255;
+const MAX_COMPLAINTS: usize = 32;
 
 fn is_routable(prefix: &IpNet) -> bool {
     prefix.prefix_len() < 8 || Address::from(prefix.addr()).is_routable()
 }
 
 impl Supervisor {
-    pub(super) fn follow_routes(&self) -> Result<()> {
+    pub(super) fn follow_routes(&mut self) -> Result<()> {
         let (mut netlink, mut gateway) = (Netlink::open()?, self.gateway.lock());
         // A source address stays while it exists, and its route leads out by the link that the peer came in on.
         let (mark, mut links) = (gateway.fwmark, HashMap::new());
@@ -32,14 +34,15 @@ impl Supervisor {
 
         let routes_itself = !self.scopes.ports.is_empty() || gateway.roles.relays;
         if !routes_itself && !gateway.roles.needs_host_view() {
-            return gateway.set_host_view(HostView::default());
+            return gateway.set_host_view(HostView::default(), Vec::new());
         }
         let own_link = self.link.index()?;
         let mut view = HostView {
             steered: (routes_itself && gateway.roles.is_steered).then(Vec::new),
             ..HostView::default()
         };
-        for (link, address) in netlink.addresses()?.into_iter().filter(|(_, address)| is_routable(address)) {
+        let (addresses, mut best) = (netlink.addresses()?, BestRoutes::default());
+        for &(link, address) in addresses.iter().filter(|(_, address)| is_routable(address)) {
             if link == own_link {
                 view.addresses.push(address)
             } else {
@@ -48,6 +51,10 @@ impl Supervisor {
         }
         if routes_itself {
             netlink.routes(|route| {
+                let is_tunnel_s = route.link == Some(own_link) || route.metric >= FENCE_METRIC;
+                if route.table == MAIN_TABLE && !is_tunnel_s && !self.kernel_ports.is_empty() {
+                    best.consider(route);
+                }
                 match route.link.filter(|_| is_routable(&route.prefix) && route.table != LOCAL_TABLE) {
                     Some(link) if link == own_link => {
                         view.steered.iter_mut().for_each(|steered| steered.push(route.prefix))
@@ -63,6 +70,20 @@ impl Supervisor {
                 }
             })?;
         }
-        gateway.set_host_view(view)
+        view.networks.extend(best.unfollowed().filter(is_routable));
+        let (mut complaints, mut ports) = (best.complaints(&self.kernel_ports), Vec::new());
+        for port in &mut self.kernel_ports {
+            ports.push(port.look(&addresses, &best, &mut netlink, &mut complaints)?);
+        }
+        if !ports.is_empty() {
+            complaints.extend(netlink.foreign_rules(mark)?.into_iter().map(|(is_v4, priority)| {
+                format!("rule {priority} of `ip -{} rule`", if is_v4 { 4 } else { 6 })
+            }));
+        }
+        for complaint in complaints.difference(&self.complaints).take(MAX_COMPLAINTS) {
+            tracing::warn!("XDP ports cannot follow {complaint}");
+        }
+        self.complaints = complaints;
+        gateway.set_host_view(view, ports)
     }
 }

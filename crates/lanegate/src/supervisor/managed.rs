@@ -7,16 +7,15 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 
 use super::endpoints::Names;
+use super::launch::Launch;
 use super::{Event, Supervisor};
 use crate::config::{Config, Stage};
 use crate::gateway::{Roles, Update};
 use crate::host::hooks::Hooks;
 use crate::host::link::Link;
-use crate::host::{Setup, nat, plan, undo_leftovers};
+use crate::host::{Setup, nat, nat_ports, plan, undo_leftovers};
 use crate::link_name::LinkName;
-use crate::packet_process::protocol::Start;
 use crate::process::Place;
-use crate::resolve::Scopes;
 use crate::uapi::{Answer, ControlSocket, Task};
 
 pub(super) struct Managed {
@@ -43,32 +42,25 @@ pub fn run(file: &Path, place: Place) -> Result<()> {
     gateway.serve()
 }
 
-fn describe_ports(config: &Config) -> Result<Start> {
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    if let Some(cpu) = config.interface.cpus.iter().find(|cpu| !allowed.is_set(**cpu)) {
-        bail!(
-            "CPUs names CPU {cpu}, on which this process may not run; see Cpus_allowed_list in /proc/self/status"
-        );
-    }
-    let ports = config.ports.iter().map(|port| (port.device.to_string(), port.router.clone())).collect();
-    Ok(Start { ports, eal: config.interface.eal.clone(), cpu: config.interface.cpus.first().copied() })
-}
-
 impl Managed {
     fn start(name: LinkName, file: PathBuf, config: Config) -> Result<Self> {
-        let start = describe_ports(&config)?;
         let mut socket = ControlSocket::bind(&name)?;
-        let link = Link::create(&name)?;
+        // Beside ports, the link has little to carry.
+        let without_ports = config.ports.is_empty().then(|| Launch::prepare(&config)).transpose()?;
+        let link = Link::create(&name, without_ports.as_ref().map_or(1, |it| it.start.plan.queues()))?;
         undo_leftovers(&name)?;
-        // A hook may have to prepare the devices. No one serves the socket yet, so `wg` must not find it.
-        if !config.ports.is_empty() {
-            drop(socket);
-            Hooks { link: &name, file: &file, all: &config.interface.hooks }.run(Stage::PreUp, None)?;
-            socket = ControlSocket::bind(&name)?;
-        }
+        let launch = match without_ports {
+            Some(launch) => launch,
+            // A hook may have to prepare the devices. No one serves the socket yet, so `wg` must not find it.
+            None => {
+                drop(socket);
+                Hooks { link: &name, file: &file, all: &config.interface.hooks }.run(Stage::PreUp, None)?;
+                socket = ControlSocket::bind(&name)?;
+                Launch::prepare(&config)?
+            }
+        };
         let setup = Setup::new(&name, file.clone(), link.index()?)?;
-        let scopes = Scopes { ports: config.ports.iter().map(|port| port.name.clone()).collect() };
-        let supervisor = Supervisor::start(link, socket, &start, scopes)?;
+        let supervisor = Supervisor::start(link, socket, launch)?;
         Ok(Self { name, file, config, supervisor, setup, names: Names::default(), automatic_mark: None })
     }
 
@@ -120,14 +112,21 @@ impl Managed {
         self.setup.change_to(items, || Ok(gateway.follow_link()?))?;
         drop(gateway);
         self.supervisor.follow_routes()?;
+        self.supervisor.gateway.lock().open_steering()?;
         self.hooks().run(Stage::PostUp, None)?;
         self.nat_obstacle().inspect(|warning| tracing::warn!("{warning}"));
         Ok(())
     }
 
     pub(super) fn nat_obstacle(&self) -> Option<String> {
-        (self.config.interface.nat.exit.is_some() && self.config.ports.is_empty())
-            .then(|| nat::obstacle(&self.name))?
+        let interface = &self.config.interface;
+        match self.config.nat_port() {
+            Some((_, port)) => {
+                let own = [self.supervisor.gateway.lock().listen_port, interface.listen_tcp.unwrap_or(0)];
+                port.kernel_link().and_then(|_| nat_ports::clash(&interface.nat, &own))
+            }
+            None => interface.nat.exit.as_ref().and_then(|_| nat::obstacle(&self.name)),
+        }
     }
 
     fn serve(mut self) -> Result<()> {
@@ -158,15 +157,18 @@ impl Managed {
                     self.dismantle();
                     return Ok(());
                 }
-                Some(Event::PacketProcessEnded) => {
-                    self.supervisor.stop();
-                    bail!(
-                        "the packet process has ended; traffic for the tunnel is refused until `up` or `down` runs"
-                    );
+                Some(Event::PacketProcessEnded) => return self.fail("the packet process has ended"),
+                Some(Event::PortGone(link)) => {
+                    return self.fail(&format!("the XDP port's link {link} is gone"));
                 }
                 Some(Event::HostChanged) | None => {}
             }
         }
+    }
+
+    fn fail(&self, cause: &str) -> Result<()> {
+        self.supervisor.stop();
+        bail!("{cause}; traffic for the tunnel is refused until `up` or `down` runs")
     }
 
     fn answer_reload(

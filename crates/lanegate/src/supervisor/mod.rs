@@ -3,12 +3,17 @@
 
 mod endpoints;
 mod host_view;
+mod kernel_ports;
+mod launch;
 pub mod managed;
+mod neighbours;
 mod reload;
 mod save;
+mod threads;
 mod watch;
 
-use std::os::fd::OwnedFd;
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -16,12 +21,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::io::Errno;
 use rustix::net::sockopt::socket_acceptconn;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
-use crate::gateway::SharedGateway;
+use self::kernel_ports::KernelPort;
+use self::launch::Launch;
+use crate::config::Config;
+use crate::gateway::{SharedGateway, Steering};
 use crate::host::link::Link;
+use crate::host::netlink::Netlink;
 use crate::link_name::LinkName;
 use crate::packet_process::PacketProcess;
-use crate::packet_process::protocol::Start;
+use crate::packet_process::protocol::PortDevice;
 use crate::process::Place;
 use crate::resolve::{Answers, Scopes};
 use crate::uapi::{Answer, Control, ControlSocket, Task};
@@ -39,6 +49,8 @@ pub enum Event {
     /// The link or the socket file was deleted.
     Removed,
     PacketProcessEnded,
+    /// The link of this XDP port was deleted, or has left the namespace.
+    PortGone(String),
     HostChanged,
 }
 
@@ -46,6 +58,9 @@ struct Supervisor {
     link: Arc<Link>,
     gateway: SharedGateway,
     scopes: Scopes,
+    kernel_ports: Vec<KernelPort>,
+    /// What they cannot follow, so that each is named once.
+    complaints: BTreeSet<String>,
     socket: ControlSocket,
     sender: Sender<Event>,
     events: Receiver<Event>,
@@ -71,8 +86,9 @@ pub fn run_bare(name: &LinkName, place: Place) -> Result<()> {
         }
         None => ControlSocket::bind(name)?,
     };
-    let link = inherited("WG_TUN_FD")?.map_or_else(|| Link::create(name), Link::adopt)?;
-    let mut supervisor = Supervisor::start(link, socket, &Start::default(), Scopes::default())?;
+    // Without peers it never gets `workers`, so one queue is enough.
+    let link = inherited("WG_TUN_FD")?.map_or_else(|| Link::create(name, 1), Link::adopt)?;
+    let mut supervisor = Supervisor::start(link, socket, Launch::prepare(&Config::default())?)?;
     place.report_ready(name)?;
     let ending = loop {
         match supervisor.next_event(None) {
@@ -89,14 +105,32 @@ pub fn run_bare(name: &LinkName, place: Place) -> Result<()> {
 }
 
 impl Supervisor {
-    fn start(link: Link, socket: ControlSocket, start: &Start, scopes: Scopes) -> Result<Self> {
+    fn start(link: Link, socket: ControlSocket, launch: Launch) -> Result<Self> {
         let (link, (sender, events)) = (Arc::new(link), mpsc::channel());
         watch::signals(sender.clone())?;
         let (on_exit, on_task) = (sender.clone(), sender.clone());
-        let packets = PacketProcess::start(start, link.device(), move || {
-            drop(on_exit.send(Event::PacketProcessEnded))
-        })?;
-        let gateway = SharedGateway::new(link.clone(), packets, !start.ports.is_empty());
+        let (wishes, wisher) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let mut descriptors = link.queues();
+        if let Some(program) = &launch.program {
+            descriptors.extend(program.shared_tables().into_iter().chain([wisher.as_fd()]));
+        }
+        let on_exit = move || drop(on_exit.send(Event::PacketProcessEnded));
+        let (packets, opened) = PacketProcess::start(&launch.start, &descriptors, on_exit)?;
+        launch.report(&opened);
+
+        let Launch { start, port_names, program, kernel_ports } = launch;
+        let scopes =
+            Scopes::new(port_names, start.ports.iter().map(|(it, _)| Some(it.xdp()?.link)).collect());
+        let ports = start.ports.iter().map(|(device, config)| match device {
+            PortDevice::Xdp(request, mac) => (config.clone(), Some((request.clone(), *mac))),
+            PortDevice::Dpdk { .. } => (config.clone(), None),
+        });
+        let gateway =
+            SharedGateway::new(link.clone(), packets, &start, program.map(|it| Steering::new(it, ports)));
+        if !kernel_ports.is_empty() {
+            neighbours::follow(&kernel_ports, wishes, gateway.clone())?;
+        }
         let pending = watch::host(link.clone(), socket.file_name(), sender.clone())?;
         gateway.lock().follow_link()?;
         let on_task = Box::new(move |task, answer| drop(on_task.send(Event::Task(task, answer))));
@@ -106,6 +140,8 @@ impl Supervisor {
             link,
             gateway,
             scopes,
+            kernel_ports,
+            complaints: BTreeSet::new(),
             socket,
             sender,
             events,
@@ -139,6 +175,9 @@ impl Supervisor {
                 if self.link.is_deleted() || self.socket.is_deleted() {
                     return Some(Event::Removed);
                 }
+                if let Some(port) = self.lost_port() {
+                    return Some(Event::PortGone(port));
+                }
                 // A link that is being deleted goes down first, and then takes the packet process with it.
                 if let Err(error) = self.gateway.lock().follow_link()
                     && !self.link.is_deleted()
@@ -150,6 +189,12 @@ impl Supervisor {
             Event::PacketProcessEnded if self.link.is_deleted() => Some(Event::Removed),
             event => Some(event),
         }
+    }
+
+    fn lost_port(&self) -> Option<String> {
+        let is_gone =
+            |port: &&KernelPort| matches!(Netlink::open().and_then(|mut it| it.link_at(port.link)), Ok(None));
+        self.kernel_ports.iter().find(is_gone).map(|port| port.name.clone())
     }
 
     /// The socket goes when the supervisor is dropped, so that no new gateway starts amid our cleaning.

@@ -28,6 +28,8 @@ fn check_no_restart_needed(old: &Config, new: &Config) -> Result<()> {
     let differences = [
         ("[Port]", old.ports != new.ports),
         ("CPUs", old.interface.cpus != new.interface.cpus),
+        ("Threads", old.interface.threads != new.interface.threads),
+        ("Architecture", old.interface.architecture != new.interface.architecture),
         ("EAL", old.interface.eal != new.interface.eal),
     ];
     let changed: Vec<_> =

@@ -19,8 +19,8 @@ use super::Event;
 use crate::host::link::Link;
 use crate::link_name::RUN_FOLDER;
 
-/// Links, and the addresses and routes of both IP versions.
-const NETLINK_GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x100 | 0x400;
+/// Links, and the addresses, routes and rules of both IP versions.
+const NETLINK_GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x4_0000;
 /// For what sends no notice.
 const POLL_GAP: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 

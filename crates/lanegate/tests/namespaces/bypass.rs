@@ -1,8 +1,9 @@
 //! What only bypass ports do, where no kernel stands between the wire and us.
 
 use crate::lab::{Keys, Lab, eventually};
-use crate::site::{CALLING, Driver, Extra, Site};
+use crate::site::{CALLING, Extra, Site};
 use crate::traffic::{receive, stays_silent};
+use crate::variant::Driver;
 
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]

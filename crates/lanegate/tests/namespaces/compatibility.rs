@@ -8,7 +8,7 @@
 
 use crate::guest::{Guest, Machine, Model, Nic};
 use crate::lab::{Host, Keys, Lab, await_socket, tool};
-use crate::site::Driver;
+use crate::variant::{Driver, Variant};
 
 const FILE_LEN: usize = 4 << 20;
 
@@ -63,9 +63,15 @@ against!(
 fn assert_compatible(driver: Driver, kind: Remote, initiator: Initiator, outside: [&str; 2]) {
     let lab = Lab::new();
     let [host, gateway, remote, far] = ["host", "gateway", "remote", "far"].map(|name| lab.host(name));
-    let lan = driver.attach(&gateway, "lan", &["10.1.0.1/24", "fd01::1/64"], &[], &host);
+    let lan = Variant::from(driver).attach(&gateway, "lan", &["10.1.0.1/24", "fd01::1/64"], &[], &host);
     let routers = ["198.51.100.2", "2001:db8::2"];
-    let wan = driver.attach(&gateway, "wan", &["198.51.100.1/24", "2001:db8::1/64"], &routers, &remote);
+    let wan = Variant::from(driver).attach(
+        &gateway,
+        "wan",
+        &["198.51.100.1/24", "2001:db8::1/64"],
+        &routers,
+        &remote,
+    );
     remote.connect("eth1", &far, "eth0");
     for (end, net) in [(&host, 1), (&far, 2)] {
         end.add_addresses("eth0", &[&format!("10.{net}.0.2/24"), &format!("fd0{net}::2/64")]);

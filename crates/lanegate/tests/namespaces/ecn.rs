@@ -4,8 +4,9 @@ use std::net::UdpSocket;
 
 use crate::bare::pair;
 use crate::lab::{Host, eventually};
-use crate::site::{CALLING, Driver, Site};
+use crate::site::{CALLING, Site};
 use crate::traffic::{receive, stays_silent};
+use crate::variant::Driver;
 
 const ECN_NAMES: [&str; 4] = ["not-ect", "ect1", "ect0", "ce"];
 

@@ -1,7 +1,8 @@
 //! An endpoint's name is looked up again while its peer does not answer, and only then.
 
 use crate::lab::{Keys, eventually};
-use crate::site::{Driver, Extra, Site};
+use crate::site::{Extra, Site};
+use crate::variant::Driver;
 
 const REMOTE: &str = "198.51.100.2:51821";
 

@@ -7,8 +7,9 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::bare::{Bare, Counter, pair};
 use crate::lab::eventually;
-use crate::site::{CALLING, Driver, Extra, Site};
+use crate::site::{CALLING, Extra, Site};
 use crate::traffic::{receive, stays_silent};
+use crate::variant::Driver;
 
 const NARROW: Extra = Extra { interface: "MTU = 1280", ..CALLING };
 

@@ -4,9 +4,9 @@ use std::net::TcpListener;
 
 use crate::hub::{SERVER, connect_client, make_internet};
 use crate::lab::{Keys, Lab};
-use crate::site::{Driver, on_each_driver};
+use crate::variant::{Driver, Variant, on_each_variant};
 
-on_each_driver!(site_to_site);
+on_each_variant!(site_to_site);
 
 /// The page's `ini` blocks, with a key pair for each name.
 fn files(page: &str, keys: &[(&str, &Keys)]) -> Vec<String> {
@@ -21,21 +21,25 @@ fn files(page: &str, keys: &[(&str, &Keys)]) -> Vec<String> {
     text.split("```ini\n").skip(1).map(|block| block.split("```").next().unwrap().to_owned()).collect()
 }
 
-fn site_to_site(driver: Driver) {
+fn site_to_site(variant: Variant) {
     let lab = Lab::new();
     let files = files("site-to-site", &[("berlin", &Keys::new()), ("paris", &Keys::new())]);
     let [berlin, paris, in_berlin, in_paris] = ["berlin", "paris", "one", "two"].map(|name| lab.host(name));
-    driver.attach(&berlin, "lan", &["10.1.0.1/24"], &[], &in_berlin);
-    driver.attach(&berlin, "wan", &["198.51.100.1/24"], &[], &paris);
+    variant.attach(&berlin, "lan", &["10.1.0.1/24"], &[], &in_berlin);
+    variant.attach(&berlin, "wan", &["198.51.100.1/24"], &[], &paris);
     paris.add_addresses("eth0", &["198.51.100.2/24"]);
-    Driver::Kernel.attach(&paris, "lan", &["10.2.0.1/24"], &[], &in_paris);
+    Variant::from(Driver::Kernel).attach(&paris, "lan", &["10.2.0.1/24"], &[], &in_paris);
     for (host, network) in [(&in_berlin, "10.1.0"), (&in_paris, "10.2.0")] {
         host.sh(&format!("ip address add {network}.2/24 dev eth0; ip route add default via {network}.1"));
     }
-    let ports = files[2]
-        .replace("0000:03:00.0", "net_af_packet0,iface=lan")
-        .replace("0000:03:00.1", "net_af_packet1,iface=wan");
-    lab.up(&berlin, &lab.link("b"), &(files[0].clone() + if driver == Driver::Dpdk { &ports } else { "" }));
+    let ports = match variant.driver {
+        Driver::Kernel => String::new(),
+        Driver::Xdp => files[2].replace("eth1", "lan").replace("eth0", "wan"),
+        Driver::Dpdk => files[3]
+            .replace("0000:03:00.0", "net_af_packet0,iface=lan")
+            .replace("0000:03:00.1", "net_af_packet1,iface=wan"),
+    };
+    lab.up(&berlin, &lab.link("b"), &format!("{}[Interface]\n{}{ports}", files[0], variant.lines()));
     lab.up(&paris, &lab.link("p"), &files[1]);
     assert_eq!(in_berlin.exchange_file(&in_paris, "10.2.0.2", 1 << 20).to_string(), "10.1.0.2");
 }

@@ -7,7 +7,7 @@
 //! ```
 
 use crate::lab::{Host, Keys, Lab};
-use crate::site::Driver;
+use crate::variant::Variant;
 
 pub const SERVER: [&str; 2] = ["203.0.113.9", "2001:db8:9::9"];
 pub const GATEWAY: [&str; 2] = ["198.51.100.1", "2001:db8::1"];
@@ -46,8 +46,8 @@ pub struct Hub {
 
 impl Hub {
     /// `interface` and `alice` are extra lines for those sections. Both clients are connected.
-    pub fn new(driver: Driver, interface: &str, alice: &str) -> Self {
-        let hub = Self::before_up(driver, interface, alice);
+    pub fn new(variant: impl Into<Variant>, interface: &str, alice: &str) -> Self {
+        let hub = Self::before_up(variant, interface, alice);
         hub.up();
         hub
     }
@@ -62,10 +62,10 @@ impl Hub {
         }
     }
 
-    pub fn before_up(driver: Driver, interface: &str, alices_lines: &str) -> Self {
-        let lab = Lab::new();
+    pub fn before_up(variant: impl Into<Variant>, interface: &str, alices_lines: &str) -> Self {
+        let (lab, variant) = (Lab::new(), variant.into());
         let [gateway, internet] = ["gateway", "internet"].map(|name| lab.host(name));
-        let port = driver.attach(
+        let port = variant.attach(
             &gateway,
             "wan",
             &["198.51.100.1/24", "2001:db8::1/64"],
@@ -76,8 +76,9 @@ impl Hub {
         make_internet(&internet);
         let [gateway_keys, alice_keys, bob_keys] = [(); 3].map(|()| Keys::new());
         let mut config = format!(
-            "[Interface]\nPrivateKey = {}\nListenPort = 51820\nAddress = 10.9.0.1/24, fd09::1/64\n{interface}\n{port}",
-            gateway_keys.private
+            "[Interface]\nPrivateKey = {}\nListenPort = 51820\nAddress = 10.9.0.1/24, fd09::1/64\n{}{interface}\n{port}",
+            gateway_keys.private,
+            variant.lines()
         );
         let [alice, bob] = [("a", 0, &alice_keys, alices_lines), ("b", 1, &bob_keys, "")].map(|(name, number, keys, lines)| {
             let (client, link) = (connect_client(&lab, &internet, &format!("to-{name}"), number), lab.link(name));

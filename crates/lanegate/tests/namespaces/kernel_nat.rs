@@ -2,7 +2,7 @@
 
 use crate::hub::{Hub, SERVER};
 use crate::lab::Keys;
-use crate::site::Driver;
+use crate::variant::Driver;
 
 const FORWARDING: &str = "cat /proc/sys/net/ipv4/ip_forward";
 

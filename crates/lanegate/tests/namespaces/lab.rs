@@ -264,8 +264,8 @@ impl Host {
 
     /// Links, addresses, routes, rules and firewall, to compare with another moment's.
     pub fn state(&self) -> String {
-        self.sh("ip -brief link | cut -d' ' -f1; ip -o address show scope global; ip -4 rule; ip -6 rule
+        self.sh("ip -brief link | cut -d' ' -f1; ip link | grep -c xdp || true; ip -o address show scope global; ip -4 rule; ip -6 rule
                  ip route show table all | grep -v 'fe80\\|ff00\\|table local' || true
-                 nft list ruleset; cd /proc/sys/net; cat ipv4/conf/all/src_valid_mark ipv4/ip_forward ipv6/conf/all/forwarding")
+                 nft list ruleset; cd /proc/sys/net; cat ipv4/ip_local_reserved_ports ipv4/conf/all/src_valid_mark ipv4/ip_forward ipv6/conf/all/forwarding")
     }
 }

@@ -24,5 +24,8 @@ mod selftest_settings;
 mod selftest_sources;
 mod site;
 mod site_to_site;
+mod threads;
 mod traffic;
+mod variant;
 mod wg_quick;
+mod xdp;

@@ -6,9 +6,10 @@ use std::sync::OnceLock;
 
 use crate::hub::{Hub, SERVER};
 use crate::lab::{Host, PATIENCE, eventually};
-use crate::site::{Driver, Extra, Site, on_each_driver};
+use crate::site::{Extra, Site};
+use crate::variant::{Variant, on_each_variant};
 
-on_each_driver!(
+on_each_variant!(
     a_client_with_udp_blocked_connects,
     slow_and_silent_connections_hold_up_no_other,
     the_gateway_dials_and_dials_again,
@@ -53,8 +54,8 @@ fn dial(host: &Host) -> TcpStream {
     host.enter(|| TcpStream::connect_timeout(&"198.51.100.1:443".parse().unwrap(), PATIENCE).unwrap())
 }
 
-fn hub_with_alice_behind_a_proxy(driver: Driver) -> (Hub, UdpSocket) {
-    let hub = Hub::before_up(driver, "ListenTCP = 443\nNAT = wan\nRelay = on", "");
+fn hub_with_alice_behind_a_proxy(variant: Variant) -> (Hub, UdpSocket) {
+    let hub = Hub::before_up(variant, "ListenTCP = 443\nNAT = wan\nRelay = on", "");
     hub.lab.up(&hub.gateway, &hub.link, &hub.config);
     hub.alice.sh(&format!(
         "{BLOCK_UDP}; wg set {} peer {} endpoint 127.0.0.1:5000",
@@ -65,8 +66,8 @@ fn hub_with_alice_behind_a_proxy(driver: Driver) -> (Hub, UdpSocket) {
     (hub, socket)
 }
 
-fn a_client_with_udp_blocked_connects(driver: Driver) {
-    let (hub, socket) = hub_with_alice_behind_a_proxy(driver);
+fn a_client_with_udp_blocked_connects(variant: Variant) {
+    let (hub, socket) = hub_with_alice_behind_a_proxy(variant);
     hub.bob.ping("10.9.0.1");
     // The second connection takes over the session.
     for _ in 0..2 {
@@ -81,8 +82,8 @@ fn a_client_with_udp_blocked_connects(driver: Driver) {
     }
 }
 
-fn slow_and_silent_connections_hold_up_no_other(driver: Driver) {
-    let (hub, socket) = hub_with_alice_behind_a_proxy(driver);
+fn slow_and_silent_connections_hold_up_no_other(variant: Variant) {
+    let (hub, socket) = hub_with_alice_behind_a_proxy(variant);
     let mut idlers: Vec<_> = (0..40).map(|_| dial(&hub.bob)).collect();
     for (count, idler) in idlers.iter_mut().enumerate() {
         idler.write_all(&[0xff, 0xff, 0, 0, 0, 0][..count % 7]).unwrap();
@@ -116,10 +117,10 @@ fn slow_and_silent_connections_hold_up_no_other(driver: Driver) {
     assert!((1..8 << 20).contains(&kept.len()), "{} bytes were kept for her", kept.len());
 }
 
-fn the_gateway_dials_and_dials_again(driver: Driver) {
+fn the_gateway_dials_and_dials_again(variant: Variant) {
     for address in ["198.51.100.2:443", "[2001:db8::2]:443"] {
         let site = Site::new(
-            driver,
+            variant,
             Extra {
                 peer: &format!("Endpoint = tcp://{address}\nPersistentKeepalive = 1"),
                 ..Extra::default()

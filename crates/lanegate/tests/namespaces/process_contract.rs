@@ -142,7 +142,7 @@ fn it_uses_an_inherited_device_and_socket() {
     let listener = UnixListener::bind(socket_path(&link)).unwrap();
     // They travel as standard streams: any other descriptor would leak into what other tests start meanwhile.
     let script = "WG_TUN_FD=7 WG_UAPI_FD=8 exec \"$0\" \"$1\" 7<&0 8<&1 < /dev/null > /dev/null 2>&1";
-    let kept = host.enter(|| lanegate_sys::tun::create(&link).unwrap());
+    let kept = host.enter(|| lanegate_sys::tun::create(&link, 1).unwrap().remove(0));
     let started = host.enter(|| {
         let device = kept.try_clone().unwrap();
         let socket = Stdio::from(OwnedFd::from(listener));

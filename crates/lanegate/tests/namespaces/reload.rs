@@ -3,9 +3,12 @@
 use rustix::process::{Signal, kill_process};
 
 use crate::lab::{Keys, eventually};
-use crate::site::{CALLING, Driver, Site};
+use crate::site::{CALLING, Site};
 use crate::traffic::receive;
+use crate::variant::{Driver, Variant, on_each_variant};
 use crate::wg_quick::{EVERYTHING, IN_CLEAR, IN_TUNNEL, distant_site, iptables_rules, seen_as, without_nft};
+
+on_each_variant!(an_unchanged_peer_keeps_its_session_and_loses_no_packet);
 
 fn rewrite(site: &Site, config: &str) -> String {
     format!("lanegate reload {}", site.lab.write(&format!("{}.conf", site.link), config))
@@ -17,7 +20,8 @@ fn reload(site: &Site, config: &str) {
 }
 
 fn with_interface(config: &str, lines: &str) -> String {
-    config.replacen("[Peer]", &format!("{lines}\n[Peer]"), 1)
+    let end = config.find("[Port]").or(config.find("[Peer]")).unwrap();
+    format!("{}{lines}\n{}", &config[..end], &config[end..])
 }
 
 fn another_peer(prefixes: &str) -> String {
@@ -114,12 +118,11 @@ fn a_hangup_reloads_and_survives_a_broken_file() {
     site.host.ping("10.9.0.2");
 }
 
-#[test]
-fn an_unchanged_peer_keeps_its_session_and_loses_no_packet() {
-    let site = Site::new(Driver::Kernel, CALLING);
+fn an_unchanged_peer_keeps_its_session_and_loses_no_packet(variant: Variant) {
+    let site = Site::new(variant, CALLING);
     site.host.ping("10.9.0.2");
-    site.gateway.sh("nft 'add table ip count; add chain ip count out { type filter hook output priority 0; }
-                          add rule ip count out udp sport 51820 @th,64,8 { 1, 2 } counter'");
+    site.remote.sh("nft 'add table ip count; add chain ip count in { type filter hook input priority 0; }
+                         add rule ip count in udp sport 51820 @th,64,8 { 1, 2 } counter'");
     let (near, far) = (site.host.udp("10.1.0.2:7"), site.remote.udp("10.9.0.2:7"));
     let files = (0..12).map(|round| {
         let lines = format!("Address = 10.8.{round}.1/24\nMTU = {}", 1400 + round);
@@ -140,7 +143,10 @@ fn an_unchanged_peer_keeps_its_session_and_loses_no_packet() {
             }
         }
     });
-    assert!(gateway.sh("nft list table ip count").contains("counter packets 0 "), "there was a handshake");
+    assert!(
+        site.remote.sh("nft list table ip count").contains("counter packets 0 "),
+        "there was a handshake"
+    );
 }
 
 #[test]
@@ -171,6 +177,10 @@ fn a_reload_that_fails_says_why_and_changes_nothing() {
         (changed.replace("51820", "51830"), "UDP port 51830"),
         (changed.clone() + "AllowedIPs = 10.1.0.0/24", "route to 10.1.0.0/24"),
         (with_interface(&changed, "CPUs = 0"), "CPUs needs a restart"),
+        (
+            with_interface(&changed, "Architecture = auto\nThreads = 9"),
+            "Threads and Architecture needs a restart",
+        ),
         (changed.clone() + port, "[Port] needs a restart"),
     ];
     for (file, cause) in cases {

@@ -1,14 +1,14 @@
-//! Relay, NAT and policy, with wireguard-go clients, on every driver.
+//! Relay, NAT and policy, with wireguard-go clients, on every driver and architecture.
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use crate::hub::{GATEWAY, Hub, SERVER};
 use crate::lab::Host;
-use crate::site::{Driver, on_each_driver};
 use crate::traffic::{SILENCE, receive, stays_silent};
+use crate::variant::{Driver, Variant, on_each_variant};
 
-on_each_driver!(
+on_each_variant!(
     client_reaches_client_only_with_relay,
     a_server_sees_only_the_gateway,
     nat_uses_the_given_addresses_and_ports,
@@ -35,8 +35,8 @@ fn connects(client: &Host, address: &str, port: u16) -> bool {
     client.enter(|| TcpStream::connect_timeout(&socket_address(address, port), 3 * SILENCE).is_ok())
 }
 
-fn client_reaches_client_only_with_relay(driver: Driver) {
-    let hub = Hub::new(driver, "Relay = on", "");
+fn client_reaches_client_only_with_relay(variant: Variant) {
+    let hub = Hub::new(variant, "Relay = on", "");
     for (alice, bob) in [("10.9.0.2", "10.9.0.3"), ("fd09::2", "fd09::3")] {
         hub.alice.ping(bob);
         assert_eq!(hub.alice.exchange_file(&hub.bob, bob, FILE_LEN).to_string(), alice);
@@ -48,14 +48,14 @@ fn client_reaches_client_only_with_relay(driver: Driver) {
     hub.reload(&hub.config.replace("Relay = on", ""));
     hub.alice.cannot_ping("10.9.0.3");
     hub.gateway.forward();
-    match driver {
+    match variant.driver {
         Driver::Kernel => hub.alice.ping("10.9.0.3"),
-        Driver::Dpdk => drop(hub.alice.cannot_ping("10.9.0.3")),
+        Driver::Dpdk | Driver::Xdp => drop(hub.alice.cannot_ping("10.9.0.3")),
     }
 }
 
-fn a_server_sees_only_the_gateway(driver: Driver) {
-    let hub = Hub::new(driver, "NAT = wan", "");
+fn a_server_sees_only_the_gateway(variant: Variant) {
+    let hub = Hub::new(variant, "NAT = wan", "");
     for client in [&hub.alice, &hub.bob] {
         for (server, gateway) in SERVER.into_iter().zip(GATEWAY) {
             client.ping(server);
@@ -74,9 +74,9 @@ fn a_server_sees_only_the_gateway(driver: Driver) {
     assert_eq!(clients.each_ref().map(|client| receive(client).0), [[0], [1]]);
 }
 
-fn nat_uses_the_given_addresses_and_ports(driver: Driver) {
+fn nat_uses_the_given_addresses_and_ports(variant: Variant) {
     let hub =
-        Hub::new(driver, "NAT = wan\nNATAddress = 198.51.100.8/30, 2001:db8::8\nNATPorts = 61000-61099", "");
+        Hub::new(variant, "NAT = wan\nNATAddress = 198.51.100.8/30, 2001:db8::8\nNATPorts = 61000-61099", "");
     for (server, pool) in SERVER.into_iter().zip(["198.51.100.8/30", "2001:db8::8/128"]) {
         let (target, pool) = (socket_address(server, 7), pool.parse::<ipnet::IpNet>().unwrap());
         let server = hub.internet.udp(&target.to_string());
@@ -93,11 +93,11 @@ fn nat_uses_the_given_addresses_and_ports(driver: Driver) {
     }
 }
 
-fn a_forwarded_port_works_from_outside_and_inside(driver: Driver) {
+fn a_forwarded_port_works_from_outside_and_inside(variant: Variant) {
     let forwards =
         "Forward = tcp 8080 10.9.0.2:80\nForward = tcp 8080 [fd09::2]:80\nForward = udp 5353 10.9.0.2:53";
     let hub = Hub::new(
-        driver,
+        variant,
         &format!("NAT = wan\nNATAddress = 198.51.100.8, 2001:db8::8\n{forwards}"),
         "Deny = 0.0.0.0/0, ::/0",
     );
@@ -117,8 +117,8 @@ fn a_forwarded_port_works_from_outside_and_inside(driver: Driver) {
     assert_eq!(receive(&client), (b"!".to_vec(), socket_address("198.51.100.8", 5353)));
 }
 
-fn nat_carries_fragments_and_errors(driver: Driver) {
-    let hub = Hub::new(driver, "NAT = wan", "");
+fn nat_carries_fragments_and_errors(variant: Variant) {
+    let hub = Hub::new(variant, "NAT = wan", "");
     for server in SERVER {
         // The first large answer may only teach the server the tunnel's MTU. af_packet takes no larger one.
         hub.alice.ping(server);
@@ -130,8 +130,8 @@ fn nat_carries_fragments_and_errors(driver: Driver) {
     }
 }
 
-fn nothing_unasked_for_gets_in(driver: Driver) {
-    let hub = Hub::new(driver, "NAT = wan", "");
+fn nothing_unasked_for_gets_in(variant: Variant) {
+    let hub = Hub::new(variant, "NAT = wan", "");
     let (client, server) = (hub.alice.udp("10.9.0.2:7000"), hub.internet.udp("203.0.113.9:7"));
     client.send_to(b"?", "203.0.113.9:7").unwrap();
     let (_, mapped) = receive(&server);
@@ -143,9 +143,9 @@ fn nothing_unasked_for_gets_in(driver: Driver) {
     assert_eq!(receive(&client).0, b"!");
 }
 
-fn a_forbidden_port_does_not_work(driver: Driver) {
+fn a_forbidden_port_does_not_work(variant: Variant) {
     let hub = Hub::new(
-        driver,
+        variant,
         "NAT = wan\nRelay = on\nDeny = 203.0.113.9 tcp 25",
         "Permit = 203.0.113.0/24 tcp 25,80-89",
     );
@@ -165,8 +165,8 @@ fn a_forbidden_port_does_not_work(driver: Driver) {
     hub.alice.cannot_ping("10.9.0.3");
 }
 
-fn policy_follows_the_key_and_the_file(driver: Driver) {
-    let hub = Hub::new(driver, "SaveConfig = true", "Deny = 10.9.0.1 icmp");
+fn policy_follows_the_key_and_the_file(variant: Variant) {
+    let hub = Hub::new(variant, "SaveConfig = true", "Deny = 10.9.0.1 icmp");
     let peer = format!("wg set {} peer {}", hub.link, hub.alice_keys.public);
     let endpoint = hub.gateway.sh(&format!("wg show {} endpoints | sed -n 1p | cut -f2", hub.link));
     hub.gateway.sh(&format!("{peer} remove; {peer} allowed-ips 10.9.0.2,fd09::2 endpoint {endpoint}"));
@@ -182,9 +182,9 @@ fn policy_follows_the_key_and_the_file(driver: Driver) {
     );
 }
 
-fn a_rate_limit_drops_the_excess(driver: Driver) {
+fn a_rate_limit_drops_the_excess(variant: Variant) {
     // At this rate nearly all that passes is the burst of 128 KiB, however long the test takes.
-    let hub = Hub::new(driver, "Relay = on", "RateLimit = 1kbit");
+    let hub = Hub::new(variant, "Relay = on", "RateLimit = 1kbit");
     for (from, to, address) in
         [(&hub.alice, &hub.bob, "10.9.0.3:7000"), (&hub.bob, &hub.alice, "10.9.0.2:7000")]
     {
@@ -203,8 +203,8 @@ fn a_rate_limit_drops_the_excess(driver: Driver) {
     }
 }
 
-fn each_hop_answers_a_traceroute(driver: Driver) {
-    let hub = Hub::new(driver, "NAT = wan", "");
+fn each_hop_answers_a_traceroute(variant: Variant) {
+    let hub = Hub::new(variant, "NAT = wan", "");
     let far = hub.lab.host("far");
     hub.internet.connect("to-far", &far, "eth0");
     hub.internet.add_addresses("to-far", &["203.0.113.129/30"]);

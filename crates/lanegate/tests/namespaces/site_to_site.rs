@@ -1,10 +1,11 @@
-//! A host behind Lanegate talks to wireguard-go, on every driver.
+//! A host behind Lanegate talks to wireguard-go, on every driver and architecture.
 
 use crate::lab::{Keys, eventually};
-use crate::site::{CALLING, Driver, Extra, Site, on_each_driver};
+use crate::site::{CALLING, Extra, Site};
 use crate::traffic::{receive, stays_silent};
+use crate::variant::{Driver, Variant, on_each_variant};
 
-on_each_driver!(
+on_each_variant!(
     lanegate_initiates_over_ipv4,
     lanegate_initiates_over_ipv6,
     wireguard_go_initiates_over_ipv4,
@@ -29,23 +30,23 @@ fn assert_carries_both_versions(site: &Site) {
     }
 }
 
-fn lanegate_initiates(driver: Driver, endpoint: &str, seen_as: &str) {
-    let site = Site::new(driver, Extra { peer: &format!("Endpoint = {endpoint}"), ..Extra::default() });
+fn lanegate_initiates(variant: Variant, endpoint: &str, seen_as: &str) {
+    let site = Site::new(variant, Extra { peer: &format!("Endpoint = {endpoint}"), ..Extra::default() });
     assert_carries_both_versions(&site);
     assert!(site.remote.sh(&format!("wg show {} endpoints", site.remote_link)).ends_with(seen_as));
 }
 
-fn lanegate_initiates_over_ipv4(driver: Driver) {
-    lanegate_initiates(driver, "198.51.100.2:51821", "198.51.100.1:51820");
+fn lanegate_initiates_over_ipv4(variant: Variant) {
+    lanegate_initiates(variant, "198.51.100.2:51821", "198.51.100.1:51820");
 }
 
-fn lanegate_initiates_over_ipv6(driver: Driver) {
-    lanegate_initiates(driver, "[2001:db8::2]:51821", "[2001:db8::1]:51820");
+fn lanegate_initiates_over_ipv6(variant: Variant) {
+    lanegate_initiates(variant, "[2001:db8::2]:51821", "[2001:db8::1]:51820");
 }
 
-fn wireguard_go_initiates(driver: Driver, endpoint: &str, seen_as: &str) {
+fn wireguard_go_initiates(variant: Variant, endpoint: &str, seen_as: &str) {
     let site =
-        Site::new(driver, Extra { remotes_peer: &format!("Endpoint = {endpoint}"), ..Extra::default() });
+        Site::new(variant, Extra { remotes_peer: &format!("Endpoint = {endpoint}"), ..Extra::default() });
     assert_eq!([site.show("endpoints"), site.show("latest-handshakes")], ["(none)", "0"]);
     site.remote.ping("10.1.0.2");
     assert_carries_both_versions(&site);
@@ -53,18 +54,18 @@ fn wireguard_go_initiates(driver: Driver, endpoint: &str, seen_as: &str) {
     assert_ne!(site.show("latest-handshakes"), "0");
 }
 
-fn wireguard_go_initiates_over_ipv4(driver: Driver) {
-    wireguard_go_initiates(driver, "198.51.100.1:51820", "198.51.100.2:51821");
+fn wireguard_go_initiates_over_ipv4(variant: Variant) {
+    wireguard_go_initiates(variant, "198.51.100.1:51820", "198.51.100.2:51821");
 }
 
-fn wireguard_go_initiates_over_ipv6(driver: Driver) {
-    wireguard_go_initiates(driver, "[2001:db8::1]:51820", "[2001:db8::2]:51821");
+fn wireguard_go_initiates_over_ipv6(variant: Variant) {
+    wireguard_go_initiates(variant, "[2001:db8::1]:51820", "[2001:db8::2]:51821");
 }
 
-fn a_preshared_key_must_match(driver: Driver) {
+fn a_preshared_key_must_match(variant: Variant) {
     let key = Keys::new().private;
     let site =
-        Site::new(driver, Extra { peer: &format!("{}\nPresharedKey = {key}", CALLING.peer), ..CALLING });
+        Site::new(variant, Extra { peer: &format!("{}\nPresharedKey = {key}", CALLING.peer), ..CALLING });
     site.host.cannot_ping("10.9.0.2");
     assert_eq!(site.show("latest-handshakes"), "0");
     site.remote.sh(&format!(
@@ -74,8 +75,8 @@ fn a_preshared_key_must_match(driver: Driver) {
     assert_carries_both_versions(&site);
 }
 
-fn the_peer_roams(driver: Driver) {
-    let site = Site::new(driver, CALLING);
+fn the_peer_roams(variant: Variant) {
+    let site = Site::new(variant, CALLING);
     site.host.ping("10.9.0.2");
     let handshake = site.show("latest-handshakes");
     let set = format!("wg set {}", site.remote_link);
@@ -98,8 +99,8 @@ fn the_peer_roams(driver: Driver) {
     assert_eq!(site.show("latest-handshakes"), handshake);
 }
 
-fn a_peer_sends_only_from_its_allowed_ips(driver: Driver) {
-    let site = Site::new(driver, CALLING);
+fn a_peer_sends_only_from_its_allowed_ips(variant: Variant) {
+    let site = Site::new(variant, CALLING);
     site.host.ping("10.9.0.2");
     site.remote.add_addresses(&site.remote_link, &["10.9.0.3/24"]);
     let listener = site.host.udp("10.1.0.2:7000");
@@ -110,8 +111,8 @@ fn a_peer_sends_only_from_its_allowed_ips(driver: Driver) {
     assert!(stays_silent(&listener));
 }
 
-fn the_gateway_machine_uses_the_tunnel(driver: Driver) {
-    let site = Site::new(driver, CALLING);
+fn the_gateway_machine_uses_the_tunnel(variant: Variant) {
+    let site = Site::new(variant, CALLING);
     for address in ["10.9.0.2", "fd09::2"] {
         site.gateway.ping(address);
         site.gateway.exchange_file(&site.remote, address, FILE_LEN);
@@ -120,8 +121,8 @@ fn the_gateway_machine_uses_the_tunnel(driver: Driver) {
     assert!(site.gateway.cannot_ping("10.9.0.99").contains("Host Unreachable"));
 }
 
-fn wg_changes_a_running_gateway(driver: Driver) {
-    let site = Site::new(driver, CALLING);
+fn wg_changes_a_running_gateway(variant: Variant) {
+    let site = Site::new(variant, CALLING);
     let (link, peer) = (&site.link, &site.remote_keys.public);
     assert_eq!(site.gateway.sh(&format!("wg show {link} public-key")), site.gateway_keys.public);
     assert_eq!(site.show("allowed-ips"), "10.9.0.2/32 fd09::2/128");
@@ -137,8 +138,8 @@ fn wg_changes_a_running_gateway(driver: Driver) {
     assert!(site.remote.sh(&format!("wg show {} endpoints", site.remote_link)).ends_with(":5000"));
 }
 
-fn the_gateway_is_a_proper_hop(driver: Driver) {
-    let site = Site::new(driver, CALLING);
+fn the_gateway_is_a_proper_hop(variant: Variant) {
+    let site = Site::new(variant, CALLING);
     for (port, remote) in [("10.1.0.1", "10.9.0.2"), ("fd01::1", "fd09::2")] {
         site.host.ping(port);
         site.host.ping(remote);
@@ -157,9 +158,9 @@ fn the_gateway_is_a_proper_hop(driver: Driver) {
     );
 }
 
-fn down_leaves_the_host_as_it_was(driver: Driver) {
+fn down_leaves_the_host_as_it_was(variant: Variant) {
     let site = Site::before_up(
-        driver,
+        variant,
         Extra { peer: "AllowedIPs = 0.0.0.0/0, ::/0, 10.2.0.0/16", ..Extra::default() },
     );
     let before = site.gateway.state();
@@ -173,9 +174,9 @@ fn down_leaves_the_host_as_it_was(driver: Driver) {
     assert!(site.gateway.fails(&format!("lanegate down {}", site.link)).contains("not running"));
 }
 
-fn a_failed_start_leaves_the_host_as_it_was(driver: Driver) {
+fn a_failed_start_leaves_the_host_as_it_was(variant: Variant) {
     let site =
-        Site::before_up(driver, Extra { peer: "AllowedIPs = 0.0.0.0/0, 10.2.0.0/16", ..Extra::default() });
+        Site::before_up(variant, Extra { peer: "AllowedIPs = 0.0.0.0/0, 10.2.0.0/16", ..Extra::default() });
     site.gateway.sh("ip route add 10.3.0.0/16 dev lo");
     let _taken = site.gateway.udp("0.0.0.0:4000");
     let before = site.gateway.state();
@@ -183,9 +184,10 @@ fn a_failed_start_leaves_the_host_as_it_was(driver: Driver) {
         ("ListenPort = 51820", "ListenPort = 518200", ".conf:3: ListenPort"),
         ("ListenPort = 51820", "PostUp = exit 3", "PostUp command 1"),
         ("10.2.0.0/16", "10.2.0.0/16, 10.3.0.0/16", "route to 10.3.0.0/16 on another link"),
-        match driver {
+        match variant.driver {
             Driver::Kernel => ("51820", "4000", "cannot listen on UDP port 4000"),
             Driver::Dpdk => ("iface=wan", "iface=missing", "iface=missing"),
+            Driver::Xdp => ("Device = wan", "Device = missing", "there is no link missing"),
         },
     ] {
         site.lab.write(&format!("{}.conf", site.link), site.config.replace(from, to));

@@ -3,7 +3,8 @@
 use rustix::process::{Signal, kill_process};
 
 use crate::lab::{Host, Keys, Lab, eventually};
-use crate::site::{CALLING, Driver, Extra, Site};
+use crate::site::{CALLING, Extra, Site};
+use crate::variant::Driver;
 
 /// Addresses of the remote that the gateway reaches only by a default route.
 pub const FAR: [&str; 2] = ["192.0.2.7", "2001:db8:7::7"];

@@ -20,6 +20,8 @@ pub struct ShimFrame {
 pub struct ShimDevice {
     pub mac: [u8; 6],
     pub finishes_checksums: bool,
+    pub queues: u16,
+    pub ring_size: u16,
     pub step: *const c_char,
 }
 
@@ -29,8 +31,15 @@ unsafe extern "C" {
     pub safe fn lg_errno() -> c_int;
     pub fn lg_pool_create(count: u32, data_len: u16, socket: c_int) -> *mut Mempool;
     pub fn lg_port_start(port: u16, pool: *mut Mempool, mtu: u16, device: &mut ShimDevice) -> c_int;
-    pub fn lg_receive(port: u16, pool: *const Mempool, frames: *mut ShimFrame, unusable: &mut u16) -> u16;
-    pub fn lg_send(port: u16, frames: *const ShimFrame, count: u16) -> u16;
+    pub fn lg_receive(
+        port: u16,
+        queue: u16,
+        pool: *const Mempool,
+        frames: *mut ShimFrame,
+        unusable: &mut u16,
+    ) -> u16;
+    pub fn lg_more_wait_than(port: u16, queue: u16, count: u16) -> bool;
+    pub fn lg_send(port: u16, queue: u16, frames: *const ShimFrame, count: u16) -> u16;
     pub fn lg_allocate(pool: *mut Mempool, frame: *mut ShimFrame) -> bool;
     pub fn lg_free(buffers: *const NonNull<u8>, count: usize);
 

@@ -2,25 +2,25 @@
 #![allow(unsafe_code)]
 
 mod ffi;
+mod queue;
 
 use std::ffi::{CStr, CString, c_char};
 use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use arrayvec::ArrayVec;
 use lanegate_packet::ethernet::Mac;
-use lanegate_packet::tunnel::Context;
-use lanegate_packet::{BURST, Checksum, DropReason, Frame, Home, RawFrame, Recycler};
+use lanegate_packet::{Frame, Home, RawFrame, Recycler};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use self::ffi::ShimFrame;
-use crate::Port;
+use crate::Queue;
 use crate::dpdk_device::{DpdkDevice, eal_arguments};
 
-/// Both of a port's rings full, and as much again for batches in progress and the threads' caches.
-const MBUFS_PER_PORT: usize = 4096;
+/// Both rings full, and as much again for batches in progress and the threads' caches.
+const MBUFS_PER_QUEUE: usize = 4096;
 /// Drivers round a buffer's size down to whole kibibytes, and need room for link headers.
 const DATA_STEP: usize = 1024;
 const DATA_SLACK: usize = 128;
@@ -85,21 +85,32 @@ impl Mbufs {
     }
 }
 
-pub struct DpdkPort {
-    id: u16,
-    mbufs: Mbufs,
+pub struct Request {
+    pub device: DpdkDevice,
+    pub mtu: u16,
+    /// It gets fewer if it has fewer.
+    pub queues: u16,
+}
+
+pub struct Opened {
+    pub queues: Vec<Queue>,
     pub mac: Mac,
     pub finishes_checksums: bool,
 }
 
-/// Starts DPDK and one port for each device and its MTU. A process can do this once.
-pub fn open(ports: &[(DpdkDevice, u16)], extra_arguments: &[String]) -> Result<Vec<DpdkPort>, DpdkError> {
-    let longest = ports.iter().map(|(_, mtu)| usize::from(*mtu)).max().unwrap_or(0);
+/// Starts DPDK and the devices. The caller may hold up to `held_frames` at once. A process can do this once.
+pub fn open(
+    ports: &[Request],
+    held_frames: usize,
+    extra_arguments: &[String],
+) -> Result<Vec<Opened>, DpdkError> {
+    let longest = ports.iter().map(|port| usize::from(port.mtu)).max().unwrap_or(0);
     let data_len = (longest + DATA_SLACK).next_multiple_of(DATA_STEP).clamp(2 * DATA_STEP, 63 * DATA_STEP);
-    let count = MBUFS_PER_PORT * ports.len() - 1;
+    let count =
+        MBUFS_PER_QUEUE * ports.iter().map(|port| usize::from(port.queues)).sum::<usize>() + held_frames - 1;
     let megabytes = (count * (data_len + DATA_STEP)) >> 20;
     let devices: Vec<_> =
-        ports.iter().map(|(device, mtu)| device.sized_for((*mtu).into(), data_len)).collect();
+        ports.iter().map(|port| port.device.sized_for(port.mtu.into(), data_len, port.queues)).collect();
     let obstacles = crate::pci::obstacles("/".as_ref(), &devices, 2 * megabytes + 32, extra_arguments);
     if !obstacles.is_empty() {
         return Err(DpdkError::Unprepared(obstacles));
@@ -120,12 +131,7 @@ pub fn open(ports: &[(DpdkDevice, u16)], extra_arguments: &[String]) -> Result<V
         unsafe { ffi::lg_pool_create(count as u32, data_len as u16, ffi::rte_eth_dev_socket_id(ids[0])) };
     let pool = NonNull::new(pool).ok_or_else(|| DpdkError::Memory { megabytes, cause: last_error() })?;
     let mbufs = Mbufs { pool, home: Home::new(MbufRecycler) };
-    ids.into_iter()
-        .zip(ports)
-        .map(|(id, (device, mtu))| {
-            DpdkPort::start(id, device, if device.is_af_packet() { 0 } else { *mtu }, mbufs)
-        })
-        .collect()
+    ids.into_iter().zip(ports).map(|(id, port)| start_port(id, port, mbufs)).collect()
 }
 
 fn start_eal(mut arguments: Vec<String>) -> Result<(), DpdkError> {
@@ -152,103 +158,37 @@ fn start_eal(mut arguments: Vec<String>) -> Result<(), DpdkError> {
     sched_setaffinity(None, &affinity).map_err(|errno| failure(errno.into()))
 }
 
-impl DpdkPort {
-    fn start(id: u16, device: &DpdkDevice, mtu: u16, mbufs: Mbufs) -> Result<Self, DpdkError> {
-        let mut found = ffi::ShimDevice { mac: [0; 6], finishes_checksums: false, step: c"".as_ptr() };
-        // SAFETY: the port exists, and nothing else uses it.
-        let result = unsafe { ffi::lg_port_start(id, mbufs.pool.as_ptr(), mtu, &mut found) };
-        let port = Self { id, mbufs, mac: Mac(found.mac), finishes_checksums: found.finishes_checksums };
-        if result < 0 {
-            // SAFETY: `step` is always a string literal.
-            let step = unsafe { CStr::from_ptr(found.step) }.to_string_lossy().into_owned();
-            return Err(DpdkError::Device {
-                device: device.clone(),
-                step,
-                cause: io::Error::from_raw_os_error(-result),
-            });
-        }
-        Ok(port)
-    }
+/// Stops the port when its last queue is dropped.
+struct Started(u16);
 
-    /// A frame of stale bytes that this port can send without a copy.
-    pub fn frame(&self, len: usize) -> Option<Frame> {
-        self.mbufs.frame(len)
-    }
-
-    #[cold]
-    fn copy(&self, foreign: Frame, context: &mut Context) -> Option<Frame> {
-        let Some(mut frame) = self.frame(foreign.len()) else {
-            context.bin.discard(foreign, DropReason::NoBuffer);
-            return None;
-        };
-        frame.copy_from_slice(&foreign);
-        frame.checksum = foreign.checksum;
-        context.bin.recycle(foreign);
-        Some(frame)
-    }
-}
-
-impl Port for DpdkPort {
-    fn attach(&mut self) {
-        thread_local! {
-            // SAFETY: DPDK has started. If it refuses, the thread only lacks a cache of mbufs.
-            static REGISTERED: i32 = unsafe { ffi::rte_thread_register() };
-        }
-        REGISTERED.with(|_| {});
-    }
-
-    fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()> {
-        let (mut received, mut unusable) = (ArrayVec::<ShimFrame, BURST>::new(), 0);
-        // SAFETY: the port is started and ours alone. The shim fills the number of frames that it returns.
-        unsafe {
-            let count =
-                ffi::lg_receive(self.id, self.mbufs.pool.as_ptr(), received.as_mut_ptr(), &mut unusable);
-            received.set_len(count.into());
-        }
-        context.bin.drops.add(DropReason::TooBig, unusable.into());
-        frames.extend(received.iter().map(|&shim| {
-            // SAFETY: the driver has handed this mbuf over, and the shim has checked its pool.
-            let mut frame = unsafe { self.mbufs.own(shim) };
-            frame.checksum = if shim.offloaded { Checksum::Verified } else { Checksum::Unchecked };
-            frame
-        }));
-        Ok(())
-    }
-
-    fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
-        let mut frames = frames.drain(..);
-        while frames.len() > 0 {
-            let mut burst = ArrayVec::<ShimFrame, BURST>::new();
-            for frame in frames.by_ref().take(BURST) {
-                let frame =
-                    if frame.is_from(self.mbufs.home) { Some(frame) } else { self.copy(frame, context) };
-                let Some(frame) = frame else { continue };
-                let offloaded = frame.checksum == Checksum::Unfinished;
-                let RawFrame { buffer, capacity, start, end, .. } = frame.into_raw();
-                burst.push(ShimFrame {
-                    buffer,
-                    capacity: capacity as u16,
-                    start: start as u16,
-                    end: end as u16,
-                    offloaded,
-                });
-            }
-            // SAFETY: the port is started and ours alone, and these are mbufs that we own.
-            let sent = unsafe { ffi::lg_send(self.id, burst.as_ptr(), burst.len() as u16) };
-            for &unsent in &burst[sent.into()..] {
-                // SAFETY: the driver did not take this one.
-                context.bin.discard(unsafe { self.mbufs.own(unsent) }, DropReason::SendFailed);
-            }
-        }
-    }
-}
-
-impl Drop for DpdkPort {
+impl Drop for Started {
     fn drop(&mut self) {
-        // SAFETY: the port is ours alone, and is not used again. Frames stay valid, as the pool stays.
+        // SAFETY: no queue of the port is used again. Frames stay valid, as the pool stays.
         unsafe {
-            ffi::rte_eth_dev_stop(self.id);
-            ffi::rte_eth_dev_close(self.id);
+            ffi::rte_eth_dev_stop(self.0);
+            ffi::rte_eth_dev_close(self.0);
         }
     }
+}
+
+fn start_port(id: u16, Request { device, mtu, queues }: &Request, mbufs: Mbufs) -> Result<Opened, DpdkError> {
+    let (step, mtu) = (c"".as_ptr(), if device.is_af_packet() { 0 } else { *mtu });
+    let mut found =
+        ffi::ShimDevice { mac: [0; 6], finishes_checksums: false, queues: *queues, ring_size: 0, step };
+    // SAFETY: the port exists, and nothing else uses it.
+    let result = unsafe { ffi::lg_port_start(id, mbufs.pool.as_ptr(), mtu, &mut found) };
+    let port = Arc::new(Started(id));
+    if result < 0 {
+        // SAFETY: `step` is always a string literal.
+        let step = unsafe { CStr::from_ptr(found.step) }.to_string_lossy().into_owned();
+        return Err(DpdkError::Device {
+            device: device.clone(),
+            step,
+            cause: io::Error::from_raw_os_error(-result),
+        });
+    }
+    // SAFETY: the shim has set up this many queues.
+    let queues =
+        (0..found.queues).map(|at| unsafe { queue::open(&port, at, found.ring_size, mbufs) }).collect();
+    Ok(Opened { queues, mac: Mac(found.mac), finishes_checksums: found.finishes_checksums })
 }

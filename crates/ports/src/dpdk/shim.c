@@ -25,6 +25,9 @@ struct lg_frame {
 struct lg_device {
 	uint8_t mac[RTE_ETHER_ADDR_LEN];
 	bool finishes_checksums;
+	/* How many were asked for, and then how many it has. */
+	uint16_t queues;
+	uint16_t ring_size;
 	/* What was being done, if starting failed. */
 	const char *step;
 };
@@ -71,8 +74,15 @@ static int configure(uint16_t port, uint16_t mtu, struct lg_device *device)
 		conf.rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_CHECKSUM;
 	conf.txmode.offloads = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_UDP_CKSUM;
 	device->finishes_checksums = conf.txmode.offloads != 0;
+	device->queues = RTE_MAX(1, RTE_MIN(device->queues, RTE_MIN(info.max_rx_queues, info.max_tx_queues)));
+	/* Peers behind one address differ only in their ports. */
+	uint64_t hashed = info.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP | RTE_ETH_RSS_TCP);
+	if (device->queues > 1 && hashed != 0) {
+		conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
+		conf.rx_adv_conf.rss_conf.rss_hf = hashed;
+	}
 	device->step = "configure";
-	result = rte_eth_dev_configure(port, 1, 1, &conf);
+	result = rte_eth_dev_configure(port, device->queues, device->queues, &conf);
 	if (result < 0 || mtu <= RTE_ETHER_MTU)
 		return result;
 
@@ -89,10 +99,14 @@ int lg_port_start(uint16_t port, struct rte_mempool *pool, uint16_t mtu, struct 
 	uint16_t rx_size = RING_SIZE, tx_size = RING_SIZE;
 	unsigned int socket = (unsigned int)rte_eth_dev_socket_id(port);
 	device->step = "set up the queues of";
-	if ((result = rte_eth_dev_adjust_nb_rx_tx_desc(port, &rx_size, &tx_size)) < 0 ||
-	    (result = rte_eth_rx_queue_setup(port, 0, rx_size, socket, NULL, pool)) < 0 ||
-	    (result = rte_eth_tx_queue_setup(port, 0, tx_size, socket, NULL)) < 0)
+	if ((result = rte_eth_dev_adjust_nb_rx_tx_desc(port, &rx_size, &tx_size)) < 0)
 		return result;
+	device->ring_size = rx_size;
+	for (uint16_t queue = 0; queue < device->queues; queue++) {
+		if ((result = rte_eth_rx_queue_setup(port, queue, rx_size, socket, NULL, pool)) < 0 ||
+		    (result = rte_eth_tx_queue_setup(port, queue, tx_size, socket, NULL)) < 0)
+			return result;
+	}
 
 	struct rte_ether_addr mac;
 	device->step = "start";
@@ -105,10 +119,11 @@ int lg_port_start(uint16_t port, struct rte_mempool *pool, uint16_t mtu, struct 
 }
 
 /* Fills up to BURST frames. Packets that are not in one direct mbuf of our pool are freed and counted. */
-uint16_t lg_receive(uint16_t port, const struct rte_mempool *pool, struct lg_frame *frames, uint16_t *unusable)
+uint16_t lg_receive(uint16_t port, uint16_t queue, const struct rte_mempool *pool, struct lg_frame *frames,
+		    uint16_t *unusable)
 {
 	struct rte_mbuf *mbufs[BURST];
-	uint16_t count = rte_eth_rx_burst(port, 0, mbufs, BURST), kept = 0;
+	uint16_t count = rte_eth_rx_burst(port, queue, mbufs, BURST), kept = 0;
 	for (uint16_t at = 0; at < count; at++) {
 		struct rte_mbuf *mbuf = mbufs[at];
 		if (unlikely(mbuf->nb_segs != 1 || mbuf->pool != pool || !RTE_MBUF_DIRECT(mbuf) ||
@@ -123,6 +138,12 @@ uint16_t lg_receive(uint16_t port, const struct rte_mempool *pool, struct lg_fra
 	return kept;
 }
 
+/* False if the driver cannot tell. */
+bool lg_more_wait_than(uint16_t port, uint16_t queue, uint16_t count)
+{
+	return rte_eth_rx_descriptor_status(port, queue, count) == RTE_ETH_RX_DESC_DONE;
+}
+
 static void ask_for_udp_checksum(struct rte_mbuf *mbuf)
 {
 	const struct rte_ether_hdr *ethernet = rte_pktmbuf_mtod(mbuf, const struct rte_ether_hdr *);
@@ -135,7 +156,7 @@ static void ask_for_udp_checksum(struct rte_mbuf *mbuf)
 }
 
 /* Takes up to BURST frames, and returns how many of the first were sent. The others stay the caller's. */
-uint16_t lg_send(uint16_t port, const struct lg_frame *frames, uint16_t count)
+uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, uint16_t count)
 {
 	struct rte_mbuf *mbufs[BURST];
 	bool any_offloaded = false;
@@ -150,11 +171,11 @@ uint16_t lg_send(uint16_t port, const struct lg_frame *frames, uint16_t count)
 		}
 	}
 	if (any_offloaded)
-		count = rte_eth_tx_prepare(port, 0, mbufs, count);
+		count = rte_eth_tx_prepare(port, queue, mbufs, count);
 
 	uint16_t sent = 0, taken;
 	do {
-		taken = rte_eth_tx_burst(port, 0, mbufs + sent, (uint16_t)(count - sent));
+		taken = rte_eth_tx_burst(port, queue, mbufs + sent, (uint16_t)(count - sent));
 		sent = (uint16_t)(sent + taken);
 	} while (taken > 0 && sent < count);
 	return sent;

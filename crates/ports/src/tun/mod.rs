@@ -8,6 +8,7 @@ mod virtio;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{BURST, DropReason, Frame, MAX_FRAME_LEN};
@@ -15,25 +16,31 @@ use lanegate_sys::tun;
 use rustix::io::Errno;
 
 use self::coalesce::Coalescer;
-use crate::Port;
+use crate::{Queue, Receive, Transmit};
 
-pub struct Tun {
-    device: OwnedFd,
-    /// `None` if the device has no virtio header, as an inherited one may not.
-    coalescer: Option<Coalescer>,
+struct Reader {
+    device: Arc<OwnedFd>,
+    /// An inherited device may have no virtio header.
+    has_header: bool,
     buffer: Vec<u8>,
 }
 
-impl Tun {
-    pub fn new(device: OwnedFd) -> io::Result<Self> {
-        rustix::io::ioctl_fionbio(&device, true)?;
-        let has_header = tun::describe(&device)?.has_virtio_header;
-        let coalescer = has_header.then(|| Coalescer::new(tun::enable_offloads(device.as_fd())));
-        Ok(Self { device, coalescer, buffer: vec![0; virtio::HEADER_LEN + MAX_FRAME_LEN] })
-    }
+struct Writer {
+    device: Arc<OwnedFd>,
+    /// `None` without a virtio header.
+    coalescer: Option<Coalescer>,
 }
 
-impl Port for Tun {
+/// `device` is one queue of the link.
+pub fn open(device: OwnedFd) -> io::Result<Queue> {
+    rustix::io::ioctl_fionbio(&device, true)?;
+    let has_header = tun::describe(&device)?.has_virtio_header;
+    let coalescer = has_header.then(|| Coalescer::new(tun::enable_offloads(device.as_fd())));
+    let (device, buffer) = (Arc::new(device), vec![0; virtio::HEADER_LEN + MAX_FRAME_LEN]);
+    Ok(Queue::new(Reader { device: device.clone(), has_header, buffer }, Writer { device, coalescer }))
+}
+
+impl Receive for Reader {
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.device.as_fd())
     }
@@ -47,9 +54,9 @@ impl Port for Tun {
                 Err(Errno::INVAL) => &mut [],
                 Err(errno) => return Err(errno.into()),
             };
-            let outcome = match self.coalescer {
-                Some(_) => split::split(read, frames, &mut context.allocator),
-                None => {
+            let outcome = match self.has_header {
+                true => split::split(read, frames, &mut context.allocator),
+                false => {
                     context.allocator.copy(read).map(|frame| frames.push(frame)).ok_or(DropReason::NoBuffer)
                 }
             };
@@ -62,7 +69,9 @@ impl Port for Tun {
         }
         Ok(())
     }
+}
 
+impl Transmit for Writer {
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
         let lost = match &mut self.coalescer {
             Some(coalescer) => coalescer.write(frames, |parts| Ok(rustix::io::writev(&self.device, parts)?)),

@@ -105,13 +105,13 @@ impl Mappings {
         (bucket, before, id)
     }
 
-    /// The outside port for one more flow of the inside end.
-    pub fn acquire(&mut self, claim: &Claim, is_reserved: impl Fn(u16) -> bool) -> Option<u16> {
+    /// The outside port for one more flow of the inside end, and whether it is the first.
+    pub fn acquire(&mut self, claim: &Claim, is_reserved: impl Fn(u16) -> bool) -> Option<(u16, bool)> {
         let (bucket, _, id) = self.find(claim);
         if id != NONE {
             let mapping = &mut self.mappings[id as usize];
             mapping.flows = mapping.flows.checked_add(1)?;
-            return Some(mapping.outside_port);
+            return Some((mapping.outside_port, false));
         }
         let Claim { inside, protocol, owner, outside_index } = *claim;
         let pool =
@@ -144,16 +144,16 @@ impl Mappings {
             flows: 1,
             protocol,
         };
-        Some(outside_port)
+        Some((outside_port, true))
     }
 
-    /// One flow of the inside end has ended. With the last one, the port is free again.
-    pub fn release(&mut self, claim: &Claim) {
+    /// One flow of the inside end has ended. With the last one, the port is free again, and is returned.
+    pub fn release(&mut self, claim: &Claim) -> Option<u16> {
         let (bucket, before, id) = self.find(claim);
         let mapping = &mut self.mappings[id as usize];
         mapping.flows -= 1;
         if mapping.flows > 0 {
-            return;
+            return None;
         }
         let (next, port) = (std::mem::replace(&mut mapping.next, self.free), mapping.outside_port);
         self.free = id;
@@ -167,5 +167,6 @@ impl Mappings {
         if let Some(held @ 2..) = self.held.remove(&key) {
             self.held.insert(key, held - 1);
         }
+        Some(port)
     }
 }

@@ -1,6 +1,7 @@
 //! Lets peers out through one port under the gateway's addresses (RFC 4787, 5382, 5508 and 7857).
 //! It sees whole packets only: fragments are put together first.
 
+mod book;
 mod mappings;
 mod table;
 
@@ -11,6 +12,7 @@ use lanegate_packet::transport::{ICMP_HEADER_LEN, tcp};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{BURST, DropReason, Time};
 
+pub use self::book::{EchoIds, PortBooks};
 use self::table::Translation;
 pub use self::table::{OwnPorts, Table as Nat};
 use crate::flows::{Direction, FlowKey, tcp_header};
@@ -41,6 +43,18 @@ pub fn quoted<'a>(packet: &'a mut IpView, ends: &Ends) -> Option<(IpView<'a>, En
         .ends()
         .filter(|it| it.kind != Kind::IcmpError && it.source.address == ends.destination.address)?;
     quote.header_checksum_is_valid().then_some((quote, quoted))
+}
+
+/// The flow that a packet from outside is about. `inside` holds the outside end.
+#[inline(always)]
+pub fn inbound_key(packet: &mut IpView, ends: &Ends) -> Option<FlowKey> {
+    match ends.kind {
+        Kind::Ports | Kind::IcmpReply => Some(FlowKey::of(ends, Direction::ToPeer)),
+        Kind::IcmpError => quoted(packet, ends)
+            .filter(|(_, it)| matches!(it.kind, Kind::Ports | Kind::IcmpQuery))
+            .map(|(_, quoted)| FlowKey::of(&quoted, Direction::FromPeer)),
+        Kind::IcmpQuery | Kind::Other => None,
+    }
 }
 
 impl Nat {
@@ -132,18 +146,8 @@ impl Nat {
     }
 
     #[inline(always)]
-    pub fn recognise(&self, packet: &mut IpView) -> Option<Inbound> {
-        let ends = packet.ends()?;
-        let key = match ends.kind {
-            Kind::Ports | Kind::IcmpReply => FlowKey::of(&ends, Direction::ToPeer),
-            Kind::IcmpError => {
-                let (_, quoted) = quoted(packet, &ends)
-                    .filter(|(_, it)| matches!(it.kind, Kind::Ports | Kind::IcmpQuery))?;
-                FlowKey::of(&quoted, Direction::FromPeer)
-            }
-            Kind::IcmpQuery | Kind::Other => return None,
-        };
-        Some(Inbound { ends, inside: self.find_inside(&key)? })
+    pub fn recognise(&self, ends: Ends, key: &FlowKey) -> Option<Inbound> {
+        Some(Inbound { ends, inside: self.find_inside(key)? })
     }
 
     /// False if the flow was opened by another peer than the one that now has its address.

@@ -1,14 +1,19 @@
 //! The NAT's state: from an inside end to an outside one and back. It touches no packet.
 
+use std::sync::Arc;
+
 use ahash::{AHashMap, RandomState};
 use lanegate_packet::ends::End;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, Time, ip};
 
-use super::mappings::{Claim, Mappings};
-use crate::config::{DIAL_PORTS, Forward, NatConfig};
+use super::book::PortBook;
+use super::mappings::Claim;
+use crate::config::{DIAL_PORTS, Forward, MAX_NAT_ADDRESSES, NatConfig};
 use crate::flows::{Flow, FlowKey, Flows, NONE};
+use crate::team::Seat;
 
+/// Of a whole team.
 pub const MAX_FLOWS: usize = 1 << 21;
 const INBOUND_BUCKETS: usize = 1 << 20;
 
@@ -34,7 +39,8 @@ pub struct Table {
     addresses: Vec<Address>,
     /// Where each version's addresses are in that list, IPv4 first.
     by_version: [Vec<u8>; 2],
-    mappings: Mappings,
+    book: Arc<PortBook>,
+    router: usize,
     inbound: Vec<u32>,
     hasher: RandomState,
     forwards_in: AHashMap<(u8, End), End>,
@@ -42,18 +48,21 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(config: NatConfig) -> Self {
-        let mut addresses: Vec<Address> = config.addresses.iter().take(256).map(|&ip| ip.into()).collect();
+    /// `number` counts the NATs that the router has had.
+    pub fn new(config: NatConfig, seat: &Seat, number: u64) -> Self {
+        let mut addresses: Vec<Address> =
+            config.addresses.iter().take(MAX_NAT_ADDRESSES).map(|&ip| ip.into()).collect();
         addresses.sort_unstable();
         addresses.dedup();
         let of_version = |is_v4| {
             (0..=u8::MAX).zip(&addresses).filter(|(_, it)| it.is_v4() == is_v4).map(|(at, _)| at).collect()
         };
         let mut table = Self {
-            flows: Flows::new(MAX_FLOWS),
+            flows: Flows::new(MAX_FLOWS / seat.homes.next_power_of_two()),
             by_version: [true, false].map(of_version),
             addresses,
-            mappings: Mappings::new(MAX_FLOWS, config.ports.clone()),
+            book: seat.port_books.open(number, config.ports.clone(), seat.homes),
+            router: seat.index,
             inbound: vec![NONE; INBOUND_BUCKETS],
             hasher: RandomState::new(),
             forwards_in: AHashMap::new(),
@@ -116,6 +125,19 @@ impl Table {
         self.flows.warm_chains(buckets, |flow| flow.next_inbound);
     }
 
+    /// The router that may have the flow. `key.inside` holds the outside end.
+    #[inline]
+    pub fn holder(&self, key: &FlowKey) -> Option<usize> {
+        let outside_index = self.addresses.binary_search(&key.inside.address).ok()?;
+        self.book.holder(outside_index as u8, key.protocol, key.inside.port)
+    }
+
+    /// Whether the outside end in `key.inside` is set aside for the NAT, in use or not.
+    pub fn claims(&self, key: &FlowKey) -> bool {
+        self.config.ports.contains(&key.inside.port)
+            || self.forwards_in.contains_key(&(key.protocol, key.inside))
+    }
+
     /// Only the remote end that a flow was opened to gets back in. `key.inside` holds the outside end.
     #[inline(always)]
     pub fn find_inside(&self, key: &FlowKey) -> Option<Translation> {
@@ -168,7 +190,8 @@ impl Table {
                 || self.forwards_in.contains_key(&(protocol, End { address, port }))
         };
         let claim = Claim { inside: key.inside, protocol, owner: self.flows.owner(tunnel), outside_index };
-        let port = self.mappings.acquire(&claim, is_reserved).ok_or(DropReason::NatPortsExhausted)?;
+        let port =
+            self.book.acquire(&claim, self.router, is_reserved).ok_or(DropReason::NatPortsExhausted)?;
 
         let (id, end) = (self.flows.insert(key, tunnel, now), End { address, port });
         let bucket = self.inbound_bucket(&FlowKey { inside: end, ..*key });
@@ -188,15 +211,17 @@ impl Table {
             self.flows[before].next_inbound = flow.next_inbound;
         }
         let FlowKey { inside, protocol, .. } = flow.key();
-        self.mappings.release(&Claim {
-            inside,
-            protocol,
-            owner: flow.owner,
-            outside_index: flow.outside_index,
-        });
+        self.book.release(&Claim { inside, protocol, owner: flow.owner, outside_index: flow.outside_index });
     }
 
     pub fn expire(&mut self, now: Time) {
         self.flows.expired(now).into_iter().for_each(|id| self.remove(id));
+    }
+}
+
+impl Drop for Table {
+    /// The count of echo identifiers outlives the table.
+    fn drop(&mut self) {
+        self.flows.queries().collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
     }
 }

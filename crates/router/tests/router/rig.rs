@@ -8,7 +8,7 @@ use etherparse::{EtherType, Ethernet2Header};
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, Inner, TunnelId};
 use lanegate_packet::{DropReason, Pool, Time};
-use lanegate_router::{Change, Device, Forward, HostView, NatConfig, PortConfig, Role, Route, Router};
+use lanegate_router::{Change, Device, Forward, HostView, NatConfig, PortConfig, Role, Route, Router, Seat};
 
 use crate::packets::*;
 
@@ -90,7 +90,7 @@ pub fn ports() -> Vec<(PortConfig, Device)> {
     ];
     configs
         .into_iter()
-        .zip((0..).map(|index| Device { index, mac: OUR_MAC, finishes_checksums: false }))
+        .zip((0..).map(|index| Device { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None }))
         .collect()
 }
 
@@ -148,7 +148,8 @@ impl Rig {
     pub fn with_ports(ports: Vec<(PortConfig, Device)>) -> Self {
         let pool = Pool::new();
         let context = Context { now: Time(1_000_000_000_000), ..Context::new(pool.allocator()) };
-        let mut rig = Self { router: Router::new(ports, TUNNEL_MTU), context, pool, frames: Vec::new() };
+        let mut rig =
+            Self { router: Router::new(ports, TUNNEL_MTU, Seat::alone()), context, pool, frames: Vec::new() };
         rig.apply(Change::ListenPort(LISTEN_PORT));
         rig.apply(Change::Host(Box::new(host_view())));
         for peer in 1..=3 {

@@ -106,7 +106,7 @@ impl Device {
             return;
         }
         if state.staged.is_empty() {
-            state.staged.push(&[], 0, &self.budget);
+            state.staged.push(&[], 0, None, &self.budget);
         }
         drop(state);
         self.command(Change::Flush(tunnel));
@@ -137,6 +137,10 @@ impl ControlPlane for Device {
                 if peer.indices().any(|held| held == index) {
                     peer.timers.on_handshake_complete();
                     peer.last_handshake = Some(now.wall);
+                }
+                // Another data plane may have packets that waited for this key.
+                if !peer.link.lock().staged.is_empty() {
+                    self.command(Change::Flush(tunnel));
                 }
             }
             Fact::WantsHandshake => {

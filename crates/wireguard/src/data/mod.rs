@@ -5,6 +5,7 @@ mod outbound;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use lanegate_aead::Cipher;
 use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Mail, TunnelId};
@@ -44,6 +45,7 @@ pub(crate) enum Fact {
 /// One thread's picture of a peer.
 struct View {
     link: Arc<Link>,
+    plane: u32,
     version: u32,
     has_staged: bool,
     in_backlog: bool,
@@ -54,10 +56,11 @@ struct View {
 }
 
 impl View {
-    fn new(link: Arc<Link>) -> Self {
+    fn new(link: Arc<Link>, plane: u32) -> Self {
         let snapshot = Snapshot::default();
         let mut view = Self {
             link,
+            plane,
             version: 0,
             has_staged: false,
             in_backlog: false,
@@ -74,7 +77,7 @@ impl View {
         let state = self.link.lock();
         self.version = self.link.version();
         self.snapshot = state.snapshot.clone();
-        self.has_staged = !state.staged.is_empty();
+        self.has_staged = state.staged.waits_for(self.plane);
     }
 
     #[inline]
@@ -103,6 +106,9 @@ impl View {
 }
 
 pub struct Transport {
+    /// Tells a device's data planes apart.
+    plane: u32,
+    planes_made: Arc<AtomicU32>,
     views: Vec<Option<View>>,
     indices: IndexTable,
     /// Peers whose staged packets may be able to leave.
@@ -113,7 +119,16 @@ pub struct Transport {
 
 impl Transport {
     pub(crate) fn new(indices: IndexTable, budget: Budget) -> Self {
-        Self { views: Vec::new(), indices, backlog: VecDeque::new(), budget, mail: Mail::default() }
+        let planes_made = Arc::new(AtomicU32::new(1));
+        Self {
+            plane: 0,
+            planes_made,
+            views: Vec::new(),
+            indices,
+            backlog: VecDeque::new(),
+            budget,
+            mail: Mail::default(),
+        }
     }
 }
 
@@ -127,13 +142,24 @@ impl DataPlane for Transport {
 
     const OVERHEAD: usize = KEEPALIVE_LEN;
 
+    #[inline]
+    fn is_vital(datagram: &[u8]) -> bool {
+        matches!(datagram, [1..=3, 0, 0, 0, ..])
+    }
+
+    fn sibling(&self) -> Self {
+        let (plane, planes_made) =
+            (self.planes_made.fetch_add(1, Ordering::Relaxed), self.planes_made.clone());
+        Self { plane, planes_made, ..Self::new(self.indices.clone(), self.budget.clone()) }
+    }
+
     fn apply(&mut self, Command(change): Command) {
         match change {
             Change::Peer(tunnel, link) => {
                 if self.views.len() <= tunnel.index() {
                     self.views.resize_with(tunnel.index() + 1, || None);
                 }
-                self.views[tunnel.index()] = link.map(View::new);
+                self.views[tunnel.index()] = link.map(|link| View::new(link, self.plane));
             }
             Change::Indices(indices) => self.indices = indices,
             Change::Flush(tunnel) => {

@@ -131,7 +131,7 @@ impl Transport {
     #[cold]
     fn stage(&mut self, Inner { frame, tunnel, ecn }: Inner, context: &mut Context) {
         let Some(Some(view)) = self.views.get_mut(tunnel.index()) else { return };
-        let lost = view.link.lock().staged.push(&frame, ecn, &self.budget);
+        let lost = view.link.lock().staged.push(&frame, ecn, Some(view.plane), &self.budget);
         context.bin.drops.add(DropReason::NoSession, lost);
         context.bin.recycle(frame);
         view.has_staged = true;

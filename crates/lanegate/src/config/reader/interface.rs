@@ -1,5 +1,7 @@
 //! The keys of `[Interface]`.
 
+use lanegate_engine::{Architecture, MAX_THREADS};
+
 use crate::config::keys::Key;
 use crate::config::syntax::Entry;
 use crate::config::values::{self, Dns, Parsed};
@@ -45,8 +47,11 @@ pub fn set(interface: &mut Interface, key: Key, value: &str, entry: &Entry) -> P
             interface.save_config = values::choice(value, &[("true", true), ("false", false)])?
         }
         Key::CPUs => interface.cpus.extend(values::cpus(value)?),
-        Key::Threads => values::choice(value, &[("1", ())])?,
-        Key::Architecture => values::choice(value, &[("auto", ()), ("single", ())])?,
+        Key::Threads => interface.threads = Some(values::number(value, 1..=MAX_THREADS)?),
+        Key::Architecture => {
+            let named = Architecture::NAMES.map(|(name, architecture)| (name, Some(architecture)));
+            interface.architecture = values::choice(value, &[&[("auto", None)], &named[..]].concat())?
+        }
         Key::HostFirewall => interface.bypasses_firewall = values::choice(value, &[("bypass", true)])?,
         Key::EAL => interface.eal.extend(values::words(&entry.value).into_iter().map(str::to_owned)),
         Key::Relay => interface.relays = values::choice(value, &[("on", true), ("off", false)])?,

@@ -4,6 +4,7 @@ mod interface;
 mod peer;
 mod port;
 
+pub use self::interface::MIN_MTU;
 use self::peer::{PeerDraft, Peers};
 use self::port::PortDraft;
 use super::keys::{Key, Section};

@@ -1,14 +1,19 @@
 //! The few rtnetlink requests that we make, each waiting for its answer.
 
+mod neighbours;
+
 use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use lanegate_packet::ethernet::Mac;
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
-use netlink_packet_route::address::{AddressAttribute, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::link::{
+    InfoKind, LinkAttribute, LinkFlags, LinkInfo as Detail, LinkLayerType, LinkMessage,
+};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType,
 };
@@ -19,7 +24,11 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+pub use self::neighbours::{Neighbour, NeighbourNotices};
+
 pub const MAIN_TABLE: u32 = 254;
+pub const LOCAL_TABLE: u32 = 255;
+const DEFAULT_TABLE: u32 = 253;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Action {
@@ -31,6 +40,8 @@ pub struct LinkInfo {
     pub index: u32,
     pub is_up: bool,
     pub mtu: u32,
+    /// `None` unless it is Ethernet.
+    pub mac: Option<Mac>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,6 +51,10 @@ pub struct RouteInfo {
     pub link: Option<u32>,
     pub mtu: Option<u32>,
     pub source: Option<IpAddr>,
+    pub gateway: Option<IpAddr>,
+    pub metric: u32,
+    /// What it has beyond one link and one gateway.
+    pub extra: Option<&'static str>,
 }
 
 /// The two rules that send all but the carrier's own packets to a table.
@@ -53,6 +68,15 @@ pub enum Rule {
 
 fn family(is_v4: bool) -> AddressFamily {
     if is_v4 { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+/// Another program's route may use what the crate cannot read. Such a message is left out.
+fn messages(mut rest: &[u8]) -> impl Iterator<Item = NetlinkMessage<Message>> {
+    let next = move || {
+        let len = u32::from_ne_bytes(*rest.first_chunk()?) as usize;
+        rest.split_off(..len.next_multiple_of(4).clamp(4, rest.len()))
+    };
+    std::iter::from_fn(next).filter_map(|bytes| NetlinkMessage::deserialize(bytes).ok())
 }
 
 pub struct Netlink {
@@ -81,19 +105,11 @@ impl Netlink {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 received => received?,
             };
-            let mut rest = self.buffer.as_slice();
-            while let Some(len) = rest.first_chunk().map(|len| u32::from_ne_bytes(*len) as usize) {
-                let bytes =
-                    rest.split_off(..len.next_multiple_of(4).clamp(4, rest.len())).unwrap_or_default();
-                // Another program's route may use what the crate cannot read. It is none of ours.
-                let reply = NetlinkMessage::<Message>::deserialize(bytes).ok();
-                match reply
-                    .filter(|reply| reply.header.sequence_number == self.sequence)
-                    .map(|reply| reply.payload)
-                {
-                    Some(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
-                    Some(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(()),
-                    Some(NetlinkPayload::InnerMessage(message)) => each(message),
+            for reply in messages(&self.buffer).filter(|it| it.header.sequence_number == self.sequence) {
+                match reply.payload {
+                    NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(()),
+                    NetlinkPayload::InnerMessage(message) => each(message),
                     _ => {}
                 }
             }
@@ -119,7 +135,12 @@ impl Netlink {
             let mtu = attributes
                 .iter()
                 .find_map(|it| if let LinkAttribute::Mtu(mtu) = it { Some(*mtu) } else { None });
+            let mac = attributes.iter().find_map(|it| match it {
+                LinkAttribute::Address(bytes) => Some(Mac(bytes[..].try_into().ok()?)),
+                _ => None,
+            });
             found = mtu.map(|mtu| LinkInfo {
+                mac: mac.filter(|_| header.link_layer_type == LinkLayerType::Ether),
                 index: header.index,
                 is_up: header.flags.contains(LinkFlags::Up),
                 mtu,
@@ -141,6 +162,16 @@ impl Netlink {
 
     pub fn link_at(&mut self, index: u32) -> io::Result<Option<LinkInfo>> {
         self.find_link(about_link(index))
+    }
+
+    pub fn has_vlans(&mut self, link: u32) -> io::Result<bool> {
+        let is_vlan = |it: &LinkAttribute| matches!(it, LinkAttribute::LinkInfo(all) if all.contains(&Detail::Kind(InfoKind::Vlan)));
+        let mut found = false;
+        self.ask(Message::GetLink(LinkMessage::default()), NLM_F_DUMP, |reply| {
+            let Message::NewLink(LinkMessage { attributes, .. }) = reply else { return };
+            found |= attributes.contains(&LinkAttribute::Link(link)) && attributes.iter().any(is_vlan);
+        })?;
+        Ok(found)
     }
 
     pub fn set_mtu(&mut self, link: u32, mtu: u32) -> io::Result<()> {
@@ -169,7 +200,7 @@ impl Netlink {
         self.change(action, message, [Message::NewAddress, Message::DelAddress])
     }
 
-    /// Every address of the host, with its link.
+    /// Every address of the host, with its link. Those that are better as a source come first.
     pub fn addresses(&mut self) -> io::Result<Vec<(u32, IpNet)>> {
         let mut found = Vec::new();
         self.ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP, |reply| {
@@ -180,12 +211,16 @@ impl Netlink {
                 AddressAttribute::Address(ip) => ours.or(Some(*ip)),
                 _ => ours,
             });
-            found.extend(
-                ours.and_then(|ip| IpNet::new(ip, header.prefix_len).ok())
-                    .map(|address| (header.index, address)),
-            );
+            let has = |flags| header.flags.intersects(flags);
+            let is_unusable = has(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed);
+            let is_lesser = has(AddressHeaderFlags::Secondary | AddressHeaderFlags::Deprecated);
+            found.extend(ours.and_then(|ip| IpNet::new(ip, header.prefix_len).ok()).map(|address| {
+                let is_lone = address.prefix_len() == address.max_prefix_len();
+                ((is_unusable, is_lesser, is_lone), (header.index, address))
+            }));
         })?;
-        Ok(found)
+        found.sort_by_key(|(rank, _)| *rank);
+        Ok(found.into_iter().map(|(_, address)| address).collect())
     }
 
     pub fn route(
@@ -256,6 +291,32 @@ impl Netlink {
         }
     }
 
+    /// The rules other than the kernel's own and those for our `mark`: whether each is of IPv4, and its priority.
+    pub fn foreign_rules(&mut self, mark: u32) -> io::Result<Vec<(bool, u32)>> {
+        let mut found = Vec::new();
+        self.ask(Message::GetRule(RuleMessage::default()), NLM_F_DUMP, |reply| {
+            let Message::NewRule(RuleMessage { header, attributes, .. }) = reply else { return };
+            let is_ours =
+                header.flags.contains(RuleFlags::Invert) && attributes.contains(&RuleAttribute::Table(mark));
+            let is_plain = |attribute: &RuleAttribute| match attribute {
+                RuleAttribute::Table(table) => [LOCAL_TABLE, MAIN_TABLE, DEFAULT_TABLE].contains(table),
+                RuleAttribute::Priority(_)
+                | RuleAttribute::Protocol(_)
+                | RuleAttribute::SuppressPrefixLen(_) => true,
+                _ => false,
+            };
+            let is_usual =
+                header.action == RuleAction::ToTable && header.tos == 0 && attributes.iter().all(is_plain);
+            if !is_ours && !is_usual && [family(true), family(false)].contains(&header.family) {
+                let priority =
+                    |it: &RuleAttribute| if let RuleAttribute::Priority(it) = it { Some(*it) } else { None };
+                found
+                    .push((header.family == family(true), attributes.iter().find_map(priority).unwrap_or(0)));
+            }
+        })?;
+        Ok(found)
+    }
+
     pub fn has_ipv4_mark_rule(&mut self) -> io::Result<bool> {
         let (mut request, mut found) = (RuleMessage::default(), false);
         request.header.family = AddressFamily::Inet;
@@ -296,8 +357,15 @@ fn describe_route(message: Message) -> Option<RouteInfo> {
         _ => return None,
     };
     let (mut table, mut link, mut mtu, mut source) = (header.table.into(), None, None, None);
+    let (mut gateway, mut metric, mut extra) = (None, 0, (header.tos != 0).then_some("a TOS"));
     for attribute in attributes {
         match attribute {
+            RouteAttribute::Gateway(address) => gateway = ip(address),
+            RouteAttribute::Priority(priority) => metric = priority,
+            RouteAttribute::MultiPath(_) => extra = Some("several next hops"),
+            RouteAttribute::Via(_) => extra = Some("a gateway of the other IP version"),
+            RouteAttribute::EncapType(_) => extra = Some("an encapsulation"),
+            RouteAttribute::Source(_) => extra = Some("a source prefix"),
             RouteAttribute::Destination(address) => network = ip(address)?,
             RouteAttribute::PrefSource(address) => source = ip(address),
             RouteAttribute::Table(id) => table = id,
@@ -316,5 +384,8 @@ fn describe_route(message: Message) -> Option<RouteInfo> {
         link,
         mtu,
         source,
+        gateway,
+        metric,
+        extra,
     })
 }

@@ -1,0 +1,317 @@
+//! A thread with a router and a data plane. It takes a burst from each of its inputs in turn through the
+//! stages. In a pipeline it leaves the cipher to whichever thread is free.
+
+mod shed;
+mod wait;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use lanegate_packet::tunnel::{ControlPlane, DataPlane};
+use lanegate_packet::{BURST, DropReason, Drops, Frame, Time};
+use lanegate_ports::{Carrier, MAX_CARRIER_DESCRIPTORS, Receive};
+use lanegate_router::{Change, Router};
+
+use crate::clock;
+use crate::conveyor::Conveyor;
+use crate::orders::LaneOrder;
+use crate::outlets::{Outlets, TCP, UDP};
+use crate::pace::{Pace, Side};
+use crate::stages::{Job, Stages};
+use crate::team::{Desk, Parcel, Team};
+
+/// Sealing fewer packets than this costs less than handing them to another thread.
+const WORTH_A_WORKER: usize = 16;
+
+#[derive(Clone, Copy)]
+enum Input {
+    /// For a pipeline's exit: the jobs of the entrance.
+    Entrance,
+    Parcels,
+    Host,
+    /// Which carrier, and which of its descriptors.
+    Carrier(usize, usize),
+    /// Which of the lane's queues.
+    Queue(usize),
+}
+
+/// The descriptors that were found readable, and have not been read since.
+#[derive(Default)]
+struct Ready {
+    host: bool,
+    carriers: [[bool; MAX_CARRIER_DESCRIPTORS]; 2],
+}
+
+#[derive(Default)]
+pub struct Inlets {
+    /// Each with its device.
+    pub queues: Vec<(usize, Box<dyn Receive>)>,
+    pub host: Option<Box<dyn Receive>>,
+}
+
+pub struct Lane<C: ControlPlane> {
+    index: usize,
+    team: Arc<Team<C>>,
+    stages: Stages<C::Data>,
+    cipher: <C::Data as DataPlane>::Cipher,
+    inlets: Inlets,
+    outlets: Outlets,
+    inputs: Vec<Input>,
+    /// A full conveyor ends a round. The next begins where it ended, so that no input starves another.
+    next_input: usize,
+    ready: Ready,
+    frames: Vec<Frame>,
+    parcels: VecDeque<Parcel>,
+    pace: Pace,
+    shedding_paid_until: Time,
+}
+
+impl<C: ControlPlane> Lane<C> {
+    pub(crate) fn new(
+        index: usize,
+        team: Arc<Team<C>>,
+        stages: Stages<C::Data>,
+        inlets: Inlets,
+        outlets: Outlets,
+    ) -> Self {
+        let carriers =
+            [UDP, TCP].map(|which| (0..MAX_CARRIER_DESCRIPTORS).map(move |at| Input::Carrier(which, at)));
+        let inputs = (index == 0 && team.conveyors.len() > 1)
+            .then_some(Input::Entrance)
+            .into_iter()
+            .chain([Input::Parcels])
+            .chain(carriers.into_iter().flatten())
+            .chain([Input::Host])
+            .chain((0..inlets.queues.len()).map(Input::Queue))
+            .collect();
+        let (cipher, next_input, ready, frames, parcels, pace, shedding_paid_until) = Default::default();
+        Self {
+            index,
+            team,
+            stages,
+            cipher,
+            inlets,
+            outlets,
+            inputs,
+            next_input,
+            ready,
+            frames,
+            parcels,
+            pace,
+            shedding_paid_until,
+        }
+    }
+
+    /// Prepares the calling thread for [`Lane::step`].
+    pub fn attach(&mut self) {
+        self.inlets.queues.iter_mut().for_each(|(_, queue)| queue.attach());
+        self.outlets.attach();
+    }
+
+    pub fn drops(&self) -> &Drops {
+        &self.stages.context.bin.drops
+    }
+
+    pub fn router(&self) -> &Router {
+        &self.stages.router
+    }
+
+    fn desk(&self) -> &Desk<C::Data> {
+        &self.team.desks[self.index]
+    }
+
+    #[inline]
+    fn conveyor(&self) -> Option<&Conveyor<Job<C::Data>>> {
+        self.team.conveyors.get(self.index)
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.conveyor().is_none_or(Conveyor::has_room)
+    }
+
+    /// Follows orders and timers, and takes one burst from each input. Returns whether any had one.
+    pub fn step(&mut self) -> io::Result<bool> {
+        let now = clock::time();
+        self.stages.context.now = now;
+        if self.desk().orders.has_items() {
+            self.follow_orders();
+        }
+        // Unloading makes the room that a relayed batch needs for its second visit.
+        let mut is_busy = self.index == 0 && self.conveyor().is_some() && self.unload(0);
+        for _ in 0..self.inputs.len() {
+            if !self.has_room() {
+                break;
+            }
+            let input = self.inputs[self.next_input];
+            self.next_input = if self.next_input + 1 == self.inputs.len() { 0 } else { self.next_input + 1 };
+            is_busy |= self.take(input)?;
+        }
+        let is_due = self.next_deadline().is_some_and(|deadline| deadline <= now);
+        if is_due {
+            self.serve_timers();
+        }
+        if is_due || self.has_leftovers() {
+            self.advance();
+        }
+        Ok(is_busy)
+    }
+
+    /// Work that no input will announce.
+    fn has_leftovers(&self) -> bool {
+        (self.stages.protocol.has_backlog() || self.stages.waiting() > 0) && self.has_room()
+    }
+
+    fn next_deadline(&self) -> Option<Time> {
+        self.stages.router.next_deadline().into_iter().chain(self.outlets.next_deadline()).min()
+    }
+
+    fn serve_timers(&mut self) {
+        let Stages { router, context, .. } = &mut self.stages;
+        router.on_deadline(context);
+        if let Some(ask_kernel) = &self.team.ask_kernel {
+            router.wanted_neighbours().for_each(|(port, address)| ask_kernel(port, address));
+        }
+    }
+
+    #[inline]
+    fn take(&mut self, input: Input) -> io::Result<bool> {
+        let Stages { router, context, .. } = &mut self.stages;
+        match input {
+            Input::Entrance => return Ok(self.unload(1)),
+            Input::Parcels => return Ok(self.take_parcels()),
+            Input::Host => {
+                let Some(host) = self.inlets.host.as_mut().filter(|_| self.ready.host) else {
+                    return Ok(false);
+                };
+                self.ready.host = false;
+                host.receive(&mut self.frames, context)?;
+                self.pace.on_batch(Side::Host, self.frames.len(), context.now);
+                router.take_from_host(&mut self.frames, context);
+            }
+            Input::Carrier(which, at) => {
+                let is_ready = std::mem::take(&mut self.ready.carriers[which][at]);
+                let Some(carrier) = self.outlets.carriers[which].as_mut().filter(|_| is_ready) else {
+                    return Ok(false);
+                };
+                carrier.receive(at, &mut router.received, context);
+                self.pace.on_batch(Side::Carrier, router.received.len(), context.now);
+            }
+            Input::Queue(at) => {
+                let (device, queue) = &mut self.inlets.queues[at];
+                queue.receive(&mut self.frames, context)?;
+                if self.frames.is_empty() {
+                    return Ok(false);
+                }
+                router.take_from_device(*device, &mut self.frames, context);
+            }
+        }
+        self.advance();
+        Ok(true)
+    }
+
+    fn unload(&mut self, conveyor: usize) -> bool {
+        let has_job = self.team.conveyors[conveyor].unload(&mut self.stages.job);
+        if has_job {
+            if conveyor != self.index {
+                self.team.desks[conveyor].bell.ring();
+            }
+            self.stages.finish();
+            self.advance();
+        }
+        has_job
+    }
+
+    fn take_parcels(&mut self) -> bool {
+        self.team.desks[self.index].parcels.take(&mut self.parcels);
+        if self.parcels.is_empty() {
+            return false;
+        }
+        let Stages { router, context, .. } = &mut self.stages;
+        for parcel in self.parcels.drain(..self.parcels.len().min(BURST)) {
+            match parcel {
+                Parcel::Errand(errand) => router.take_errand(errand, context),
+                Parcel::Send(device, frame) => self.outlets.borrowed[device].push(frame),
+                Parcel::Segment(frame) => router.to_streams.push(frame),
+                Parcel::OverTcp(datagram) => self.outlets.over_tcp.push(datagram),
+            }
+        }
+        self.outlets.send_borrowed(context);
+        self.advance();
+        true
+    }
+
+    #[cold]
+    fn follow_orders(&mut self) {
+        let (mut orders, mut reports) = (VecDeque::new(), Vec::new());
+        self.desk().orders.take(&mut orders);
+        for order in orders {
+            match order {
+                LaneOrder::Protocol(output) => self.stages.follow(output),
+                LaneOrder::Router(change) => {
+                    if let (Change::ListenTcp(port), Some(streams)) = (&change, &mut self.outlets.streams) {
+                        streams.listen_port = *port;
+                    }
+                    self.stages.router.apply(change, &mut self.stages.context);
+                }
+                LaneOrder::UdpCarrier(carrier) => self.set_carrier(UDP, carrier),
+                LaneOrder::TcpCarrier(carrier) => self.set_carrier(TCP, carrier),
+                LaneOrder::Report(answer) => reports.push(answer),
+            }
+        }
+        self.advance();
+        reports.into_iter().for_each(|answer| drop(answer.send(self.drops().clone())));
+    }
+
+    fn set_carrier(&mut self, which: usize, carrier: Option<Box<dyn Carrier>>) {
+        (self.outlets.carriers[which], self.ready.carriers[which]) = (carrier, Default::default());
+    }
+
+    /// Takes what the router holds as far as this lane can, and sends the results.
+    fn advance(&mut self) {
+        self.outlets.take_segments(&mut self.stages.router, &mut self.stages.context);
+        if self.stages.waiting() > 0 || self.stages.protocol.has_backlog() {
+            while self.start_job() && self.stages.waiting() > 0 {}
+        }
+        let Stages { router, protocol, context, sealed, .. } = &mut self.stages;
+        self.outlets.send(sealed, router, context);
+        self.outlets.post_parcels(&self.team.desks, context);
+        let mail = protocol.mail();
+        if !mail.messages.is_empty() || !mail.signals.is_empty() {
+            context.bin.drops.add(DropReason::HandshakeQueueFull, self.team.inbox.deliver(mail));
+        }
+        context.bin.empty();
+    }
+
+    /// Returns whether it has finished the job too.
+    #[inline]
+    fn start_job(&mut self) -> bool {
+        let (team, is_small) = (&*self.team, self.stages.waiting() < WORTH_A_WORKER);
+        // At the exit, a job may skip an empty conveyor without overtaking anything.
+        let conveyor =
+            team.conveyors.get(self.index).filter(|it| !(is_small && self.index == 0 && it.len() == 0));
+        match conveyor {
+            None => {
+                self.stages.begin();
+                self.stages.job.run(&mut self.cipher);
+                self.stages.finish();
+            }
+            Some(conveyor) if conveyor.has_room() => {
+                let needs_worker = !is_small || !team.plan.helps(self.index) || conveyor.has_unclaimed();
+                self.stages.begin();
+                conveyor.load(&mut self.stages.job);
+                if needs_worker {
+                    team.wake_a_worker();
+                }
+            }
+            Some(_) => self.stages.refuse(),
+        }
+        conveyor.is_none()
+    }
+
+    /// In a pipeline, does one job of the workers' if this lane may. Returns whether it has.
+    pub fn help(&mut self) -> bool {
+        self.team.plan.helps(self.index) && self.team.do_job(&mut self.cipher)
+    }
+}

@@ -1,0 +1,59 @@
+//! Overload at a pipeline's entrance. A device whose queue is full drops handshakes and neighbours' questions
+//! like anything else, so the entrance makes room by dropping data first, before it has cost any work.
+
+use std::io;
+use std::time::Duration;
+
+use lanegate_packet::DropReason;
+use lanegate_packet::tunnel::{ControlPlane, DataPlane};
+use lanegate_ports::MAX_CARRIER_DESCRIPTORS;
+
+use super::Lane;
+use crate::clock;
+use crate::outlets::UDP;
+use crate::stages::Stages;
+
+/// While the entrance could be sealing instead, shedding takes one part in this many of all threads' time.
+const SHARE: u32 = 50;
+const CREDIT: Duration = Duration::from_micros(500);
+
+impl<C: ControlPlane> Lane<C> {
+    /// What to do while the conveyor is full. Returns whether there was anything.
+    pub(super) fn bear_overload(&mut self) -> io::Result<bool> {
+        let mut now = clock::time();
+        while self.shedding_paid_until < now + CREDIT && !self.has_room() && self.shed()? {
+            let start = std::mem::replace(&mut now, clock::time());
+            let price = now.since(start) * SHARE / self.team.plan.threads() as u32;
+            // With very many threads the price alone would never end this loop.
+            self.shedding_paid_until = self.shedding_paid_until.max(start) + price.max(2 * now.since(start));
+        }
+        Ok(self.help() || (!self.has_room() && self.shed()?))
+    }
+
+    /// Takes one burst from each crowded queue. Returns whether there was one.
+    fn shed(&mut self) -> io::Result<bool> {
+        let Stages { router, context, .. } = &mut self.stages;
+        let mut has_shed = false;
+        for (device, queue) in self.inlets.queues.iter_mut().filter(|(_, queue)| queue.is_crowded()) {
+            queue.receive(&mut self.frames, context)?;
+            let data = self.frames.extract_if(.., |it| !router.may_be_vital(it, C::Data::is_vital));
+            data.for_each(|frame| context.bin.discard(frame, DropReason::Overload));
+            router.take_from_device(*device, &mut self.frames, context);
+            has_shed = true;
+        }
+        if let Some(carrier) =
+            self.outlets.carriers[UDP].as_mut().filter(|_| self.team.plan.receives(self.index))
+        {
+            for at in 0..MAX_CARRIER_DESCRIPTORS {
+                if carrier.is_crowded(at) {
+                    carrier.receive(at, &mut router.received, context);
+                    has_shed = true;
+                }
+            }
+        }
+        if has_shed {
+            self.advance();
+        }
+        Ok(has_shed)
+    }
+}

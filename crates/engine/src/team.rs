@@ -1,0 +1,107 @@
+//! All that the packet threads share.
+
+use std::io;
+
+use lanegate_packet::tunnel::{ControlPlane, DataPlane, Datagram};
+use lanegate_packet::{Address, Frame};
+use lanegate_router::Errand;
+
+use crate::bell::Bell;
+use crate::conveyor::Conveyor;
+use crate::inbox::ControlInbox;
+use crate::mailbox::Mailbox;
+use crate::orders::LaneOrder;
+use crate::plan::Plan;
+use crate::stages::Job;
+use crate::sync::atomic::AtomicBool;
+
+/// Beyond this many in a lane's mailbox, packets are dropped. News has room for as many more.
+pub const MAX_PARCELS: usize = 2048;
+
+/// From one lane to another.
+pub enum Parcel {
+    Errand(Errand),
+    /// For a device that the sender has no queue of. The host counts as the last.
+    Send(usize, Frame),
+    /// The first lane has all TCP connections.
+    Segment(Frame),
+    OverTcp(Datagram),
+}
+
+impl Parcel {
+    pub fn limit(&self) -> usize {
+        const SHORT: usize = 128;
+        match self {
+            Self::Errand(errand) if !errand.is_packet() => 2 * MAX_PARCELS,
+            // Answers to neighbours are among these.
+            Self::Send(_, frame) if frame.len() <= SHORT => MAX_PARCELS + MAX_PARCELS / 2,
+            _ => MAX_PARCELS,
+        }
+    }
+
+    pub fn into_frame(self) -> Option<Frame> {
+        match self {
+            Self::Errand(errand) => errand.into_frame(),
+            Self::Send(_, frame) | Self::Segment(frame) | Self::OverTcp(Datagram { frame, .. }) => {
+                Some(frame)
+            }
+        }
+    }
+}
+
+/// How the others reach one lane.
+pub struct Desk<P: DataPlane> {
+    /// They need no bound of their own: orders answer the lanes' mail, timers and the operator.
+    pub orders: Mailbox<LaneOrder<P>>,
+    pub parcels: Mailbox<Parcel>,
+    pub bell: Bell,
+}
+
+/// Has the kernel ask for a neighbour of the port at this position. It must not block.
+pub type AskKernel = Box<dyn Fn(u16, Address) + Send + Sync>;
+
+pub struct Team<C: ControlPlane> {
+    pub plan: Plan,
+    pub inbox: ControlInbox<C>,
+    pub desks: Vec<Desk<C::Data>>,
+    /// In a pipeline each lane loads one. The first lane unloads them all.
+    pub conveyors: Vec<Conveyor<Job<C::Data>>>,
+    pub worker_bells: Vec<Bell>,
+    pub ask_kernel: Option<AskKernel>,
+    pub is_stopped: AtomicBool,
+}
+
+impl<C: ControlPlane> Team<C> {
+    pub fn new(plan: Plan, ask_kernel: Option<AskKernel>) -> io::Result<Self> {
+        let desk =
+            |_| Ok(Desk { orders: Mailbox::default(), parcels: Mailbox::default(), bell: Bell::new()? });
+        let conveyors = if plan.is_pipeline() { plan.lanes() } else { 0 };
+        Ok(Self {
+            plan,
+            inbox: ControlInbox::<C>::default(),
+            desks: (0..plan.lanes()).map(desk).collect::<io::Result<_>>()?,
+            conveyors: (0..conveyors).map(|_| Conveyor::new(plan.slots())).collect(),
+            worker_bells: (0..plan.workers()).map(|_| Bell::new()).collect::<io::Result<_>>()?,
+            ask_kernel,
+            is_stopped: AtomicBool::new(false),
+        })
+    }
+
+    pub fn has_unclaimed_job(&self) -> bool {
+        self.conveyors.iter().any(Conveyor::has_unclaimed)
+    }
+
+    /// Does one job, if there is one. The exit's own come first, as their packets have been here longest.
+    pub fn do_job(&self, cipher: &mut <C::Data as DataPlane>::Cipher) -> bool {
+        let has_worked = self.conveyors.iter().any(|conveyor| conveyor.work(|job| job.run(cipher)));
+        if has_worked {
+            self.desks[0].bell.ring();
+        }
+        has_worked
+    }
+
+    /// The same few are woken again and again, so the rest stay asleep.
+    pub fn wake_a_worker(&self) {
+        let _ = self.worker_bells.iter().any(Bell::ring);
+    }
+}

@@ -1,0 +1,57 @@
+//! A pipeline's thread that only seals and opens.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lanegate_packet::tunnel::{ControlPlane, DataPlane};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::clock;
+use crate::sync::atomic::Ordering;
+use crate::team::Team;
+
+/// About what a sleep and a wake-up cost.
+const SPIN_TIME: Duration = Duration::from_micros(50);
+
+pub struct Worker<C: ControlPlane> {
+    index: usize,
+    team: Arc<Team<C>>,
+    cipher: <C::Data as DataPlane>::Cipher,
+}
+
+impl<C: ControlPlane> Worker<C> {
+    pub(crate) fn new(index: usize, team: Arc<Team<C>>) -> Self {
+        Self { index, team, cipher: Default::default() }
+    }
+
+    /// Does one job. Returns whether there was one.
+    pub fn step(&mut self) -> bool {
+        self.team.do_job(&mut self.cipher)
+    }
+
+    /// Runs until the handle is dropped.
+    pub fn run(mut self) {
+        while !self.team.is_stopped.load(Ordering::Relaxed) {
+            if !self.step() {
+                self.wait();
+            }
+        }
+    }
+
+    fn wait(&self) {
+        let has_work = || self.team.has_unclaimed_job() || self.team.is_stopped.load(Ordering::Relaxed);
+        let end = clock::time() + SPIN_TIME;
+        while clock::time() < end {
+            if has_work() {
+                return;
+            }
+            // The thread that would make work may be waiting for this CPU.
+            std::thread::yield_now();
+        }
+        self.team.worker_bells[self.index].sleep_unless(has_work, |alarm| {
+            // After an error or a signal we only look once more.
+            let _ = poll(&mut [PollFd::from_borrowed_fd(alarm.descriptor(), PollFlags::IN)], None);
+            alarm.silence();
+        });
+    }
+}

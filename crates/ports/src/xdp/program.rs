@@ -1,0 +1,141 @@
+//! Loads the XDP program, attaches it, and fills its tables. `steer.c` declares the same types.
+
+use std::io;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use aya::maps::lpm_trie::{Key, LpmTrie};
+use aya::maps::{HashMap, Map, MapData};
+use aya::programs::links::FdLink;
+use aya::programs::{ProgramError, Xdp, XdpMode};
+use aya::{Ebpf, EbpfLoader};
+use ipnet::IpNet;
+use lanegate_packet::ethernet::Mac;
+
+/// What a destination is. These combine; with none it is the kernel's.
+pub mod class {
+    pub const KERNEL: u8 = 0;
+    pub const TUNNEL: u8 = 1;
+    pub const OWN: u8 = 2;
+    pub const NAT: u8 = 4;
+    /// The forwarded ports are this address's.
+    pub const FORWARDS: u8 = 8;
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PortEntry {
+    pub mac: Mac,
+    pub first_socket: u16,
+    pub queues: u16,
+    pub listen_udp: u16,
+    pub listen_tcp: u16,
+    pub nat_ports: Option<RangeInclusive<u16>>,
+}
+
+pub struct Program {
+    ebpf: Ebpf,
+    /// The kernel takes the program off a link when this closes, however the process ends.
+    links: Vec<FdLink>,
+    ports: HashMap<MapData, u32, [u16; 10]>,
+    destinations: LpmTrie<MapData, [u8; 20], u8>,
+    forwards: HashMap<MapData, u32, u8>,
+}
+
+/// Keeps the system's error where there is one, so that the caller can tell the cause.
+fn explain(error: impl std::error::Error + 'static) -> io::Error {
+    let causes = || std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let code = causes().find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
+    let text = || causes().map(ToString::to_string).collect::<Vec<_>>().join(": ");
+    code.map_or_else(|| io::Error::other(text()), io::Error::from_raw_os_error)
+}
+
+fn take_map<M: TryFrom<Map, Error: std::error::Error + 'static>>(
+    ebpf: &mut Ebpf,
+    name: &str,
+) -> io::Result<M> {
+    M::try_from(ebpf.take_map(name).expect("steer.c has this table")).map_err(explain)
+}
+
+fn xdp(ebpf: &mut Ebpf) -> &mut Xdp {
+    ebpf.program_mut("lanegate").and_then(|it| it.try_into().ok()).expect("steer.c has this program")
+}
+
+impl Program {
+    /// Until a link has its [`PortEntry`], all that arrives there goes to the kernel.
+    pub fn load() -> io::Result<Self> {
+        let object = aya::include_bytes_aligned!("steer.o");
+        let mut ebpf = EbpfLoader::new().btf(None).load(object).map_err(explain)?;
+        xdp(&mut ebpf).load().map_err(|error| match error {
+            ProgramError::LoadError { io_error, verifier_log } => {
+                tracing::debug!("{verifier_log}");
+                io_error
+            }
+            other => explain(other),
+        })?;
+        Ok(Self {
+            ports: take_map(&mut ebpf, "ports")?,
+            destinations: take_map(&mut ebpf, "destinations")?,
+            forwards: take_map(&mut ebpf, "forwards")?,
+            links: Vec::new(),
+            ebpf,
+        })
+    }
+
+    /// `natively` means in the driver, before the kernel has spent anything on a packet.
+    pub fn attach(&mut self, link: u32, natively: bool) -> io::Result<()> {
+        let program = xdp(&mut self.ebpf);
+        let mode = if natively { XdpMode::Driver } else { XdpMode::Skb };
+        let id = program.attach_to_if_index(link, mode).map_err(explain)?;
+        let attached = FdLink::try_from(program.take_link(id).map_err(explain)?);
+        self.links.push(attached.map_err(|_| io::Error::other("this kernel has no BPF links for XDP"))?);
+        Ok(())
+    }
+
+    /// For [`super::open`]: the table of sockets, and that of ICMP identifiers.
+    pub fn shared_tables(&self) -> [BorrowedFd<'_>; 2] {
+        ["sockets", "echo_ids"].map(|name| match self.ebpf.map(name) {
+            Some(Map::XskMap(table) | Map::Array(table)) => table.fd().as_fd(),
+            _ => unreachable!("steer.c has these tables"),
+        })
+    }
+
+    pub fn set_port(&mut self, link: u32, port: &PortEntry) -> io::Result<()> {
+        let mac = |at: usize| u16::from_ne_bytes([port.mac.0[at], port.mac.0[at + 1]]);
+        let (first, last) = port.nat_ports.clone().map_or((0, 0), RangeInclusive::into_inner);
+        let PortEntry { first_socket, queues, listen_udp, listen_tcp, .. } = *port;
+        let has_nat = port.nat_ports.is_some().into();
+        let entry =
+            [mac(0), mac(2), mac(4), first_socket, queues, listen_udp, listen_tcp, has_nat, first, last];
+        self.ports.insert(link, entry, 0).map_err(explain)
+    }
+
+    /// The longest prefix decides. `None` removes one that was set.
+    pub fn set_destination(&mut self, prefix: IpNet, class: Option<u8>) -> io::Result<()> {
+        let mut bytes = [0; 20];
+        let (version, address) = match prefix.network() {
+            IpAddr::V4(ip) => (4u32, u128::from(ip.to_bits()) << 96),
+            IpAddr::V6(ip) => (6, ip.to_bits()),
+        };
+        bytes[..4].copy_from_slice(&version.to_ne_bytes());
+        bytes[4..].copy_from_slice(&address.to_be_bytes());
+        let key = Key::new(32 + u32::from(prefix.prefix_len()), bytes);
+        match class {
+            Some(class) => self.destinations.insert(&key, class, 0),
+            None => self.destinations.remove(&key),
+        }
+        .map_err(explain)
+    }
+
+    pub fn set_forward(
+        &mut self,
+        is_v4: bool,
+        protocol: u8,
+        port: u16,
+        is_forwarded: bool,
+    ) -> io::Result<()> {
+        let key = if is_v4 { 4 } else { 6 } << 24 | u32::from(protocol) << 16 | u32::from(port);
+        if is_forwarded { self.forwards.insert(key, 1, 0) } else { self.forwards.remove(&key) }
+            .map_err(explain)
+    }
+}

@@ -1,0 +1,229 @@
+/* The XDP program. It gives Lanegate the tunnel's datagrams, packets bound for a tunnel and what belongs to
+ * the NAT. All else, and all that it is unsure of, goes to the kernel. program.rs declares the same types.
+ *
+ * Its object is checked in, so that installing needs no clang: run scripts/build-xdp.sh after a change. */
+#include <stdbool.h>
+
+#include <linux/bpf.h>
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+
+#define SECTION(name) __attribute__((section(name), used))
+#define INLINE static inline __attribute__((always_inline))
+#define SWAPPED(word) __builtin_bswap16(word)
+
+static void *(*const lookup)(const void *, const void *) = (void *)BPF_FUNC_map_lookup_elem;
+static long (*const update)(const void *, const void *, const void *, __u64) = (void *)BPF_FUNC_map_update_elem;
+static long (*const forget)(const void *, const void *) = (void *)BPF_FUNC_map_delete_elem;
+static long (*const redirect)(const void *, __u64, __u64) = (void *)BPF_FUNC_redirect_map;
+
+/* What a destination is. With none of these it is the kernel's. */
+enum { TUNNEL = 1, OWN = 2, NAT = 4, FORWARDS = 8 };
+
+struct port {
+	__u8 mac[ETH_ALEN];
+	__u16 first_socket, queues;
+	__u16 listen_udp, listen_tcp;
+	__u16 has_nat, first_nat_port, last_nat_port;
+};
+
+/* The version is part of the prefix, so that ::/0 does not cover IPv4. */
+struct destination {
+	__u32 prefix_len;
+	__u32 version;
+	__u32 address[4];
+};
+
+struct fragment_key {
+	__u32 source[4], destination[4], id;
+};
+
+struct map {
+	__u32 type, key_len, value_len, entries, flags;
+};
+
+struct map ports SECTION("maps") = { BPF_MAP_TYPE_HASH, 4, sizeof(struct port), 32, 0 };
+struct map sockets SECTION("maps") = { BPF_MAP_TYPE_XSKMAP, 4, 4, 8192, 0 };
+struct map destinations SECTION("maps") = { BPF_MAP_TYPE_LPM_TRIE, sizeof(struct destination), 1, 1 << 23,
+					    BPF_F_NO_PREALLOC };
+/* By version << 24 | protocol << 16 | port. */
+struct map forwards SECTION("maps") = { BPF_MAP_TYPE_HASH, 4, 1, 8192, BPF_F_NO_PREALLOC };
+/* The packet threads count the NAT's ICMP identifiers here. The host's ping may use any other. */
+struct map echo_ids SECTION("maps") = { BPF_MAP_TYPE_ARRAY, 4, 2 << 16, 1, BPF_F_MMAPABLE };
+/* The packets whose first fragment was the NAT's. Later fragments have no port to go by. */
+struct map fragments SECTION("maps") = { BPF_MAP_TYPE_LRU_HASH, sizeof(struct fragment_key), 1, 4096, 0 };
+
+/* The start of a UDP, TCP or ICMP header. */
+union upper {
+	struct {
+		__be16 source, destination;
+	};
+	struct {
+		__u8 type, code;
+		__be16 checksum, id, sequence;
+	};
+};
+
+struct packet {
+	const union upper *upper;
+	const void *end;
+	__u32 version, protocol;
+	bool is_fragment, is_later_fragment;
+	struct fragment_key key;
+};
+
+struct fragment_header {
+	__u8 next, reserved;
+	__be16 offset_and_more;
+	__u32 id;
+};
+
+INLINE bool parse_v4(const struct iphdr *ip, struct packet *packet)
+{
+	if ((const void *)(ip + 1) > packet->end || ip->version != 4 || ip->ihl < 5)
+		return false;
+	packet->key = (struct fragment_key){ { ip->saddr }, { ip->daddr }, (__u32)ip->protocol << 16 | ip->id };
+	packet->protocol = ip->protocol;
+	packet->is_fragment = ip->frag_off & SWAPPED(0x3fff);
+	packet->is_later_fragment = ip->frag_off & SWAPPED(0x1fff);
+	packet->upper = (const void *)((const __u8 *)ip + ip->ihl * 4);
+	return true;
+}
+
+INLINE bool parse_v6(const struct ipv6hdr *ip, struct packet *packet)
+{
+	if ((const void *)(ip + 1) > packet->end || ip->version != 6)
+		return false;
+	__builtin_memcpy(packet->key.source, &ip->saddr, sizeof(ip->saddr));
+	__builtin_memcpy(packet->key.destination, &ip->daddr, sizeof(ip->daddr));
+	packet->protocol = ip->nexthdr;
+	packet->upper = (const void *)(ip + 1);
+	if (ip->nexthdr != IPPROTO_FRAGMENT)
+		return true;
+
+	const struct fragment_header *fragment = (const void *)(ip + 1);
+	if ((const void *)(fragment + 1) > packet->end)
+		return false;
+	packet->key.id = fragment->id;
+	packet->protocol = fragment->next;
+	packet->is_fragment = true;
+	packet->is_later_fragment = fragment->offset_and_more & SWAPPED(0xfff8);
+	packet->upper = (const void *)(fragment + 1);
+	return true;
+}
+
+INLINE bool parse(const void *ip, struct packet *packet)
+{
+	return packet->version == 4 ? parse_v4(ip, packet) : parse_v6(ip, packet);
+}
+
+INLINE bool has_ports(const struct packet *packet)
+{
+	return packet->protocol == IPPROTO_UDP || packet->protocol == IPPROTO_TCP;
+}
+
+INLINE bool is_icmp(const struct packet *packet)
+{
+	return packet->protocol == (packet->version == 4 ? IPPROTO_ICMP : IPPROTO_ICMPV6);
+}
+
+INLINE bool is_nat_port(const struct port *port, __u8 class, const struct packet *packet, __u16 number)
+{
+	if (!(class & NAT) || number == (packet->protocol == IPPROTO_UDP ? port->listen_udp : port->listen_tcp))
+		return false;
+	__u32 key = packet->version << 24 | packet->protocol << 16 | number;
+	return (number >= port->first_nat_port && number <= port->last_nat_port) ||
+	       ((class & FORWARDS) && lookup(&forwards, &key));
+}
+
+INLINE bool is_nat_id(__u8 class, __u16 id)
+{
+	__u32 only = 0;
+	const __u16 *counts = lookup(&echo_ids, &only);
+	return (class & NAT) && counts && counts[id] > 0;
+}
+
+/* An error is for whoever sent the packet that it quotes. The kernel's path MTU is of no use to our datagrams. */
+INLINE bool is_our_error(const struct port *port, __u8 class, const struct packet *error)
+{
+	struct packet quoted = { .end = error->end, .version = error->version };
+	if (!parse(error->upper + 1, &quoted) || quoted.is_later_fragment ||
+	    (const void *)(quoted.upper + 1) > quoted.end)
+		return false;
+	if (!has_ports(&quoted))
+		return is_icmp(&quoted) && is_nat_id(class, SWAPPED(quoted.upper->id));
+	__u16 number = SWAPPED(quoted.upper->source);
+	bool is_too_big = error->version == 6 && error->upper->type == 2;
+	return (is_too_big && quoted.protocol == IPPROTO_UDP && number == port->listen_udp) ||
+	       is_nat_port(port, class, &quoted, number);
+}
+
+/* For a packet to one of the ports' addresses, or its first fragment. */
+INLINE bool is_ours(const struct port *port, __u8 class, const struct packet *packet)
+{
+	if ((const void *)(packet->upper + 1) > packet->end)
+		return false;
+	if (has_ports(packet)) {
+		__u16 number = SWAPPED(packet->upper->destination);
+		/* The kernel puts a datagram's fragments together, in any order, and passes it to our socket. */
+		return (packet->protocol == IPPROTO_UDP && number == port->listen_udp && !packet->is_fragment) ||
+		       is_nat_port(port, class, packet, number);
+	}
+	if (!is_icmp(packet))
+		return false;
+	__u8 type = packet->upper->type;
+	if (packet->version == 4 ? type == 0 || type == 14 : type == 129)
+		return is_nat_id(class, SWAPPED(packet->upper->id));
+	bool is_error = packet->version == 4 ? type == 3 || type == 11 || type == 12 : type >= 1 && type <= 4;
+	return is_error && is_our_error(port, class, packet);
+}
+
+INLINE bool takes(const struct port *port, struct packet *packet)
+{
+	struct destination destination = { .prefix_len = 32 + 128, .version = packet->version };
+	__builtin_memcpy(destination.address, packet->key.destination, sizeof(destination.address));
+	const __u8 *found = lookup(&destinations, &destination);
+	__u8 class = found ? *found : 0;
+	if (!(class & OWN))
+		return class & TUNNEL;
+	if (!port->has_nat)
+		class = OWN;
+
+	struct fragment_key key = packet->key;
+	if (packet->is_later_fragment)
+		return (class & NAT) && lookup(&fragments, &key);
+	bool taken = is_ours(port, class, packet);
+	if (packet->is_fragment && taken)
+		update(&fragments, &key, &class, BPF_ANY);
+	else if (packet->is_fragment)
+		forget(&fragments, &key);
+	return taken;
+}
+
+SECTION("xdp") int lanegate(const struct xdp_md *context)
+{
+	__u32 link = context->ingress_ifindex;
+	const struct port *port = lookup(&ports, &link);
+	const struct ethhdr *ethernet = (const void *)(long)context->data;
+	struct packet packet = { .end = (const void *)(long)context->data_end };
+	if (!port || (const void *)(ethernet + 1) > packet.end || context->rx_queue_index >= port->queues)
+		return XDP_PASS;
+
+	__u8 difference = 0;
+	for (int at = 0; at < ETH_ALEN; at++)
+		difference |= (__u8)(ethernet->h_dest[at] ^ port->mac[at]);
+	/* Tagged frames, ARP and all that is for a group stay with the kernel. */
+	if (difference != 0 || (ethernet->h_proto != SWAPPED(ETH_P_IP) && ethernet->h_proto != SWAPPED(ETH_P_IPV6)))
+		return XDP_PASS;
+	packet.version = ethernet->h_proto == SWAPPED(ETH_P_IP) ? 4 : 6;
+	if (!parse(ethernet + 1, &packet) || !takes(port, &packet))
+		return XDP_PASS;
+	return (int)redirect(&sockets, port->first_socket + context->rx_queue_index, XDP_PASS);
+}
+
+const char licence[] SECTION("license") = "MIT";
+/* Lets the linter tell that the object is of this source. */
+const char source_hash[] SECTION(".comment.source") = SOURCE_HASH;
