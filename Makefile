@@ -1,5 +1,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CARGO_FLAGS := --locked --workspace --all-features
+# One package at a time, so that the gateway gets none of the benchmark's features.
+BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
@@ -7,11 +9,12 @@ AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"
 
 build:
 	scripts/install.sh build
-	cargo build --release $(CARGO_FLAGS)
+	$(BUILD) --package lanegate
+	$(BUILD) --package lanegate-bench
 
 demo:
 	scripts/install.sh build run
-	cargo build --release $(CARGO_FLAGS) --bin lanegate
+	$(BUILD) --package lanegate
 	scripts/as-root.sh scripts/demo.sh
 
 lint:
@@ -34,8 +37,7 @@ test-pci:
 	scripts/install.sh build run guest
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces pci:: -- --ignored --test-threads 1
 
-bench-kernel:
+bench-kernel: build
 	scripts/install.sh build run rivals
-	cargo build --release $(CARGO_FLAGS)
 	scripts/as-root.sh scripts/compare.sh
 	scripts/as-root.sh scripts/scale.sh

@@ -3,11 +3,16 @@
 
 mod aead;
 mod forward;
+mod host;
+mod initiator;
 mod measure;
+mod mix;
 mod peers;
+mod wireguard;
 
 use anyhow::Result;
 use clap::Parser;
+use lanegate_aead::Kernel;
 
 /// Measures Lanegate. Times drift between runs, so each is also given in R: the time that the library
 /// `ring` takes, in the same run, only to seal the same packet.
@@ -16,24 +21,24 @@ use clap::Parser;
 enum Command {
     /// The cipher alone, beside ring and libsodium
     Aead(aead::Arguments),
-    /// The whole gateway on one core
-    Forward(forward::Arguments),
+    /// A whole gateway, under load from real WireGuard peers
+    Forward(Box<forward::Arguments>),
     /// Many peers for a gateway: their configuration, and their first contact
     #[command(subcommand)]
     Peers(peers::Command),
-    /// The load at the other end of `forward`'s memif links
-    #[cfg(feature = "dpdk")]
-    #[command(hide = true)]
-    MemifLoad(forward::memif::LoadArguments),
 }
 
 fn main() -> Result<()> {
     lanegate_sys::memory::return_large_blocks();
     match Command::parse() {
         Command::Aead(arguments) => aead::run(&arguments),
-        Command::Forward(arguments) => forward::run(&arguments),
+        Command::Forward(arguments) if arguments.print_setup => {
+            arguments.external_setup().map(|it| print!("{it}"))
+        }
+        Command::Forward(arguments) => {
+            measure::print_heading(Kernel::choose().kernel, &arguments.rounds);
+            forward::run(&arguments).map(|rows| measure::print_table(&forward::table::cells(&rows)))
+        }
         Command::Peers(command) => peers::run(&command),
-        #[cfg(feature = "dpdk")]
-        Command::MemifLoad(arguments) => forward::memif::run_load(&arguments),
     }
 }

@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lanegate_aead::{Kernel, TAG_LEN};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 #[derive(clap::Args)]
 pub struct Rounds {
@@ -67,10 +68,36 @@ pub fn allowed_cpus() -> Result<Vec<usize>> {
     Ok((0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect())
 }
 
-pub fn pin_to(cpu: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    set.set(cpu);
-    Ok(sched_setaffinity(None, &set)?)
+/// How long each CPU has been busy for, in the kernel's ticks of 10 ms. Time that the hypervisor took is left out.
+pub fn cpu_busy_times() -> Result<Vec<Duration>> {
+    let busy = |line: &str| {
+        let mut fields = line.strip_prefix("cpu").filter(|rest| !rest.starts_with(' '))?.split(' ').skip(1);
+        let [user, nice, system, _, _, irq, softirq] =
+            std::array::from_fn(|_| fields.next()?.parse::<u64>().ok());
+        Some(Duration::from_millis(10 * (user? + nice? + system? + irq? + softirq?)))
+    };
+    Ok(std::fs::read_to_string("/proc/stat")?.lines().filter_map(busy).collect())
+}
+
+/// As it is written on the command line.
+pub fn name<T: clap::ValueEnum>(value: T) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+/// It shows only on a terminal, and is drawn only between rounds.
+pub fn progress_bar(title: &'static str, steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix:8} {wide_bar} {percent:>3}% {eta:>4} {msg}");
+    let bar = ProgressBar::new(steps as u64).with_prefix(title).with_finish(ProgressFinish::AndClear);
+    bar.with_style(style.expect("the template is valid"))
+}
+
+/// The first row has the headings.
+pub fn print_table(rows: &[Vec<String>]) {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    for row in rows {
+        let cells = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column)));
+        println!("{}", cells.collect::<Vec<_>>().join("  ").trim_end());
+    }
 }
 
 pub fn print_heading(kernel: Kernel, rounds: &Rounds) {

@@ -10,7 +10,7 @@ use blake2::{Blake2s256, Digest};
 use etherparse::PacketBuilder;
 use lanegate_wireguard::{PublicKey, SecretKey};
 
-use crate::forward::peer::{Initiator, Session};
+use crate::initiator::{Initiator, Session};
 
 /// In the tunnel. The peers' addresses follow it.
 const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
@@ -55,13 +55,13 @@ pub fn run(command: &Command) -> Result<()> {
     }
 }
 
-fn key(purpose: &str, number: u32) -> SecretKey {
+pub fn key(purpose: &str, number: u32) -> SecretKey {
     SecretKey::new(
         &Blake2s256::new().chain_update(purpose).chain_update(number.to_le_bytes()).finalize().into(),
     )
 }
 
-fn public(private: &SecretKey) -> Result<PublicKey> {
+pub fn public(private: &SecretKey) -> Result<PublicKey> {
     private.public_key().context("a key is all zeros")
 }
 
@@ -144,7 +144,8 @@ fn index_at(message: &[u8], offset: usize) -> Option<[u8; 4]> {
 
 impl Crowd {
     fn initiate(&mut self, peer: u32, tries: u32) -> Result<()> {
-        let (initiator, initiation) = Initiator::new(key("peer", peer).expose(), &self.gateway.0)?;
+        let (initiator, initiation) =
+            Initiator::new(key("peer", peer).expose(), &self.gateway.0, fastrand::u32(..))?;
         let index = index_at(&initiation, 4).context("the initiation is too short")?;
         if self.attempts.contains_key(&index) {
             return self.initiate(peer, tries);

@@ -42,6 +42,11 @@ impl<C: ControlPlane> Handle<C> {
         answered.recv().expect("the control thread outlives its handle")
     }
 
+    /// How long each packet thread has had work for, in the order in which they are spawned.
+    pub fn busy_times(&self) -> Vec<Duration> {
+        self.team.busy_times()
+    }
+
     /// Waits until every lane has followed all earlier orders, and returns what they have dropped.
     pub fn settle(&self) -> Drops {
         let (answer, answers) = channel();

@@ -1,6 +1,7 @@
 //! All that the packet threads share.
 
 use std::io;
+use std::time::Duration;
 
 use lanegate_packet::tunnel::{ControlPlane, DataPlane, Datagram};
 use lanegate_packet::{Address, Frame};
@@ -13,7 +14,8 @@ use crate::mailbox::Mailbox;
 use crate::orders::LaneOrder;
 use crate::plan::Plan;
 use crate::stages::Job;
-use crate::sync::atomic::AtomicBool;
+use crate::sync::Apart;
+use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 /// Beyond this many in a lane's mailbox, packets are dropped. News has room for as many more.
 pub const MAX_PARCELS: usize = 2048;
@@ -69,6 +71,8 @@ pub struct Team<C: ControlPlane> {
     pub worker_bells: Vec<Bell>,
     pub ask_kernel: Option<AskKernel>,
     pub is_stopped: AtomicBool,
+    /// Nanoseconds that each thread has had work for: the lanes, then the workers.
+    busy: Vec<Apart<AtomicU64>>,
 }
 
 impl<C: ControlPlane> Team<C> {
@@ -84,7 +88,19 @@ impl<C: ControlPlane> Team<C> {
             worker_bells: (0..plan.workers()).map(|_| Bell::new()).collect::<io::Result<_>>()?,
             ask_kernel,
             is_stopped: AtomicBool::new(false),
+            busy: (0..plan.threads()).map(|_| Apart::default()).collect(),
         })
+    }
+
+    /// Only the thread itself calls this.
+    #[inline]
+    pub fn note_work(&self, thread: usize, time: Duration) {
+        let busy = &self.busy[thread];
+        busy.store(busy.load(Ordering::Relaxed) + time.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    pub fn busy_times(&self) -> Vec<Duration> {
+        self.busy.iter().map(|busy| Duration::from_nanos(busy.load(Ordering::Relaxed))).collect()
     }
 
     pub fn has_unclaimed_job(&self) -> bool {

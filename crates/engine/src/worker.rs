@@ -32,8 +32,10 @@ impl<C: ControlPlane> Worker<C> {
     /// Runs until the handle is dropped.
     pub fn run(mut self) {
         while !self.team.is_stopped.load(Ordering::Relaxed) {
-            if !self.step() {
-                self.wait();
+            let start = clock::time();
+            match self.step() {
+                true => self.team.note_work(self.team.plan.lanes() + self.index, clock::time().since(start)),
+                false => self.wait(),
             }
         }
     }

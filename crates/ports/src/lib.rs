@@ -71,7 +71,7 @@ impl Queue {
 }
 
 /// A queue is crowded when it holds more than this.
-fn crowd(capacity: usize) -> usize {
+pub fn crowd(capacity: usize) -> usize {
     capacity / 4 * 3
 }
 

@@ -9,6 +9,8 @@
 #![forbid(unsafe_code)]
 
 mod activity;
+#[cfg(feature = "classic-locks")]
+mod classic;
 mod control;
 mod data;
 mod key;
@@ -19,6 +21,8 @@ mod replay;
 mod session;
 mod staged;
 
+#[cfg(feature = "classic-locks")]
+pub use classic::ClassicLock;
 pub use control::{Device, Entropy, PeerStatus};
 pub use data::{Command, Signal, Transport};
 pub use key::{KeyError, PublicKey, SecretKey};

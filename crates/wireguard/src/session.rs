@@ -33,6 +33,8 @@ pub struct Session {
     barred: AtomicBool,
     retired: AtomicBool,
     made_last_call: AtomicBool,
+    #[cfg(feature = "classic-locks")]
+    locks: crate::classic::Locks,
     window: Mutex<ReplayWindow>,
 }
 
@@ -48,6 +50,8 @@ impl Session {
             barred: AtomicBool::new(false),
             retired: AtomicBool::new(false),
             made_last_call: AtomicBool::new(false),
+            #[cfg(feature = "classic-locks")]
+            locks: Default::default(),
             window: Mutex::default(),
         })
     }
@@ -69,6 +73,16 @@ impl Session {
     pub fn reserve(&self, count: u64) -> Option<u64> {
         let advance = |first: u64| first.checked_add(count).filter(|end| *end <= REJECT_AFTER_MESSAGES);
         self.next_counter.fetch_update(Relaxed, Relaxed, advance).ok()
+    }
+
+    /// No one may use [`Session::reserve`] or the other kind of lock beside this.
+    #[cfg(feature = "classic-locks")]
+    pub fn reserve_under(&self, lock: crate::ClassicLock) -> Option<u64> {
+        self.locks.hold(lock, || {
+            let counter = Some(self.next_counter.load(Relaxed)).filter(|it| *it < REJECT_AFTER_MESSAGES)?;
+            self.next_counter.store(counter + 1, Relaxed);
+            Some(counter)
+        })
     }
 
     #[inline]

@@ -1,194 +1,264 @@
-//! The product's own engine between two ports, under load from an independent WireGuard peer.
+//! A gateway between two ports, under load from independent WireGuard peers.
 
-mod load;
-#[cfg(feature = "dpdk")]
-pub mod memif;
-mod memory;
-pub mod peer;
+mod network;
+mod record;
 mod rig;
+mod row;
+mod setup;
+pub mod table;
+mod traffic;
 
-use anyhow::{Result, ensure};
-use clap::ValueEnum;
-use lanegate_aead::Kernel;
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, ensure};
+use clap::builder::{BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use lanegate_engine::{Architecture, MAX_THREADS, Plan, confine};
+use lanegate_packet::ethernet::Mac;
 
-use crate::measure::{self, Rounds, median};
+use self::network::{Macs, TUNNEL_ADDRESS};
+use self::rig::{FilledRig, LiveRig, MemoryRig, Rig, open_devices, programs};
+pub use self::row::{Figures, PERCENTILES};
+use self::row::{Row, Stand};
+pub use self::setup::{Case, Driver, Lock};
+use self::setup::{Setup, Workload};
+use self::traffic::{Stock, Traffic};
+use crate::measure::{self, Rounds};
+use crate::mix::Mix;
 
-/// Ethernet's header and check sequence.
-const FRAME_OVERHEAD: usize = 18;
-/// If the gateway found its ports empty for more than this share of the time, the load was too slow.
-const MAX_IDLE_SHARE: f64 = 0.05;
-const ROUNDS_PER_TURN: usize = 3;
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Driver {
-    /// Queues in memory, filled outside the timing
-    Memory,
-    /// DPDK memif links, with the load on another core
-    Memif,
+fn count(most: usize) -> RangedU64ValueParser<usize> {
+    (1..=most as u64).into()
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
-pub enum Case {
-    /// From an inside port into the tunnel, with 1,024 flows
-    Encrypt,
-    /// From the tunnel to an inside port
-    Decrypt,
-    /// From one peer to another
-    Relay,
-    /// From the tunnel out through NAT, with 1,000 flows
-    Nat,
-    /// The same with a million mappings over 32 addresses, hit at random
-    NatMillion,
+fn architecture() -> impl TypedValueParser<Value = Architecture> {
+    let find =
+        |name: String| Architecture::NAMES.iter().find(|it| it.0 == name).map(|it| it.1).unwrap_or_default();
+    PossibleValuesParser::new(Architecture::NAMES.map(|(name, _)| name)).map(find)
 }
 
-impl Case {
-    fn is_nat(self) -> bool {
-        matches!(self, Self::Nat | Self::NatMillion)
-    }
-
-    fn flows(self) -> usize {
-        match self {
-            Self::Nat => 1000,
-            Self::NatMillion => 1_000_000,
-            _ => 1024,
-        }
-    }
+fn load(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|load| (0.01..=100.0).contains(load))
+        .ok_or("write a multiple of the peak, from 0.01 to 100")
 }
 
-#[derive(clap::Args)]
+fn mac(text: &str) -> Result<Mac, &'static str> {
+    text.parse().map_err(|()| "write it like 02:00:00:00:00:01")
+}
+
+/// Every combination of the lists is measured, in turns.
+#[derive(clap::Parser)]
 pub struct Arguments {
-    /// [default: every one that this build has]
-    #[arg(long, value_delimiter = ',')]
+    #[arg(long, value_delimiter = ',', default_value = "memory")]
     drivers: Vec<Driver>,
-    /// [default: all]
-    #[arg(long, value_delimiter = ',')]
+    /// The direction and the role
+    #[arg(long, value_delimiter = ',', default_value = "encrypt,decrypt")]
     cases: Vec<Case>,
-    /// Sizes of the plain Ethernet frame, with its check sequence
-    #[arg(long, value_delimiter = ',', default_values_t = [64, 1438], value_parser = clap::value_parser!(u16).range(64..=1438))]
-    frames: Vec<u16>,
+    /// Sizes of the plain Ethernet frame with its check sequence, `imix`, or a mix like 64x3+1438
+    #[arg(long, value_delimiter = ',', default_value = "64,imix,1438")]
+    frames: Vec<Mix>,
+    /// Each peer has at least one
+    #[arg(long, value_delimiter = ',', default_value = "1024", value_parser = count(32_768))]
+    flows: Vec<usize>,
+    /// Each packet is for one of them at random
+    #[arg(long, value_delimiter = ',', default_value = "1", value_parser = count(50_000))]
+    peers: Vec<usize>,
+    #[arg(long, value_delimiter = ',', default_value = "single", value_parser = architecture())]
+    architectures: Vec<Architecture>,
+    /// For `workers` and `pipeline`
+    #[arg(long, value_delimiter = ',', default_value = "2", value_parser = count(MAX_THREADS))]
+    threads: Vec<usize>,
+    /// How packets get their counters, with the drivers `memory` and `filled`
+    #[arg(long, value_delimiter = ',', default_value = "none")]
+    locks: Vec<Lock>,
+    /// `on` or `off`
+    #[arg(long, value_delimiter = ',', default_value = "on", value_parser = BoolishValueParser::new())]
+    pinning: Vec<bool>,
+    /// For the driver `kernel`: lanegate, wireguard-go, boringtun-cli, gotatun, or linux for the kernel's own
+    #[arg(long, value_delimiter = ',', default_value = "lanegate")]
+    programs: Vec<String>,
+    /// Also offer these multiples of the peak, and measure latency, loss and handshakes there
+    #[arg(long, value_delimiter = ',', value_parser = load)]
+    loads: Vec<f64>,
+    /// Also search for the highest rate without loss (RFC 2544)
+    #[arg(long)]
+    zero_loss: bool,
+    /// For `external`: our ends of the gateway's two links. Links of the kernel, which lose all their IPv4
+    /// traffic to the load, or DPDK devices
+    #[arg(long, num_args = 2, value_names = ["INSIDE", "OUTSIDE"])]
+    devices: Vec<String>,
+    /// For `external`: the addresses of the gateway's two ports
+    #[arg(long, num_args = 2, value_names = ["INSIDE", "OUTSIDE"], value_parser = mac)]
+    gateway_macs: Vec<Mac>,
+    /// Print how to set an external gateway up for the first of --peers, and measure nothing
+    #[arg(long)]
+    pub print_setup: bool,
     #[command(flatten)]
-    rounds: Rounds,
+    pub rounds: Rounds,
 }
 
-/// What one row of the table measures.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Workload {
-    case: Case,
-    packet_len: usize,
+/// Each of `earlier` with each of `values`.
+fn vary<T: Clone, V: Clone>(earlier: Vec<T>, values: &[V], set: impl Fn(&mut T, V)) -> Vec<T> {
+    let with = |mut item: T, value: &V| {
+        set(&mut item, value.clone());
+        item
+    };
+    earlier.iter().flat_map(|item| values.iter().map(|value| with(item.clone(), value))).collect()
 }
 
-#[derive(Default, Serialize, Deserialize)]
-pub struct Round {
-    /// For each packet that came out.
-    nanos: f64,
-    lost: usize,
-    idle_share: f64,
-}
-
-trait Bench {
-    fn gateway(&self) -> &rig::Gateway;
-    /// Makes a new session, for the rounds that follow.
-    fn start(&mut self, workload: Workload) -> Result<()>;
-    fn round(&mut self) -> Result<Round>;
-}
-
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-}
-
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let built_in = if cfg!(feature = "dpdk") { Driver::value_variants() } else { &[Driver::Memory] };
-    let drivers = if arguments.drivers.is_empty() { built_in } else { &arguments.drivers };
-    let cases = if arguments.cases.is_empty() { Case::value_variants() } else { &arguments.cases };
-    let cpus = measure::allowed_cpus()?;
-    measure::print_heading(Kernel::choose().kernel, &arguments.rounds);
-    println!(
-        "One core.\n\ndriver  case        frame    Mpps  Gbit/s  ns a packet    R ns   in R  in decrypts"
-    );
-    for &driver in Driver::value_variants().iter().filter(|driver| drivers.contains(driver)) {
-        let mut bench: Box<dyn Bench> = match driver {
-            Driver::Memory => Box::new(memory::MemoryBench::new()?),
-            #[cfg(feature = "dpdk")]
-            Driver::Memif => Box::new(memif::MemifBench::new(&cpus)?),
-            #[cfg(not(feature = "dpdk"))]
-            Driver::Memif => {
-                anyhow::bail!("memif needs DPDK; build with `make build`, or with `--features dpdk`")
-            }
-        };
-        measure::pin_to(cpus[cpus.len() - 1])?;
-        for frame_len in arguments.frames.iter().map(|len| usize::from(*len)) {
-            let cases: Vec<_> =
-                Case::value_variants().iter().copied().filter(|case| cases.contains(case)).collect();
-            let workloads =
-                cases.iter().map(|&case| Workload { case, packet_len: frame_len - FRAME_OVERHEAD });
-            let mut rows: Vec<_> = workloads
-                .map(|workload| Row { workload, rounds: Vec::new(), bytes_a_mapping: None })
-                .collect();
-            // The cases take turns, so that a slow spell of the machine meets them all.
-            let rounds = usize::from(arguments.rounds.rounds);
-            for done in (0..rounds).step_by(ROUNDS_PER_TURN) {
-                rows.iter_mut()
-                    .try_for_each(|row| row.take_turn(&mut *bench, ROUNDS_PER_TURN.min(rounds - done)))?;
-            }
-            let decrypt = rows.iter().find(|row| row.workload.case == Case::Decrypt);
-            rows.iter().for_each(|row| println!("{:7} {}", name(driver), row.describe(decrypt)));
-        }
+impl Arguments {
+    fn tunnel_mtu(&self) -> usize {
+        if self.frames.iter().flat_map(Mix::packet_lens).all(|len| len <= 1420) { 1420 } else { 1500 }
     }
-    Ok(())
-}
 
-struct Row {
-    workload: Workload,
-    /// Each with the R measured right after it.
-    rounds: Vec<(Round, f64)>,
-    bytes_a_mapping: Option<f64>,
-}
+    fn combinations(&self) -> Vec<(Setup, Workload)> {
+        let setup = Setup {
+            driver: Driver::Memory,
+            program: String::new(),
+            plan: Plan::default(),
+            lock: Lock::None,
+            is_pinned: true,
+            role: Case::Encrypt,
+            peers: 1,
+            tunnel_mtu: self.tunnel_mtu(),
+        };
+        let plans: Vec<_> = self
+            .architectures
+            .iter()
+            .flat_map(|it| self.threads.iter().map(|threads| Plan::new(*it, *threads)))
+            .collect();
+        let mut all =
+            vec![(setup, Workload { case: Case::Encrypt, frames: self.frames[0].clone(), flows: 1 })];
+        all = vary(all, &self.frames, |(_, workload), frames| workload.frames = frames);
+        all = vary(all, &self.cases, |(setup, workload), case| {
+            (setup.role, workload.case) = (case.role(), case)
+        });
+        all = vary(all, &self.drivers, |(setup, _), driver| setup.driver = driver);
+        all = vary(all, &self.programs, |(setup, _), program| {
+            setup.program = match setup.driver {
+                Driver::Kernel => program,
+                Driver::External => "external".into(),
+                _ => "lanegate".into(),
+            }
+        });
+        all = vary(all, &plans, |(setup, _), plan| setup.plan = plan);
+        all = vary(all, &self.locks, |(setup, _), lock| setup.lock = lock);
+        all = vary(all, &self.pinning, |(setup, _), is_pinned| setup.is_pinned = is_pinned);
+        all = vary(all, &self.peers, |(setup, _), peers| setup.peers = peers);
+        all = vary(all, &self.flows, |(setup, workload), flows| {
+            workload.flows =
+                if workload.case == Case::NatMillion { 1_000_000 } else { flows.max(setup.peers) }
+        });
+        all.iter().enumerate().filter(|(at, it)| !all[..*at].contains(it)).map(|(_, it)| it.clone()).collect()
+    }
 
-impl Row {
-    fn take_turn(&mut self, bench: &mut dyn Bench, rounds: usize) -> Result<()> {
-        let Workload { case, packet_len } = self.workload;
-        bench.start(self.workload)?;
-        let memory_before = measure::resident_bytes()?;
-        // The first rounds fill the pools, the caches and the NAT.
-        let mappings = |bench: &dyn Bench| bench.gateway().engine.router().nat_flows();
-        bench.round()?;
-        while case.is_nat() && mappings(bench) < case.flows() {
-            let before = mappings(bench);
-            bench.round()?;
-            ensure!(mappings(bench) > before, "the NAT takes no more than {before} flows");
-        }
-        if case == Case::NatMillion {
-            let each =
-                measure::resident_bytes()?.saturating_sub(memory_before) as f64 / mappings(bench) as f64;
-            self.bytes_a_mapping = Some(each.max(self.bytes_a_mapping.unwrap_or(0.0)));
-        }
-        for _ in 0..rounds {
-            self.rounds.push((bench.round()?, measure::yardstick(packet_len.next_multiple_of(16))));
-        }
+    fn check(&self, setups: &[Setup]) -> Result<()> {
+        let has = |driver: Driver| self.drivers.contains(&driver);
+        ensure!(
+            !has(Driver::Memory) || (self.loads.is_empty() && !self.zero_loss),
+            "`memory` has no clock to offer a rate by; use `--drivers filled`"
+        );
+        ensure!(
+            self.drivers.iter().all(|it| it.is_in_process()) || self.locks == [Lock::None],
+            "only `memory` and `filled` have --locks"
+        );
+        ensure!(
+            has(Driver::External) != self.devices.is_empty(),
+            "`--drivers external` and --devices go together"
+        );
+        ensure!(self.devices.len() == self.gateway_macs.len(), "--devices and --gateway-macs go together");
+        ensure!(
+            !has(Driver::External) || setups.len() == 1,
+            "an external gateway is measured alone, in one role and with one number of peers"
+        );
         Ok(())
     }
 
-    fn describe(&self, decrypt: Option<&Row>) -> String {
-        let of = |figure: fn(&(Round, f64)) -> f64| median(self.rounds.iter().map(figure));
-        let (nanos, yardstick, ratio) = (of(|it| it.0.nanos), of(|it| it.1), of(|it| it.0.nanos / it.1));
-        let (case, frame_len) = (name(self.workload.case), self.workload.packet_len + FRAME_OVERHEAD);
-        let (rate, gigabits) = (1e3 / nanos, 8.0 * frame_len as f64 / nanos);
-        let mut text = format!(
-            "{case:11} {frame_len:5} {rate:7.2} {gigabits:7.2} {nanos:12.1} {yardstick:7.1} {ratio:6.2}"
+    pub fn external_setup(&self) -> Result<String> {
+        let commands = programs::host_commands(["INSIDE", "OUTSIDE"], &Macs::default());
+        let commands = Macs::default()
+            .load
+            .iter()
+            .fold(commands, |text, mac| text.replace(&mac.to_string(), "LOAD_MAC"));
+        let (mtu, commands) = (self.tunnel_mtu(), commands.replace('\n', "\n# "));
+        let around = format!(
+            "# The tunnel has the address {TUNNEL_ADDRESS} and an MTU of {mtu}. On Linux, also:\n# {commands}\n"
         );
-        if let Some(decrypt) = decrypt {
-            let costs =
-                self.rounds.iter().zip(&decrypt.rounds).map(|(own, other)| own.0.nanos / other.0.nanos);
-            text += &format!(" {:12.2}", median(costs));
-        }
-        text.extend(self.bytes_a_mapping.map(|bytes| format!("  {bytes:.0} bytes a mapping")));
-        if let lost @ 1.. = self.rounds.iter().map(|it| it.0.lost).sum::<usize>() {
-            text += &format!("  {lost} lost");
-        }
-        if of(|it| it.0.idle_share) > MAX_IDLE_SHARE {
-            text += &format!("  limited by the load: idle {:.0}%", 100.0 * of(|it| it.0.idle_share));
-        }
-        text
+        Ok(around + &network::wg_config(self.peers[0], "")?)
     }
+
+    fn build(&self, setups: Vec<Setup>, cpus: &[usize], folder: &std::path::Path) -> Result<Vec<Stand>> {
+        let (socket, mtu) = (folder.join("memif"), setups[0].link_mtu());
+        let memif_count = setups.iter().filter(|setup| setup.driver == Driver::Memif).count();
+        let names: Vec<_> = (0..2 * memif_count).map(|id| programs::memif(&socket, id, false)).collect();
+        let mut devices =
+            open_devices(if names.is_empty() { &self.devices } else { &names }, mtu)?.into_iter();
+        let stand = |setup: Setup| {
+            let (mut macs, first_id) = (Macs::default(), names.len().saturating_sub(devices.len()));
+            let mut pair =
+                || devices.next().zip(devices.next()).map(<[_; 2]>::from).context("two devices were opened");
+            let mut rig: Box<dyn Rig> = match setup.driver {
+                Driver::Memory => Box::new(MemoryRig::new(&setup)?),
+                Driver::Filled => Box::new(FilledRig::new(&setup, cpus)?),
+                Driver::Memif => Box::new(programs::on_memif(&setup, pair()?, &socket, first_id, cpus)?),
+                Driver::Xdp | Driver::Kernel => Box::new(programs::on_veth(&setup, cpus)?),
+                Driver::External => {
+                    let pair = pair()?;
+                    macs = Macs {
+                        gateway: self.gateway_macs[..].try_into()?,
+                        load: pair.each_ref().map(|it| it.mac),
+                    };
+                    Box::new(LiveRig::new(pair, Vec::new(), programs::VETH_WINDOW))
+                }
+            };
+            rig.set_paused(true);
+            Ok(Stand { traffic: Traffic::new(&setup, macs)?, setup, rig })
+        };
+        setups.into_iter().map(stand).collect()
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
+    let (mut setups, mut rows) = (Vec::new(), Vec::new());
+    for (setup, workload) in arguments.combinations() {
+        let known = setups.iter().position(|known| *known == setup);
+        rows.push(Row::new(known.unwrap_or(setups.len()), workload, &arguments.loads));
+        setups.extend(known.is_none().then_some(setup));
+    }
+    arguments.check(&setups)?;
+    let (cpus, folder, mut stock) = (measure::allowed_cpus()?, tempfile::tempdir()?, Stock::default());
+    let mut stands = arguments.build(setups, &cpus, folder.path())?;
+
+    type Step = fn(&mut Row, &mut Stand, &mut Stock) -> Result<()>;
+    let mut steps: Vec<Step> = vec![Row::warm_up];
+    steps.extend(std::iter::repeat_n::<Step>(Row::take_turn, arguments.rounds.rounds.into()));
+    steps.extend(arguments.zero_loss.then_some::<Step>(Row::find_zero_loss));
+    let progress = measure::progress_bar("forward", steps.len() * rows.len());
+    // The rows take turns, so that a slow spell of the machine meets them all.
+    for step in steps {
+        for row in &mut rows {
+            let stand = &mut stands[row.stand];
+            confine(if stand.setup.driver == Driver::Memory { &cpus[cpus.len() - 1..] } else { &cpus[..1] })?;
+            stand.rig.set_paused(false);
+            step(row, stand, &mut stock).with_context(|| {
+                format!("{} on {}", stand.setup.program, measure::name(stand.setup.driver))
+            })?;
+            stand.rig.set_paused(true);
+            progress.inc(1);
+        }
+    }
+    confine(&cpus)?;
+
+    let figures = |row: &Row| {
+        let (setup, Workload { case, frames, .. }) = (&stands[row.stand].setup, &row.workload);
+        let alike = || rows.iter().filter(|other| other.workload.frames == *frames);
+        let is_twin =
+            |other: &&Row| Setup { role: setup.role, ..stands[other.stand].setup.clone() } == *setup;
+        let decrypt = alike().filter(is_twin).find(|other| other.workload.case == Case::Decrypt);
+        let is_role = !matches!(case, Case::Encrypt | Case::Decrypt);
+        row.figures(
+            setup,
+            alike().find(|other| other.workload.case == *case).unwrap_or(row),
+            decrypt.filter(|_| is_role),
+        )
+    };
+    Ok(rows.iter().flat_map(figures).collect())
 }

@@ -19,7 +19,7 @@ const CREDIT: Duration = Duration::from_micros(500);
 
 impl<C: ControlPlane> Lane<C> {
     /// What to do while the conveyor is full. Returns whether there was anything.
-    pub(super) fn bear_overload(&mut self) -> io::Result<bool> {
+    pub fn bear_overload(&mut self) -> io::Result<bool> {
         let mut now = clock::time();
         while self.shedding_paid_until < now + CREDIT && !self.has_room() && self.shed()? {
             let start = std::mem::replace(&mut now, clock::time());

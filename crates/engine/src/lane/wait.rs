@@ -45,7 +45,8 @@ impl<C: ControlPlane> Lane<C> {
             }
             let now = self.stages.context.now;
             if is_busy {
-                last_busy = now;
+                last_busy = clock::time();
+                self.team.note_work(self.index, last_busy.since(now));
             }
             let is_sending = self.outlets.resume();
             let timeout = self.timeout(now.since(last_busy), is_sending, lives_on_descriptors);

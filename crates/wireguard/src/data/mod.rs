@@ -109,6 +109,9 @@ pub struct Transport {
     /// Tells a device's data planes apart.
     plane: u32,
     planes_made: Arc<AtomicU32>,
+    /// Set it before making siblings.
+    #[cfg(feature = "classic-locks")]
+    pub classic_lock: Option<crate::ClassicLock>,
     views: Vec<Option<View>>,
     indices: IndexTable,
     /// Peers whose staged packets may be able to leave.
@@ -122,6 +125,8 @@ impl Transport {
         let planes_made = Arc::new(AtomicU32::new(1));
         Self {
             plane: 0,
+            #[cfg(feature = "classic-locks")]
+            classic_lock: None,
             planes_made,
             views: Vec::new(),
             indices,
@@ -150,7 +155,13 @@ impl DataPlane for Transport {
     fn sibling(&self) -> Self {
         let (plane, planes_made) =
             (self.planes_made.fetch_add(1, Ordering::Relaxed), self.planes_made.clone());
-        Self { plane, planes_made, ..Self::new(self.indices.clone(), self.budget.clone()) }
+        Self {
+            plane,
+            planes_made,
+            #[cfg(feature = "classic-locks")]
+            classic_lock: self.classic_lock,
+            ..Self::new(self.indices.clone(), self.budget.clone())
+        }
     }
 
     fn apply(&mut self, Command(change): Command) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, TAG_LEN};
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
-use lanegate_packet::{BURST, Bin, DropReason, Frame, Path};
+use lanegate_packet::{BURST, Bin, DropReason, Frame, Path, Time};
 use zerocopy::IntoBytes;
 
 use super::{CIPHER_BATCH, Fact, Signal, Transport};
@@ -144,26 +144,42 @@ impl Transport {
     }
 
     pub(super) fn assign_counters(&mut self, batch: &mut Batch, Context { now, bin, .. }: &mut Context) {
+        #[cfg(feature = "classic-locks")]
+        if let Some(lock) = self.classic_lock {
+            self.note_sending(batch, *now);
+            return batch.number(bin, |group| group.session.reserve_under(lock));
+        }
         for group in batch.groups.iter_mut().filter(|group| group.packets > 0) {
-            let Some(view) = &self.views[group.tunnel.index()] else { continue };
             group.next_counter = group.session.reserve(group.packets as u64);
-            if view.link.activity.on_sent(*now, group.bytes, group.bytes > group.packets * KEEPALIVE_LEN) {
+        }
+        self.note_sending(batch, *now);
+        batch.number(bin, |group| group.next_counter.as_mut().map(|next| std::mem::replace(next, *next + 1)));
+    }
+
+    #[inline]
+    fn note_sending(&mut self, batch: &Batch, now: Time) {
+        for group in batch.groups.iter().filter(|group| group.packets > 0) {
+            let Some(view) = &self.views[group.tunnel.index()] else { continue };
+            if view.link.activity.on_sent(now, group.bytes, group.bytes > group.packets * KEEPALIVE_LEN) {
                 self.mail.signals.push(Signal { tunnel: group.tunnel, fact: Fact::TimerStarted });
             }
-            if group.session.is_worn_after_sending(*now) {
-                view.want_handshake(group.tunnel, *now, &mut self.mail.signals);
+            if group.session.is_worn_after_sending(now) {
+                view.want_handshake(group.tunnel, now, &mut self.mail.signals);
             }
         }
-        let unnumbered = batch.packets.extract_if(.., |packet| {
-            let Some(next) = &mut batch.groups[packet.group as usize].next_counter else { return true };
-            packet.counter = std::mem::replace(next, *next + 1);
-            false
-        });
-        unnumbered.for_each(|packet| bin.discard(packet.frame, DropReason::SessionExpired));
     }
 }
 
 impl Batch {
+    /// A packet for which there is no counter is dropped.
+    #[inline]
+    fn number(&mut self, bin: &mut Bin, mut next: impl FnMut(&mut Group) -> Option<u64>) {
+        let unnumbered = self.packets.extract_if(.., |packet| {
+            next(&mut self.groups[packet.group as usize]).map(|counter| packet.counter = counter).is_none()
+        });
+        unnumbered.for_each(|packet| bin.discard(packet.frame, DropReason::SessionExpired));
+    }
+
     #[inline]
     fn push(&mut self, group: u32, mut frame: Frame, ecn: u8, mtu: usize, bin: &mut Bin) {
         let padding = padding(frame.len(), mtu);

@@ -6,13 +6,15 @@ use anyhow::{Context, Result};
 use blake2::digest::consts::U16;
 use blake2::digest::{Digest, KeyInit, Mac};
 use blake2::{Blake2s256, Blake2sMac};
+use chacha20::ChaCha20;
+use chacha20::cipher::{KeyIvInit, StreamCipher, StreamCipherSeek};
 use ring::aead::LessSafeKey;
 use snow::HandshakeState;
 
-use crate::measure::{ring_key, ring_open, ring_seal};
+use crate::measure::{nonce_bytes, ring_key, ring_open, ring_seal};
 
 pub const RESPONSE_LEN: usize = 92;
-const HEADER_LEN: usize = 16;
+pub const HEADER_LEN: usize = 16;
 const TAG_LEN: usize = 16;
 const TAI64_EPOCH: u64 = (1 << 62) + 10;
 
@@ -20,7 +22,7 @@ pub struct Initiator(HandshakeState);
 
 impl Initiator {
     /// Also returns the initiation to send.
-    pub fn new(private: &[u8; 32], responder: &[u8; 32]) -> Result<(Self, Vec<u8>)> {
+    pub fn new(private: &[u8; 32], responder: &[u8; 32], index: u32) -> Result<(Self, Vec<u8>)> {
         let mut noise = snow::Builder::new("Noise_IKpsk2_25519_ChaChaPoly_BLAKE2s".parse()?)
             .prologue(b"WireGuard v1 zx2c4 Jason@zx2c4.com")?
             .local_private_key(private)?
@@ -32,7 +34,7 @@ impl Initiator {
             [&(TAI64_EPOCH + now.as_secs()).to_be_bytes()[..], &now.subsec_nanos().to_be_bytes()].concat();
         let mut body = [0; 256];
         let len = noise.write_message(&timestamp, &mut body)?;
-        let mut message = [&1u32.to_le_bytes(), &getrandom::u32()?.to_le_bytes(), &body[..len]].concat();
+        let mut message = [&1u32.to_le_bytes(), &index.to_le_bytes(), &body[..len]].concat();
         let mac1_key = Blake2s256::new().chain_update(b"mac1----").chain_update(responder).finalize();
         let mac1 =
             Blake2sMac::<U16>::new_from_slice(&mac1_key)?.chain_update(&message).finalize().into_bytes();
@@ -46,6 +48,7 @@ impl Initiator {
         Ok(Session {
             send: ring_key(&send),
             receive: ring_key(&receive),
+            receive_bytes: receive,
             receiver: response[4..8].try_into()?,
             counter: 0,
         })
@@ -55,6 +58,7 @@ impl Initiator {
 pub struct Session {
     send: LessSafeKey,
     receive: LessSafeKey,
+    receive_bytes: [u8; 32],
     receiver: [u8; 4],
     counter: u64,
 }
@@ -65,12 +69,24 @@ pub fn sealed_len(packet_len: usize, mtu: usize) -> usize {
 
 impl Session {
     pub fn seal(&mut self, packet: &[u8], mtu: usize) -> Vec<u8> {
-        let mut message =
-            [&4u32.to_le_bytes()[..], &self.receiver, &self.counter.to_le_bytes(), packet].concat();
+        let mut message = Vec::with_capacity(sealed_len(packet.len(), mtu));
+        for part in [&4u32.to_le_bytes()[..], &self.receiver, &self.counter.to_le_bytes(), packet] {
+            message.extend_from_slice(part);
+        }
         message.resize(sealed_len(packet.len(), mtu), 0);
         ring_seal(&self.send, self.counter, &mut message[HEADER_LEN..]);
         self.counter += 1;
         message
+    }
+
+    /// Decrypts the start of a message in place, without checking it, and returns the start of its packet.
+    pub fn peek<'a>(&self, start: &'a mut [u8]) -> Option<&'a [u8]> {
+        let (header, text) = start.split_first_chunk_mut::<HEADER_LEN>()?;
+        let nonce = nonce_bytes(u64::from_le_bytes(*header.last_chunk()?));
+        let mut stream = ChaCha20::new(&self.receive_bytes.into(), &nonce.into());
+        stream.seek(64);
+        stream.apply_keystream(text);
+        Some(text)
     }
 
     /// The packet with its padding.

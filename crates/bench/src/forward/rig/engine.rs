@@ -1,0 +1,80 @@
+//! The product's engine in this process, between two ports.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use ipnet::IpNet;
+use lanegate_engine::{Handle, Layout, Order, Threads};
+use lanegate_packet::Pool;
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_ports::Queue;
+use lanegate_router::{Change, NatConfig, PortConfig, Role, Route};
+use lanegate_wireguard::{ClassicLock, Device, Entropy};
+
+use crate::forward::network::{self, *};
+use crate::forward::setup::{Case, Lock, Setup};
+
+fn port(side: usize, setup: &Setup) -> (PortConfig, lanegate_router::Device) {
+    let (macs, neighbour) = (Macs::default(), LOAD_ADDRESSES[side].into());
+    let config = PortConfig {
+        role: if side == OUTSIDE { Role::Outside } else { Role::Inside },
+        mtu: setup.link_mtu(),
+        vlan: None,
+        addresses: vec![IpNet::new_assert(GATEWAY_ADDRESSES[side].into(), 24)],
+        routes: Vec::from_iter(
+            (side == OUTSIDE).then(|| Route { prefix: IpNet::default(), via: Some(neighbour) }),
+        ),
+        neighbours: vec![(neighbour, macs.load[side])],
+    };
+    (
+        config,
+        lanegate_router::Device {
+            index: side,
+            mac: macs.gateway[side],
+            finishes_checksums: false,
+            kernel_link: None,
+        },
+    )
+}
+
+/// `devices` are by side. Only what the setup's role needs is turned on.
+pub fn start(
+    setup: &Setup,
+    devices: [Vec<Queue>; 2],
+    pool: &'static Pool,
+) -> Result<(Handle<Device>, Threads<Device>)> {
+    let layout = Layout {
+        plan: setup.plan,
+        host: Vec::new(),
+        ports: [INSIDE, OUTSIDE].map(|side| port(side, setup)).into(),
+        devices: devices.into(),
+        kernel_side: None,
+        tunnel_mtu: setup.tunnel_mtu,
+        pool,
+    };
+    let (device, mut transport) =
+        Device::new(Entropy::new(|bytes| getrandom::fill(bytes).expect("random bytes")));
+    transport.classic_lock = match setup.lock {
+        Lock::None => None,
+        Lock::Mutex => Some(ClassicLock::Mutex),
+        Lock::Spin => Some(ClassicLock::Spin),
+    };
+    let (control, threads) = lanegate_engine::start(device, transport, layout)?;
+    let (peers, role) = (network::peers(setup.peers)?, setup.role);
+    control.call(move |device, now, orders| {
+        device.set_private_key(&gateway_key(), now.time);
+        device.set_up(true, now.time);
+        for (tunnel, (key, prefix)) in (0..).map(TunnelId).zip(peers) {
+            device.add_peer(tunnel, key);
+            orders.extend(prefix.map(|prefix| Order::Router(Change::Allow(prefix.into(), tunnel))));
+        }
+        let addresses = NAT_ADDRESSES.network().to_bits()..=NAT_ADDRESSES.broadcast().to_bits();
+        let addresses = addresses.map(|bits| Ipv4Addr::from_bits(bits).into()).collect();
+        let nat = NatConfig { port: OUTSIDE as u16, addresses, ports: 1024..=u16::MAX, forwards: Vec::new() };
+        let nat = Change::Nat(role.is_nat().then(|| nat.into()));
+        orders.extend(
+            [Change::ListenPort(LISTEN_PORT), nat, Change::Relay(role == Case::Relay)].map(Order::Router),
+        );
+    });
+    Ok((control, threads))
+}

@@ -1,0 +1,256 @@
+//! The engine on its own threads, between ports whose frames are all in memory before the timing starts. So
+//! the load needs no core, and can offer any rate: frames arrive by the clock, and a full ring misses them.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use lanegate_engine::{Handle, clock};
+use lanegate_packet::tunnel::Context;
+use lanegate_packet::{Allocator, BURST, Frame, Pool, Time};
+use lanegate_ports::{Queue, Receive, Transmit};
+use lanegate_wireguard::Device;
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::{Rig, Run, VISIT_GAP, engine};
+use crate::forward::network::OUTSIDE;
+use crate::forward::record::Record;
+use crate::forward::setup::Setup;
+use crate::forward::traffic::Stock;
+
+const RING_LEN: usize = 2048;
+/// Seldom, because this thread takes a packet thread's core each time.
+const LOOK_GAP: Duration = Duration::from_millis(10);
+
+/// One receive queue.
+#[derive(Default)]
+struct Feed {
+    /// Yet to arrive. Without a rate, all count as having arrived.
+    coming: VecDeque<Frame>,
+    /// Nanoseconds between arrivals.
+    gap: Option<f64>,
+    visits: VecDeque<Frame>,
+    ring: VecDeque<Frame>,
+    start: Option<Time>,
+    /// With those missed. A missed frame takes nothing from `coming`, which would soon be used up otherwise.
+    arrivals: usize,
+    arrived_at: Vec<Time>,
+    visits_made: usize,
+}
+
+impl Feed {
+    fn catch_up(&mut self, now: Time) {
+        let (start, Some(gap)) = (*self.start.get_or_insert(now), self.gap) else { return };
+        let time_of = |arrival: usize| Time(start.0 + (arrival as f64 * gap) as u64);
+        let (due, room) = (
+            (now.since(start).as_nanos() as f64 / gap) as usize + 1,
+            RING_LEN.saturating_sub(self.ring.len()),
+        );
+        let count = due.saturating_sub(self.arrivals).min(room).min(self.coming.len());
+        let visit_time = start + VISIT_GAP * self.visits_made as u32 + VISIT_GAP / 2;
+        // The ring is full from this time on.
+        let closing = if self.coming.is_empty() { now } else { time_of(self.arrivals + room) };
+        self.ring.extend(self.coming.drain(..count));
+        self.arrived_at.extend((self.arrivals..self.arrivals + count).map(time_of));
+        self.arrivals = if self.coming.is_empty() { self.arrivals + count } else { due.max(self.arrivals) };
+        if let Some(visit) = self.visits.pop_front_if(|_| visit_time <= now) {
+            self.visits_made += 1;
+            self.ring.extend((visit_time <= closing).then_some(visit));
+        }
+    }
+}
+
+struct Wire {
+    feed: Mutex<Feed>,
+    /// Readable while the feed has frames, so that a gateway that is not being measured sleeps.
+    alarm: OwnedFd,
+    sent: Mutex<Vec<(Frame, Time)>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Wire {
+    fn set_feed(&self, feed: Feed) -> Result<()> {
+        // Under the lock, so that the gateway cannot drain the feed before the alarm is raised.
+        let mut held = lock(&self.feed);
+        *held = feed;
+        Ok(rustix::io::write(&self.alarm, &1u64.to_ne_bytes()).map(drop)?)
+    }
+
+    fn is_drained(&self) -> bool {
+        let feed = lock(&self.feed);
+        feed.coming.is_empty() && feed.ring.is_empty()
+    }
+}
+
+struct End {
+    wire: Arc<Wire>,
+    was_drained: bool,
+}
+
+impl Receive for End {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.wire.alarm.as_fd())
+    }
+
+    fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()> {
+        let feed = &mut *lock(&self.wire.feed);
+        if feed.coming.is_empty() && feed.ring.is_empty() && feed.visits.is_empty() {
+            if !std::mem::replace(&mut self.was_drained, true) {
+                let _ = rustix::io::read(&self.wire.alarm, &mut [0; 8]);
+            }
+            return Ok(());
+        }
+        self.was_drained = false;
+        feed.catch_up(if feed.gap.is_some() { clock::time() } else { context.now });
+        let waiting = if feed.gap.is_some() { &mut feed.ring } else { &mut feed.coming };
+        frames.extend(waiting.drain(..waiting.len().min(BURST)).inspect(Frame::prefetch));
+        Ok(())
+    }
+
+    fn is_crowded(&self) -> bool {
+        let mut feed = lock(&self.wire.feed);
+        if feed.start.is_some() {
+            feed.catch_up(clock::time());
+        }
+        feed.ring.len() > lanegate_ports::crowd(RING_LEN)
+    }
+}
+
+impl Transmit for End {
+    fn send(&mut self, frames: &mut Vec<Frame>, _: &mut Context) {
+        let now = clock::time();
+        lock(&self.wire.sent).extend(frames.drain(..).map(|frame| (frame, now)));
+    }
+}
+
+/// A round has more frames than one pool. All rigs share these, as only one runs at a time.
+static POOLS: Mutex<Vec<Allocator>> = Mutex::new(Vec::new());
+
+fn copy(bytes: &[u8]) -> Result<Frame> {
+    let mut pools = lock(&POOLS);
+    if let Some(frame) = pools.iter_mut().find_map(|pool| pool.copy(bytes)) {
+        return Ok(frame);
+    }
+    pools.push_mut(Pool::new().allocator()).copy(bytes).context("a frame is too long")
+}
+
+pub struct FilledRig {
+    /// By side, then by queue.
+    wires: [Vec<Arc<Wire>>; 2],
+    control: Handle<Device>,
+}
+
+impl FilledRig {
+    pub fn new(setup: &Setup, cpus: &[usize]) -> Result<Self> {
+        let wire = |_| {
+            let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            Ok(Arc::new(Wire { feed: Mutex::default(), alarm, sent: Mutex::default() }))
+        };
+        let side = || (0..setup.plan.queues()).map(wire).collect::<Result<Vec<_>>>();
+        let (wires, end) =
+            ([side()?, side()?], |wire: &Arc<Wire>| End { wire: wire.clone(), was_drained: false });
+        let devices =
+            wires.each_ref().map(|side| side.iter().map(|it| Queue::new(end(it), end(it))).collect());
+        let (control, threads) = engine::start(setup, devices, Pool::new())?;
+        let places: Vec<_> = if setup.is_pinned {
+            cpus.iter().rev().map(|cpu| vec![*cpu]).collect()
+        } else {
+            vec![cpus.into()]
+        };
+        threads.spawn(&places, |error| panic!("a packet thread has stopped: {error}"))?;
+        Ok(Self { wires, control })
+    }
+
+    fn all_wires(&self) -> impl Iterator<Item = (usize, &Arc<Wire>)> {
+        self.wires.iter().enumerate().flat_map(|(side, wires)| wires.iter().map(move |wire| (side, wire)))
+    }
+
+    fn wait_until_quiet(&self, gap: Duration) {
+        let mut earlier = None;
+        loop {
+            std::thread::sleep(gap);
+            let sent: usize = self.all_wires().map(|(_, wire)| lock(&wire.sent).len()).sum();
+            let is_drained = self.all_wires().all(|(_, wire)| wire.is_drained());
+            if std::mem::replace(&mut earlier, is_drained.then_some(sent)) == Some(sent) {
+                return;
+            }
+        }
+    }
+}
+
+impl Rig for FilledRig {
+    fn exchange(&mut self, frames: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
+        if !frames.is_empty() {
+            let coming = frames.iter().map(|bytes| copy(bytes)).collect::<Result<_>>()?;
+            self.wires[OUTSIDE][0].set_feed(Feed { coming, ..Feed::default() })?;
+        }
+        self.wait_until_quiet(Duration::from_micros(50));
+        let sent = self.all_wires().flat_map(|(_, wire)| lock(&wire.sent).drain(..).collect::<Vec<_>>());
+        Ok(sent.map(|(frame, _)| frame.to_vec()).collect())
+    }
+
+    fn round_len(&self, _: usize) -> usize {
+        96 << 10
+    }
+
+    fn run(&mut self, stock: &Stock, rate: Option<f64>, record: &mut Record) -> Result<Run> {
+        let (count, queues) = (stock.items.len(), self.wires[0].len());
+        let queue_of = |number: usize| stock.items[number].spread as usize % queues;
+        let mut feeds = [(); 2].map(|()| (0..queues).map(|_| Feed::default()).collect::<Vec<_>>());
+        for number in 0..count {
+            feeds[stock.side][queue_of(number)].coming.push_back(copy(stock.frame(number))?);
+        }
+        feeds[OUTSIDE][0].visits = stock.visits.iter().map(|bytes| copy(bytes)).collect::<Result<_>>()?;
+        for (feed, (_, wire)) in feeds.iter_mut().flatten().zip(self.all_wires()) {
+            feed.gap = rate.map(|rate| 1e9 / rate * count as f64 / feed.coming.len().max(1) as f64);
+            // Written to now, so that the timing meets no page fault.
+            feed.arrived_at = vec![Time(1); feed.coming.len()];
+            feed.arrived_at.clear();
+            lock(&wire.sent).reserve(count + 1024);
+        }
+        let busy_before = self.control.busy_times();
+        for (feed, (_, wire)) in feeds.into_iter().flatten().zip(self.all_wires()) {
+            if !feed.coming.is_empty() || !feed.visits.is_empty() {
+                wire.set_feed(feed)?;
+            }
+        }
+        self.wait_until_quiet(LOOK_GAP);
+        let busy_times =
+            self.control.busy_times().into_iter().zip(busy_before).map(|(now, then)| now - then).collect();
+
+        let feeds = self
+            .wires
+            .each_ref()
+            .map(|side| side.iter().map(|it| std::mem::take(&mut *lock(&it.feed))).collect::<Vec<_>>());
+        // Each queue's arrival times are in the order of its frames.
+        let mut times: Vec<_> = feeds[stock.side].iter().map(|feed| feed.arrived_at.iter()).collect();
+        record.offered_at = (0..count).map_while(|number| times[queue_of(number)].next().copied()).collect();
+        let mut sent: Vec<_> = self
+            .all_wires()
+            .flat_map(|(side, wire)| lock(&wire.sent).drain(..).map(|it| (side, it)).collect::<Vec<_>>())
+            .collect();
+        sent.sort_by_key(|(_, (_, time))| *time);
+        sent.iter().for_each(|(side, (frame, time))| record.note(*side, frame, *time));
+        Frame::recycle(&mut sent.into_iter().map(|(_, (frame, _))| frame).collect());
+
+        let loaded = feeds[stock.side].iter().filter(|feed| feed.arrivals > 0 || rate.is_none());
+        let start = loaded.filter_map(|feed| feed.start).min().unwrap_or_default();
+        Ok(Run {
+            time: record.end().unwrap_or_default().since(start),
+            offered: if rate.is_some() {
+                feeds[stock.side].iter().map(|feed| feed.arrivals).sum()
+            } else {
+                count
+            },
+            visits: feeds[OUTSIDE][0].visits_made,
+            busy_times,
+            ..Run::default()
+        })
+    }
+}

@@ -1,0 +1,189 @@
+//! A gateway in another process or another machine. The load runs beside it, on a core of its own.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use lanegate_engine::clock;
+use lanegate_packet::ethernet::Mac;
+use lanegate_packet::tunnel::Context;
+use lanegate_packet::{BURST, Frame, Pool};
+use lanegate_ports::Queue;
+use lanegate_ports::xdp::{self, PortEntry, Program, class};
+use rustix::process::Signal;
+
+use super::{Rig, Run, VISIT_GAP};
+use crate::forward::network::OUTSIDE;
+use crate::forward::record::Record;
+use crate::forward::traffic::Stock;
+use crate::host::Host;
+use crate::measure;
+
+/// Frames that take longer count as lost.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// If the load has had to wait for less than this share of the time, the gateway could have taken more.
+const MIN_WAITING_SHARE: f64 = 0.05;
+
+/// The load's end of one link.
+pub struct Device {
+    queues: Vec<Queue>,
+    pub mac: Mac,
+    _program: Option<Program>,
+}
+
+/// Takes all IPv4 that comes for the link's own address, on every queue.
+fn open_link(name: &str, mtu: usize) -> Result<Device> {
+    let output = std::process::Command::new("ip").args(["-json", "link", "show", "dev", name]).output()?;
+    let about: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    let found = about[0]["ifindex"].as_u64().zip(about[0]["address"].as_str().and_then(|it| it.parse().ok()));
+    let (link, mac) = found
+        .map(|(link, mac)| (link as u32, mac))
+        .with_context(|| format!("there is no Ethernet link {name}"))?;
+    let queues = lanegate_sys::ethtool::describe(name).receive_queues.map_or(1, |(now, _)| now as u16);
+    let mut program = Program::load().context("cannot load the XDP program")?;
+    let is_native = program.attach(link, true).is_ok();
+    if !is_native {
+        program.attach(link, false).with_context(|| format!("cannot attach the XDP program to {name}"))?;
+    }
+    let request = xdp::Request { name: name.into(), link, mtu, queues, first_socket: 0, is_native };
+    let opened = xdp::open(&[request], program.shared_tables()[0].try_clone_to_owned()?, 0)?.remove(0);
+    program.set_destination(Default::default(), Some(class::TUNNEL))?;
+    program.set_port(link, &PortEntry { mac, queues, ..PortEntry::default() })?;
+    Ok(Device { queues: opened.queues, mac, _program: Some(program) })
+}
+
+#[cfg(feature = "dpdk")]
+fn open_dpdk(devices: Vec<lanegate_ports::dpdk_device::DpdkDevice>, mtu: usize) -> Result<Vec<Device>> {
+    use lanegate_ports::dpdk;
+
+    let requests: Vec<_> =
+        devices.into_iter().map(|device| dpdk::Request { device, mtu: mtu as u16, queues: 1 }).collect();
+    let opened = dpdk::open(&requests, 0, &["--single-file-segments".into()])?;
+    Ok(opened.into_iter().map(|it| Device { queues: it.queues, mac: it.mac, _program: None }).collect())
+}
+
+#[cfg(not(feature = "dpdk"))]
+fn open_dpdk(_: Vec<lanegate_ports::dpdk_device::DpdkDevice>, _: usize) -> Result<Vec<Device>> {
+    anyhow::bail!("this needs DPDK; build with `make build`, or with `--features dpdk`")
+}
+
+/// The names are all of DPDK devices, which a process can open once, or all of the kernel's links.
+pub fn open_devices(names: &[String], mtu: usize) -> Result<Vec<Device>> {
+    match names.iter().map(|name| name.parse()).collect() {
+        Ok(devices) if !names.is_empty() => open_dpdk(devices, mtu),
+        _ => names.iter().map(|name| open_link(name, mtu)).collect(),
+    }
+}
+
+pub struct LiveRig {
+    /// The gateway's first, if we have started it.
+    hosts: Vec<Host>,
+    /// By side.
+    devices: [Device; 2],
+    /// So many frames are kept under way: enough that the gateway never waits, too few to overflow a queue.
+    window: usize,
+    context: Context,
+    frames: Vec<Frame>,
+}
+
+impl LiveRig {
+    pub fn new(mut devices: [Device; 2], hosts: Vec<Host>, window: usize) -> Self {
+        devices.iter_mut().flat_map(|device| &mut device.queues).for_each(|queue| queue.receiver.attach());
+        Self { hosts, devices, window, context: Context::new(Pool::new().allocator()), frames: Vec::new() }
+    }
+
+    fn offer<'a>(&mut self, side: usize, frames: impl Iterator<Item = &'a [u8]>) -> Result<()> {
+        let sender = &mut self.devices[side].queues[0].sender;
+        for bytes in frames {
+            let mut frame =
+                sender.frame(bytes.len(), &mut self.context).context("the load is out of buffers")?;
+            frame.copy_from_slice(bytes);
+            self.frames.push(frame);
+        }
+        sender.send(&mut self.frames, &mut self.context);
+        Ok(())
+    }
+
+    /// Takes one burst from each queue.
+    fn collect(&mut self, mut each: impl FnMut(usize, &[u8])) -> Result<()> {
+        for (side, device) in self.devices.iter_mut().enumerate() {
+            for queue in &mut device.queues {
+                queue.sender.resume();
+                queue.receiver.receive(&mut self.frames, &mut self.context)?;
+                self.frames.iter().for_each(|frame| each(side, frame));
+                Frame::recycle(&mut self.frames);
+            }
+        }
+        self.context.bin.empty();
+        Ok(())
+    }
+}
+
+impl Rig for LiveRig {
+    fn exchange(&mut self, frames: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
+        self.offer(OUTSIDE, frames.iter().map(Vec::as_slice))?;
+        std::thread::sleep(Duration::from_micros(100 + 10 * frames.len() as u64));
+        let (mut answers, mut earlier) = (Vec::new(), usize::MAX);
+        while std::mem::replace(&mut earlier, answers.len()) != answers.len() {
+            self.collect(|_, frame| answers.push(frame.to_vec()))?;
+        }
+        Ok(answers)
+    }
+
+    fn run(&mut self, stock: &Stock, rate: Option<f64>, record: &mut Record) -> Result<Run> {
+        let count = stock.items.len();
+        record.offered_at.reserve(count);
+        let (busy_before, start) = (measure::cpu_busy_times()?, clock::time());
+        let (mut offered, mut visits, mut waiting) = (0, 0, Duration::ZERO);
+        let (mut now, mut last_progress, mut last_offer, mut written_off) = (start, start, start, 0);
+        while record.len() < count && (offered < count || now.since(last_progress) < PATIENCE) {
+            if now.since(last_progress) >= PATIENCE {
+                (written_off, last_progress) = (offered.saturating_sub(record.len()), now);
+            }
+            let more = match rate {
+                Some(rate) => ((now.since(start).as_secs_f64() * rate) as usize + 1).saturating_sub(offered),
+                None => usize::from(offered + BURST <= record.len() + written_off + self.window) * BURST,
+            };
+            let (more, collected) = (more.min(BURST).min(count - offered), record.len());
+            if more > 0 {
+                self.offer(stock.side, (offered..offered + more).map(|number| stock.frame(number)))?;
+                record.offered_at.extend(std::iter::repeat_n(now, more).filter(|_| rate.is_some()));
+                (offered, last_offer, last_progress) = (offered + more, now, now);
+                if let Some(visit) = stock
+                    .visits
+                    .get(visits)
+                    .filter(|_| now >= start + VISIT_GAP * visits as u32 + VISIT_GAP / 2)
+                {
+                    self.offer(OUTSIDE, [visit.as_slice()].into_iter())?;
+                    visits += 1;
+                }
+            }
+            let before = std::mem::replace(&mut now, clock::time());
+            self.collect(|side, frame| record.note(side, frame, now))?;
+            if record.len() > collected {
+                last_progress = now;
+                now = clock::time();
+            } else if more == 0 && offered < count {
+                waiting += now.since(before);
+            }
+        }
+        let offering = last_offer.since(start).as_secs_f64();
+        let is_limited_by_load = match rate {
+            Some(rate) => offering > count as f64 / rate * (1.0 + MIN_WAITING_SHARE),
+            None => waiting.as_secs_f64() < offering * MIN_WAITING_SHARE,
+        };
+        let busy_times = measure::cpu_busy_times()?
+            .into_iter()
+            .zip(busy_before)
+            .map(|(now, then)| now.saturating_sub(then));
+        let time = record.end().unwrap_or(start).since(start);
+        // The wait for stragglers is not the round's.
+        let busy_times = busy_times.map(|busy| busy.min(time)).collect();
+        Ok(Run { time, offered: count, visits, stage_times: None, busy_times, is_limited_by_load })
+    }
+
+    fn set_paused(&mut self, is_paused: bool) {
+        self.hosts
+            .first()
+            .inspect(|gateway| gateway.signal(if is_paused { Signal::STOP } else { Signal::CONT }));
+    }
+}

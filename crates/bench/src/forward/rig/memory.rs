@@ -1,0 +1,122 @@
+//! The engine without a driver, on the load's own thread. The load works outside the timing, and each of a
+//! pipeline's stages is timed alone.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result};
+use lanegate_engine::{Architecture, Handle, Threads};
+use lanegate_packet::tunnel::Context;
+use lanegate_packet::{Frame, Pool, Time};
+use lanegate_ports::Queue;
+use lanegate_ports::memory::cable;
+use lanegate_wireguard::Device;
+
+use super::{Rig, Run, engine};
+use crate::forward::network::OUTSIDE;
+use crate::forward::record::Record;
+use crate::forward::setup::Setup;
+use crate::forward::traffic::Stock;
+
+/// As many frames as wait in a busy NIC's ring.
+const SLICE: usize = 256;
+const ENTRANCE: usize = 0;
+const CIPHER: usize = 1;
+const EXIT: usize = 2;
+
+pub struct MemoryRig {
+    threads: Threads<Device>,
+    _control: Handle<Device>,
+    is_pipeline: bool,
+    /// By side.
+    ends: [Queue; 2],
+    context: Context,
+    frames: Vec<Frame>,
+}
+
+impl MemoryRig {
+    pub fn new(setup: &Setup) -> Result<Self> {
+        let (pool, [[inside, far_inside], [outside, far_outside]]) =
+            (Pool::new(), [(); 2].map(|()| cable(8 * SLICE)));
+        let (_control, threads) = engine::start(setup, [vec![inside], vec![outside]], pool)?;
+        let (context, is_pipeline) =
+            (Context::new(pool.allocator()), setup.plan.architecture() == Architecture::Pipeline);
+        Ok(Self {
+            threads,
+            _control,
+            is_pipeline,
+            ends: [far_inside, far_outside],
+            context,
+            frames: Vec::new(),
+        })
+    }
+
+    fn offer<'a>(&mut self, side: usize, frames: impl Iterator<Item = &'a [u8]>) -> Result<()> {
+        for bytes in frames {
+            self.frames.push(self.context.allocator.copy(bytes).context("the load is out of buffers")?);
+        }
+        self.ends[side].sender.send(&mut self.frames, &mut self.context);
+        Ok(())
+    }
+
+    /// Runs the stages in turn until none has work, and adds to each one's time.
+    fn work(&mut self, times: &mut [Duration; 3]) -> Result<()> {
+        let Threads { lanes, workers } = &mut self.threads;
+        let mut start = Instant::now();
+        let mut charge = |stage: usize| {
+            let now = Instant::now();
+            times[stage] += now - std::mem::replace(&mut start, now);
+        };
+        loop {
+            let mut is_busy = false;
+            for (at, lane) in lanes.iter_mut().enumerate().rev() {
+                while lane.step()? {
+                    is_busy = true;
+                }
+                charge(if at == 0 { EXIT } else { ENTRANCE });
+                while workers.first_mut().map_or_else(|| lane.help(), |worker| worker.step()) {
+                    is_busy = true;
+                }
+                charge(CIPHER);
+            }
+            if !is_busy || (lanes.len() == 1 && !self.is_pipeline) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn collect(&mut self, mut each: impl FnMut(usize, &[u8])) -> Result<()> {
+        for (side, end) in self.ends.iter_mut().enumerate() {
+            while end
+                .receiver
+                .receive(&mut self.frames, &mut self.context)
+                .map(|()| !self.frames.is_empty())?
+            {
+                self.frames.iter().for_each(|frame| each(side, frame));
+                Frame::recycle(&mut self.frames);
+            }
+        }
+        self.context.bin.empty();
+        Ok(())
+    }
+}
+
+impl Rig for MemoryRig {
+    fn exchange(&mut self, frames: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
+        self.offer(OUTSIDE, frames.iter().map(Vec::as_slice))?;
+        self.work(&mut Default::default())?;
+        std::thread::yield_now();
+        let mut answers = Vec::new();
+        self.collect(|_, frame| answers.push(frame.to_vec())).map(|()| answers)
+    }
+
+    fn run(&mut self, stock: &Stock, _: Option<f64>, record: &mut Record) -> Result<Run> {
+        let (count, mut times) = (stock.items.len(), [Duration::ZERO; 3]);
+        for first in (0..count).step_by(SLICE) {
+            self.offer(stock.side, (first..count.min(first + SLICE)).map(|number| stock.frame(number)))?;
+            self.work(&mut times)?;
+            self.collect(|side, frame| record.note(side, frame, Time::default()))?;
+        }
+        let stage_times = (self.is_pipeline && self.threads.lanes.len() > 1).then_some(times);
+        Ok(Run { time: times.iter().sum(), offered: count, stage_times, ..Run::default() })
+    }
+}

@@ -1,0 +1,50 @@
+//! A gateway, and the way in which frames reach it and come back.
+
+mod engine;
+mod filled;
+mod live;
+mod memory;
+pub mod programs;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+pub use self::filled::FilledRig;
+pub use self::live::{LiveRig, open_devices};
+pub use self::memory::MemoryRig;
+use super::record::Record;
+use super::traffic::Stock;
+
+/// Under an offered rate, a visitor shakes hands this often.
+const VISIT_GAP: Duration = Duration::from_millis(10);
+
+/// What only the rig knows of a round.
+#[derive(Default)]
+pub struct Run {
+    pub time: Duration,
+    /// With those that a full queue has missed.
+    pub offered: usize,
+    pub visits: usize,
+    /// The entrance's, the cipher's and the exit's, if each was timed alone.
+    pub stage_times: Option<[Duration; 3]>,
+    /// For each packet thread or, for another process, each CPU.
+    pub busy_times: Vec<Duration>,
+    pub is_limited_by_load: bool,
+}
+
+pub trait Rig {
+    /// Sends frames to the outside port, lets the gateway work a little, and returns what has come from there.
+    fn exchange(&mut self, frames: &[Vec<u8>]) -> Result<Vec<Vec<u8>>>;
+
+    /// Offers the stock at `rate` frames a second, or else as fast as the gateway takes it.
+    fn run(&mut self, stock: &Stock, rate: Option<f64>, record: &mut Record) -> Result<Run>;
+
+    /// How many frames of this mean size make a round.
+    fn round_len(&self, frame_len: usize) -> usize {
+        ((64 << 20) / (frame_len + 300)).next_multiple_of(1024)
+    }
+
+    /// Only the rig whose turn it is may use the CPUs.
+    fn set_paused(&mut self, _: bool) {}
+}

@@ -1,0 +1,132 @@
+//! Starts a real gateway in a network namespace, for a live rig.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::live::{Device, LiveRig, open_devices};
+use crate::forward::network::{self, *};
+use crate::forward::setup::{Case, Driver, Setup};
+use crate::host::{Host, fresh_link_name, require};
+use crate::wireguard;
+
+/// By side.
+const LINKS: [&str; 2] = ["lan", "wan"];
+/// A TUN device queues 500 packets, and a memif 1,024.
+pub const VETH_WINDOW: usize = 448;
+const MEMIF_WINDOW: usize = 768;
+
+/// The gateway is the zero-copy end, so as with a NIC the other side writes into its buffers.
+pub fn memif(socket: &Path, id: usize, is_gateway: bool) -> String {
+    let role = if is_gateway { "client,zero-copy=yes" } else { "server" };
+    format!("net_memif{id},id={id},role={role},socket-abstract=no,socket={}", socket.display())
+}
+
+/// The last CPUs, as the load has the first.
+fn gateway_cpus(setup: &Setup, cpus: &[usize]) -> String {
+    let others = cpus.iter().skip(usize::from(cpus.len() > 1)).rev().take(setup.plan.threads());
+    others.map(usize::to_string).collect::<Vec<_>>().join(",")
+}
+
+fn start_lanegate(host: &mut Host, setup: &Setup, ports: &str, cpus: &[usize]) -> Result<()> {
+    require("lanegate")?;
+    let mut lines = format!(
+        "MTU = {}\nAddress = {}\nArchitecture = {}\nThreads = {}\n",
+        setup.tunnel_mtu,
+        TUNNEL_ADDRESS,
+        setup.plan.architecture().name(),
+        setup.plan.threads()
+    );
+    lines.extend(setup.is_pinned.then(|| format!("CPUs = {}\n", gateway_cpus(setup, cpus))));
+    lines.extend((setup.role == Case::Relay).then_some("Relay = on\n"));
+    let nat_ports = if setup.driver == Driver::Xdp { "1024-40000" } else { "1024-65535" };
+    let nat = format!("NAT = {}\nNATAddress = {NAT_ADDRESSES}\nNATPorts = {nat_ports}\n", LINKS[OUTSIDE]);
+    lines.extend(setup.role.is_nat().then_some(nat));
+    let file = format!("{}.conf", fresh_link_name());
+    host.write(&file, &network::wg_config(setup.peers, &(lines + ports))?)?;
+    host.spawn(&format!("lanegate up --foreground ./{file}"))?;
+    host.wait_until("Lanegate is up", |host| host.log().contains(" is up"))
+}
+
+/// `load` are the other ends of the memif links numbered from `first_id`.
+pub fn on_memif(
+    setup: &Setup,
+    load: [Device; 2],
+    socket: &Path,
+    first_id: usize,
+    cpus: &[usize],
+) -> Result<LiveRig> {
+    let (mut gateway, macs, mut ports) =
+        (Host::new()?, Macs::default(), "EAL = --single-file-segments\n".to_owned());
+    for side in [INSIDE, OUTSIDE] {
+        ports += &format!(
+            "[Port]\nName = {}\nDriver = dpdk\nDevice = {},mac={}\nQueues = 1\nMTU = {}\nAddress = {}/24\nNeighbor = {} {}\n",
+            LINKS[side],
+            memif(socket, first_id + side, true),
+            macs.gateway[side],
+            setup.link_mtu(),
+            GATEWAY_ADDRESSES[side],
+            LOAD_ADDRESSES[side],
+            macs.load[side]
+        );
+    }
+    start_lanegate(&mut gateway, setup, &format!("{ports}Gateway = {}\n", LOAD_ADDRESSES[OUTSIDE]), cpus)?;
+    Ok(LiveRig::new(load, vec![gateway], MEMIF_WINDOW))
+}
+
+/// What a Linux gateway needs around its tunnel, given its two links.
+pub fn host_commands(links: [&str; 2], macs: &Macs) -> String {
+    let side = |side: usize| {
+        let (link, own, load) = (links[side], GATEWAY_ADDRESSES[side], LOAD_ADDRESSES[side]);
+        format!(
+            "ip address add {own}/24 dev {link}\nip neighbour add {load} lladdr {} dev {link}\n",
+            macs.load[side]
+        )
+    };
+    format!(
+        "{}{}ip route add {SERVER} via {}\necho 1 > /proc/sys/net/ipv4/ip_forward\n",
+        side(INSIDE),
+        side(OUTSIDE),
+        LOAD_ADDRESSES[OUTSIDE]
+    )
+}
+
+pub fn on_veth(setup: &Setup, cpus: &[usize]) -> Result<LiveRig> {
+    let (mut gateway, load, macs) = (Host::new()?, Host::new()?, Macs::default());
+    for (side, link) in LINKS.into_iter().enumerate() {
+        gateway.connect(link, &load, link, setup.link_mtu())?;
+        gateway.set_mac(link, macs.gateway[side]).and(load.set_mac(link, macs.load[side]))?;
+        // As on a wire, so that the load can check what it gets.
+        gateway.sh(&format!("ethtool -K {link} tx off"))?;
+    }
+    gateway.sh(&host_commands(LINKS, &macs))?;
+    let devices = load.enter(|| open_devices(&LINKS.map(String::from), setup.link_mtu()))?;
+    if setup.driver == Driver::Xdp {
+        let ports = format!(
+            "[Port]\nDriver = xdp\nDevice = {}\n[Port]\nDriver = xdp\nDevice = {}\nRole = outside\n",
+            LINKS[0], LINKS[1]
+        );
+        start_lanegate(&mut gateway, setup, &ports, cpus)?;
+    } else if setup.program == "lanegate" {
+        start_lanegate(&mut gateway, setup, "", cpus)?;
+    } else {
+        ensure!(!setup.role.is_nat(), "{} has no NAT of its own", setup.program);
+        let pinned = setup.is_pinned.then(|| gateway_cpus(setup, cpus));
+        let link = wireguard::start(
+            &mut gateway,
+            &setup.program,
+            &network::wg_config(setup.peers, "")?,
+            pinned.as_deref(),
+        )?;
+        gateway.sh(&format!(
+            "echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects
+             ip link set {link} mtu {} up; ip address add {TUNNEL_ADDRESS} dev {link}",
+            setup.tunnel_mtu
+        ))?;
+    }
+    Ok(LiveRig::new(
+        devices.try_into().ok().context("two links were opened")?,
+        vec![gateway, load],
+        VETH_WINDOW,
+    ))
+}

@@ -1,0 +1,225 @@
+//! One line of `forward`'s table: its rounds, and the figures that follow from them.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::record::{Audit, Record};
+use super::rig::{Rig, Run};
+use super::setup::{Case, Driver, Lock, Setup, Workload};
+use super::traffic::{Stock, Traffic};
+use crate::measure::{self, median, nanos_each};
+use crate::mix::Mix;
+
+pub const PERCENTILES: [f64; 7] = [1.0, 10.0, 50.0, 90.0, 99.0, 99.9, 100.0];
+const LATENCY_SAMPLE: usize = 4096;
+/// Halvings in the search for the rate without loss, which ends within 1% of the peak.
+const SEARCH_STEPS: usize = 7;
+
+/// A gateway with its peers.
+pub struct Stand {
+    pub setup: Setup,
+    pub rig: Box<dyn Rig>,
+    pub traffic: Traffic,
+}
+
+struct Round {
+    run: Run,
+    audit: Audit,
+    visits_answered: usize,
+    /// R, measured right after it.
+    yardstick: f64,
+    resident_bytes: usize,
+}
+
+impl Round {
+    fn nanos(&self) -> f64 {
+        nanos_each(self.run.time, self.audit.delivered)
+    }
+}
+
+impl Stand {
+    fn round(&mut self, stock: &mut Stock, workload: &Workload, rate: Option<f64>) -> Result<Round> {
+        let count = self.rig.round_len(workload.frames.mean_frame() as usize);
+        self.traffic.greet(&mut *self.rig)?;
+        self.traffic.restock(stock, workload, count, rate.is_some())?;
+        let mut record = Record::new(workload.case, count);
+        let run = self.rig.run(stock, rate, &mut record)?;
+        let (yardstick, visits_answered) = (workload.frames.yardstick(), record.visits_answered);
+        let mut audit = record.audit(&self.traffic, stock)?;
+        // A fair sample, so that the load's own memory stays flat.
+        audit.latencies = fastrand::choose_multiple(audit.latencies, LATENCY_SAMPLE);
+        ensure!(audit.delivered > 0, "nothing came out of the gateway");
+        Ok(Round { run, audit, visits_answered, yardstick, resident_bytes: measure::resident_bytes()? })
+    }
+}
+
+pub struct Row {
+    pub stand: usize,
+    pub workload: Workload,
+    peak: Vec<Round>,
+    /// Each with its multiple of the peak.
+    loaded: Vec<(f64, Vec<Round>)>,
+    zero_loss: Option<f64>,
+    bytes_a_mapping: Option<f64>,
+}
+
+/// Part of the results' format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Figures {
+    pub driver: Driver,
+    pub program: String,
+    pub case: Case,
+    pub frames: Mix,
+    pub flows: usize,
+    pub peers: usize,
+    pub architecture: String,
+    pub threads: usize,
+    pub lock: Lock,
+    pub pinned: bool,
+    /// The offered rate, in peaks. `None` for the peak itself.
+    pub load: Option<f64>,
+    pub offered_mpps: f64,
+    pub mpps: f64,
+    pub nanos: f64,
+    pub r_nanos: f64,
+    pub in_r: f64,
+    /// This rate over another row's in the same rounds: the peak's for a load, or else that of the first row
+    /// with these frames and this case.
+    pub relative_rate: f64,
+    /// This cost over that of decrypting, on a gateway that is otherwise the same.
+    pub in_decrypts: Option<f64>,
+    pub lost_share: f64,
+    pub reordered: usize,
+    pub zero_loss_mpps: Option<f64>,
+    /// At each of [`PERCENTILES`].
+    pub latency_micros: Option<Vec<f64>>,
+    /// Offered, and answered.
+    pub handshakes: Option<(usize, usize)>,
+    /// Of the entrance, the cipher and the exit, in R.
+    pub stages_in_r: Option<[f64; 3]>,
+    /// For each packet thread or, for a gateway in another process, each CPU.
+    pub busy_shares: Vec<f64>,
+    /// From the first round to the last, of a gateway in this process together with the load.
+    pub memory_growth_megabytes: Option<f64>,
+    pub bytes_a_mapping: Option<f64>,
+    pub limited_by_load: bool,
+}
+
+impl Figures {
+    pub fn gigabits(&self) -> f64 {
+        self.mpps * self.frames.mean_frame() * 8e-3
+    }
+}
+
+fn median_ratio(these: &[Round], those: &[Round]) -> f64 {
+    median(these.iter().zip(those).map(|(this, that)| this.nanos() / that.nanos()))
+}
+
+impl Row {
+    pub fn new(stand: usize, workload: Workload, loads: &[f64]) -> Self {
+        let loaded = loads.iter().map(|load| (*load, Vec::new())).collect();
+        Self { stand, workload, peak: Vec::new(), loaded, zero_loss: None, bytes_a_mapping: None }
+    }
+
+    fn peak_rate(&self) -> f64 {
+        1e9 / median(self.peak.iter().map(Round::nanos))
+    }
+
+    /// Fills the pools, the caches and the NAT.
+    pub fn warm_up(&mut self, stand: &mut Stand, stock: &mut Stock) -> Result<()> {
+        let first = stand.round(stock, &self.workload, None)?;
+        let (mut last, unseen) = (None, self.workload.flows.saturating_sub(first.run.offered));
+        while !stand.traffic.has_seen_all(&self.workload) {
+            last = Some(stand.round(stock, &self.workload, None)?.resident_bytes);
+        }
+        let growth = last.map(|last| last.saturating_sub(first.resident_bytes) as f64 / unseen as f64);
+        self.bytes_a_mapping =
+            growth.filter(|_| stand.setup.driver.is_in_process() && self.workload.case.is_nat());
+        Ok(())
+    }
+
+    pub fn take_turn(&mut self, stand: &mut Stand, stock: &mut Stock) -> Result<()> {
+        self.peak.push(stand.round(stock, &self.workload, None)?);
+        let peak = self.peak_rate();
+        for (load, rounds) in &mut self.loaded {
+            rounds.push(stand.round(stock, &self.workload, Some(*load * peak))?);
+        }
+        Ok(())
+    }
+
+    /// The search of RFC 2544, section 26.1, with trials as long as a round.
+    pub fn find_zero_loss(&mut self, stand: &mut Stand, stock: &mut Stock) -> Result<()> {
+        let (mut good, mut bad) = (0.0, 1.1 * self.peak_rate());
+        for _ in 0..SEARCH_STEPS {
+            let rate = f64::midpoint(good, bad);
+            let Round { run, audit, .. } = stand.round(stock, &self.workload, Some(rate))?;
+            *(if audit.delivered == run.offered && !run.is_limited_by_load { &mut good } else { &mut bad }) =
+                rate;
+        }
+        self.zero_loss = Some(good / 1e6);
+        Ok(())
+    }
+
+    /// For the peak, and then for each load.
+    pub fn figures(&self, setup: &Setup, first: &Row, decrypt: Option<&Row>) -> Vec<Figures> {
+        let peak = Figures {
+            relative_rate: median_ratio(&first.peak, &self.peak),
+            in_decrypts: decrypt.map(|decrypt| median_ratio(&self.peak, &decrypt.peak)),
+            zero_loss_mpps: self.zero_loss,
+            bytes_a_mapping: self.bytes_a_mapping,
+            ..self.summarise(setup, &self.peak, None)
+        };
+        let loaded = self.loaded.iter().map(|(load, rounds)| self.summarise(setup, rounds, Some(*load)));
+        [peak].into_iter().chain(loaded).collect()
+    }
+
+    fn summarise(&self, setup: &Setup, rounds: &[Round], load: Option<f64>) -> Figures {
+        let of = |figure: &dyn Fn(&Round) -> f64| median(rounds.iter().map(figure));
+        let sum = |count: fn(&Round) -> usize| rounds.iter().map(count).sum::<usize>();
+        let mut latencies: Vec<_> = rounds.iter().flat_map(|it| it.audit.latencies.iter().copied()).collect();
+        latencies.sort_unstable();
+        let percentile =
+            |share: f64| f64::from(latencies[((latencies.len() - 1) as f64 * share / 100.0) as usize]) / 1e3;
+        let stage = |at: usize| {
+            of(&|it| {
+                nanos_each(it.run.stage_times.unwrap_or_default()[at], it.audit.delivered) / it.yardstick
+            })
+        };
+        let total = |time: &dyn Fn(&Round) -> Duration| rounds.iter().map(time).sum::<Duration>();
+        let busy_share =
+            |at: usize| total(&|it| it.run.busy_times[at]).div_duration_f64(total(&|it| it.run.time));
+        let growth = (rounds[rounds.len() - 1].resident_bytes as f64 - rounds[0].resident_bytes as f64) / 1e6;
+        Figures {
+            driver: setup.driver,
+            program: setup.program.clone(),
+            case: self.workload.case,
+            frames: self.workload.frames.clone(),
+            flows: self.workload.flows,
+            peers: setup.peers,
+            architecture: setup.plan.architecture().name().into(),
+            threads: setup.plan.threads(),
+            lock: setup.lock,
+            pinned: setup.is_pinned,
+            load,
+            offered_mpps: load.unwrap_or(1.0) * self.peak_rate() / 1e6,
+            mpps: 1e3 / of(&Round::nanos),
+            nanos: of(&Round::nanos),
+            r_nanos: of(&|it| it.yardstick),
+            in_r: of(&|it| it.nanos() / it.yardstick),
+            relative_rate: median_ratio(&self.peak, rounds),
+            in_decrypts: None,
+            lost_share: 1.0 - sum(|it| it.audit.delivered) as f64 / sum(|it| it.run.offered) as f64,
+            reordered: sum(|it| it.audit.reordered),
+            zero_loss_mpps: None,
+            latency_micros: (!latencies.is_empty()).then(|| PERCENTILES.map(percentile).into()),
+            handshakes: load.map(|_| (sum(|it| it.run.visits), sum(|it| it.visits_answered))),
+            stages_in_r: rounds[0].run.stage_times.map(|_| [0, 1, 2].map(stage)),
+            busy_shares: (0..rounds[0].run.busy_times.len()).map(busy_share).collect(),
+            memory_growth_megabytes: (load.is_some() && setup.driver.is_in_process()).then_some(growth),
+            bytes_a_mapping: None,
+            limited_by_load: 2 * sum(|it| it.run.is_limited_by_load.into()) > rounds.len(),
+        }
+    }
+}

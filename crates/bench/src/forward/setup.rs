@@ -1,0 +1,98 @@
+//! What a row of `forward` varies: the gateway's setup, and the workload.
+
+use clap::ValueEnum;
+use lanegate_engine::Plan;
+use serde::{Deserialize, Serialize};
+
+use crate::mix::Mix;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Driver {
+    /// Queues in memory, refilled outside the timing. One core runs each stage in turn
+    Memory,
+    /// Queues in memory, filled beforehand, on real threads. Under --loads they drop like a NIC
+    Filled,
+    /// `lanegate` on DPDK memif links. This and the next two need root
+    Memif,
+    /// `lanegate` on AF_XDP, between two veth links
+    Xdp,
+    /// `lanegate` or another of --programs on a TUN device, between two veth links
+    Kernel,
+    /// Any gateway, at the other end of --devices
+    External,
+}
+
+impl Driver {
+    pub fn is_in_process(self) -> bool {
+        matches!(self, Self::Memory | Self::Filled)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Case {
+    /// From an inside port into the tunnel
+    Encrypt,
+    /// From the tunnel to an inside port
+    Decrypt,
+    /// From one peer to another
+    Relay,
+    /// From the tunnel out through NAT
+    Nat,
+    /// The same with a million mappings over 32 addresses, hit at random
+    NatMillion,
+}
+
+impl Case {
+    pub fn is_nat(self) -> bool {
+        matches!(self, Self::Nat | Self::NatMillion)
+    }
+
+    /// The case whose gateway serves this one too.
+    pub fn role(self) -> Self {
+        if self == Self::Decrypt { Self::Encrypt } else { self }
+    }
+
+    pub fn leaves_sealed(self) -> bool {
+        matches!(self, Self::Encrypt | Self::Relay)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Lock {
+    /// Lanegate's own: one range of counters for each peer and batch
+    None,
+    /// A mutex for each packet
+    Mutex,
+    /// A spin lock for each packet
+    Spin,
+}
+
+/// Rows with the same setup share a gateway.
+#[derive(Clone, PartialEq)]
+pub struct Setup {
+    pub driver: Driver,
+    pub program: String,
+    pub plan: Plan,
+    pub lock: Lock,
+    pub is_pinned: bool,
+    pub role: Case,
+    pub peers: usize,
+    pub tunnel_mtu: usize,
+}
+
+impl Setup {
+    pub fn link_mtu(&self) -> usize {
+        self.tunnel_mtu + 80
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Workload {
+    pub case: Case,
+    pub frames: Mix,
+    /// At least one for each peer.
+    pub flows: usize,
+}
