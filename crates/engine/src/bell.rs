@@ -37,7 +37,8 @@ impl<A: Alarm> Bell<A> {
     pub fn ring(&self) -> bool {
         // With the fence in `sleep_unless`: either the sleeper sees the work, or we see the sleeper.
         fence(Ordering::SeqCst);
-        let slept = self.is_asleep.load(Ordering::Relaxed) && self.is_asleep.swap(false, Ordering::Relaxed);
+        let slept = self.is_asleep.load(Ordering::Relaxed)
+            && self.is_asleep.compare_exchange(true, false, Ordering::Relaxed, Ordering::Relaxed).is_ok();
         if slept {
             self.alarm.raise();
         }

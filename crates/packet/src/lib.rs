@@ -12,6 +12,7 @@ pub mod ethernet;
 pub mod fragment;
 mod frame;
 pub mod ip;
+pub mod plain;
 mod pool;
 mod time;
 mod token_bucket;

@@ -83,7 +83,7 @@ fn adopt(sender: &mut impl Transmit, foreign: Frame, context: &mut Context) -> O
         return None;
     };
     frame.copy_from_slice(&foreign);
-    frame.checksum = foreign.checksum;
+    frame.set_checksum(foreign.checksum());
     context.bin.recycle(foreign);
     Some(frame)
 }

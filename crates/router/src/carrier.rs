@@ -33,11 +33,11 @@ impl Wrapped {
 }
 
 #[derive(Clone, Copy)]
-struct Exit {
-    port: usize,
-    source: Address,
-    next_hop: Address,
-    mtu: usize,
+pub struct Exit {
+    pub port: usize,
+    pub source: Address,
+    pub next_hop: Address,
+    pub mtu: usize,
 }
 
 impl Router {
@@ -178,20 +178,39 @@ impl Router {
 
     /// Those for which no port has a route go to `unrouted`.
     pub fn send_datagrams(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
-        let mut last: Option<(Path, Option<Exit>)> = None;
-        for Datagram { mut frame, path, class } in datagrams.drain(..) {
+        let (mut last, may_hurry) = (None::<(Path, Option<Exit>)>, self.express.is_on);
+        for Datagram { frame, path, class } in datagrams.drain(..) {
+            // Over IPv4 the port has no say in the way out.
+            let is_alike = |known: &Path| {
+                (known.remote, known.local, known.link) == (path.remote, path.local, path.link)
+                    && (path.remote.is_v4() || known.port == path.port)
+            };
             let exit = match &last {
-                Some((known, exit)) if *known == path => *exit,
-                _ => last.insert((path, self.exit_for(&path, context.now))).1,
+                Some((known, exit)) if is_alike(known) => exit,
+                _ => &last.insert((path, self.exit_for(&{ path }, context.now))).1,
             };
             let Some(exit) = exit else {
                 self.unrouted.push(Datagram { frame, path, class });
                 continue;
             };
-            match self.wrap(&mut frame, &path, class, exit) {
-                Ok(exit) => self.send_own(frame, exit, context),
-                Err(reason) => context.bin.discard(frame, reason),
+            let left =
+                if may_hurry { self.hurry_out(frame, &path, class, exit, context.now) } else { Some(frame) };
+            if let Some(frame) = left {
+                self.send_datagram(Datagram { frame, path, class }, *exit, context);
             }
+        }
+    }
+
+    #[inline(never)]
+    fn send_datagram(
+        &mut self,
+        Datagram { mut frame, path, class }: Datagram,
+        exit: Exit,
+        context: &mut Context,
+    ) {
+        match self.wrap(&mut frame, &path, class, exit) {
+            Ok(exit) => self.send_own(frame, exit, context),
+            Err(reason) => context.bin.discard(frame, reason),
         }
     }
 
@@ -217,9 +236,10 @@ impl Router {
         let (source, destination) = (self.own_ports.udp.into(), path.port.into());
         let mut udp = UdpHeader { source, destination, len: (len as u16).into(), checksum: 0.into() };
         let pseudo_header = || Sum::pseudo_header(exit.source, path.remote, ip::UDP, len);
-        frame.checksum = Checksum::Unchecked;
+        frame.set_checksum(Checksum::Unchecked);
         if fits && self.ports[exit.port].device.finishes_checksums {
-            (udp.checksum, frame.checksum) = (pseudo_header().fold().into(), Checksum::Unfinished);
+            udp.checksum = pseudo_header().fold().into();
+            frame.set_checksum(Checksum::Unfinished);
         } else if !path.remote.is_v4() {
             // IPv4 may go without one (RFC 768), and the tunnel's tag protects the payload better.
             udp.checksum = pseudo_header().bytes(udp.as_bytes()).bytes(frame).finish_nonzero().into();

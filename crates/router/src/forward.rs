@@ -96,10 +96,22 @@ impl Router {
             nat.warm(packets.iter_mut().map(|packet| &mut *packet.frame), Direction::FromPeer);
         }
         let trip = Trip::whole(context.now);
-        packets.drain(..).for_each(|packet| self.take_from_tunnel(packet, trip, context));
+        let may_hurry = (self.relays || !self.ports.is_empty()) && self.express.is_ready();
+        for Inner { frame, tunnel, ecn } in packets.drain(..) {
+            // These two marks of the carrier leave every packet as it is.
+            let is_unmarked = matches!(ecn, ecn::NOT_ECT | ecn::ECT0);
+            let left = if may_hurry && is_unmarked {
+                self.hurry_from_tunnel(frame, tunnel, trip.now)
+            } else {
+                Some(frame)
+            };
+            if let Some(frame) = left {
+                self.take_from_tunnel(Inner { frame, tunnel, ecn }, trip, context);
+            }
+        }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn take_from_tunnel(
         &mut self,
         Inner { mut frame, tunnel, ecn }: Inner,
@@ -111,7 +123,7 @@ impl Router {
             Err(reason) => (Ok(Verdict::Drop(reason)), usize::MAX),
         };
         frame.truncate(len);
-        frame.checksum = Checksum::Unchecked;
+        frame.set_checksum(Checksum::Unchecked);
         self.carry_out(judged, Origin::Tunnel(tunnel), frame, trip, context);
     }
 

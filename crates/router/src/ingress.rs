@@ -37,36 +37,44 @@ impl Router {
             let header_len = ethernet::HEADER_LEN + port.config.vlan.map_or(0, |_| size_of::<VlanTag>());
             nat.warm(frames.iter_mut().filter_map(|frame| frame.get_mut(header_len..)), Direction::ToPeer);
         }
-        let trip = Trip::whole(context.now);
-        let mut last: Option<(Option<u16>, Option<usize>)> = None;
-        for mut frame in frames.drain(..) {
-            let Some((header, vlan)) = strip_link_header(&mut frame) else {
-                context.bin.discard(frame, DropReason::Malformed);
-                continue;
+        let untagged = self.port_of(device, None).filter(|_| self.express.is_ready());
+        for frame in frames.drain(..) {
+            let left = match untagged {
+                Some(port) => self.hurry_from_port(frame, port),
+                None => Some(frame),
             };
-            let find = || {
-                (vlan, self.ports.iter().position(|it| it.device.index == device && it.config.vlan == vlan))
-            };
-            let Some(port) = last.insert(last.filter(|(known, _)| *known == vlan).unwrap_or_else(find)).1
-            else {
-                context.bin.discard(frame, DropReason::NotForUs);
-                continue;
-            };
-            let version = frame.first().map(|first| first >> 4);
-            let is_ip = matches!(
-                (header.ethertype.get(), version),
-                (ethernet::IPV4, Some(4)) | (ethernet::IPV6, Some(6))
-            );
-            if is_ip && header.destination == self.ports[port].device.mac && !header.source.is_group() {
-                self.take_ip(port as u16, header.source, frame, trip, context);
-            } else {
-                match self.take_link_traffic(port, &header, &mut frame, context) {
-                    Ok(()) => context.bin.recycle(frame),
-                    Err(reason) => context.bin.discard(frame, reason),
-                }
-                self.share_neighbours(port);
+            if let Some(frame) = left {
+                self.take_frame(device, frame, context);
             }
         }
+    }
+
+    #[inline]
+    fn port_of(&self, device: usize, vlan: Option<u16>) -> Option<usize> {
+        self.ports.iter().position(|port| port.device.index == device && port.config.vlan == vlan)
+    }
+
+    #[inline(never)]
+    fn take_frame(&mut self, device: usize, mut frame: Frame, context: &mut Context) {
+        let Some((header, vlan)) = strip_link_header(&mut frame) else {
+            return context.bin.discard(frame, DropReason::Malformed);
+        };
+        let Some(port) = self.port_of(device, vlan) else {
+            return context.bin.discard(frame, DropReason::NotForUs);
+        };
+        let version = frame.first().map(|first| first >> 4);
+        let is_ip = matches!(
+            (header.ethertype.get(), version),
+            (ethernet::IPV4, Some(4)) | (ethernet::IPV6, Some(6))
+        );
+        if is_ip && header.destination == self.ports[port].device.mac && !header.source.is_group() {
+            return self.take_ip(port as u16, header.source, frame, Trip::whole(context.now), context);
+        }
+        match self.take_link_traffic(port, &header, &mut frame, context) {
+            Ok(()) => context.bin.recycle(frame),
+            Err(reason) => context.bin.discard(frame, reason),
+        }
+        self.share_neighbours(port);
     }
 
     /// Whether a frame may be one that keeps the link or a tunnel alive. It costs far less than routing does.
@@ -97,7 +105,7 @@ impl Router {
         trip: Trip,
         context: &mut Context,
     ) {
-        let checksum = frame.checksum;
+        let checksum = frame.checksum();
         let mut packet = match IpView::parse(&mut frame) {
             Ok(packet) if packet.header_checksum_is_valid() => packet,
             Ok(_) => return context.bin.discard(frame, DropReason::BadChecksum),

@@ -209,7 +209,7 @@ impl Interface {
         for packet in waiting {
             match context.allocator.copy(&packet.bytes) {
                 Some(mut frame) => {
-                    frame.checksum = packet.checksum;
+                    frame.set_checksum(packet.checksum);
                     self.emit_ip(frame, mac, context);
                 }
                 None => context.bin.drops.add(DropReason::NoBuffer, 1),

@@ -12,6 +12,7 @@ mod arp;
 mod carrier;
 mod config;
 mod exit;
+mod express;
 mod flows;
 mod forward;
 mod icmp;
@@ -34,6 +35,7 @@ use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
 use lanegate_packet::{Address, Frame, Path, Time, TokenBucket};
 
 pub use crate::config::*;
+use crate::express::Express;
 use crate::icmp::IcmpError;
 use crate::interface::Interface;
 pub use crate::nat::EchoIds;
@@ -73,6 +75,7 @@ pub struct Router {
     nats_made: u64,
     ports: Vec<Interface>,
     routes: Routes,
+    express: Express,
     host: HostView,
     nat: Option<Box<Nat>>,
     policies: Policies,
@@ -111,6 +114,7 @@ impl Router {
             nats_made: 0,
             ports: ports.into_iter().zip(links).map(interface).collect(),
             routes: Routes::default(),
+            express: Express::default(),
             host: HostView::default(),
             nat: None,
             policies: Policies::default(),
@@ -135,6 +139,12 @@ impl Router {
     }
 
     pub fn apply(&mut self, change: Change, context: &mut Context) {
+        if matches!(
+            change,
+            Change::Allow(..) | Change::Disallow(_) | Change::Nat(_) | Change::Host(_) | Change::Port(..)
+        ) {
+            self.express.forget_routes();
+        }
         match change {
             Change::Allow(prefix, tunnel) => self.routes.tunnels.insert(prefix, tunnel),
             Change::Disallow(prefix) => self.routes.tunnels.remove(prefix),
@@ -195,6 +205,11 @@ impl Router {
         self.nats_made += 1;
         self.nat = config.map(|config| Box::new(Nat::new(config, &self.seat, self.nats_made)));
         self.routes.rebuild(&self.ports, &self.host);
+    }
+
+    /// For the tests, which compare the short cut with the general way.
+    pub fn take_no_short_cuts(&mut self) {
+        self.express.is_on = false;
     }
 
     pub fn tunnel_mtu(&self) -> usize {

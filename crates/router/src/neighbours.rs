@@ -119,7 +119,7 @@ impl Neighbours {
         }
         let new = || Entry { next_probe: Some(now), last_used: now, ..Entry::default() };
         let waiting = &mut self.entries.entry(address).or_insert_with(new).waiting;
-        waiting.push_back(Waiting { bytes: (**frame).into(), checksum: frame.checksum, origin });
+        waiting.push_back(Waiting { bytes: (**frame).into(), checksum: frame.checksum(), origin });
         let before = waiting.len();
         while waiting.len() > MAX_WAITING_PACKETS
             || (waiting.len() > 1

@@ -139,7 +139,10 @@ impl<C: ControlPlane> Lane<C> {
             self.follow_orders();
         }
         // Unloading makes the room that a relayed batch needs for its second visit.
-        let mut is_busy = self.index == 0 && self.conveyor().is_some() && self.unload(0);
+        let mut is_busy = false;
+        while self.index == 0 && self.conveyor().is_some() && self.unload(0) {
+            is_busy = true;
+        }
         for _ in 0..self.inputs.len() {
             if !self.has_room() {
                 break;

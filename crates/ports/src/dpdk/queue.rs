@@ -62,7 +62,7 @@ impl Receive for Receiver {
         frames.extend(received.iter().map(|&shim| {
             // SAFETY: the driver has handed this mbuf over, and the shim has checked its pool.
             let mut frame = unsafe { mbufs.own(shim) };
-            frame.checksum = if shim.offloaded { Checksum::Verified } else { Checksum::Unchecked };
+            frame.set_checksum(if shim.offloaded { Checksum::Verified } else { Checksum::Unchecked });
             frame
         }));
         Ok(())
@@ -89,7 +89,7 @@ impl Transmit for Half {
                     crate::adopt(self, frame, context)
                 };
                 let Some(frame) = frame else { continue };
-                let offloaded = frame.checksum == Checksum::Unfinished;
+                let offloaded = frame.checksum() == Checksum::Unfinished;
                 let RawFrame { buffer, capacity, start, end, .. } = frame.into_raw();
                 burst.push(ShimFrame {
                     buffer,

@@ -14,7 +14,7 @@ use lanegate_packet::{Checksum, Frame};
 #[inline]
 pub fn finish(frame: &mut Frame) {
     if frame.get_mut(HEADER_LEN..).and_then(finish_packet).is_some() {
-        frame.checksum = Checksum::Verified;
+        frame.set_checksum(Checksum::Verified);
     }
 }
 

@@ -180,7 +180,7 @@ impl Batch {
         unnumbered.for_each(|packet| bin.discard(packet.frame, DropReason::SessionExpired));
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, group: u32, mut frame: Frame, ecn: u8, mtu: usize, bin: &mut Bin) {
         let padding = padding(frame.len(), mtu);
         if frame.push_front(DATA_HEADER_LEN).is_none() {
