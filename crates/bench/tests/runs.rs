@@ -16,21 +16,55 @@ fn all_three_ciphers_agree() {
     assert_eq!(rows.len(), 3, "is libsodium installed? {rows:?}");
 }
 
-fn assert_forwards(driver: &str) {
-    let rows = rows(
-        &format!("forward --drivers {driver} --cases encrypt,decrypt,relay,nat --frames 1001 --rounds 1"),
-        &[driver],
-    );
-    assert!(rows.len() == 4 && rows.iter().all(|row| !row.contains("lost")), "{rows:?}");
+fn assert_forwards(driver: &str, more: &str, count: usize) -> Vec<String> {
+    let rows = rows(&format!("forward --drivers {driver} --rounds 1 {more}"), &[driver]);
+    assert_eq!(rows.len(), count, "{rows:?}");
+    rows
 }
+
+fn assert_forwards_all(driver: &str, more: &str, count: usize) {
+    let rows = assert_forwards(driver, more, count);
+    assert!(rows.iter().all(|row| !row.contains("lost") && !row.contains("reordered")), "{rows:?}");
+}
+
+const ROLES: &str = "--cases encrypt,decrypt,relay,nat";
 
 #[test]
 fn every_packet_crosses_memory_ports() {
-    assert_forwards("memory");
+    assert_forwards_all(
+        "memory",
+        &format!("{ROLES} --frames 1001+1518 --peers 3 --architectures single,pipeline --threads 4"),
+        8,
+    );
+}
+
+#[test]
+fn every_packet_crosses_real_threads_under_each_lock() {
+    assert_forwards_all(
+        "filled",
+        "--cases encrypt --frames imix --architectures workers --locks none,mutex,spin",
+        3,
+    );
+}
+
+#[test]
+fn overload_loses_packets_and_keeps_their_order() {
+    let rows =
+        assert_forwards("filled", "--cases decrypt --frames 1000 --architectures pipeline --loads 50", 2);
+    assert!(
+        rows[1].contains("lost") && rows[1].contains("handshakes") && !rows[1].contains("reordered"),
+        "{rows:?}"
+    );
 }
 
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn every_packet_crosses_memif_links() {
-    assert_forwards("memif");
+    assert_forwards_all("memif", &format!("{ROLES} --frames 1001"), 4);
+}
+
+#[test]
+fn real_gateways_take_the_load_on_veth_links() {
+    assert_forwards("xdp", "--cases relay,nat --frames 1438", 2);
+    assert_forwards("kernel", "--cases decrypt --frames 1438 --programs lanegate,wireguard-go", 2);
 }

@@ -9,6 +9,9 @@ use lanegate_router::Change;
 
 use crate::team::Desk;
 
+/// While this many orders wait, answers to strangers are not sent.
+const MAX_BEFORE_EXPENDABLE: usize = 256;
+
 pub enum Order<P: DataPlane> {
     Protocol(Output<P::Command>),
     Router(Change),
@@ -58,7 +61,10 @@ pub fn post<P: DataPlane>(orders: &mut Vec<Order<P>>, desks: &[Desk<P>]) {
 
 fn deliver<P: DataPlane>(mut orders: Vec<LaneOrder<P>>, desk: &Desk<P>) {
     if !orders.is_empty() {
-        desk.orders.post(&mut orders, |_| usize::MAX);
+        desk.orders.post(&mut orders, |order| match order {
+            LaneOrder::Protocol(Output::Send { is_expendable: true, .. }) => MAX_BEFORE_EXPENDABLE,
+            _ => usize::MAX,
+        });
         desk.bell.ring();
     }
 }

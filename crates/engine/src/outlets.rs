@@ -6,7 +6,7 @@ use lanegate_ports::tcp::OwnStreams;
 use lanegate_ports::{Carrier, Transmit};
 use lanegate_router::Router;
 
-use crate::team::{Desk, Parcel};
+use crate::team::{Desk, MAX_NEWS, MAX_PARCELS, Parcel};
 
 pub const UDP: usize = 0;
 pub const TCP: usize = 1;
@@ -145,12 +145,23 @@ impl Outlets {
     }
 
     #[inline]
-    pub fn post_parcels<P: DataPlane>(&mut self, desks: &[Desk<P>], context: &mut Context) {
+    pub fn post_parcels<P: DataPlane>(&mut self, desks: &[Desk<P>], router: &Router, context: &mut Context) {
         if !std::mem::take(&mut self.has_parcels) {
             return;
         }
         for (parcels, desk) in self.parcels.iter_mut().zip(desks).filter(|(it, _)| !it.is_empty()) {
-            desk.parcels.post(parcels, Parcel::limit);
+            let is_news = |parcel: &Parcel| matches!(parcel, Parcel::Errand(errand) if !errand.is_packet());
+            desk.parcels.post(parcels, |parcel| if is_news(parcel) { 0 } else { MAX_PARCELS });
+            if !parcels.is_empty() {
+                let is_vital = |parcel: &mut Parcel| match parcel {
+                    Parcel::Send(_, frame) => router.may_be_vital(frame, P::is_vital),
+                    Parcel::OverTcp(datagram) => P::is_vital(&datagram.frame),
+                    parcel => is_news(parcel),
+                };
+                let mut news = parcels.extract_if(.., is_vital).collect();
+                desk.news.post(&mut news, |_| MAX_NEWS);
+                parcels.append(&mut news);
+            }
             desk.bell.ring();
             let refused = parcels.drain(..).filter_map(Parcel::into_frame);
             refused.for_each(|frame| context.bin.discard(frame, DropReason::Overload));

@@ -5,7 +5,7 @@
 use lanegate_packet::BURST;
 use serde::{Deserialize, Serialize};
 
-use crate::team::MAX_PARCELS;
+use crate::team::{MAX_NEWS, MAX_PARCELS};
 
 pub const MAX_THREADS: usize = 64;
 /// From this many threads on, a pipeline's entrance and exit have one each.
@@ -91,10 +91,10 @@ impl Plan {
         (4 * self.threads).next_power_of_two().clamp(16, 64)
     }
 
-    /// The most frames of the devices that can be between threads.
+    /// The most frames that can be between threads.
     pub fn held_frames(self) -> usize {
         let on_conveyor = if self.is_pipeline() { self.slots() * BURST } else { 0 };
-        let in_mailbox = if self.lanes() > 1 { 2 * MAX_PARCELS } else { 0 };
+        let in_mailbox = if self.lanes() > 1 { 2 * (MAX_PARCELS + MAX_NEWS) } else { 0 };
         self.lanes() * (on_conveyor + in_mailbox)
     }
 }

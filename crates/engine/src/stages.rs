@@ -90,7 +90,7 @@ impl<P: DataPlane> Stages<P> {
     pub fn follow(&mut self, output: Output<P::Command>) {
         match output {
             Output::Command(command) => self.protocol.apply(command),
-            Output::Send { message, path, class } => match self.context.allocator.copy(&message) {
+            Output::Send { message, path, class, .. } => match self.context.allocator.copy(&message) {
                 Some(frame) => self.sealed.push(Datagram { frame, path, class }),
                 None => self.context.bin.drops.add(DropReason::NoBuffer, 1),
             },

@@ -17,8 +17,9 @@ use crate::stages::Job;
 use crate::sync::Apart;
 use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-/// Beyond this many in a lane's mailbox, packets are dropped. News has room for as many more.
+/// Beyond this many in a lane's mailbox, packets are dropped.
 pub const MAX_PARCELS: usize = 2048;
+pub const MAX_NEWS: usize = 512;
 
 /// From one lane to another.
 pub enum Parcel {
@@ -31,16 +32,6 @@ pub enum Parcel {
 }
 
 impl Parcel {
-    pub fn limit(&self) -> usize {
-        const SHORT: usize = 128;
-        match self {
-            Self::Errand(errand) if !errand.is_packet() => 2 * MAX_PARCELS,
-            // Answers to neighbours are among these.
-            Self::Send(_, frame) if frame.len() <= SHORT => MAX_PARCELS + MAX_PARCELS / 2,
-            _ => MAX_PARCELS,
-        }
-    }
-
     pub fn into_frame(self) -> Option<Frame> {
         match self {
             Self::Errand(errand) => errand.into_frame(),
@@ -53,10 +44,25 @@ impl Parcel {
 
 /// How the others reach one lane.
 pub struct Desk<P: DataPlane> {
-    /// They need no bound of their own: orders answer the lanes' mail, timers and the operator.
+    /// Only those that strangers can cause cheaply need a bound.
     pub orders: Mailbox<LaneOrder<P>>,
     pub parcels: Mailbox<Parcel>,
+    /// What keeps links and tunnels alive, apart so that neither kind crowds the other out.
+    pub news: Mailbox<Parcel>,
     pub bell: Bell,
+}
+
+/// What a thread needs to do jobs.
+pub struct Hand<P: DataPlane> {
+    pub cipher: P::Cipher,
+    /// The conveyor to try first. They take turns, so that neither starves the other.
+    first: usize,
+}
+
+impl<P: DataPlane> Default for Hand<P> {
+    fn default() -> Self {
+        Self { cipher: Default::default(), first: 0 }
+    }
 }
 
 /// Has the kernel ask for a neighbour of the port at this position. It must not block.
@@ -77,8 +83,14 @@ pub struct Team<C: ControlPlane> {
 
 impl<C: ControlPlane> Team<C> {
     pub fn new(plan: Plan, ask_kernel: Option<AskKernel>) -> io::Result<Self> {
-        let desk =
-            |_| Ok(Desk { orders: Mailbox::default(), parcels: Mailbox::default(), bell: Bell::new()? });
+        let desk = |_| {
+            Ok(Desk {
+                orders: Mailbox::default(),
+                parcels: Mailbox::default(),
+                news: Mailbox::default(),
+                bell: Bell::new()?,
+            })
+        };
         let conveyors = if plan.is_pipeline() { plan.lanes() } else { 0 };
         Ok(Self {
             plan,
@@ -107,9 +119,11 @@ impl<C: ControlPlane> Team<C> {
         self.conveyors.iter().any(Conveyor::has_unclaimed)
     }
 
-    /// Does one job, if there is one. The exit's own come first, as their packets have been here longest.
-    pub fn do_job(&self, cipher: &mut <C::Data as DataPlane>::Cipher) -> bool {
-        let has_worked = self.conveyors.iter().any(|conveyor| conveyor.work(|job| job.run(cipher)));
+    /// Does one job, if there is one.
+    pub fn do_job(&self, hand: &mut Hand<C::Data>) -> bool {
+        hand.first = if hand.first + 1 < self.conveyors.len() { hand.first + 1 } else { 0 };
+        let (later, sooner) = self.conveyors.split_at(hand.first);
+        let has_worked = sooner.iter().chain(later).any(|it| it.work(|job| job.run(&mut hand.cipher)));
         if has_worked {
             self.desks[0].bell.ring();
         }

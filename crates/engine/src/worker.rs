@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lanegate_packet::tunnel::{ControlPlane, DataPlane};
+use lanegate_packet::tunnel::ControlPlane;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::clock;
 use crate::sync::atomic::Ordering;
-use crate::team::Team;
+use crate::team::{Hand, Team};
 
 /// About what a sleep and a wake-up cost.
 const SPIN_TIME: Duration = Duration::from_micros(50);
@@ -16,17 +16,17 @@ const SPIN_TIME: Duration = Duration::from_micros(50);
 pub struct Worker<C: ControlPlane> {
     index: usize,
     team: Arc<Team<C>>,
-    cipher: <C::Data as DataPlane>::Cipher,
+    hand: Hand<C::Data>,
 }
 
 impl<C: ControlPlane> Worker<C> {
     pub(crate) fn new(index: usize, team: Arc<Team<C>>) -> Self {
-        Self { index, team, cipher: Default::default() }
+        Self { index, team, hand: Hand::default() }
     }
 
     /// Does one job. Returns whether there was one.
     pub fn step(&mut self) -> bool {
-        self.team.do_job(&mut self.cipher)
+        self.team.do_job(&mut self.hand)
     }
 
     /// Runs until the handle is dropped.

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::net::SocketAddrV4;
 
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
-use lanegate_engine::{Handle, Lane, Layout, Order, Plan};
+use lanegate_engine::{Architecture, Handle, Layout, Order, Plan, Threads};
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, ControlPlane, DataPlane, Datagram, Inner, Mail, Output, TunnelId};
 use lanegate_packet::{DropReason, Now, Path, Pool, Time};
@@ -105,7 +105,7 @@ impl ControlPlane for Greeter {
     fn on_message(&mut self, _: Now, (tunnel, path): (TunnelId, Path), _: bool) {
         self.0.extend([
             Output::Command((tunnel, path)),
-            Output::Send { message: vec![tunnel.0 as u8], path, class: 0 },
+            Output::Send { message: vec![tunnel.0 as u8], path, class: 0, is_expendable: false },
         ]);
     }
 
@@ -124,6 +124,7 @@ impl ControlPlane for Greeter {
 
 const OUR_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 const THEIR_MAC: Mac = Mac([2, 0, 0, 0, 0, 2]);
+const CAPACITY: usize = 8192;
 const WAN: usize = 0;
 const LAN: usize = 1;
 const GATEWAY: &str = "198.51.100.2:7000";
@@ -179,7 +180,7 @@ impl Udp {
 
 struct Gateway {
     control: Handle<Greeter>,
-    engine: Lane<Greeter>,
+    threads: Threads<Greeter>,
     cables: [Queue; 2],
     context: Context,
 }
@@ -187,6 +188,10 @@ struct Gateway {
 impl Gateway {
     /// With two peers that have said where they are.
     fn start(changes: Vec<Change>) -> Self {
+        Self::with_plan(Plan::default(), changes)
+    }
+
+    fn with_plan(plan: Plan, changes: Vec<Change>) -> Self {
         let port = |index, role, address: &str, neighbour: &str, routed: &str| {
             let (addresses, via) = (vec![address.parse().unwrap()], neighbour.parse().unwrap());
             let routes = vec![Route { prefix: routed.parse().unwrap(), via: Some(via) }];
@@ -204,9 +209,9 @@ impl Gateway {
             port(WAN, Role::Outside, "198.51.100.2/24", "198.51.100.1", "0.0.0.0/0"),
             port(LAN, Role::Inside, "10.1.0.1/24", "10.1.0.2", "10.2.0.0/16"),
         ];
-        let ([wan, wan_cable], [lan, lan_cable], pool) = (cable(64), cable(64), Pool::new());
+        let ([wan, wan_cable], [lan, lan_cable], pool) = (cable(CAPACITY), cable(CAPACITY), Pool::new());
         let layout = Layout {
-            plan: Plan::default(),
+            plan,
             host: Vec::new(),
             ports,
             devices: vec![vec![wan], vec![lan]],
@@ -214,16 +219,18 @@ impl Gateway {
             tunnel_mtu: 1400,
             pool,
         };
-        let (control, mut threads) =
-            lanegate_engine::start(Greeter::default(), Flip::default(), layout).unwrap();
-        let engine = threads.lanes.remove(0);
+        let (control, threads) = lanegate_engine::start(Greeter::default(), Flip::default(), layout).unwrap();
         let allowed =
             [1, 2].map(|peer| Change::Allow(format!("10.9.0.{peer}/32").parse().unwrap(), TunnelId(peer)));
         let changes = changes.into_iter().chain(allowed).chain([Change::ListenPort(7000)]);
         control.call(|_, _, orders| orders.extend(changes.map(Order::Router)));
 
-        let mut gateway =
-            Self { control, engine, cables: [wan_cable, lan_cable], context: Context::new(pool.allocator()) };
+        let mut gateway = Self {
+            control,
+            threads,
+            cables: [wan_cable, lan_cable],
+            context: Context::new(pool.allocator()),
+        };
         for peer in [1, 2] {
             let greeting = |from: &str, to: &str| Udp { data: vec![peer], ..udp(from, to, 64) };
             let answers = gateway.pass(WAN, &greeting(&endpoint(peer), GATEWAY));
@@ -237,18 +244,30 @@ impl Gateway {
         (0..2).for_each(|_| self.control.call(|_, _, _| ()));
     }
 
-    /// Puts a packet on a cable, and returns all the UDP that comes of it.
-    fn pass(&mut self, cable: usize, packet: &Udp) -> Vec<(usize, Udp)> {
+    fn put(&mut self, cable: usize, packet: &Udp) {
         let frame = [&OUR_MAC.0[..], &THEIR_MAC.0, &[8, 0], &packet.bytes()].concat();
         let mut frames = vec![self.context.allocator.copy(&frame).unwrap()];
         self.cables[cable].sender.send(&mut frames, &mut self.context);
+    }
+
+    /// Puts a packet on a cable, and returns all the UDP that comes of it.
+    fn pass(&mut self, cable: usize, packet: &Udp) -> Vec<(usize, Udp)> {
+        self.put(cable, packet);
+        self.run_lanes()
+    }
+
+    /// A pipeline's workers do nothing meanwhile.
+    fn run_lanes(&mut self) -> Vec<(usize, Udp)> {
         for _ in 0..2 {
             self.let_control_catch_up();
-            self.engine.step().unwrap();
+            for lane in self.threads.lanes.iter_mut().rev() {
+                while lane.step().unwrap() {}
+            }
         }
+        let mut frames = Vec::new();
         let mut sent = Vec::new();
         for (at, cable) in self.cables.iter_mut().enumerate() {
-            cable.receiver.receive(&mut frames, &mut self.context).unwrap();
+            (0..CAPACITY / 64).for_each(|_| cable.receiver.receive(&mut frames, &mut self.context).unwrap());
             sent.extend(frames.drain(..).filter_map(|frame| Some((at, Udp::in_frame(&frame)?))));
         }
         sent
@@ -261,7 +280,7 @@ fn it_is_routed_and_its_sources_are_checked() {
     assert_eq!(gateway.pass(WAN, &udp(ALICE, printer, 64).sent_by(1)), [(LAN, udp(ALICE, printer, 63))]);
     assert_eq!(gateway.pass(LAN, &udp(printer, BOB, 64)), [(WAN, udp(printer, BOB, 63).sent_to(2))]);
     assert_eq!(gateway.pass(WAN, &udp(ALICE, printer, 64).sent_by(2)), []);
-    assert_eq!(gateway.engine.drops().get(DropReason::SourceNotAllowed), 1);
+    assert_eq!(gateway.threads.lanes[0].drops().get(DropReason::SourceNotAllowed), 1);
 }
 
 #[test]
@@ -280,4 +299,31 @@ fn it_is_translated() {
     assert_eq!(gateway.pass(WAN, &udp(ALICE, server, 64).sent_by(1)), [(WAN, udp(outside, server, 63))]);
     assert_eq!(gateway.pass(WAN, &udp(server, outside, 64)), [(WAN, udp(server, ALICE, 63).sent_to(1))]);
     assert_eq!(gateway.pass(WAN, &udp("203.0.113.8:53", outside, 64)), []);
+}
+
+#[test]
+fn stalled_workers_cost_data_but_neither_order_nor_greetings() {
+    let mut gateway = Gateway::with_plan(Plan::new(Architecture::Pipeline, 8), vec![Change::Relay(true)]);
+    let numbered = |number: u32| Udp { data: number.to_be_bytes().into(), ..udp(ALICE, BOB, 64) }.sent_by(1);
+    let greeting = Udp { data: vec![3], ..udp(&endpoint(3), GATEWAY, 64) };
+    let (mut answers, entrance) = (Vec::new(), 1);
+    for number in 0..100_000 {
+        gateway
+            .put(WAN, &if number == 50_000 { Udp { data: vec![3], ..greeting } } else { numbered(number) });
+        if number % 1000 == 999 {
+            answers.extend(gateway.run_lanes());
+            while gateway.threads.lanes[entrance].bear_overload().unwrap() {}
+        }
+    }
+    assert_eq!(answers, [(WAN, Udp { data: vec![3], ..udp(GATEWAY, &endpoint(3), 64) })]);
+    let shed = gateway.threads.lanes[entrance].drops().get(DropReason::Overload) as usize;
+
+    let mut numbers = Vec::new();
+    for _ in 0..20 {
+        while gateway.threads.workers[0].step() {}
+        let last_four = |(_, sent): (usize, Udp)| !u32::from_be_bytes(*sent.data.last_chunk().unwrap());
+        numbers.extend(gateway.run_lanes().into_iter().map(last_four));
+    }
+    assert!(numbers.is_sorted() && numbers.len() <= CAPACITY + 32 * 64);
+    assert_eq!(numbers.len() + shed, 100_000 - 1);
 }

@@ -56,15 +56,21 @@ impl Recycler for SharedShelf {
 /// Grows on demand up to a fixed limit, and keeps its memory for the life of the process.
 pub struct Pool {
     shelves: [(SharedShelf, &'static Home); 3],
+    held: usize,
 }
 
 impl Pool {
     pub fn new() -> &'static Self {
+        Self::beside(0)
+    }
+
+    /// As large as a new one, even while `held` frames of any usual MTU wait between threads.
+    pub fn beside(held: usize) -> &'static Self {
         let shelf = |_| {
             let shelf = SharedShelf::default();
             (shelf.clone(), Home::new(shelf))
         };
-        Box::leak(Box::new(Self { shelves: std::array::from_fn(shelf) }))
+        Box::leak(Box::new(Self { shelves: std::array::from_fn(shelf), held }))
     }
 
     pub fn allocator(&'static self) -> Allocator {
@@ -80,7 +86,9 @@ impl Pool {
     fn refill(&self, class: usize, spare: &mut Vec<Frame>) {
         let (Size { capacity, limit, refill }, (shelf, home)) = (&SIZES[class], &self.shelves[class]);
         let mut shelf = shelf.lock();
-        if shelf.free.is_empty() && shelf.created < *limit {
+        if shelf.free.is_empty()
+            && shelf.created < limit + if class + 1 < SIZES.len() { self.held } else { 0 }
+        {
             let slab = vec![CacheLine([0; 64]); refill * capacity / 64].leak();
             shelf.free.extend(slab.chunks_exact_mut(capacity / 64).map(|lines| NonNull::from(lines).cast()));
             shelf.created += refill;

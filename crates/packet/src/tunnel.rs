@@ -110,7 +110,13 @@ pub trait DataPlane: Send + 'static {
 /// From the control plane to the data planes. The order matters.
 pub enum Output<Command> {
     Command(Command),
-    Send { message: Vec<u8>, path: Path, class: u8 },
+    /// An expendable message is one that anyone can cause cheaply. It is left out if many wait.
+    Send {
+        message: Vec<u8>,
+        path: Path,
+        class: u8,
+        is_expendable: bool,
+    },
 }
 
 pub trait ControlPlane: Send + 'static {

@@ -115,7 +115,7 @@ impl Router {
         let (_, ours) = quoted(packet, &ends)
             .filter(|(_, ours)| header.kind == icmp6::TOO_BIG && ours.kind == Kind::Ports)?;
         let (End { address, port }, mtu) = (ours.destination, header.parameter.get() as usize);
-        self.share_path_mtu(address, port, mtu);
+        self.share_path_mtu(address, port, mtu, now);
         self.path_mtus.on_report(address, port, mtu, now)
     }
 

@@ -90,8 +90,9 @@ impl Router {
         let Ok(packet) = IpView::parse(rest) else { return false };
         packet.upper().is_some_and(|upper| match upper.protocol {
             ip::ICMPV6 => packet.ttl() == u8::MAX,
-            ip::UDP => UdpHeader::ref_from_prefix(packet.payload(&upper))
-                .is_ok_and(|(udp, datagram)| udp.destination == self.own_ports.udp && is_vital(datagram)),
+            ip::UDP => UdpHeader::ref_from_prefix(packet.payload(&upper)).is_ok_and(|(udp, datagram)| {
+                [udp.source, udp.destination].contains(&self.own_ports.udp.into()) && is_vital(datagram)
+            }),
             _ => false,
         })
     }

@@ -192,20 +192,29 @@ impl Interface {
 
     pub fn learn(&mut self, address: Address, mac: Option<Mac>, evidence: Evidence, context: &mut Context) {
         let report = Report { address, mac, evidence };
-        self.heard.push(report);
-        self.take_report(report, context);
+        if self.take_report(report, context).is_some() {
+            self.heard.push(report);
+        }
     }
 
-    pub fn take_report(&mut self, Report { address, mac, evidence }: Report, context: &mut Context) {
+    /// `None` if the report is not believed.
+    pub fn take_report(
+        &mut self,
+        Report { address, mac, evidence }: Report,
+        context: &mut Context,
+    ) -> Option<()> {
         let is_on_link = self.next_hop(address) == Some(address) || self.is_gateway(address);
         if !is_on_link
             || !address.is_unicast()
             || self.owns(address)
             || mac.is_some_and(|mac| !mac.is_station())
         {
-            return;
+            return None;
         }
-        let Some((mac, waiting)) = self.neighbours.learn(address, mac, evidence, context.now) else { return };
+        // Another router may have asked.
+        let Some((mac, waiting)) = self.neighbours.learn(address, mac, evidence, context.now) else {
+            return evidence.confirms.then_some(());
+        };
         for packet in waiting {
             match context.allocator.copy(&packet.bytes) {
                 Some(mut frame) => {
@@ -215,6 +224,7 @@ impl Interface {
                 None => context.bin.drops.add(DropReason::NoBuffer, 1),
             }
         }
+        Some(())
     }
 
     pub fn next_deadline(&self) -> Option<Time> {

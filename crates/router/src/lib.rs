@@ -91,6 +91,7 @@ pub struct Router {
     icmp_allowance: TokenBucket,
     /// Apart, because transfers stall without these, and anyone can use up the other.
     too_big_allowance: TokenBucket,
+    report_allowance: TokenBucket,
     next_id: u16,
     /// So that no two routers of a team use one identifier.
     id_step: u16,
@@ -127,6 +128,7 @@ impl Router {
             inner_fragments: Reassembly::default(),
             icmp_allowance: TokenBucket::default(),
             too_big_allowance: TokenBucket::default(),
+            report_allowance: TokenBucket::default(),
             next_id: seat.index as u16,
             id_step: seat.size.next_power_of_two() as u16,
             id_hasher: RandomState::new(),

@@ -4,16 +4,20 @@
 //! connections and rate limit are with one router, and the others pass the packets that need them there.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use lanegate_packet::ip::{IpView, ecn};
 use lanegate_packet::tunnel::{Context, Inner, TunnelId};
-use lanegate_packet::{Address, DropReason, Frame};
+use lanegate_packet::{Address, DropReason, Frame, Time};
 
 use crate::exit::Verdict;
 use crate::forward::Trip;
 use crate::nat::{EchoIds, PortBooks};
 use crate::neighbours::Report;
 use crate::{Origin, Router};
+
+const REPORT_COST: Duration = Duration::from_micros(100);
+const REPORT_BURST: u32 = 50;
 
 /// One router's place in its team.
 #[derive(Clone)]
@@ -119,8 +123,11 @@ impl Router {
         }
     }
 
-    pub(crate) fn share_path_mtu(&mut self, remote: Address, port: u16, mtu: usize) {
-        self.tell_all(|| Task::PathMtu { remote, port, mtu });
+    /// Only the router that sent the packet can tell a forged report, and anyone can forge one.
+    pub(crate) fn share_path_mtu(&mut self, remote: Address, port: u16, mtu: usize, now: Time) {
+        if self.report_allowance.take(now, REPORT_COST, REPORT_BURST) {
+            self.tell_all(|| Task::PathMtu { remote, port, mtu });
+        }
     }
 
     pub fn take_errand(&mut self, Errand(task): Errand, context: &mut Context) {
@@ -131,7 +138,9 @@ impl Router {
             Task::Packet { frame, origin, step, longest_fragment, .. } => {
                 self.take_up(frame, origin, step, Trip { now: context.now, longest_fragment }, context)
             }
-            Task::Neighbour { port, report } => self.ports[port].take_report(report, context),
+            Task::Neighbour { port, report } => {
+                self.ports[port].take_report(report, context);
+            }
             Task::PathMtu { remote, port, mtu } => {
                 self.path_mtus.on_report(remote, port, mtu, context.now);
             }

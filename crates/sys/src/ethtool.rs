@@ -7,6 +7,7 @@ use std::os::unix::net::UnixDatagram;
 use crate::{checked, request_for};
 
 const GET_DRIVER: u32 = 0x03;
+const GET_RINGS: u32 = 0x10;
 const GET_FLAGS: u32 = 0x25;
 const GET_CHANNELS: u32 = 0x3c;
 const STRIPS_VLAN_TAGS: u32 = 1 << 8;
@@ -31,6 +32,8 @@ pub struct Driver {
     pub strips_vlan_tags: bool,
     /// How many it has, and how many it could have.
     pub receive_queues: Option<(u32, u32)>,
+    /// The slots of each.
+    pub receive_ring: u32,
 }
 
 /// What the driver does not tell is left blank.
@@ -46,5 +49,6 @@ pub fn describe(link: &str) -> Driver {
         bus: text(&about[25..33]),
         strips_vlan_tags: ask(link, GET_FLAGS).is_ok_and(|it| it[1] & STRIPS_VLAN_TAGS != 0),
         receive_queues: channels.filter(|(now, _)| *now > 0),
+        receive_ring: ask(link, GET_RINGS).map_or(0, |it| it[5]),
     }
 }

@@ -20,7 +20,15 @@ pub struct StagedPacket {
     /// Empty for a keepalive.
     pub bytes: Box<[u8]>,
     pub ecn: u8,
+    /// The data plane that staged it, and alone sends it, so that its later packets cannot overtake.
+    sender: Option<u32>,
     budget: Budget,
+}
+
+impl StagedPacket {
+    fn waits_for(&self, plane: u32) -> bool {
+        self.sender.is_none_or(|sender| sender == plane)
+    }
 }
 
 impl Drop for StagedPacket {
@@ -30,44 +38,41 @@ impl Drop for StagedPacket {
 }
 
 #[derive(Default)]
-pub struct Staged {
-    packets: VecDeque<StagedPacket>,
-    /// The data plane that staged the newest. It alone sends them, so that its later packets cannot overtake.
-    sender: Option<u32>,
-}
+pub struct Staged(VecDeque<StagedPacket>);
 
 impl Staged {
     /// Returns how many packets were lost to make room. A keepalive always finds room.
     pub fn push(&mut self, bytes: &[u8], ecn: u8, sender: Option<u32>, budget: &Budget) -> usize {
-        self.sender = sender;
         let mut lost = 0;
         let over_budget = || !bytes.is_empty() && budget.0.load(Relaxed) + bytes.len() > MAX_BYTES;
-        while self.packets.len() >= MAX_PACKETS || over_budget() {
-            match self.packets.pop_front() {
+        while self.0.len() >= MAX_PACKETS || over_budget() {
+            match self.0.pop_front() {
                 Some(oldest) => lost += usize::from(!oldest.bytes.is_empty()),
                 None => return lost + 1,
             }
         }
         budget.0.fetch_add(bytes.len() + OVERHEAD, Relaxed);
-        self.packets.push_back(StagedPacket { bytes: bytes.into(), ecn, budget: budget.clone() });
+        self.0.push_back(StagedPacket { bytes: bytes.into(), ecn, sender, budget: budget.clone() });
         lost
     }
 
     pub fn is_empty(&self) -> bool {
-        self.packets.is_empty()
+        self.0.is_empty()
     }
 
     pub fn waits_for(&self, plane: u32) -> bool {
-        !self.is_empty() && self.sender.is_none_or(|sender| sender == plane)
+        self.0.iter().any(|packet| packet.waits_for(plane))
     }
 
-    pub fn take(&mut self) -> VecDeque<StagedPacket> {
-        std::mem::take(&mut self.packets)
+    pub fn take(&mut self, plane: u32) -> VecDeque<StagedPacket> {
+        let taken;
+        (taken, self.0) = std::mem::take(&mut self.0).into_iter().partition(|it| it.waits_for(plane));
+        taken
     }
 
     /// Returns how many packets were lost.
     pub fn clear(&mut self) -> usize {
-        self.take().iter().filter(|packet| !packet.bytes.is_empty()).count()
+        std::mem::take(&mut self.0).iter().filter(|packet| !packet.bytes.is_empty()).count()
     }
 }
 

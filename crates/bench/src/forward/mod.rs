@@ -15,7 +15,7 @@ use lanegate_packet::ethernet::Mac;
 
 use self::network::{Macs, TUNNEL_ADDRESS};
 use self::rig::{FilledRig, LiveRig, MemoryRig, Rig, open_devices, programs};
-pub use self::row::{Figures, PERCENTILES};
+pub use self::row::Figures;
 use self::row::{Row, Stand};
 pub use self::setup::{Case, Driver, Lock};
 use self::setup::{Setup, Workload};

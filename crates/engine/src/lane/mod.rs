@@ -19,7 +19,7 @@ use crate::orders::LaneOrder;
 use crate::outlets::{Outlets, TCP, UDP};
 use crate::pace::{Pace, Side};
 use crate::stages::{Job, Stages};
-use crate::team::{Desk, Parcel, Team};
+use crate::team::{Desk, Hand, Parcel, Team};
 
 /// Sealing fewer packets than this costs less than handing them to another thread.
 const WORTH_A_WORKER: usize = 16;
@@ -54,7 +54,7 @@ pub struct Lane<C: ControlPlane> {
     index: usize,
     team: Arc<Team<C>>,
     stages: Stages<C::Data>,
-    cipher: <C::Data as DataPlane>::Cipher,
+    hand: Hand<C::Data>,
     inlets: Inlets,
     outlets: Outlets,
     inputs: Vec<Input>,
@@ -65,6 +65,8 @@ pub struct Lane<C: ControlPlane> {
     parcels: VecDeque<Parcel>,
     pace: Pace,
     shedding_paid_until: Time,
+    /// It has loaded a job without waking a worker.
+    owes_help: bool,
 }
 
 impl<C: ControlPlane> Lane<C> {
@@ -85,12 +87,12 @@ impl<C: ControlPlane> Lane<C> {
             .chain([Input::Host])
             .chain((0..inlets.queues.len()).map(Input::Queue))
             .collect();
-        let (cipher, next_input, ready, frames, parcels, pace, shedding_paid_until) = Default::default();
+        let (hand, next_input, ready, frames, parcels, pace, shedding_paid_until) = Default::default();
         Self {
             index,
             team,
             stages,
-            cipher,
+            hand,
             inlets,
             outlets,
             inputs,
@@ -100,6 +102,7 @@ impl<C: ControlPlane> Lane<C> {
             parcels,
             pace,
             shedding_paid_until,
+            owes_help: false,
         }
     }
 
@@ -137,6 +140,9 @@ impl<C: ControlPlane> Lane<C> {
         self.stages.context.now = now;
         if self.desk().orders.has_items() {
             self.follow_orders();
+        }
+        if self.desk().news.has_items() {
+            self.take_news();
         }
         // Unloading makes the room that a relayed batch needs for its second visit.
         let mut is_busy = false;
@@ -231,8 +237,23 @@ impl<C: ControlPlane> Lane<C> {
         if self.parcels.is_empty() {
             return false;
         }
+        let mut parcels = std::mem::take(&mut self.parcels);
+        self.unpack(parcels.drain(..parcels.len().min(BURST)));
+        self.parcels = parcels;
+        true
+    }
+
+    /// It makes no job, so it need not wait for room.
+    #[cold]
+    fn take_news(&mut self) {
+        let mut news = VecDeque::new();
+        self.desk().news.take(&mut news);
+        self.unpack(news.into_iter());
+    }
+
+    fn unpack(&mut self, parcels: impl Iterator<Item = Parcel>) {
         let Stages { router, context, .. } = &mut self.stages;
-        for parcel in self.parcels.drain(..self.parcels.len().min(BURST)) {
+        for parcel in parcels {
             match parcel {
                 Parcel::Errand(errand) => router.take_errand(errand, context),
                 Parcel::Send(device, frame) => self.outlets.borrowed[device].push(frame),
@@ -242,7 +263,6 @@ impl<C: ControlPlane> Lane<C> {
         }
         self.outlets.send_borrowed(context);
         self.advance();
-        true
     }
 
     #[cold]
@@ -279,7 +299,7 @@ impl<C: ControlPlane> Lane<C> {
         }
         let Stages { router, protocol, context, sealed, .. } = &mut self.stages;
         self.outlets.send(sealed, router, context);
-        self.outlets.post_parcels(&self.team.desks, context);
+        self.outlets.post_parcels(&self.team.desks, router, context);
         let mail = protocol.mail();
         if !mail.messages.is_empty() || !mail.signals.is_empty() {
             context.bin.drops.add(DropReason::HandshakeQueueFull, self.team.inbox.deliver(mail));
@@ -297,7 +317,7 @@ impl<C: ControlPlane> Lane<C> {
         match conveyor {
             None => {
                 self.stages.begin();
-                self.stages.job.run(&mut self.cipher);
+                self.stages.job.run(&mut self.hand.cipher);
                 self.stages.finish();
             }
             Some(conveyor) if conveyor.has_room() => {
@@ -307,6 +327,7 @@ impl<C: ControlPlane> Lane<C> {
                 if needs_worker {
                     team.wake_a_worker();
                 }
+                self.owes_help |= !needs_worker;
             }
             Some(_) => self.stages.refuse(),
         }
@@ -315,6 +336,6 @@ impl<C: ControlPlane> Lane<C> {
 
     /// In a pipeline, does one job of the workers' if this lane may. Returns whether it has.
     pub fn help(&mut self) -> bool {
-        self.team.plan.helps(self.index) && self.team.do_job(&mut self.cipher)
+        self.team.plan.helps(self.index) && self.team.do_job(&mut self.hand)
     }
 }

@@ -40,8 +40,8 @@ impl<C: ControlPlane> Lane<C> {
             let mut is_busy = self.step()?;
             if !self.has_room() {
                 is_busy |= self.bear_overload()?;
-            } else if !is_busy {
-                is_busy = self.help();
+            } else if std::mem::take(&mut self.owes_help) || !is_busy {
+                is_busy |= self.help();
             }
             let now = self.stages.context.now;
             if is_busy {
@@ -52,7 +52,7 @@ impl<C: ControlPlane> Lane<C> {
             let timeout = self.timeout(now.since(last_busy), is_sending, lives_on_descriptors);
             if timeout != Some(Duration::ZERO) {
                 self.rest(timeout, lives_on_descriptors)?;
-            } else if (lives_on_descriptors || now >= next_look) && self.has_room() {
+            } else if lives_on_descriptors || now >= next_look {
                 self.ready = self.poll(Some(Duration::ZERO), true, None)?;
             } else if !is_busy && self.team.plan.threads() > 1 {
                 // The thread that we wait for may be waiting for this CPU.
@@ -71,6 +71,7 @@ impl<C: ControlPlane> Lane<C> {
         // The exit takes the entrance's jobs only while it has room of its own.
         let mut unloadable = self.team.conveyors.iter().take(if has_room { 2 } else { 1 });
         self.desk().orders.has_items()
+            || self.desk().news.has_items()
             || self.has_leftovers()
             || (has_room && (self.desk().parcels.has_items() || !self.parcels.is_empty() || self.ready.any()))
             || (self.index == 0 && unloadable.any(|conveyor| conveyor.has_finished()))
@@ -137,8 +138,9 @@ impl<C: ControlPlane> Lane<C> {
         with_host: bool,
         alarm: Option<&EventAlarm>,
     ) -> io::Result<Ready> {
-        let has_room = self.has_room();
-        let inputs = || self.descriptors(with_host, alarm.is_some()).filter(|_| has_room);
+        // An input that we cannot read must not end a sleep, but it keeps its place in the round.
+        let listens = alarm.is_none() || self.has_room();
+        let inputs = || self.descriptors(with_host, alarm.is_some()).filter(|_| listens);
         let descriptors = inputs().map(|(_, descriptor)| descriptor).chain(alarm.map(EventAlarm::descriptor));
         let mut polled: Vec<_> = descriptors.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
         let mut ready = Ready::default();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Read;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, ensure};
@@ -39,7 +40,10 @@ fn ranges(ports: &BTreeSet<u16>) -> Vec<RangeInclusive<u16>> {
 }
 
 fn reserved() -> Result<BTreeSet<u16>> {
-    Ok(parse(&fs::read_to_string(RESERVED).with_context(|| format!("cannot read {RESERVED}"))?))
+    // The kernel gives this file only to a single read.
+    let mut list = vec![0; 512 << 10];
+    let len = fs::File::open(RESERVED).and_then(|mut file| file.read(&mut list));
+    Ok(parse(&String::from_utf8_lossy(&list[..len.with_context(|| format!("cannot read {RESERVED}"))?])))
 }
 
 fn all_ports(nat: &Nat) -> BTreeSet<u16> {

@@ -167,6 +167,19 @@ pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Vec<I
     items
 }
 
+/// Beside a default route into a tunnel, whoever reaches the host at one of these addresses is still answered
+/// the way they came. Otherwise a peer that owns every address would lock the operator out.
+pub fn with_direct_answers(mut items: Vec<Item>, addresses: &[IpAddr]) -> Vec<Item> {
+    items.retain(|item| !matches!(item, Item::Rule { rule: Rule::MainFrom(_), .. }));
+    for is_v4 in [true, false] {
+        if items.contains(&Item::Rule { is_v4, rule: Rule::MainWithoutDefault }) {
+            let of_version = addresses.iter().filter(|address| address.is_ipv4() == is_v4);
+            items.extend(of_version.map(|address| Item::Rule { is_v4, rule: Rule::MainFrom(*address) }));
+        }
+    }
+    items
+}
+
 pub fn inside_networks(config: &Config) -> Vec<IpNet> {
     let ports = config.ports.iter().filter_map(Port::router).filter(|port| port.role == Role::Inside);
     let networks = ports.flat_map(|port| {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::nat::KernelNat;
 use super::netlink::{Action, MAIN_TABLE, Netlink, Rule};
-use super::plan::Item;
+use super::plan::{self, Item};
 use super::{dns, link, nat_ports};
 use crate::config::edit::write_atomically;
 use crate::config::role_values::every_address;
@@ -108,28 +108,37 @@ impl Setup {
         }
         self.write_journal(&new)?;
         let mut added = Vec::new();
-        if let Err(error) = self.add_all(new, &mut added).and_then(|()| commit()) {
+        if let Err(error) = self.add_all(new.clone(), &mut added).and_then(|()| commit()) {
             let earlier = std::mem::take(&mut self.items);
             self.remove_all(&added, earlier, true);
             return Err(error);
         }
         self.remove_all(&outdated, plan, false);
-        self.reorder_rules(&outdated);
+        self.reorder_rules(&new);
         Ok(())
     }
 
-    /// The rule for a new mark has come before the main table's, which must be looked at first.
-    fn reorder_rules(&mut self, outdated: &[Item]) {
-        for item in outdated {
-            let &Item::Rule { is_v4, rule: Rule::Unmarked(_) } = item else { continue };
-            let main = Item::Rule { is_v4, rule: Rule::MainWithoutDefault };
-            if self.items.contains(&main)
+    /// The kernel looks at the newest rule first, so the plan's later rules must be added after a new one.
+    fn reorder_rules(&mut self, new: &[Item]) {
+        let rules = self.items.iter().filter(|item| matches!(item, Item::Rule { .. }));
+        let displaced: Vec<_> = rules.skip_while(|rule| !new.contains(rule)).cloned().collect();
+        if displaced.iter().all(|rule| new.contains(rule)) {
+            return;
+        }
+        for rule in &displaced {
+            // Without the mark's rule, even for a moment, packets would leave in the clear.
+            let is_mark_s = matches!(rule, Item::Rule { rule: Rule::Unmarked(_), .. });
+            if !is_mark_s
                 && let Err(error) =
-                    self.apply(Action::Remove, &main).and_then(|()| self.apply(Action::Add, &main))
+                    self.apply(Action::Remove, rule).and_then(|()| self.apply(Action::Add, rule))
             {
-                tracing::warn!("cannot move {main}: {error:#}");
+                tracing::warn!("cannot move {rule}: {error:#}");
             }
         }
+    }
+
+    pub fn follow_outside_addresses(&mut self, addresses: &[IpAddr]) -> Result<()> {
+        self.change_to(plan::with_direct_answers(self.items.clone(), addresses), || Ok(()))
     }
 
     /// Puts back the link's addresses and routes that someone has removed.

@@ -10,6 +10,8 @@ use rustix::io::Errno;
 
 use super::netlink::Netlink;
 
+const MANY_QUEUES: usize = 16;
+
 pub struct XdpLink {
     pub name: String,
     pub index: u32,
@@ -51,6 +53,10 @@ impl XdpLink {
 
     pub fn queues(&self) -> u16 {
         self.driver.receive_queues.map_or(1, |(now, _)| now as u16)
+    }
+
+    pub fn device_ring(&self) -> u32 {
+        self.driver.receive_ring
     }
 
     pub fn numa_node(&self) -> Option<usize> {
@@ -100,12 +106,16 @@ impl XdpLink {
         format!("see `dmesg`, and try {}", cures.join(", or "))
     }
 
-    /// Returns whether the program runs natively. It does not only if the driver has no XDP at all.
+    /// Returns whether the program runs natively. A driver that has XDP and refuses is an error.
     pub fn attach(&self, program: &mut Program) -> Result<bool> {
         let has = |error: &io::Error, errnos: &[Errno]| {
             Errno::from_io_error(error).is_some_and(|it| errnos.contains(&it))
         };
-        let (name, attached) = match program.attach(self.index, true) {
+        // These two would run it on the links beneath, and it would not know their packets for ours.
+        let is_stacked = ["bonding", "hv_netvsc"].contains(&self.driver.name.as_str());
+        let natively =
+            if is_stacked { Err(Errno::OPNOTSUPP.into()) } else { program.attach(self.index, true) };
+        let (name, attached) = match natively {
             Err(error) if has(&error, &[Errno::OPNOTSUPP]) => {
                 (&self.name, program.attach(self.index, false).map(|()| false))
             }
@@ -124,7 +134,7 @@ impl XdpLink {
         }
     }
 
-    pub fn warnings(&self, is_native: bool) -> Vec<String> {
+    pub fn warnings(&self, is_native: bool, threads: usize) -> Vec<String> {
         let name = &self.name;
         let generic = (!is_native).then(|| {
             format!(
@@ -135,7 +145,14 @@ impl XdpLink {
         let tags = (self.has_vlans && self.driver.strips_vlan_tags).then(|| {
             format!("{name} hides VLAN tags from XDP, which may then take a VLAN's packets; run `ethtool -K {name} rxvlan off`")
         });
-        generic.into_iter().chain(tags).collect()
+        let queues = (usize::from(self.queues()) > threads.max(MANY_QUEUES)).then(|| {
+            let cure = self.fewer_queues(threads as u32);
+            format!(
+                "{name} has {} queues, which cost memory and must each be polled; run `{cure}`",
+                self.queues()
+            )
+        });
+        generic.into_iter().chain(tags).chain(queues).collect()
     }
 }
 

@@ -73,7 +73,7 @@ fn start(request: &Start, mut descriptors: Vec<OwnedFd>) -> Result<Running> {
         devices: Vec::new(),
         kernel_side: None,
         tunnel_mtu: 0,
-        pool: Pool::new(),
+        pool: Pool::beside(request.plan.held_frames()),
     };
     let ports = ports::open(request, &mut descriptors, &mut layout)?;
     layout.host = descriptors

@@ -46,7 +46,7 @@ fn open_xdp(request: &Start, descriptors: &mut Vec<OwnedFd>, layout: &mut Layout
     let echo_ids =
         lanegate_sys::memory::shared_counters(echo_ids.as_fd()).context("cannot map an XDP table")?;
     layout.kernel_side = Some(KernelSide { ask, echo_ids });
-    let opened = xdp::open(&requests, sockets, request.plan.held_frames())?;
+    let opened = xdp::open(&requests, sockets, request.plan.queues(), request.plan.held_frames())?;
     let describe = |((xdp::Opened { queues, is_zero_copy }, request), mac): ((_, &xdp::Request), _)| {
         let (index, port) = (layout.devices.len(), OpenPort { queues: queues.len(), is_zero_copy });
         layout.devices.push(queues);

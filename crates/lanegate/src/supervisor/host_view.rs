@@ -1,6 +1,7 @@
 //! Keeps the packet process in step with the host's addresses and routes.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -36,11 +37,12 @@ impl Supervisor {
         if !routes_itself && !gateway.roles.needs_host_view() {
             return gateway.set_host_view(HostView::default(), Vec::new());
         }
+        // Reading every route can take seconds, and neighbours must not wait for that.
+        let is_steered = gateway.roles.is_steered;
+        drop(gateway);
         let own_link = self.link.index()?;
-        let mut view = HostView {
-            steered: (routes_itself && gateway.roles.is_steered).then(Vec::new),
-            ..HostView::default()
-        };
+        let mut view =
+            HostView { steered: (routes_itself && is_steered).then(Vec::new), ..HostView::default() };
         let (addresses, mut best) = (netlink.addresses()?, BestRoutes::default());
         for &(link, address) in addresses.iter().filter(|(_, address)| is_routable(address)) {
             if link == own_link {
@@ -52,8 +54,8 @@ impl Supervisor {
         if routes_itself {
             netlink.routes(|route| {
                 let is_tunnel_s = route.link == Some(own_link) || route.metric >= FENCE_METRIC;
-                if route.table == MAIN_TABLE && !is_tunnel_s && !self.kernel_ports.is_empty() {
-                    best.consider(route);
+                if !is_tunnel_s && !self.kernel_ports.is_empty() {
+                    best.consider(route.clone());
                 }
                 match route.link.filter(|_| is_routable(&route.prefix) && route.table != LOCAL_TABLE) {
                     Some(link) if link == own_link => {
@@ -84,6 +86,11 @@ impl Supervisor {
             tracing::warn!("XDP ports cannot follow {complaint}");
         }
         self.complaints = complaints;
-        gateway.set_host_view(view, ports)
+        self.gateway.lock().set_host_view(view, ports)
+    }
+
+    /// Those of the XDP ports.
+    pub(super) fn outside_addresses(&self) -> Vec<IpAddr> {
+        self.kernel_ports.iter().flat_map(|port| port.outside_addresses.iter().copied()).collect()
     }
 }

@@ -1,6 +1,7 @@
 //! An XDP port's addresses and routes, as the kernel has them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
@@ -8,7 +9,7 @@ use lanegate_packet::Address;
 use lanegate_packet::ethernet::Mac;
 use lanegate_router::{PortConfig, Role, Route};
 
-use crate::host::netlink::{Netlink, RouteInfo};
+use crate::host::netlink::{MAIN_TABLE, Netlink, RouteInfo};
 use crate::host::xdp::XdpLink;
 
 /// Of the main table.
@@ -20,7 +21,10 @@ pub struct KernelPort {
     pub link: u32,
     /// Once settled it stays. A port whose default route has gone for a moment must not open up.
     role: Option<Role>,
+    last_role: Option<Role>,
     largest_mtu: usize,
+    queues: u32,
+    pub outside_addresses: Vec<IpAddr>,
 }
 
 /// The kernel's choice for each prefix of the main table.
@@ -28,10 +32,18 @@ pub struct KernelPort {
 pub struct BestRoutes {
     routes: BTreeMap<IpNet, RouteInfo>,
     are_too_many: bool,
+    /// The links that any default route of any table names.
+    uplinks: BTreeSet<u32>,
 }
 
 impl BestRoutes {
     pub fn consider(&mut self, route: RouteInfo) {
+        if route.prefix.prefix_len() == 0 {
+            self.uplinks.extend(route.link.iter().chain(&route.hop_links));
+        }
+        if route.table != MAIN_TABLE {
+            return;
+        }
         let is_full = self.routes.len() >= MAX_ROUTES;
         match self.routes.get_mut(&route.prefix) {
             Some(best) if route.metric < best.metric => *best = route,
@@ -62,7 +74,16 @@ impl BestRoutes {
 
 impl KernelPort {
     pub fn new(position: usize, link: &XdpLink, role: Option<Role>, largest_mtu: usize) -> Self {
-        Self { position: position as u16, name: link.name.clone(), link: link.index, role, largest_mtu }
+        Self {
+            position: position as u16,
+            name: link.name.clone(),
+            link: link.index,
+            role,
+            last_role: None,
+            largest_mtu,
+            queues: link.queues().into(),
+            outside_addresses: Vec::new(),
+        }
     }
 
     pub fn look(
@@ -88,14 +109,34 @@ impl KernelPort {
             .filter(is_ours)
             .map(|it| Route { prefix: it.prefix, via: it.gateway })
             .collect();
-        if self.role.is_none() && routes.iter().any(|route| route.prefix.prefix_len() == 0) {
+        if self.role.is_none() && best.uplinks.contains(&self.link) {
             self.role = Some(Role::Outside);
         }
+        let addresses: Vec<_> =
+            addresses.iter().filter(|(link, _)| *link == self.link).map(|(_, it)| *it).collect();
+        let routable: Vec<_> =
+            addresses.iter().map(IpNet::addr).filter(|ip| Address::from(*ip).is_routable()).collect();
+        // Without an address it may be an uplink that waits for its lease.
+        let role = self.role.unwrap_or(if routable.is_empty() { Role::Outside } else { Role::Inside });
+        if self.last_role.replace(role) != Some(role) {
+            tracing::info!(
+                "{} is an {} port",
+                self.name,
+                if role == Role::Inside { "inside" } else { "outside" }
+            );
+        }
+        self.outside_addresses = if role == Role::Outside { routable } else { Vec::new() };
+        if lanegate_sys::ethtool::describe(&self.name)
+            .receive_queues
+            .is_some_and(|(now, _)| now > self.queues)
+        {
+            complaints.insert(format!("the new queues of {} without a restart", self.name));
+        }
         let config = PortConfig {
-            role: self.role.unwrap_or(Role::Inside),
+            role,
             mtu: self.largest_mtu.min(info.mtu as usize),
             vlan: None,
-            addresses: addresses.iter().filter(|(link, _)| *link == self.link).map(|(_, it)| *it).collect(),
+            addresses,
             routes,
             neighbours: Vec::new(),
         };

@@ -78,10 +78,13 @@ impl Launch {
             none => none.insert(host_xdp::load()?),
         };
         let (is_native, queues) = (link.attach(program)?, link.queues());
-        link.warnings(is_native).iter().for_each(|warning| tracing::warn!("{warning}"));
+        link.warnings(is_native, self.start.plan.threads())
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         let first_socket = self.start.ports.iter().filter_map(|(it, _)| Some(it.xdp()?.queues)).sum();
+        let device_ring = link.device_ring();
         let XdpLink { name, index, mtu, mac, .. } = link;
-        let request = xdp::Request { name, link: index, mtu, queues, first_socket, is_native };
+        let request = xdp::Request { name, link: index, mtu, queues, first_socket, is_native, device_ring };
         // Closed, until we have looked at the kernel's routes.
         let (addresses, routes, neighbours) = Default::default();
         let config = PortConfig { role: Role::Outside, mtu, vlan: None, addresses, routes, neighbours };

@@ -13,6 +13,7 @@ use crate::config::{Config, Stage};
 use crate::gateway::{Roles, Update};
 use crate::host::hooks::Hooks;
 use crate::host::link::Link;
+use crate::host::plan::Item;
 use crate::host::{Setup, nat, nat_ports, plan, undo_leftovers};
 use crate::link_name::LinkName;
 use crate::process::Place;
@@ -109,13 +110,21 @@ impl Managed {
         self.setup.netlink.set_mtu(link, mtu).with_context(|| format!("cannot set the MTU to {mtu}"))?;
         let mut items = plan::items(&self.config, &prefixes, gateway.fwmark, link);
         items.extend(self.setup.nat_items(&self.config)?);
+        drop(gateway);
+        // Before the kernel has a route into the tunnel, by which it could forward a stranger's packets.
+        self.supervisor.follow_routes()?;
+        let (items, mut gateway) = (self.with_direct_answers(items), self.supervisor.gateway.lock());
+        gateway.open_steering()?;
         self.setup.change_to(items, || Ok(gateway.follow_link()?))?;
         drop(gateway);
         self.supervisor.follow_routes()?;
-        self.supervisor.gateway.lock().open_steering()?;
         self.hooks().run(Stage::PostUp, None)?;
         self.nat_obstacle().inspect(|warning| tracing::warn!("{warning}"));
         Ok(())
+    }
+
+    pub(super) fn with_direct_answers(&self, items: Vec<Item>) -> Vec<Item> {
+        plan::with_direct_answers(items, &self.supervisor.outside_addresses())
     }
 
     pub(super) fn nat_obstacle(&self) -> Option<String> {
@@ -130,7 +139,14 @@ impl Managed {
     }
 
     fn serve(mut self) -> Result<()> {
+        let mut followed = Vec::new();
         loop {
+            let addresses = self.supervisor.outside_addresses();
+            if std::mem::replace(&mut followed, addresses) != followed
+                && let Err(error) = self.setup.follow_outside_addresses(&followed)
+            {
+                tracing::warn!("{error:#}");
+            }
             self.names.look_again(&self.supervisor);
             match self.supervisor.next_event(self.names.next_check()) {
                 Some(Event::Resolved(answers)) => self.names.on_answers(&answers, &self.supervisor),

@@ -161,6 +161,7 @@ impl Supervisor {
             self.are_routes_stale = followed.is_err();
             let gap = if self.are_routes_stale { ROUTE_RETRY_GAP } else { ROUTE_CHECK_GAP };
             self.next_route_check = Instant::now() + gap.max(started.elapsed() * ROUTE_CHECK_SHARE);
+            return None;
         }
         let event =
             match deadline.into_iter().chain(self.are_routes_stale.then_some(self.next_route_check)).min() {

@@ -168,6 +168,7 @@ impl Managed {
 
         let mut items = plan::items(new, &prefixes, mark, link);
         items.extend(self.setup.nat_items(new)?);
+        let items = self.with_direct_answers(items);
 
         // The carrier must wear its mark while any rule asks for it, and IPv6 addresses need their MTU first.
         let set_mark = |gateway: &mut Gateway, mark: u32| {

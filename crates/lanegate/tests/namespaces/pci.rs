@@ -73,6 +73,36 @@ fn vfio_with_a_bond_outside() {
     bench.assert_runs_twice();
 }
 
+#[test]
+#[ignore = "NOT RUN: needs `make test-pci`"]
+fn vfio_with_a_queue_for_each_worker() {
+    let bench = Bench::new([Model::Virtio, Model::Virtio], true);
+    bench.guest.sh("sed -i '/^ListenPort/a Architecture = workers' wg0.conf");
+    bench.follow(&bench.guest.fails(UP));
+    let said = bench.guest.sh(UP);
+    assert!(said.contains("port lan: DPDK, 2 queues") && said.contains("port wan: DPDK, 1 queue"), "{said}");
+    bench.assert_carries_traffic("198.51.100.1");
+}
+
+/// The guest's kernel is also much older than that of most machines that run the other tests.
+#[test]
+#[ignore = "NOT RUN: needs `make test-pci`"]
+fn xdp_natively_on_virtio_and_generically_on_e1000() {
+    let bench = Bench::new([Model::Virtio, Model::E1000], false);
+    let [lan, wan] = [0, 1].map(|at| bench.guest.link_of(&bench.nics[at]));
+    bench.guest.sh(&format!(
+        "ip link set {lan} up; ip address add 10.1.0.1/24 dev {lan}; ip address add fd01::1/64 dev {lan}
+         ip link set {wan} up; ip address add 198.51.100.1/24 dev {wan}; ip route add default via 198.51.100.2
+         sed -i '/^.Port/,/^Gateway/d' wg0.conf
+         printf '[Port]\\nDriver = xdp\\nDevice = %s\\n' {lan} {wan} >> wg0.conf"
+    ));
+    let said = bench.guest.sh(UP);
+    for mode in [format!("native XDP on {lan}, copy mode, 2 queues"), format!("generic XDP on {wan}")] {
+        assert!(said.contains(&mode), "{said}");
+    }
+    bench.assert_carries_traffic("198.51.100.1");
+}
+
 struct Bench {
     host: Host,
     remote: Host,

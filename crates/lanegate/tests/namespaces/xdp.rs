@@ -1,8 +1,9 @@
 //! XDP ports: what goes to Lanegate and what to the kernel, and that the ports follow the kernel.
 
-use std::net::TcpListener;
+use std::net::{SocketAddrV4, TcpListener};
 
 use lanegate_packet::Pool;
+use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::Context;
 use lanegate_ports::xdp;
 use rustix::process::{Signal, kill_process};
@@ -101,10 +102,11 @@ fn tunnel_and_nat_on_one_link_follow_its_address() {
 fn nat_and_the_host_share_an_address() {
     let hub = Hub::before_up(Xdp, "NAT = wan\nForward = tcp 8080 10.9.0.2:80", "");
     let reserved = || hub.gateway.sh("cat /proc/sys/net/ipv4/ip_local_reserved_ports");
-    hub.gateway.sh("echo 7,62000-62001 > /proc/sys/net/ipv4/ip_local_reserved_ports");
+    hub.gateway
+        .sh("echo 7,1111,2222,3333,4444,5555,6666,62000-62001 > /proc/sys/net/ipv4/ip_local_reserved_ports");
     let _in_the_way = hub.gateway.udp("0.0.0.0:63000");
     hub.up();
-    assert_eq!(reserved(), "7,8080,61000-65535");
+    assert_eq!(reserved(), "7,1111,2222,3333,4444,5555,6666,8080,61000-65535");
     assert!(hub.lab.log().contains("the host uses port 63000"));
     for server in SERVER {
         hub.alice.ping(&format!("-e 61001 {server}"));
@@ -119,14 +121,14 @@ fn nat_and_the_host_share_an_address() {
     hub.internet.exchange_file_at(ssh.local_addr().unwrap(), &ssh, FILE_LEN);
 
     hub.reload(&hub.config.replace("NAT = wan", "NAT = wan\nNATPorts = 61500-64000"));
-    assert_eq!(reserved(), "7,8080,61500-64000");
+    assert_eq!(reserved(), "7,1111,2222,3333,4444,5555,6666,8080,61500-64000");
     hub.lab.write(
         &format!("{}.conf", hub.link),
         hub.config.replace("NAT = wan", "NAT = wan\nNATPorts = 1024-65535"),
     );
     assert!(hub.gateway.fails(&format!("lanegate reload {}", hub.link)).contains("leaves the host none"));
     hub.gateway.sh(&format!("lanegate down {}", hub.link));
-    assert_eq!(reserved(), "7,62000-62001");
+    assert_eq!(reserved(), "7,1111,2222,3333,4444,5555,6666,62000-62001");
 }
 
 #[test]
@@ -161,29 +163,90 @@ fn a_report_of_a_narrow_path_reaches_every_thread() {
     site.host.ping("-M do -s 1392 10.9.0.2");
 }
 
+/// Sends UDP datagrams from `eth0` to the gateway's `link`. Each has its tags, its ends and its data.
+fn send_frames(site: &Site, from: &Host, link: &str, frames: &[(&[u8], [&str; 2], &[u8])]) {
+    let mac = mac_of(&site.gateway, link);
+    let (name, link) = ("eth0".into(), from.sh("cat /sys/class/net/eth0/ifindex").parse().unwrap());
+    let request =
+        xdp::Request { name, link, mtu: 1500, queues: 1, first_socket: 0, is_native: false, device_ring: 0 };
+    let table = xdp::Program::load().unwrap().shared_tables()[0].try_clone_to_owned().unwrap();
+    let mut wire = from.enter(|| xdp::open(&[request], table, 1, 0).unwrap()).remove(0).queues.remove(0);
+    let mut context = Context::new(Pool::new().allocator());
+    for (tags, ends, data) in frames {
+        let [source, target] = ends.map(|end| end.parse::<SocketAddrV4>().unwrap());
+        let mut frame = [&mac[..], &[2, 0, 0, 0, 0, 2], tags, &[8, 0]].concat();
+        let ip = etherparse::PacketBuilder::ipv4(source.ip().octets(), target.ip().octets(), 64);
+        ip.udp(source.port(), target.port()).write(&mut frame, data).unwrap();
+        wire.sender.send(&mut vec![context.allocator.copy(&frame).unwrap()], &mut context);
+    }
+}
+
+fn mac_of(host: &Host, link: &str) -> [u8; 6] {
+    host.sh(&format!("cat /sys/class/net/{link}/address")).parse::<Mac>().unwrap().0
+}
+
+const NO_VLAN: &[u8] = &[0x81, 0, 0xa0, 0];
+
 #[test]
-fn a_tagged_frame_goes_to_the_kernel() {
+fn a_vlan_s_frame_goes_to_the_kernel_and_a_priority_tag_names_none() {
     let site = Site::new(Xdp, CALLING);
     site.host.ping("10.9.0.2");
     let (listener, tagged) = (site.remote.udp("10.9.0.2:7000"), count(&site.gateway, "lan", "vlan id 100"));
-    let mac: lanegate_packet::ethernet::Mac =
-        site.gateway.sh("cat /sys/class/net/lan/address").parse().unwrap();
-    let link = site.host.sh("cat /sys/class/net/eth0/ifindex").parse().unwrap();
-    let request =
-        xdp::Request { name: "eth0".into(), link, mtu: 1500, queues: 1, first_socket: 0, is_native: false };
-    let table = xdp::Program::load().unwrap().shared_tables()[0].try_clone_to_owned().unwrap();
-    let mut wire = site.host.enter(|| xdp::open(&[request], table, 0).unwrap()).remove(0).queues.remove(0);
-    let mut context = Context::new(Pool::new().allocator());
-    for (tag, text) in [(&[0x81, 0, 0, 100][..], b"tagged"), (&[], b"native")] {
-        let mut frame = [&mac.0[..], &[2, 0, 0, 0, 0, 2], tag, &[8, 0]].concat();
-        etherparse::PacketBuilder::ipv4([10, 1, 0, 2], [10, 9, 0, 2], 64)
-            .udp(1, 7000)
-            .write(&mut frame, text)
-            .unwrap();
-        wire.sender.send(&mut vec![context.allocator.copy(&frame).unwrap()], &mut context);
-    }
-    assert_eq!((receive(&listener).0, tagged()), (b"native".to_vec(), 1));
+    let ends = ["10.1.0.2:1", "10.9.0.2:7000"];
+    send_frames(
+        &site,
+        &site.host,
+        "lan",
+        &[(&[0x81, 0, 0, 100], ends, b"tagged"), (NO_VLAN, ends, b"urgent")],
+    );
+    assert_eq!((receive(&listener).0, tagged()), (b"urgent".to_vec(), 1));
     assert!(stays_silent(&listener));
+}
+
+#[test]
+fn a_lease_reaches_the_host_and_no_disguise_reaches_a_tunnel() {
+    let site = Site::new(Xdp, EVERYTHING);
+    site.gateway.forward();
+    site.host.ping("10.9.0.2");
+    let (listener, leases) = (site.remote.udp("10.9.0.2:68"), count(&site.gateway, "wan", "udp dport 68"));
+    let lease = [&[2; 28][..], &mac_of(&site.gateway, "wan"), &[0; 220]].concat();
+    let (ends, twice) = (["10.1.0.2:67", "10.9.0.2:68"], NO_VLAN.repeat(2));
+    send_frames(
+        &site,
+        &site.remote,
+        "wan",
+        &[(NO_VLAN, ends, b"1"), (&twice, ends, b"2"), (&[], ends, &lease)],
+    );
+    assert!(stays_silent(&listener));
+    assert_eq!(
+        (leases(), site.gateway.sh("nstat -asz IpExtInCsumErrors | grep -o ' [0-9]* '")),
+        (1, "0".into())
+    );
+}
+
+#[test]
+fn an_operator_from_afar_is_not_locked_out_by_a_default_route() {
+    let site = Site::new(Xdp, EVERYTHING);
+    site.remote.add_addresses("lo", &["192.0.2.7/32"]);
+    site.gateway.sh("ip address add 198.51.100.77/24 dev wan");
+    for address in ["198.51.100.1", "198.51.100.77"] {
+        site.remote.ping(&format!("-I 192.0.2.7 {address}"));
+    }
+    assert_eq!(site.gateway.exchange_file(&site.remote, "192.0.2.7", FILE_LEN).to_string(), "10.9.0.1");
+    site.lab
+        .write(&format!("{}.conf", site.link), site.config.replace("ListenPort", "FwMark = 9\nListenPort"));
+    site.gateway.sh(&format!("lanegate reload {}", site.link));
+    site.remote.ping("-I 192.0.2.7 198.51.100.1");
+}
+
+#[test]
+fn any_default_route_makes_a_port_an_outside_one() {
+    let site = Site::before_up(Xdp, CALLING);
+    site.gateway.sh("ip route add default table 7 nexthop via 10.1.0.2 nexthop via 198.51.100.2");
+    site.lab.up(&site.gateway, &site.link, &site.config);
+    assert!(site.lab.log().contains("lan is an outside port"));
+    site.gateway.ping("10.9.0.2");
+    site.host.cannot_ping("10.9.0.2");
 }
 
 #[test]

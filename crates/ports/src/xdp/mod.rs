@@ -20,7 +20,7 @@ use rustix::net::xdp::{
 use serde::{Deserialize, Serialize};
 
 pub use self::program::{PortEntry, Program, class};
-use self::queue::Socket;
+use self::queue::{Sizes, Socket};
 use self::umem::Umem;
 pub use self::umem::{MAX_MTU, mtu_served};
 use crate::Queue;
@@ -38,6 +38,8 @@ pub struct Request {
     /// The place of the first queue in the program's table of sockets.
     pub first_socket: u16,
     pub is_native: bool,
+    /// The slots of each of the NIC's own receive rings, or 0.
+    pub device_ring: u32,
 }
 
 pub struct Opened {
@@ -57,19 +59,26 @@ fn cure(cause: &io::Error) -> &'static str {
     match Errno::from_io_error(cause) {
         Some(Errno::AFNOSUPPORT) => "; the kernel needs CONFIG_XDP_SOCKETS",
         Some(Errno::BUSY) => "; another program has this queue",
-        Some(Errno::NOBUFS | Errno::NOMEM) => {
-            "; allow more locked memory, with `ulimit -l unlimited` or IPC_LOCK"
-        }
+        Some(Errno::NOMEM) => "; give the link fewer queues, with `ethtool -L`",
+        Some(Errno::NOBUFS) => "; allow more locked memory, with `ulimit -l unlimited` or IPC_LOCK",
         Some(Errno::PERM) => "; run as root, and in a container with NET_RAW",
         _ => "",
     }
 }
 
-/// `sockets` is the program's table of them. The caller may hold up to `held_frames` at once.
-pub fn open(ports: &[Request], sockets: OwnedFd, held_frames: usize) -> Result<Vec<Opened>, XdpError> {
-    let queues: usize = ports.iter().map(|port| usize::from(port.queues)).sum();
+/// `sockets` is the program's table of them. The caller sends on up to `senders` queues of each port, and may
+/// hold up to `held_frames` at once.
+pub fn open(
+    ports: &[Request],
+    sockets: OwnedFd,
+    senders: usize,
+    held_frames: usize,
+) -> Result<Vec<Opened>, XdpError> {
+    let chunks = ports.iter().map(|port| (usize::from(port.queues), Sizes::of(port).chunks as usize));
+    let chunks: usize =
+        chunks.map(|(queues, each)| queues * each + queues.min(senders) * queue::CHUNKS_TO_SEND).sum();
     let mtu = ports.iter().map(|port| port.mtu).max().unwrap_or(0);
-    let umem = Umem::new(queues * queue::CHUNKS + held_frames, mtu).map_err(XdpError::Memory)?;
+    let umem = Umem::new(chunks + held_frames, mtu).map_err(XdpError::Memory)?;
     let table = MapData::from_fd(sockets).and_then(|table| XskMap::try_from(Map::XskMap(table)));
     let mut table = table.map_err(|error| XdpError::Memory(io::Error::other(error)))?;
     let open_port = |port: &Request| {
@@ -98,7 +107,8 @@ pub fn open(ports: &[Request], sockets: OwnedFd, held_frames: usize) -> Result<V
 
 /// A link's further sockets share the memory and the mode of its `first`.
 fn bind(port: &Request, queue: u16, umem: Umem, first: Option<BorrowedFd>) -> io::Result<Socket> {
-    let (socket, deadline) = (Socket::new(umem, first.is_none())?, Instant::now() + RELEASE_TIME);
+    let (socket, deadline) =
+        (Socket::new(umem, Sizes::of(port), first.is_none())?, Instant::now() + RELEASE_TIME);
     let address = |flags| SocketAddrXdp::new(flags, port.link, queue.into());
     // Given neither mode, the kernel tries zero-copy and falls back.
     let mode = if port.is_native { Flags::empty() } else { Flags::XDP_COPY };

@@ -8,20 +8,41 @@ use std::sync::Arc;
 
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{BURST, DropReason, Frame};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt;
 use rustix::net::xdp::{self, XdpDesc, XdpDescOptions};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 
 use super::ring::Ring;
 use super::umem::{KERNEL_HEADROOM, Umem};
-use super::unfinished;
+use super::{Request, unfinished};
 use crate::{Queue, Receive, Transmit};
 
-const RECEIVE_SLOTS: u32 = 2048;
 const SEND_SLOTS: u32 = 2048;
-/// Both directions full, and some for batches in progress.
-pub const CHUNKS: usize = (RECEIVE_SLOTS + SEND_SLOTS) as usize + 8 * BURST;
+/// What a kernel that copies sends for one call.
+const FRAMES_A_CALL: usize = 32;
+/// A kernel that copies counts each frame against this until the NIC has sent it.
+const SEND_BUFFER_BYTES: i32 = 4 << 20;
+/// A full send ring, and some for the batches in progress.
+pub const CHUNKS_TO_SEND: usize = SEND_SLOTS as usize + 4 * BURST;
+
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    receive_slots: u32,
+    /// What the kernel is given to receive into.
+    pub chunks: u32,
+}
+
+impl Sizes {
+    /// The kernel keeps a note of every chunk for every socket, so many queues get short rings. Without a copy
+    /// the NIC's own ring takes chunks too, and must not run dry when ours is full: the host's traffic needs it.
+    pub fn of(port: &Request) -> Self {
+        let receive_slots = if port.queues > 8 { 512 } else { 2048 };
+        let for_device = if port.device_ring > 0 { port.device_ring + 4 * BURST as u32 } else { 0 };
+        Self { receive_slots, chunks: receive_slots + for_device }
+    }
+}
 
 /// A socket with its rings, which is not bound yet.
 pub struct Socket {
@@ -34,6 +55,7 @@ struct Receiver {
     umem: Umem,
     fill: Ring<u64>,
     arrived: Ring<XdpDesc>,
+    sizes: Sizes,
     /// How many more chunks the kernel should have.
     owed: usize,
     /// A neighbour on the same machine may leave its checksums to a NIC that the packet never passes.
@@ -52,7 +74,7 @@ struct Sender {
 
 impl Socket {
     /// Without `registers`, it must be bound as sharing the memory of one that has.
-    pub fn new(umem: Umem, registers: bool) -> io::Result<Self> {
+    pub fn new(umem: Umem, sizes: Sizes, registers: bool) -> io::Result<Self> {
         let socket = Arc::new(rustix::net::socket_with(
             AddressFamily::XDP,
             SocketType::RAW,
@@ -63,23 +85,25 @@ impl Socket {
         if registers {
             umem.register(descriptor)?;
         }
-        sockopt::set_xdp_umem_fill_ring_size(descriptor, RECEIVE_SLOTS)?;
-        sockopt::set_xdp_rx_ring_size(descriptor, RECEIVE_SLOTS)?;
+        let (fill_slots, receive_slots) = (sizes.chunks.next_power_of_two(), sizes.receive_slots);
+        lanegate_sys::socket::set_buffers(descriptor, SEND_BUFFER_BYTES)?;
+        sockopt::set_xdp_umem_fill_ring_size(descriptor, fill_slots)?;
+        sockopt::set_xdp_rx_ring_size(descriptor, receive_slots)?;
         sockopt::set_xdp_tx_ring_size(descriptor, SEND_SLOTS)?;
         sockopt::set_xdp_umem_completion_ring_size(descriptor, SEND_SLOTS)?;
         let offsets = sockopt::xdp_mmap_offsets(descriptor)?;
         // SAFETY: the rings were just made with these sizes, and the types are the kernel's for each.
         let (fill, arrived, leaving, completed) = unsafe {
             (
-                Ring::map(descriptor, xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, RECEIVE_SLOTS)?,
-                Ring::map(descriptor, xdp::XDP_PGOFF_RX_RING, offsets.rx, RECEIVE_SLOTS)?,
+                Ring::map(descriptor, xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fill_slots)?,
+                Ring::map(descriptor, xdp::XDP_PGOFF_RX_RING, offsets.rx, receive_slots)?,
                 Ring::map(descriptor, xdp::XDP_PGOFF_TX_RING, offsets.tx, SEND_SLOTS)?,
                 Ring::map(descriptor, xdp::XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, SEND_SLOTS)?,
             )
         };
-        let owed = RECEIVE_SLOTS as usize;
+        let owed = sizes.chunks as usize;
         let mut receiver =
-            Receiver { socket: socket.clone(), umem, fill, arrived, owed, may_be_unfinished: false };
+            Receiver { socket: socket.clone(), umem, fill, arrived, sizes, owed, may_be_unfinished: false };
         receiver.refill();
         Ok(Self {
             receiver,
@@ -109,7 +133,7 @@ impl Receiver {
 impl Receive for Receiver {
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         // With no chunk to receive into, it would never become readable.
-        (self.owed < RECEIVE_SLOTS as usize).then(|| self.socket.as_fd())
+        (self.owed < self.sizes.chunks as usize).then(|| self.socket.as_fd())
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, _: &mut Context) -> io::Result<()> {
@@ -122,7 +146,7 @@ impl Receive for Receiver {
             self.refill();
         }
         if self.fill.needs_wakeup() {
-            let _ = rustix::net::recv(&self.socket, &mut [0u8; 0], RecvFlags::DONTWAIT);
+            let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&Timespec::default()));
         }
         frames[before..].iter().for_each(Frame::prefetch);
         if self.may_be_unfinished {
@@ -132,7 +156,7 @@ impl Receive for Receiver {
     }
 
     fn is_crowded(&self) -> bool {
-        self.arrived.len() > crate::crowd(RECEIVE_SLOTS as usize)
+        self.arrived.len() > crate::crowd(self.sizes.receive_slots as usize)
     }
 }
 
@@ -145,17 +169,18 @@ impl Sender {
         });
     }
 
-    /// When it copies, the kernel sends only a few frames for each call. Returns whether some are left.
+    /// Returns whether some frames are left. Older kernels do not show their progress until all have gone.
     fn kick(&mut self) -> bool {
-        let mut waiting = self.leaving.len();
-        while waiting > 0 && self.leaving.needs_wakeup() {
-            let outcome = rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT);
-            let before = std::mem::replace(&mut waiting, self.leaving.len());
-            if waiting == before || !matches!(outcome, Err(Errno::AGAIN | Errno::BUSY)) {
+        let calls = self.leaving.len().div_ceil(FRAMES_A_CALL);
+        for _ in (0..=calls).take_while(|_| self.leaving.len() > 0 && self.leaving.needs_wakeup()) {
+            if !matches!(
+                rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT),
+                Err(Errno::AGAIN | Errno::BUSY)
+            ) {
                 break;
             }
         }
-        waiting > 0
+        self.leaving.len() > 0
     }
 }
 

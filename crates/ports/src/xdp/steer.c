@@ -1,5 +1,5 @@
 /* The XDP program. It gives Lanegate the tunnel's datagrams, packets bound for a tunnel and what belongs to
- * the NAT. All else, and all that it is unsure of, goes to the kernel. program.rs declares the same types.
+ * the NAT. All else goes to the kernel. program.rs declares the same types.
  *
  * Its object is checked in, so that installing needs no clang: run scripts/build-xdp.sh after a change. */
 #include <stdbool.h>
@@ -19,6 +19,8 @@ static void *(*const lookup)(const void *, const void *) = (void *)BPF_FUNC_map_
 static long (*const update)(const void *, const void *, const void *, __u64) = (void *)BPF_FUNC_map_update_elem;
 static long (*const forget)(const void *, const void *) = (void *)BPF_FUNC_map_delete_elem;
 static long (*const redirect)(const void *, __u64, __u64) = (void *)BPF_FUNC_redirect_map;
+
+#define DHCP_CLIENT_OFFSET 28
 
 /* What a destination is. With none of these it is the kernel's. */
 enum { TUNNEL = 1, OWN = 2, NAT = 4, FORWARDS = 8 };
@@ -75,6 +77,10 @@ struct packet {
 	struct fragment_key key;
 };
 
+struct tag {
+	__be16 id, type;
+};
+
 struct fragment_header {
 	__u8 next, reserved;
 	__be16 offset_and_more;
@@ -106,7 +112,7 @@ INLINE bool parse_v6(const struct ipv6hdr *ip, struct packet *packet)
 
 	const struct fragment_header *fragment = (const void *)(ip + 1);
 	if ((const void *)(fragment + 1) > packet->end)
-		return false;
+		return true;
 	packet->key.id = fragment->id;
 	packet->protocol = fragment->next;
 	packet->is_fragment = true;
@@ -118,6 +124,14 @@ INLINE bool parse_v6(const struct ipv6hdr *ip, struct packet *packet)
 INLINE bool parse(const void *ip, struct packet *packet)
 {
 	return packet->version == 4 ? parse_v4(ip, packet) : parse_v6(ip, packet);
+}
+
+INLINE bool is_our_mac(const struct port *port, const __u8 *mac)
+{
+	__u8 difference = 0;
+	for (int at = 0; at < ETH_ALEN; at++)
+		difference |= (__u8)(mac[at] ^ port->mac[at]);
+	return difference == 0;
 }
 
 INLINE bool has_ports(const struct packet *packet)
@@ -181,14 +195,35 @@ INLINE bool is_ours(const struct port *port, __u8 class, const struct packet *pa
 	return is_error && is_our_error(port, class, packet);
 }
 
-INLINE bool takes(const struct port *port, struct packet *packet)
+/* A lease is offered to an address that the host does not have yet, and that a peer's prefix may cover. */
+INLINE bool is_our_lease(const struct port *port, const struct packet *packet)
+{
+	const __u8 *client = (const __u8 *)(packet->upper + 1) + DHCP_CLIENT_OFFSET;
+	return packet->version == 4 && packet->protocol == IPPROTO_UDP && !packet->is_fragment &&
+	       (const void *)(client + ETH_ALEN) <= packet->end && packet->upper->source == SWAPPED(67) &&
+	       packet->upper->destination == SWAPPED(68) && is_our_mac(port, client);
+}
+
+/* So that the kernel cannot forward the packet. RFC 1624 has the sum. */
+INLINE void make_last_hop(struct iphdr *ip)
+{
+	__u32 sum = (__u32)(__u16)~SWAPPED(ip->check) + (__u16)~(ip->ttl << 8) + (1 << 8);
+	sum = (sum & 0xffff) + (sum >> 16);
+	ip->check = SWAPPED((__u16)~(sum + (sum >> 16)));
+	ip->ttl = 1;
+}
+
+INLINE __u8 class_of(const struct packet *packet)
 {
 	struct destination destination = { .prefix_len = 32 + 128, .version = packet->version };
 	__builtin_memcpy(destination.address, packet->key.destination, sizeof(destination.address));
 	const __u8 *found = lookup(&destinations, &destination);
-	__u8 class = found ? *found : 0;
-	if (!(class & OWN))
-		return class & TUNNEL;
+	return found ? *found : 0;
+}
+
+/* For a packet to one of the ports' addresses, or any of its fragments. */
+INLINE bool takes(const struct port *port, __u8 class, const struct packet *packet)
+{
 	if (!port->has_nat)
 		class = OWN;
 
@@ -203,25 +238,42 @@ INLINE bool takes(const struct port *port, struct packet *packet)
 	return taken;
 }
 
+INLINE bool is_tag(__be16 type)
+{
+	return type == SWAPPED(ETH_P_8021Q) || type == SWAPPED(ETH_P_8021AD);
+}
+
 SECTION("xdp") int lanegate(const struct xdp_md *context)
 {
-	__u32 link = context->ingress_ifindex;
+	__u32 link = context->ingress_ifindex, queue = context->rx_queue_index;
 	const struct port *port = lookup(&ports, &link);
-	const struct ethhdr *ethernet = (const void *)(long)context->data;
+	struct ethhdr *ethernet = (void *)(long)context->data;
 	struct packet packet = { .end = (const void *)(long)context->data_end };
-	if (!port || (const void *)(ethernet + 1) > packet.end || context->rx_queue_index >= port->queues)
+	struct tag *next = (void *)(ethernet + 1);
+	if (!port || (const void *)(next + 1) > packet.end || !is_our_mac(port, ethernet->h_dest))
 		return XDP_PASS;
 
-	__u8 difference = 0;
-	for (int at = 0; at < ETH_ALEN; at++)
-		difference |= (__u8)(ethernet->h_dest[at] ^ port->mac[at]);
-	/* Tagged frames, ARP and all that is for a group stay with the kernel. */
-	if (difference != 0 || (ethernet->h_proto != SWAPPED(ETH_P_IP) && ethernet->h_proto != SWAPPED(ETH_P_IPV6)))
+	/* A VLAN's frames are the kernel's. A tag of zero names no VLAN, and the kernel would skip any number. */
+	__be16 type = ethernet->h_proto;
+	if (is_tag(type) && !(next->id & SWAPPED(0xfff))) {
+		type = (next++)->type;
+		if (is_tag(type))
+			return XDP_DROP;
+	}
+	packet.version = type == SWAPPED(ETH_P_IP) ? 4 : 6;
+	if ((type != SWAPPED(ETH_P_IP) && type != SWAPPED(ETH_P_IPV6)) || !parse(next, &packet))
 		return XDP_PASS;
-	packet.version = ethernet->h_proto == SWAPPED(ETH_P_IP) ? 4 : 6;
-	if (!parse(ethernet + 1, &packet) || !takes(port, &packet))
+
+	__u8 class = class_of(&packet);
+	if ((class & TUNNEL) && is_our_lease(port, &packet) && (const void *)((struct iphdr *)next + 1) <= packet.end) {
+		make_last_hop((struct iphdr *)next);
 		return XDP_PASS;
-	return (int)redirect(&sockets, port->first_socket + context->rx_queue_index, XDP_PASS);
+	}
+	if (!(class & TUNNEL) && !((class & OWN) && takes(port, class, &packet)))
+		return XDP_PASS;
+	/* Given the packet, the kernel might forward it into the tunnel, whoever sent it. */
+	__u32 otherwise = class & TUNNEL ? XDP_DROP : XDP_PASS;
+	return (int)(queue < port->queues ? redirect(&sockets, port->first_socket + queue, otherwise) : otherwise);
 }
 
 const char licence[] SECTION("license") = "MIT";

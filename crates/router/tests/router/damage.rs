@@ -38,7 +38,7 @@ fn sample(rng: &mut Rng) -> (Place, Vec<Vec<u8>>) {
     (place, if rng.usize(..3) == 0 { packet.fragments(8 * rng.usize(8..200)) } else { vec![packet.bytes()] })
 }
 
-fn damage(bytes: &mut Vec<u8>, rng: &mut Rng) {
+pub fn damage(bytes: &mut Vec<u8>, rng: &mut Rng) {
     let len = bytes.len();
     match rng.usize(..8) {
         0 => bytes.truncate(rng.usize(..=len.min(80))),

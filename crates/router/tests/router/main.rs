@@ -2,6 +2,7 @@
 
 mod checksums;
 mod damage;
+mod express;
 mod link;
 mod nat;
 mod nat_model;
@@ -10,6 +11,7 @@ mod policy;
 mod rig;
 mod routing;
 mod sizes;
+mod team;
 
 use proptest::test_runner::{Config, RngSeed};
 

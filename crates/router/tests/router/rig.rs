@@ -146,10 +146,14 @@ impl Rig {
     }
 
     pub fn with_ports(ports: Vec<(PortConfig, Device)>) -> Self {
+        Self::seated(ports, Seat::alone())
+    }
+
+    pub fn seated(ports: Vec<(PortConfig, Device)>, seat: Seat) -> Self {
         let pool = Pool::new();
         let context = Context { now: Time(1_000_000_000_000), ..Context::new(pool.allocator()) };
         let mut rig =
-            Self { router: Router::new(ports, TUNNEL_MTU, Seat::alone()), context, pool, frames: Vec::new() };
+            Self { router: Router::new(ports, TUNNEL_MTU, seat), context, pool, frames: Vec::new() };
         rig.apply(Change::ListenPort(LISTEN_PORT));
         rig.apply(Change::Host(Box::new(host_view())));
         for peer in 1..=3 {

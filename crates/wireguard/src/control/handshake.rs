@@ -96,7 +96,7 @@ impl Device {
             && let Some(cookie) = doorkeeper.missing_cookie(bytes, path, now, &mut self.entropy)
         {
             let message = doorkeeper.reply(cookie, sender, mac1, &mut self.entropy).as_bytes().to_vec();
-            self.outputs.push(Output::Send { message, path: *path, class: 0 });
+            self.outputs.push(Output::Send { message, path: *path, class: 0, is_expendable: true });
             return Err(DropReason::CookieNeeded);
         }
         self.limiter.allow(path.remote, now).then_some(()).ok_or(DropReason::HandshakeRateLimited)
@@ -171,7 +171,7 @@ fn sign<Command>(peer: &mut Peer, message: &mut [u8], path: Path, now: Time) -> 
     peer.cookies.sign(message, &peer.public, now);
     peer.link.activity.owed_reply.cancel();
     peer.link.activity.on_sent(now, message.len(), false);
-    Output::Send { message: message.to_vec(), path, class: HANDSHAKE_CLASS }
+    Output::Send { message: message.to_vec(), path, class: HANDSHAKE_CLASS, is_expendable: false }
 }
 
 fn install(peer: &mut Peer, session: Arc<Session>, message: &HandshakeMessage, len: usize, now: Time) {

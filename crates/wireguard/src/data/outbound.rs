@@ -66,7 +66,9 @@ impl Transport {
             self.flush(tunnel, mtu, batch, context);
         }
         for Inner { frame, tunnel, ecn } in packets.drain(..) {
-            match self.outbound_group(tunnel, mtu, batch, context) {
+            let newest =
+                batch.groups.last().filter(|it| it.tunnel == tunnel).map(|_| batch.groups.len() as u32 - 1);
+            match newest.map_or_else(|| self.outbound_group(tunnel, mtu, batch, context), Ok) {
                 Ok(group) => batch.push(group, frame, ecn, mtu, &mut context.bin),
                 Err(Blocked::Unreachable(reason)) => context.bin.discard(frame, reason),
                 Err(Blocked::AwaitingHandshake) => self.stage(Inner { frame, tunnel, ecn }, context),
@@ -87,7 +89,7 @@ impl Transport {
     }
 
     /// A new group starts with the peer's staged packets, so that they keep their place in the order.
-    #[inline]
+    #[inline(never)]
     fn outbound_group(
         &mut self,
         tunnel: TunnelId,
@@ -117,7 +119,7 @@ impl Transport {
             next_counter: None,
         });
         if std::mem::take(&mut view.has_staged) {
-            let staged = view.link.lock().staged.take();
+            let staged = view.link.lock().staged.take(view.plane);
             for packet in staged {
                 match context.allocator.copy(&packet.bytes) {
                     Some(frame) => batch.push(view.outbound_group, frame, packet.ecn, mtu, &mut context.bin),

@@ -90,7 +90,7 @@ impl Node {
             for output in device.outputs().drain(..) {
                 match output {
                     Output::Command(command) => transport.apply(command),
-                    Output::Send { message, path, class } => sent.push((path, class, message)),
+                    Output::Send { message, path, class, .. } => sent.push((path, class, message)),
                 }
             }
             let (mut inbound, mut outbound, mut opened) = Default::default();

@@ -38,14 +38,23 @@ fn open_link(name: &str, mtu: usize) -> Result<Device> {
     let (link, mac) = found
         .map(|(link, mac)| (link as u32, mac))
         .with_context(|| format!("there is no Ethernet link {name}"))?;
-    let queues = lanegate_sys::ethtool::describe(name).receive_queues.map_or(1, |(now, _)| now as u16);
+    let driver = lanegate_sys::ethtool::describe(name);
+    let queues = driver.receive_queues.map_or(1, |(now, _)| now as u16);
     let mut program = Program::load().context("cannot load the XDP program")?;
     let is_native = program.attach(link, true).is_ok();
     if !is_native {
         program.attach(link, false).with_context(|| format!("cannot attach the XDP program to {name}"))?;
     }
-    let request = xdp::Request { name: name.into(), link, mtu, queues, first_socket: 0, is_native };
-    let opened = xdp::open(&[request], program.shared_tables()[0].try_clone_to_owned()?, 0)?.remove(0);
+    let request = xdp::Request {
+        name: name.into(),
+        link,
+        mtu,
+        queues,
+        first_socket: 0,
+        is_native,
+        device_ring: driver.receive_ring,
+    };
+    let opened = xdp::open(&[request], program.shared_tables()[0].try_clone_to_owned()?, 1, 0)?.remove(0);
     program.set_destination(Default::default(), Some(class::TUNNEL))?;
     program.set_port(link, &PortEntry { mac, queues, ..PortEntry::default() })?;
     Ok(Device { queues: opened.queues, mac, _program: Some(program) })

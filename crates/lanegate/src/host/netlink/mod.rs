@@ -44,7 +44,7 @@ pub struct LinkInfo {
     pub mac: Option<Mac>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RouteInfo {
     pub prefix: IpNet,
     pub table: u32,
@@ -55,15 +55,19 @@ pub struct RouteInfo {
     pub metric: u32,
     /// What it has beyond one link and one gateway.
     pub extra: Option<&'static str>,
+    /// Those of several next hops.
+    pub hop_links: Vec<u32>,
 }
 
-/// The two rules that send all but the carrier's own packets to a table.
+/// The rules that send all but the carrier's own packets to a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Rule {
     /// What lacks this mark goes to the table of the same number.
     Unmarked(u32),
     /// The main table still counts, except for its default route.
     MainWithoutDefault,
+    /// So does its default route, for what the host sends from this address.
+    MainFrom(IpAddr),
 }
 
 fn family(is_v4: bool) -> AddressFamily {
@@ -280,6 +284,10 @@ impl Netlink {
                 message.header.flags = RuleFlags::Invert;
                 message.attributes = vec![RuleAttribute::FwMark(mark), RuleAttribute::Table(mark)];
             }
+            Rule::MainFrom(address) => {
+                message.header.src_len = IpNet::from(address).prefix_len();
+                message.attributes = vec![RuleAttribute::Table(MAIN_TABLE), RuleAttribute::Source(address)];
+            }
             Rule::MainWithoutDefault => {
                 message.attributes =
                     vec![RuleAttribute::Table(MAIN_TABLE), RuleAttribute::SuppressPrefixLen(0)];
@@ -291,22 +299,16 @@ impl Netlink {
         }
     }
 
-    /// The rules other than the kernel's own and those for our `mark`: whether each is of IPv4, and its priority.
+    /// The rules that lead past the main table, other than for our `mark`: whether each is of IPv4, and its priority.
     pub fn foreign_rules(&mut self, mark: u32) -> io::Result<Vec<(bool, u32)>> {
         let mut found = Vec::new();
         self.ask(Message::GetRule(RuleMessage::default()), NLM_F_DUMP, |reply| {
             let Message::NewRule(RuleMessage { header, attributes, .. }) = reply else { return };
             let is_ours =
                 header.flags.contains(RuleFlags::Invert) && attributes.contains(&RuleAttribute::Table(mark));
-            let is_plain = |attribute: &RuleAttribute| match attribute {
-                RuleAttribute::Table(table) => [LOCAL_TABLE, MAIN_TABLE, DEFAULT_TABLE].contains(table),
-                RuleAttribute::Priority(_)
-                | RuleAttribute::Protocol(_)
-                | RuleAttribute::SuppressPrefixLen(_) => true,
-                _ => false,
-            };
-            let is_usual =
-                header.action == RuleAction::ToTable && header.tos == 0 && attributes.iter().all(is_plain);
+            let is_to = |table: &u32| attributes.contains(&RuleAttribute::Table(*table));
+            let is_usual = header.action == RuleAction::ToTable
+                && [LOCAL_TABLE, MAIN_TABLE, DEFAULT_TABLE].iter().any(is_to);
             if !is_ours && !is_usual && [family(true), family(false)].contains(&header.family) {
                 let priority =
                     |it: &RuleAttribute| if let RuleAttribute::Priority(it) = it { Some(*it) } else { None };
@@ -357,12 +359,16 @@ fn describe_route(message: Message) -> Option<RouteInfo> {
         _ => return None,
     };
     let (mut table, mut link, mut mtu, mut source) = (header.table.into(), None, None, None);
+    let mut hop_links = Vec::new();
     let (mut gateway, mut metric, mut extra) = (None, 0, (header.tos != 0).then_some("a TOS"));
     for attribute in attributes {
         match attribute {
             RouteAttribute::Gateway(address) => gateway = ip(address),
             RouteAttribute::Priority(priority) => metric = priority,
-            RouteAttribute::MultiPath(_) => extra = Some("several next hops"),
+            RouteAttribute::MultiPath(hops) => {
+                (extra, hop_links) =
+                    (Some("several next hops"), hops.iter().map(|hop| hop.interface_index).collect())
+            }
             RouteAttribute::Via(_) => extra = Some("a gateway of the other IP version"),
             RouteAttribute::EncapType(_) => extra = Some("an encapsulation"),
             RouteAttribute::Source(_) => extra = Some("a source prefix"),
@@ -387,5 +393,6 @@ fn describe_route(message: Message) -> Option<RouteInfo> {
         gateway,
         metric,
         extra,
+        hop_links,
     })
 }
