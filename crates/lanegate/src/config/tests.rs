@@ -33,9 +33,10 @@ fn elaborate() -> String {
     format!(
         "[Interface]\nPostUp = echo 'a#b' %i\nEAL = --no-telemetry\nPrivateKey = {PRIVATE}\nFwMark = 0xca6c\n\
          Address = 10.9.0.1/24\nDNS = 10.9.0.53, corp.example\nTable = 1234\nSaveConfig = true\nCPUs = 2-3\n\
-         HostFirewall = bypass\n\
+         HostFirewall = bypass\nThreads = 4\nArchitecture = workers\n\
+         [Port]\nDevice = eth2\nDriver = xdp\nRole = inside\n\
          [Port]\nName = wan\nDriver = dpdk\nDevice = net_af_packet0,iface=eth1\nAddress = 198.51.100.2/24\n\
-         Gateway = 198.51.100.1\nRoute = 10.20.0.0/16 via 198.51.100.9\n\
+         Queues = 2\nGateway = 198.51.100.1\nRoute = 10.20.0.0/16 via 198.51.100.9\n\
          Neighbor = 198.51.100.9 02:00:00:00:00:09\n\
          [Peer]\nName = berlin\nPresharedKey = {PRESHARED}\nPublicKey = {BERLIN}\nAllowedIPs = 10.2.0.0/16\n\
          [Peer]\nPublicKey = {PARIS}\nAllowedIPs = 10.2.0.0/16\nEndpoint = [fe80::1%wan]:51820\n"
@@ -410,4 +411,20 @@ fn a_stripped_file_has_only_what_wg_quick_knows() {
     }
     let (_, removed) = source(elaborate()).unwrap().for_wg_quick();
     assert_eq!(removed, ["CPUs", "EAL", "HostFirewall", "Name", "[Port]"]);
+}
+
+#[test]
+fn threads_and_xdp_ports_are_checked() {
+    for (lines, fault) in [
+        ("Threads = 65", "2: Threads"),
+        ("Architecture = single\nThreads = 2", "3: `single` has one thread"),
+        ("[Port]\nDriver = xdp\nDevice = 0000:03:00.0", "not the name of a link"),
+        ("[Port]\nAddress = 10.1.0.1/24\nDriver = xdp\nDevice = eth0", "3: an XDP port takes its Address from the kernel"),
+        ("[Port]\nDriver = xdp\nDevice = eth0\n[Port]\nName = b\nDriver = xdp\nDevice = eth0", "another port has the link"),
+        ("[Port]\nDevice = eth0\nDriver = dpdk\nAddress = 10.1.0.1/24", "3: Device"),
+    ] {
+        let error = parse(format!("[Interface]\n{lines}")).unwrap_err();
+        assert!(error.contains(fault), "{error}");
+    }
+    assert!(read("[Interface]\nNAT = eth0\n[Port]\nDriver = xdp\nDevice = eth0").nat_port().is_some());
 }
