@@ -5,7 +5,7 @@ BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build demo test test-compatibility test-pci lint bench-kernel
+.PHONY: build demo test test-compatibility test-pci lint bench
 
 build:
 	scripts/install.sh build
@@ -37,7 +37,6 @@ test-pci:
 	scripts/install.sh build run guest
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces pci:: -- --ignored --test-threads 1
 
-bench-kernel: build
-	scripts/install.sh build run rivals
-	scripts/as-root.sh scripts/compare.sh
-	scripts/as-root.sh scripts/scale.sh
+bench: build
+	scripts/install.sh run rivals other-tunnels
+	scripts/as-root.sh target/release/lanegate-bench

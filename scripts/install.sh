@@ -65,6 +65,16 @@ wireguard_go() {
   ln -sf "../wireguard-go-$WIREGUARD_GO/wireguard" "$TOOLS/bin/wireguard-go"
 }
 
+# The daemon's package would start it as a service of this machine, so only the program is taken from it.
+strongswan() {
+  packages strongswan-swanctl strongswan-libcharon libcharon-extra-plugins libstrongswan-{standard,extra}-plugins
+  [[ -x /usr/lib/ipsec/charon || -x $TOOLS/bin/charon ]] && return
+  command -v apt-get >/dev/null || return 0
+  mkdir -p "$TOOLS/strongswan" "$TOOLS/bin"
+  (cd "$TOOLS/strongswan" && apt-get download -qq strongswan-charon && dpkg-deb --extract ./*.deb . && rm ./*.deb)
+  ln -sf ../strongswan/usr/lib/ipsec/charon "$TOOLS/bin/charon"
+}
+
 guest() {
   packages qemu-system-x86 wireguard-tools ethtool cpio kmod xz-utils
   local built=$TOOLS/guest/initramfs
@@ -90,8 +100,11 @@ for purpose in "$@"; do
       cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
       ;;
     rivals)
-      packages jq
       cargo install --quiet --locked --root "$TOOLS" "boringtun-cli@$BORINGTUN" "gotatun-cli@$GOTATUN"
+      ;;
+    other-tunnels)
+      packages nftables util-linux openvpn openssl
+      strongswan
       ;;
     guest)
       guest

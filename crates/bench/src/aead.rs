@@ -3,22 +3,33 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use lanegate_aead::{Cipher, Job, Kernel, Key, TAG_LEN};
+use lanegate_aead::{Cipher, Job, Key, TAG_LEN};
 use lanegate_packet::BURST;
 use lanegate_sys::sodium::Sodium;
 use ring::aead::LessSafeKey;
+use serde::{Deserialize, Serialize};
 
-use crate::measure::{self, Rounds, median, nanos_each, nonce_bytes, ring_key, ring_open, ring_seal};
+use crate::measure::{Rounds, median, nanos_each, nonce_bytes, ring_key, ring_open, ring_seal};
+use crate::mix::Mix;
 
 const KEY: [u8; 32] = [0x5a; 32];
 
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 pub struct Arguments {
-    /// Bytes sealed in each packet
-    #[arg(long, value_delimiter = ',', default_values_t = [48, 256, 512, 1424])]
-    sizes: Vec<u16>,
+    /// As for `forward`. What is sealed is the frame's IP packet, padded to 16 bytes
+    #[arg(long, value_delimiter = ',', default_value = "64,274,530,imix,1438")]
+    frames: Vec<Mix>,
     #[command(flatten)]
-    rounds: Rounds,
+    pub rounds: Rounds,
+}
+
+/// Part of the results' format. Each pair is for sealing and for opening.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Figures {
+    pub cipher: String,
+    pub frames: Mix,
+    pub nanos: [f64; 2],
+    pub in_r: [f64; 2],
 }
 
 enum Contender {
@@ -70,53 +81,62 @@ impl Contender {
     }
 
     /// Nanoseconds a packet, to seal and to open.
-    fn round(&mut self, len: usize) -> Result<[f64; 2]> {
-        let mut messages: Vec<_> = (0..BURST).map(|fill| vec![fill as u8; len + TAG_LEN]).collect();
+    fn round(&mut self, frames: &Mix) -> Result<[f64; 2]> {
+        // The batch has whole sets of the mix, so that its mean is the mix's.
+        let set = frames.packet_lens().count();
+        let mut lens: Vec<_> = frames.packet_lens().cycle().take((BURST / set).max(1) * set).collect();
+        fastrand::shuffle(&mut lens);
+        let message = |(fill, len): (usize, usize)| vec![fill as u8; len.next_multiple_of(16) + TAG_LEN];
+        let mut messages: Vec<_> = lens.into_iter().enumerate().map(message).collect();
         let mut expected = messages.clone();
         Self::Ring(ring_key(&KEY).into()).seal(&mut expected);
-        let (repeats, mut times) = (1 + 120_000 / (len + 300), [Duration::ZERO; 2]);
+        let (repeats, mut times) = (1 + 120_000 / (frames.mean_frame() as usize + 300), [Duration::ZERO; 2]);
         for repeat in 0..repeats {
             let start = Instant::now();
             self.seal(&mut messages);
             times[0] += start.elapsed();
-            ensure!(repeat > 0 || messages == expected, "the ciphers disagree on {len} bytes");
+            ensure!(repeat > 0 || messages == expected, "the ciphers disagree on frames of {frames}");
             let start = Instant::now();
-            ensure!(self.open(&mut messages), "a cipher refuses its own packet of {len} bytes");
+            ensure!(self.open(&mut messages), "a cipher refuses its own packet among frames of {frames}");
             times[1] += start.elapsed();
         }
-        Ok(times.map(|time| nanos_each(time, repeats * BURST)))
+        Ok(times.map(|time| nanos_each(time, repeats * messages.len())))
     }
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let kernel = Kernel::choose().kernel;
-    measure::print_heading(kernel, &arguments.rounds);
+pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
     let mut contenders = vec![
-        ("lanegate", Contender::Lanegate(Cipher::new(kernel), Key::new(&KEY))),
+        ("lanegate", Contender::Lanegate(Cipher::default(), Key::new(&KEY))),
         ("ring", Contender::Ring(ring_key(&KEY).into())),
     ];
     match Sodium::load() {
         Ok(sodium) => contenders.push(("libsodium", Contender::Sodium(sodium))),
-        Err(error) => println!("libsodium is left out, as it does not load: {error}"),
+        Err(error) => eprintln!("libsodium is left out, as it does not load: {error}"),
     }
-    println!("Batches of {BURST} packets.\n\nbytes  cipher      seal ns   in R   open ns   in R");
-    for len in arguments.sizes.iter().map(|len| usize::from(*len)) {
-        let mut rounds = vec![Vec::new(); contenders.len()];
-        for _ in 0..arguments.rounds.rounds {
-            for ((_, contender), rounds) in contenders.iter_mut().zip(&mut rounds) {
-                rounds.push((contender.round(len)?, measure::yardstick(len)));
+    let mut rounds = vec![vec![Vec::new(); contenders.len()]; arguments.frames.len()];
+    for _ in 0..arguments.rounds.rounds {
+        for (frames, rounds) in arguments.frames.iter().zip(&mut rounds) {
+            for ((_, contender), rounds) in contenders.iter_mut().zip(rounds) {
+                rounds.push((contender.round(frames)?, frames.yardstick()));
             }
         }
-        for ((name, _), rounds) in contenders.iter().zip(&rounds) {
-            let [seal, open] = [0, 1].map(|step| {
-                let (nanos, ratio) = (
-                    median(rounds.iter().map(|it| it.0[step])),
-                    median(rounds.iter().map(|it| it.0[step] / it.1)),
-                );
-                format!("{nanos:10.1} {ratio:6.2}")
-            });
-            println!("{len:5}  {name:9}{seal}{open}");
-        }
     }
-    Ok(())
+    let all = arguments.frames.iter().zip(&rounds).flat_map(|(frames, rounds)| {
+        contenders.iter().zip(rounds).map(|((name, _), rounds)| Figures {
+            cipher: name.to_string(),
+            frames: frames.clone(),
+            nanos: [0, 1].map(|step| median(rounds.iter().map(|it| it.0[step]))),
+            in_r: [0, 1].map(|step| median(rounds.iter().map(|it| it.0[step] / it.1))),
+        })
+    });
+    Ok(all.collect())
+}
+
+pub fn cells(rows: &[Figures]) -> Vec<Vec<String>> {
+    let row = |Figures { cipher, frames, nanos, in_r }: &Figures| {
+        let times = [0, 1].map(|step| [format!("{:.1}", nanos[step]), format!("{:.2}", in_r[step])]);
+        [&[frames.to_string(), cipher.clone()], times.as_flattened()].concat()
+    };
+    let headings = ["frames", "cipher", "seal ns", "in R", "open ns", "in R"].map(String::from).into();
+    [headings].into_iter().chain(rows.iter().map(row)).collect()
 }

@@ -2,43 +2,103 @@
 #![forbid(unsafe_code)]
 
 mod aead;
+mod compare;
 mod forward;
 mod host;
 mod initiator;
 mod measure;
 mod mix;
+mod model;
 mod peers;
+mod quick;
+mod report;
+mod results;
 mod wireguard;
 
-use anyhow::Result;
-use clap::Parser;
-use lanegate_aead::Kernel;
+use std::path::{Path, PathBuf};
 
-/// Measures Lanegate. Times drift between runs, so each is also given in R: the time that the library
-/// `ring` takes, in the same run, only to seal the same packet.
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+
+use crate::results::Results;
+
+/// Measures Lanegate and its rivals. Without a command it takes about two minutes, and writes
+/// lanegate-bench.html and lanegate-bench.json.
+///
+/// Times drift between runs, so each is also given in R: the time that the library `ring` takes, in the same
+/// run, only to seal the same packet.
 #[derive(Parser)]
 #[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Also store the results here
+    #[arg(long, global = true, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Also write a report with charts here
+    #[arg(long, global = true, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
 enum Command {
     /// The cipher alone, beside ring and libsodium
     Aead(aead::Arguments),
     /// A whole gateway, under load from real WireGuard peers
     Forward(Box<forward::Arguments>),
+    /// Lanegate beside other gateways, end to end in network namespaces. It needs root
+    Compare(compare::Arguments),
+    /// Fit a cost model on this machine, and predict what other hardware will carry
+    Model(model::Arguments),
+    /// Show stored results again, as one report
+    Report {
+        #[arg(required = true, value_name = "JSON")]
+        files: Vec<PathBuf>,
+        /// Also write the comparison's first chart here, as SVG
+        #[arg(long, value_name = "FILE")]
+        headline: Option<PathBuf>,
+    },
     /// Many peers for a gateway: their configuration, and their first contact
     #[command(subcommand)]
     Peers(peers::Command),
 }
 
+fn write(path: &Path, text: &str) -> Result<()> {
+    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    eprintln!("Wrote {}", path.display());
+    Ok(())
+}
+
 fn main() -> Result<()> {
     lanegate_sys::memory::return_large_blocks();
-    match Command::parse() {
-        Command::Aead(arguments) => aead::run(&arguments),
-        Command::Forward(arguments) if arguments.print_setup => {
-            arguments.external_setup().map(|it| print!("{it}"))
-        }
-        Command::Forward(arguments) => {
-            measure::print_heading(Kernel::choose().kernel, &arguments.rounds);
-            forward::run(&arguments).map(|rows| measure::print_table(&forward::table::cells(&rows)))
-        }
-        Command::Peers(command) => peers::run(&command),
+    let Arguments { command, mut json, mut html } = Arguments::parse();
+    // Not only after an hour of measuring.
+    for path in json.iter().chain(&html) {
+        let has_place = std::path::absolute(path)?.parent().is_some_and(Path::is_dir) && !path.is_dir();
+        ensure!(has_place, "cannot write {}: name a file in a folder that exists", path.display());
     }
+    let mut results = Results::new()?;
+    match command {
+        None => {
+            quick::run(&mut results)?;
+            json.get_or_insert("lanegate-bench.json".into());
+            html.get_or_insert("lanegate-bench.html".into());
+        }
+        Some(Command::Aead(arguments)) => results.aead = aead::run(&arguments)?,
+        Some(Command::Forward(arguments)) if arguments.print_setup => {
+            return arguments.external_setup().map(|setup| print!("{setup}"));
+        }
+        Some(Command::Forward(arguments)) => results.forward.push(forward::run(&[*arguments])?),
+        Some(Command::Compare(arguments)) => results.compare = compare::run(&arguments)?,
+        Some(Command::Model(arguments)) => results.model = Some(model::run(&arguments, &results.machine)?.0),
+        Some(Command::Report { files, headline }) => {
+            results = Results::load(&files[0])?;
+            results = files[1..].iter().try_fold(results, |all, file| all.merge(Results::load(file)?))?;
+            headline.map_or(Ok(()), |path| write(&path, &report::headline(&results)?))?;
+        }
+        Some(Command::Peers(command)) => return peers::run(&command),
+    }
+    let stored = json.map_or(Ok(()), |path| write(&path, &serde_json::to_string_pretty(&results)?));
+    let shown = html.map_or(Ok(()), |path| write(&path, &report::page(&results)?));
+    report::print(&results).and(stored).and(shown)
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use lanegate_aead::{Kernel, TAG_LEN};
+use lanegate_aead::TAG_LEN;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -97,22 +97,6 @@ pub fn print_table(rows: &[Vec<String>]) {
     for row in rows {
         let cells = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column)));
         println!("{}", cells.collect::<Vec<_>>().join("  ").trim_end());
-    }
-}
-
-pub fn print_heading(kernel: Kernel, rounds: &Rounds) {
-    let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let field = |name: &str| {
-        cpus.lines().find_map(|line| line.strip_prefix(name)?.split_once(": ")).map_or("?", |it| it.1)
-    };
-    let (model, family) = (field("model name"), field("cpu family"));
-    println!(
-        "{model} (family {family}), cipher kernel {}, median of {} rounds",
-        kernel.name(),
-        rounds.rounds
-    );
-    if cfg!(debug_assertions) {
-        println!("This is a debug build, so its times mean nothing.");
     }
 }
 

@@ -69,6 +69,16 @@ impl Mix {
         self.frames.iter().sum::<usize>() as f64 / self.frames.len() as f64
     }
 
+    pub fn gigabits(&self, mpps: f64) -> f64 {
+        mpps * self.mean_frame() * 8e-3
+    }
+
+    /// Of what is sealed.
+    pub fn mean_padded_len(&self) -> f64 {
+        self.packet_lens().map(|len| len.next_multiple_of(16)).sum::<usize>() as f64
+            / self.frames.len() as f64
+    }
+
     /// R: the mean over the mix, of packets padded to 16 bytes.
     pub fn yardstick(&self) -> f64 {
         let same = self.frames.chunk_by(|one, other| one == other);

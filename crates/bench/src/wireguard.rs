@@ -30,3 +30,12 @@ pub fn start(host: &mut Host, program: &str, config: &str, cpus: Option<&str>) -
     host.write(&format!("{link}.wg"), config)?;
     host.sh(&format!("wg setconf {link} {link}.wg")).map(|_| link)
 }
+
+/// Returns once traffic can flow.
+pub fn start_lanegate(host: &mut Host, config: &str) -> Result<()> {
+    require("lanegate")?;
+    let file = format!("{}.conf", fresh_link_name());
+    host.write(&file, config)?;
+    host.spawn(&format!("lanegate up --foreground ./{file}"))?;
+    host.wait_until("Lanegate is up", |host| host.log().contains(" is up"))
+}

@@ -12,7 +12,7 @@ fn rows(arguments: &str, first_words: &[&str]) -> Vec<String> {
 
 #[test]
 fn all_three_ciphers_agree() {
-    let rows = rows("aead --sizes 1420 --rounds 1", &["1420"]);
+    let rows = rows("aead --frames 1437 --rounds 1", &["1437"]);
     assert_eq!(rows.len(), 3, "is libsodium installed? {rows:?}");
 }
 

@@ -1,5 +1,5 @@
 //! How to wait on the kernel path. Sleeping is the rule. But a wake-up costs both sides far more than a
-//! small packet does, so there are two exceptions; `scripts/compare.sh` shows each in its ping and UDP figures.
+//! small packet does, so there are two exceptions; `lanegate-bench compare` shows each in its ping and UDP figures.
 
 use std::time::Duration;
 

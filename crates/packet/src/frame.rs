@@ -162,14 +162,19 @@ impl Frame {
         self.fields = self.fields & !(3 << CHECKSUM) | (checksum as u64) << CHECKSUM;
     }
 
-    /// Starts loading the packet's headers into the cache.
+    /// Starts taking the packet's first bytes, and the room for new headers, into the cache to be written.
     #[inline]
     pub fn prefetch(&self) {
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 has the instruction, and it never faults.
+        // SAFETY: the instruction accesses no memory and never faults. An x86-64 without it ignores it.
         unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(self.as_ptr().cast());
+            std::arch::asm!(
+                "prefetchw [{0}]",
+                "prefetchw [{0} + 64]",
+                "prefetchw [{0} - 64]",
+                in(reg) self.packet.as_ptr(),
+                options(nostack, readonly, preserves_flags),
+            );
         }
     }
 

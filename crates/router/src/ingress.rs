@@ -18,7 +18,8 @@ use crate::{Origin, Router};
 #[inline(always)]
 fn strip_link_header(frame: &mut Frame) -> Option<(EthernetHeader, Option<u16>)> {
     let (mut header, rest) = EthernetHeader::read_from_prefix(frame).ok()?;
-    if header.ethertype != ethernet::VLAN {
+    let is_priority = || VlanTag::read_from_prefix(rest).is_ok_and(|(tag, _)| tag.id() == 0);
+    if header.ethertype != ethernet::VLAN && !(header.ethertype == ethernet::SERVICE_VLAN && is_priority()) {
         frame.pull_front(ethernet::HEADER_LEN);
         return Some((header, None));
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lanegate_packet::ethernet::{self, EthernetHeader, Mac, VlanTag};
 use lanegate_packet::tunnel::Context;
-use lanegate_packet::{Address, DropReason, Frame, Time};
+use lanegate_packet::{Address, DropReason, Frame, Time, TokenBucket};
 use zerocopy::IntoBytes;
 
 use crate::Origin;
@@ -15,6 +15,9 @@ use crate::prefix::PrefixTable;
 /// RFC 5227, section 2.3.
 const ANNOUNCEMENTS: u8 = 2;
 const ANNOUNCEMENT_GAP: Duration = Duration::from_secs(2);
+/// For passing on what a neighbour says unasked, if this router does not know it.
+const HEARSAY_COST: Duration = Duration::from_millis(1);
+const HEARSAY_BURST: u32 = 256;
 
 pub struct Interface {
     pub config: PortConfig,
@@ -31,6 +34,7 @@ pub struct Interface {
     pub neighbours: Neighbours,
     /// For the team's other routers.
     pub heard: Vec<Report>,
+    hearsay_allowance: TokenBucket,
     /// On a shared port, the neighbours that the kernel is to ask for.
     pub wanted: Vec<Address>,
     /// One router of a team speaks for all.
@@ -58,6 +62,7 @@ impl Interface {
             routes: PrefixTable::default(),
             neighbours: Neighbours::default(),
             heard: Vec::new(),
+            hearsay_allowance: TokenBucket::default(),
             wanted: Vec::new(),
             announces,
             announcements_left: if announces { ANNOUNCEMENTS } else { 0 },
@@ -211,9 +216,12 @@ impl Interface {
         {
             return None;
         }
-        // Another router may have asked.
+        // Another router may have asked, or may know the neighbour.
         let Some((mac, waiting)) = self.neighbours.learn(address, mac, evidence, context.now) else {
-            return evidence.confirms.then_some(());
+            let is_news = evidence.confirms
+                || (evidence.may_change
+                    && self.hearsay_allowance.take(context.now, HEARSAY_COST, HEARSAY_BURST));
+            return is_news.then_some(());
         };
         for packet in waiting {
             match context.allocator.copy(&packet.bytes) {

@@ -15,7 +15,7 @@ use lanegate_packet::ethernet::Mac;
 
 use self::network::{Macs, TUNNEL_ADDRESS};
 use self::rig::{FilledRig, LiveRig, MemoryRig, Rig, open_devices, programs};
-pub use self::row::Figures;
+pub use self::row::{Figures, PERCENTILES};
 use self::row::{Row, Stand};
 pub use self::setup::{Case, Driver, Lock};
 use self::setup::{Setup, Workload};
@@ -105,6 +105,10 @@ fn vary<T: Clone, V: Clone>(earlier: Vec<T>, values: &[V], set: impl Fn(&mut T, 
 }
 
 impl Arguments {
+    pub fn from_line(line: &str) -> Result<Self> {
+        Ok(<Self as clap::Parser>::try_parse_from(["forward"].into_iter().chain(line.split_whitespace()))?)
+    }
+
     fn tunnel_mtu(&self) -> usize {
         if self.frames.iter().flat_map(Mix::packet_lens).all(|len| len <= 1420) { 1420 } else { 1500 }
     }
@@ -210,15 +214,22 @@ impl Arguments {
                 }
             };
             rig.set_paused(true);
-            Ok(Stand { traffic: Traffic::new(&setup, macs)?, setup, rig })
+            Ok(Stand {
+                traffic: Traffic::new(&setup, macs)?,
+                setup,
+                rig,
+                has_visitors: !self.loads.is_empty(),
+            })
         };
         setups.into_iter().map(stand).collect()
     }
 }
 
-pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
+/// The first arguments say how to measure. Further ones only add their rows.
+pub fn run(all: &[Arguments]) -> Result<Vec<Figures>> {
+    let arguments = &all[0];
     let (mut setups, mut rows) = (Vec::new(), Vec::new());
-    for (setup, workload) in arguments.combinations() {
+    for (setup, workload) in all.iter().flat_map(Arguments::combinations) {
         let known = setups.iter().position(|known| *known == setup);
         rows.push(Row::new(known.unwrap_or(setups.len()), workload, &arguments.loads));
         setups.extend(known.is_none().then_some(setup));

@@ -22,6 +22,8 @@ pub struct Stand {
     pub setup: Setup,
     pub rig: Box<dyn Rig>,
     pub traffic: Traffic,
+    /// In all rounds or none, so that the peak and the loads differ in nothing else.
+    pub has_visitors: bool,
 }
 
 struct Round {
@@ -43,7 +45,7 @@ impl Stand {
     fn round(&mut self, stock: &mut Stock, workload: &Workload, rate: Option<f64>) -> Result<Round> {
         let count = self.rig.round_len(workload.frames.mean_frame() as usize);
         self.traffic.greet(&mut *self.rig)?;
-        self.traffic.restock(stock, workload, count, rate.is_some())?;
+        self.traffic.restock(stock, workload, count, self.has_visitors)?;
         let mut record = Record::new(workload.case, count);
         let run = self.rig.run(stock, rate, &mut record)?;
         let (yardstick, visits_answered) = (workload.frames.yardstick(), record.visits_answered);
@@ -97,20 +99,15 @@ pub struct Figures {
     pub latency_micros: Option<Vec<f64>>,
     /// Offered, and answered.
     pub handshakes: Option<(usize, usize)>,
+    pub handshakes_missed_by_port: usize,
     /// Of the entrance, the cipher and the exit, in R.
     pub stages_in_r: Option<[f64; 3]>,
     /// For each packet thread or, for a gateway in another process, each CPU.
     pub busy_shares: Vec<f64>,
-    /// From the first round to the last, of a gateway in this process together with the load.
+    /// While it worked, in all rounds but the first.
     pub memory_growth_megabytes: Option<f64>,
     pub bytes_a_mapping: Option<f64>,
     pub limited_by_load: bool,
-}
-
-impl Figures {
-    pub fn gigabits(&self) -> f64 {
-        self.mpps * self.frames.mean_frame() * 8e-3
-    }
 }
 
 fn median_ratio(these: &[Round], those: &[Round]) -> f64 {
@@ -190,7 +187,7 @@ impl Row {
         let total = |time: &dyn Fn(&Round) -> Duration| rounds.iter().map(time).sum::<Duration>();
         let busy_share =
             |at: usize| total(&|it| it.run.busy_times[at]).div_duration_f64(total(&|it| it.run.time));
-        let growth = (rounds[rounds.len() - 1].resident_bytes as f64 - rounds[0].resident_bytes as f64) / 1e6;
+        let growth: usize = rounds[1..].iter().filter_map(|it| it.run.memory_growth).sum();
         Figures {
             driver: setup.driver,
             program: setup.program.clone(),
@@ -215,9 +212,10 @@ impl Row {
             zero_loss_mpps: None,
             latency_micros: (!latencies.is_empty()).then(|| PERCENTILES.map(percentile).into()),
             handshakes: load.map(|_| (sum(|it| it.run.visits), sum(|it| it.visits_answered))),
+            handshakes_missed_by_port: sum(|it| it.run.visits_missed),
             stages_in_r: rounds[0].run.stage_times.map(|_| [0, 1, 2].map(stage)),
             busy_shares: (0..rounds[0].run.busy_times.len()).map(busy_share).collect(),
-            memory_growth_megabytes: (load.is_some() && setup.driver.is_in_process()).then_some(growth),
+            memory_growth_megabytes: load.and(rounds[0].run.memory_growth).map(|_| growth as f64 / 1e6),
             bytes_a_mapping: None,
             limited_by_load: 2 * sum(|it| it.run.is_limited_by_load.into()) > rounds.len(),
         }

@@ -28,7 +28,7 @@ const VARIED: [Column; 8] = [
 /// Shown if any row has them.
 const MEASURED: [Column; 12] = [
     ("Mpps", |it| format!("{:.2}", it.mpps)),
-    ("Gbit/s", |it| format!("{:.2}", it.gigabits())),
+    ("Gbit/s", |it| format!("{:.2}", it.frames.gigabits(it.mpps))),
     ("ns", |it| format!("{:.1}", it.nanos)),
     ("R ns", |it| format!("{:.1}", it.r_nanos)),
     ("in R", |it| format!("{:.2}", it.in_r)),
@@ -54,7 +54,10 @@ fn notes(row: &Figures) -> String {
     let notes = [
         (row.lost_share > 0.0).then(|| format!("{:.3}% lost", 100.0 * row.lost_share)),
         (row.reordered > 0).then(|| format!("{} reordered", row.reordered)),
-        row.handshakes.map(|(offered, answered)| format!("{answered} of {offered} handshakes")),
+        row.handshakes.map(|(offered, answered)| match row.handshakes_missed_by_port {
+            0 => format!("{answered} of {offered} handshakes"),
+            missed => format!("{answered} of {offered} handshakes (the port missed {missed})"),
+        }),
         row.memory_growth_megabytes.map(|growth| format!("memory {growth:+.1} MB")),
         row.bytes_a_mapping.map(|bytes| format!("{bytes:.0} bytes a mapping")),
         row.limited_by_load.then(|| "limited by the load generator".into()),
@@ -72,4 +75,21 @@ pub fn cells(rows: &[Figures]) -> Vec<Vec<String>> {
         .into_iter()
         .chain(rows.iter().map(|row| columns.iter().map(|(_, cell)| cell(row)).collect()))
         .collect()
+}
+
+/// For each row, what sets it apart from the others, leaving out the columns `except`.
+pub fn labels(rows: &[Figures], except: &[&str]) -> Vec<String> {
+    let differs = |(_, cell): &&Column| rows.iter().any(|row| cell(row) != cell(&rows[0]));
+    let columns: Vec<_> =
+        ALWAYS.iter().chain(&VARIED).filter(differs).filter(|it| !except.contains(&it.0)).collect();
+    let label = |row: &Figures| {
+        let parts = columns.iter().map(|(heading, cell)| match *heading {
+            "threads" | "peers" | "flows" | "pinned" | "lock" => format!("{heading} {}", cell(row)),
+            _ => cell(row),
+        });
+        Some(parts.collect::<Vec<_>>().join(", "))
+            .filter(|it| !it.is_empty())
+            .unwrap_or_else(|| name(row.case))
+    };
+    rows.iter().map(label).collect()
 }

@@ -14,7 +14,7 @@ use crate::outlets::UDP;
 use crate::stages::Stages;
 
 /// While the entrance could be sealing instead, shedding takes one part in this many of all threads' time.
-const SHARE: u32 = 50;
+const SHARE: u32 = 64;
 const CREDIT: Duration = Duration::from_micros(500);
 
 impl<C: ControlPlane> Lane<C> {

@@ -54,8 +54,8 @@ impl<C: ControlPlane> Lane<C> {
                 self.rest(timeout, lives_on_descriptors)?;
             } else if lives_on_descriptors || now >= next_look {
                 self.ready = self.poll(Some(Duration::ZERO), true, None)?;
-            } else if !is_busy && self.team.plan.threads() > 1 {
-                // The thread that we wait for may be waiting for this CPU.
+            } else if !is_busy {
+                // The thread that we wait for, ours or the kernel's, may be waiting for this CPU.
                 std::thread::yield_now();
                 continue;
             } else {

@@ -419,8 +419,14 @@ fn threads_and_xdp_ports_are_checked() {
         ("Threads = 65", "2: Threads"),
         ("Architecture = single\nThreads = 2", "3: `single` has one thread"),
         ("[Port]\nDriver = xdp\nDevice = 0000:03:00.0", "not the name of a link"),
-        ("[Port]\nAddress = 10.1.0.1/24\nDriver = xdp\nDevice = eth0", "3: an XDP port takes its Address from the kernel"),
-        ("[Port]\nDriver = xdp\nDevice = eth0\n[Port]\nName = b\nDriver = xdp\nDevice = eth0", "another port has the link"),
+        (
+            "[Port]\nAddress = 10.1.0.1/24\nDriver = xdp\nDevice = eth0",
+            "3: an XDP port takes its Address from the kernel",
+        ),
+        (
+            "[Port]\nDriver = xdp\nDevice = eth0\n[Port]\nName = b\nDriver = xdp\nDevice = eth0",
+            "another port has the link",
+        ),
         ("[Port]\nDevice = eth0\nDriver = dpdk\nAddress = 10.1.0.1/24", "3: Device"),
     ] {
         let error = parse(format!("[Interface]\n{lines}")).unwrap_err();

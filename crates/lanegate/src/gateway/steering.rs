@@ -177,6 +177,7 @@ impl Steering {
             let Some((request, mac)) = &port.link else { continue };
             let entry = PortEntry {
                 mac: *mac,
+                is_bridge: request.is_bridge,
                 first_socket: request.first_socket,
                 queues: request.queues,
                 listen_udp: self.listen_udp,

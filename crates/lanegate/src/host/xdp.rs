@@ -55,6 +55,10 @@ impl XdpLink {
         self.driver.receive_queues.map_or(1, |(now, _)| now as u16)
     }
 
+    pub fn is_bridge(&self) -> bool {
+        self.driver.name == "bridge"
+    }
+
     pub fn device_ring(&self) -> u32 {
         self.driver.receive_ring
     }

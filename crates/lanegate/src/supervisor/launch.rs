@@ -82,9 +82,10 @@ impl Launch {
             .iter()
             .for_each(|warning| tracing::warn!("{warning}"));
         let first_socket = self.start.ports.iter().filter_map(|(it, _)| Some(it.xdp()?.queues)).sum();
-        let device_ring = link.device_ring();
+        let (device_ring, is_bridge) = (link.device_ring(), link.is_bridge());
         let XdpLink { name, index, mtu, mac, .. } = link;
-        let request = xdp::Request { name, link: index, mtu, queues, first_socket, is_native, device_ring };
+        let request =
+            xdp::Request { name, link: index, mtu, queues, first_socket, is_native, is_bridge, device_ring };
         // Closed, until we have looked at the kernel's routes.
         let (addresses, routes, neighbours) = Default::default();
         let config = PortConfig { role: Role::Outside, mtu, vlan: None, addresses, routes, neighbours };

@@ -167,8 +167,16 @@ fn a_report_of_a_narrow_path_reaches_every_thread() {
 fn send_frames(site: &Site, from: &Host, link: &str, frames: &[(&[u8], [&str; 2], &[u8])]) {
     let mac = mac_of(&site.gateway, link);
     let (name, link) = ("eth0".into(), from.sh("cat /sys/class/net/eth0/ifindex").parse().unwrap());
-    let request =
-        xdp::Request { name, link, mtu: 1500, queues: 1, first_socket: 0, is_native: false, device_ring: 0 };
+    let request = xdp::Request {
+        name,
+        link,
+        mtu: 1500,
+        queues: 1,
+        first_socket: 0,
+        is_native: false,
+        is_bridge: false,
+        device_ring: 0,
+    };
     let table = xdp::Program::load().unwrap().shared_tables()[0].try_clone_to_owned().unwrap();
     let mut wire = from.enter(|| xdp::open(&[request], table, 1, 0).unwrap()).remove(0).queues.remove(0);
     let mut context = Context::new(Pool::new().allocator());
@@ -358,6 +366,23 @@ fn a_driver_without_xdp_runs_it_generically() {
     );
     site.host.sh("ethtool -K eth0 tso off gso off");
     site.host.exchange_file(&site.remote, "10.9.0.2", FILE_LEN);
+}
+
+#[test]
+fn a_bridge_s_member_is_no_way_round_the_checks() {
+    let site = Site::before_up(Xdp, CALLING);
+    site.gateway.sh("ip address flush dev lan; ip link set lan address 02:00:00:00:00:77
+         ip link add br0 address 02:00:00:00:00:78 up type bridge; ip link set lan master br0");
+    site.gateway.add_addresses("br0", &["10.1.0.1/24"]);
+    site.gateway.forward();
+    let config = site.config.replace("Device = lan", "Device = br0\nRole = outside");
+    site.lab.up(&site.gateway, &site.link, &config);
+    site.gateway.ping("10.9.0.2");
+    site.host.sh("ip neighbour replace 10.1.0.1 lladdr 02:00:00:00:00:77 dev eth0");
+    site.host.ping("10.1.0.1");
+    let listener = site.remote.udp("10.9.0.2:7000");
+    site.host.udp("10.1.0.2:0").send_to(b"stranger", "10.9.0.2:7000").unwrap();
+    assert!(stays_silent(&listener));
 }
 
 #[test]

@@ -131,7 +131,6 @@ uint16_t lg_receive(uint16_t port, uint16_t queue, const struct rte_mempool *poo
 			rte_pktmbuf_free(mbuf);
 			continue;
 		}
-		rte_prefetch0(rte_pktmbuf_mtod(mbuf, void *));
 		frames[kept++] = frame_of(mbuf);
 	}
 	*unusable = (uint16_t)(count - kept);

@@ -38,6 +38,7 @@ pub struct Request {
     /// The place of the first queue in the program's table of sockets.
     pub first_socket: u16,
     pub is_native: bool,
+    pub is_bridge: bool,
     /// The slots of each of the NIC's own receive rings, or 0.
     pub device_ring: u32,
 }

@@ -31,13 +31,14 @@ pub struct PortEntry {
     pub listen_udp: u16,
     pub listen_tcp: u16,
     pub nat_ports: Option<RangeInclusive<u16>>,
+    pub is_bridge: bool,
 }
 
 pub struct Program {
     ebpf: Ebpf,
     /// The kernel takes the program off a link when this closes, however the process ends.
     links: Vec<FdLink>,
-    ports: HashMap<MapData, u32, [u16; 10]>,
+    ports: HashMap<MapData, u32, [u16; 11]>,
     destinations: LpmTrie<MapData, [u8; 20], u8>,
     forwards: HashMap<MapData, u32, u8>,
 }
@@ -105,8 +106,19 @@ impl Program {
         let (first, last) = port.nat_ports.clone().map_or((0, 0), RangeInclusive::into_inner);
         let PortEntry { first_socket, queues, listen_udp, listen_tcp, .. } = *port;
         let has_nat = port.nat_ports.is_some().into();
-        let entry =
-            [mac(0), mac(2), mac(4), first_socket, queues, listen_udp, listen_tcp, has_nat, first, last];
+        let entry = [
+            mac(0),
+            mac(2),
+            mac(4),
+            first_socket,
+            queues,
+            listen_udp,
+            listen_tcp,
+            has_nat,
+            first,
+            last,
+            port.is_bridge.into(),
+        ];
         self.ports.insert(link, entry, 0).map_err(explain)
     }
 

@@ -30,6 +30,7 @@ struct port {
 	__u16 first_socket, queues;
 	__u16 listen_udp, listen_tcp;
 	__u16 has_nat, first_nat_port, last_nat_port;
+	__u16 is_bridge;
 };
 
 /* The version is part of the prefix, so that ::/0 does not cover IPv4. */
@@ -250,7 +251,11 @@ SECTION("xdp") int lanegate(const struct xdp_md *context)
 	struct ethhdr *ethernet = (void *)(long)context->data;
 	struct packet packet = { .end = (const void *)(long)context->data_end };
 	struct tag *next = (void *)(ethernet + 1);
-	if (!port || (const void *)(next + 1) > packet.end || !is_our_mac(port, ethernet->h_dest))
+	if (!port || (const void *)(next + 1) > packet.end)
+		return XDP_PASS;
+	/* A bridge would also forward what is sent to the address of one of its members. */
+	bool is_for_port = is_our_mac(port, ethernet->h_dest);
+	if (!is_for_port && (!port->is_bridge || (ethernet->h_dest[0] & 1)))
 		return XDP_PASS;
 
 	/* A VLAN's frames are the kernel's. A tag of zero names no VLAN, and the kernel would skip any number. */
@@ -265,6 +270,8 @@ SECTION("xdp") int lanegate(const struct xdp_md *context)
 		return XDP_PASS;
 
 	__u8 class = class_of(&packet);
+	if (!is_for_port)
+		return class & TUNNEL ? XDP_DROP : XDP_PASS;
 	if ((class & TUNNEL) && is_our_lease(port, &packet) && (const void *)((struct iphdr *)next + 1) <= packet.end) {
 		make_last_hop((struct iphdr *)next);
 		return XDP_PASS;

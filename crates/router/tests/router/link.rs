@@ -17,7 +17,7 @@ fn octets(address: IpAddr) -> Vec<u8> {
     }
 }
 
-fn neighbour_frame(v: Version, is_answer: bool, sender: &str, ours: &str) -> Vec<u8> {
+pub fn neighbour_frame(v: Version, is_answer: bool, sender: &str, ours: &str) -> Vec<u8> {
     let (theirs, our_octets, step) = (octets(v.ip(sender)), octets(v.ip(ours)), u8::from(is_answer));
     if v == Version::V4 {
         let arp = [&[0, 1, 8, 0, 6, 4, 0, 1 + step][..], &THEIR_MAC.0, &theirs, &[0; 6], &our_octets];
@@ -117,5 +117,18 @@ fn tags_keep_ports_on_one_device_apart() {
         assert_eq!((rig.drops(DropReason::Stranger), rig.drops(DropReason::NotForUs)), (1, 3));
         rig.send(A, &packet.reply()).expect(Place::Device(0), &packet.reply().hop());
         assert_eq!(rig.frames[0].1[12..16], [0x81, 0, 0, 200]);
+    }
+}
+
+#[test]
+fn a_tag_of_either_kind_with_a_priority_only_is_as_none() {
+    let packet = Body::Udp.between(Version::V4.at(PRINTER, 1), Version::V4.at(ALICE, 2));
+    for (tag, passes) in
+        [([0x81, 0, 0xa0, 0], true), ([0x88, 0xa8, 0xa0, 0], true), ([0x88, 0xa8, 0, 7], false)]
+    {
+        let (mut rig, mut frame) = (Rig::new(), framed(&packet.bytes()));
+        frame.splice(12..12, tag);
+        rig.put(LAN, &frame);
+        assert_eq!(rig.collect().all_at(A).len(), usize::from(passes));
     }
 }

@@ -6,6 +6,7 @@ use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_router::{Change, Policy, Rule, Seat};
 
+use crate::link::neighbour_frame;
 use crate::packets::*;
 use crate::rig::*;
 
@@ -131,4 +132,20 @@ fn a_packet_between_routers_never_reaches_the_tunnel_s_next_owner() {
     team.apply(&Change::Closed(TunnelId(1)));
     team.settle().expect(B, &to_bob.hop());
     assert_eq!(team.0[1].drops(DropReason::SessionExpired), 1);
+}
+
+#[test]
+fn a_neighbour_s_new_address_reaches_the_router_that_uses_it() {
+    let (v, neighbour, new_mac) = (Version::V4, "10.1.0.9", [2, 0, 0, 0, 0, 9]);
+    let (mut team, packet) = (Team::new(SIZE, &[]), Body::Udp.between(v.at(ALICE, 1), v.at(neighbour, 2)));
+    team.send(1, A, &packet).expect_nothing();
+    team.0[0].put(LAN, &neighbour_frame(v, true, neighbour, INSIDE));
+    team.settle().expect(LAN, &packet.hop());
+
+    let mut announcement = neighbour_frame(v, false, neighbour, neighbour);
+    announcement[22..28].copy_from_slice(&new_mac);
+    team.0[0].put(LAN, &announcement);
+    team.settle().expect_nothing();
+    team.0[1].send(A, &packet).expect(LAN, &packet.hop());
+    assert_eq!(team.0[1].frames[0].1[..6], new_mac);
 }

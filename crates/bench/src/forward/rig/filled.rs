@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use crate::forward::network::OUTSIDE;
 use crate::forward::record::Record;
 use crate::forward::setup::Setup;
 use crate::forward::traffic::Stock;
+use crate::measure;
 
 const RING_LEN: usize = 2048;
 /// Seldom, because this thread takes a packet thread's core each time.
@@ -28,38 +30,59 @@ const LOOK_GAP: Duration = Duration::from_millis(10);
 /// One receive queue.
 #[derive(Default)]
 struct Feed {
-    /// Yet to arrive. Without a rate, all count as having arrived.
+    /// The first `arrived` of these are the ring. Without a rate, all count as having arrived.
     coming: VecDeque<Frame>,
+    arrived: usize,
     /// Nanoseconds between arrivals.
     gap: Option<f64>,
     visits: VecDeque<Frame>,
-    ring: VecDeque<Frame>,
+    is_loaded: bool,
     start: Option<Time>,
     /// With those missed. A missed frame takes nothing from `coming`, which would soon be used up otherwise.
     arrivals: usize,
-    arrived_at: Vec<Time>,
+    /// Runs of arrivals that found room: the first, and how many.
+    admitted: Vec<(usize, usize)>,
+    /// Some feed of the round has run out, so a visit would meet no load.
+    is_over: Arc<AtomicBool>,
     visits_made: usize,
+    visits_missed: usize,
 }
 
 impl Feed {
     fn catch_up(&mut self, now: Time) {
-        let (start, Some(gap)) = (*self.start.get_or_insert(now), self.gap) else { return };
-        let time_of = |arrival: usize| Time(start.0 + (arrival as f64 * gap) as u64);
-        let (due, room) = (
-            (now.since(start).as_nanos() as f64 / gap) as usize + 1,
-            RING_LEN.saturating_sub(self.ring.len()),
-        );
-        let count = due.saturating_sub(self.arrivals).min(room).min(self.coming.len());
+        let start = *self.start.get_or_insert(now);
+        let mut full_from = now;
+        let left = self.coming.len() - self.arrived;
+        if let Some(gap) = self.gap.filter(|_| left > 0) {
+            let time_of = |arrival: usize| Time(start.0 + (arrival as f64 * gap) as u64);
+            let due = (now.since(start).as_nanos() as f64 / gap) as usize + 1;
+            let room = RING_LEN.saturating_sub(self.arrived);
+            let count = due.saturating_sub(self.arrivals).min(room).min(left);
+            full_from = time_of(self.arrivals + room);
+            self.arrived += count;
+            self.admitted.extend((count > 0).then_some((self.arrivals, count)));
+            self.arrivals = if count == left { self.arrivals + count } else { due.max(self.arrivals) };
+        }
+        if self.is_over.load(Ordering::Relaxed) {
+            self.visits.clear();
+        }
         let visit_time = start + VISIT_GAP * self.visits_made as u32 + VISIT_GAP / 2;
-        // The ring is full from this time on.
-        let closing = if self.coming.is_empty() { now } else { time_of(self.arrivals + room) };
-        self.ring.extend(self.coming.drain(..count));
-        self.arrived_at.extend((self.arrivals..self.arrivals + count).map(time_of));
-        self.arrivals = if self.coming.is_empty() { self.arrivals + count } else { due.max(self.arrivals) };
         if let Some(visit) = self.visits.pop_front_if(|_| visit_time <= now) {
             self.visits_made += 1;
-            self.ring.extend((visit_time <= closing).then_some(visit));
+            if visit_time <= full_from {
+                self.coming.insert(self.arrived, visit);
+                self.arrived += 1;
+            } else {
+                self.visits_missed += 1;
+            }
         }
+    }
+
+    /// In the order of the frames.
+    fn arrival_times(&self) -> impl Iterator<Item = Time> {
+        let (start, gap) = (self.start.unwrap_or_default(), self.gap.unwrap_or_default());
+        let arrivals = self.admitted.iter().flat_map(|(first, count)| *first..first + count);
+        arrivals.map(move |arrival| Time(start.0 + (arrival as f64 * gap) as u64))
     }
 }
 
@@ -83,8 +106,7 @@ impl Wire {
     }
 
     fn is_drained(&self) -> bool {
-        let feed = lock(&self.feed);
-        feed.coming.is_empty() && feed.ring.is_empty()
+        lock(&self.feed).coming.is_empty()
     }
 }
 
@@ -100,7 +122,7 @@ impl Receive for End {
 
     fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()> {
         let feed = &mut *lock(&self.wire.feed);
-        if feed.coming.is_empty() && feed.ring.is_empty() && feed.visits.is_empty() {
+        if feed.coming.is_empty() && feed.visits.is_empty() {
             if !std::mem::replace(&mut self.was_drained, true) {
                 let _ = rustix::io::read(&self.wire.alarm, &mut [0; 8]);
             }
@@ -108,8 +130,12 @@ impl Receive for End {
         }
         self.was_drained = false;
         feed.catch_up(if feed.gap.is_some() { clock::time() } else { context.now });
-        let waiting = if feed.gap.is_some() { &mut feed.ring } else { &mut feed.coming };
-        frames.extend(waiting.drain(..waiting.len().min(BURST)).inspect(Frame::prefetch));
+        let count = BURST.min(if feed.gap.is_some() { feed.arrived } else { feed.coming.len() });
+        frames.extend(feed.coming.drain(..count).inspect(Frame::prefetch));
+        feed.arrived = feed.arrived.saturating_sub(count);
+        if feed.is_loaded && feed.coming.len() == feed.arrived {
+            feed.is_over.store(true, Ordering::Relaxed);
+        }
         Ok(())
     }
 
@@ -118,7 +144,7 @@ impl Receive for End {
         if feed.start.is_some() {
             feed.catch_up(clock::time());
         }
-        feed.ring.len() > lanegate_ports::crowd(RING_LEN)
+        feed.arrived > lanegate_ports::crowd(RING_LEN)
     }
 }
 
@@ -207,20 +233,21 @@ impl Rig for FilledRig {
             feeds[stock.side][queue_of(number)].coming.push_back(copy(stock.frame(number))?);
         }
         feeds[OUTSIDE][0].visits = stock.visits.iter().map(|bytes| copy(bytes)).collect::<Result<_>>()?;
+        let is_over = Arc::<AtomicBool>::default();
         for (feed, (_, wire)) in feeds.iter_mut().flatten().zip(self.all_wires()) {
             feed.gap = rate.map(|rate| 1e9 / rate * count as f64 / feed.coming.len().max(1) as f64);
-            // Written to now, so that the timing meets no page fault.
-            feed.arrived_at = vec![Time(1); feed.coming.len()];
-            feed.arrived_at.clear();
+            (feed.is_loaded, feed.is_over) = (!feed.coming.is_empty(), is_over.clone());
+            feed.admitted.reserve(count);
             lock(&wire.sent).reserve(count + 1024);
         }
-        let busy_before = self.control.busy_times();
+        let (memory_before, busy_before) = (measure::resident_bytes()?, self.control.busy_times());
         for (feed, (_, wire)) in feeds.into_iter().flatten().zip(self.all_wires()) {
             if !feed.coming.is_empty() || !feed.visits.is_empty() {
                 wire.set_feed(feed)?;
             }
         }
         self.wait_until_quiet(LOOK_GAP);
+        let memory_growth = Some(measure::resident_bytes()?.saturating_sub(memory_before));
         let busy_times =
             self.control.busy_times().into_iter().zip(busy_before).map(|(now, then)| now - then).collect();
 
@@ -228,9 +255,8 @@ impl Rig for FilledRig {
             .wires
             .each_ref()
             .map(|side| side.iter().map(|it| std::mem::take(&mut *lock(&it.feed))).collect::<Vec<_>>());
-        // Each queue's arrival times are in the order of its frames.
-        let mut times: Vec<_> = feeds[stock.side].iter().map(|feed| feed.arrived_at.iter()).collect();
-        record.offered_at = (0..count).map_while(|number| times[queue_of(number)].next().copied()).collect();
+        let mut times: Vec<_> = feeds[stock.side].iter().map(Feed::arrival_times).collect();
+        record.offered_at = (0..count).map_while(|number| times[queue_of(number)].next()).collect();
         let mut sent: Vec<_> = self
             .all_wires()
             .flat_map(|(side, wire)| lock(&wire.sent).drain(..).map(|it| (side, it)).collect::<Vec<_>>())
@@ -239,7 +265,7 @@ impl Rig for FilledRig {
         sent.iter().for_each(|(side, (frame, time))| record.note(*side, frame, *time));
         Frame::recycle(&mut sent.into_iter().map(|(_, (frame, _))| frame).collect());
 
-        let loaded = feeds[stock.side].iter().filter(|feed| feed.arrivals > 0 || rate.is_none());
+        let loaded = feeds[stock.side].iter().filter(|feed| feed.is_loaded);
         let start = loaded.filter_map(|feed| feed.start).min().unwrap_or_default();
         Ok(Run {
             time: record.end().unwrap_or_default().since(start),
@@ -249,7 +275,9 @@ impl Rig for FilledRig {
                 count
             },
             visits: feeds[OUTSIDE][0].visits_made,
+            visits_missed: feeds[OUTSIDE][0].visits_missed,
             busy_times,
+            memory_growth,
             ..Run::default()
         })
     }

@@ -52,6 +52,7 @@ fn open_link(name: &str, mtu: usize) -> Result<Device> {
         queues,
         first_socket: 0,
         is_native,
+        is_bridge: false,
         device_ring: driver.receive_ring,
     };
     let opened = xdp::open(&[request], program.shared_tables()[0].try_clone_to_owned()?, 1, 0)?.remove(0);
@@ -172,6 +173,8 @@ impl Rig for LiveRig {
                 last_progress = now;
                 now = clock::time();
             } else if more == 0 && offered < count {
+                // The kernel may need this core to receive for us.
+                std::thread::yield_now();
                 waiting += now.since(before);
             }
         }
@@ -187,7 +190,7 @@ impl Rig for LiveRig {
         let time = record.end().unwrap_or(start).since(start);
         // The wait for stragglers is not the round's.
         let busy_times = busy_times.map(|busy| busy.min(time)).collect();
-        Ok(Run { time, offered: count, visits, stage_times: None, busy_times, is_limited_by_load })
+        Ok(Run { time, offered: count, visits, busy_times, is_limited_by_load, ..Run::default() })
     }
 
     fn set_paused(&mut self, is_paused: bool) {

@@ -16,7 +16,7 @@ pub use self::memory::MemoryRig;
 use super::record::Record;
 use super::traffic::Stock;
 
-/// Under an offered rate, a visitor shakes hands this often.
+/// In rows with offered rates, a visitor shakes hands this often.
 const VISIT_GAP: Duration = Duration::from_millis(10);
 
 /// What only the rig knows of a round.
@@ -26,10 +26,14 @@ pub struct Run {
     /// With those that a full queue has missed.
     pub offered: usize,
     pub visits: usize,
+    /// Those that found the port's ring full, if the rig can tell.
+    pub visits_missed: usize,
     /// The entrance's, the cipher's and the exit's, if each was timed alone.
     pub stage_times: Option<[Duration; 3]>,
     /// For each packet thread or, for another process, each CPU.
     pub busy_times: Vec<Duration>,
+    /// In bytes, while the gateway worked.
+    pub memory_growth: Option<usize>,
     pub is_limited_by_load: bool,
 }
 

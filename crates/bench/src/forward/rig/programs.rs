@@ -7,11 +7,9 @@ use anyhow::{Context, Result, ensure};
 use super::live::{Device, LiveRig, open_devices};
 use crate::forward::network::{self, *};
 use crate::forward::setup::{Case, Driver, Setup};
-use crate::host::{Host, fresh_link_name, require};
+use crate::host::{Host, fresh_link_name};
 use crate::wireguard;
 
-/// By side.
-const LINKS: [&str; 2] = ["lan", "wan"];
 /// A TUN device queues 500 packets, and a memif 1,024.
 pub const VETH_WINDOW: usize = 448;
 const MEMIF_WINDOW: usize = 768;
@@ -28,8 +26,7 @@ fn gateway_cpus(setup: &Setup, cpus: &[usize]) -> String {
     others.map(usize::to_string).collect::<Vec<_>>().join(",")
 }
 
-fn start_lanegate(host: &mut Host, setup: &Setup, ports: &str, cpus: &[usize]) -> Result<()> {
-    require("lanegate")?;
+fn start_lanegate(host: &mut Host, setup: &Setup, wan: &str, ports: &str, cpus: &[usize]) -> Result<()> {
     let mut lines = format!(
         "MTU = {}\nAddress = {}\nArchitecture = {}\nThreads = {}\n",
         setup.tunnel_mtu,
@@ -40,12 +37,9 @@ fn start_lanegate(host: &mut Host, setup: &Setup, ports: &str, cpus: &[usize]) -
     lines.extend(setup.is_pinned.then(|| format!("CPUs = {}\n", gateway_cpus(setup, cpus))));
     lines.extend((setup.role == Case::Relay).then_some("Relay = on\n"));
     let nat_ports = if setup.driver == Driver::Xdp { "1024-40000" } else { "1024-65535" };
-    let nat = format!("NAT = {}\nNATAddress = {NAT_ADDRESSES}\nNATPorts = {nat_ports}\n", LINKS[OUTSIDE]);
+    let nat = format!("NAT = {wan}\nNATAddress = {NAT_ADDRESSES}\nNATPorts = {nat_ports}\n");
     lines.extend(setup.role.is_nat().then_some(nat));
-    let file = format!("{}.conf", fresh_link_name());
-    host.write(&file, &network::wg_config(setup.peers, &(lines + ports))?)?;
-    host.spawn(&format!("lanegate up --foreground ./{file}"))?;
-    host.wait_until("Lanegate is up", |host| host.log().contains(" is up"))
+    wireguard::start_lanegate(host, &network::wg_config(setup.peers, &(lines + ports))?)
 }
 
 /// `load` are the other ends of the memif links numbered from `first_id`.
@@ -61,7 +55,7 @@ pub fn on_memif(
     for side in [INSIDE, OUTSIDE] {
         ports += &format!(
             "[Port]\nName = {}\nDriver = dpdk\nDevice = {},mac={}\nQueues = 1\nMTU = {}\nAddress = {}/24\nNeighbor = {} {}\n",
-            LINKS[side],
+            ["lan", "wan"][side],
             memif(socket, first_id + side, true),
             macs.gateway[side],
             setup.link_mtu(),
@@ -70,7 +64,13 @@ pub fn on_memif(
             macs.load[side]
         );
     }
-    start_lanegate(&mut gateway, setup, &format!("{ports}Gateway = {}\n", LOAD_ADDRESSES[OUTSIDE]), cpus)?;
+    start_lanegate(
+        &mut gateway,
+        setup,
+        "wan",
+        &format!("{ports}Gateway = {}\n", LOAD_ADDRESSES[OUTSIDE]),
+        cpus,
+    )?;
     Ok(LiveRig::new(load, vec![gateway], MEMIF_WINDOW))
 }
 
@@ -91,24 +91,40 @@ pub fn host_commands(links: [&str; 2], macs: &Macs) -> String {
     )
 }
 
+/// A veth receives on the CPU of whoever sends, so each end would do the other's work. This gives the link a
+/// kernel thread on the CPU of its own end, as a NIC's interrupt would be.
+fn receive_on(host: &Host, link: &str, cpus: &str) -> Result<()> {
+    host.sh(&format!(
+        "unshare --mount sh -ec 'mount -t sysfs sys /sys; echo 1 > /sys/class/net/{link}/threaded'
+         for name in $(grep -ls '^napi/{link}-' /proc/[0-9]*/comm); do
+           taskset --pid --cpu-list {cpus} $(basename $(dirname $name))
+         done"
+    ))
+    .map(drop)
+    .context("veth links need Linux 5.13 or later here")
+}
+
 pub fn on_veth(setup: &Setup, cpus: &[usize]) -> Result<LiveRig> {
     let (mut gateway, load, macs) = (Host::new()?, Host::new()?, Macs::default());
-    for (side, link) in LINKS.into_iter().enumerate() {
-        gateway.connect(link, &load, link, setup.link_mtu())?;
-        gateway.set_mac(link, macs.gateway[side]).and(load.set_mac(link, macs.load[side]))?;
-        // As on a wire, so that the load can check what it gets.
-        gateway.sh(&format!("ethtool -K {link} tx off"))?;
+    // By side. The kernel's threads are found by these names.
+    let [near, far] = [(); 2].map(|()| [(); 2].map(|()| fresh_link_name()));
+    for (side, (near, far)) in near.iter().zip(&far).enumerate() {
+        gateway.connect(near, &load, far, setup.link_mtu())?;
+        gateway.set_mac(near, macs.gateway[side]).and(load.set_mac(far, macs.load[side]))?;
+        // As with a NIC: whole packets with their checksums on the wire, and the kernel may merge what arrives.
+        gateway.sh(&format!("ethtool -K {near} tx off gro on"))?;
+        load.sh(&format!("ethtool -K {far} tx off tso off"))?;
     }
-    gateway.sh(&host_commands(LINKS, &macs))?;
-    let devices = load.enter(|| open_devices(&LINKS.map(String::from), setup.link_mtu()))?;
+    let [lan, wan] = near.each_ref().map(String::as_str);
+    gateway.sh(&host_commands([lan, wan], &macs))?;
+    let devices = load.enter(|| open_devices(&far, setup.link_mtu()))?;
     if setup.driver == Driver::Xdp {
         let ports = format!(
-            "[Port]\nDriver = xdp\nDevice = {}\n[Port]\nDriver = xdp\nDevice = {}\nRole = outside\n",
-            LINKS[0], LINKS[1]
+            "[Port]\nDriver = xdp\nDevice = {lan}\n[Port]\nDriver = xdp\nDevice = {wan}\nRole = outside\n"
         );
-        start_lanegate(&mut gateway, setup, &ports, cpus)?;
+        start_lanegate(&mut gateway, setup, wan, &ports, cpus)?;
     } else if setup.program == "lanegate" {
-        start_lanegate(&mut gateway, setup, "", cpus)?;
+        start_lanegate(&mut gateway, setup, wan, "", cpus)?;
     } else {
         ensure!(!setup.role.is_nat(), "{} has no NAT of its own", setup.program);
         let pinned = setup.is_pinned.then(|| gateway_cpus(setup, cpus));
@@ -122,6 +138,13 @@ pub fn on_veth(setup: &Setup, cpus: &[usize]) -> Result<LiveRig> {
             "echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects
              ip link set {link} mtu {} up; ip address add {TUNNEL_ADDRESS} dev {link}",
             setup.tunnel_mtu
+        ))?;
+    }
+    for (near, far) in near.iter().zip(&far) {
+        receive_on(&gateway, near, &gateway_cpus(setup, cpus)).and(receive_on(
+            &load,
+            far,
+            &cpus[0].to_string(),
         ))?;
     }
     Ok(LiveRig::new(

@@ -1,0 +1,104 @@
+//! OpenVPN, point to point over UDP with TLS. It uses the kernel's offload by itself where there is one.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result};
+
+use super::{Contender, Pinning, Trigger, taskset};
+use crate::compare::network::*;
+use crate::host::{Host, require};
+
+/// The settings for speed in its manual. Its own clamp of the MSS is off, as the links have room.
+const TUNING: &str = "--fast-io --sndbuf 4194304 --rcvbuf 4194304 --txqueuelen 1000 --mssfix 0";
+
+pub struct OpenVpn {
+    cipher: &'static str,
+    instances: usize,
+    /// Both ends use this one.
+    credentials: String,
+}
+
+impl OpenVpn {
+    pub fn new(cipher: &'static str, instances: usize) -> Self {
+        Self { cipher, instances, credentials: String::new() }
+    }
+
+    /// One end of the tunnels to or from an edge, and the routes that spread flows over them.
+    fn start(&self, host: &mut Host, edge: usize, is_hub: bool, pinning: &Pinning) -> Result<()> {
+        let ([hub, own], cipher) = (carrier(edge), self.cipher);
+        let links: Vec<_> = (0..self.instances).map(|instance| format!("tun{edge}x{instance}")).collect();
+        for (port, link) in (1194 + 100 * edge..).zip(&links) {
+            let role = match (is_hub, edge) {
+                (true, _) => format!("--tls-server --dh none --remote {own}"),
+                (false, 0) => {
+                    format!("--tls-client --remote {hub} --management {link}.sock unix --management-hold")
+                }
+                (false, _) => format!("--tls-client --remote {hub}"),
+            };
+            // With a link that is there already, routes can be set before the tunnel is up.
+            host.sh(&format!(
+                "ip tuntap add {link} mode tun; ip link set {link} mtu {TUNNEL_MTU} txqueuelen 1000 up"
+            ))?;
+            host.spawn(&format!(
+                "{} openvpn --dev {link} --port {port} {role} {} --data-ciphers {cipher} --auth SHA256 \
+                 --tun-mtu {TUNNEL_MTU} {TUNING} --verb 1",
+                taskset(pinning, is_hub),
+                self.credentials
+            ))?;
+        }
+        let hops: String = links.iter().map(|link| format!(" nexthop dev {link}")).collect();
+        let prefixes = if is_hub { vec![behind(edge)] } else { beyond(edge).to_vec() };
+        let routes: String = prefixes.iter().map(|prefix| format!("ip route add {prefix}{hops}\n")).collect();
+        host.sh(&format!(
+            "cd /proc/sys/net/ipv4; echo 1 > fib_multipath_hash_policy; echo 0 | tee conf/*/rp_filter\n{routes}"
+        ))
+        .map(drop)
+    }
+}
+
+impl Contender for OpenVpn {
+    fn prepare(&mut self, network: &mut Network, pinning: &Pinning) -> Result<()> {
+        require("openvpn").and(require("openssl"))?;
+        network.give_all_to_kernel()?;
+        let hub = &mut network.hub.host;
+        let fingerprint = hub
+            .sh("openssl req -x509 -newkey ed25519 -nodes -subj /CN=bench -keyout key -out certificate
+             openssl x509 -in certificate -noout -fingerprint -sha256 | cut -d= -f2")?;
+        let folder = hub.folder().display();
+        self.credentials =
+            format!("--key '{folder}/key' --cert '{folder}/certificate' --peer-fingerprint {fingerprint}");
+        (0..2).try_for_each(|edge| self.start(hub, edge, true, pinning))?;
+        let listeners = (2 * self.instances).to_string();
+        hub.wait_until("OpenVPN listens", |hub| hub.sh("ss -Huan | wc -l").is_ok_and(|it| it == listeners))?;
+        self.start(&mut network.edges[1].host, 1, false, pinning)
+    }
+
+    fn start_edge(&mut self, network: &mut Network, pinning: &Pinning) -> Result<Trigger> {
+        let (host, mut consoles) = (&mut network.edges[0].host, Vec::new());
+        self.start(host, 0, false, pinning)?;
+        for instance in 0..self.instances {
+            let (socket, mut console) = (host.folder().join(format!("tun0x{instance}.sock")), None);
+            host.wait_until("OpenVPN waits for its order", |_| {
+                console = UnixStream::connect(&socket).ok();
+                console.is_some()
+            })?;
+            let console = console.context("it has connected")?;
+            BufReader::new(&console).lines().map_while(Result::ok).find(|line| line.starts_with(">HOLD"));
+            consoles.push(console);
+        }
+        Ok(Box::new(move |_| {
+            for mut console in &consoles {
+                console.write_all(b"hold release\n")?;
+            }
+            // It would not see an order whose sender has gone.
+            for console in &consoles {
+                BufReader::new(console)
+                    .lines()
+                    .map_while(Result::ok)
+                    .find(|line| line.starts_with("SUCCESS"));
+            }
+            Ok(())
+        }))
+    }
+}

@@ -1,0 +1,175 @@
+//! A comparison's figures, their confidence intervals, and who leads in each.
+
+use serde::{Deserialize, Serialize};
+
+use super::contenders::{PLAIN, is_ours};
+use super::network::Scenario;
+use crate::measure::name;
+
+/// Student's t for 95%, by degrees of freedom. More than these are taken as the last.
+const T_95: [f64; 10] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23];
+
+/// Part of the results' format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub contender: String,
+    pub pinned: bool,
+    /// Why it could not run, or why a round has failed.
+    pub failure: Option<String>,
+    pub figures: Vec<Figure>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Metric {
+    /// `None` for what is the same in all.
+    pub scenario: Option<Scenario>,
+    /// With its unit.
+    pub name: String,
+    pub more_is_better: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Figure {
+    pub metric: Metric,
+    /// One for each round.
+    pub samples: Vec<f64>,
+}
+
+impl Figure {
+    pub fn mean(&self) -> f64 {
+        self.samples.iter().sum::<f64>() / self.samples.len() as f64
+    }
+
+    /// Half of the mean's 95% confidence interval. One sample has none.
+    pub fn margin(&self) -> Option<f64> {
+        let (count, mean) = (self.samples.len(), self.mean());
+        let t = T_95[count.checked_sub(2)?.min(T_95.len() - 1)];
+        let squares: f64 = self.samples.iter().map(|sample| (sample - mean).powi(2)).sum();
+        Some(t * (squares / (count - 1) as f64 / count as f64).sqrt())
+    }
+
+    fn show(&self) -> String {
+        let digits = match self.mean() {
+            100.0.. => 0,
+            10.0.. => 1,
+            _ => 2,
+        };
+        let margin = self.margin().map(|margin| format!(" ±{margin:.digits$}"));
+        format!("{:.digits$}{}", self.mean(), margin.unwrap_or_default())
+    }
+
+    fn merit(&self) -> f64 {
+        if self.metric.more_is_better { self.mean() } else { -self.mean() }
+    }
+}
+
+impl Entry {
+    pub fn figure(&self, metric: &Metric) -> Option<&Figure> {
+        self.figures.iter().find(|figure| figure.metric == *metric)
+    }
+
+    pub fn add(&mut self, metric: Metric, sample: f64) {
+        match self.figures.iter_mut().find(|figure| figure.metric == metric) {
+            Some(figure) => figure.samples.push(sample),
+            None => self.figures.push(Figure { metric, samples: vec![sample] }),
+        }
+    }
+
+    pub fn is_ours(&self) -> bool {
+        is_ours(&self.contender)
+    }
+
+    pub fn is_rival(&self) -> bool {
+        !self.is_ours() && self.contender != PLAIN
+    }
+}
+
+pub fn metrics(entries: &[Entry]) -> Vec<&Metric> {
+    let mut all = Vec::new();
+    for Figure { metric, .. } in entries.iter().flat_map(|entry| &entry.figures) {
+        all.extend((!all.contains(&metric)).then_some(metric));
+    }
+    all
+}
+
+fn title(scenario: Option<Scenario>) -> String {
+    scenario.map_or("start and memory".into(), name)
+}
+
+/// One for each scenario, with its title.
+pub fn tables(entries: &[Entry]) -> Vec<(String, Vec<Vec<String>>)> {
+    let mut metrics = metrics(entries);
+    metrics.sort_by_key(|metric| metric.scenario.map_or(usize::MAX, |it| it as usize));
+    let table = |metrics: &[&Metric]| {
+        let headings =
+            ["contender".to_owned()].into_iter().chain(metrics.iter().map(|it| it.name.clone())).collect();
+        let row = |entry: &Entry| {
+            let cells =
+                metrics.iter().map(|metric| entry.figure(metric).map(Figure::show).unwrap_or_default());
+            [entry.contender.clone() + if entry.pinned { ", pinned" } else { "" }]
+                .into_iter()
+                .chain(cells)
+                .collect()
+        };
+        let rows = entries.iter().filter(|entry| !entry.figures.is_empty()).map(row);
+        (title(metrics[0].scenario), [headings].into_iter().chain(rows).collect())
+    };
+    metrics.chunk_by(|one, other| one.scenario == other.scenario).map(table).collect()
+}
+
+pub fn failures(entries: &[Entry]) -> Vec<String> {
+    let describe = |entry: &Entry| {
+        let what = if entry.figures.is_empty() { "cannot run" } else { "lacks a round" };
+        Some(format!("{} {what}: {}", entry.contender, entry.failure.as_ref()?))
+    };
+    entries.iter().filter_map(describe).collect()
+}
+
+/// Every figure in which the best rival beats Lanegate on its best driver.
+pub fn losses(entries: &[Entry]) -> Vec<String> {
+    let loss = |metric: &Metric| {
+        let best = |among: fn(&Entry) -> bool| {
+            let figures = entries
+                .iter()
+                .filter(|it| among(it))
+                .filter_map(|it| Some((&it.contender, it.figure(metric)?)));
+            figures.max_by(|one, other| one.1.merit().total_cmp(&other.1.merit()))
+        };
+        let ((ours, our), (rival, their)) = (best(Entry::is_ours)?, best(Entry::is_rival)?);
+        let lead = Some(their.merit() - our.merit()).filter(|lead| *lead > 0.0)?;
+        let is_sure = our.margin().zip(their.margin()).is_some_and(|(our, their)| lead > our + their);
+        let (doubt, place) = (if is_sure { "" } else { ", within the intervals" }, title(metric.scenario));
+        Some(format!(
+            "{place}, {}: {rival} {} against {ours} {}{doubt}",
+            metric.name,
+            their.show(),
+            our.show()
+        ))
+    };
+    metrics(entries).into_iter().filter_map(loss).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(contender: &str, rate: &[f64], delay: &[f64]) -> Entry {
+        let figure = |name: &str, more_is_better, samples: &[f64]| Figure {
+            metric: Metric { scenario: Some(Scenario::Site), name: name.into(), more_is_better },
+            samples: samples.into(),
+        };
+        let figures = vec![figure("rate", true, rate), figure("delay", false, delay)];
+        Entry { contender: contender.into(), pinned: false, failure: None, figures }
+    }
+
+    #[test]
+    fn only_a_rival_s_lead_over_our_best_driver_is_a_loss() {
+        let entries = [
+            entry(PLAIN, &[99.0; 3], &[1.0; 3]),
+            entry("lanegate-kernel", &[1.0; 3], &[20.0, 21.0, 22.0]),
+            entry("lanegate-xdp", &[5.0; 3], &[30.0; 3]),
+            entry("other", &[4.0; 3], &[10.0, 11.0, 12.0]),
+        ];
+        assert_eq!(losses(&entries), ["site, delay: other 11.0 ±2.5 against lanegate-kernel 21.0 ±2.5"]);
+    }
+}

@@ -1,0 +1,135 @@
+//! The measurements that every contender gets. Traffic is bounded by time, and stays in the namespaces.
+
+use std::io::ErrorKind;
+use std::net::UdpSocket;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::network::{Network, Scenario};
+use crate::host::Host;
+use crate::measure;
+
+const ECHO_PORT: u16 = 7;
+const CONNECT_TIME: Duration = Duration::from_secs(20);
+const ASK_GAP: Duration = Duration::from_micros(500);
+const PINGS: usize = 300;
+
+/// Both ends of a conversation, held by one thread so that it never waits for another to wake.
+pub struct Echo {
+    client: UdpSocket,
+    server: UdpSocket,
+}
+
+impl Echo {
+    pub fn new(network: &Network, scenario: Scenario) -> Result<Self> {
+        let server = network.servers[scenario as usize]
+            .enter(|| Ok(UdpSocket::bind((scenario.target(), ECHO_PORT))?))?;
+        let client = network.client.enter(|| Ok(UdpSocket::bind("0.0.0.0:0")?))?;
+        Ok(Self { client, server })
+    }
+
+    /// `None` if either way takes longer than `patience`. With `is_any`, the answer to an earlier question counts.
+    fn round_trip(&self, number: u32, patience: Duration, is_any: bool) -> Result<Option<Duration>> {
+        let (start, mut heard) = (Instant::now(), [0; 4]);
+        let mut hear = |socket: &UdpSocket| loop {
+            socket.set_read_timeout(Some(patience))?;
+            match socket.recv_from(&mut heard) {
+                Ok((_, sender)) if is_any || heard == number.to_be_bytes() => {
+                    return Ok(Some((heard, sender)));
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return anyhow::Ok(None),
+                _ => {}
+            }
+        };
+        self.client.send_to(&number.to_be_bytes(), self.server.local_addr()?)?;
+        let question = hear(&self.server)?;
+        if let Some((question, sender)) = question {
+            self.server.send_to(&question, sender)?;
+        }
+        Ok(if question.is_some() || is_any { hear(&self.client)?.map(|_| start.elapsed()) } else { None })
+    }
+
+    /// Asks until an answer comes.
+    pub fn await_answer(&self) -> Result<()> {
+        let deadline = Instant::now() + CONNECT_TIME;
+        self.client.set_nonblocking(true).and(self.server.set_nonblocking(true))?;
+        while self.round_trip(0, ASK_GAP, true)?.is_none() {
+            ensure!(Instant::now() < deadline, "no packet has come back in {} s", CONNECT_TIME.as_secs());
+            std::thread::sleep(ASK_GAP);
+        }
+        Ok(self.client.set_nonblocking(false).and(self.server.set_nonblocking(false))?)
+    }
+
+    /// In microseconds: the median, the 99th percentile, and the mean change from one to the next.
+    pub fn round_trips(&self) -> Result<[f64; 3]> {
+        let mut times = Vec::new();
+        for number in 1..=PINGS as u32 {
+            std::thread::sleep(2 * ASK_GAP);
+            times.extend(
+                self.round_trip(number, Duration::from_millis(50), false)?.map(|it| it.as_secs_f64() * 1e6),
+            );
+        }
+        ensure!(times.len() > PINGS / 2, "most pings were lost");
+        let jitter =
+            times.windows(2).map(|pair| (pair[1] - pair[0]).abs()).sum::<f64>() / (times.len() - 1) as f64;
+        times.sort_by(f64::total_cmp);
+        Ok([times[times.len() / 2], times[times.len() * 99 / 100], jitter])
+    }
+}
+
+pub struct Transfer {
+    pub seconds: u16,
+    pub streams: u16,
+}
+
+pub struct Outcome {
+    pub gigabits_a_second: f64,
+    pub retransmissions: f64,
+    /// Of all CPUs together, with the sender's and the receiver's.
+    pub cpu_seconds_a_gigabit: f64,
+}
+
+impl Transfer {
+    /// UDP is sent as fast as it can be, in packets of `udp_len` bytes of data. What arrives is counted.
+    pub fn run(&self, network: &mut Network, scenario: Scenario, udp_len: Option<usize>) -> Result<Outcome> {
+        let (server, Self { seconds, streams }) = (&mut network.servers[scenario as usize], self);
+        // Each transfer has a port of its own, so that one that hangs does not hold up the next.
+        let port = fastrand::u16(10_000..30_000);
+        server.spawn(&format!("timeout {} iperf3 --server --one-off --port {port}", seconds + 30))?;
+        let is_listening =
+            |host: &Host| host.sh(&format!("ss -Hltn 'sport = {port}'")).is_ok_and(|it| !it.is_empty());
+        server.wait_until("iperf3 listens", is_listening)?;
+        let udp = udp_len.map(|len| format!("--udp --bitrate 0 --length {len}")).unwrap_or_default();
+        let busy = || anyhow::Ok(measure::cpu_busy_times()?.into_iter().sum::<Duration>());
+        let before = busy()?;
+        let report = network.client.sh(&format!(
+            "timeout {} iperf3 --json --client {} --port {port} --time {seconds} --parallel {streams} {udp}",
+            seconds + 20,
+            scenario.target()
+        ))?;
+        let (busy, report) = (busy()? - before, serde_json::from_str::<Value>(&report)?);
+        let figure = |sum: &str, name: &str| report["end"][sum][name].as_f64();
+        let received =
+            figure("sum_received", "bytes").zip(figure("sum_received", "seconds")).filter(|it| it.0 > 0.0);
+        let (bytes, time) =
+            received.with_context(|| format!("iperf3 has received nothing: {}", report["error"]))?;
+        Ok(Outcome {
+            gigabits_a_second: bytes * 8e-9 / time,
+            retransmissions: figure("sum_sent", "retransmits").unwrap_or(0.0) / (bytes * 8e-9),
+            cpu_seconds_a_gigabit: busy.as_secs_f64() / (bytes * 8e-9),
+        })
+    }
+}
+
+/// The peak of all the host's processes together. What the kernel holds for them is not counted.
+pub fn peak_megabytes(host: &Host) -> f64 {
+    let kibibytes = |pid: &rustix::process::Pid| {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())).ok()?;
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u32>().ok())
+    };
+    f64::from(host.processes().iter().filter_map(kibibytes).sum::<u32>()) * 1024e-6
+}

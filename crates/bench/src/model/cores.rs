@@ -1,0 +1,60 @@
+//! What it costs for data to move between two cores. No gateway runs here.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use lanegate_engine::confine;
+use lanegate_packet::BURST;
+
+use crate::measure::{median, nanos_each};
+
+const TURNS: u64 = 2000;
+/// A frame's headers, and its place in a batch.
+const LINES_A_PACKET: usize = 3;
+
+/// Two threads take turns at `work`, on these CPUs. Returns the median time of a turn.
+fn turn_nanos(cpus: [usize; 2], work: impl Fn() + Sync) -> Result<f64> {
+    let turn = AtomicU64::new(0);
+    let play = |side: u64| {
+        confine(&[cpus[side as usize]])?;
+        let mut times = Vec::<Duration>::new();
+        let mut last = Instant::now();
+        for own in (side..TURNS).step_by(2) {
+            while turn.load(Ordering::Acquire) != own {
+                std::hint::spin_loop();
+            }
+            work();
+            turn.store(own + 1, Ordering::Release);
+            times.push(std::mem::replace(&mut last, Instant::now()).elapsed());
+        }
+        anyhow::Ok(median(times.into_iter().map(|both| nanos_each(both, 2))))
+    };
+    std::thread::scope(|scope| {
+        let sides = [0, 1].map(|side| scope.spawn(move || play(side)));
+        let [first, second] =
+            sides.map(|side| side.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        second.and(first)
+    })
+}
+
+/// In nanoseconds: one cache line's move, and a packet's share of a batch's.
+pub fn transfer_and_message(cpus: [usize; 2]) -> Result<(f64, f64)> {
+    // At the distances of frames in a pool, which defeat the prefetcher as those do.
+    let batch = Mutex::new(vec![[0u8; 27 * 64]; BURST]);
+    let touch = || {
+        for frame in batch.lock().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+            frame.iter_mut().step_by(64).take(LINES_A_PACKET).for_each(|byte| *byte = byte.wrapping_add(1));
+        }
+    };
+    let transfer = turn_nanos(cpus, || {})?;
+    Ok((transfer, (turn_nanos(cpus, touch)? - transfer).max(0.0) / BURST as f64))
+}
+
+pub fn free_lock_nanos() -> f64 {
+    const TIMES: usize = 100_000;
+    let (lock, start) = (Mutex::new(0u64), Instant::now());
+    (0..TIMES).for_each(|_| *std::hint::black_box(&lock).lock().unwrap_or_else(PoisonError::into_inner) += 1);
+    nanos_each(start.elapsed(), TIMES)
+}

@@ -1,0 +1,171 @@
+//! cost = driver + cipher + synchronisation, and rate = useful cores ÷ cost, up to the ceilings.
+
+use serde::{Deserialize, Serialize};
+
+use crate::forward::Case;
+use crate::mix::Mix;
+
+/// Ethernet's header, check sequence, preamble and gap, and the carrier's and WireGuard's headers and tag.
+const WIRE_OVERHEAD: f64 = 38.0 + 28.0 + 32.0;
+/// As in the engine: from this many threads on a pipeline has two serial stages, and later its entrance leaves
+/// the cipher to the others.
+const SPLIT_FROM: usize = 4;
+const DEVOTED_FROM: usize = 8;
+
+/// Nanoseconds for a packet, by the bytes that are sealed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Line {
+    pub fixed: f64,
+    pub per_byte: f64,
+}
+
+impl Line {
+    /// Least squares of the relative errors, so that a small packet counts as much as a large one.
+    pub fn fit(points: &[(f64, f64)]) -> Self {
+        let sum = |term: fn(f64, f64) -> f64| points.iter().map(|&(x, y)| term(x, y) / (y * y)).sum::<f64>();
+        let (weight, x, y) = (sum(|_, _| 1.0), sum(|x, _| x), sum(|_, y| y));
+        let per_byte = (weight * sum(|x, y| x * y) - x * y) / (weight * sum(|x, _| x * x) - x * x);
+        Self { fixed: (y - per_byte * x) / weight, per_byte }
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        Self { fixed: self.fixed - other.fixed, per_byte: self.per_byte - other.per_byte }
+    }
+
+    pub fn at(self, frames: &Mix) -> f64 {
+        self.fixed + self.per_byte * frames.mean_padded_len()
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Direction {
+    /// All but the cipher: the port, and the engine's own stages.
+    pub driver: Line,
+    pub cipher: Line,
+    /// The part of `driver` that the busier of a pipeline's two serial stages has.
+    pub serial_share: f64,
+}
+
+/// Part of the results' format. Times are in nanoseconds at `gigahertz`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Model {
+    pub gigahertz: f64,
+    pub encrypt: Direction,
+    pub decrypt: Direction,
+    /// For each packet that another core takes over.
+    pub message: f64,
+    /// For each packet and extra stage.
+    pub ring: f64,
+    /// For taking and freeing a lock that no one else wants.
+    pub lock: f64,
+    /// For a cache line to move to another core.
+    pub transfer: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Design {
+    /// With enough peers to spread evenly.
+    Workers,
+    Pipeline,
+    /// Workers that share one peer, and take its lock for each packet.
+    Locked,
+}
+
+impl Design {
+    pub const ALL: [(Self, &str); 3] = [
+        (Self::Workers, "workers, many peers"),
+        (Self::Pipeline, "pipeline, one peer"),
+        (Self::Locked, "a lock a packet, one peer"),
+    ];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Limit {
+    Cores,
+    SerialStage,
+    Lock,
+    Link,
+}
+
+/// The machine that a prediction is for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Target {
+    pub frames: Mix,
+    pub gigahertz: f64,
+    pub link_gigabits: Option<f64>,
+}
+
+impl Model {
+    /// Million packets a second, and what keeps it from being more.
+    pub fn predict(&self, target: &Target, case: Case, design: Design, cores: usize) -> (f64, Limit) {
+        let direction = if case == Case::Encrypt { &self.encrypt } else { &self.decrypt };
+        let (driver, cipher) = (direction.driver.at(&target.frames), direction.cipher.at(&target.frames));
+        let (count, others) = (cores as f64, cores as f64 - 1.0);
+        let (rate, ceiling) = match design {
+            _ if cores == 1 => (1.0 / (driver + cipher), None),
+            Design::Workers => (count / (driver + cipher), None),
+            // Each waiter pulls the lock's line away once for every turn of the holder.
+            Design::Locked => (
+                count / (driver + cipher + self.lock + self.transfer * others / count),
+                Some((self.lock + self.transfer * others, Limit::Lock)),
+            ),
+            Design::Pipeline => {
+                let (stages, share) =
+                    if cores < SPLIT_FROM { (1.0, 1.0) } else { (2.0, direction.serial_share) };
+                let (cost, serial) =
+                    (driver + cipher + self.message + stages * self.ring, share * (driver + self.ring));
+                let rate = match cores < DEVOTED_FROM {
+                    true => count / cost,
+                    false => (count / cost).min(others / (cost - (1.0 - share) * driver)),
+                };
+                (rate, Some((serial, Limit::SerialStage)))
+            }
+        };
+        let speed = 1e3 * if self.gigahertz > 0.0 { target.gigahertz / self.gigahertz } else { 1.0 };
+        let link =
+            target.link_gigabits.map(|it| it * 1e3 / 8.0 / (target.frames.mean_padded_len() + WIRE_OVERHEAD));
+        let limits =
+            [ceiling.map(|(nanos, limit)| (speed / nanos, limit)), link.map(|rate| (rate, Limit::Link))];
+        limits
+            .into_iter()
+            .flatten()
+            .fold((speed * rate, Limit::Cores), |low, it| if it.0 < low.0 { it } else { low })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_is_found_again() {
+        let Line { fixed, per_byte } = Line::fit(&[48.0, 500.0, 1424.0].map(|x| (x, 70.0 + 0.5 * x)));
+        assert!((fixed - 70.0).abs() < 1e-6 && (per_byte - 0.5).abs() < 1e-9);
+    }
+
+    #[test]
+    fn each_design_meets_its_own_ceiling() {
+        let line = |fixed| Line { fixed, per_byte: 0.0 };
+        let encrypt = Direction { driver: line(100.0), cipher: line(900.0), serial_share: 0.5 };
+        let model = Model {
+            gigahertz: 2.0,
+            decrypt: encrypt.clone(),
+            encrypt,
+            message: 0.0,
+            ring: 0.0,
+            lock: 20.0,
+            transfer: 40.0,
+        };
+        let mut target = Target { frames: "1438".parse().unwrap(), gigahertz: 4.0, link_gigabits: None };
+        let predict = |target: &Target, design, cores| model.predict(target, Case::Encrypt, design, cores);
+        assert_eq!(predict(&target, Design::Workers, 32), (64.0, Limit::Cores));
+        assert_eq!(predict(&target, Design::Pipeline, 2), (4.0, Limit::Cores));
+        assert_eq!(predict(&target, Design::Pipeline, 32), (40.0, Limit::SerialStage));
+        let [few, some, many] = [2, 5, 32].map(|cores| predict(&target, Design::Locked, cores));
+        assert!(few.0 < some.0 && many.0 < few.0 && many.1 == Limit::Lock);
+        target.link_gigabits = Some(100.0);
+        assert_eq!(predict(&target, Design::Workers, 32), (12_500.0 / 1522.0, Limit::Link));
+    }
+}

@@ -1,0 +1,230 @@
+//! Fits the cost model on this machine, checks it against what it was not fitted on, and predicts with it.
+
+mod cores;
+pub mod formula;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use lanegate_engine::MAX_THREADS;
+use serde::{Deserialize, Serialize};
+
+use self::formula::{Design, Direction, Limit, Line, Model, Target};
+use crate::forward::{self, Case, Driver, Figures};
+use crate::measure::{self, Rounds, name};
+use crate::mix::Mix;
+use crate::results::Machine;
+
+const FITTED: &str = "64,594,1438";
+const CHECKED: &str = "160,1024,imix,64+1438";
+const CHECKED_ON_TWO: &str = "imix,1438";
+pub const CAVEAT: &str = "These are predictions, not measurements. They take memory and the NIC to keep up, and each \
+    core to be as fast as this machine's. One tunnel is one flow, so a bond or a cloud network may cap it far lower.";
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|it: &f64| it.is_finite() && *it > 0.0).ok_or("write a number above zero")
+}
+
+#[derive(Parser)]
+pub struct Arguments {
+    /// How many cores does this many Gbit/s of plain frames take?
+    #[arg(long, default_value_t = 100.0, value_parser = positive)]
+    gigabits: f64,
+    /// As for `forward`
+    #[arg(long, default_value = "imix")]
+    frames: Mix,
+    /// The clock of the machine to predict for, in GHz [default: this one's]
+    #[arg(long, value_parser = positive)]
+    clock: Option<f64>,
+    /// The speed of its link, in Gbit/s [default: no limit]
+    #[arg(long, value_parser = positive)]
+    link: Option<f64>,
+    /// The driver to fit. Only `filled` can check a pipeline on two cores
+    #[arg(long, default_value = "filled")]
+    driver: Driver,
+    #[command(flatten)]
+    rounds: Rounds,
+}
+
+/// These three are part of the results' format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub driver: Driver,
+    pub model: Model,
+    pub checks: Vec<Check>,
+    pub target: Target,
+    pub gigabits: f64,
+    pub predictions: Vec<Prediction>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Check {
+    pub case: Case,
+    pub frames: Mix,
+    /// More than one is a pipeline.
+    pub cores: usize,
+    pub fitted: bool,
+    pub measured_mpps: f64,
+    pub predicted_mpps: f64,
+}
+
+/// The fewest cores that carry the rate or, if none do, those that carry the most.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Prediction {
+    pub case: Case,
+    pub design: Design,
+    pub cores: usize,
+    pub gigabits: f64,
+    pub limit: Limit,
+}
+
+fn is_fitted(row: &Figures) -> bool {
+    row.threads == 1 && FITTED.split(',').any(|frames| row.frames.to_string() == frames)
+}
+
+/// The machine's speed drifts, so each time is taken as its ratio to R in its own rounds, times the usual R.
+fn steady_nanos(row: &Figures, rows: &[Figures]) -> f64 {
+    row.in_r * measure::median(rows.iter().filter(|it| it.frames == row.frames).map(|it| it.r_nanos))
+}
+
+fn fit(arguments: &Arguments, rows: &[Figures], machine: &Machine) -> Result<Model> {
+    let rounds = arguments.rounds.rounds;
+    let cipher = crate::aead::run(&Parser::try_parse_from([
+        "aead",
+        "--frames",
+        FITTED,
+        "--rounds",
+        &rounds.to_string(),
+    ])?)?;
+    let line = format!("--frames 64 --architectures single,pipeline --threads 4 --rounds {rounds}");
+    let stepped = forward::run(&[forward::Arguments::from_line(&line)?])?;
+    let split = || stepped.iter().filter_map(|row| Some((row, row.stages_in_r?)));
+    let direction = |case: Case| {
+        let own = || rows.iter().filter(|row| row.case == case && is_fitted(row));
+        let whole: Vec<_> =
+            own().map(|row| (row.frames.mean_padded_len(), steady_nanos(row, rows))).collect();
+        let sealing = cipher.iter().filter(|it| it.cipher == "lanegate").zip(own()).map(|(alone, row)| {
+            let in_r = alone.in_r[usize::from(case == Case::Decrypt)];
+            (row.frames.mean_padded_len(), steady_nanos(row, rows) * in_r / row.in_r)
+        });
+        let cipher = Line::fit(&sealing.collect::<Vec<_>>());
+        let (_, [entrance, _, exit]) =
+            split().find(|(row, _)| row.case == case).context("the stages were timed")?;
+        anyhow::Ok(Direction {
+            driver: Line::fit(&whole).minus(cipher),
+            cipher,
+            serial_share: entrance.max(exit) / (entrance + exit),
+        })
+    };
+    let ring =
+        measure::median(split().map(|(row, _)| (row.nanos * (1.0 - row.relative_rate) / 2.0).max(0.0)));
+    let cpus = measure::allowed_cpus()?;
+    let (transfer, message) = cores::transfer_and_message([cpus[0], cpus[cpus.len() - 1]])?;
+    let (encrypt, decrypt, lock) =
+        (direction(Case::Encrypt)?, direction(Case::Decrypt)?, cores::free_lock_nanos());
+    Ok(Model { gigahertz: machine.gigahertz, encrypt, decrypt, message, ring, lock, transfer })
+}
+
+/// Also returns the rows that it has measured.
+pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Figures>)> {
+    ensure!(machine.cpus >= 2, "the model needs two CPUs, to measure what moving between them costs");
+    ensure!(arguments.driver != Driver::External, "the model is of Lanegate; choose another driver");
+    ensure!(
+        machine.gigahertz > 0.0 || arguments.clock.is_none(),
+        "--clock needs this machine's, which is unknown"
+    );
+    let common = format!("--drivers {} --rounds {}", name(arguments.driver), arguments.rounds.rounds);
+    let mut lines = vec![format!("{common} --frames {FITTED},{CHECKED}")];
+    lines.extend(
+        (arguments.driver == Driver::Filled)
+            .then(|| format!("{common} --frames {CHECKED_ON_TWO} --architectures pipeline")),
+    );
+    let rows = forward::run(
+        &lines.iter().map(|line| forward::Arguments::from_line(line)).collect::<Result<Vec<_>>>()?,
+    )?;
+    let model = fit(arguments, &rows, machine)?;
+
+    let check = |row: &Figures| {
+        let here = Target { frames: row.frames.clone(), gigahertz: model.gigahertz, link_gigabits: None };
+        let (predicted_mpps, _) = model.predict(&here, row.case, Design::Pipeline, row.threads);
+        let (measured_mpps, fitted) = (1e3 / steady_nanos(row, &rows), is_fitted(row));
+        Check {
+            case: row.case,
+            frames: here.frames,
+            cores: row.threads,
+            fitted,
+            measured_mpps,
+            predicted_mpps,
+        }
+    };
+    let gigahertz = arguments.clock.unwrap_or(model.gigahertz);
+    let target = Target { frames: arguments.frames.clone(), gigahertz, link_gigabits: arguments.link };
+    let predict = |case: Case, design: Design| {
+        let with = |cores: usize| {
+            let (mpps, limit) = model.predict(&target, case, design, cores);
+            Prediction { case, design, cores, gigabits: target.frames.gigabits(mpps), limit }
+        };
+        let more = |best: Prediction, next: Prediction| {
+            if best.gigabits < arguments.gigabits.min(next.gigabits) { next } else { best }
+        };
+        let best = (2..=MAX_THREADS).map(with).fold(with(1), more);
+        Prediction { limit: with(best.cores + 1).limit, ..best }
+    };
+    let cases = [Case::Encrypt, Case::Decrypt].into_iter();
+    let predictions = cases.flat_map(|case| Design::ALL.map(|(design, _)| predict(case, design))).collect();
+    let (checks, gigabits) = (rows.iter().map(check).collect(), arguments.gigabits);
+    Ok((Outcome { driver: arguments.driver, model, checks, target, gigabits, predictions }, rows))
+}
+
+impl Outcome {
+    /// Each with its title.
+    pub fn tables(&self) -> Vec<(String, Vec<Vec<String>>)> {
+        let Model { encrypt, decrypt, message, ring, lock, transfer, gigahertz } = &self.model;
+        let line = |line: Line| format!("{:.0} {:+.3} a byte", line.fixed, line.per_byte);
+        let costs = |case: Case, it: &Direction| {
+            vec![name(case), line(it.driver), line(it.cipher), format!("{:.0}%", 100.0 * it.serial_share)]
+        };
+        let check = |it: &Check| {
+            let error = format!("{:+.1}%", 100.0 * (it.predicted_mpps / it.measured_mpps - 1.0));
+            let rates = [it.measured_mpps, it.predicted_mpps].map(|mpps| format!("{mpps:.2}"));
+            let fitted = if it.fitted { "yes" } else { "no" }.into();
+            [&[name(it.case), it.frames.to_string(), it.cores.to_string(), fitted][..], &rates, &[error]]
+                .concat()
+        };
+        let answer = |it: &Prediction| {
+            let limit = ["the most threads", "the serial stage", "the lock", "the link"][it.limit as usize];
+            let answer = match it.gigabits >= self.gigabits {
+                true => format!("{} cores", it.cores),
+                false => format!("none: {limit} caps it at {:.0} Gbit/s, on {} cores", it.gigabits, it.cores),
+            };
+            vec![name(it.case), Design::ALL[it.design as usize].1.into(), answer]
+        };
+        let table = |headings: &[&str], rows: Vec<Vec<String>>| {
+            [vec![headings.iter().map(|it| it.to_string()).collect()], rows].concat()
+        };
+        let (frames, clock) = (&self.target.frames, self.target.gigahertz);
+        vec![
+            (
+                format!(
+                    "Fitted on one core with the driver {}, in ns at {gigahertz:.2} GHz; message {message:.1}, ring {ring:.1}, \
+                     free lock {lock:.1}, a line between cores {transfer:.0}",
+                    name(self.driver)
+                ),
+                table(
+                    &["case", "driver", "cipher", "busier stage"],
+                    vec![costs(Case::Encrypt, encrypt), costs(Case::Decrypt, decrypt)],
+                ),
+            ),
+            (
+                "The model against measurements".into(),
+                table(
+                    &["case", "frames", "cores", "fitted", "measured Mpps", "predicted Mpps", "error"],
+                    self.checks.iter().map(check).collect(),
+                ),
+            ),
+            (
+                format!("Prediction: cores for {} Gbit/s of {frames} at {clock:.2} GHz", self.gigabits),
+                table(&["case", "design", "predicted"], self.predictions.iter().map(answer).collect()),
+            ),
+        ]
+    }
+}

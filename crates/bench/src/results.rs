@@ -1,0 +1,106 @@
+//! All that a run has measured, as it is stored in JSON.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use lanegate_aead::Kernel;
+use serde::{Deserialize, Serialize};
+
+use crate::{aead, compare, forward, measure, model};
+
+/// Fields may be added under the same version, and only with a default.
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Machine {
+    pub cpu: String,
+    pub cpus: usize,
+    /// As the kernel reports it. A CPU that boosts runs faster.
+    pub gigahertz: f64,
+    pub kernel: String,
+    pub cipher_kernel: String,
+    pub lanegate: String,
+    pub debug_build: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Results {
+    version: u32,
+    pub machine: Machine,
+    pub commands: Vec<String>,
+    pub aead: Vec<aead::Figures>,
+    /// One table for each run, as only the rows of one are comparable.
+    pub forward: Vec<Vec<forward::Figures>>,
+    pub compare: Vec<compare::Entry>,
+    pub model: Option<model::Outcome>,
+}
+
+impl Machine {
+    pub fn this() -> Result<Self> {
+        let about = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let field = |name: &str| {
+            about
+                .lines()
+                .filter_map(|line| line.split_once(": "))
+                .find(|it| it.0.trim() == name)
+                .map_or("?", |it| it.1)
+        };
+        Ok(Self {
+            cpu: format!(
+                "{} (family {}, model {})",
+                field("model name"),
+                field("cpu family"),
+                field("model")
+            ),
+            cpus: measure::allowed_cpus()?.len(),
+            gigahertz: field("cpu MHz").parse().map_or(0.0, |megahertz: f64| megahertz / 1e3),
+            kernel: std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into(),
+            cipher_kernel: Kernel::choose().kernel.name().into(),
+            lanegate: env!("CARGO_PKG_VERSION").into(),
+            debug_build: cfg!(debug_assertions),
+        })
+    }
+
+    pub fn describe(&self) -> String {
+        let Self { cpu, cpus, kernel, cipher_kernel, lanegate, .. } = self;
+        let warning =
+            if self.debug_build { " This is a debug build, so its times mean nothing." } else { "" };
+        format!(
+            "{cpu}, {cpus} CPUs, Linux {kernel}, Lanegate {lanegate} with the cipher kernel {cipher_kernel}.{warning}"
+        )
+    }
+}
+
+impl Results {
+    pub fn new() -> Result<Self> {
+        let arguments = std::env::args_os().skip(1).map(|it| format!(" {}", it.to_string_lossy()));
+        let commands = vec![format!("lanegate-bench{}", arguments.collect::<String>())];
+        let (aead, forward, compare, model) = Default::default();
+        Ok(Self { version: VERSION, machine: Machine::this()?, commands, aead, forward, compare, model })
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let read = || {
+            let text = std::fs::read_to_string(path)?;
+            let Versioned { version } = serde_json::from_str(&text)?;
+            ensure!(version == VERSION, "its format has version {version}, and this program reads {VERSION}");
+            Ok(serde_json::from_str(&text)?)
+        };
+        read().with_context(|| format!("cannot read results from {}", path.display()))
+    }
+
+    /// A later comparison or model takes the place of an earlier one.
+    pub fn merge(mut self, later: Self) -> Result<Self> {
+        let (ours, theirs) = (self.machine.describe(), later.machine.describe());
+        ensure!(ours == theirs, "a report is about one machine, and these are two:\n{ours}\n{theirs}");
+        self.commands.extend(later.commands);
+        self.aead.extend(later.aead);
+        self.forward.extend(later.forward);
+        self.model = later.model.or(self.model);
+        Ok(if later.compare.is_empty() { self } else { Self { compare: later.compare, ..self } })
+    }
+}
