@@ -68,3 +68,12 @@ fn real_gateways_take_the_load_on_veth_links() {
     assert_forwards("xdp", "--cases relay,nat --frames 1438", 2);
     assert_forwards("kernel", "--cases decrypt --frames 1438 --programs lanegate,wireguard-go", 2);
 }
+
+#[test]
+fn a_comparison_carries_traffic_in_each_scenario() {
+    let arguments = "compare --rounds 1 --seconds 1 --udp-sizes 64 --pinning on --contenders";
+    let rows = rows(&format!("{arguments} lanegate-kernel,wireguard-go"), &["lanegate-", "wireguard-go"]);
+    assert_eq!(rows.len(), 8, "three scenarios and the start, for each: {rows:?}");
+    let first_figure = |row: &String| row.split_whitespace().find_map(|word| word.parse::<f64>().ok());
+    assert!(rows.iter().all(|row| first_figure(row).is_some_and(|it| it > 0.0)), "{rows:?}");
+}

@@ -137,8 +137,8 @@ pub fn losses(entries: &[Entry]) -> Vec<String> {
         };
         let ((ours, our), (rival, their)) = (best(Entry::is_ours)?, best(Entry::is_rival)?);
         let lead = Some(their.merit() - our.merit()).filter(|lead| *lead > 0.0)?;
-        let is_sure = our.margin().zip(their.margin()).is_some_and(|(our, their)| lead > our + their);
-        let (doubt, place) = (if is_sure { "" } else { ", within the intervals" }, title(metric.scenario));
+        let is_close = our.margin().zip(their.margin()).is_some_and(|(our, their)| lead <= our + their);
+        let (doubt, place) = (if is_close { ", within the intervals" } else { "" }, title(metric.scenario));
         Some(format!(
             "{place}, {}: {rival} {} against {ours} {}{doubt}",
             metric.name,

@@ -13,13 +13,14 @@ use clap::ValueEnum;
 use self::contenders::{Contender, PLAIN, Pinning};
 pub use self::figures::Entry;
 use self::figures::Metric;
+use self::network::Network;
 pub use self::network::Scenario;
-use self::network::{Network, TUNNEL_MTU};
 use self::probes::{Echo, Transfer};
 use crate::{host, measure};
 
 pub const TCP_GOODPUT: &str = "TCP Gbit/s";
-const LARGEST_DATAGRAM: i64 = TUNNEL_MTU as i64 - 28;
+/// It fits the smallest MTU, which is strongSwan's.
+const LARGEST_DATAGRAM: i64 = 1372;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Pin {
@@ -38,7 +39,7 @@ pub struct Arguments {
     #[arg(long, value_delimiter = ',', default_value = "site,relay,nat")]
     scenarios: Vec<Scenario>,
     /// Bytes of data in a UDP datagram
-    #[arg(long, value_delimiter = ',', default_value = "64,512,1392", value_parser = clap::value_parser!(u16).range(16..=LARGEST_DATAGRAM))]
+    #[arg(long, value_delimiter = ',', default_value = "64,512,1372", value_parser = clap::value_parser!(u16).range(16..=LARGEST_DATAGRAM))]
     udp_sizes: Vec<u16>,
     /// Each contender is started anew in each round
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..=100))]

@@ -28,8 +28,10 @@ impl Line {
         Self { fixed: (y - per_byte * x) / weight, per_byte }
     }
 
-    pub fn minus(self, other: Self) -> Self {
-        Self { fixed: self.fixed - other.fixed, per_byte: self.per_byte - other.per_byte }
+    /// The part and the rest. Noise can make a part seem larger than its whole, but the rest is never negative.
+    pub fn split(self, part: Self) -> (Self, Self) {
+        let part = Self { fixed: part.fixed.min(self.fixed), per_byte: part.per_byte.min(self.per_byte) };
+        (part, Self { fixed: self.fixed - part.fixed, per_byte: self.per_byte - part.per_byte })
     }
 
     pub fn at(self, frames: &Mix) -> f64 {
@@ -143,6 +145,13 @@ mod tests {
     fn a_line_is_found_again() {
         let Line { fixed, per_byte } = Line::fit(&[48.0, 500.0, 1424.0].map(|x| (x, 70.0 + 0.5 * x)));
         assert!((fixed - 70.0).abs() < 1e-6 && (per_byte - 0.5).abs() < 1e-9);
+    }
+
+    #[test]
+    fn a_noisy_cipher_leaves_the_driver_no_negative_cost() {
+        let (cipher, driver) =
+            Line { fixed: 200.0, per_byte: 0.4 }.split(Line { fixed: 80.0, per_byte: 0.5 });
+        assert_eq!([cipher.fixed, cipher.per_byte, driver.fixed, driver.per_byte], [80.0, 0.4, 120.0, 0.0]);
     }
 
     #[test]

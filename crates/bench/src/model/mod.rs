@@ -106,14 +106,10 @@ fn fit(arguments: &Arguments, rows: &[Figures], machine: &Machine) -> Result<Mod
             let in_r = alone.in_r[usize::from(case == Case::Decrypt)];
             (row.frames.mean_padded_len(), steady_nanos(row, rows) * in_r / row.in_r)
         });
-        let cipher = Line::fit(&sealing.collect::<Vec<_>>());
+        let (cipher, driver) = Line::fit(&whole).split(Line::fit(&sealing.collect::<Vec<_>>()));
         let (_, [entrance, _, exit]) =
             split().find(|(row, _)| row.case == case).context("the stages were timed")?;
-        anyhow::Ok(Direction {
-            driver: Line::fit(&whole).minus(cipher),
-            cipher,
-            serial_share: entrance.max(exit) / (entrance + exit),
-        })
+        anyhow::Ok(Direction { driver, cipher, serial_share: entrance.max(exit) / (entrance + exit) })
     };
     let ring =
         measure::median(split().map(|(row, _)| (row.nanos * (1.0 - row.relative_rate) / 2.0).max(0.0)));

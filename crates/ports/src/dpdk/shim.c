@@ -74,7 +74,11 @@ static int configure(uint16_t port, uint16_t mtu, struct lg_device *device)
 		conf.rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_CHECKSUM;
 	conf.txmode.offloads = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_UDP_CKSUM;
 	device->finishes_checksums = conf.txmode.offloads != 0;
-	device->queues = RTE_MAX(1, RTE_MIN(device->queues, RTE_MIN(info.max_rx_queues, info.max_tx_queues)));
+	int most = RTE_MIN(info.max_rx_queues, info.max_tx_queues);
+	if (device->queues > most)
+		device->queues = (uint16_t)most;
+	if (device->queues == 0)
+		device->queues = 1;
 	/* Peers behind one address differ only in their ports. */
 	uint64_t hashed = info.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP | RTE_ETH_RSS_TCP);
 	if (device->queues > 1 && hashed != 0) {

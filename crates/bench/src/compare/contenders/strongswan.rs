@@ -58,9 +58,8 @@ impl StrongSwan {
         ))?;
         host.wait_until("strongSwan listens", |host| host.folder().join("vici").exists())?;
         let mut script = format!("{SWANCTL} --load-all --file $PWD/swanctl.conf {SOCKET}\n");
-        script.extend(
-            (!self.has_kernel_esp).then(|| format!("ip link set ipsec0 mtu {TUNNEL_MTU} txqueuelen 1000\n")),
-        );
+        // The device's MTU must stay 1400, as the daemon reads no more than that.
+        script.extend((!self.has_kernel_esp).then_some("ip link set ipsec0 txqueuelen 1000\n"));
         for &edge in edges {
             let way = match self.has_kernel_esp {
                 true => format!("via {}", carrier(edge)[usize::from(is_hub)]),
@@ -88,6 +87,13 @@ impl Contender for StrongSwan {
         let trial = "ip xfrm state add src 192.0.2.1 dst 192.0.2.2 proto esp spi 256 mode tunnel \
                      aead 'rfc4106(gcm(aes))' 0x0000000000000000000000000000000000000000 128";
         self.has_kernel_esp = Host::new()?.sh(trial).is_ok();
+        // `kernel-libipsec` wants an address of its own in each network that it offers, even to relay.
+        for edge in 0..2 {
+            network
+                .hub
+                .host
+                .sh(&format!("ip address add {} dev site", behind(edge).replace("0/24", "254/32")))?;
+        }
         self.start(&mut network.hub.host, &[0, 1], true, pinning)?;
         self.start(&mut network.edges[1].host, &[1], false, pinning)?;
         initiate(&network.edges[1].host)

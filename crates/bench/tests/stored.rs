@@ -1,0 +1,62 @@
+//! Stored results open in every later release.
+
+use std::path::Path;
+use std::process::{Command, Output};
+
+const VERSION_1: &str = include_str!("stored/version-1.json");
+
+fn report(folder: &Path, text: &str) -> Output {
+    std::fs::write(folder.join("in.json"), text).unwrap();
+    let arguments = "report in.json --json out.json --html out.html --headline out.svg".split(' ');
+    Command::new(env!("CARGO_BIN_EXE_lanegate-bench")).args(arguments).current_dir(folder).output().unwrap()
+}
+
+/// Later releases may add fields.
+fn holds(new: &serde_json::Value, old: &serde_json::Value) -> bool {
+    use serde_json::Value::{Array, Number, Object};
+    match (new, old) {
+        (Object(_), Object(old)) => old.iter().all(|(key, old)| holds(&new[key], old)),
+        (Array(new), Array(old)) => new.len() == old.len() && new.iter().zip(old).all(|(a, b)| holds(a, b)),
+        (Number(new), Number(old)) => (new.as_f64().unwrap() - old.as_f64().unwrap()).abs() < 1e-6,
+        _ => new == old,
+    }
+}
+
+#[test]
+fn version_1_opens_whole_and_makes_a_page_that_stands_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = report(folder.path(), VERSION_1);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    assert!(holds(
+        &serde_json::from_str(&read("out.json")).unwrap(),
+        &serde_json::from_str(VERSION_1).unwrap()
+    ));
+    let page = read("out.html");
+    assert!(
+        page.contains("<svg") && page.contains("These are predictions") && read("out.svg").contains("<svg")
+    );
+    assert!(!page.contains("src=") && !page.contains("href="));
+}
+
+#[test]
+fn stored_text_stays_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = VERSION_1.replace("wireguard-go", "<script>").replace("EPYC", "<script>");
+    assert!(report(folder.path(), &text).status.success());
+    let page = std::fs::read_to_string(folder.path().join("out.html")).unwrap();
+    assert!(page.contains("&lt;script") && !page.contains("<script"));
+}
+
+#[test]
+fn an_unknown_version_or_a_cut_file_is_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    for (text, cause) in [(r#"{"version": 99}"#, "version 99"), (&VERSION_1[..200], "EOF")] {
+        let output = report(folder.path(), text);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            !output.status.success() && message.contains("in.json") && message.contains(cause),
+            "{message}"
+        );
+    }
+}
