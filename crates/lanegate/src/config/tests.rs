@@ -410,7 +410,7 @@ fn a_stripped_file_has_only_what_wg_quick_knows() {
         assert_eq!((read(&*stripped), removed), (stock.clone(), vec!["Name"]), "{text:?}");
     }
     let (_, removed) = source(elaborate()).unwrap().for_wg_quick();
-    assert_eq!(removed, ["CPUs", "EAL", "HostFirewall", "Name", "[Port]"]);
+    assert_eq!(removed, ["Architecture", "CPUs", "EAL", "HostFirewall", "Name", "Threads", "[Port]"]);
 }
 
 #[test]
