@@ -25,6 +25,8 @@ lint:
 	shellcheck --external-sources scripts/*.sh .ci/run
 	scripts/lint-c.sh
 
+# The namespace tests mostly wait, so more of them run than there are cores.
+test: export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 2)
 test: lint
 	scripts/install.sh run
 	cargo test $(CARGO_FLAGS) --no-fail-fast $(AS_ROOT)
