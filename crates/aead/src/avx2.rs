@@ -8,10 +8,10 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::offset_of;
 
-use crate::Job;
-use crate::lanes::{self, Block, DOUBLE_ROUNDS, Input, Lanes};
 use crate::poly1305::{Chunk, Poly1305};
-use crate::x86::prefetch;
+use crate::vector::{Block, DOUBLE_ROUNDS, Input, Lanes};
+use crate::x86::{prefetch, to_chunk, to_vector};
+use crate::{Job, batch};
 
 /// Proof that the CPU has AVX2 and BMI2.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ impl Avx2 {
     pub fn run<const SEAL: bool>(self, jobs: &mut [Job], keystream: &mut Vec<Block>) {
         #[target_feature(enable = "avx2,bmi2")]
         fn run<const SEAL: bool>(cpu: Avx2, jobs: &mut [Job], keystream: &mut Vec<Block>) {
-            lanes::run::<Avx2, SEAL>(cpu, jobs, keystream);
+            batch::run::<Avx2, SEAL>(cpu, jobs, keystream);
         }
         // SAFETY: `self` proves the features.
         unsafe { run::<SEAL>(self, jobs, keystream) }
@@ -37,22 +37,62 @@ impl Lanes for Avx2 {
     const GROUP: usize = 3;
     type Row = __m256i;
 
-    #[inline(always)]
-    fn splat(self, word: u32) -> __m256i {
-        // SAFETY: `self` proves AVX2.
-        unsafe { _mm256_set1_epi32(word as i32) }
+    intrinsics! {
+        fn splat(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
+        fn count(start: u32) -> __m256i {
+            _mm256_add_epi32(_mm256_set1_epi32(start as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+        }
+        fn replace_from(first: usize, old: __m256i, new: __m256i) -> __m256i {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            _mm256_blendv_epi8(new, old, _mm256_cmpgt_epi32(_mm256_set1_epi32(first as i32), lanes))
+        }
+        fn zeros(row: __m256i) -> (__m256i, u16) {
+            let zeros = _mm256_cmpeq_epi32(row, _mm256_setzero_si256());
+            (zeros, _mm256_movemask_ps(_mm256_castsi256_ps(zeros)) as u16)
+        }
+        fn and(left: __m256i, right: __m256i) -> __m256i { _mm256_and_si256(left, right) }
+        fn or(left: __m256i, right: __m256i) -> __m256i { _mm256_or_si256(left, right) }
+        fn xor(left: __m256i, right: __m256i) -> __m256i { _mm256_xor_si256(left, right) }
+        fn splat_wide(number: u64) -> __m256i { _mm256_set1_epi64x(number as i64) }
+        fn add_wide(left: __m256i, right: __m256i) -> __m256i { _mm256_add_epi64(left, right) }
+        fn multiply_wide(left: __m256i, right: __m256i) -> __m256i { multiply(left, right) }
+        fn shift_left_wide(row: __m256i, bits: u64) -> __m256i {
+            _mm256_sllv_epi64(row, _mm256_set1_epi64x(bits as i64))
+        }
+        fn shift_right_wide(row: __m256i, bits: u64) -> __m256i {
+            _mm256_srlv_epi64(row, _mm256_set1_epi64x(bits as i64))
+        }
     }
 
     #[inline(always)]
-    fn count(self, start: u32) -> __m256i {
+    fn gather(self, chunk_of: impl Fn(usize) -> Chunk) -> [__m256i; 4] {
         // SAFETY: `self` proves AVX2.
-        unsafe { _mm256_add_epi32(self.splat(start), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
+        unsafe {
+            let mut pairs = [_mm256_setzero_si256(); 4];
+            for (lane, pair) in pairs.iter_mut().enumerate() {
+                *pair = _mm256_setr_m128i(to_vector(chunk_of(lane)), to_vector(chunk_of(lane + 4)));
+            }
+            transpose(pairs)
+        }
     }
 
     #[inline(always)]
-    fn replace_from(self, first: usize, old: __m256i, new: __m256i) -> __m256i {
+    fn scatter(self, words: [__m256i; 4], mut put: impl FnMut(usize, Chunk)) {
         // SAFETY: `self` proves AVX2.
-        unsafe { _mm256_blendv_epi8(new, old, _mm256_cmpgt_epi32(self.splat(first as u32), self.count(0))) }
+        unsafe {
+            for (lane, pair) in transpose(words).into_iter().enumerate() {
+                put(lane, to_chunk(_mm256_castsi256_si128(pair)));
+                put(lane + 4, to_chunk(_mm256_extracti128_si256::<1>(pair)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store(self, blocks: [[__m256i; 4]; 4], out: &mut [Block]) {
+        let out = &mut out[..Self::LANES];
+        for (chunk, words) in blocks.into_iter().enumerate() {
+            self.scatter(words, |lane, bytes| out[lane].0[chunk] = bytes);
+        }
     }
 
     #[inline(always)]
@@ -61,9 +101,9 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
-    fn pass(self, input: &Input<__m256i>, out: &mut [Block], mac: &mut Poly1305, chunks: &[Chunk]) {
+    fn pass(self, input: &Input<__m256i>, mac: &mut Poly1305, chunks: &[Chunk]) -> [[__m256i; 4]; 4] {
         // SAFETY: `self` proves the features.
-        unsafe { pass(input, out.try_into().expect("one block per lane"), mac, chunks.as_chunks().0) }
+        unsafe { pass(input, mac, chunks.as_chunks().0) }
     }
 }
 
@@ -128,7 +168,7 @@ macro_rules! double_round {
 
 #[inline]
 #[target_feature(enable = "avx2,bmi2")]
-fn pass(input: &Input<__m256i>, out: &mut [Block; 8], mac: &mut Poly1305, groups: &[[Chunk; Avx2::GROUP]]) {
+fn pass(input: &Input<__m256i>, mac: &mut Poly1305, groups: &[[Chunk; Avx2::GROUP]]) -> [[__m256i; 4]; 4] {
     assert!(groups.len() <= DOUBLE_ROUNDS);
     let initial = input.state(Avx2(()));
     let shuffle = |low: i64, high: i64| _mm256_setr_epi64x(low, high, low, high);
@@ -184,14 +224,9 @@ fn pass(input: &Input<__m256i>, out: &mut [Block; 8], mac: &mut Poly1305, groups
             options(nostack),
         );
     }
-    for chunk in 0..4 {
-        let row = |at: usize| _mm256_add_epi32(x[4 * chunk + at], initial[4 * chunk + at]);
-        for (lane, pair) in transpose([row(0), row(1), row(2), row(3)]).into_iter().enumerate() {
-            let [low, high] = [lane, lane + 4].map(|lane| (&raw mut out[lane].0[chunk]).cast::<__m128i>());
-            // SAFETY: each pointer is to one chunk of 16 bytes in `out`.
-            unsafe { _mm256_storeu2_m128i(high, low, pair) }
-        }
-    }
+    let row = |at: usize| _mm256_add_epi32(x[at], initial[at]);
+    let chunk = |first: usize| [row(first), row(first + 1), row(first + 2), row(first + 3)];
+    [chunk(0), chunk(4), chunk(8), chunk(12)]
 }
 
 /// From four rows to four pairs of chunks: those of lanes `n` and `n + 4`.
@@ -206,4 +241,20 @@ fn transpose([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
         _mm256_unpacklo_epi64(ab_high, cd_high),
         _mm256_unpackhi_epi64(ab_high, cd_high),
     ]
+}
+
+/// The compiler would make three multiplications of the intrinsic, once it has lost sight of a factor's size.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn multiply(left: __m256i, right: __m256i) -> __m256i {
+    let product;
+    // SAFETY: the instruction uses only these registers.
+    unsafe {
+        asm!(
+            "vpmuludq {}, {}, {}",
+            lateout(ymm_reg) product, in(ymm_reg) left, in(ymm_reg) right,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    product
 }

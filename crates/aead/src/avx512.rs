@@ -5,10 +5,10 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::offset_of;
 
-use crate::Job;
-use crate::lanes::{self, Block, DOUBLE_ROUNDS, Input, Lanes};
 use crate::poly1305::{Chunk, Poly1305};
-use crate::x86::prefetch;
+use crate::vector::{Block, DOUBLE_ROUNDS, Input, Lanes};
+use crate::x86::{prefetch, to_chunk, to_vector};
+use crate::{Job, batch};
 
 /// Proof that the CPU has AVX-512 and BMI2.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ impl Avx512 {
     pub fn run<const SEAL: bool>(self, jobs: &mut [Job], keystream: &mut Vec<Block>) {
         #[target_feature(enable = "avx512f,bmi2")]
         fn run<const SEAL: bool>(cpu: Avx512, jobs: &mut [Job], keystream: &mut Vec<Block>) {
-            lanes::run::<Avx512, SEAL>(cpu, jobs, keystream);
+            batch::run::<Avx512, SEAL>(cpu, jobs, keystream);
         }
         // SAFETY: `self` proves the features.
         unsafe { run::<SEAL>(self, jobs, keystream) }
@@ -37,27 +37,64 @@ impl Lanes for Avx512 {
     const GROUP: usize = 4;
     type Row = __m512i;
 
-    #[inline(always)]
-    fn splat(self, word: u32) -> __m512i {
-        // SAFETY: `self` proves AVX-512.
-        unsafe { _mm512_set1_epi32(word as i32) }
-    }
-
-    #[inline(always)]
-    fn count(self, start: u32) -> __m512i {
-        // SAFETY: `self` proves AVX-512.
-        unsafe {
-            _mm512_add_epi32(
-                self.splat(start),
-                _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
-            )
+    intrinsics! {
+        fn splat(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
+        fn count(start: u32) -> __m512i {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            _mm512_add_epi32(_mm512_set1_epi32(start as i32), lanes)
+        }
+        fn replace_from(first: usize, old: __m512i, new: __m512i) -> __m512i {
+            _mm512_mask_mov_epi32(old, u16::MAX << first, new)
+        }
+        fn zeros(row: __m512i) -> (__m512i, u16) {
+            let zeros = _mm512_testn_epi32_mask(row, row);
+            (_mm512_maskz_set1_epi32(zeros, -1), zeros)
+        }
+        fn and(left: __m512i, right: __m512i) -> __m512i { _mm512_and_si512(left, right) }
+        fn or(left: __m512i, right: __m512i) -> __m512i { _mm512_or_si512(left, right) }
+        fn xor(left: __m512i, right: __m512i) -> __m512i { _mm512_xor_si512(left, right) }
+        fn splat_wide(number: u64) -> __m512i { _mm512_set1_epi64(number as i64) }
+        fn add_wide(left: __m512i, right: __m512i) -> __m512i { _mm512_add_epi64(left, right) }
+        fn multiply_wide(left: __m512i, right: __m512i) -> __m512i { multiply(left, right) }
+        fn shift_left_wide(row: __m512i, bits: u64) -> __m512i {
+            _mm512_sllv_epi64(row, _mm512_set1_epi64(bits as i64))
+        }
+        fn shift_right_wide(row: __m512i, bits: u64) -> __m512i {
+            _mm512_srlv_epi64(row, _mm512_set1_epi64(bits as i64))
         }
     }
 
     #[inline(always)]
-    fn replace_from(self, first: usize, old: __m512i, new: __m512i) -> __m512i {
+    fn gather(self, chunk_of: impl Fn(usize) -> Chunk) -> [__m512i; 4] {
         // SAFETY: `self` proves AVX-512.
-        unsafe { _mm512_mask_mov_epi32(old, u16::MAX << first, new) }
+        unsafe {
+            let mut quads = [_mm512_setzero_si512(); 4];
+            for (lane, quad) in quads.iter_mut().enumerate() {
+                let low = _mm256_setr_m128i(to_vector(chunk_of(lane)), to_vector(chunk_of(lane + 4)));
+                let high = _mm256_setr_m128i(to_vector(chunk_of(lane + 8)), to_vector(chunk_of(lane + 12)));
+                *quad = _mm512_inserti64x4::<1>(_mm512_zextsi256_si512(low), high);
+            }
+            transpose_words(quads)
+        }
+    }
+
+    #[inline(always)]
+    fn scatter(self, words: [__m512i; 4], mut put: impl FnMut(usize, Chunk)) {
+        // SAFETY: `self` proves AVX-512.
+        unsafe {
+            for (lane, quad) in transpose_words(words).into_iter().enumerate() {
+                put(lane, to_chunk(_mm512_castsi512_si128(quad)));
+                put(lane + 4, to_chunk(_mm512_extracti32x4_epi32::<1>(quad)));
+                put(lane + 8, to_chunk(_mm512_extracti32x4_epi32::<2>(quad)));
+                put(lane + 12, to_chunk(_mm512_extracti32x4_epi32::<3>(quad)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store(self, blocks: [[__m512i; 4]; 4], out: &mut [Block]) {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { store(blocks, out.try_into().expect("one block per lane")) }
     }
 
     #[inline(always)]
@@ -66,9 +103,9 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
-    fn pass(self, input: &Input<__m512i>, out: &mut [Block], mac: &mut Poly1305, chunks: &[Chunk]) {
+    fn pass(self, input: &Input<__m512i>, mac: &mut Poly1305, chunks: &[Chunk]) -> [[__m512i; 4]; 4] {
         // SAFETY: `self` proves the features.
-        unsafe { pass(input, out.try_into().expect("one block per lane"), mac, chunks.as_chunks().0) }
+        unsafe { pass(input, mac, chunks.as_chunks().0) }
     }
 }
 
@@ -103,12 +140,7 @@ macro_rules! round {
 
 #[inline]
 #[target_feature(enable = "avx512f,bmi2")]
-fn pass(
-    input: &Input<__m512i>,
-    out: &mut [Block; 16],
-    mac: &mut Poly1305,
-    groups: &[[Chunk; Avx512::GROUP]],
-) {
+fn pass(input: &Input<__m512i>, mac: &mut Poly1305, groups: &[[Chunk; Avx512::GROUP]]) -> [[__m512i; 4]; 4] {
     assert!(groups.len() <= DOUBLE_ROUNDS);
     let initial = input.state(Avx512(()));
     let spill = Spill {
@@ -159,8 +191,14 @@ fn pass(
         );
     }
     let row = |at: usize| _mm512_add_epi32(x[at], initial[at]);
-    let chunks = |first: usize| transpose_words([row(first), row(first + 1), row(first + 2), row(first + 3)]);
-    let (a, b, c, d) = (chunks(0), chunks(4), chunks(8), chunks(12));
+    let chunk = |first: usize| [row(first), row(first + 1), row(first + 2), row(first + 3)];
+    [chunk(0), chunk(4), chunk(8), chunk(12)]
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn store([a, b, c, d]: [[__m512i; 4]; 4], out: &mut [Block; 16]) {
+    let (a, b, c, d) = (transpose_words(a), transpose_words(b), transpose_words(c), transpose_words(d));
     for lane in 0..4 {
         for (quarter, block) in transpose_chunks([a[lane], b[lane], c[lane], d[lane]]).into_iter().enumerate()
         {
@@ -196,4 +234,20 @@ fn transpose_chunks([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
         _mm512_shuffle_i32x4::<0x88>(ab_high, cd_high),
         _mm512_shuffle_i32x4::<0xdd>(ab_high, cd_high),
     ]
+}
+
+/// The compiler would make three multiplications of the intrinsic, once it has lost sight of a factor's size.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn multiply(left: __m512i, right: __m512i) -> __m512i {
+    let product;
+    // SAFETY: the instruction uses only these registers.
+    unsafe {
+        asm!(
+            "vpmuludq {}, {}, {}",
+            lateout(zmm_reg) product, in(zmm_reg) left, in(zmm_reg) right,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    product
 }

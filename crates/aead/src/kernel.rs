@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use crate::avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 use crate::avx512::Avx512;
-use crate::lanes::Block;
+use crate::vector::Block;
 use crate::{Cipher, Job, Key, TAG_LEN, library};
 
 /// Names a kernel to use instead of the fastest, if the CPU has it.

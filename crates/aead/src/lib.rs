@@ -14,12 +14,20 @@ mod x86;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod batch;
+#[cfg(target_arch = "x86_64")]
+mod columns;
 mod kernel;
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-mod lanes;
 mod library;
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 mod poly1305;
+#[cfg(target_arch = "x86_64")]
+mod poly1305_lanes;
+#[cfg(target_arch = "x86_64")]
+mod stream;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+mod vector;
 
 pub use kernel::{Choice, Kernel};
 use zeroize::{Zeroize, ZeroizeOnDrop};
@@ -62,7 +70,7 @@ impl<'a> Job<'a> {
 /// A kernel and its working memory. Each thread has its own.
 pub struct Cipher {
     kernel: Kernel,
-    keystream: Vec<lanes::Block>,
+    keystream: Vec<vector::Block>,
 }
 
 impl Cipher {

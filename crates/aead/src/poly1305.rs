@@ -29,6 +29,12 @@ impl Poly1305 {
         Self { h0: 0, h1: 0, top: 0, r0: r as u64, r1: (r >> 64) as u64, pad: u128::from_le_bytes(*pad) }
     }
 
+    /// For a pass that has nothing to absorb.
+    #[inline(always)]
+    pub fn idle() -> Self {
+        Self::new(&[0; 16], &[0; 16])
+    }
+
     /// `r1 * 2^128` modulo 2^130 - 5.
     #[inline(always)]
     pub fn wrapped_r1(&self) -> u64 {

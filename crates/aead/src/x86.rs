@@ -1,7 +1,10 @@
 //! What the x86 kernels share: Poly1305 as assembly, to go between their vector instructions.
 #![allow(unsafe_code)]
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::arch::asm;
+use std::arch::x86_64::__m128i;
+
+use crate::poly1305::Chunk;
 
 /// The first half of `Poly1305::absorb`: folds `top` and adds the chunk.
 #[rustfmt::skip]
@@ -45,11 +48,34 @@ macro_rules! multiply {
     "};
 }
 
+/// Methods of `Lanes` that are a few intrinsics each. The kernel's type must prove that the CPU has them.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves the features, and these intrinsics touch no memory.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[inline(always)]
+pub(crate) fn to_vector(chunk: Chunk) -> __m128i {
+    // SAFETY: both types are 16 bytes with no invalid values.
+    unsafe { std::mem::transmute(chunk) }
+}
+
+#[inline(always)]
+pub(crate) fn to_chunk(vector: __m128i) -> Chunk {
+    // SAFETY: both types are 16 bytes with no invalid values.
+    unsafe { std::mem::transmute(vector) }
+}
+
 #[inline(always)]
 pub(crate) fn prefetch(bytes: &[u8]) {
     for line in bytes.chunks(64) {
-        // SAFETY: every x86-64 CPU has SSE, and a prefetch accesses no memory.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) }
+        // SAFETY: the instruction accesses no memory and never faults. An x86-64 without it ignores it.
+        unsafe { asm!("prefetchw [{}]", in(reg) line.as_ptr(), options(nostack, readonly, preserves_flags)) }
     }
 }
 
@@ -57,7 +83,8 @@ pub(crate) fn prefetch(bytes: &[u8]) {
 mod tests {
     use crate::avx2::Avx2;
     use crate::avx512::Avx512;
-    use crate::lanes::{Block, DOUBLE_ROUNDS, Input, Lanes};
+    use crate::poly1305_lanes::Macs;
+    use crate::vector::{DOUBLE_ROUNDS, Input, Lanes};
     use crate::poly1305::Poly1305;
     use crate::poly1305::tests::{by_definition, near_a_carry};
 
@@ -69,9 +96,37 @@ mod tests {
             let (r, groups) = (near_a_carry(&mut random), random.usize(..=DOUBLE_ROUNDS));
             let chunks: Vec<_> = (0..L::GROUP * groups).map(|_| near_a_carry(&mut random)).collect();
             let mut mac = Poly1305::new(&r, &[0; 16]);
-            cpu.pass(&input, &mut vec![Block::default(); L::LANES], &mut mac, &chunks);
+            cpu.pass(&input, &mut mac, &chunks);
             assert_eq!(mac.finish(), by_definition(&r, &chunks), "{r:?} {chunks:?}");
         }
+    }
+
+    fn check_carries_in_lanes<L: Lanes>(cpu: L) {
+        let mut random = fastrand::Rng::with_seed(26);
+        let mut row = || (0..L::LANES).map(|_| near_a_carry(&mut random)).collect::<Vec<_>>();
+        let mut cases: Vec<_> = (0..4000).map(|at| (row(), row(), (0..at % 10).map(|_| row()).collect())).collect();
+        // With r = 1 these three chunks sum to 2^130 - 16 + the lane's number.
+        let all = |number: u128| vec![number.to_le_bytes(); L::LANES];
+        for first in [0, 8, 16] {
+            cases.push((all(1), all(0), vec![all(u128::MAX - 15), (first..first + 16).map(u128::to_le_bytes).collect(), all(0)]));
+        }
+        for (r, pad, rows) in cases {
+            let mut macs = Macs::new(cpu, cpu.gather(|lane| r[lane]));
+            rows.iter().for_each(|row| macs.absorb(cpu.gather(|lane| row[lane])));
+            let mut tags = vec![[0; 16]; L::LANES];
+            cpu.scatter(macs.finish(cpu.gather(|lane| pad[lane])), |lane, tag| tags[lane] = tag);
+            for (lane, tag) in tags.into_iter().enumerate() {
+                let chunks: Vec<_> = rows.iter().map(|row| row[lane]).collect();
+                let expected = by_definition(&r[lane], &chunks).wrapping_add(u128::from_le_bytes(pad[lane]));
+                assert_eq!(u128::from_le_bytes(tag), expected, "{:?} {chunks:?}", r[lane]);
+            }
+        }
+    }
+
+    #[test]
+    fn the_poly1305_in_lanes_carries_like_the_definition() {
+        check_carries_in_lanes(Avx2::detect().expect("this test needs a CPU with AVX2"));
+        Avx512::detect().into_iter().for_each(check_carries_in_lanes);
     }
 
     #[test]

@@ -1,63 +1,14 @@
-//! Lays a batch over a kernel's vector lanes.
+//! Packets of any lengths as one stream of ChaCha20 blocks: each packet's MAC key, then its keystream.
 //!
-//! The batch is one stream of ChaCha20 blocks: each packet's MAC key, then its keystream. A pass computes
-//! the next `LANES` blocks of that stream, whichever packets they belong to, so mixed keys and lengths
-//! leave no lane empty. Passes run ahead into a ring while Poly1305 works through the packet before them:
+//! A pass computes the next `LANES` blocks of that stream, whichever packets they belong to, so mixed keys and
+//! lengths leave no lane empty. Passes run ahead into a ring while Poly1305 works through the packet before them:
 //! one needs the vector units, the other the scalar ones.
-//!
-//! Everything here is inlined into the kernel's entry point, to be compiled with its CPU features.
 
 use subtle::ConstantTimeEq;
 
 use crate::poly1305::{Chunk, Poly1305};
+use crate::vector::{BLOCK_LEN, Block, DOUBLE_ROUNDS, Input, Lanes};
 use crate::{Job, Key};
-
-const BLOCK_LEN: usize = 64;
-pub(crate) const DOUBLE_ROUNDS: usize = 10;
-
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(64))]
-pub(crate) struct Block(pub [Chunk; 4]);
-
-/// The words of the ChaCha20 state that differ between lanes.
-pub(crate) struct Input<Row> {
-    pub key: [Row; 8],
-    pub block: Row,
-    pub nonce: [Row; 2],
-}
-
-impl<Row: Copy> Input<Row> {
-    /// All sixteen rows.
-    #[inline(always)]
-    #[rustfmt::skip]
-    pub fn state(&self, cpu: impl Lanes<Row = Row>) -> [Row; 16] {
-        let Self { key, block, nonce } = self;
-        [
-            cpu.splat(u32::from_le_bytes(*b"expa")), cpu.splat(u32::from_le_bytes(*b"nd 3")),
-            cpu.splat(u32::from_le_bytes(*b"2-by")), cpu.splat(u32::from_le_bytes(*b"te k")),
-            key[0], key[1], key[2], key[3], key[4], key[5], key[6], key[7],
-            *block, cpu.splat(0), nonce[0], nonce[1],
-        ]
-    }
-}
-
-pub(crate) trait Lanes: Copy {
-    /// A power of two.
-    const LANES: usize;
-    /// How many chunks a double round absorbs.
-    const GROUP: usize;
-    /// One 32-bit word in each lane.
-    type Row: Copy;
-
-    fn splat(self, word: u32) -> Self::Row;
-    /// `start`, `start + 1` and so on, wrapping.
-    fn count(self, start: u32) -> Self::Row;
-    /// `old` in the lanes before `first`, and `new` from there on.
-    fn replace_from(self, first: usize, old: Self::Row, new: Self::Row) -> Self::Row;
-    fn prefetch(self, bytes: &[u8]);
-    /// Writes one block per lane to `out`, and absorbs `chunks` meanwhile: at most [`DOUBLE_ROUNDS`] whole groups.
-    fn pass(self, input: &Input<Self::Row>, out: &mut [Block], mac: &mut Poly1305, chunks: &[Chunk]);
-}
 
 #[inline(always)]
 fn blocks_of(job: &Job) -> usize {
@@ -79,8 +30,8 @@ struct Stream<'a, L: Lanes> {
 
 impl<'a, L: Lanes> Stream<'a, L> {
     #[inline(always)]
-    fn new(cpu: L, jobs: &[Job], memory: &'a mut Vec<Block>) -> Self {
-        let longest = jobs.iter().map(blocks_of).max().unwrap_or(0);
+    fn new(cpu: L, jobs: &[&mut Job], memory: &'a mut Vec<Block>) -> Self {
+        let longest = jobs.iter().map(|job| blocks_of(job)).max().unwrap_or(0);
         let len = (2 * longest + L::LANES).next_power_of_two();
         if memory.len() < len {
             memory.resize(len, Block::default());
@@ -98,7 +49,7 @@ impl<'a, L: Lanes> Stream<'a, L> {
 
     /// Gives each lane the next block of the stream. Lanes past the end of the batch compute waste.
     #[inline(always)]
-    fn fill_lanes(&mut self, jobs: &[Job]) {
+    fn fill_lanes(&mut self, jobs: &[&mut Job]) {
         let (cpu, input) = (self.cpu, &mut self.input);
         let mut lane = 0;
         let mut key_in_lane = self.common_key;
@@ -131,11 +82,11 @@ impl<'a, L: Lanes> Stream<'a, L> {
 
     /// Runs one pass, and returns the chunks that it had no time for.
     #[inline(always)]
-    fn pass<'t>(&mut self, jobs: &[Job], mac: &mut Poly1305, chunks: &'t [Chunk]) -> &'t [Chunk] {
+    fn pass<'t>(&mut self, jobs: &[&mut Job], mac: &mut Poly1305, chunks: &'t [Chunk]) -> &'t [Chunk] {
         self.fill_lanes(jobs);
         let (now, later) = chunks.split_at((chunks.len() / L::GROUP).min(DOUBLE_ROUNDS) * L::GROUP);
         let at = self.produced & (self.ring.len() - 1);
-        self.cpu.pass(&self.input, &mut self.ring[at..at + L::LANES], mac, now);
+        self.cpu.store(self.cpu.pass(&self.input, mac, now), &mut self.ring[at..at + L::LANES]);
         self.produced += L::LANES;
         later
     }
@@ -145,7 +96,7 @@ impl<'a, L: Lanes> Stream<'a, L> {
     #[inline(always)]
     fn authenticate(
         &mut self,
-        jobs: &[Job],
+        jobs: &[&mut Job],
         text: &[u8],
         mut mac: Poly1305,
         keep: usize,
@@ -201,20 +152,20 @@ impl<'a, L: Lanes> Stream<'a, L> {
 }
 
 #[inline(always)]
-pub(crate) fn run<L: Lanes, const SEAL: bool>(cpu: L, jobs: &mut [Job], memory: &mut Vec<Block>) {
+pub(crate) fn run<L: Lanes, const SEAL: bool>(cpu: L, jobs: &mut [&mut Job], memory: &mut Vec<Block>) {
     // Sealing authenticates the ciphertext, so it needs a packet's whole keystream before the MAC can
     // start. Opening needs only the MAC key, and touches the text only once the tag has verified.
     let needed_to_start = |job: &Job| if SEAL { blocks_of(job) } else { 1 };
     let Some(first) = jobs.first() else { return };
     let mut stream = Stream::new(cpu, jobs, memory);
     while stream.produced < needed_to_start(first) {
-        stream.pass(jobs, &mut Poly1305::new(&[0; 16], &[0; 16]), &[]);
+        stream.pass(jobs, &mut Poly1305::idle(), &[]);
     }
 
     let mut start = 0;
     for at in 0..jobs.len() {
-        let end = start + blocks_of(&jobs[at]);
-        let needed = end + jobs.get(at + 1).map_or(0, needed_to_start);
+        let end = start + blocks_of(jobs[at]);
+        let needed = end + jobs.get(at + 1).map_or(0, |next| needed_to_start(next));
         let [r, pad, ..] = &stream.block(start).0;
         let mac = Poly1305::new(r, pad);
         if SEAL {
