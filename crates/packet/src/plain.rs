@@ -1,9 +1,13 @@
 //! The commonest packet, read and written a word at a time: IPv4 with no options that is no fragment, on
 //! Ethernet with no tag. The views of `ip` and `ethernet` handle every packet, but take several times as long.
 
+use std::mem::offset_of;
+
+use crate::Address;
+use crate::ends::{End, Side};
 use crate::ethernet::{HEADER_LEN, Mac};
 use crate::ip::{DEFAULT_TTL, DONT_FRAGMENT, TCP, UDP, V4_HEADER_LEN};
-use crate::transport::{UDP_HEADER_LEN, tcp};
+use crate::transport::{TcpHeader, UDP_HEADER_LEN, UdpHeader, tcp};
 
 /// Ethernet's, IP's and UDP's.
 pub const CARRIER_HEADERS_LEN: usize = HEADER_LEN + V4_HEADER_LEN + UDP_HEADER_LEN;
@@ -93,6 +97,50 @@ impl PlainPacket {
         let fills = (rest >> 16) as usize + V4_HEADER_LEN == self.total_len();
         (self.protocol() == UDP && ports as u16 == port && fills)
             .then_some(((ports >> 16) as u16, rest as u16 != 0))
+    }
+
+    #[inline(always)]
+    pub fn may_fragment(&self) -> bool {
+        self.words[1] as u16 & DONT_FRAGMENT == 0
+    }
+
+    /// The protocol, the source and the destination, if this is UDP or has a whole TCP header.
+    #[inline(always)]
+    pub fn ends(&self) -> Option<(u8, End, End)> {
+        let is_tcp = self.protocol() == TCP && self.total_len() >= V4_HEADER_LEN + size_of::<TcpHeader>();
+        let end = |address: u32, port: u32| End { address: Address::v4(address), port: port as u16 };
+        let [.., source, destination, ports, _] = self.words;
+        (is_tcp || self.protocol() == UDP).then(|| (self.protocol(), end(source, ports >> 16), end(destination, ports)))
+    }
+
+    /// Changes one of the [`ends`](Self::ends) and perhaps the identifier, and does what `lower_ttl` does.
+    #[inline(always)]
+    pub fn translate(&self, bytes: &mut [u8], side: Side, new: End, id: Option<u16>) {
+        let [first, second, third, source, destination, ports, _] = self.words;
+        let (address, port) = (new.address.low_bits(), u32::from(new.port));
+        let (new_source, new_destination, new_ports) = match side {
+            Side::Source => (address, destination, port << 16 | ports & 0xffff),
+            Side::Destination => (source, address, ports & 0xffff_0000 | port),
+        };
+        let second = id.map_or(second, |id| u32::from(id) << 16 | second & 0xffff);
+        let (third, addresses) = ((third & 0xffff_0000) - (1 << 24), u64::from(new_source) + u64::from(new_destination));
+        let checksum = !fold(u64::from(first) + u64::from(second) + u64::from(third) + addresses);
+        let words = [second, third | u32::from(checksum), new_source, new_destination, new_ports];
+        for (room, word) in bytes[4..24].as_chunks_mut().0.iter_mut().zip(words) {
+            *room = word.to_be_bytes();
+        }
+
+        let is_udp = self.protocol() == UDP;
+        let at = V4_HEADER_LEN + if is_udp { offset_of!(UdpHeader, checksum) } else { offset_of!(TcpHeader, checksum) };
+        let old = u16::from_be_bytes([bytes[at], bytes[at + 1]]);
+        let without_old = u64::from(!old) + u64::from(!source) + u64::from(!destination) + u64::from(!ports);
+        let checksum = match (is_udp, old, !fold(without_old + addresses + u64::from(new_ports))) {
+            // To UDP zero means none.
+            (true, 0, _) => 0,
+            (true, _, 0) => u16::MAX,
+            (.., checksum) => checksum,
+        };
+        bytes[at..at + 2].copy_from_slice(&checksum.to_be_bytes());
     }
 
     /// `bytes` are those that were read. The TTL is above zero.

@@ -39,9 +39,9 @@ impl Router {
             nat.warm(frames.iter_mut().filter_map(|frame| frame.get_mut(header_len..)), Direction::ToPeer);
         }
         let untagged = self.port_of(device, None).filter(|_| self.express.is_ready());
-        for frame in frames.drain(..) {
+        for frame in Frame::drain_warm(frames) {
             let left = match untagged {
-                Some(port) => self.hurry_from_port(frame, port),
+                Some(port) => self.hurry_from_port(frame, port, context.now),
                 None => Some(frame),
             };
             if let Some(frame) = left {

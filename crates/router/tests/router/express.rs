@@ -27,7 +27,9 @@ fn sample(rng: &mut Rng) -> (Place, Vec<u8>) {
         [from, to].map(|usual| if rng.usize(..8) == 0 { rng.choice(ODD).unwrap() } else { usual });
     let place = if rng.usize(..8) == 0 { rng.choice([A, B, LAN, WAN]).unwrap() } else { place };
     let ports = [rng.choice([0, 2000, 2001]).unwrap(), rng.choice([53, LISTEN_PORT, LISTEN_PORT]).unwrap()];
-    let body = rng.choice([Body::Udp, Body::Udp, tcp(SYN), tcp(ACK), Body::Ping]).unwrap();
+    // As the NAT's replies have them.
+    let ports = if from == SERVER && rng.bool() { [ports[1], 2000] } else { ports };
+    let body = rng.choice([Body::Udp, Body::Udp, tcp(SYN), tcp(ACK), tcp(ACK), tcp(RST), Body::Ping]).unwrap();
     let packet = Packet {
         ttl: rng.choice([1, 2, 64, 64, 255]).unwrap(),
         id: rng.u16(..),
@@ -45,13 +47,13 @@ fn sample(rng: &mut Rng) -> (Place, Vec<u8>) {
 fn change(rng: &mut Rng) -> Change {
     let steered = HostView { steered: Some(nets("10.9.2.0/24")), ..host_view() };
     let denial = lanegate_router::Rule { prefix: V4.net("10.1.0.0/24"), protocol: None, ports: Vec::new() };
-    match rng.usize(..8) {
+    match rng.usize(..10) {
         0 => Change::Relay(rng.bool()),
         1 => Change::Allow(V4.net("10.9.1.0/24"), TunnelId(rng.u32(1..3))),
         2 => Change::Allow(V4.net("10.1.0.5/32"), TunnelId(3)),
         3 => Change::Disallow(V4.net("10.1.0.5/32")),
         4 => Change::Host(Box::new(if rng.usize(..4) == 0 { steered } else { host_view() })),
-        5 => nat(&[OUTSIDE], 2000..=2000, Vec::new()),
+        5 | 8 | 9 => nat(&[OUTSIDE], 2000..=2000, Vec::new()),
         6 => Change::Nat(None),
         _ => Change::Policy(
             None,

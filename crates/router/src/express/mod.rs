@@ -1,7 +1,9 @@
-//! A short cut for the commonest packets: plain IPv4 between an inside port and a tunnel, and the carrier's.
+//! A short cut for the commonest packets: plain IPv4 between a port and a tunnel, and the carrier's.
 //!
 //! It never refuses a packet. Whatever it is not sure of takes the general way, untouched, and the tests hold
 //! the two ways against each other. `lanegate-bench forward --frames 64` shows what it saves.
+
+mod nat;
 
 use lanegate_packet::ethernet::{HEADER_LEN, MIN_FRAME_LEN};
 use lanegate_packet::ip::{self, V4_HEADER_LEN, ecn};
@@ -131,12 +133,18 @@ impl Express {
 /// Each returns the frame that it has not taken.
 impl Router {
     #[inline(always)]
-    pub(crate) fn hurry_from_port(&mut self, mut frame: Frame, port: usize) -> Option<Frame> {
+    pub(crate) fn hurry_from_port(&mut self, mut frame: Frame, port: usize, now: Time) -> Option<Frame> {
         let interface = &self.ports[port];
         let Some(packet) = PlainPacket::read_frame(&frame, interface.device.mac) else { return Some(frame) };
         let (lead, len) = (self.express.lead(packet.destination(), &self.routes), packet.total_len());
         if lead == LOCAL {
-            let Some((from, has_checksum)) = packet.as_udp_to(self.own_ports.udp) else { return Some(frame) };
+            let Some((from, has_checksum)) = packet.as_udp_to(self.own_ports.udp) else {
+                let Some(tunnel) = self.hurry_destination(&packet, &mut frame[HEADER_LEN..], port, now) else {
+                    return Some(frame);
+                };
+                frame.pull_front(HEADER_LEN);
+                return self.hurry_into(tunnel, &packet, frame);
+            };
             let (remote, local) = (Address::v4(packet.source()), Address::v4(packet.destination()));
             let is_vouched_for = !has_checksum || frame.checksum() == Checksum::Verified;
             let udp = &frame[HEADER_LEN + V4_HEADER_LEN..HEADER_LEN + len];
@@ -161,6 +169,7 @@ impl Router {
             return Some(frame);
         }
         frame.pull_front(HEADER_LEN);
+        packet.lower_ttl(&mut frame);
         self.hurry_into(TunnelId(lead), &packet, frame)
     }
 
@@ -171,7 +180,6 @@ impl Router {
 
     #[inline(always)]
     fn hurry_into(&mut self, tunnel: TunnelId, packet: &PlainPacket, mut frame: Frame) -> Option<Frame> {
-        packet.lower_ttl(&mut frame);
         frame.truncate(packet.total_len());
         self.to_tunnels.push(Inner { frame, tunnel, ecn: packet.class() & ecn::MASK });
         None
@@ -191,16 +199,18 @@ impl Router {
         frame.set_checksum(Checksum::Unchecked);
         let lead = self.express.lead(packet.destination(), &self.routes);
         let Some(&Way { port, via }) = self.express.way(lead) else {
-            let is_relayed =
-                self.relays && lead < PORT && lead != tunnel.0 && self.may_hurry(&packet, self.tunnel_mtu);
-            return if is_relayed { self.hurry_into(TunnelId(lead), &packet, frame) } else { Some(frame) };
+            if !(self.relays && lead < PORT && lead != tunnel.0 && self.may_hurry(&packet, self.tunnel_mtu)) {
+                return Some(frame);
+            }
+            packet.lower_ttl(&mut frame);
+            return self.hurry_into(TunnelId(lead), &packet, frame);
         };
         let config = &self.ports[usize::from(port)].config;
         let is_translated = self.nat.as_ref().is_some_and(|nat| nat.config.port == port);
-        let is_plain = config.role == Role::Inside
+        let is_plain = (is_translated || config.role == Role::Inside)
             && config.vlan.is_none()
             && packet.total_len() >= MIN_FRAME_LEN - HEADER_LEN;
-        if is_translated || !is_plain || !self.may_hurry(&packet, config.mtu) {
+        if !is_plain || !self.may_hurry(&packet, config.mtu) {
             return Some(frame);
         }
         let interface = &mut self.ports[usize::from(port)];
@@ -208,9 +218,14 @@ impl Router {
         let Some(mac) = interface.neighbours.resolve(next_hop, now) else { return Some(frame) };
         let Some(header) = frame.push_front(HEADER_LEN) else { return Some(frame) };
         write_link_header(header, mac, interface.device.mac);
-        packet.lower_ttl(&mut frame[HEADER_LEN..]);
+        if !is_translated {
+            packet.lower_ttl(&mut frame[HEADER_LEN..]);
+        } else if self.hurry_source(&packet, &mut frame[HEADER_LEN..], tunnel, now).is_none() {
+            frame.pull_front(HEADER_LEN);
+            return Some(frame);
+        }
         frame.truncate(HEADER_LEN + packet.total_len());
-        interface.outgoing.push(frame);
+        self.ports[usize::from(port)].outgoing.push(frame);
         None
     }
 
