@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use arrayvec::ArrayVec;
 
+use crate::cache::prefetch_to_write;
+
 /// Room before a received packet, for a tunnel's header and the carrier's.
 pub const HEADROOM: usize = 128;
 /// Room after a received packet, for padding and a tag.
@@ -165,17 +167,21 @@ impl Frame {
     /// Starts taking the packet's first bytes, and the room for new headers, into the cache to be written.
     #[inline]
     pub fn prefetch(&self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: the instruction accesses no memory and never faults. An x86-64 without it ignores it.
-        unsafe {
-            std::arch::asm!(
-                "prefetchw [{0}]",
-                "prefetchw [{0} + 64]",
-                "prefetchw [{0} - 64]",
-                in(reg) self.packet.as_ptr(),
-                options(nostack, readonly, preserves_flags),
-            );
+        for offset in [0, 64, -64] {
+            prefetch_to_write(self.packet.as_ptr().wrapping_offset(offset));
         }
+    }
+
+    /// Takes the frames out in order, and prefetches a few ahead. A CPU drops prefetches when it has too many.
+    #[inline(always)]
+    pub fn drain_warm(frames: &mut Vec<Frame>) -> impl Iterator<Item = Frame> {
+        const AHEAD: usize = 8;
+        frames.iter().take(AHEAD).for_each(Frame::prefetch);
+        let mut rest = frames.drain(..);
+        std::iter::from_fn(move || {
+            rest.as_slice().get(AHEAD).inspect(|frame| frame.prefetch());
+            rest.next()
+        })
     }
 
     /// Grows the packet at the front and returns the new bytes, which hold stale data.

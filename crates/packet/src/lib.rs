@@ -6,6 +6,7 @@
 
 mod address;
 mod bin;
+pub mod cache;
 pub mod checksum;
 pub mod ends;
 pub mod ethernet;

@@ -32,7 +32,7 @@ impl Receive for Wire {
     fn receive(&mut self, frames: &mut Vec<Frame>, _: &mut Context) -> io::Result<()> {
         let mut waiting = self.lock();
         let count = waiting.len().min(BURST);
-        frames.extend(waiting.drain(..count).inspect(Frame::prefetch));
+        frames.extend(waiting.drain(..count));
         Ok(())
     }
 

@@ -36,21 +36,25 @@ impl Moment {
 }
 
 #[derive(Default)]
+#[repr(C)]
 pub struct Activity {
-    last_traffic: AtomicU64,
-    /// Data came in, and nothing has gone out since.
-    pub owed_reply: Moment,
-    /// More data came in while a reply was owed.
-    pub owed_another: AtomicBool,
-    /// Data went out, and nothing has come in since.
-    pub awaited_reply: Moment,
-    watched: AtomicBool,
-    next_wish: AtomicU64,
     pub rx_bytes: AtomicU64,
     pub tx_bytes: AtomicU64,
+    /// Data came in, and nothing has gone out since.
+    pub owed_reply: Moment,
+    /// Data went out, and nothing has come in since.
+    pub awaited_reply: Moment,
+    /// More data came in while a reply was owed.
+    pub owed_another: AtomicBool,
+    watched: AtomicBool,
+    last_traffic: AtomicU64,
+    next_wish: AtomicU64,
 }
 
 impl Activity {
+    /// The part that every packet needs.
+    pub const HOT_LEN: usize = std::mem::offset_of!(Self, next_wish);
+
     /// Returns whether the control plane must be told to watch. For messages other than data, the control
     /// plane has settled the owed reply itself.
     #[inline]

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use lanegate_packet::Path;
+use lanegate_packet::cache::prefetch;
 
 use crate::activity::Activity;
 use crate::session::Keypairs;
@@ -26,7 +27,9 @@ pub struct State {
     pub staged: Staged,
 }
 
+/// The order is for [`Link::prefetch`].
 #[derive(Default)]
+#[repr(C)]
 pub struct Link {
     version: AtomicU32,
     pub activity: Activity,
@@ -43,6 +46,12 @@ impl Link {
         let mut state = self.lock();
         self.version.fetch_add(1, Release);
         change(&mut state.snapshot)
+    }
+
+    /// All that a packet touches.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        prefetch::<{ std::mem::offset_of!(Link, activity) + Activity::HOT_LEN }>(std::ptr::from_ref(self).cast());
     }
 
     /// Stable while the lock is held.

@@ -8,13 +8,20 @@ const REACH: u64 = (WORDS - 1) * 64;
 
 pub struct ReplayWindow {
     highest: u64,
-    seen: [u64; WORDS as usize],
+    /// The word of `highest`, kept out of the ring so that packets in order touch only these two fields.
+    newest: u64,
+    older: Box<[u64; WORDS as usize]>,
 }
 
 impl Default for ReplayWindow {
     fn default() -> Self {
-        Self { highest: 0, seen: [0; _] }
+        Self { highest: 0, newest: 0, older: Box::new([0; _]) }
     }
+}
+
+#[inline]
+fn slot(word: u64) -> usize {
+    (word % WORDS) as usize
 }
 
 impl ReplayWindow {
@@ -24,15 +31,14 @@ impl ReplayWindow {
         if counter >= REJECT_AFTER_MESSAGES || counter + REACH < self.highest {
             return false;
         }
-        let slot = |word: u64| (word % WORDS) as usize;
-        if counter > self.highest {
-            let passed = (counter / 64 - self.highest / 64).min(WORDS);
-            for back in 0..passed {
-                self.seen[slot(counter / 64 - back)] = 0;
-            }
-            self.highest = counter;
+        let (its_word, newest_word) = (counter / 64, self.highest / 64);
+        if its_word > newest_word {
+            self.older[slot(newest_word)] = std::mem::take(&mut self.newest);
+            (newest_word + 1..its_word).take(WORDS as usize).for_each(|skipped| self.older[slot(skipped)] = 0);
         }
-        let (word, bit) = (&mut self.seen[slot(counter / 64)], 1 << (counter % 64));
+        self.highest = self.highest.max(counter);
+        let word = if its_word < newest_word { &mut self.older[slot(its_word)] } else { &mut self.newest };
+        let bit = 1 << (counter % 64);
         let fresh = *word & bit == 0;
         *word |= bit;
         fresh

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lanegate_aead::Key;
 use lanegate_packet::Time;
+use lanegate_packet::cache::prefetch;
 
 use crate::limits::*;
 use crate::replay::ReplayWindow;
@@ -24,18 +25,19 @@ pub struct SessionKeys {
 /// It cannot be cloned: two counters under one key would repeat nonces.
 #[repr(C)]
 pub struct Session {
-    pub keys: SessionKeys,
     pub local_index: u32,
     pub remote_index: u32,
-    born: Time,
-    next_counter: AtomicU64,
     role: Role,
     barred: AtomicBool,
     retired: AtomicBool,
     made_last_call: AtomicBool,
+    window: Mutex<ReplayWindow>,
+    next_counter: AtomicU64,
+    born: Time,
+    /// The last of what [`Session::prefetch`] loads.
+    pub keys: SessionKeys,
     #[cfg(feature = "classic-locks")]
     locks: crate::classic::Locks,
-    window: Mutex<ReplayWindow>,
 }
 
 impl Session {
@@ -54,6 +56,14 @@ impl Session {
             locks: Default::default(),
             window: Mutex::default(),
         })
+    }
+
+    /// All that a packet in order touches, from the `Arc`'s counts on.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        const COUNTS: usize = 2 * size_of::<usize>();
+        const LEN: usize = COUNTS + std::mem::offset_of!(Session, keys) + size_of::<SessionKeys>();
+        prefetch::<LEN>(std::ptr::from_ref(self).cast::<u8>().wrapping_sub(COUNTS));
     }
 
     #[inline]

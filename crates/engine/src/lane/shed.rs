@@ -4,7 +4,7 @@
 use std::io;
 use std::time::Duration;
 
-use lanegate_packet::DropReason;
+use lanegate_packet::{DropReason, Frame};
 use lanegate_packet::tunnel::{ControlPlane, DataPlane};
 use lanegate_ports::MAX_CARRIER_DESCRIPTORS;
 
@@ -36,6 +36,7 @@ impl<C: ControlPlane> Lane<C> {
         let mut has_shed = false;
         for (device, queue) in self.inlets.queues.iter_mut().filter(|(_, queue)| queue.is_crowded()) {
             queue.receive(&mut self.frames, context)?;
+            self.frames.iter().for_each(Frame::prefetch);
             let data = self.frames.extract_if(.., |it| !router.may_be_vital(it, C::Data::is_vital));
             data.for_each(|frame| context.bin.discard(frame, DropReason::Overload));
             router.take_from_device(*device, &mut self.frames, context);

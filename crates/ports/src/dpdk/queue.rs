@@ -62,7 +62,6 @@ impl Receive for Receiver {
         frames.extend(received.iter().map(|&shim| {
             // SAFETY: the driver has handed this mbuf over, and the shim has checked its pool.
             let mut frame = unsafe { mbufs.own(shim) };
-            frame.prefetch();
             frame.set_checksum(if shim.offloaded { Checksum::Verified } else { Checksum::Unchecked });
             frame
         }));

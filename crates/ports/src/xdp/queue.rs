@@ -148,7 +148,6 @@ impl Receive for Receiver {
         if self.fill.needs_wakeup() {
             let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&Timespec::default()));
         }
-        frames[before..].iter().for_each(Frame::prefetch);
         if self.may_be_unfinished {
             frames[before..].iter_mut().for_each(unfinished::finish);
         }

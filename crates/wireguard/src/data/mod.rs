@@ -2,6 +2,7 @@
 
 mod inbound;
 mod outbound;
+mod warm;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -187,7 +188,9 @@ impl DataPlane for Transport {
     }
 
     fn admit(&mut self, datagrams: &mut Vec<Datagram>, batch: &mut inbound::Batch, context: &mut Context) {
-        for datagram in datagrams.drain(..) {
+        let upcoming = self.upcoming_inbound(datagrams);
+        for (at, datagram) in datagrams.drain(..).enumerate() {
+            self.warm(&upcoming, at);
             self.admit_one(datagram, batch, context);
         }
     }

@@ -65,7 +65,9 @@ impl Transport {
         {
             self.flush(tunnel, mtu, batch, context);
         }
-        for Inner { frame, tunnel, ecn } in packets.drain(..) {
+        let upcoming = self.upcoming_outbound(packets);
+        for (at, Inner { frame, tunnel, ecn }) in packets.drain(..).enumerate() {
+            self.warm(&upcoming, at);
             let newest =
                 batch.groups.last().filter(|it| it.tunnel == tunnel).map(|_| batch.groups.len() as u32 - 1);
             match newest.map_or_else(|| self.outbound_group(tunnel, mtu, batch, context), Ok) {

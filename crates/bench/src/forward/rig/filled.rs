@@ -131,7 +131,7 @@ impl Receive for End {
         self.was_drained = false;
         feed.catch_up(if feed.gap.is_some() { clock::time() } else { context.now });
         let count = BURST.min(if feed.gap.is_some() { feed.arrived } else { feed.coming.len() });
-        frames.extend(feed.coming.drain(..count).inspect(Frame::prefetch));
+        frames.extend(feed.coming.drain(..count));
         feed.arrived = feed.arrived.saturating_sub(count);
         if feed.is_loaded && feed.coming.len() == feed.arrived {
             feed.is_over.store(true, Ordering::Relaxed);
