@@ -59,8 +59,12 @@ pub(crate) fn run<L: Lanes, const SEAL: bool>(cpu: L, jobs: &mut [&mut Job], chu
         let keystream = block(cpu, &mut input, 1 + first / 4);
         for (chunk, [a, b, c, d]) in (first..chunks).zip(&keystream) {
             // A forgery meets no keystream, and so stays as it came.
-            let keystream =
-                [cpu.and(*a, authentic), cpu.and(*b, authentic), cpu.and(*c, authentic), cpu.and(*d, authentic)];
+            let keystream = [
+                cpu.and(*a, authentic),
+                cpu.and(*b, authentic),
+                cpu.and(*c, authentic),
+                cpu.and(*d, authentic),
+            ];
             let words = xor(cpu, read(cpu, jobs, chunk), keystream);
             cpu.scatter(words, |lane, bytes: Chunk| jobs[lane].text.as_chunks_mut().0[chunk] = bytes);
             if SEAL {

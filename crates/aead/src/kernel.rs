@@ -84,17 +84,19 @@ impl Kernel {
     }
 }
 
-/// Seals and opens one batch of mixed keys and lengths, with one forgery in it.
+/// Seals and opens one batch of mixed keys and lengths, with a forgery for each way through a kernel.
 fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Job])) -> bool {
     const LENGTHS: [usize; 12] = [0, 1420, 1, 48, 48, 63, 64, 65, 577, 2048, 16, 1424];
-    const FORGED: usize = 4;
+    const COLUMN_LENGTHS: [usize; 16] = [144; _];
+    const FORGED: [usize; 2] = [4, LENGTHS.len() + 11];
     fn jobs<'a>(keys: &'a [Key], messages: &'a mut [Vec<u8>]) -> Vec<Job<'a>> {
         let numbered = messages.iter_mut().zip(keys.iter().cycle()).zip(u64::from(u32::MAX) - 5..);
         numbered.filter_map(|((message, key), counter)| Job::new(key, counter, message)).collect()
     }
 
     let keys = [1u8, 2, 3].map(|seed| Key(std::array::from_fn(|at| seed.wrapping_mul(at as u8 + 77))));
-    let plain = LENGTHS.map(|len| (0..len + TAG_LEN).map(|at| (at * 7 + len) as u8).collect::<Vec<u8>>());
+    let message = |len: usize| (0..len + TAG_LEN).map(|at| (at * 7 + len) as u8).collect::<Vec<u8>>();
+    let plain: Vec<_> = LENGTHS.into_iter().chain(COLUMN_LENGTHS).map(message).collect();
     let (mut ours, mut expected) = (plain.clone(), plain.clone());
     seal(&mut jobs(&keys, &mut ours));
     jobs(&keys, &mut expected).iter_mut().for_each(library::seal);
@@ -102,12 +104,13 @@ fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Jo
         return false;
     }
 
-    ours[FORGED][0] ^= 1;
+    FORGED.iter().for_each(|at| ours[*at][0] ^= 1);
+    let sealed = ours.clone();
     let mut batch = jobs(&keys, &mut ours);
     open(&mut batch);
-    batch.iter().zip(&plain).enumerate().all(|(at, (job, plain))| match at {
-        FORGED => !job.authentic,
-        _ => job.authentic && plain.starts_with(job.text),
+    batch.iter().enumerate().all(|(at, job)| match FORGED.contains(&at) {
+        true => !job.authentic && sealed[at].starts_with(job.text),
+        false => job.authentic && plain[at].starts_with(job.text),
     })
 }
 

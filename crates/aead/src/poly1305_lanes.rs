@@ -72,7 +72,8 @@ impl<L: Lanes> Half<L> {
     #[inline(always)]
     fn absorb(&mut self, words: [Wide<L>; 4]) {
         let (m, h, [r0, r1, r2, r3, r4], [w1, w2, w3, w4]) = (limbs(words), self.h, self.r, self.wrapped);
-        let (h0, h1, h2, h3, h4) = (h[0] + m[0], h[1] + m[1], h[2] + m[2], h[3] + m[3], h[4] + m[4] + (1 << 24));
+        let (h0, h1, h2, h3, h4) =
+            (h[0] + m[0], h[1] + m[1], h[2] + m[2], h[3] + m[3], h[4] + m[4] + (1 << 24));
         // The factors are below 2^28 and 2^29, so each sum is below 2^60.
         let d0 = h0 * r0 + h1 * w4 + h2 * w3 + h3 * w2 + h4 * w1;
         let d3 = h0 * r3 + h1 * r2 + h2 * r1 + h3 * r0 + h4 * w4;

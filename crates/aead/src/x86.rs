@@ -83,10 +83,10 @@ pub(crate) fn prefetch(bytes: &[u8]) {
 mod tests {
     use crate::avx2::Avx2;
     use crate::avx512::Avx512;
-    use crate::poly1305_lanes::Macs;
-    use crate::vector::{DOUBLE_ROUNDS, Input, Lanes};
     use crate::poly1305::Poly1305;
     use crate::poly1305::tests::{by_definition, near_a_carry};
+    use crate::poly1305_lanes::Macs;
+    use crate::vector::{DOUBLE_ROUNDS, Input, Lanes};
 
     fn check_carries<L: Lanes>(cpu: L) {
         let zero = cpu.splat(0);
@@ -104,11 +104,16 @@ mod tests {
     fn check_carries_in_lanes<L: Lanes>(cpu: L) {
         let mut random = fastrand::Rng::with_seed(26);
         let mut row = || (0..L::LANES).map(|_| near_a_carry(&mut random)).collect::<Vec<_>>();
-        let mut cases: Vec<_> = (0..4000).map(|at| (row(), row(), (0..at % 10).map(|_| row()).collect())).collect();
+        let mut cases: Vec<_> =
+            (0..4000).map(|at| (row(), row(), (0..at % 10).map(|_| row()).collect())).collect();
         // With r = 1 these three chunks sum to 2^130 - 16 + the lane's number.
         let all = |number: u128| vec![number.to_le_bytes(); L::LANES];
         for first in [0, 8, 16] {
-            cases.push((all(1), all(0), vec![all(u128::MAX - 15), (first..first + 16).map(u128::to_le_bytes).collect(), all(0)]));
+            cases.push((
+                all(1),
+                all(0),
+                vec![all(u128::MAX - 15), (first..first + 16).map(u128::to_le_bytes).collect(), all(0)],
+            ));
         }
         for (r, pad, rows) in cases {
             let mut macs = Macs::new(cpu, cpu.gather(|lane| r[lane]));

@@ -65,14 +65,16 @@ fn check_with_forgery(packets: &[Packet], forgery: Option<(usize, usize)>) {
         if let Some((at, bit)) = forgery {
             messages[at][bit / 8] ^= 1 << (bit % 8);
         }
+        let forged = forgery.map(|(at, _)| (at, messages[at].clone()));
         let mut batch = jobs(&keys, packets, &mut messages);
         cipher.open(&mut batch);
         let verdicts: Vec<_> = batch.iter().map(Job::is_authentic).collect();
         for (at, (packet, message)) in packets.iter().zip(&messages).enumerate() {
             let genuine = forgery.is_none_or(|(forged, _)| forged != at);
             assert_eq!(verdicts[at], genuine, "{name} judged packet {at}");
-            assert_eq!(message.starts_with(&packet.plain), genuine, "{name} opened packet {at}");
+            assert!(!genuine || message.starts_with(&packet.plain), "{name} opened packet {at}");
         }
+        assert!(forged.is_none_or(|(at, sealed)| messages[at] == sealed), "{name} touched a forgery");
     }
 }
 
@@ -93,6 +95,18 @@ fn every_length_alone_and_in_company() {
         let packets: Vec<_> = (0..9).map(|at| Packet::random(&mut random, at / 4, len)).collect();
         check(&packets[..1]);
         check(&packets);
+    }
+}
+
+#[test]
+fn short_packets_of_one_length_fill_whole_vectors() {
+    let mut random = Rng::with_seed(6);
+    for len in 0..=224 {
+        for size in [8, 16, 17, 40, 64] {
+            let packets: Vec<_> = (0..size).map(|at| Packet::random(&mut random, at % KEYS, len)).collect();
+            check(&packets);
+            check_with_forgery(&packets, Some((random.usize(..size), random.usize(..8 * (len + TAG_LEN)))));
+        }
     }
 }
 
@@ -151,10 +165,13 @@ fn every_bit_of_a_message_is_authenticated() {
 
 #[test]
 fn ciphertexts_that_strain_the_carries() {
-    let packets: Vec<_> = (0..600)
+    let packets: Vec<_> = (0..1248)
         .map(|counter| {
             // Sealing twice undoes itself, so this plaintext seals to the wanted bytes.
-            let wanted = vec![[0xff, 0x00, 0xfe][counter % 3]; 16 * (counter % 97)];
+            let wanted = vec![
+                [0xff, 0x00, 0xfe][counter % 3];
+                16 * if counter < 624 { counter / 48 } else { counter % 97 }
+            ];
             let mut plain = Packet::new(0, counter as u64, wanted.clone()).sealed;
             plain.truncate(wanted.len());
             let packet = Packet::new(0, counter as u64, plain);

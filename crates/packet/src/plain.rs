@@ -110,7 +110,8 @@ impl PlainPacket {
         let is_tcp = self.protocol() == TCP && self.total_len() >= V4_HEADER_LEN + size_of::<TcpHeader>();
         let end = |address: u32, port: u32| End { address: Address::v4(address), port: port as u16 };
         let [.., source, destination, ports, _] = self.words;
-        (is_tcp || self.protocol() == UDP).then(|| (self.protocol(), end(source, ports >> 16), end(destination, ports)))
+        (is_tcp || self.protocol() == UDP)
+            .then(|| (self.protocol(), end(source, ports >> 16), end(destination, ports)))
     }
 
     /// Changes one of the [`ends`](Self::ends) and perhaps the identifier, and does what `lower_ttl` does.
@@ -123,7 +124,8 @@ impl PlainPacket {
             Side::Destination => (source, address, ports & 0xffff_0000 | port),
         };
         let second = id.map_or(second, |id| u32::from(id) << 16 | second & 0xffff);
-        let (third, addresses) = ((third & 0xffff_0000) - (1 << 24), u64::from(new_source) + u64::from(new_destination));
+        let (third, addresses) =
+            ((third & 0xffff_0000) - (1 << 24), u64::from(new_source) + u64::from(new_destination));
         let checksum = !fold(u64::from(first) + u64::from(second) + u64::from(third) + addresses);
         let words = [second, third | u32::from(checksum), new_source, new_destination, new_ports];
         for (room, word) in bytes[4..24].as_chunks_mut().0.iter_mut().zip(words) {
@@ -131,7 +133,8 @@ impl PlainPacket {
         }
 
         let is_udp = self.protocol() == UDP;
-        let at = V4_HEADER_LEN + if is_udp { offset_of!(UdpHeader, checksum) } else { offset_of!(TcpHeader, checksum) };
+        let at = V4_HEADER_LEN
+            + if is_udp { offset_of!(UdpHeader, checksum) } else { offset_of!(TcpHeader, checksum) };
         let old = u16::from_be_bytes([bytes[at], bytes[at + 1]]);
         let without_old = u64::from(!old) + u64::from(!source) + u64::from(!destination) + u64::from(!ports);
         let checksum = match (is_udp, old, !fold(without_old + addresses + u64::from(new_ports))) {

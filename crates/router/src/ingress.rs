@@ -31,11 +31,12 @@ fn strip_link_header(frame: &mut Frame) -> Option<(EthernetHeader, Option<u16>)>
 
 impl Router {
     pub fn take_from_device(&mut self, device: usize, frames: &mut Vec<Frame>, context: &mut Context) {
-        if let Some(nat) = &self.nat
+        if let Some(nat) = self.nat.as_ref().filter(|nat| nat.is_large())
             && let port = &self.ports[usize::from(nat.config.port)]
             && port.device.index == device
         {
             let header_len = ethernet::HEADER_LEN + port.config.vlan.map_or(0, |_| size_of::<VlanTag>());
+            frames.iter().for_each(Frame::prefetch);
             nat.warm(frames.iter_mut().filter_map(|frame| frame.get_mut(header_len..)), Direction::ToPeer);
         }
         let untagged = self.port_of(device, None).filter(|_| self.express.is_ready());

@@ -51,7 +51,9 @@ impl Link {
     /// All that a packet touches.
     #[inline(always)]
     pub fn prefetch(&self) {
-        prefetch::<{ std::mem::offset_of!(Link, activity) + Activity::HOT_LEN }>(std::ptr::from_ref(self).cast());
+        prefetch::<{ std::mem::offset_of!(Link, activity) + Activity::HOT_LEN }>(
+            std::ptr::from_ref(self).cast(),
+        );
     }
 
     /// Stable while the lock is held.

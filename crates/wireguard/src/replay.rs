@@ -34,7 +34,9 @@ impl ReplayWindow {
         let (its_word, newest_word) = (counter / 64, self.highest / 64);
         if its_word > newest_word {
             self.older[slot(newest_word)] = std::mem::take(&mut self.newest);
-            (newest_word + 1..its_word).take(WORDS as usize).for_each(|skipped| self.older[slot(skipped)] = 0);
+            (newest_word + 1..its_word)
+                .take(WORDS as usize)
+                .for_each(|skipped| self.older[slot(skipped)] = 0);
         }
         self.highest = self.highest.max(counter);
         let word = if its_word < newest_word { &mut self.older[slot(its_word)] } else { &mut self.newest };

@@ -19,6 +19,7 @@ pub const LOAD_ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 1, 0, 2), Ipv4Addr:
 pub const TUNNEL_ADDRESS: &str = "10.3.255.254/15";
 pub const SERVER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 9);
 pub const NAT_ADDRESSES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 51, 100, 64), 27);
+pub const ENDPOINTS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 16);
 pub const LISTEN_PORT: u16 = 51_820;
 
 /// Peers are numbered: first those that only shake hands under load, then the one that relayed packets go to,
@@ -47,6 +48,12 @@ pub fn gateway_key() -> SecretKey {
 
 pub fn peer_key(peer: usize) -> SecretKey {
     key("peer", peer as u32)
+}
+
+/// The further peers are each at an address of their own behind the load, as clients on the internet are.
+pub fn endpoint(peer: usize) -> Ipv4Addr {
+    let own = Ipv4Addr::from_bits(ENDPOINTS.addr().to_bits() + peer as u32);
+    if peer > FIRST_LOADED { own } else { LOAD_ADDRESSES[OUTSIDE] }
 }
 
 /// The first loaded peer has many hosts behind it, and each further one has one.

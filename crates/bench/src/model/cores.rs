@@ -8,11 +8,14 @@ use anyhow::Result;
 use lanegate_engine::confine;
 use lanegate_packet::BURST;
 
+use super::formula::Line;
 use crate::measure::{median, nanos_each};
 
 const TURNS: u64 = 2000;
 /// A frame's headers, and its place in a batch.
-const LINES_A_PACKET: usize = 3;
+const FIXED_LINES: usize = 3;
+const LINE_LEN: usize = 64;
+const LONG_LEN: usize = 1408;
 
 /// Two threads take turns at `work`, on these CPUs. Returns the median time of a turn.
 fn turn_nanos(cpus: [usize; 2], work: impl Fn() + Sync) -> Result<f64> {
@@ -40,16 +43,21 @@ fn turn_nanos(cpus: [usize; 2], work: impl Fn() + Sync) -> Result<f64> {
 }
 
 /// In nanoseconds: one cache line's move, and a packet's share of a batch's.
-pub fn transfer_and_message(cpus: [usize; 2]) -> Result<(f64, f64)> {
+pub fn transfer_and_message(cpus: [usize; 2]) -> Result<(f64, Line)> {
     // At the distances of frames in a pool, which defeat the prefetcher as those do.
-    let batch = Mutex::new(vec![[0u8; 27 * 64]; BURST]);
-    let touch = || {
-        for frame in batch.lock().unwrap_or_else(PoisonError::into_inner).iter_mut() {
-            frame.iter_mut().step_by(64).take(LINES_A_PACKET).for_each(|byte| *byte = byte.wrapping_add(1));
-        }
-    };
+    let batch = Mutex::new(vec![[0u8; 27 * LINE_LEN]; BURST]);
     let transfer = turn_nanos(cpus, || {})?;
-    Ok((transfer, (turn_nanos(cpus, touch)? - transfer).max(0.0) / BURST as f64))
+    let each = |len: usize| {
+        let touch = || {
+            for frame in batch.lock().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+                let lines = frame.iter_mut().step_by(LINE_LEN).take(FIXED_LINES + len / LINE_LEN);
+                lines.for_each(|byte| *byte = byte.wrapping_add(1));
+            }
+        };
+        anyhow::Ok((turn_nanos(cpus, touch)? - transfer).max(0.0) / BURST as f64)
+    };
+    let (fixed, long) = (each(0)?, each(LONG_LEN)?);
+    Ok((transfer, Line { fixed, per_byte: (long - fixed).max(0.0) / LONG_LEN as f64 }))
 }
 
 pub fn free_lock_nanos() -> f64 {

@@ -56,6 +56,9 @@ pub struct Model {
     pub decrypt: Direction,
     /// For each packet that another core takes over.
     pub message: f64,
+    /// Results without it count none.
+    #[serde(default)]
+    pub message_per_byte: f64,
     /// For each packet and extra stage.
     pub ring: f64,
     /// For taking and freeing a lock that no one else wants.
@@ -116,8 +119,10 @@ impl Model {
             Design::Pipeline => {
                 let (stages, share) =
                     if cores < SPLIT_FROM { (1.0, 1.0) } else { (2.0, direction.serial_share) };
+                let message =
+                    Line { fixed: self.message, per_byte: self.message_per_byte }.at(&target.frames);
                 let (cost, serial) =
-                    (driver + cipher + self.message + stages * self.ring, share * (driver + self.ring));
+                    (driver + cipher + message + stages * self.ring, share * (driver + self.ring));
                 let rate = match cores < DEVOTED_FROM {
                     true => count / cost,
                     false => (count / cost).min(others / (cost - (1.0 - share) * driver)),
@@ -163,6 +168,7 @@ mod tests {
             decrypt: encrypt.clone(),
             encrypt,
             message: 0.0,
+            message_per_byte: 0.0,
             ring: 0.0,
             lock: 20.0,
             transfer: 40.0,

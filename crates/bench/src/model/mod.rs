@@ -114,10 +114,20 @@ fn fit(arguments: &Arguments, rows: &[Figures], machine: &Machine) -> Result<Mod
     let ring =
         measure::median(split().map(|(row, _)| (row.nanos * (1.0 - row.relative_rate) / 2.0).max(0.0)));
     let cpus = measure::allowed_cpus()?;
-    let (transfer, message) = cores::transfer_and_message([cpus[0], cpus[cpus.len() - 1]])?;
+    let (transfer, Line { fixed: message, per_byte: message_per_byte }) =
+        cores::transfer_and_message([cpus[0], cpus[cpus.len() - 1]])?;
     let (encrypt, decrypt, lock) =
         (direction(Case::Encrypt)?, direction(Case::Decrypt)?, cores::free_lock_nanos());
-    Ok(Model { gigahertz: machine.gigahertz, encrypt, decrypt, message, ring, lock, transfer })
+    Ok(Model {
+        gigahertz: machine.gigahertz,
+        encrypt,
+        decrypt,
+        message,
+        message_per_byte,
+        ring,
+        lock,
+        transfer,
+    })
 }
 
 /// Also returns the rows that it has measured.
@@ -174,7 +184,8 @@ pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Fig
 impl Outcome {
     /// Each with its title.
     pub fn tables(&self) -> Vec<(String, Vec<Vec<String>>)> {
-        let Model { encrypt, decrypt, message, ring, lock, transfer, gigahertz } = &self.model;
+        let Model { encrypt, decrypt, message, message_per_byte, ring, lock, transfer, gigahertz } =
+            &self.model;
         let line = |line: Line| format!("{:.0} {:+.3} a byte", line.fixed, line.per_byte);
         let costs = |case: Case, it: &Direction| {
             vec![name(case), line(it.driver), line(it.cipher), format!("{:.0}%", 100.0 * it.serial_share)]
@@ -201,8 +212,8 @@ impl Outcome {
         vec![
             (
                 format!(
-                    "Fitted on one core with the driver {}, in ns at {gigahertz:.2} GHz; message {message:.1}, ring {ring:.1}, \
-                     free lock {lock:.1}, a line between cores {transfer:.0}",
+                    "Fitted on one core with the driver {}, in ns at {gigahertz:.2} GHz; message {message:.1} \
+                     {message_per_byte:+.3} a byte, ring {ring:.1}, free lock {lock:.1}, a line between cores {transfer:.0}",
                     name(self.driver)
                 ),
                 table(

@@ -4,8 +4,8 @@
 use std::io;
 use std::time::Duration;
 
-use lanegate_packet::{DropReason, Frame};
 use lanegate_packet::tunnel::{ControlPlane, DataPlane};
+use lanegate_packet::{DropReason, Frame};
 use lanegate_ports::MAX_CARRIER_DESCRIPTORS;
 
 use super::Lane;

@@ -139,7 +139,8 @@ impl Router {
         let (lead, len) = (self.express.lead(packet.destination(), &self.routes), packet.total_len());
         if lead == LOCAL {
             let Some((from, has_checksum)) = packet.as_udp_to(self.own_ports.udp) else {
-                let Some(tunnel) = self.hurry_destination(&packet, &mut frame[HEADER_LEN..], port, now) else {
+                let Some(tunnel) = self.hurry_destination(&packet, &mut frame[HEADER_LEN..], port, now)
+                else {
                     return Some(frame);
                 };
                 frame.pull_front(HEADER_LEN);

@@ -45,7 +45,8 @@ impl Router {
         port: usize,
         now: Time,
     ) -> Option<TunnelId> {
-        let (protocol, remote, outside) = packet.ends().filter(|_| self.may_hurry(packet, self.tunnel_mtu))?;
+        let (protocol, remote, outside) =
+            packet.ends().filter(|_| self.may_hurry(packet, self.tunnel_mtu))?;
         let nat = self.nat.as_mut().filter(|nat| usize::from(nat.config.port) == port)?;
         let key = FlowKey { inside: outside, remote, protocol };
         if (protocol, outside.port) == (ip::UDP, self.own_ports.udp) || !nat.owns(outside.address) {

@@ -61,7 +61,7 @@ impl Nat {
     /// Brings the entries for a batch into the cache.
     #[inline]
     pub fn warm<'a>(&self, packets: impl Iterator<Item = &'a mut [u8]>, direction: Direction) {
-        if self.flows.len() < COLD_FLOWS {
+        if !self.is_large() {
             return;
         }
         let mut buckets = ArrayVec::<u32, { 2 * BURST }>::new();
@@ -79,6 +79,11 @@ impl Nat {
         } else {
             self.warm_inbound(&mut buckets)
         }
+    }
+
+    #[inline]
+    pub fn is_large(&self) -> bool {
+        self.flows.len() >= COLD_FLOWS
     }
 
     #[inline(always)]

@@ -29,7 +29,8 @@ fn sample(rng: &mut Rng) -> (Place, Vec<u8>) {
     let ports = [rng.choice([0, 2000, 2001]).unwrap(), rng.choice([53, LISTEN_PORT, LISTEN_PORT]).unwrap()];
     // As the NAT's replies have them.
     let ports = if from == SERVER && rng.bool() { [ports[1], 2000] } else { ports };
-    let body = rng.choice([Body::Udp, Body::Udp, tcp(SYN), tcp(ACK), tcp(ACK), tcp(RST), Body::Ping]).unwrap();
+    let body =
+        rng.choice([Body::Udp, Body::Udp, tcp(SYN), tcp(ACK), tcp(ACK), tcp(RST), Body::Ping]).unwrap();
     let packet = Packet {
         ttl: rng.choice([1, 2, 64, 64, 255]).unwrap(),
         id: rng.u16(..),

@@ -20,7 +20,8 @@ pub struct Upcoming(ArrayVec<TunnelId, 128>);
 impl Transport {
     #[inline]
     pub(super) fn upcoming_inbound(&self, datagrams: &[Datagram]) -> Upcoming {
-        let index = |it: &Datagram| DataHeader::ref_from_prefix(&it.frame).map_or(0, |it| it.0.receiver.get());
+        let index =
+            |it: &Datagram| DataHeader::ref_from_prefix(&it.frame).map_or(0, |it| it.0.receiver.get());
         self.upcoming(datagrams.iter().map(|it| self.indices.owner(index(it))))
     }
 

@@ -84,7 +84,7 @@ pub fn host_commands(links: [&str; 2], macs: &Macs) -> String {
         )
     };
     format!(
-        "{}{}ip route add {SERVER} via {}\necho 1 > /proc/sys/net/ipv4/ip_forward\n",
+        "{}{}ip route add {SERVER} via {2}\nip route add {ENDPOINTS} via {2}\necho 1 > /proc/sys/net/ipv4/ip_forward\n",
         side(INSIDE),
         side(OUTSIDE),
         LOAD_ADDRESSES[OUTSIDE]
