@@ -1,0 +1,1 @@
+//! The program's parsers, for the fuzz targets.

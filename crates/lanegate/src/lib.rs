@@ -1,0 +1,126 @@
+//! The `lanegate` program.
+//!
+//! This crate is a part of Lanegate, not a library: its items may change in any release.
+#![doc(hidden)]
+#![forbid(unsafe_code)]
+
+mod commands;
+mod config;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+mod gateway;
+mod host;
+mod link_name;
+mod logging;
+mod packet_process;
+mod process;
+mod resolve;
+mod supervisor;
+mod uapi;
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+use crate::link_name::LinkName;
+use crate::process::Place;
+
+/// A fast WireGuard gateway for Linux.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, arg_required_else_help = true)]
+#[command(after_help = "NAME as a file means /etc/wireguard/NAME.conf.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Make an unconfigured link, as wireguard-go does
+    name: Option<LinkName>,
+    /// Do not go to the background
+    #[arg(short, long, requires = "name")]
+    foreground: bool,
+}
+
+#[derive(clap::Args)]
+struct Target {
+    #[arg(value_name = "NAME|FILE")]
+    target: PathBuf,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a gateway from its file, and return once traffic can flow
+    Up {
+        /// Do not go to the background
+        #[arg(short, long)]
+        foreground: bool,
+        #[command(flatten)]
+        file: Target,
+    },
+    /// Stop a gateway, and undo all that `up` did
+    Down(Target),
+    /// Read a running gateway's file again, and apply the difference
+    Reload(Target),
+    /// Print a file as it is understood, or every error in it
+    Check(Target),
+    /// Print a file without Lanegate's own keys, for wg-quick
+    Strip(Target),
+    /// Write a first configuration
+    Init(commands::init::Arguments),
+    /// Add or remove a peer
+    #[command(subcommand)]
+    Peer(commands::peer::Command),
+}
+
+pub fn main() -> ExitCode {
+    // A copy started through /proc/self/exe would be listed as "exe".
+    let _ = rustix::thread::set_name(c"lanegate");
+    lanegate_sys::memory::return_large_blocks();
+    let outcome = if std::env::args_os().nth(1).is_some_and(|first| first == packet_process::FLAG) {
+        logging::start(LevelFilter::INFO);
+        packet_process::main().map(|()| ExitCode::SUCCESS)
+    } else {
+        match Arguments::try_parse() {
+            Ok(arguments) => run(arguments),
+            Err(error) => {
+                return error
+                    .print()
+                    .map_or(ExitCode::FAILURE, |()| ExitCode::from(u8::from(error.use_stderr())));
+            }
+        }
+    };
+    outcome.unwrap_or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
+            || error.chain().count() > 1
+        {
+            logging::fatal(&error);
+        }
+        ExitCode::FAILURE
+    })
+}
+
+fn run(arguments: Arguments) -> Result<ExitCode> {
+    logging::start(if arguments.command.is_some() { LevelFilter::INFO } else { LevelFilter::WARN });
+    match (arguments.command, arguments.name) {
+        (None, None) => Arguments::command().print_help()?,
+        (None, Some(name)) => {
+            let foreground =
+                arguments.foreground || std::env::var_os("WG_PROCESS_FOREGROUND").is_some_and(|it| it == "1");
+            return Place::run(foreground, |place| supervisor::run_bare(&name, place));
+        }
+        (Some(Command::Up { foreground, file }), _) => {
+            return Place::run(foreground, |place| {
+                supervisor::managed::run(&config::locate(&file.target), place)
+            });
+        }
+        (Some(Command::Down(file)), _) => commands::down(&file.target)?,
+        (Some(Command::Reload(file)), _) => commands::reload(&file.target)?,
+        (Some(Command::Check(file)), _) => commands::check(&file.target)?,
+        (Some(Command::Strip(file)), _) => commands::strip(&file.target)?,
+        (Some(Command::Init(arguments)), _) => commands::init::run(arguments)?,
+        (Some(Command::Peer(command)), _) => commands::peer::run(command)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
