@@ -66,7 +66,7 @@ impl<L: Lanes> Half<L> {
     fn new([a, b, c, d]: [Wide<L>; 4]) -> Self {
         let r = limbs([a & 0x0fff_ffff, b & 0x0fff_fffc, c & 0x0fff_fffc, d & 0x0fff_fffc]);
         let wrapped = [times_five(r[1]), times_five(r[2]), times_five(r[3]), times_five(r[4])];
-        Self { h: [a & 0; 5], r, wrapped }
+        Self { h: [Wide(a.0, a.0.splat(0)); 5], r, wrapped }
     }
 
     #[inline(always)]
