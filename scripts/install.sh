@@ -95,7 +95,7 @@ for purpose in "$@"; do
       wireguard_go
       ;;
     test)
-      packages traceroute libsodium23 nftables iptables netbase procps util-linux shellcheck cppcheck clang
+      packages traceroute libsodium23 nftables iptables netbase procps util-linux shellcheck cppcheck clang tshark keepalived
       cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
       cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
       ;;

@@ -6,6 +6,7 @@ PATH=$PWD/target/release:$PWD/target/tools/bin:$PATH
 readonly PREFIX=lg$$
 WORK=$(mktemp -d)
 readonly WORK
+export LANEGATE_STATE_DIRECTORY=$WORK/state
 namespaces=()
 
 new_host() {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::mpsc::{channel, sync_channel};
 use std::time::Duration;
 
+use lanegate_packet::Now;
 use lanegate_packet::tunnel::ControlPlane;
-use lanegate_packet::{Drops, Now};
 
 use crate::clock;
+use crate::counters::Counters;
 use crate::inbox::Work;
 use crate::orders::{self, Order};
 use crate::sync::atomic::Ordering;
@@ -47,12 +48,13 @@ impl<C: ControlPlane> Handle<C> {
         self.team.busy_times()
     }
 
-    /// Waits until every lane has followed all earlier orders, and returns what they have dropped.
-    pub fn settle(&self) -> Drops {
+    /// Waits until every lane has followed all earlier orders, and returns what they have counted. The lanes and
+    /// the control thread also wipe their stacks then.
+    pub fn settle(&self) -> Counters {
         let (answer, answers) = channel();
         self.call(|_, _, orders| orders.push(Order::Report(answer)));
-        let mut total = Drops::default();
-        answers.iter().for_each(|drops| total.merge(&drops));
+        let mut total = Counters::default();
+        answers.iter().for_each(|counters| total.merge(&counters));
         total
     }
 }
@@ -75,6 +77,7 @@ fn run<C: ControlPlane>(mut control: C, team: &Team<C>) {
         team.inbox.collect(&mut work, timeout.min(LONGEST_WAIT));
         for call in work.calls.drain(..) {
             call(&mut control, clock::now(), &mut pending);
+            crate::wipe_stack();
             post(&mut control, &mut pending);
         }
         let now = clock::now();

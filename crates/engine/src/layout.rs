@@ -100,19 +100,13 @@ impl<C: ControlPlane> Threads<C> {
     /// calls `on_failure`, as the others cannot do its work.
     pub fn spawn(self, places: &[Vec<usize>], on_failure: fn(io::Error)) -> io::Result<Vec<JoinHandle<()>>> {
         type Work = Box<dyn FnOnce() -> io::Result<()> + Send>;
-        let is_split = !self.workers.is_empty() && self.lanes.len() > 1;
-        let lanes = self.lanes.into_iter().enumerate().map(|(at, lane)| -> (String, Work) {
-            let name = if is_split { ["exit", "entrance"][at].into() } else { format!("packets {at}") };
-            (name, Box::new(|| lane.run()))
-        });
-        let workers = self.workers.into_iter().enumerate().map(|(at, worker)| -> (String, Work) {
-            (
-                format!("cipher {at}"),
-                Box::new(|| {
-                    worker.run();
-                    Ok(())
-                }),
-            )
+        let names = self.lanes[0].plan().thread_names();
+        let lanes = self.lanes.into_iter().map(|lane| -> Work { Box::new(|| lane.run()) });
+        let workers = self.workers.into_iter().map(|worker| -> Work {
+            Box::new(|| {
+                worker.run();
+                Ok(())
+            })
         });
         let mut places = places.iter().cycle();
         let spawn = |(name, work): (String, Work)| {
@@ -120,7 +114,7 @@ impl<C: ControlPlane> Threads<C> {
             let run = move || place.map_or(Ok(()), |cpus| confine(&cpus)).and_then(|()| work());
             std::thread::Builder::new().name(name).spawn(move || run().unwrap_or_else(on_failure))
         };
-        lanes.chain(workers).map(spawn).collect()
+        names.zip(lanes.chain(workers)).map(spawn).collect()
     }
 }
 

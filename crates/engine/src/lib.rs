@@ -9,6 +9,7 @@ mod bell;
 pub mod clock;
 mod control;
 mod conveyor;
+mod counters;
 mod inbox;
 #[cfg(test)]
 mod interleavings;
@@ -26,8 +27,14 @@ mod team;
 mod worker;
 
 pub use crate::control::Handle;
+pub use crate::counters::{Counters, Tally, Traffic};
 pub use crate::lane::Lane;
 pub use crate::layout::{KernelSide, Layout, Threads, confine, start};
 pub use crate::orders::Order;
 pub use crate::plan::{Architecture, MAX_THREADS, Plan};
 pub use crate::worker::Worker;
+
+/// The cipher and the handshake leave copies of keys below the stack pointer.
+fn wipe_stack() {
+    zeroize::zeroize_stack::<{ 64 << 10 }>();
+}

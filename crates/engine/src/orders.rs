@@ -1,12 +1,14 @@
 //! From the control thread to the lanes, which pick orders up between batches.
 
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use lanegate_packet::Drops;
+use lanegate_packet::tap::Tap;
 use lanegate_packet::tunnel::{DataPlane, Output};
 use lanegate_ports::Carrier;
 use lanegate_router::Change;
 
+use crate::counters::Counters;
 use crate::team::Desk;
 
 /// While this many orders wait, answers to strangers are not sent.
@@ -19,8 +21,9 @@ pub enum Order<P: DataPlane> {
     /// pipeline they are on the same sockets.
     UdpCarriers(Vec<Box<dyn Carrier>>),
     TcpCarrier(Option<Box<dyn Carrier>>),
+    Tap(Option<Arc<dyn Tap>>),
     /// Each lane answers. That also shows that all earlier orders are in force there.
-    Report(Sender<Drops>),
+    Report(Sender<Counters>),
 }
 
 pub enum LaneOrder<P: DataPlane> {
@@ -28,7 +31,8 @@ pub enum LaneOrder<P: DataPlane> {
     Router(Change),
     UdpCarrier(Option<Box<dyn Carrier>>),
     TcpCarrier(Option<Box<dyn Carrier>>),
-    Report(Sender<Drops>),
+    Tap(Option<Arc<dyn Tap>>),
+    Report(Sender<Counters>),
 }
 
 /// No lane sees only some of `orders`.
@@ -43,6 +47,7 @@ pub fn post<P: DataPlane>(orders: &mut Vec<Order<P>>, desks: &[Desk<P>]) {
             Order::UdpCarriers(all) => {
                 Some(LaneOrder::UdpCarrier((all.len() > lane).then(|| all.remove(lane))))
             }
+            Order::Tap(tap) => Some(LaneOrder::Tap(tap.clone())),
             Order::Report(answer) => Some(LaneOrder::Report(answer.clone())),
             Order::Protocol(Output::Send { .. }) | Order::TcpCarrier(_) => None,
         };
@@ -54,6 +59,7 @@ pub fn post<P: DataPlane>(orders: &mut Vec<Order<P>>, desks: &[Desk<P>]) {
         Order::Router(change) => LaneOrder::Router(change),
         Order::UdpCarriers(all) => LaneOrder::UdpCarrier(all.into_iter().next()),
         Order::TcpCarrier(carrier) => LaneOrder::TcpCarrier(carrier),
+        Order::Tap(tap) => LaneOrder::Tap(tap),
         Order::Report(answer) => LaneOrder::Report(answer),
     };
     deliver(std::mem::take(orders).into_iter().map(own).collect(), &desks[0]);

@@ -1,11 +1,13 @@
 //! Where a lane's results go: its own queues and sockets, or the lane that has what it lacks.
 
+use lanegate_packet::tap::Fate;
 use lanegate_packet::tunnel::{Context, DataPlane, Datagram};
 use lanegate_packet::{DropReason, Frame, Time, Via};
 use lanegate_ports::tcp::OwnStreams;
 use lanegate_ports::{Carrier, Transmit};
 use lanegate_router::Router;
 
+use crate::counters::{Tally, Traffic};
 use crate::team::{Desk, MAX_NEWS, MAX_PARCELS, Parcel};
 
 pub const UDP: usize = 0;
@@ -32,6 +34,9 @@ pub struct Outlets {
     /// By lane.
     parcels: Vec<Vec<Parcel>>,
     has_parcels: bool,
+    /// Of each device and each carrier. The lane adds what it receives.
+    pub device_traffic: Vec<Traffic>,
+    pub carrier_traffic: [Traffic; 2],
 }
 
 impl Outlets {
@@ -39,6 +44,8 @@ impl Outlets {
         Self {
             has_ports: devices.len() > 1,
             borrowed: devices.iter().map(|_| Vec::new()).collect(),
+            device_traffic: vec![Traffic::default(); devices.len()],
+            carrier_traffic: Default::default(),
             devices,
             carriers: [None, None],
             streams,
@@ -93,6 +100,9 @@ impl Outlets {
     /// Sends all that is ready.
     #[inline]
     pub fn send(&mut self, sealed: &mut Vec<Datagram>, router: &mut Router, context: &mut Context) {
+        if let Some(tap) = &context.bin.tap {
+            tap.see_datagrams(sealed, Fate::ToPeer);
+        }
         if sealed.iter().any(|datagram| datagram.path.via != Via::Udp) {
             self.over_tcp.extend(sealed.extract_if(.., |datagram| datagram.path.via != Via::Udp));
         }
@@ -103,7 +113,7 @@ impl Outlets {
             router.send_datagrams(sealed, context);
         }
         let for_kernel = if self.has_ports { &mut router.unrouted } else { sealed };
-        through_kernel(&mut self.carriers[UDP], for_kernel, context);
+        self.through_kernel(UDP, for_kernel, context);
         router.to_devices().for_each(|(device, frames)| self.send_frames(device, frames, context));
         self.send_frames(self.devices.len() - 1, &mut router.to_host, context);
         for (lane, errand) in router.errands.drain(..) {
@@ -121,9 +131,28 @@ impl Outlets {
     fn send_frames(&mut self, device: usize, frames: &mut Vec<Frame>, context: &mut Context) {
         match &mut self.devices[device] {
             _ if frames.is_empty() => {}
-            Outlet::Own(sender) => sender.send(frames, context),
+            Outlet::Own(sender) => {
+                let offered = Tally::of(frames.iter().map(|frame| frame.len()));
+                self.device_traffic[device]
+                    .sent
+                    .add_sent(offered, context, |context| sender.send(frames, context));
+            }
             &mut Outlet::Lane(lane) => self.pass(lane, frames.drain(..).map(|it| Parcel::Send(device, it))),
             Outlet::Absent => frames.drain(..).for_each(|it| context.bin.discard(it, DropReason::NoRoute)),
+        }
+    }
+
+    #[inline]
+    fn through_kernel(&mut self, which: usize, datagrams: &mut Vec<Datagram>, context: &mut Context) {
+        match &mut self.carriers[which] {
+            _ if datagrams.is_empty() => {}
+            Some(sockets) => {
+                let offered = Tally::of(datagrams.iter().map(|datagram| datagram.frame.len()));
+                self.carrier_traffic[which]
+                    .sent
+                    .add_sent(offered, context, |context| sockets.send(datagrams, context));
+            }
+            None => datagrams.drain(..).for_each(|it| context.bin.discard_datagram(it, DropReason::NoRoute)),
         }
     }
 
@@ -140,7 +169,7 @@ impl Outlets {
             streams.advance(&mut router.received, context);
             router.send_segments(&mut streams.segments, context);
         }
-        through_kernel(&mut self.carriers[TCP], &mut datagrams, context);
+        self.through_kernel(TCP, &mut datagrams, context);
         self.over_tcp = datagrams;
     }
 
@@ -166,18 +195,5 @@ impl Outlets {
             let refused = parcels.drain(..).filter_map(Parcel::into_frame);
             refused.for_each(|frame| context.bin.discard(frame, DropReason::Overload));
         }
-    }
-}
-
-#[inline]
-fn through_kernel(
-    carrier: &mut Option<Box<dyn Carrier>>,
-    datagrams: &mut Vec<Datagram>,
-    context: &mut Context,
-) {
-    match carrier {
-        _ if datagrams.is_empty() => {}
-        Some(sockets) => sockets.send(datagrams, context),
-        None => datagrams.drain(..).for_each(|it| context.bin.discard(it.frame, DropReason::NoRoute)),
     }
 }

@@ -72,6 +72,14 @@ impl Plan {
         self.threads - self.lanes()
     }
 
+    /// The lanes', then the workers'.
+    pub fn thread_names(self) -> impl Iterator<Item = String> {
+        let is_split = self.is_pipeline() && self.lanes() > 1;
+        let lane =
+            move |at: usize| if is_split { ["exit", "entrance"][at].into() } else { format!("packets {at}") };
+        (0..self.lanes()).map(lane).chain((0..self.workers()).map(|at| format!("cipher {at}")))
+    }
+
     /// How many queues of one device can be put to use.
     pub fn queues(self) -> usize {
         if self.is_pipeline() { 1 } else { self.threads }

@@ -1,5 +1,6 @@
 //! The way of a batch from the router through the tunnel protocol and back. No I/O happens here.
 
+use lanegate_packet::tap::Fate;
 use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Output};
 use lanegate_packet::{Allocator, DropReason};
 use lanegate_router::Router;
@@ -52,11 +53,19 @@ impl<P: DataPlane> Stages<P> {
     /// Makes the job from what the carrier brought, and from all that is bound for a tunnel.
     pub fn begin(&mut self) {
         let Self { router, protocol, context, job, .. } = self;
+        if let Some(tap) = &context.bin.tap {
+            tap.see_datagrams(&router.received, Fate::FromPeer);
+            tap.see_inner(&router.to_tunnels, Fate::ToPeer);
+            router
+                .nested
+                .iter()
+                .for_each(|(packet, _)| tap.see_inner(std::slice::from_ref(packet), Fate::ToPeer));
+        }
         protocol.admit(&mut router.received, &mut job.inbound, context);
         for (packet, destination) in router.nested.drain(..) {
             if self.loops.closes_a_loop(&destination, packet.tunnel, context.now, |it| protocol.endpoint(it))
             {
-                context.bin.discard(packet.frame, DropReason::RoutingLoop);
+                context.bin.discard_inner(packet, DropReason::RoutingLoop);
             } else {
                 router.to_tunnels.push(packet);
             }
@@ -73,6 +82,9 @@ impl<P: DataPlane> Stages<P> {
         P::dispatch(&mut job.outbound, &mut self.sealed);
         protocol.accept(&mut job.inbound, &mut self.opened, context);
         if !self.opened.is_empty() {
+            if let Some(tap) = &context.bin.tap {
+                tap.see_inner(&self.opened, Fate::FromPeer);
+            }
             router.take_from_tunnels(&mut self.opened, context);
         }
     }
@@ -81,9 +93,13 @@ impl<P: DataPlane> Stages<P> {
     /// may wait here, because its tunnel could go to another peer meanwhile.
     pub fn refuse(&mut self) {
         let Self { router, protocol, context, job, .. } = self;
-        let data = router.received.extract_if(.., |it| !P::is_vital(&it.frame)).map(|it| it.frame);
+        let data = router.received.extract_if(.., |it| !P::is_vital(&it.frame));
+        data.for_each(|it| context.bin.discard_datagram(it, DropReason::Overload));
         let inner = router.to_tunnels.drain(..).chain(router.nested.drain(..).map(|(packet, _)| packet));
-        data.chain(inner.map(|it| it.frame)).for_each(|it| context.bin.discard(it, DropReason::Overload));
+        inner.for_each(|it| context.bin.discard_inner(it, DropReason::Overload));
+        if let Some(tap) = &context.bin.tap {
+            tap.see_datagrams(&router.received, Fate::FromPeer);
+        }
         protocol.admit(&mut router.received, &mut job.inbound, context);
     }
 

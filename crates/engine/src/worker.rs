@@ -50,6 +50,7 @@ impl<C: ControlPlane> Worker<C> {
             // The thread that would make work may be waiting for this CPU.
             std::thread::yield_now();
         }
+        crate::wipe_stack();
         self.team.worker_bells[self.index].sleep_unless(has_work, |alarm| {
             // After an error or a signal we only look once more.
             let _ = poll(&mut [PollFd::from_borrowed_fd(alarm.descriptor(), PollFlags::IN)], None);

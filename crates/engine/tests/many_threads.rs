@@ -141,7 +141,7 @@ fn carry(architecture: Architecture, threads: usize, count: u32) {
         if is_enough && all_arrived == all_sent {
             return;
         }
-        let drops = || [&sender, &receiver].map(|it| it.control.settle());
+        let drops = || [&sender, &receiver].map(|it| it.control.settle().drops);
         assert!(last_arrival.elapsed() < PATIENCE, "{all_arrived} of {all_sent} have arrived; {:?}", drops());
         // Only a few packets may wait for the first handshake.
         if !is_enough && all_sent < all_arrived + if all_arrived == 0 { 1 } else { WINDOW } {

@@ -4,6 +4,7 @@
 #![doc(hidden)]
 #![forbid(unsafe_code)]
 
+mod capture;
 mod commands;
 mod config;
 #[cfg(feature = "fuzzing")]
@@ -12,9 +13,12 @@ mod gateway;
 mod host;
 mod link_name;
 mod logging;
+mod metrics;
 mod packet_process;
 mod process;
 mod resolve;
+mod secrecy;
+mod status;
 mod supervisor;
 mod uapi;
 
@@ -63,6 +67,12 @@ enum Command {
     Down(Target),
     /// Read a running gateway's file again, and apply the difference
     Reload(Target),
+    /// Check a gateway's file, then restart it as this program, and call its peers
+    Restart(Target),
+    /// Show ports, peers, rates, drops and threads. Exits with 1 when unhealthy
+    Status(commands::status::Arguments),
+    /// Write inner and outer packets as pcapng, with the reasons for drops
+    Capture(commands::capture::Arguments),
     /// Print a file as it is understood, or every error in it
     Check(Target),
     /// Print a file without Lanegate's own keys, for wg-quick
@@ -78,9 +88,13 @@ pub fn main() -> ExitCode {
     // A copy started through /proc/self/exe would be listed as "exe".
     let _ = rustix::thread::set_name(c"lanegate");
     lanegate_sys::memory::return_large_blocks();
-    let outcome = if std::env::args_os().nth(1).is_some_and(|first| first == packet_process::FLAG) {
+    secrecy::forbid_core_dumps();
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    let outcome = if first == packet_process::FLAG {
         logging::start(LevelFilter::INFO);
         packet_process::main().map(|()| ExitCode::SUCCESS)
+    } else if let Some(folder) = std::env::args_os().nth(2).filter(|_| first == commands::manuals::FLAG) {
+        commands::manuals::write(Arguments::command(), folder.as_ref()).map(|()| ExitCode::SUCCESS)
     } else {
         match Arguments::try_parse() {
             Ok(arguments) => run(arguments),
@@ -117,6 +131,9 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         }
         (Some(Command::Down(file)), _) => commands::down(&file.target)?,
         (Some(Command::Reload(file)), _) => commands::reload(&file.target)?,
+        (Some(Command::Restart(file)), _) => commands::restart(&file.target)?,
+        (Some(Command::Status(arguments)), _) => return commands::status::run(&arguments),
+        (Some(Command::Capture(arguments)), _) => commands::capture::run(arguments)?,
         (Some(Command::Check(file)), _) => commands::check(&file.target)?,
         (Some(Command::Strip(file)), _) => commands::strip(&file.target)?,
         (Some(Command::Init(arguments)), _) => commands::init::run(arguments)?,

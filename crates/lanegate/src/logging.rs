@@ -39,6 +39,10 @@ pub fn use_system_log(name: &LinkName) {
     let _ = DETACHED_AS.set(name.clone());
 }
 
+pub fn uses_system_log() -> bool {
+    DETACHED_AS.get().is_some()
+}
+
 /// The reason for a failure is given at every log level.
 pub fn fatal(error: &anyhow::Error) {
     let _ = Sink(Level::ERROR).write(format!("{PROGRAM}error: {error:#}\n").as_bytes());

@@ -1,13 +1,14 @@
-//! Starting copies of this program: going to the background, and standing in as a container's init.
+//! Starting copies of this program: going to the background, restarting, and standing in as a container's init.
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result};
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -15,15 +16,55 @@ use tracing::level_filters::LevelFilter;
 
 use crate::link_name::LinkName;
 use crate::logging;
+use crate::uapi::Answer;
 
-/// Tells the background copy where to say that it is ready. Hooks do not inherit it.
-pub const READY_VARIABLE: &str = "LANEGATE_READY_FD";
+/// Tells the background copy where to say that it is ready.
+const READY_VARIABLE: &str = "LANEGATE_READY_FD";
+/// These two pass from one release to a later one in a restart, so they must keep their meaning. The first is the
+/// connection of the client that asked. The second is the name under which to write to the system log.
+const RESTART_VARIABLE: &str = "LANEGATE_RESTART_FD";
+const SYSTEM_LOG_VARIABLE: &str = "LANEGATE_SYSTEM_LOG";
+
+pub fn without_our_variables(command: &mut Command) -> &mut Command {
+    command.env_remove(READY_VARIABLE).env_remove(RESTART_VARIABLE).env_remove(SYSTEM_LOG_VARIABLE)
+}
+
+fn program(path: &Path) -> Command {
+    let mut command = Command::new(path);
+    without_our_variables(&mut command).arg0("lanegate");
+    command
+}
 
 /// The running file, even if another has been installed in its place.
 pub fn this_program() -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("lanegate").env_remove(READY_VARIABLE);
+    program("/proc/self/exe".as_ref())
+}
+
+/// Whether the program at `path` accepts the file.
+pub fn check_with(path: &Path, file: &Path) -> Result<()> {
+    let output =
+        program(path).arg("check").arg(file).env("LOG_LEVEL", "error").stdout(Stdio::null()).output();
+    let output = output.with_context(|| format!("cannot run {}", path.display()))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    anyhow::ensure!(
+        output.status.success(),
+        "{}",
+        complaint.trim_start_matches("lanegate: error: ").trim_end()
+    );
+    Ok(())
+}
+
+/// Becomes `up` of the program at `path`, which answers `client`. It keeps the process id, by which systemd or a
+/// container knows us. Returns only if it fails.
+pub fn become_successor(path: &Path, name: &LinkName, file: &Path, client: &Answer) -> anyhow::Error {
+    let mut command = program(path);
     command
+        .args(["up", "--foreground"])
+        .arg(file)
+        .env(RESTART_VARIABLE, client.as_fd().as_raw_fd().to_string());
+    command.envs(logging::uses_system_log().then_some((SYSTEM_LOG_VARIABLE, name.as_str())));
+    let error = fcntl_setfd(client, FdFlags::empty()).map_or_else(Into::into, |()| command.exec());
+    anyhow::Error::new(error).context(format!("cannot run {}", path.display()))
 }
 
 fn this_command() -> Command {
@@ -32,18 +73,32 @@ fn this_command() -> Command {
     command
 }
 
+/// The descriptor whose number is in this variable of the environment.
+pub fn inherited(variable: &str) -> Result<Option<OwnedFd>> {
+    let Some(number) = std::env::var(variable).ok().filter(|number| !number.is_empty()) else {
+        return Ok(None);
+    };
+    let descriptor = number.parse().ok().and_then(|number| lanegate_sys::descriptor::inherited(number).ok());
+    descriptor.with_context(|| format!("{variable} names no open descriptor")).map(Some)
+}
+
 /// Where the gateway runs.
 pub enum Place {
     Foreground,
     /// The process that the user started waits at the other end of this pipe.
     Background(File),
+    /// Wherever it ran before. This client has asked for the restart.
+    Restarted(Answer),
 }
 
 impl Place {
     /// Runs `gateway` in the right process, which may be another one.
     pub fn run(foreground: bool, gateway: impl FnOnce(Self) -> Result<()>) -> Result<ExitCode> {
-        let place = match std::env::var(READY_VARIABLE).ok().and_then(|number| number.parse().ok()) {
-            Some(number) => Self::Background(lanegate_sys::descriptor::inherited(number)?.into()),
+        if let Some(client) = inherited(RESTART_VARIABLE)? {
+            return Self::run_restarted(client, gateway);
+        }
+        let place = match inherited(READY_VARIABLE)? {
+            Some(pipe) => Self::Background(pipe.into()),
             None if std::process::id() == 1 => return act_as_init(),
             None if foreground || std::env::var_os(INIT_VARIABLE).is_some_and(|_| is_child_of_init()) => {
                 Self::Foreground
@@ -53,8 +108,29 @@ impl Place {
         gateway(place).map(|()| ExitCode::SUCCESS)
     }
 
+    fn run_restarted(client: OwnedFd, gateway: impl FnOnce(Self) -> Result<()>) -> Result<ExitCode> {
+        if let Some(name) = std::env::var(SYSTEM_LOG_VARIABLE).ok().and_then(|name| name.parse().ok()) {
+            logging::use_system_log(&name);
+        }
+        let outcome = gateway(Self::Restarted(client.try_clone()?.into()));
+        if let Err(error) = &outcome {
+            Answer::from(client).send(&[], Err((Errno::IO, format!("{error:#}"))));
+        }
+        outcome.map(|()| ExitCode::SUCCESS)
+    }
+
     pub fn report_ready(self, name: &LinkName) -> Result<()> {
-        let Self::Background(mut pipe) = self else { return Ok(()) };
+        if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+            tracing::warn!("cannot tell the service manager that {name} is ready: {error}");
+        }
+        let mut pipe = match self {
+            Self::Foreground => return Ok(()),
+            Self::Restarted(client) => {
+                client.send(&[], Ok(()));
+                return Ok(());
+            }
+            Self::Background(pipe) => pipe,
+        };
         rustix::process::setsid()?;
         std::env::set_current_dir("/")?;
         let null = File::options().read(true).write(true).open("/dev/null")?;

@@ -1,8 +1,12 @@
 //! Where a frame's journey ends, and why.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Frame;
+use crate::tap::{Fate, Layer, Tap};
+use crate::tunnel::{Datagram, Inner};
 
 macro_rules! drop_reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
@@ -87,8 +91,21 @@ drop_reasons! {
     StaleTimestamp = "stale_timestamp",
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(from = "Vec<u64>", into = "Vec<u64>")]
 pub struct Drops([u64; DropReason::ALL.len()]);
+
+impl From<Vec<u64>> for Drops {
+    fn from(counts: Vec<u64>) -> Self {
+        Self(counts.try_into().unwrap_or([0; _]))
+    }
+}
+
+impl From<Drops> for Vec<u64> {
+    fn from(drops: Drops) -> Self {
+        drops.0.into()
+    }
+}
 
 impl Default for Drops {
     fn default() -> Self {
@@ -126,13 +143,32 @@ impl std::fmt::Debug for Drops {
 #[derive(Default)]
 pub struct Bin {
     pub drops: Drops,
+    pub tap: Option<Arc<dyn Tap>>,
     frames: Vec<Frame>,
 }
 
 impl Bin {
-    /// Every dropped frame passes here.
     #[cold]
     pub fn discard(&mut self, frame: Frame, reason: DropReason) {
+        self.discard_as(Layer::Plain, frame, reason);
+    }
+
+    #[cold]
+    pub fn discard_datagram(&mut self, datagram: Datagram, reason: DropReason) {
+        self.discard_as(Layer::Outer(datagram.path), datagram.frame, reason);
+    }
+
+    #[cold]
+    pub fn discard_inner(&mut self, packet: Inner, reason: DropReason) {
+        self.discard_as(Layer::Inner(packet.tunnel), packet.frame, reason);
+    }
+
+    /// Every dropped frame passes here.
+    #[inline]
+    fn discard_as(&mut self, layer: Layer, frame: Frame, reason: DropReason) {
+        if let Some(tap) = &self.tap {
+            tap.see(layer, Fate::Dropped(reason), &frame);
+        }
         self.drops.add(reason, 1);
         self.frames.push(frame);
     }

@@ -15,6 +15,7 @@ mod frame;
 pub mod ip;
 pub mod plain;
 mod pool;
+pub mod tap;
 mod time;
 mod token_bucket;
 pub mod transport;

@@ -109,6 +109,11 @@ pub struct Allocator {
 }
 
 impl Allocator {
+    /// How many frames it keeps ready.
+    pub fn spare_frames(&self) -> usize {
+        self.spare.iter().map(Vec::len).sum()
+    }
+
     /// A frame of `len` stale bytes, with [`HEADROOM`] and [`TAILROOM`].
     #[inline]
     pub fn frame(&mut self, len: usize) -> Option<Frame> {

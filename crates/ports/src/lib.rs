@@ -19,6 +19,7 @@ use std::os::fd::BorrowedFd;
 use arrayvec::ArrayVec;
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{DropReason, Frame};
+use serde::{Deserialize, Serialize};
 
 /// One receive queue of Ethernet frames or, from the host, of IP packets.
 pub trait Receive: Send {
@@ -69,6 +70,17 @@ impl Queue {
         Self { receiver: Box::new(receiver), sender: Box::new(sender) }
     }
 }
+
+/// What only the device knows.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Reading {
+    /// Frames that arrived and found no room.
+    pub missed: u64,
+    pub is_link_down: bool,
+}
+
+/// Reads a device from outside the packet threads, because a NIC may take milliseconds to answer.
+pub type Gauge = Box<dyn Fn() -> Reading + Send>;
 
 /// A queue is crowded when it holds more than this.
 pub fn crowd(capacity: usize) -> usize {

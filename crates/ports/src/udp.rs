@@ -87,6 +87,11 @@ impl Sockets {
         Ok(SockRef::from(&self.0[0]).local_addr()?.as_socket().map_or(0, |address| address.port()))
     }
 
+    /// How many messages the kernel has dropped because we did not read them in time.
+    pub fn missed(&self) -> u64 {
+        self.0.iter().filter_map(|it| socket::overflows(it).ok()).map(u64::from).sum()
+    }
+
     pub fn set_mark(&self, mark: u32) -> io::Result<()> {
         self.0.iter().try_for_each(|socket| SockRef::from(socket).set_mark(mark))
     }

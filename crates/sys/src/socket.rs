@@ -49,11 +49,21 @@ pub fn set_buffers(socket: impl AsFd, bytes: c_int) -> io::Result<()> {
 
 /// How many bytes of the receive buffer are in use, and how many it has.
 pub fn receive_buffer_use(socket: impl AsFd) -> io::Result<(usize, usize)> {
-    let mut counts = [0u32; 2];
+    memory_counts(socket).map(|[used, size, ..]| (used as usize, size as usize))
+}
+
+/// How many messages have found the receive buffer full.
+pub fn overflows(socket: impl AsFd) -> io::Result<u32> {
+    memory_counts(socket).map(|[.., drops]| drops)
+}
+
+/// In the order of the kernel's `SK_MEMINFO_*`.
+fn memory_counts(socket: impl AsFd) -> io::Result<[u32; 9]> {
+    let mut counts = [0u32; 9];
     let (descriptor, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&counts) as libc::socklen_t);
     // SAFETY: the kernel writes at most `len` bytes.
     checked(unsafe {
         libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_MEMINFO, counts.as_mut_ptr().cast(), &mut len)
     })?;
-    Ok((counts[0] as usize, counts[1] as usize))
+    Ok(counts)
 }

@@ -49,6 +49,8 @@ pub struct Activity {
     watched: AtomicBool,
     last_traffic: AtomicU64,
     next_wish: AtomicU64,
+    /// Set from when the endpoint changes until the operator has heard of it, so that one signal is enough.
+    pub has_roamed: AtomicBool,
 }
 
 impl Activity {

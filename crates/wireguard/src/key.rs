@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
-use zeroize::{Zeroize, ZeroizeOnDrop, Zeroizing};
+use zeroize::Zeroizing;
 
 /// Says what is wrong without repeating any of the key.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,13 +52,13 @@ impl fmt::Debug for PublicKey {
     }
 }
 
-/// A private or preshared key. All zeros, the default, means none.
-#[derive(Clone, Default, Zeroize, ZeroizeOnDrop, Serialize, Deserialize)]
-pub struct SecretKey([u8; 32]);
+/// A private or preshared key. All zeros, the default, means none. It is boxed so that moving it leaves no copy.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct SecretKey(Option<Box<Zeroizing<[u8; 32]>>>);
 
 impl SecretKey {
     pub fn new(bytes: &[u8; 32]) -> Self {
-        Self(*bytes)
+        Self(Some(Box::new(Zeroizing::new(*bytes))))
     }
 
     pub fn is_set(&self) -> bool {
@@ -66,31 +66,33 @@ impl SecretKey {
     }
 
     pub fn expose(&self) -> &[u8; 32] {
-        &self.0
+        self.0.as_deref().map_or(&[0; 32], |bytes| bytes)
     }
 
     pub fn expose_base64(&self) -> Zeroizing<String> {
-        Zeroizing::new(STANDARD.encode(self.0.as_slice()))
+        Zeroizing::new(STANDARD.encode(self.expose()))
     }
 
     /// As a private key is stored. No key stays no key: clamped, zeros would be a key that everyone knows.
     pub fn clamped(mut self) -> Self {
-        if self.is_set() {
-            self.0[0] &= 248;
-            self.0[31] = self.0[31] & 127 | 64;
+        if self.is_set()
+            && let Some(bytes) = &mut self.0
+        {
+            bytes[0] &= 248;
+            bytes[31] = bytes[31] & 127 | 64;
         }
         self
     }
 
     pub fn public_key(&self) -> Option<PublicKey> {
-        let public = || x25519_dalek::PublicKey::from(&x25519_dalek::StaticSecret::from(self.0));
+        let public = || x25519_dalek::PublicKey::from(&x25519_dalek::StaticSecret::from(*self.expose()));
         self.is_set().then(|| PublicKey(public().to_bytes()))
     }
 }
 
 impl PartialEq for SecretKey {
     fn eq(&self, other: &Self) -> bool {
-        self.0.ct_eq(&other.0).into()
+        self.expose().ct_eq(other.expose()).into()
     }
 }
 

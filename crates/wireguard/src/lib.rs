@@ -23,7 +23,7 @@ mod staged;
 
 #[cfg(feature = "classic-locks")]
 pub use classic::ClassicLock;
-pub use control::{Device, Entropy, PeerStatus};
+pub use control::{Device, Entropy, Memory, PeerStatus, Stranger, Strangers, Timestamps, Trouble};
 pub use data::{Command, Signal, Transport};
 pub use key::{KeyError, PublicKey, SecretKey};
 pub use limits::MAX_PEERS;

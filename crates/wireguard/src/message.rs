@@ -71,6 +71,14 @@ pub struct HandshakeMessage {
 }
 
 impl Body {
+    pub fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::Initiation(body) => body.as_bytes(),
+            Self::Response(body) => body.as_bytes(),
+            Self::CookieReply(body) => body.as_bytes(),
+        }
+    }
+
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         match u32::from_le_bytes(*bytes.first_chunk()?) {
             INITIATION => Initiation::read_from_bytes(bytes).ok().map(Self::Initiation),

@@ -15,9 +15,11 @@ use lanegate_router::{Change, Router};
 
 use crate::clock;
 use crate::conveyor::Conveyor;
+use crate::counters::{Counters, Tally};
 use crate::orders::LaneOrder;
 use crate::outlets::{Outlets, TCP, UDP};
 use crate::pace::{Pace, Side};
+use crate::plan::Plan;
 use crate::stages::{Job, Stages};
 use crate::team::{Desk, Hand, Parcel, Team};
 
@@ -120,6 +122,10 @@ impl<C: ControlPlane> Lane<C> {
         &self.stages.router
     }
 
+    pub(crate) fn plan(&self) -> Plan {
+        self.team.plan
+    }
+
     fn desk(&self) -> &Desk<C::Data> {
         &self.team.desks[self.index]
     }
@@ -186,38 +192,58 @@ impl<C: ControlPlane> Lane<C> {
 
     #[inline]
     fn take(&mut self, input: Input) -> io::Result<bool> {
-        let Stages { router, context, .. } = &mut self.stages;
         match input {
             Input::Entrance => return Ok(self.unload(1)),
             Input::Parcels => return Ok(self.take_parcels()),
             Input::Host => {
+                let Stages { router, context, .. } = &mut self.stages;
                 let Some(host) = self.inlets.host.as_mut().filter(|_| self.ready.host) else {
                     return Ok(false);
                 };
                 self.ready.host = false;
                 host.receive(&mut self.frames, context)?;
                 self.pace.on_batch(Side::Host, self.frames.len(), context.now);
+                if let Some(traffic) = self.outlets.device_traffic.last_mut() {
+                    traffic.received.add(Tally::of(self.frames.iter().map(|frame| frame.len())));
+                }
                 router.take_from_host(&mut self.frames, context);
             }
             Input::Carrier(which, at) => {
-                let is_ready = std::mem::take(&mut self.ready.carriers[which][at]);
-                let Some(carrier) = self.outlets.carriers[which].as_mut().filter(|_| is_ready) else {
+                if !std::mem::take(&mut self.ready.carriers[which][at]) || !self.read_carrier(which, at) {
                     return Ok(false);
-                };
-                carrier.receive(at, &mut router.received, context);
-                self.pace.on_batch(Side::Carrier, router.received.len(), context.now);
+                }
+                self.pace.on_batch(Side::Carrier, self.stages.router.received.len(), self.stages.context.now);
             }
             Input::Queue(at) => {
-                let (device, queue) = &mut self.inlets.queues[at];
-                queue.receive(&mut self.frames, context)?;
+                let device = self.read_queue(at)?;
                 if self.frames.is_empty() {
                     return Ok(false);
                 }
-                router.take_from_device(*device, &mut self.frames, context);
+                self.stages.router.take_from_device(device, &mut self.frames, &mut self.stages.context);
             }
         }
         self.advance();
         Ok(true)
+    }
+
+    /// Fills `frames`, and returns the queue's device.
+    #[inline]
+    fn read_queue(&mut self, at: usize) -> io::Result<usize> {
+        let (device, queue) = &mut self.inlets.queues[at];
+        queue.receive(&mut self.frames, &mut self.stages.context)?;
+        self.outlets.device_traffic[*device].received.add(Tally::of(self.frames.iter().map(|it| it.len())));
+        Ok(*device)
+    }
+
+    /// Returns whether there is such a carrier.
+    fn read_carrier(&mut self, which: usize, at: usize) -> bool {
+        let Some(carrier) = &mut self.outlets.carriers[which] else { return false };
+        let (received, context) = (&mut self.stages.router.received, &mut self.stages.context);
+        let before = received.len();
+        carrier.receive(at, received, context);
+        let tally = Tally::of(received[before..].iter().map(|datagram| datagram.frame.len()));
+        self.outlets.carrier_traffic[which].received.add(tally);
+        true
     }
 
     fn unload(&mut self, conveyor: usize) -> bool {
@@ -280,11 +306,25 @@ impl<C: ControlPlane> Lane<C> {
                 }
                 LaneOrder::UdpCarrier(carrier) => self.set_carrier(UDP, carrier),
                 LaneOrder::TcpCarrier(carrier) => self.set_carrier(TCP, carrier),
+                LaneOrder::Tap(tap) => self.stages.context.bin.tap = tap,
                 LaneOrder::Report(answer) => reports.push(answer),
             }
         }
         self.advance();
-        reports.into_iter().for_each(|answer| drop(answer.send(self.drops().clone())));
+        for answer in reports {
+            crate::wipe_stack();
+            let _ = answer.send(self.counters());
+        }
+    }
+
+    fn counters(&self) -> Counters {
+        Counters {
+            drops: self.drops().clone(),
+            devices: self.outlets.device_traffic.clone(),
+            carriers: self.outlets.carrier_traffic,
+            nat_flows: self.router().nat_flows(),
+            spare_frames: self.stages.context.allocator.spare_frames(),
+        }
     }
 
     fn set_carrier(&mut self, which: usize, carrier: Option<Box<dyn Carrier>>) {

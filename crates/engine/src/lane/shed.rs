@@ -32,24 +32,22 @@ impl<C: ControlPlane> Lane<C> {
 
     /// Takes one burst from each crowded queue. Returns whether there was one.
     fn shed(&mut self) -> io::Result<bool> {
-        let Stages { router, context, .. } = &mut self.stages;
         let mut has_shed = false;
-        for (device, queue) in self.inlets.queues.iter_mut().filter(|(_, queue)| queue.is_crowded()) {
-            queue.receive(&mut self.frames, context)?;
-            self.frames.iter().for_each(Frame::prefetch);
-            let data = self.frames.extract_if(.., |it| !router.may_be_vital(it, C::Data::is_vital));
-            data.for_each(|frame| context.bin.discard(frame, DropReason::Overload));
-            router.take_from_device(*device, &mut self.frames, context);
-            has_shed = true;
+        for at in 0..self.inlets.queues.len() {
+            if self.inlets.queues[at].1.is_crowded() {
+                let device = self.read_queue(at)?;
+                let Stages { router, context, .. } = &mut self.stages;
+                self.frames.iter().for_each(Frame::prefetch);
+                let data = self.frames.extract_if(.., |it| !router.may_be_vital(it, C::Data::is_vital));
+                data.for_each(|frame| context.bin.discard(frame, DropReason::Overload));
+                router.take_from_device(device, &mut self.frames, context);
+                has_shed = true;
+            }
         }
-        if let Some(carrier) =
-            self.outlets.carriers[UDP].as_mut().filter(|_| self.team.plan.receives(self.index))
-        {
-            for at in 0..MAX_CARRIER_DESCRIPTORS {
-                if carrier.is_crowded(at) {
-                    carrier.receive(at, &mut router.received, context);
-                    has_shed = true;
-                }
+        for at in 0..MAX_CARRIER_DESCRIPTORS {
+            let carrier = self.outlets.carriers[UDP].as_ref().filter(|_| self.team.plan.receives(self.index));
+            if carrier.is_some_and(|carrier| carrier.is_crowded(at)) {
+                has_shed |= self.read_carrier(UDP, at);
             }
         }
         if has_shed {

@@ -1,12 +1,16 @@
-//! The commands that end at once.
+//! The commands other than `up`.
 
+pub mod capture;
 pub mod init;
+pub mod manuals;
 pub mod peer;
+pub mod status;
 
 use std::io::{self, BufWriter, Write};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use lanegate_wireguard::SecretKey;
 use zeroize::Zeroizing;
 
@@ -42,8 +46,8 @@ pub fn strip(target: &Path) -> Result<()> {
 
 pub fn reload(target: &Path) -> Result<()> {
     let name = LinkName::of_file(&locate(target))?;
-    match client::ask(&name, &Task::Reload)? {
-        Reply::Done => Ok(()),
+    match client::ask(&name, Task::Reload)? {
+        Reply::Done(_) => Ok(()),
         Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
         Reply::Unsupported => {
             bail!("{name} was not started by `lanegate up`, so it has no file; use `wg syncconf`")
@@ -51,10 +55,23 @@ pub fn reload(target: &Path) -> Result<()> {
     }
 }
 
+pub fn restart(target: &Path) -> Result<()> {
+    let file = locate(target);
+    let name = LinkName::of_file(&file)?;
+    let program = std::env::current_exe().context("cannot find this program's file")?;
+    match client::ask(&name, Task::Restart(program))? {
+        Reply::Done(_) => Ok(()),
+        Reply::NotRunning => {
+            Err(crate::process::this_program().arg("up").arg(file).exec()).context("cannot start")
+        }
+        Reply::Unsupported => bail!("{name} was not started by `lanegate up`, or ended while it restarted"),
+    }
+}
+
 pub fn down(target: &Path) -> Result<()> {
     let name = LinkName::of_file(&locate(target))?;
-    match client::ask(&name, &Task::Down)? {
-        Reply::Done => Ok(()),
+    match client::ask(&name, Task::Down)? {
+        Reply::Done(_) => Ok(()),
         Reply::NotRunning => clean_up_after_crash(&name),
         Reply::Unsupported => {
             bail!("{name} does not answer as Lanegate does; if wg-quick started it, use `wg-quick down`")

@@ -89,12 +89,12 @@ pub fn run(command: Command) -> Result<()> {
 }
 
 fn tell_gateway(link: &LinkName, file: &Path, key: PublicKey, peer: Option<&Peer>) -> Result<()> {
-    let reply = match client::ask(link, &Task::ReloadPeer(key, file.to_owned()))? {
+    let reply = match client::ask(link, Task::ReloadPeer(key, file.to_owned()))? {
         Reply::Unsupported => client::set_peer(link, &key, peer)?,
         reply => reply,
     };
     match reply {
-        Reply::Done => tracing::info!("{link} has the change"),
+        Reply::Done(_) => tracing::info!("{link} has the change"),
         Reply::NotRunning => tracing::info!("{link} is not running, and gets the change when it starts"),
         Reply::Unsupported => bail!("it does not answer"),
     }

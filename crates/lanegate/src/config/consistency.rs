@@ -53,6 +53,13 @@ pub fn check(config: &Config, interface_lines: &Lines, port_lines: &[Lines], pro
         );
     }
 
+    if !interface.failover_addresses.is_empty() && config.ports.iter().any(|port| port.router().is_some()) {
+        problems.error(
+            interface_lines.of(Key::FailoverAddress),
+            "an address cannot move to a DPDK port; use the kernel path or XDP ports, or remove this line",
+        );
+    }
+
     let (mut names, mut devices, mut addresses) = (HashSet::new(), HashSet::new(), HashSet::new());
     let mut links = HashSet::new();
     check_nat(config, interface_lines, problems);

@@ -26,13 +26,10 @@ macro_rules! keys {
 keys! {
     PrivateKey ListenPort FwMark Address DNS MTU Table PreUp PostUp PreDown PostDown SaveConfig
     CPUs Threads Architecture HostFirewall EAL
-    Relay NAT NATAddress NATPorts Forward Permit Deny RateLimit ListenTCP
+    Relay NAT NATAddress NATPorts Forward Permit Deny RateLimit ListenTCP Metrics FailoverAddress
     Name Driver Device Gateway Role VLAN Queues Route Neighbor
     PublicKey PresharedKey AllowedIPs Endpoint PersistentKeepalive
 }
-
-/// Refused by name, so that no one takes it for a typing error.
-const UNSUPPORTED: [&str; 1] = ["Metrics"];
 
 impl Section {
     const ALL: [Self; 3] = [Self::Interface, Self::Port, Self::Peer];
@@ -73,6 +70,8 @@ impl Section {
                 Deny,
                 RateLimit,
                 ListenTCP,
+                Metrics,
+                FailoverAddress,
             ],
             Self::Port => &[Name, Driver, Device, Address, Gateway, Role, MTU, VLAN, Queues, Route, Neighbor],
             Self::Peer => &[Name, Permit, Deny, RateLimit],
@@ -86,9 +85,6 @@ impl Section {
 
     /// Why `name` is no key here, and what to write instead.
     pub fn explain_unknown(self, name: &str) -> String {
-        if let Some(key) = UNSUPPORTED.iter().find(|key| key.eq_ignore_ascii_case(name)) {
-            return format!("this version of Lanegate does not support {key}; remove the line");
-        }
         if let Some((section, key)) =
             Self::ALL.into_iter().find_map(|section| Some((section, section.key(name)?)))
         {
@@ -122,6 +118,7 @@ impl Key {
                     | Neighbor
                     | AllowedIPs
                     | NATAddress
+                    | FailoverAddress
                     | Forward
                     | Permit
                     | Deny

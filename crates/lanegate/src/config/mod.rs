@@ -16,7 +16,7 @@ pub mod values;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -68,6 +68,9 @@ pub struct Interface {
     /// For each peer, where it lacks a key of its own.
     pub policy: Policy,
     pub listen_tcp: Option<u16>,
+    pub metrics: Option<SocketAddr>,
+    /// If there are any, the gateway is a standby while the host has none of them.
+    pub failover_addresses: BTreeSet<IpAddr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -159,9 +162,13 @@ impl Peer {
         }
     }
 
+    /// A key that was pasted into the wrong line must not reach a log or a metric.
+    pub fn shown_name(&self) -> Option<&str> {
+        self.name.as_deref().filter(|name| !problem::may_hold_key(name.as_bytes()))
+    }
+
     pub fn label(&self) -> String {
-        let name = self.name.as_deref().filter(|name| !problem::may_hold_key(name.as_bytes()));
-        name.map_or_else(|| self.public_key.to_string(), str::to_owned)
+        self.shown_name().map_or_else(|| self.public_key.to_string(), str::to_owned)
     }
 }
 

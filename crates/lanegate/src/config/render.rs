@@ -104,6 +104,8 @@ impl<W: Write> Writer<W> {
         }
         self.policy(&interface.policy)?;
         self.list("ListenTCP", interface.listen_tcp)?;
+        self.list("Metrics", interface.metrics)?;
+        self.list("FailoverAddress", &interface.failover_addresses)?;
         self.list("HostFirewall", interface.bypasses_firewall.then_some("bypass"))?;
         if interface.eal.is_empty() { Ok(()) } else { self.text("EAL", interface.eal.join(" ").as_bytes()) }
     }

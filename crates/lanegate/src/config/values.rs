@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use ipnet::IpNet;
 use lanegate_packet::ethernet::Mac;
-use lanegate_packet::{Path, Via};
+use lanegate_packet::{Address, Path, Via};
 use lanegate_router::Route;
 use lanegate_wireguard::KeyError;
 
@@ -218,6 +218,27 @@ pub fn name(text: &str) -> Parsed<String> {
         return Ok(text.chars().map(plain).collect());
     }
     Err(format!("a name has 1 to {MAX_NAME_LEN} characters, and no # or control characters"))
+}
+
+/// `None` for `off`.
+pub fn listen_address(text: &str) -> Parsed<Option<SocketAddr>> {
+    if squeeze(text).eq_ignore_ascii_case("off") {
+        return Ok(None);
+    }
+    let endpoint = text.parse::<Endpoint>().ok().filter(|it| !it.over_tcp && it.port != 0);
+    match endpoint.as_ref().and_then(|it| Some((it.literal()?, it.port))) {
+        Some(((ip, None), port)) => Ok(Some((ip, port).into())),
+        _ => Err(format!(
+            "{} is no address with a port; write it like 127.0.0.1:9586 or [::1]:9586",
+            quoted(text)
+        )),
+    }
+}
+
+/// One that peers can send to. A mask is allowed, as keepalived's files have one, and means nothing.
+pub fn own_address(text: &str) -> Parsed<IpAddr> {
+    let ip = prefix(text)?.addr().to_canonical();
+    if Address::from(ip).is_routable() { Ok(ip) } else { Err(format!("peers cannot send to {ip}")) }
 }
 
 pub fn cpus(text: &str) -> Parsed<BTreeSet<usize>> {

@@ -1,5 +1,6 @@
 //! The running device, as the supervisor holds it: its model, its sockets and its packet process.
 
+mod inspect;
 mod model;
 mod roles;
 mod steering;
@@ -10,14 +11,15 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
-use ipnet::IpNet;
-use lanegate_packet::Path;
 use lanegate_packet::ethernet::Mac;
-use lanegate_ports::tcp;
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{Address, Path};
+use lanegate_ports::tcp::{self, Stock};
 use lanegate_ports::udp::Sockets;
 use lanegate_router::{Change as RouterChange, FIRST_LINK_BESIDE_KERNEL, HostView, NatConfig, PortConfig};
-use lanegate_wireguard::{PeerStatus, PublicKey, SecretKey};
+use lanegate_wireguard::Memory;
 
+pub use self::inspect::Snapshot;
 pub use self::model::{Model, Peer};
 pub use self::roles::Roles;
 pub use self::steering::Steering;
@@ -41,18 +43,14 @@ pub enum UpdateError {
     Lost(#[from] anyhow::Error),
 }
 
-pub struct Snapshot {
-    pub private_key: SecretKey,
-    pub listen_port: u16,
-    pub fwmark: u32,
-    pub peers: Vec<(Peer, Vec<IpNet>, PeerStatus)>,
-}
-
 pub struct Gateway {
     pub model: Model,
     pub listen_port: u16,
     pub fwmark: u32,
     pub roles: Roles,
+    /// It answers nothing and sends nothing, while the other gateway of a pair is active.
+    pub is_standby: bool,
+    pub is_capturing: bool,
     host_view: HostView,
     tcp_listeners: Vec<OwnedFd>,
     /// The port and the mark with which the packet process has the kernel's TCP carrier, if it has.
@@ -68,7 +66,7 @@ pub struct Gateway {
     /// the kernel has put together from fragments, or has received on other links.
     socket_sets: usize,
     sockets: Vec<Sockets>,
-    packets: PacketProcess,
+    pub packets: PacketProcess,
 }
 
 #[derive(Clone)]
@@ -84,6 +82,8 @@ impl SharedGateway {
             host_view,
             tcp_listeners,
             tcp_carrier: None,
+            is_standby: false,
+            is_capturing: false,
             listen_port: 0,
             fwmark: 0,
             link,
@@ -179,8 +179,13 @@ impl Gateway {
         if std::mem::replace(&mut self.tcp_carrier, wanted) == wanted {
             return Ok(());
         }
-        let descriptors: Vec<_> = self.tcp_listeners.iter().filter(|_| is_wanted).map(AsFd::as_fd).collect();
-        self.packets.apply(&[Change::Streams { mark: wanted.map(|(_, mark)| mark) }], &descriptors)
+        if !is_wanted {
+            return self.packets.apply(&[Change::Streams], &[]);
+        }
+        self.tcp_listeners.iter().try_for_each(|listener| tcp::set_mark(listener, self.fwmark))?;
+        let stock = Stock::supply(self.fwmark).context("cannot open TCP sockets")?;
+        let descriptors: Vec<_> = self.tcp_listeners.iter().chain(&stock.0).map(AsFd::as_fd).collect();
+        self.packets.apply(&[Change::Streams], &descriptors)
     }
 
     /// As [`Self::update`], for a link that is up but could not listen. It gets another chance afterwards.
@@ -232,9 +237,23 @@ impl Gateway {
             let closed = Listener { port: self.listen_port, sockets: Vec::new() };
             let listener = if state.is_up { self.listen(self.listen_port, self.fwmark)? } else { closed };
             self.link_state.is_up = state.is_up;
-            self.send(vec![Change::LinkUp(state.is_up)], Some(listener))?;
+            self.send(vec![Change::LinkUp(state.is_up && !self.is_standby)], Some(listener))?;
         }
         Ok(())
+    }
+
+    /// `addresses` are those of a failover pair that this host has. With none, it is the standby.
+    pub fn set_failover_addresses(&mut self, addresses: Vec<Address>) -> Result<()> {
+        self.is_standby = addresses.is_empty();
+        let is_up = self.link_state.is_up && !self.is_standby;
+        self.apply(vec![Change::Sources(addresses), Change::LinkUp(is_up)], false)
+    }
+
+    pub fn recall(&mut self, memories: Vec<(TunnelId, Memory)>) -> Result<()> {
+        self.apply(
+            memories.into_iter().map(|(tunnel, it)| Change::Recall(tunnel, it.into())).collect(),
+            false,
+        )
     }
 
     /// `ports` are the XDP ports as the kernel has them, each with its position.
@@ -258,28 +277,6 @@ impl Gateway {
 
     pub fn tell_router(&mut self, changes: Vec<RouterChange>) -> Result<()> {
         self.apply(changes.into_iter().map(Change::Router).collect(), false)
-    }
-
-    /// `None` for a key that is no peer's.
-    pub fn statuses(&mut self, keys: &[PublicKey]) -> Result<Vec<Option<PeerStatus>>> {
-        let tunnels: Vec<_> = keys.iter().map(|key| self.model.peer(key).map(|peer| peer.tunnel)).collect();
-        let mut statuses = self.packets.status(tunnels.iter().flatten().copied().collect())?.into_iter();
-        Ok(tunnels.iter().map(|tunnel| tunnel.and_then(|_| statuses.next())).collect())
-    }
-
-    pub fn snapshot(&mut self) -> Result<Snapshot> {
-        let peers = self.model.peers();
-        let statuses = self.packets.status(peers.iter().map(|peer| peer.tunnel).collect())?;
-        let describe = |(peer, status): (&Peer, _)| {
-            (peer.clone(), self.model.prefixes_of(peer.tunnel).collect(), status)
-        };
-        let peers = peers.into_iter().zip(statuses).map(describe).collect();
-        Ok(Snapshot {
-            private_key: self.model.private_key.clone(),
-            listen_port: self.listen_port,
-            fwmark: self.fwmark,
-            peers,
-        })
     }
 
     /// Lets the kernel choose the source address again on the paths that `is_outdated` picks.

@@ -23,7 +23,7 @@ pub struct Peer {
 #[derive(Default)]
 pub struct Model {
     pub private_key: SecretKey,
-    public_key: Option<PublicKey>,
+    pub public_key: Option<PublicKey>,
     peers: Vec<Option<Peer>>,
     free_tunnels: Vec<TunnelId>,
     by_key: HashMap<PublicKey, TunnelId>,
@@ -46,6 +46,10 @@ struct Log {
 impl Model {
     pub fn peer(&self, key: &PublicKey) -> Option<&Peer> {
         self.peers[self.by_key.get(key)?.index()].as_ref()
+    }
+
+    pub fn peer_at(&self, tunnel: TunnelId) -> Option<&Peer> {
+        self.peers.get(tunnel.index())?.as_ref()
     }
 
     /// In the order of their creation.

@@ -1,4 +1,4 @@
-//! What the file says beyond WireGuard itself: relay, NAT, policy and TCP. `wg` cannot change any of it.
+//! What the file says beyond WireGuard itself: relay, NAT, policy, TCP and names. `wg` cannot change any of it.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -9,7 +9,7 @@ use lanegate_wireguard::PublicKey;
 
 use super::Model;
 use crate::config::role_values::every_address;
-use crate::config::{Config, Table};
+use crate::config::{Config, Endpoint, Peer, Table};
 use crate::host::nat_ports;
 use crate::packet_process::protocol::Change;
 
@@ -22,6 +22,9 @@ pub struct Roles {
     pub is_steered: bool,
     pub listen_tcp: Option<u16>,
     pub uses_tcp: bool,
+    pub names: HashMap<PublicKey, Box<str>>,
+    /// As the file has them.
+    pub endpoints: HashMap<PublicKey, Endpoint>,
     nat: Option<NatConfig>,
     default_policy: Policy,
     /// By key, so that a peer that `wg` removes and adds again has its policy again.
@@ -39,6 +42,10 @@ fn router_nat(config: &Config) -> Option<NatConfig> {
     Some(NatConfig { port: position as u16, addresses, ports, forwards })
 }
 
+fn by_key<T>(config: &Config, value: impl Fn(&Peer) -> Option<T>) -> HashMap<PublicKey, T> {
+    config.peers.iter().filter_map(|peer| Some((peer.public_key, value(peer)?))).collect()
+}
+
 impl Roles {
     pub fn of(config: &Config) -> Self {
         let interface = &config.interface;
@@ -49,13 +56,11 @@ impl Roles {
             is_steered: interface.table == Table::Off,
             listen_tcp: interface.listen_tcp,
             uses_tcp: dials || interface.listen_tcp.is_some(),
+            names: by_key(config, |peer| Some(peer.shown_name()?.into())),
+            endpoints: by_key(config, |peer| peer.endpoint.clone()),
             nat: router_nat(config),
             default_policy: interface.policy.clone(),
-            policies: config
-                .peers
-                .iter()
-                .filter_map(|peer| Some((peer.public_key, *peer.policy.clone()?)))
-                .collect(),
+            policies: by_key(config, |peer| peer.policy.as_deref().cloned()),
         }
     }
 

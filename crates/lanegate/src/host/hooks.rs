@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::tool;
 use crate::config::{Hook, Stage};
 use crate::link_name::LinkName;
-use crate::process::READY_VARIABLE;
+use crate::process::without_our_variables;
 
 /// The command comes in the environment, where other users cannot see a key in it.
 const LAUNCHER: &str = r#"hook=$LANEGATE_HOOK; unset LANEGATE_HOOK; eval "$hook""#;
@@ -38,7 +38,7 @@ impl Hooks<'_> {
         let (shell, options) = tool::find("bash")
             .map_or(("/bin/sh".into(), &["-e"][..]), |bash| (bash, &["-e", "-o", "pipefail"]));
         let mut command = Command::new(shell);
-        command.args(options).args(["-c", LAUNCHER]).env_remove(READY_VARIABLE);
+        without_our_variables(&mut command).args(options).args(["-c", LAUNCHER]);
         command.env("LANEGATE_HOOK", self.substitute(&hook.command)).env("LC_ALL", "C");
         command.env("INTERFACE", self.link.as_str()).env("CONFIG_FILE", self.file);
         let status = match captured {

@@ -96,7 +96,7 @@ impl Link {
     }
 
     /// Holds on to nothing in another namespace, which could then never end.
-    fn look(&self) -> io::Result<Option<LinkInfo>> {
+    pub fn look(&self) -> io::Result<Option<LinkInfo>> {
         let Ok(description) = tun::describe(&self.device) else { return Ok(None) };
         let look = || Netlink::open()?.link(&description.name);
         let Some(namespace) = self.foreign_namespace() else { return look() };

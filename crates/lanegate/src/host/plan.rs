@@ -69,6 +69,11 @@ impl Item {
         !matches!(self, Self::Address(_) | Self::LinkUp | Self::Route { .. } | Self::PortRoute(_))
     }
 
+    /// While there is no link, these keep the tunnel's traffic from leaving in the clear.
+    pub fn fails_closed(&self) -> bool {
+        matches!(self, Self::Fence { .. } | Self::Rule { .. } | Self::ValidMarks)
+    }
+
     /// The host has room for only one of the two.
     pub fn displaces(&self, other: &Self) -> bool {
         match (self, other) {

@@ -10,30 +10,18 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 
+use super::journal::Journal;
 use super::nat::KernelNat;
 use super::netlink::{Action, MAIN_TABLE, Netlink, Rule};
 use super::plan::{self, Item};
-use super::{dns, link, nat_ports};
-use crate::config::edit::write_atomically;
+use super::{dns, nat_ports};
 use crate::config::role_values::every_address;
 use crate::config::{Config, Interface};
 use crate::link_name::LinkName;
 
-const JOURNAL_VERSION: u32 = 1;
 const PORT_ROUTE_METRIC: u32 = 1_000_000;
 const VALID_MARKS: &str = "/proc/sys/net/ipv4/conf/all/src_valid_mark";
-
-#[derive(Serialize, Deserialize)]
-struct Journal {
-    version: u32,
-    /// The items are in this network namespace.
-    namespace: Option<u64>,
-    file: Option<String>,
-    turned_on_valid_marks: bool,
-    items: Vec<Item>,
-}
 
 pub struct Setup {
     name: LinkName,
@@ -63,39 +51,44 @@ fn missing_from(list: &[Item], other: &[Item]) -> Vec<Item> {
 
 /// Removes what a crashed gateway left. If there was one, returns the file that it ran.
 pub fn undo_leftovers(name: &LinkName) -> Result<Option<Option<PathBuf>>> {
-    let path = name.journal_path();
-    let bytes = match fs::read(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
-    };
-    let journal =
-        serde_json::from_slice::<Journal>(&bytes).ok().filter(|journal| journal.version == JOURNAL_VERSION);
-    let journal = journal.with_context(|| {
-        format!(
-            "{} is damaged or from a newer Lanegate; remove what it lists from the host, then the file",
-            path.display()
-        )
-    })?;
-    let is_here = journal.namespace == link::own_namespace();
-    let mut setup = Setup::new(name, PathBuf::new(), 0)?;
-    if is_here {
-        (setup.items, setup.turned_on_valid_marks) = (journal.items, journal.turned_on_valid_marks);
-    }
-    setup.undo();
-    Ok(is_here.then(|| journal.file.map(PathBuf::from)))
+    let Some(journal) = Journal::read(name)? else { return Ok(None) };
+    let file = journal.file.clone().map(PathBuf::from);
+    Setup::new(name, PathBuf::new(), 0, Some(journal))?.undo();
+    Ok(Some(file))
 }
 
 impl Setup {
-    pub fn new(name: &LinkName, file: PathBuf, link: u32) -> Result<Self> {
+    fn new(name: &LinkName, file: PathBuf, link: u32, earlier: Option<Journal>) -> Result<Self> {
         let (name, netlink) = (name.clone(), Netlink::open()?);
-        Ok(Self {
-            name,
-            file,
-            link,
-            netlink,
-            items: Vec::new(),
-            turned_on_valid_marks: false,
-            has_warned_of_ipv6: false,
+        let (items, turned_on_valid_marks) =
+            earlier.map(|it| (it.items, it.turned_on_valid_marks)).unwrap_or_default();
+        Ok(Self { name, file, link, netlink, items, turned_on_valid_marks, has_warned_of_ipv6: false })
+    }
+
+    /// Of what an earlier gateway has left, the fences stay until [`Self::change_to`] has put up new ones.
+    pub fn take_over(name: &LinkName, file: PathBuf, link: u32) -> Result<Self> {
+        let mut setup = Self::new(name, file, link, Journal::read(name)?)?;
+        setup.undo_all_but_fences();
+        // Someone may have removed a part by hand, and it must not count as being there.
+        for item in std::mem::take(&mut setup.items) {
+            match item {
+                Item::Rule { is_v4, rule } if !setup.netlink.has_rule(is_v4, rule)? => continue,
+                Item::Rule { .. } => {}
+                _ => setup.add_all(vec![item.clone()], &mut Vec::new())?,
+            }
+            setup.items.push(item);
+        }
+        Ok(setup)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    /// The mark that our rules let past the tunnel, if there are such.
+    pub fn mark(&self) -> Option<u32> {
+        self.items.iter().find_map(|it| {
+            if let Item::Rule { rule: Rule::Unmarked(mark), .. } = it { Some(*mark) } else { None }
         })
     }
 
@@ -186,6 +179,13 @@ impl Setup {
         let mut items = std::mem::take(&mut self.items);
         items.retain(Item::outlives_link);
         self.remove_all(&items, Vec::new(), false);
+    }
+
+    /// As [`Self::undo`], but traffic for the tunnel is still refused afterwards.
+    pub fn undo_all_but_fences(&mut self) {
+        let lasting = std::mem::take(&mut self.items).into_iter().filter(Item::outlives_link);
+        let (kept, others): (Vec<_>, Vec<_>) = lasting.partition(Item::fails_closed);
+        self.remove_all(&others, kept, false);
     }
 
     fn add_all(&mut self, items: Vec<Item>, added: &mut Vec<Item>) -> Result<()> {
@@ -308,19 +308,10 @@ impl Setup {
     }
 
     fn write_journal(&self, upcoming: &[Item]) -> Result<()> {
-        let path = self.name.journal_path();
         if self.items.is_empty() && upcoming.is_empty() {
-            return fs::remove_file(&path)
-                .or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
-                .map_err(Into::into);
+            return Journal::remove(&self.name);
         }
-        let journal = Journal {
-            version: JOURNAL_VERSION,
-            namespace: link::own_namespace(),
-            file: self.file.to_str().map(str::to_owned),
-            turned_on_valid_marks: self.turned_on_valid_marks,
-            items: self.items.iter().chain(upcoming).filter(|item| item.outlives_link()).cloned().collect(),
-        };
-        write_atomically(&path, &serde_json::to_vec(&journal)?)
+        let items = self.items.iter().chain(upcoming).filter(|item| item.outlives_link()).cloned().collect();
+        Journal::new(&self.file, self.turned_on_valid_marks, items).write(&self.name)
     }
 }

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::READY_VARIABLE;
+use crate::process::without_our_variables;
 
 /// Root's tools are not on every `PATH`.
 pub fn find(program: &str) -> Option<PathBuf> {
@@ -27,9 +27,8 @@ pub fn nft(script: &str) -> Result<String> {
 pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
     let file = find(program).with_context(|| format!("`{program}` is not installed"))?;
     let mut command = Command::new(file);
-    command
+    without_our_variables(&mut command)
         .args(arguments)
-        .env_remove(READY_VARIABLE)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());

@@ -1,6 +1,6 @@
 //! The packet process as the supervisor sees it.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::Shutdown;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -13,12 +13,16 @@ use lanegate_packet::tunnel::TunnelId;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::protocol::{Change, Channel, OpenPort, Request, Start, Started, Statuses};
+use super::protocol::{Change, Channel, News, OpenPort, Report, Request, Start, Started, Statuses};
+use crate::capture::{Catch, Filter};
 use crate::{logging, process};
 
 pub const FLAG: &str = "--packet-process";
 /// After this long without its channel, the process is killed.
 const EXIT_TIME: Duration = Duration::from_secs(5);
+/// A process that takes longer to answer is stuck, and is killed. Opening NICs or loading a million peers is slow.
+const LONGEST_WORK: Duration = Duration::from_secs(300);
+const LONGEST_LOOK: Duration = Duration::from_secs(10);
 
 pub struct PacketProcess {
     channel: Channel,
@@ -48,7 +52,8 @@ impl PacketProcess {
             on_exit();
         });
         let mut process = Self { channel: Channel(ours), child, log_relay: Some(log_relay) };
-        let ports = process.ask::<Started>(start, descriptors)?.map_err(|cause| anyhow!(cause))?;
+        let ports =
+            process.ask::<Started>(start, descriptors, LONGEST_WORK)?.map_err(|cause| anyhow!(cause))?;
         Ok((process, ports))
     }
 
@@ -56,17 +61,41 @@ impl PacketProcess {
         &mut self,
         request: &impl Serialize,
         descriptors: &[BorrowedFd],
+        patience: Duration,
     ) -> Result<Reply> {
+        self.channel.0.set_write_timeout(Some(patience))?;
+        self.channel.0.set_read_timeout(Some(patience))?;
         let reply = self.channel.send(request, descriptors).and_then(|()| self.channel.receive());
+        if reply.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            tracing::error!(
+                "the packet process has not answered for {} s, so it is killed",
+                patience.as_secs()
+            );
+            let _ = self.child.kill();
+            // A late answer must not be taken for that of the next request.
+            let _ = self.channel.0.shutdown(Shutdown::Both);
+        }
         Ok(reply.context("the packet process does not answer")?.0)
     }
 
     pub fn apply(&mut self, changes: &[Change], sockets: &[BorrowedFd]) -> Result<()> {
-        if changes.is_empty() { Ok(()) } else { self.ask(&Request::Apply(changes), sockets) }
+        if changes.is_empty() { Ok(()) } else { self.ask(&Request::Apply(changes), sockets, LONGEST_WORK) }
     }
 
     pub fn status(&mut self, tunnels: Vec<TunnelId>) -> Result<Statuses> {
-        self.ask(&Request::<()>::Status(tunnels), &[])
+        self.ask(&Request::<()>::Status(tunnels), &[], LONGEST_LOOK)
+    }
+
+    pub fn report(&mut self) -> Result<Report> {
+        self.ask(&Request::<()>::Report, &[], LONGEST_LOOK)
+    }
+
+    pub fn news(&mut self) -> Result<News> {
+        self.ask(&Request::<()>::News, &[], LONGEST_LOOK)
+    }
+
+    pub fn capture(&mut self, filter: Option<Filter>) -> Result<Catch> {
+        self.ask(&Request::<()>::Capture(filter), &[], LONGEST_LOOK)
     }
 
     /// Returns when the process is gone.

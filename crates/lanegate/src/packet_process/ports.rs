@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use lanegate_engine::{KernelSide, Layout};
-use lanegate_ports::xdp;
+use lanegate_ports::{Gauge, xdp};
 use lanegate_router::Device;
 use rustix::net::SendFlags;
 
@@ -13,20 +13,30 @@ use super::protocol::{MAX_WISH_LEN, OpenPort, PortDevice, Start, Wish};
 /// For each port of one driver, in order.
 type Found = Vec<(Device, OpenPort)>;
 
-/// Takes its own from the end of `descriptors`.
-pub fn open(request: &Start, descriptors: &mut Vec<OwnedFd>, layout: &mut Layout) -> Result<Vec<OpenPort>> {
-    let mut xdp = open_xdp(request, descriptors, layout)?.into_iter();
-    let mut dpdk = open_dpdk(request, layout)?.into_iter();
+/// Takes its own from the end of `descriptors`. There is a gauge for each device.
+pub fn open(
+    request: &Start,
+    descriptors: &mut Vec<OwnedFd>,
+    layout: &mut Layout,
+) -> Result<(Vec<OpenPort>, Vec<Gauge>)> {
+    let mut gauges = Vec::new();
+    let mut xdp = open_xdp(request, descriptors, layout, &mut gauges)?.into_iter();
+    let mut dpdk = open_dpdk(request, layout, &mut gauges)?.into_iter();
     let found = request.ports.iter().filter_map(|(device, config)| {
         let (device, port) = if device.xdp().is_some() { xdp.next() } else { dpdk.next() }?;
         tracing::debug!("{device:?}");
         layout.ports.push((config.clone(), device));
         Some(port)
     });
-    Ok(found.collect())
+    Ok((found.collect(), gauges))
 }
 
-fn open_xdp(request: &Start, descriptors: &mut Vec<OwnedFd>, layout: &mut Layout) -> Result<Found> {
+fn open_xdp(
+    request: &Start,
+    descriptors: &mut Vec<OwnedFd>,
+    layout: &mut Layout,
+    gauges: &mut Vec<Gauge>,
+) -> Result<Found> {
     let ports = request.ports.iter().filter_map(|(device, _)| match device {
         PortDevice::Xdp(request, mac) => Some((request.clone(), *mac)),
         PortDevice::Dpdk { .. } => None,
@@ -47,16 +57,19 @@ fn open_xdp(request: &Start, descriptors: &mut Vec<OwnedFd>, layout: &mut Layout
         lanegate_sys::memory::shared_counters(echo_ids.as_fd()).context("cannot map an XDP table")?;
     layout.kernel_side = Some(KernelSide { ask, echo_ids });
     let opened = xdp::open(&requests, sockets, request.plan.queues(), request.plan.held_frames())?;
-    let describe = |((xdp::Opened { queues, is_zero_copy }, request), mac): ((_, &xdp::Request), _)| {
-        let (index, port) = (layout.devices.len(), OpenPort { queues: queues.len(), is_zero_copy });
-        layout.devices.push(queues);
-        (Device { index, mac, finishes_checksums: false, kernel_link: Some(request.link) }, port)
-    };
+    let describe =
+        |((xdp::Opened { queues, is_zero_copy, gauge }, request), mac): ((_, &xdp::Request), _)| {
+            let index = layout.devices.len();
+            let port = OpenPort { device: index, queues: queues.len(), is_zero_copy };
+            gauges.push(gauge);
+            layout.devices.push(queues);
+            (Device { index, mac, finishes_checksums: false, kernel_link: Some(request.link) }, port)
+        };
     Ok(opened.into_iter().zip(&requests).zip(macs).map(describe).collect())
 }
 
 #[cfg(feature = "dpdk")]
-fn open_dpdk(request: &Start, layout: &mut Layout) -> Result<Found> {
+fn open_dpdk(request: &Start, layout: &mut Layout, gauges: &mut Vec<Gauge>) -> Result<Found> {
     use lanegate_ports::dpdk;
 
     // Ports with different VLAN tags share a device, which then needs the most that any of them does.
@@ -77,18 +90,22 @@ fn open_dpdk(request: &Start, layout: &mut Layout) -> Result<Found> {
     }
     let opened = dpdk::open(&devices, request.plan.held_frames(), &request.eal)?;
     let describe = |index: usize| {
-        let dpdk::Opened { ref queues, mac, finishes_checksums } = opened[index];
+        let dpdk::Opened { ref queues, mac, finishes_checksums, .. } = opened[index];
         let device =
             Device { index: layout.devices.len() + index, mac, finishes_checksums, kernel_link: None };
-        (device, OpenPort { queues: queues.len(), is_zero_copy: true })
+        let port = OpenPort { device: device.index, queues: queues.len(), is_zero_copy: true };
+        (device, port)
     };
     let found = indices.into_iter().map(describe).collect();
-    layout.devices.extend(opened.into_iter().map(|device| device.queues));
+    for device in opened {
+        layout.devices.push(device.queues);
+        gauges.push(device.gauge);
+    }
     Ok(found)
 }
 
 #[cfg(not(feature = "dpdk"))]
-fn open_dpdk(request: &Start, _: &mut Layout) -> Result<Found> {
+fn open_dpdk(request: &Start, _: &mut Layout, _: &mut Vec<Gauge>) -> Result<Found> {
     anyhow::ensure!(
         request.ports.iter().all(|(device, _)| device.xdp().is_some()),
         "this program was built without DPDK; build it with `make build`, or with `--features dpdk`"

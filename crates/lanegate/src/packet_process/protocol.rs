@@ -5,19 +5,23 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
-use lanegate_engine::Plan;
-use lanegate_packet::Path;
+use lanegate_engine::{Counters, Plan};
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_ports::xdp;
+use lanegate_packet::{Address, Path};
+use lanegate_ports::{Reading, xdp};
 use lanegate_router::PortConfig;
-use lanegate_wireguard::{PeerStatus, PublicKey, SecretKey};
+use lanegate_wireguard::{Memory, PeerStatus, PublicKey, SecretKey, Strangers};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
+
+use super::Account;
+use crate::capture::Filter;
 
 /// The kernel's limit.
 const MAX_DESCRIPTORS: usize = 253;
@@ -34,6 +38,7 @@ pub struct Start {
     /// The packet threads take turns at these sets of CPUs.
     pub places: Vec<Vec<usize>>,
     pub numa_node: Option<usize>,
+    pub account: Account,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,12 +58,14 @@ pub type Started = Result<Vec<OpenPort>, String>;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct OpenPort {
+    /// Ports with different VLAN tags share one.
+    pub device: usize,
     pub queues: usize,
     pub is_zero_copy: bool,
 }
 
 /// A port's position, and a neighbour there that the kernel should ask for.
-pub type Wish = (u16, lanegate_packet::Address);
+pub type Wish = (u16, Address);
 pub const MAX_WISH_LEN: usize = 32;
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +74,29 @@ pub enum Request<Changes = Vec<Change>> {
     Apply(Changes),
     /// The reply is a [`Statuses`], in the same order.
     Status(Vec<TunnelId>),
+    /// The reply is a [`Report`].
+    Report,
+    /// The reply is a [`News`]. It comes only if the control thread and every lane are alive.
+    News,
+    /// Captures from now on with this filter, or stops. The reply is the [`crate::capture::Catch`] since the last.
+    Capture(Option<Filter>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub counters: Counters,
+    /// For each device.
+    pub readings: Vec<Reading>,
+    pub busy_times: Vec<Duration>,
+    pub frames_in_use: usize,
+    pub strangers: Strangers,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct News {
+    /// Those whose endpoint or handshakes have changed.
+    pub peers: Vec<(TunnelId, PeerStatus)>,
+    pub strangers: Strangers,
 }
 
 pub type Statuses = Vec<PeerStatus>;
@@ -80,16 +110,17 @@ pub enum Change {
     Sockets {
         sets: usize,
     },
-    /// Alone in its request, whose descriptors are the listeners. Without a mark, the TCP carrier closes.
-    Streams {
-        mark: Option<u32>,
-    },
+    /// Alone in its request, whose descriptors are the listeners and then a stock of sockets. Without any, the
+    /// TCP carrier closes.
+    Streams,
     AddPeer(TunnelId, PublicKey),
     RemovePeer(TunnelId),
     PresharedKey(TunnelId, SecretKey),
     Endpoint(TunnelId, Path),
     Keepalive(TunnelId, u16),
     ForgetSource(TunnelId),
+    Sources(Vec<Address>),
+    Recall(TunnelId, Box<Memory>),
     Router(lanegate_router::Change),
 }
 

@@ -29,8 +29,9 @@ impl Supervisor {
         gateway.forget_sources(|path| {
             let find =
                 || netlink.route_to(path.remote.ip(), Some(path.local.ip()), mark).and_then(|it| it.link);
+            let is_other = |link: u32| path.link != 0 && link != path.link;
             !path.remote.is_link_local()
-                && *links.entry((path.remote, path.local)).or_insert_with(find) != Some(path.link)
+                && links.entry((path.remote, path.local)).or_insert_with(find).is_none_or(is_other)
         })?;
 
         let routes_itself = !self.scopes.ports.is_empty() || gateway.roles.relays;

@@ -1,5 +1,6 @@
 //! Gets ready what a file's ports and threads need before the packet process can start.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
@@ -12,7 +13,9 @@ use super::kernel_ports::KernelPort;
 use super::threads::Machine;
 use crate::config::{Config, Driver};
 use crate::host::xdp::{self as host_xdp, XdpLink};
+use crate::packet_process::Account;
 use crate::packet_process::protocol::{OpenPort, PortDevice, Start};
+use crate::status::Device;
 
 #[derive(Default)]
 pub struct Launch {
@@ -44,7 +47,7 @@ impl Launch {
 
         let (eal, plan, places) = (config.interface.eal.clone(), choice.plan, choice.places);
         let mut launch = Self {
-            start: Start { ports: Vec::new(), eal, plan, places, numa_node },
+            start: Start { ports: Vec::new(), eal, plan, places, numa_node, account: Account::choose() },
             port_names: config.ports.iter().map(|port| port.name.clone()).collect(),
             ..Self::default()
         };
@@ -91,6 +94,16 @@ impl Launch {
         let config = PortConfig { role: Role::Outside, mtu, vlan: None, addresses, routes, neighbours };
         self.start.ports.push((PortDevice::Xdp(request, mac), config));
         Ok(())
+    }
+
+    /// In the order in which the packet process counts them.
+    pub fn devices(&self, opened: &[OpenPort]) -> Vec<Device> {
+        let mut devices = BTreeMap::new();
+        for ((name, (device, _)), port) in self.port_names.iter().zip(&self.start.ports).zip(opened) {
+            let unnamed = Device { names: Vec::new(), kernel_link: device.xdp().map(|request| request.link) };
+            devices.entry(port.device).or_insert(unnamed).names.push(name.clone());
+        }
+        devices.into_values().collect()
     }
 
     pub fn report(&self, opened: &[OpenPort]) {

@@ -1,21 +1,25 @@
-//! A gateway that runs a file: `up`, what happens while it runs, and `down`.
+//! A gateway that runs a file: `up`, and what happens while it runs.
 
 use std::collections::HashSet;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::io::Errno;
 
+use super::ending::REFUSED;
 use super::endpoints::Names;
 use super::launch::Launch;
+use super::saved_state::SavedState;
 use super::{Event, Supervisor};
 use crate::config::{Config, Stage};
 use crate::gateway::{Roles, Update};
 use crate::host::hooks::Hooks;
 use crate::host::link::Link;
 use crate::host::plan::Item;
-use crate::host::{Setup, nat, nat_ports, plan, undo_leftovers};
+use crate::host::{Setup, nat, nat_ports, plan};
 use crate::link_name::LinkName;
+use crate::metrics;
 use crate::process::Place;
 use crate::uapi::{Answer, ControlSocket, Task};
 
@@ -28,6 +32,10 @@ pub(super) struct Managed {
     pub names: Names,
     /// The table and mark that we chose for a default route.
     pub automatic_mark: Option<u32>,
+    pub state: SavedState,
+    pub metrics: Option<metrics::Server>,
+    /// Those that the host had when we last looked.
+    pub failover_addresses: Option<Vec<IpAddr>>,
 }
 
 pub fn run(file: &Path, place: Place) -> Result<()> {
@@ -35,9 +43,18 @@ pub fn run(file: &Path, place: Place) -> Result<()> {
     let (config, warnings) = Config::load(file)?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut gateway = Managed::start(name.clone(), std::path::absolute(file)?, config)?;
-    if let Err(error) = gateway.bring_up().and_then(|()| place.report_ready(&name)) {
-        gateway.dismantle();
-        return Err(error);
+    let was_fenced = !gateway.setup.is_empty();
+    match gateway.bring_up().and_then(|()| place.report_ready(&name)) {
+        Ok(()) => gateway.state.allow_saving(),
+        Err(error) if was_fenced => {
+            gateway.stop();
+            gateway.setup.undo_all_but_fences();
+            return Err(anyhow!("{error:#}; {REFUSED}"));
+        }
+        Err(error) => {
+            gateway.dismantle();
+            return Err(error);
+        }
     }
     tracing::info!("{name} is up");
     gateway.serve()
@@ -49,7 +66,7 @@ impl Managed {
         // Beside ports, the link has little to carry.
         let without_ports = config.ports.is_empty().then(|| Launch::prepare(&config)).transpose()?;
         let link = Link::create(&name, without_ports.as_ref().map_or(1, |it| it.start.plan.queues()))?;
-        undo_leftovers(&name)?;
+        let setup = Setup::take_over(&name, file.clone(), link.index()?)?;
         let launch = match without_ports {
             Some(launch) => launch,
             // A hook may have to prepare the devices. No one serves the socket yet, so `wg` must not find it.
@@ -60,19 +77,33 @@ impl Managed {
                 Launch::prepare(&config)?
             }
         };
-        let setup = Setup::new(&name, file.clone(), link.index()?)?;
-        let supervisor = Supervisor::start(link, socket, launch)?;
-        Ok(Self { name, file, config, supervisor, setup, names: Names::default(), automatic_mark: None })
+        let state = SavedState::new(&name)?;
+        let supervisor = Supervisor::start(&name, link, socket, launch, Some(state.clone()))?;
+        let (names, automatic_mark, metrics, failover_addresses) = Default::default();
+        Ok(Self {
+            name,
+            file,
+            config,
+            supervisor,
+            setup,
+            names,
+            automatic_mark,
+            state,
+            metrics,
+            failover_addresses,
+        })
     }
 
-    fn hooks(&self) -> Hooks<'_> {
+    pub(super) fn hooks(&self) -> Hooks<'_> {
         Hooks { link: &self.name, file: &self.file, all: &self.config.interface.hooks }
     }
 
+    #[inline(never)]
     fn bring_up(&mut self) -> Result<()> {
         if self.config.ports.is_empty() {
             self.hooks().run(Stage::PreUp, None)?;
         }
+        self.serve_metrics(self.config.interface.metrics)?;
         let (interface, link) = (&self.config.interface, self.supervisor.link.index()?);
         let mut warnings = Vec::new();
         let endpoints = self.names.first_paths(
@@ -97,13 +128,20 @@ impl Managed {
                 .map(|(peer, path)| super::reload::describe(peer, path, true))
                 .collect(),
         };
+        let mut remembered = self.state.load();
         let mut gateway = self.supervisor.gateway.lock();
+        if !interface.failover_addresses.is_empty() {
+            gateway.set_failover_addresses(Vec::new())?;
+        }
         gateway.update(update)?;
+        remembered.recall(&mut gateway, false)?;
         self.names.track(&self.config);
 
         let prefixes: Vec<_> = gateway.model.all_prefixes().collect();
         if gateway.fwmark == 0 && plan::needs_mark(&self.config, &prefixes) {
-            self.automatic_mark = Some(plan::free_table(&mut self.setup.netlink)?);
+            // Rules that an earlier gateway has left let only its own mark pass.
+            self.automatic_mark =
+                Some(self.setup.mark().map_or_else(|| plan::free_table(&mut self.setup.netlink), Ok)?);
             gateway.update(Update { fwmark: self.automatic_mark, ..Update::default() })?;
         }
         let mtu = plan::mtu(&self.config, &remotes, gateway.fwmark, link, &mut self.setup.netlink)?;
@@ -119,7 +157,17 @@ impl Managed {
         drop(gateway);
         self.supervisor.follow_routes()?;
         self.hooks().run(Stage::PostUp, None)?;
+        // For peers that a hook has added.
+        remembered.recall(&mut self.supervisor.gateway.lock(), false)?;
         self.nat_obstacle().inspect(|warning| tracing::warn!("{warning}"));
+        self.follow_failover_addresses()
+    }
+
+    /// The old listener closes first, as the new one may need its port.
+    pub(super) fn serve_metrics(&mut self, address: Option<SocketAddr>) -> Result<()> {
+        self.metrics = None;
+        self.metrics =
+            address.map(|it| metrics::Server::start(it, self.supervisor.reporter.clone())).transpose()?;
         Ok(())
     }
 
@@ -147,7 +195,11 @@ impl Managed {
             {
                 tracing::warn!("{error:#}");
             }
+            if let Err(error) = self.follow_failover_addresses() {
+                tracing::error!("cannot follow the FailoverAddress: {error:#}");
+            }
             self.names.look_again(&self.supervisor);
+            crate::secrecy::wipe_stack();
             match self.supervisor.next_event(self.names.next_check()) {
                 Some(Event::Resolved(answers)) => self.names.on_answers(&answers, &self.supervisor),
                 Some(Event::Hangup) => self.answer_reload(None, None),
@@ -157,10 +209,16 @@ impl Managed {
                 }
                 Some(Event::Task(Task::Down, answer)) => {
                     let mut notes = Vec::new();
-                    match self.prepare_down(Some(&mut notes)) {
+                    match self.prepare_down(&mut notes) {
                         Ok(()) => return self.finish_down(Some((answer, notes))),
-                        Err(error) => answer
-                            .send(&notes, Err((Errno::IO, format!("{error:#}; {} stays up", self.name)))),
+                        Err(error) => self.refuse_to_stop(answer, &notes, &error),
+                    }
+                }
+                Some(Event::Task(Task::Restart(program), answer)) => {
+                    let mut notes = Vec::new();
+                    match self.prepare_restart(&program, &mut notes) {
+                        Ok(()) => return self.finish_restart(&program, answer, notes),
+                        Err(error) => self.refuse_to_stop(answer, &notes, &error),
                     }
                 }
                 // A signal cannot be refused.
@@ -182,11 +240,11 @@ impl Managed {
         }
     }
 
-    fn fail(&self, cause: &str) -> Result<()> {
-        self.supervisor.stop();
-        bail!("{cause}; traffic for the tunnel is refused until `up` or `down` runs")
+    fn refuse_to_stop(&self, answer: Answer, notes: &[String], error: &anyhow::Error) {
+        answer.send(notes, Err((Errno::IO, format!("{error:#}; {} stays up", self.name))));
     }
 
+    #[inline(never)]
     fn answer_reload(
         &mut self,
         only: Option<(lanegate_wireguard::PublicKey, PathBuf)>,
@@ -220,25 +278,5 @@ impl Managed {
             self.file.display()
         );
         Ok(())
-    }
-
-    fn prepare_down(&mut self, notes: Option<&mut Vec<String>>) -> Result<()> {
-        self.hooks().run(Stage::PreDown, notes).and_then(|()| self.save())
-    }
-
-    fn finish_down(mut self, client: Option<(Answer, Vec<String>)>) -> Result<()> {
-        self.dismantle();
-        let Self { name, file, config, supervisor, .. } = self;
-        drop(supervisor);
-        let hooks = Hooks { link: &name, file: &file, all: &config.interface.hooks };
-        let Some((answer, mut notes)) = client else { return hooks.run(Stage::PostDown, None) };
-        let outcome = hooks.run(Stage::PostDown, Some(&mut notes));
-        answer.send(&notes, outcome.as_ref().map_err(|error| (Errno::IO, format!("{error:#}"))).copied());
-        outcome
-    }
-
-    fn dismantle(&mut self) {
-        self.supervisor.stop();
-        self.setup.undo();
     }
 }

@@ -1,30 +1,35 @@
 //! The process that keeps the privileges: it owns the link, serves the control socket and starts the
 //! packet process. With a file, [`managed`] adds what wg-quick would do.
 
+mod ending;
 mod endpoints;
+mod failover;
 mod host_view;
 mod kernel_ports;
 mod launch;
 pub mod managed;
 mod neighbours;
+mod observer;
 mod reload;
 mod save;
+mod saved_state;
 mod threads;
 mod watch;
 
 use std::collections::BTreeSet;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use rustix::io::Errno;
 use rustix::net::sockopt::socket_acceptconn;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use self::kernel_ports::KernelPort;
 use self::launch::Launch;
+use self::saved_state::SavedState;
 use crate::config::Config;
 use crate::gateway::{SharedGateway, Steering};
 use crate::host::link::Link;
@@ -32,8 +37,9 @@ use crate::host::netlink::Netlink;
 use crate::link_name::LinkName;
 use crate::packet_process::PacketProcess;
 use crate::packet_process::protocol::PortDevice;
-use crate::process::Place;
+use crate::process::{Place, inherited};
 use crate::resolve::{Answers, Scopes};
+use crate::status::Reporter;
 use crate::uapi::{Answer, Control, ControlSocket, Task};
 
 /// Following the routes costs time for each peer, so it gets at most this share of ours.
@@ -57,6 +63,7 @@ pub enum Event {
 struct Supervisor {
     link: Arc<Link>,
     gateway: SharedGateway,
+    reporter: Reporter,
     scopes: Scopes,
     kernel_ports: Vec<KernelPort>,
     /// What they cannot follow, so that each is named once.
@@ -67,14 +74,6 @@ struct Supervisor {
     pending: watch::Pending,
     are_routes_stale: bool,
     next_route_check: Instant,
-}
-
-fn inherited(variable: &str) -> Result<Option<OwnedFd>> {
-    let Some(number) = std::env::var(variable).ok().filter(|number| !number.is_empty()) else {
-        return Ok(None);
-    };
-    let descriptor = number.parse().ok().and_then(|number| lanegate_sys::descriptor::inherited(number).ok());
-    descriptor.with_context(|| format!("{variable} names no open descriptor")).map(Some)
 }
 
 /// An unconfigured link, as wireguard-go makes one.
@@ -88,7 +87,7 @@ pub fn run_bare(name: &LinkName, place: Place) -> Result<()> {
     };
     // Without peers it never gets `workers`, so one queue is enough.
     let link = inherited("WG_TUN_FD")?.map_or_else(|| Link::create(name, 1), Link::adopt)?;
-    let mut supervisor = Supervisor::start(link, socket, Launch::prepare(&Config::default())?)?;
+    let mut supervisor = Supervisor::start(name, link, socket, Launch::prepare(&Config::default())?, None)?;
     place.report_ready(name)?;
     let ending = loop {
         match supervisor.next_event(None) {
@@ -105,7 +104,13 @@ pub fn run_bare(name: &LinkName, place: Place) -> Result<()> {
 }
 
 impl Supervisor {
-    fn start(link: Link, socket: ControlSocket, launch: Launch) -> Result<Self> {
+    fn start(
+        name: &LinkName,
+        link: Link,
+        socket: ControlSocket,
+        launch: Launch,
+        state: Option<SavedState>,
+    ) -> Result<Self> {
         let (link, (sender, events)) = (Arc::new(link), mpsc::channel());
         watch::signals(sender.clone())?;
         let (on_exit, on_task) = (sender.clone(), sender.clone());
@@ -118,6 +123,7 @@ impl Supervisor {
         let on_exit = move || drop(on_exit.send(Event::PacketProcessEnded));
         let (packets, opened) = PacketProcess::start(&launch.start, &descriptors, on_exit)?;
         launch.report(&opened);
+        let devices = launch.devices(&opened).into();
 
         let Launch { start, port_names, program, kernel_ports } = launch;
         let scopes =
@@ -134,11 +140,21 @@ impl Supervisor {
         let pending = watch::host(link.clone(), socket.file_name(), sender.clone())?;
         gateway.lock().follow_link()?;
         let on_task = Box::new(move |task, answer| drop(on_task.send(Event::Task(task, answer))));
-        socket.serve(Control { gateway: gateway.clone(), scopes: scopes.clone(), on_task })?;
+        let (name, plan, started) = (name.clone(), start.plan, Instant::now());
+        let reporter =
+            Reporter { name, gateway: gateway.clone(), link: link.clone(), devices, plan, started };
+        observer::start(gateway.clone(), state)?;
+        socket.serve(Control {
+            gateway: gateway.clone(),
+            reporter: reporter.clone(),
+            scopes: scopes.clone(),
+            on_task,
+        })?;
         let next_route_check = Instant::now();
         Ok(Self {
             link,
             gateway,
+            reporter,
             scopes,
             kernel_ports,
             complaints: BTreeSet::new(),

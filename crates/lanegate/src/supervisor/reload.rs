@@ -30,11 +30,16 @@ fn check_no_restart_needed(old: &Config, new: &Config) -> Result<()> {
         ("CPUs", old.interface.cpus != new.interface.cpus),
         ("Threads", old.interface.threads != new.interface.threads),
         ("Architecture", old.interface.architecture != new.interface.architecture),
+        ("FailoverAddress", old.interface.failover_addresses != new.interface.failover_addresses),
         ("EAL", old.interface.eal != new.interface.eal),
     ];
     let changed: Vec<_> =
         differences.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect();
-    ensure!(changed.is_empty(), "the change to {} needs a restart", changed.join(" and "));
+    ensure!(
+        changed.is_empty(),
+        "the change to {} needs a restart; run `lanegate restart`",
+        changed.join(" and ")
+    );
     Ok(())
 }
 
@@ -72,7 +77,13 @@ impl Managed {
         };
         check_no_restart_needed(&self.config, &new)?;
         let update = self.difference(&new, only, warnings)?;
-        self.switch_to(&new, update, only.is_some())?;
+        let (old_metrics, new_metrics) = (self.config.interface.metrics, new.interface.metrics);
+        let served = if old_metrics == new_metrics { Ok(()) } else { self.serve_metrics(new_metrics) };
+        let switched = served.and_then(|()| self.switch_to(&new, update, only.is_some()));
+        if switched.is_err() && old_metrics != new_metrics {
+            warnings.extend(self.serve_metrics(old_metrics).err().map(|error| format!("{error:#}")));
+        }
+        switched?;
         if only.is_none() {
             warnings.extend(self.setup.restore_link().err().map(|error| format!("{error:#}")));
         }

@@ -8,7 +8,7 @@ use zeroize::Zeroizing;
 const MAX_LINE_LEN: u64 = 16 << 10;
 
 pub struct Lines<R> {
-    reader: R,
+    pub reader: R,
     line: Zeroizing<Vec<u8>>,
 }
 

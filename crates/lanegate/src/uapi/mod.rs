@@ -1,9 +1,13 @@
-//! The control socket: WireGuard's cross-platform protocol, which `wg` speaks, and two requests of our own.
+//! The control socket: WireGuard's cross-platform protocol, which `wg` speaks, and some requests of our own.
 
 pub mod client;
+mod conversation;
 mod get;
 mod lines;
-mod server;
+mod request;
 mod set;
+mod socket;
 
-pub use self::server::{Answer, Control, ControlSocket, Task};
+pub use self::conversation::{Answer, Control};
+pub use self::request::{Request, Task};
+pub use self::socket::ControlSocket;

@@ -193,6 +193,8 @@ impl Host {
         command.args(["netns", "exec", &self.namespace, "bash", "-e", "-o", "pipefail", "-c", script]);
         command
             .env("PATH", path)
+            .env("LANEGATE_STATE_DIRECTORY", self.state_folder())
+            .env_remove("NOTIFY_SOCKET")
             .env_remove("LOG_LEVEL")
             .env_remove("RUST_BACKTRACE")
             .current_dir(&self.folder)
@@ -243,6 +245,17 @@ impl Host {
             .into_iter()
             .filter(|pid| command(pid).replace('\0', " ").contains(text))
             .collect()
+    }
+
+    /// `lanegate status --json`, healthy or not. `arguments` start with the link's name.
+    #[track_caller]
+    pub fn status(&self, arguments: &str) -> serde_json::Value {
+        serde_json::from_slice(&self.run(&format!("lanegate status --json {arguments}")).stdout).unwrap()
+    }
+
+    /// Where its gateways save their state.
+    pub fn state_folder(&self) -> PathBuf {
+        self.folder.join("state").join(&self.namespace)
     }
 
     /// A veth pair, up at both ends.

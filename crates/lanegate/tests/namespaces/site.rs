@@ -6,6 +6,8 @@
 //! fd01::2      fd01::1  fd09::1   2001:db8::1     2001:db8::2,  and fd09::2
 //! ```
 
+use rustix::process::Pid;
+
 use crate::lab::{Host, Keys, Lab};
 use crate::variant::Variant;
 
@@ -19,6 +21,9 @@ pub struct Extra<'a> {
 
 /// The gateway knows where the remote is.
 pub const CALLING: Extra = Extra { interface: "", peer: "Endpoint = 198.51.100.2:51821", remotes_peer: "" };
+
+/// The remote knows where the gateway is.
+pub const CALLED: Extra = Extra { interface: "", peer: "", remotes_peer: "Endpoint = 198.51.100.1:51820" };
 
 pub struct Site {
     pub host: Host,
@@ -79,6 +84,18 @@ impl Site {
         );
         let file = lab.write(&format!("{link}.conf"), &config);
         Self { host, gateway, remote, link, remote_link, gateway_keys, remote_keys, config, file, lab }
+    }
+
+    pub fn status(&self) -> serde_json::Value {
+        self.gateway.status(&self.link)
+    }
+
+    pub fn packet_process(&self) -> Pid {
+        self.gateway.processes("--packet-process")[0]
+    }
+
+    pub fn supervisor(&self) -> Pid {
+        self.gateway.processes("lanegate up")[0]
     }
 
     /// What `wg show LINK WHAT` says of the gateway's first peer, without the peer's key.

@@ -4,15 +4,25 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
-use crate::lab::{Host, PATIENCE};
+use crate::lab::{Host, PATIENCE, eventually};
 
 /// How long to listen for what must not come.
 pub const SILENCE: Duration = Duration::from_millis(700);
+
+/// A peer that hears nothing starts a handshake after 15 s. What resumes well before was called by the gateway.
+pub const BEFORE_THE_PEER_NOTICES: Duration = Duration::from_secs(13);
 
 impl Host {
     #[track_caller]
     pub fn ping(&self, address: &str) {
         self.sh(&format!("ping -n -c 1 -i 0.2 -w {} {address}", PATIENCE.as_secs()));
+    }
+
+    /// How long after `event` a ping is answered again.
+    #[track_caller]
+    pub fn time_to_resume(&self, address: &str, event: Instant) -> Duration {
+        eventually("traffic resumes", || self.succeeds(&format!("ping -n -c 1 -W 0.1 {address}")));
+        event.elapsed()
     }
 
     /// Returns what ping printed. `target` may start with options.

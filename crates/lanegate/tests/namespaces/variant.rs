@@ -53,6 +53,18 @@ macro_rules! on_each_variant {
 }
 pub(crate) use on_each_variant;
 
+/// As [`on_each_variant`], with each driver and each architecture only once.
+macro_rules! on_each_driver {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            mod kernel { $crate::variant::on_each_variant!(@test $test, Kernel, any(), workers, 3); }
+            mod dpdk { $crate::variant::on_each_variant!(@test $test, Dpdk, not(feature = "dpdk"), single, 1); }
+            mod xdp { $crate::variant::on_each_variant!(@test $test, Xdp, any(), pipeline, 4); }
+        }
+    )*};
+}
+pub(crate) use on_each_driver;
+
 impl Variant {
     /// For `[Interface]`.
     pub fn lines(self) -> String {

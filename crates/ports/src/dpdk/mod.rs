@@ -16,8 +16,8 @@ use lanegate_packet::{Frame, Home, RawFrame, Recycler};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use self::ffi::ShimFrame;
-use crate::Queue;
 use crate::dpdk_device::{DpdkDevice, eal_arguments};
+use crate::{Gauge, Queue, Reading};
 
 /// Both rings full, and as much again for batches in progress and the threads' caches.
 const MBUFS_PER_QUEUE: usize = 4096;
@@ -96,6 +96,7 @@ pub struct Opened {
     pub queues: Vec<Queue>,
     pub mac: Mac,
     pub finishes_checksums: bool,
+    pub gauge: Gauge,
 }
 
 /// Starts DPDK and the devices. The caller may hold up to `held_frames` at once. A process can do this once.
@@ -190,5 +191,15 @@ fn start_port(id: u16, Request { device, mtu, queues }: &Request, mbufs: Mbufs) 
     // SAFETY: the shim has set up this many queues.
     let queues =
         (0..found.queues).map(|at| unsafe { queue::open(&port, at, found.ring_size, mbufs) }).collect();
-    Ok(Opened { queues, mac: Mac(found.mac), finishes_checksums: found.finishes_checksums })
+    // SAFETY: `port` keeps the device started. The gauge is not `Sync`, so one thread at a time asks.
+    let read = move || unsafe {
+        let port: &Started = &port;
+        Reading { missed: ffi::lg_missed(port.0), is_link_down: ffi::lg_is_link_down(port.0) }
+    };
+    Ok(Opened {
+        queues,
+        mac: Mac(found.mac),
+        finishes_checksums: found.finishes_checksums,
+        gauge: Box::new(read),
+    })
 }

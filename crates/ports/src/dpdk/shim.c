@@ -147,6 +147,19 @@ bool lg_more_wait_than(uint16_t port, uint16_t queue, uint16_t count)
 	return rte_eth_rx_descriptor_status(port, queue, count) == RTE_ETH_RX_DESC_DONE;
 }
 
+uint64_t lg_missed(uint16_t port)
+{
+	struct rte_eth_stats stats;
+	return rte_eth_stats_get(port, &stats) == 0 ? stats.imissed : 0;
+}
+
+/* False if the driver cannot tell. */
+bool lg_is_link_down(uint16_t port)
+{
+	struct rte_eth_link link;
+	return rte_eth_link_get_nowait(port, &link) == 0 && link.link_status == RTE_ETH_LINK_DOWN;
+}
+
 static void ask_for_udp_checksum(struct rte_mbuf *mbuf)
 {
 	const struct rte_ether_hdr *ethernet = rte_pktmbuf_mtod(mbuf, const struct rte_ether_hdr *);

@@ -13,11 +13,11 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::connections::{Connections, Entry, Id};
 use super::framing::{self, Deframer};
-use super::{BUFFER_LEN, PROBE_TIME};
+use super::{BUFFER_LEN, PROBE_TIME, Stock};
 use crate::{Carrier, MAX_CARRIER_DESCRIPTORS};
 
 const MAX_CONNECTIONS: u64 = 4096;
@@ -44,6 +44,19 @@ pub fn listen(port: u16) -> io::Result<Vec<OwnedFd>> {
     }
 }
 
+/// The connections that it accepts inherit the mark.
+pub fn set_mark(listener: &OwnedFd, mark: u32) -> io::Result<()> {
+    let listener = SockRef::from(listener);
+    if listener.mark()? == mark { Ok(()) } else { listener.set_mark(mark) }
+}
+
+/// Makes room for all connections, as far as the hard limit allows.
+pub fn raise_descriptor_limit() -> io::Result<()> {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + OTHER_DESCRIPTORS);
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: current.map(|it| it.max(wanted)), maximum })?)
+}
+
 struct Connection {
     socket: Socket,
     deframer: Deframer,
@@ -54,27 +67,23 @@ struct Connection {
 pub struct KernelStreams {
     epoll: OwnedFd,
     listeners: Vec<Socket>,
-    mark: u32,
+    stock: Stock,
     connections: Connections<Connection>,
     buffer: Vec<u8>,
     written_to: Vec<Id>,
 }
 
 impl KernelStreams {
-    pub fn new(listeners: Vec<OwnedFd>, mark: u32) -> io::Result<Self> {
+    pub fn new(listeners: Vec<OwnedFd>, stock: Stock) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         let listeners: Vec<_> = listeners.into_iter().map(Socket::from).collect();
         for listener in &listeners {
-            if listener.mark()? != mark {
-                listener.set_mark(mark)?;
-            }
             epoll::add(&epoll, listener, EventData::new_u64(LISTENERS), EventFlags::IN)?;
         }
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        let descriptors = maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + OTHER_DESCRIPTORS);
-        setrlimit(Resource::Nofile, Rlimit { current: Some(descriptors), maximum })?;
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let descriptors = descriptors.min(MAX_CONNECTIONS + OTHER_DESCRIPTORS);
         let connections = Connections::new(descriptors.saturating_sub(OTHER_DESCRIPTORS) as usize);
-        Ok(Self { epoll, listeners, mark, connections, buffer: vec![0; BUFFER_LEN], written_to: Vec::new() })
+        Ok(Self { epoll, listeners, stock, connections, buffer: vec![0; BUFFER_LEN], written_to: Vec::new() })
     }
 
     fn adopt(&mut self, socket: Socket, path: Path) -> io::Result<Id> {
@@ -110,11 +119,7 @@ impl KernelStreams {
     }
 
     fn dial(&mut self, path: &Path) -> io::Result<Id> {
-        let socket =
-            Socket::new(Domain::for_address(path.socket_address()), Type::STREAM.nonblocking(), None)?;
-        if self.mark != 0 {
-            socket.set_mark(self.mark)?;
-        }
+        let socket = self.stock.take(path.remote.is_v4())?;
         match socket.connect(&path.socket_address().into()) {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
             _ => self.adopt(socket, path.without_source()),
@@ -207,7 +212,7 @@ impl Carrier for KernelStreams {
         for datagram in datagrams.drain(..) {
             match self.queue(&datagram, context.now) {
                 Some(()) => context.bin.recycle(datagram.frame),
-                None => context.bin.discard(datagram.frame, DropReason::SendFailed),
+                None => context.bin.discard_datagram(datagram, DropReason::SendFailed),
             }
         }
         while let Some(id) = self.written_to.pop() {

@@ -5,11 +5,13 @@ mod connections;
 mod framing;
 mod kernel;
 mod own_stack;
+mod stock;
 
 use std::time::Duration;
 
-pub use self::kernel::{KernelStreams, listen};
+pub use self::kernel::{KernelStreams, listen, raise_descriptor_limit, set_mark};
 pub use self::own_stack::OwnStreams;
+pub use self::stock::Stock;
 
 /// A connection is probed after this much silence, and ends if the other side acknowledges nothing for
 /// twice as long.

@@ -115,6 +115,12 @@ impl Socket {
         self.sender.socket.as_fd()
     }
 
+    /// Counts the frames that found no chunk, or the receive ring full.
+    pub fn missed_counter(&self) -> impl Fn() -> u64 + Send + use<> {
+        let socket = self.sender.socket.clone();
+        move || sockopt::xdp_statistics(&socket).map_or(0, |it| it.rx_dropped + it.rx_ring_full.unwrap_or(0))
+    }
+
     pub fn into_queue(self, is_zero_copy: bool) -> Queue {
         Queue::new(Receiver { may_be_unfinished: !is_zero_copy, ..self.receiver }, self.sender)
     }

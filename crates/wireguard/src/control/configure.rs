@@ -1,7 +1,7 @@
 //! Changes that the operator makes to a device.
 
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_packet::{DropReason, Path, Time};
+use lanegate_packet::{Address, DropReason, Path, Time};
 
 use super::cookie::Doorkeeper;
 use super::noise::Identity;
@@ -46,9 +46,12 @@ impl Device {
     }
 
     /// After a change that may let us reach the peer: sends what was waiting to be sent.
-    fn resume(&mut self, tunnel: TunnelId, now: Time) {
+    pub(super) fn resume(&mut self, tunnel: TunnelId, now: Time) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         peer.link.activity.reset_wish_gap();
+        if self.up && self.identity.is_some() && std::mem::take(&mut peer.needs_call) {
+            peer.timers.call = Some(now);
+        }
         if peer.timers.persistent_seconds > 0 || !peer.link.lock().staged.is_empty() {
             self.send_keepalive(tunnel, now);
         }
@@ -97,7 +100,9 @@ impl Device {
 
     pub fn set_endpoint(&mut self, tunnel: TunnelId, path: Path, now: Time) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
-        if peer.link.update(|shared| shared.endpoint.replace(path)).is_none() {
+        peer.fallback = None;
+        self.changed.insert(tunnel);
+        if peer.link.update(|shared| shared.endpoint.replace(self.sources.complete(path))).is_none() {
             self.resume(tunnel, now);
         }
     }
@@ -113,7 +118,14 @@ impl Device {
     /// Lets the routes choose our address towards the peer again.
     pub fn forget_source(&mut self, tunnel: TunnelId) {
         if let Some(peer) = peer_mut(&mut self.peers, tunnel) {
-            peer.forget_source();
+            let renewed = |path: Path| self.sources.complete(path.without_source());
+            peer.link.update(|shared| shared.endpoint = shared.endpoint.map(renewed));
         }
+    }
+
+    /// From now on these addresses take the place of the routes' choice.
+    pub fn set_sources(&mut self, sources: Vec<Address>) {
+        self.sources.0 = sources;
+        self.tunnels().into_iter().for_each(|tunnel| self.forget_source(tunnel));
     }
 }

@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::noise::{Claimed, Pending};
 use super::peer::Peer;
-use super::{Device, peer_mut};
+use super::{Device, Stranger, Trouble, peer_mut};
 use crate::limits::MIN_INITIATION_GAP;
 use crate::message::{Body, CookieReply, HANDSHAKE_CLASS, HandshakeMessage, Initiation, Mac, Response};
 use crate::session::{Role, Session};
@@ -29,10 +29,15 @@ impl Device {
         peer.pending = None;
         let index = self.draw_index(tunnel);
         let (peer, (us, _)) = (peer_mut(&mut self.peers, tunnel)?, self.identity.as_ref()?);
-        let (static_secret, timestamp) = (peer.static_secret(us)?, peer.clock.next(now.wall));
+        let Some(static_secret) = peer.static_secret(us) else {
+            self.note_refusal(tunnel, Trouble::WeakKey);
+            return None;
+        };
+        let timestamp = peer.clock.next(now.wall);
         let (pending, mut message) =
             Pending::initiate(us, &peer.public, &static_secret, self.entropy.ephemeral(), timestamp, index)?;
         peer.pending = Some(Box::new(pending));
+        self.changed.insert(tunnel);
         peer.timers.on_initiation_sent(now.time, self.entropy.jitter());
         self.outputs.push(sign(peer, message.as_mut_bytes(), path, now.time));
         Some(())
@@ -64,13 +69,14 @@ impl Device {
             Body::CookieReply(reply) => return self.on_cookie_reply(reply, now.time),
             Body::Initiation(body) => {
                 self.screen(body.as_bytes(), body.sender.get(), &body.macs[0], &message.path, now.time)?;
-                self.on_initiation(body, message, now.time)?
+                self.on_initiation(body, message, now)?
             }
             Body::Response(body) => {
                 self.screen(body.as_bytes(), body.sender.get(), &body.macs[0], &message.path, now.time)?;
                 self.on_response(body, message, now)?
             }
         };
+        self.changed.insert(tunnel);
         self.reschedule(tunnel, now.time);
         Ok(())
     }
@@ -106,15 +112,19 @@ impl Device {
         &mut self,
         body: &Initiation,
         message: &HandshakeMessage,
-        now: Time,
+        Now { time: now, wall }: Now,
     ) -> Result<TunnelId, DropReason> {
         let (us, _) = self.identity.as_ref().ok_or(DropReason::NotForUs)?;
         let claim = Claimed::read(us, body).ok_or(DropReason::BadHandshake)?;
-        let tunnel = *self.by_key.get(&claim.peer).ok_or(DropReason::UnknownPeer)?;
+        let Some(&tunnel) = self.by_key.get(&claim.peer) else {
+            self.strangers.unknown = Some((Stranger { path: message.path, seen: wall }, claim.peer));
+            return Err(DropReason::UnknownPeer);
+        };
         let peer = peer_mut(&mut self.peers, tunnel).ok_or(DropReason::UnknownPeer)?;
         let proof =
             peer.static_secret(us).and_then(|secret| claim.prove(&secret)).ok_or(DropReason::BadHandshake)?;
         if proof.timestamp <= peer.newest_timestamp {
+            self.note_refusal(tunnel, Trouble::StaleTimestamp);
             return Err(DropReason::StaleTimestamp);
         }
         if now < peer.next_initiation_allowed {
@@ -130,6 +140,7 @@ impl Device {
             .ok_or(DropReason::BadHandshake)?;
         let session = Session::new(keys, Role::Responder, index, body.sender.get(), now);
         install(peer, session, message, size_of::<Initiation>(), now);
+        (peer.refusal, peer.unconfirmed_responses) = (None, peer.unconfirmed_responses.saturating_add(1));
         peer.timers.on_response_sent(now, self.entropy.jitter());
         self.outputs.push(sign(peer, response.as_mut_bytes(), message.path, now));
         Ok(tunnel)
@@ -147,12 +158,14 @@ impl Device {
         let peer = peer_mut(&mut self.peers, tunnel).ok_or(DropReason::UnknownSession)?;
         let pending =
             peer.pending.as_ref().filter(|it| it.index == index).ok_or(DropReason::UnknownSession)?;
-        let keys = pending.complete(us, &peer.preshared, body).ok_or(DropReason::BadHandshake)?;
+        let Some(keys) = pending.complete(us, &peer.preshared, body) else {
+            self.note_refusal(tunnel, Trouble::BadResponse);
+            return Err(DropReason::BadHandshake);
+        };
         peer.pending = None;
         let session = Session::new(keys, Role::Initiator, index, body.sender.get(), now.time);
         install(peer, session, message, size_of::<Response>(), now.time);
-        peer.timers.on_handshake_complete();
-        peer.last_handshake = Some(now.wall);
+        peer.on_handshake_complete(now.wall);
         // The responder cannot send until it has heard from us.
         self.send_keepalive(tunnel, now.time);
         Ok(tunnel)
@@ -183,4 +196,5 @@ fn install(peer: &mut Peer, session: Arc<Session>, message: &HandshakeMessage, l
     });
     peer.link.activity.on_received(now, len, 0);
     peer.timers.on_keypair_derived(now);
+    peer.fallback = None;
 }

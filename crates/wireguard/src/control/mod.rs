@@ -5,25 +5,32 @@ mod cookie;
 mod entropy;
 mod handshake;
 mod indices;
+mod memory;
 mod noise;
 mod peer;
 mod primitives;
 mod rate_limit;
+mod sources;
+mod status;
 mod timers;
 mod timestamp;
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
+use lanegate_packet::tap::{Fate, Layer, Tap};
 use lanegate_packet::tunnel::{ControlPlane, Output, TunnelId};
 use lanegate_packet::{DropReason, Drops, Now, Time};
 
 use self::cookie::Doorkeeper;
 pub use self::entropy::Entropy;
 pub(crate) use self::indices::IndexTable;
+pub use self::memory::{Memory, Timestamps};
 use self::noise::Identity;
 use self::peer::Peer;
-pub use self::peer::PeerStatus;
 use self::rate_limit::RateLimiter;
+use self::sources::Sources;
+pub use self::status::{PeerStatus, Stranger, Strangers, Trouble};
 use self::timers::Due;
 use crate::data::{Change, Command, Fact, Signal, Transport};
 use crate::key::PublicKey;
@@ -44,6 +51,12 @@ pub struct Device {
     entropy: Entropy,
     outputs: Vec<Output<Command>>,
     drops: Drops,
+    sources: Sources,
+    /// The peers that the operator has yet to hear about.
+    changed: BTreeSet<TunnelId>,
+    strangers: Strangers,
+    /// Sees the handshake messages that are refused.
+    pub tap: Option<Arc<dyn Tap>>,
 }
 
 fn peer_mut(peers: &mut [Option<Box<Peer>>], tunnel: TunnelId) -> Option<&mut Peer> {
@@ -66,13 +79,13 @@ impl Device {
             entropy,
             outputs: Vec::new(),
             drops: Drops::default(),
+            sources: Sources::default(),
+            changed: BTreeSet::new(),
+            strangers: Strangers::default(),
+            tap: None,
         };
         let transport = Transport::new(device.indices.clone(), device.budget.clone());
         (device, transport)
-    }
-
-    pub fn status(&self, tunnel: TunnelId) -> Option<PeerStatus> {
-        self.peers.get(tunnel.index())?.as_deref().map(Peer::status)
     }
 
     pub fn drops(&self) -> &Drops {
@@ -115,6 +128,7 @@ impl Device {
     fn wipe(&mut self, tunnel: TunnelId) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         self.drops.add(DropReason::NoSession, peer.wipe());
+        self.changed.insert(tunnel);
         // The packet threads' snapshots hold the last references to the keys.
         self.command(Change::Flush(tunnel));
     }
@@ -126,6 +140,12 @@ impl ControlPlane for Device {
     fn on_message(&mut self, now: Now, message: HandshakeMessage, crowded: bool) {
         if let Err(reason) = self.receive(now, &message, crowded) {
             self.drops.add(reason, 1);
+            if reason == DropReason::BadMac1 {
+                self.strangers.misaddressed = Some(Stranger { path: message.path, seen: now.wall });
+            }
+            if let Some(tap) = &self.tap {
+                tap.see(Layer::Outer(message.path), Fate::Dropped(reason), message.body.as_bytes());
+            }
         }
     }
 
@@ -133,10 +153,11 @@ impl ControlPlane for Device {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         match fact {
             Fact::TimerStarted => {}
+            Fact::Roamed => drop(self.changed.insert(tunnel)),
             Fact::Confirmed(index) => {
                 if peer.indices().any(|held| held == index) {
-                    peer.timers.on_handshake_complete();
-                    peer.last_handshake = Some(now.wall);
+                    peer.on_handshake_complete(now.wall);
+                    self.changed.insert(tunnel);
                 }
                 // Another data plane may have packets that waited for this key.
                 if !peer.link.lock().staged.is_empty() {
@@ -165,9 +186,13 @@ impl ControlPlane for Device {
         {
             match due {
                 Due::Initiate => {
-                    peer.forget_source();
+                    if let Some(path) = peer.fallback.take() {
+                        peer.link.update(|shared| shared.endpoint = Some(*path));
+                    }
+                    self.forget_source(tunnel);
                     self.initiate(tunnel, now);
                 }
+                Due::Call => drop(self.initiate(tunnel, now)),
                 Due::GiveUp => self.drops.add(DropReason::NoSession, peer.link.lock().staged.clear()),
                 Due::Keepalive => self.stage_keepalive(tunnel),
                 Due::Wipe => self.wipe(tunnel),

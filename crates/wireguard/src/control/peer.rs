@@ -1,16 +1,15 @@
 //! What only the control plane knows about a peer.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use lanegate_packet::{Path, Time};
-use serde::{Deserialize, Serialize};
 
 use super::cookie::CookieJar;
 use super::noise::{Identity, Pending};
 use super::primitives::Secret;
+use super::status::Trouble;
 use super::timers::Timers;
 use super::timestamp::{RisingClock, Timestamp};
 use crate::key::{PublicKey, SecretKey};
@@ -31,16 +30,13 @@ pub struct Peer {
     /// Where the peer stands in the device's schedule.
     pub scheduled: Option<Time>,
     pub last_handshake: Option<Duration>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct PeerStatus {
-    pub endpoint: Option<Path>,
-    /// Since the Unix epoch.
-    pub last_handshake: Option<Duration>,
-    pub unanswered_initiations: u32,
-    pub rx_bytes: u64,
-    pub tx_bytes: u64,
+    /// These two count from the last complete handshake.
+    pub refusal: Option<Trouble>,
+    pub unconfirmed_responses: u32,
+    /// The endpoint to try if a recalled one does not answer.
+    pub fallback: Option<Box<Path>>,
+    /// As soon as the device is up and has a key.
+    pub needs_call: bool,
 }
 
 impl Peer {
@@ -58,6 +54,10 @@ impl Peer {
             timers: Timers::default(),
             scheduled: None,
             last_handshake: None,
+            refusal: None,
+            unconfirmed_responses: 0,
+            fallback: None,
+            needs_call: false,
         }
     }
 
@@ -84,8 +84,9 @@ impl Peer {
             .into_iter()
     }
 
-    pub fn forget_source(&self) {
-        self.link.update(|shared| shared.endpoint = shared.endpoint.map(|path| path.without_source()));
+    pub fn on_handshake_complete(&mut self, wall: Duration) {
+        self.timers.on_handshake_complete();
+        (self.last_handshake, self.refusal, self.unconfirmed_responses) = (Some(wall), None, 0);
     }
 
     /// Returns how many staged packets went with the keys.
@@ -93,15 +94,5 @@ impl Peer {
         self.pending = None;
         self.link.update(|shared| shared.keypairs.clear());
         self.link.lock().staged.clear()
-    }
-
-    pub fn status(&self) -> PeerStatus {
-        PeerStatus {
-            endpoint: self.link.lock().snapshot.endpoint,
-            last_handshake: self.last_handshake,
-            unanswered_initiations: self.timers.unanswered,
-            rx_bytes: self.link.activity.rx_bytes.load(Relaxed),
-            tx_bytes: self.link.activity.tx_bytes.load(Relaxed),
-        }
     }
 }

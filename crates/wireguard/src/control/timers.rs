@@ -9,6 +9,8 @@ use crate::activity::Activity;
 use crate::limits::*;
 
 pub enum Due {
+    /// The first initiation to a peer that we knew in an earlier run.
+    Call,
     Initiate,
     GiveUp,
     Keepalive,
@@ -18,6 +20,7 @@ pub enum Due {
 #[derive(Default)]
 pub struct Timers {
     pub persistent_seconds: u16,
+    pub call: Option<Time>,
     retry: Option<Time>,
     retries: u8,
     /// Initiations sent since the last complete handshake.
@@ -97,7 +100,7 @@ impl Timers {
         let look_again = activity.keep_watching().then(|| now + KEEPALIVE_TIMEOUT);
         let from_traffic =
             [Self::passive_keepalive(activity), self.no_reply(activity), self.persistent_keepalive(activity)];
-        [self.retry, self.wipe, look_again].into_iter().chain(from_traffic).flatten().min()
+        [self.call, self.retry, self.wipe, look_again].into_iter().chain(from_traffic).flatten().min()
     }
 
     /// Stops one timer that has run out, and says what to do.
@@ -106,6 +109,9 @@ impl Timers {
         if is_due(self.wipe) {
             self.wipe = None;
             Some(Due::Wipe)
+        } else if is_due(self.call) {
+            self.call = None;
+            Some(Due::Call)
         } else if is_due(self.retry) && self.retries < MAX_RETRIES {
             (self.retry, self.retries) = (None, self.retries + 1);
             Some(Due::Initiate)

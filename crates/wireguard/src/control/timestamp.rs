@@ -13,7 +13,7 @@ const STEP_NANOS: u32 = 1 << 24;
 /// Makes one peer's timestamps rise even when the wall clock steps back; it would refuse us otherwise.
 #[derive(Default)]
 pub struct RisingClock {
-    earliest: Duration,
+    pub earliest: Duration,
 }
 
 impl RisingClock {

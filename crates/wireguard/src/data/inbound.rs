@@ -1,6 +1,7 @@
 //! Receiving, in the protocol's order: index, key age, tag, replay, and only then roaming and timers.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, TAG_LEN};
@@ -25,8 +26,9 @@ struct Packet {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Verdict {
-    Refused(DropReason),
+    Forged,
     Authentic,
+    Replayed,
     Accepted,
 }
 
@@ -63,14 +65,14 @@ impl Transport {
         };
         let group = match self.inbound_group(header.receiver.get(), batch, context.now) {
             Ok(group) => group,
-            Err(reason) => return context.bin.discard(datagram.frame, reason),
+            Err(reason) => return context.bin.discard_datagram(datagram, reason),
         };
         let at = batch.packets.len() as u32;
         let before = std::mem::replace(&mut batch.groups[group as usize].last, at);
         if let Some(before) = batch.packets.get_mut(before as usize) {
             before.next_in_group = at;
         }
-        let verdict = Verdict::Refused(DropReason::BadTag);
+        let verdict = Verdict::Forged;
         batch.packets.push(Packet {
             datagram,
             counter: header.counter.get(),
@@ -81,8 +83,11 @@ impl Transport {
     }
 
     #[cold]
-    fn mail_handshake(&mut self, Datagram { frame, path, class }: Datagram, bin: &mut Bin) {
-        let Some(body) = Body::parse(&frame) else { return bin.discard(frame, DropReason::UnknownMessage) };
+    fn mail_handshake(&mut self, datagram: Datagram, bin: &mut Bin) {
+        let Some(body) = Body::parse(&datagram.frame) else {
+            return bin.discard_datagram(datagram, DropReason::UnknownMessage);
+        };
+        let Datagram { frame, path, class } = datagram;
         self.mail.messages.push(HandshakeMessage { body, path, class });
         bin.recycle(frame);
     }
@@ -146,6 +151,9 @@ impl Transport {
                 shared.endpoint = Some(last.path);
                 shared.knows_ecn |= uses_ecn;
             });
+            if !view.link.activity.has_roamed.swap(true, SeqCst) {
+                signals.push(Signal { tunnel, fact: Fact::Roamed });
+            }
         }
         if view.snapshot.keypairs.is_next(session)
             && view.link.update(|shared| shared.keypairs.confirm(session))
@@ -179,7 +187,7 @@ impl Group {
                     tally.data_packets += usize::from(packet.datagram.frame.len() > KEEPALIVE_LEN);
                     tally.classes |= packet.datagram.class;
                 } else {
-                    packet.verdict = Verdict::Refused(DropReason::Replayed);
+                    packet.verdict = Verdict::Replayed;
                 }
             }
             at = packet.next_in_group as usize;
@@ -210,23 +218,19 @@ impl Batch {
     }
 
     pub(super) fn deliver(&mut self, out: &mut Vec<Inner>, bin: &mut Bin) {
-        for Packet { datagram: Datagram { mut frame, class, .. }, group, verdict, .. } in
-            self.packets.drain(..)
-        {
+        for Packet { datagram, group, verdict, .. } in self.packets.drain(..) {
+            let unwrapped = |Datagram { mut frame, class, .. }: Datagram| {
+                frame.truncate(frame.len() - TAG_LEN);
+                frame.pull_front(DATA_HEADER_LEN);
+                Inner { frame, tunnel: self.groups[group as usize].tunnel, ecn: class & ecn::MASK }
+            };
             match verdict {
-                Verdict::Refused(reason) => bin.discard(frame, reason),
+                Verdict::Accepted if datagram.frame.len() == KEEPALIVE_LEN => bin.recycle(datagram.frame),
+                Verdict::Accepted => out.push(unwrapped(datagram)),
+                Verdict::Forged => bin.discard_datagram(datagram, DropReason::BadTag),
+                Verdict::Replayed => bin.discard_inner(unwrapped(datagram), DropReason::Replayed),
                 // Its session ended before the replay check.
-                Verdict::Authentic => bin.discard(frame, DropReason::SessionExpired),
-                Verdict::Accepted if frame.len() == KEEPALIVE_LEN => bin.recycle(frame),
-                Verdict::Accepted => {
-                    frame.truncate(frame.len() - TAG_LEN);
-                    frame.pull_front(DATA_HEADER_LEN);
-                    out.push(Inner {
-                        frame,
-                        tunnel: self.groups[group as usize].tunnel,
-                        ecn: class & ecn::MASK,
-                    });
-                }
+                Verdict::Authentic => bin.discard_inner(unwrapped(datagram), DropReason::SessionExpired),
             }
         }
         self.groups.clear();

@@ -39,6 +39,7 @@ pub struct Signal {
 pub(crate) enum Fact {
     WantsHandshake,
     TimerStarted,
+    Roamed,
     /// The initiator has used the session with this index.
     Confirmed(u32),
 }

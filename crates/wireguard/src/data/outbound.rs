@@ -72,7 +72,9 @@ impl Transport {
                 batch.groups.last().filter(|it| it.tunnel == tunnel).map(|_| batch.groups.len() as u32 - 1);
             match newest.map_or_else(|| self.outbound_group(tunnel, mtu, batch, context), Ok) {
                 Ok(group) => batch.push(group, frame, ecn, mtu, &mut context.bin),
-                Err(Blocked::Unreachable(reason)) => context.bin.discard(frame, reason),
+                Err(Blocked::Unreachable(reason)) => {
+                    context.bin.discard_inner(Inner { frame, tunnel, ecn }, reason)
+                }
                 Err(Blocked::AwaitingHandshake) => self.stage(Inner { frame, tunnel, ecn }, context),
             }
         }

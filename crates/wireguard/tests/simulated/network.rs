@@ -69,7 +69,7 @@ impl Node {
     }
 
     pub fn status(&self) -> PeerStatus {
-        self.device.status(PEER).unwrap()
+        self.device.status(PEER, self.context.now).unwrap()
     }
 
     /// Runs both planes until neither has work, and returns what they sent.

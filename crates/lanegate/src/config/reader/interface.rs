@@ -66,6 +66,10 @@ pub fn set(interface: &mut Interface, key: Key, value: &str, entry: &Entry) -> P
             role_values::set_policy(&mut interface.policy, key, value)?
         }
         Key::ListenTCP => interface.listen_tcp = Some(values::number(value, 1..=u16::MAX)?),
+        Key::Metrics => interface.metrics = values::listen_address(value)?,
+        Key::FailoverAddress => {
+            interface.failover_addresses.extend(values::spaced_list(value, values::own_address)?)
+        }
         _ => unreachable!("{key:?} is no key of [Interface]"),
     }
     Ok(())

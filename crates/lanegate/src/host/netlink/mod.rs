@@ -1,6 +1,7 @@
 //! The few rtnetlink requests that we make, each waiting for its answer.
 
 mod neighbours;
+mod rules;
 
 use std::io;
 use std::net::IpAddr;
@@ -17,18 +18,16 @@ use netlink_packet_route::link::{
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType,
 };
-use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 
 pub use self::neighbours::{Neighbour, NeighbourNotices};
+pub use self::rules::Rule;
 
 pub const MAIN_TABLE: u32 = 254;
 pub const LOCAL_TABLE: u32 = 255;
-const DEFAULT_TABLE: u32 = 253;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Action {
@@ -39,6 +38,11 @@ pub enum Action {
 pub struct LinkInfo {
     pub index: u32,
     pub is_up: bool,
+    pub has_carrier: bool,
+    /// Packets that the NIC had no room for.
+    pub rx_missed: u64,
+    /// For a TUN device, the packets that its reader did not take in time.
+    pub tx_dropped: u64,
     pub mtu: u32,
     /// `None` unless it is Ethernet.
     pub mac: Option<Mac>,
@@ -57,17 +61,6 @@ pub struct RouteInfo {
     pub extra: Option<&'static str>,
     /// Those of several next hops.
     pub hop_links: Vec<u32>,
-}
-
-/// The rules that send all but the carrier's own packets to a table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Rule {
-    /// What lacks this mark goes to the table of the same number.
-    Unmarked(u32),
-    /// The main table still counts, except for its default route.
-    MainWithoutDefault,
-    /// So does its default route, for what the host sends from this address.
-    MainFrom(IpAddr),
 }
 
 fn family(is_v4: bool) -> AddressFamily {
@@ -143,7 +136,13 @@ impl Netlink {
                 LinkAttribute::Address(bytes) => Some(Mac(bytes[..].try_into().ok()?)),
                 _ => None,
             });
+            let counts = attributes
+                .iter()
+                .find_map(|it| if let LinkAttribute::Stats64(it) = it { Some(it) } else { None });
             found = mtu.map(|mtu| LinkInfo {
+                has_carrier: header.flags.contains(LinkFlags::LowerUp),
+                rx_missed: counts.map_or(0, |it| it.rx_missed_errors),
+                tx_dropped: counts.map_or(0, |it| it.tx_dropped),
                 mac: mac.filter(|_| header.link_layer_type == LinkLayerType::Ether),
                 index: header.index,
                 is_up: header.flags.contains(LinkFlags::Up),
@@ -273,59 +272,6 @@ impl Netlink {
         request.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
         let mut found = None;
         self.ask(Message::GetRoute(request), 0, |reply| found = describe_route(reply)).ok().and(found)
-    }
-
-    /// A rule may be there twice, once for each of two tunnels, and each removes one.
-    pub fn rule(&mut self, action: Action, is_v4: bool, rule: Rule) -> io::Result<()> {
-        let mut message = RuleMessage::default();
-        (message.header.family, message.header.action) = (family(is_v4), RuleAction::ToTable);
-        match rule {
-            Rule::Unmarked(mark) => {
-                message.header.flags = RuleFlags::Invert;
-                message.attributes = vec![RuleAttribute::FwMark(mark), RuleAttribute::Table(mark)];
-            }
-            Rule::MainFrom(address) => {
-                message.header.src_len = IpNet::from(address).prefix_len();
-                message.attributes = vec![RuleAttribute::Table(MAIN_TABLE), RuleAttribute::Source(address)];
-            }
-            Rule::MainWithoutDefault => {
-                message.attributes =
-                    vec![RuleAttribute::Table(MAIN_TABLE), RuleAttribute::SuppressPrefixLen(0)];
-            }
-        }
-        match action {
-            Action::Add => self.ask(Message::NewRule(message), NLM_F_CREATE, drop),
-            Action::Remove => self.ask(Message::DelRule(message), 0, drop),
-        }
-    }
-
-    /// The rules that lead past the main table, other than for our `mark`: whether each is of IPv4, and its priority.
-    pub fn foreign_rules(&mut self, mark: u32) -> io::Result<Vec<(bool, u32)>> {
-        let mut found = Vec::new();
-        self.ask(Message::GetRule(RuleMessage::default()), NLM_F_DUMP, |reply| {
-            let Message::NewRule(RuleMessage { header, attributes, .. }) = reply else { return };
-            let is_ours =
-                header.flags.contains(RuleFlags::Invert) && attributes.contains(&RuleAttribute::Table(mark));
-            let is_to = |table: &u32| attributes.contains(&RuleAttribute::Table(*table));
-            let is_usual = header.action == RuleAction::ToTable
-                && [LOCAL_TABLE, MAIN_TABLE, DEFAULT_TABLE].iter().any(is_to);
-            if !is_ours && !is_usual && [family(true), family(false)].contains(&header.family) {
-                let priority =
-                    |it: &RuleAttribute| if let RuleAttribute::Priority(it) = it { Some(*it) } else { None };
-                found
-                    .push((header.family == family(true), attributes.iter().find_map(priority).unwrap_or(0)));
-            }
-        })?;
-        Ok(found)
-    }
-
-    pub fn has_ipv4_mark_rule(&mut self) -> io::Result<bool> {
-        let (mut request, mut found) = (RuleMessage::default(), false);
-        request.header.family = AddressFamily::Inet;
-        self.ask(Message::GetRule(request), NLM_F_DUMP, |reply| {
-            found |= matches!(reply, Message::NewRule(rule) if rule.attributes.iter().any(|it| matches!(it, RuleAttribute::FwMark(_))));
-        })?;
-        Ok(found)
     }
 }
 

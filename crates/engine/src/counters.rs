@@ -1,0 +1,71 @@
+//! What each lane counts for itself, and reports when it is asked.
+
+use lanegate_packet::tunnel::Context;
+use lanegate_packet::{DropReason, Drops};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+impl Tally {
+    #[inline]
+    pub(crate) fn of(lens: impl ExactSizeIterator<Item = usize>) -> Self {
+        Self { packets: lens.len() as u64, bytes: lens.sum::<usize>() as u64 }
+    }
+
+    #[inline]
+    pub(crate) fn add(&mut self, other: Self) {
+        self.packets += other.packets;
+        self.bytes += other.bytes;
+    }
+
+    /// Adds what `send` does not drop of `offered`. A dropped packet counts as one of the mean size.
+    #[inline]
+    pub(crate) fn add_sent(&mut self, offered: Self, context: &mut Context, send: impl FnOnce(&mut Context)) {
+        let failures =
+            |it: &Context| it.bin.drops.get(DropReason::SendFailed) + it.bin.drops.get(DropReason::NoBuffer);
+        let before = failures(context);
+        send(context);
+        let packets = offered.packets.saturating_sub(failures(context) - before);
+        self.add(if packets == offered.packets {
+            offered
+        } else {
+            Self { packets, bytes: offered.bytes * packets / offered.packets }
+        });
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Traffic {
+    pub received: Tally,
+    pub sent: Tally,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Counters {
+    pub drops: Drops,
+    /// For each device, and then for the host.
+    pub devices: Vec<Traffic>,
+    /// For the kernel's UDP sockets, then its TCP ones.
+    pub carriers: [Traffic; 2],
+    pub nat_flows: usize,
+    /// Taken from the pool, but not in use.
+    pub spare_frames: usize,
+}
+
+impl Counters {
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.drops.merge(&other.drops);
+        self.devices.resize(other.devices.len(), Traffic::default());
+        let ours = self.devices.iter_mut().chain(&mut self.carriers);
+        for (ours, theirs) in ours.zip(other.devices.iter().chain(&other.carriers)) {
+            ours.received.add(theirs.received);
+            ours.sent.add(theirs.sent);
+        }
+        self.nat_flows += other.nat_flows;
+        self.spare_frames += other.spare_frames;
+    }
+}

@@ -1,0 +1,68 @@
+//! `lanegate capture`.
+
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::capture::Options;
+use crate::config::locate;
+use crate::link_name::LinkName;
+use crate::uapi::Request;
+use crate::uapi::client::{self, Reply};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[arg(value_name = "NAME|FILE")]
+    target: PathBuf,
+    /// Only this peer's packets, by name or public key
+    #[arg(long)]
+    peer: Option<String>,
+    /// Only the packets that are dropped
+    #[arg(long)]
+    drops: bool,
+    /// Write to this file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    write: Option<PathBuf>,
+    /// Stop after this many packets
+    #[arg(short, long)]
+    count: Option<u64>,
+}
+
+pub fn run(Arguments { target, peer, drops, write, count }: Arguments) -> Result<()> {
+    let (name, path) = (LinkName::of_file(&locate(&target))?, write.filter(|path| path.as_os_str() != "-"));
+    ensure!(
+        path.is_some() || !io::stdout().is_terminal(),
+        "pcapng is not for a terminal; add `-w FILE`, or `| tshark -r -`"
+    );
+    let mut packets =
+        match client::ask_within(&name, &Request::Capture(Options { peer, only_drops: drops, count }), None)?
+        {
+            Reply::Done(packets) => packets,
+            Reply::NotRunning => bail!("{name} is not running"),
+            Reply::Unsupported => bail!("{name} does not answer as Lanegate does"),
+        };
+    // What was secret on the wire is plain in this file.
+    let create = |path: &PathBuf| {
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+        file.with_context(|| format!("cannot write {}", path.display()))
+    };
+    let mut out =
+        path.as_ref().map_or_else(|| Ok(io::stdout().as_fd().try_clone_to_owned()?.into()), create)?;
+    // The gateway then sends what it has, so that the file ends with a whole packet. A second signal does not wait.
+    let (mut signals, connection) = (Signals::new([SIGINT, SIGTERM])?, packets.get_ref().try_clone()?);
+    std::thread::spawn(move || {
+        signals
+            .forever()
+            .zip([Shutdown::Write, Shutdown::Both])
+            .try_for_each(|(_, how)| connection.shutdown(how))
+    });
+    tracing::info!("capturing on {name}");
+    Ok(io::copy(&mut packets, &mut out).map(drop)?)
+}

@@ -1,0 +1,117 @@
+//! `lanegate status`.
+
+use std::collections::BTreeSet;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use lanegate_engine::clock;
+
+use crate::config::locate;
+use crate::link_name::{LinkName, RUN_FOLDER};
+use crate::status::{Status, text};
+use crate::uapi::Request;
+use crate::uapi::client::{self, Reply};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+/// The first rates are taken over this time.
+const FIRST_GAP: Duration = Duration::from_millis(200);
+const WATCH_GAP: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Without it, every gateway on this machine
+    #[arg(value_name = "NAME|FILE")]
+    target: Option<PathBuf>,
+    /// Only this peer, by name or public key. It is unhealthy unless connected
+    #[arg(long)]
+    peer: Option<String>,
+    /// Print one line of JSON for each gateway
+    #[arg(long)]
+    json: bool,
+    /// Print it again each second, until interrupted
+    #[arg(long)]
+    watch: bool,
+}
+
+/// `None` if something else than Lanegate answers.
+fn ask(name: &LinkName, peer: Option<&str>) -> Result<Option<Status>> {
+    let problem = match client::ask_within(name, &Request::Status(peer.map(str::to_owned)), Some(PATIENCE))? {
+        Reply::Done(json) => return serde_json::from_reader(json).context("its answer is cut off").map(Some),
+        Reply::Unsupported => return Ok(None),
+        Reply::NotRunning if name.journal_path().exists() => {
+            "it has crashed, and its traffic is refused until `up` or `down` runs"
+        }
+        Reply::NotRunning => "it is not running",
+    };
+    Ok(Some(Status::failed(name.as_str(), problem.into())))
+}
+
+/// Those that run, and those that have crashed.
+fn every_name() -> Vec<LinkName> {
+    let files = std::fs::read_dir(RUN_FOLDER).into_iter().flatten().flatten();
+    let files: Vec<_> = files.filter_map(|file| file.file_name().into_string().ok()).collect();
+    let stems: BTreeSet<_> =
+        files.iter().filter_map(|it| it.strip_suffix(".sock").or(it.strip_suffix(".journal"))).collect();
+    stems.into_iter().filter_map(|stem| stem.parse().ok()).collect()
+}
+
+impl Arguments {
+    fn look(&self) -> Result<Vec<Status>> {
+        let ask = |name: &LinkName, peer: Option<&str>| {
+            ask(name, peer).unwrap_or_else(|error| Some(Status::failed(name.as_str(), format!("{error:#}"))))
+        };
+        let peer = self.peer.as_deref();
+        if let Some(target) = &self.target {
+            let name = LinkName::of_file(&locate(target))?;
+            return Ok(vec![
+                ask(&name, peer).with_context(|| format!("{name} does not answer as Lanegate does"))?,
+            ]);
+        }
+        let mut all: Vec<_> = every_name().iter().filter_map(|name| ask(name, peer)).collect();
+        ensure!(!all.is_empty() || self.watch, "no gateway is running");
+        if peer.is_some() && all.iter().any(|status| !status.peers.is_empty()) {
+            all.retain(|status| !status.peers.is_empty());
+        }
+        Ok(all)
+    }
+
+    fn print(&self, statuses: &[Status]) -> io::Result<()> {
+        let mut out = BufWriter::new(io::stdout().lock());
+        if self.watch && !self.json {
+            write!(out, "{}", if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" })?;
+        }
+        for (at, status) in statuses.iter().enumerate() {
+            if self.json {
+                serde_json::to_writer(&mut out, status)?;
+                writeln!(out)?;
+            } else {
+                write!(out, "{}", if at > 0 { "\n" } else { "" })?;
+                text::write(status, clock::now().wall.as_secs(), &mut out)?;
+            }
+        }
+        out.flush()
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let (mut statuses, mut gap) = (arguments.look()?, FIRST_GAP);
+    loop {
+        if arguments.watch || statuses.iter().any(|status| !status.threads.is_empty()) {
+            std::thread::sleep(std::mem::replace(&mut gap, WATCH_GAP));
+            let earlier = std::mem::replace(&mut statuses, arguments.look()?);
+            for status in &mut statuses {
+                if let Some(earlier) = earlier.iter().find(|it| it.name == status.name) {
+                    status.add_rates(earlier);
+                }
+            }
+        }
+        arguments.print(&statuses)?;
+        if !arguments.watch {
+            return Ok(ExitCode::from(u8::from(!statuses.iter().all(|status| status.healthy))));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The packet process gives up root once its ports are open.
+
+use anyhow::{Context, Result};
+use nix::unistd::{Gid, Uid, User, setgroups, setresgid, setresuid};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_keep_capabilities};
+use serde::{Deserialize, Serialize};
+
+/// The package makes this user. Without it we take the one that owns nothing.
+const OWN_USER: &str = "lanegate";
+const NOBODY: u32 = 65_534;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Account {
+    user: u32,
+    group: u32,
+}
+
+impl Default for Account {
+    fn default() -> Self {
+        Self { user: NOBODY, group: NOBODY }
+    }
+}
+
+impl Account {
+    pub fn choose() -> Self {
+        let own = User::from_name(OWN_USER)
+            .ok()
+            .flatten()
+            .filter(|user| !user.uid.is_root() && user.gid.as_raw() != 0);
+        own.map_or_else(Self::default, |own| Self { user: own.uid.as_raw(), group: own.gid.as_raw() })
+    }
+
+    /// `locks_memory` keeps the one capability that a PCI driver needs to map more memory for its device.
+    pub(super) fn assume(self, locks_memory: bool) -> Result<()> {
+        let held = capabilities(None).context("cannot read the capabilities")?.permitted;
+        let kept = if locks_memory { held & CapabilitySet::IPC_LOCK } else { CapabilitySet::empty() };
+        if !kept.is_empty() {
+            set_keep_capabilities(true).context("cannot keep CAP_IPC_LOCK")?;
+        }
+        if Uid::effective().is_root()
+            && let Err(errno) = self.switch_all_threads()
+        {
+            tracing::warn!(
+                "the packet process cannot become user {} ({}), so it stays root, without capabilities; \
+                 in a container, allow SETUID and SETGID",
+                self.user,
+                errno.desc()
+            );
+        }
+        let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+        set_capabilities(None, sets).context("cannot give up the capabilities")?;
+        crate::secrecy::forbid_core_dumps();
+        Ok(())
+    }
+
+    /// Through the C library, which includes the threads that DPDK has started.
+    fn switch_all_threads(self) -> nix::Result<()> {
+        let (user, group) = (Uid::from_raw(self.user), Gid::from_raw(self.group));
+        setgroups(&[])?;
+        setresgid(group, group, group)?;
+        setresuid(user, user, user)
+    }
+}

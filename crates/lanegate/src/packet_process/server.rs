@@ -1,0 +1,150 @@
+//! Answers the supervisor's requests.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use lanegate_engine::{Handle, Order, Plan};
+use lanegate_packet::tap::Tap;
+use lanegate_packet::{Pool, Time};
+use lanegate_ports::tcp::{KernelStreams, Stock};
+use lanegate_ports::udp::{Sockets, UdpCarrier};
+use lanegate_ports::{Carrier, Gauge};
+use lanegate_wireguard::{Device, Transport};
+
+use super::protocol::{Change, Channel, News, Report, Request, Statuses};
+use crate::capture::{Catch, Filter, Recorder};
+
+pub struct Server {
+    engine: Handle<Device>,
+    plan: Plan,
+    gauges: Vec<Gauge>,
+    pool: &'static Pool,
+    recorder: Option<Arc<Recorder>>,
+}
+
+impl Server {
+    pub fn new(engine: Handle<Device>, plan: Plan, gauges: Vec<Gauge>, pool: &'static Pool) -> Self {
+        Self { engine, plan, gauges, pool, recorder: None }
+    }
+
+    /// Returns what ended the conversation. The engine then stops.
+    pub fn serve(mut self, channel: &mut Channel) -> io::Error {
+        loop {
+            if let Err(error) = self.answer(channel) {
+                return error;
+            }
+            crate::secrecy::wipe_stack();
+        }
+    }
+
+    #[inline(never)]
+    fn answer(&mut self, channel: &mut Channel) -> io::Result<()> {
+        match channel.receive::<Request>()? {
+            (Request::Apply(changes), descriptors) => {
+                self.apply(changes, descriptors)?;
+                channel.send(&(), &[])
+            }
+            (Request::Status(tunnels), _) => {
+                let statuses: Statuses = self.engine.call(move |device, now, _| {
+                    tunnels.iter().map(|&it| device.status(it, now.time).unwrap_or_default()).collect()
+                });
+                channel.send(&statuses, &[])
+            }
+            (Request::Report, _) => channel.send(&self.report(), &[]),
+            (Request::News, _) => {
+                self.engine.settle();
+                let news = self.engine.call(|device, now, _| News {
+                    peers: device.take_news(now.time),
+                    strangers: device.strangers(),
+                });
+                channel.send(&news, &[])
+            }
+            (Request::Capture(filter), _) => channel.send(&self.capture(filter), &[]),
+        }
+    }
+
+    fn apply(&self, changes: Vec<Change>, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        let mut carriers = carriers(&changes, descriptors, self.plan.lanes())?;
+        self.engine.call(move |device, now, orders| {
+            changes.into_iter().for_each(|change| apply(change, device, now.time, &mut carriers, orders));
+        });
+        self.engine.settle();
+        Ok(())
+    }
+
+    fn report(&self) -> Report {
+        let mut counters = self.engine.settle();
+        let frames_in_use = self.pool.outstanding().saturating_sub(counters.spare_frames);
+        let (drops, strangers) =
+            self.engine.call(|device, _, _| (device.drops().clone(), device.strangers()));
+        counters.drops.merge(&drops);
+        let readings = self.gauges.iter().map(|read| read()).collect();
+        Report { counters, readings, busy_times: self.engine.busy_times(), frames_in_use, strangers }
+    }
+
+    fn capture(&mut self, filter: Option<Filter>) -> Catch {
+        let recorder = self.recorder.clone().unwrap_or_default();
+        let tunnel = filter.as_ref().and_then(|filter| Some(filter.peer.as_ref()?.tunnel));
+        let endpoint = self.engine.call(move |device, now, _| device.status(tunnel?, now.time)?.endpoint);
+        let is_wanted = filter.is_some();
+        let catch = recorder.take(filter, endpoint);
+        if is_wanted != self.recorder.is_some() {
+            self.recorder = is_wanted.then_some(recorder);
+            let tap = self.recorder.clone().map(|recorder| recorder as Arc<dyn Tap>);
+            self.engine.call(|device, _, orders| {
+                device.tap.clone_from(&tap);
+                orders.push(Order::Tap(tap));
+            });
+            self.engine.settle();
+        }
+        catch
+    }
+}
+
+/// The carriers that the descriptors of a request are for.
+fn carriers(
+    changes: &[Change],
+    mut descriptors: Vec<OwnedFd>,
+    lanes: usize,
+) -> io::Result<Vec<Box<dyn Carrier>>> {
+    if let [Change::Streams] = changes {
+        let Some((v6, v4)) = descriptors.pop().zip(descriptors.pop()) else { return Ok(Vec::new()) };
+        return Ok(vec![Box::new(KernelStreams::new(descriptors, Stock([v4, v6]))?)]);
+    }
+    let sets =
+        changes.iter().find_map(|it| if let Change::Sockets { sets } = it { Some(*sets) } else { None });
+    let sets = descriptors.chunks(descriptors.len().checked_div(sets.unwrap_or(0)).unwrap_or(1));
+    let carrier = |set: &[OwnedFd]| {
+        let sockets = Sockets(set.iter().map(OwnedFd::try_clone).collect::<io::Result<_>>()?);
+        Ok(Box::new(UdpCarrier::new(sockets)) as Box<dyn Carrier>)
+    };
+    sets.cycle().take(lanes).map(carrier).collect()
+}
+
+fn apply(
+    change: Change,
+    device: &mut Device,
+    now: Time,
+    carriers: &mut Vec<Box<dyn Carrier>>,
+    orders: &mut Vec<Order<Transport>>,
+) {
+    match change {
+        Change::PrivateKey(key) => device.set_private_key(&key, now),
+        Change::LinkUp(is_up) => device.set_up(is_up, now),
+        Change::Sockets { .. } => orders.push(Order::UdpCarriers(std::mem::take(carriers))),
+        Change::Streams => orders.push(Order::TcpCarrier(carriers.pop())),
+        Change::AddPeer(tunnel, key) => device.add_peer(tunnel, key),
+        Change::RemovePeer(tunnel) => {
+            device.remove_peer(tunnel);
+            orders.push(Order::Router(lanegate_router::Change::Closed(tunnel)));
+        }
+        Change::PresharedKey(tunnel, key) => device.set_preshared_key(tunnel, &key),
+        Change::Endpoint(tunnel, path) => device.set_endpoint(tunnel, path, now),
+        Change::Keepalive(tunnel, seconds) => device.set_persistent_keepalive(tunnel, seconds, now),
+        Change::ForgetSource(tunnel) => device.forget_source(tunnel),
+        Change::Sources(addresses) => device.set_sources(addresses),
+        Change::Recall(tunnel, memory) => device.recall(tunnel, &memory, now),
+        Change::Router(change) => orders.push(Order::Router(change)),
+    }
+}

@@ -1,0 +1,149 @@
+//! A gateway's state as `lanegate status --json` prints it. Fields may be added, but none may go or change its
+//! meaning. Those that an older gateway lacks read as empty.
+
+pub mod diagnosis;
+mod reporter;
+pub mod text;
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::reporter::{Device, Reporter};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub version: u32,
+    pub name: String,
+    pub healthy: bool,
+    pub problems: Vec<String>,
+    pub standby: bool,
+    pub program_version: String,
+    pub uptime_seconds: f64,
+    pub public_key: Option<String>,
+    pub listen_port: u16,
+    pub ports: Vec<Port>,
+    pub threads: Vec<Thread>,
+    pub drops: BTreeMap<String, u64>,
+    pub nat_flows: u64,
+    pub frames_in_use: u64,
+    pub peers: Vec<Peer>,
+    /// The last handshakes that came from no peer.
+    pub strangers: Vec<Stranger>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Port {
+    pub name: String,
+    pub driver: String,
+    pub up: bool,
+    pub rx_packets: u64,
+    pub rx_bytes: u64,
+    pub tx_packets: u64,
+    pub tx_bytes: u64,
+    /// Those that the NIC or the kernel dropped because we did not take them in time.
+    pub missed_packets: u64,
+    pub rx_packets_per_second: f64,
+    pub rx_bits_per_second: f64,
+    pub tx_packets_per_second: f64,
+    pub tx_bits_per_second: f64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Thread {
+    pub name: String,
+    pub busy_seconds: f64,
+    /// From 0 to 1.
+    pub load: f64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Peer {
+    pub public_key: String,
+    pub name: Option<String>,
+    pub endpoint: Option<String>,
+    pub connected: bool,
+    /// Why it is not.
+    pub diagnosis: Option<String>,
+    pub last_handshake_unix_seconds: Option<u64>,
+    pub rx_bytes: u64,
+    pub tx_bytes: u64,
+    pub rx_bits_per_second: f64,
+    pub tx_bits_per_second: f64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stranger {
+    pub seen_unix_seconds: u64,
+    pub message: String,
+}
+
+impl Peer {
+    pub fn label(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.public_key)
+    }
+}
+
+impl Status {
+    /// For a gateway that gave no status.
+    pub fn failed(name: &str, problem: String) -> Self {
+        Self { version: VERSION, name: name.into(), problems: vec![problem], ..Self::default() }
+    }
+
+    /// The gateway gives only counters. The rates are those since `earlier`.
+    pub fn add_rates(&mut self, earlier: &Self) {
+        let seconds = self.uptime_seconds - earlier.uptime_seconds;
+        if seconds <= 0.0 {
+            return;
+        }
+        let rate = |now: u64, then: u64| (now.saturating_sub(then) as f64 / seconds).round();
+        for (port, then) in
+            self.ports.iter_mut().zip(&earlier.ports).filter(|(port, then)| port.name == then.name)
+        {
+            port.rx_packets_per_second = rate(port.rx_packets, then.rx_packets);
+            port.tx_packets_per_second = rate(port.tx_packets, then.tx_packets);
+            port.rx_bits_per_second = 8.0 * rate(port.rx_bytes, then.rx_bytes);
+            port.tx_bits_per_second = 8.0 * rate(port.tx_bytes, then.tx_bytes);
+        }
+        for (thread, then) in self.threads.iter_mut().zip(&earlier.threads) {
+            thread.load = ((thread.busy_seconds - then.busy_seconds) / seconds).clamp(0.0, 1.0);
+        }
+        let earlier: HashMap<_, _> = earlier.peers.iter().map(|peer| (&peer.public_key, peer)).collect();
+        for peer in &mut self.peers {
+            let Some(then) = earlier.get(&peer.public_key) else { continue };
+            peer.rx_bits_per_second = 8.0 * rate(peer.rx_bytes, then.rx_bytes);
+            peer.tx_bits_per_second = 8.0 * rate(peer.tx_bytes, then.tx_bytes);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_releases_status_reads_and_gives_rates() {
+        let read = |seconds: u32, bytes: u32| {
+            let text = format!(
+                r#"{{"uptime_seconds": {seconds}, "later_field": [1], "ports": [{{"name": "wan", "rx_bytes": {bytes}}}],
+                    "threads": [{{"busy_seconds": {}}}], "peers": [{{"public_key": "k", "tx_bytes": {bytes}}}]}}"#,
+                f64::from(seconds) / 4.0
+            );
+            serde_json::from_str::<Status>(&text).unwrap()
+        };
+        let mut status = read(12, 3000);
+        status.add_rates(&read(10, 1000));
+        assert_eq!(
+            (status.ports[0].rx_bits_per_second, status.peers[0].tx_bits_per_second),
+            (8000.0, 8000.0)
+        );
+        assert_eq!(status.threads[0].load, 0.25);
+    }
+}

@@ -1,0 +1,100 @@
+//! The status for people.
+
+use std::io::{self, Write};
+
+use super::{Peer, Port, Status};
+
+/// With an SI prefix.
+fn scaled(value: f64, unit: &str) -> String {
+    match ["", "k", "M", "G", "T", "P"].iter().zip(0..6).rfind(|(_, step)| value >= 1000f64.powi(*step)) {
+        Some((prefix, step @ 1..)) => format!("{:.1} {prefix}{unit}", value / 1000f64.powi(step)),
+        _ => format!("{value:.0} {unit}"),
+    }
+}
+
+fn span(seconds: u64) -> String {
+    match seconds {
+        0..120 => format!("{seconds} s"),
+        120..7200 => format!("{} min", seconds / 60),
+        7200..172_800 => format!("{} h", seconds / 3600),
+        _ => format!("{} days", seconds / 86_400),
+    }
+}
+
+/// A table without rows is left out.
+fn table<const N: usize>(
+    out: &mut impl Write,
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let rows: Vec<_> = [headings.map(str::to_owned)].into_iter().chain(rows).collect();
+    if rows.len() == 1 {
+        return Ok(());
+    }
+    let widths: [usize; N] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+    writeln!(out)?;
+    rows.iter().try_for_each(|row| {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        writeln!(out, "{}", cells.join("  ").trim_end())
+    })
+}
+
+fn port_row(port: &Port) -> [String; 8] {
+    let rate = |bits: f64, packets: f64| format!("{}, {}", scaled(bits, "bit/s"), scaled(packets, "pps"));
+    [
+        port.name.clone(),
+        port.driver.clone(),
+        if port.up { "up" } else { "down" }.into(),
+        rate(port.rx_bits_per_second, port.rx_packets_per_second),
+        rate(port.tx_bits_per_second, port.tx_packets_per_second),
+        port.rx_packets.to_string(),
+        port.tx_packets.to_string(),
+        port.missed_packets.to_string(),
+    ]
+}
+
+fn peer_row(peer: &Peer, ago: impl Fn(u64) -> String) -> [String; 6] {
+    let traffic = |bits: f64, bytes: u64| format!("{}, {}", scaled(bits, "bit/s"), scaled(bytes as f64, "B"));
+    [
+        peer.label().into(),
+        peer.endpoint.as_deref().unwrap_or("none").into(),
+        peer.last_handshake_unix_seconds.map_or("never".into(), ago),
+        traffic(peer.rx_bits_per_second, peer.rx_bytes),
+        traffic(peer.tx_bits_per_second, peer.tx_bytes),
+        peer.diagnosis.as_ref().map_or("connected".into(), |why| format!("not connected: {why}")),
+    ]
+}
+
+/// `now` is in seconds since the Unix epoch.
+pub fn write(status: &Status, now: u64, out: &mut impl Write) -> io::Result<()> {
+    let health =
+        if status.healthy { "healthy".into() } else { format!("unhealthy: {}", status.problems.join("; ")) };
+    writeln!(out, "{}: {health}{}", status.name, if status.standby { ", standby" } else { "" })?;
+    if status.threads.is_empty() {
+        return Ok(());
+    }
+    let (key, uptime) = (status.public_key.as_deref().unwrap_or("none"), span(status.uptime_seconds as u64));
+    writeln!(
+        out,
+        "Lanegate {}, up for {uptime}, port {}, public key {key}",
+        status.program_version, status.listen_port
+    )?;
+    if status.nat_flows > 0 {
+        writeln!(out, "NAT flows: {}", status.nat_flows)?;
+    }
+    let ago = |time: u64| format!("{} ago", span(now.saturating_sub(time)));
+    let ports = status.ports.iter().map(port_row);
+    table(out, ["port", "driver", "link", "in", "out", "packets in", "packets out", "missed"], ports)?;
+    let threads = status.threads.iter().map(|it| [it.name.clone(), format!("{:.0}%", 100.0 * it.load)]);
+    table(out, ["thread", "load"], threads)?;
+    let drops = status.drops.iter().filter(|(_, count)| **count > 0);
+    table(out, ["dropped", "packets"], drops.map(|(reason, count)| [reason.clone(), count.to_string()]))?;
+    let peers = status.peers.iter().map(|peer| peer_row(peer, ago));
+    table(out, ["peer", "endpoint", "handshake", "in", "out", "state"], peers)?;
+    table(
+        out,
+        ["strangers", ""],
+        status.strangers.iter().map(|it| [ago(it.seen_unix_seconds), it.message.clone()]),
+    )
+}

@@ -1,0 +1,108 @@
+//! What the operator may know about peers and strangers.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{Path, Time};
+use serde::{Deserialize, Serialize};
+
+use super::peer::Peer;
+use super::{Device, Timestamps, peer_mut};
+use crate::key::PublicKey;
+
+/// One may just be on its way.
+const WORRYING_ATTEMPTS: u32 = 2;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PeerStatus {
+    pub endpoint: Option<Path>,
+    /// Since the Unix epoch.
+    pub last_handshake: Option<Duration>,
+    /// It has a session, and has not stopped answering.
+    pub is_connected: bool,
+    /// Never set while it is connected.
+    pub trouble: Option<Trouble>,
+    pub unanswered_initiations: u32,
+    pub timestamps: Timestamps,
+    pub rx_bytes: u64,
+    pub tx_bytes: u64,
+}
+
+/// Why handshakes with a peer fail.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Trouble {
+    /// Its initiation was no newer than an earlier one.
+    StaleTimestamp,
+    /// A response to our initiation did not decrypt.
+    BadResponse,
+    /// Its public key is one of the few with which no secret can be agreed.
+    WeakKey,
+    /// We answer its initiations, and it never uses the sessions.
+    Unconfirmed,
+    Unanswered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stranger {
+    pub path: Path,
+    /// Since the Unix epoch.
+    pub seen: Duration,
+}
+
+/// Only the last of each kind is kept, because anyone can cause them.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Strangers {
+    /// Its handshake was meant for another public key than ours.
+    pub misaddressed: Option<Stranger>,
+    /// Its initiation named this key, which is no peer's.
+    pub unknown: Option<(Stranger, PublicKey)>,
+}
+
+impl Peer {
+    fn status(&self, now: Time) -> PeerStatus {
+        let (state, unanswered) = (self.link.lock(), self.timers.unanswered);
+        let has_session = state.snapshot.keypairs.current.as_ref().is_some_and(|it| it.can_send(now));
+        let is_connected = has_session && unanswered < WORRYING_ATTEMPTS;
+        let trouble = (self.refusal)
+            .or((self.unconfirmed_responses >= WORRYING_ATTEMPTS).then_some(Trouble::Unconfirmed))
+            .or((unanswered >= WORRYING_ATTEMPTS).then_some(Trouble::Unanswered));
+        PeerStatus {
+            endpoint: state.snapshot.endpoint,
+            last_handshake: self.last_handshake,
+            is_connected,
+            trouble: trouble.filter(|_| !is_connected),
+            unanswered_initiations: unanswered,
+            timestamps: Timestamps { theirs: self.newest_timestamp.0, ours: self.clock.earliest },
+            rx_bytes: self.link.activity.rx_bytes.load(Relaxed),
+            tx_bytes: self.link.activity.tx_bytes.load(Relaxed),
+        }
+    }
+}
+
+impl Device {
+    pub fn status(&self, tunnel: TunnelId, now: Time) -> Option<PeerStatus> {
+        Some(self.peers.get(tunnel.index())?.as_ref()?.status(now))
+    }
+
+    pub fn strangers(&self) -> Strangers {
+        self.strangers
+    }
+
+    /// The peers whose endpoint or handshakes have changed since the last call.
+    pub fn take_news(&mut self, now: Time) -> Vec<(TunnelId, PeerStatus)> {
+        let describe = |tunnel: TunnelId| {
+            let peer = peer_mut(&mut self.peers, tunnel)?;
+            peer.link.activity.has_roamed.store(false, SeqCst);
+            Some((tunnel, peer.status(now)))
+        };
+        std::mem::take(&mut self.changed).into_iter().filter_map(describe).collect()
+    }
+
+    /// Anyone can repeat an old message, so only the first refusal of a kind is news.
+    pub(super) fn note_refusal(&mut self, tunnel: TunnelId, trouble: Trouble) {
+        if peer_mut(&mut self.peers, tunnel).is_some_and(|it| it.refusal.replace(trouble) != Some(trouble)) {
+            self.changed.insert(tunnel);
+        }
+    }
+}
