@@ -5,12 +5,17 @@ BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build demo test test-compatibility test-pci lint bench
+.PHONY: build deb demo test test-compatibility test-package test-pci lint bench
 
 build:
 	scripts/install.sh build
 	$(BUILD) --package lanegate
 	$(BUILD) --package lanegate-bench
+
+deb:
+	scripts/install.sh build deb
+	$(BUILD) --package lanegate
+	scripts/build-deb.sh
 
 demo:
 	scripts/install.sh build run
@@ -22,7 +27,7 @@ lint:
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	cargo clippy --locked --workspace -- -D warnings
-	shellcheck --external-sources scripts/*.sh .ci/run
+	shellcheck --external-sources scripts/*.sh packaging/p* .ci/run
 	scripts/lint-c.sh
 
 # The namespace tests mostly wait, so more of them run than there are cores.
@@ -34,6 +39,10 @@ test: lint
 test-compatibility:
 	scripts/install.sh build run test rivals guest
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces compatibility -- --ignored
+
+test-package: deb
+	scripts/install.sh run container
+	scripts/as-root.sh scripts/test-package.sh
 
 test-pci:
 	scripts/install.sh build run guest

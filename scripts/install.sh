@@ -106,6 +106,12 @@ for purpose in "$@"; do
       packages nftables util-linux openvpn openssl
       strongswan
       ;;
+    deb)
+      packages dpkg-dev
+      ;;
+    container)
+      packages systemd systemd-container nftables procps dpdk
+      ;;
     guest)
       guest
       ;;

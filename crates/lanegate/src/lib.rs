@@ -33,10 +33,14 @@ use tracing::level_filters::LevelFilter;
 use crate::link_name::LinkName;
 use crate::process::Place;
 
+const AFTER_HELP: &str = "\
+NAME as a file means /etc/wireguard/NAME.conf. Every file for wg-quick(8) is valid.
+Peers' endpoints are saved in /var/lib/lanegate. The package has the manual in /usr/share/doc/lanegate.";
+
 /// A fast WireGuard gateway for Linux.
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true, arg_required_else_help = true)]
-#[command(after_help = "NAME as a file means /etc/wireguard/NAME.conf.")]
+#[command(after_help = AFTER_HELP)]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,

@@ -130,7 +130,11 @@ fn apply(
     orders: &mut Vec<Order<Transport>>,
 ) {
     match change {
-        Change::PrivateKey(key) => device.set_private_key(&key, now),
+        Change::PrivateKey(key) => {
+            device.set_private_key(&key, now);
+            // The unused bytes of the next peer would carry pieces of it into the heap.
+            crate::secrecy::wipe_stack();
+        }
         Change::LinkUp(is_up) => device.set_up(is_up, now),
         Change::Sockets { .. } => orders.push(Order::UdpCarriers(std::mem::take(carriers))),
         Change::Streams => orders.push(Order::TcpCarrier(carriers.pop())),

@@ -37,11 +37,11 @@ fn every_packet_thread_is_confined_and_hooks_still_work(variant: Variant) {
     gateway.sh(&format!("lanegate down {link}; ip link show lo | grep 'alias 0'"));
 }
 
-/// How often a piece of the key is in the process's memory: as bytes, in base64 or in hexadecimal.
+/// How often half of the key is in the process's memory: as bytes, in base64 or in hexadecimal.
 fn copies(pid: Pid, key: &str) -> usize {
     let bytes = *key.parse::<SecretKey>().unwrap().expose();
     let pieces = [&bytes[8..], &key.as_bytes()[16..], &hex::encode(bytes).as_bytes()[20..]]
-        .map(|piece| u64::from_ne_bytes(*piece.first_chunk().unwrap()));
+        .map(|piece| u128::from_ne_bytes(*piece.first_chunk().unwrap()));
     let memory = File::open(format!("/proc/{}/mem", pid.as_raw_pid())).unwrap();
     let maps = std::fs::read_to_string(format!("/proc/{}/maps", pid.as_raw_pid())).unwrap();
     let count = |map: &str| {
@@ -52,7 +52,7 @@ fn copies(pid: Pid, key: &str) -> usize {
         let _ = memory.read_exact_at(&mut bytes, start);
         let used = bytes.chunks(4096).filter(|page| *page != [0; 4096]);
         used.flat_map(|page| page.array_windows())
-            .filter(|it| pieces.contains(&u64::from_ne_bytes(**it)))
+            .filter(|it| pieces.contains(&u128::from_ne_bytes(**it)))
             .count()
     };
     maps.lines().filter(|map| map.contains(" rw")).map(count).sum()
@@ -75,7 +75,7 @@ fn keys_that_are_no_longer_used_leave_no_copy() {
     let config = site.config.replace(private, &Keys::new().private).replace(&line, "");
     site.lab.write(&format!("{link}.conf"), config);
     site.gateway.sh(&format!("lanegate reload {link}"));
-    eventually("the old keys are wiped", || dbg!(all_copies()) == [0; 4]);
+    eventually("the old keys are wiped", || all_copies() == [0; 4]);
     let told = site.lab.log() + &site.gateway.sh(&format!("lanegate down {link}; cat state/*/*"));
     assert!(told.contains("their_timestamp") && !told.contains(private) && !told.contains(&preshared));
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::bare::Bare;
 use crate::lab::{Keys, Lab, eventually};
-use crate::site::{CALLING, Extra, Site};
+use crate::site::{CALLING, Site};
 use crate::traffic::receive;
 use crate::variant::{Driver, Variant, on_each_driver};
 
@@ -21,8 +21,7 @@ fn drops(status: &Value) -> i64 {
 
 fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
     const EACH: i64 = 200;
-    let peer = format!("{}\nDeny = 10.1.0.2 udp 7", CALLING.peer);
-    let site = Site::before_up(variant, Extra { peer: &peer, ..CALLING });
+    let site = Site::before_up(variant, CALLING);
     // IPv6 would add the hosts' own chatter.
     for host in [&site.host, &site.remote, &site.gateway] {
         host.sh("echo 1 | tee /proc/sys/net/ipv6/conf/{all,default}/disable_ipv6");
@@ -32,7 +31,7 @@ fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
     let (inside, outside) = (site.host.udp("10.1.0.2:9"), site.remote.udp("10.9.0.2:9"));
     let (stranger, before) = (site.remote.udp("198.51.100.2:0"), site.status());
     for _ in 0..EACH {
-        outside.send_to(b"denied", "10.1.0.2:7").unwrap();
+        stranger.send_to(b"from a wrong address", "10.1.0.2:7").unwrap();
         stranger.send_to(b"no message", "198.51.100.1:51820").unwrap();
         stranger.send_to(&[&[4, 0, 0, 0][..], &[9; 60]].concat(), "198.51.100.1:51820").unwrap();
         stranger.send_to(&[&[1, 0, 0, 0][..], &[9; 144]].concat(), "198.51.100.1:51820").unwrap();
@@ -43,7 +42,7 @@ fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
     }
     let after = site.status();
     let growth = |count: &dyn Fn(&Value) -> i64| count(&after) - count(&before);
-    for reason in ["denied", "unknown_message", "unknown_session", "bad_mac1"] {
+    for reason in ["source_not_allowed", "unknown_message", "unknown_session", "bad_mac1"] {
         assert_eq!(growth(&|it| it["drops"][reason].as_i64().unwrap()), EACH, "{reason}");
     }
     let (received, sent) = (growth(&|it| total(it, "rx_packets")), growth(&|it| total(it, "tx_packets")));
@@ -60,7 +59,7 @@ fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
         let lost = |it: &Value| {
             [total(it, "missed_packets") - total(&after, "missed_packets"), drops(it) - drops(&after)]
         };
-        eventually("each is missed or dropped", || dbg!(lost(&site.status())).iter().sum::<i64>() == FLOOD);
+        eventually("each is missed or dropped", || lost(&site.status()).iter().sum::<i64>() == FLOOD);
         assert!(lost(&site.status())[0] > 0);
     }
 }

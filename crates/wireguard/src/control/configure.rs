@@ -18,6 +18,8 @@ impl Device {
             .collect()
     }
 
+    /// In a frame of its own, which the caller can wipe.
+    #[inline(never)]
     pub fn set_private_key(&mut self, private: &SecretKey, now: Time) {
         let identity = Identity::new(private);
         if identity.as_ref().map(|it| it.public) == self.identity.as_ref().map(|(it, _)| it.public) {

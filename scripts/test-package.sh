@@ -1,0 +1,109 @@
+#!/usr/bin/env bash
+# Installs, runs, upgrades and removes the Debian package under a systemd of its own. That runs in a container with
+# no way out, on a throw-away layer over this machine's files. Needs root.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if [[ ${1:-} != --inside ]]; then
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  mkdir "$work/test" "$work/layer"
+  cp "$(scripts/build-deb.sh 0~old)" "$work/test/old.deb"
+  rm target/lanegate_0~old_*.deb
+  cp "$(scripts/build-deb.sh)" "$work/test/new.deb"
+  cp "$0" "$work/test/run"
+  cat >"$work/test/test.service" <<-EOF
+	[Unit]
+	SuccessAction=exit
+	FailureAction=exit
+	[Service]
+	Type=oneshot
+	TimeoutStartSec=120
+	ExecStart=/mnt/run --inside
+	StandardOutput=append:/mnt/log
+	EOF
+  # The inner shell expands its own arguments.
+  # shellcheck disable=SC2016
+  unshare --mount bash -ec '
+    mount -t tmpfs layer "$1/layer" && cd "$1/layer" && mkdir upper work root
+    mount -t overlay layer -o lowerdir=/,upperdir=upper,workdir=work root
+    rm -rf root/etc/systemd/system/* root/etc/wireguard/* root/etc/fstab
+    cp "$1/test/test.service" root/etc/systemd/system
+    systemd-nspawn --quiet --directory root --boot --private-network --register=no --keep-unit --console=passive \
+      --link-journal=no --capability=all --system-call-filter=bpf --bind "$1/test:/mnt" -- systemd.unit=test.service
+  ' - "$work" || true
+  cat "$work/test/log"
+  grep -qx 'The package works.' "$work/test/log"
+  exit
+fi
+
+trap 'echo "Line $LINENO fails: $BASH_COMMAND"; journalctl --no-pager -n 40' ERR
+readonly UNIT=lanegate@wg0
+
+reaches_peer() {
+  ping -q -c 1 -i 0.2 -w 10 10.9.0.2 >/dev/null
+}
+
+main_pid() {
+  systemctl show --value -p MainPID $UNIT
+}
+
+dpkg -i /mnt/old.deb
+systemd-analyze verify $UNIT.service
+systemd-analyze security $UNIT.service | tail -1
+for page in lanegate lanegate-status lanegate-peer-add; do
+  dpkg --contents /mnt/new.deb | grep -c "man8/$page.8.gz" >/dev/null
+done
+bash -c '. /usr/share/bash-completion/completions/lanegate; complete -p lanegate'
+
+ip netns add far
+ip link add wan up type veth peer name eth0 netns far
+ip address add 198.51.100.1/24 dev wan
+ip -n far address add 198.51.100.2/24 dev eth0
+ip -n far link set eth0 up
+umask 077
+ours=$(wg genkey) theirs=$(wg genkey)
+mkdir -p /etc/wireguard
+printf '%s\n' '[Interface]' "PrivateKey = $theirs" 'ListenPort = 51820' 'Address = 10.9.0.2/24' '[Peer]' \
+  "PublicKey = $(wg pubkey <<<"$ours")" 'AllowedIPs = 10.9.0.1' >/etc/wireguard/far.conf
+printf '%s\n' '[Interface]' "PrivateKey = $ours" 'Address = 10.9.0.1/24' 'PostUp = nft add table inet hook' \
+  'PostDown = nft delete table inet hook' '[Peer]' "PublicKey = $(wg pubkey <<<"$theirs")" 'AllowedIPs = 10.9.0.2' \
+  'Endpoint = 198.51.100.2:51820' >/etc/wireguard/wg0.conf
+nsenter --net=/run/netns/far lanegate up far
+
+echo 'It starts, gives up root and reloads'
+systemctl start $UNIT
+lanegate status wg0 >/dev/null
+reaches_peer
+pid=$(main_pid)
+[[ $(ps -o user= --ppid "$pid") == lanegate ]]
+[[ $(systemctl show --value -p Conflicts $UNIT) == *wg-quick@wg0.service* ]]
+lanegate peer add wg0 phone --endpoint 198.51.100.1:51820 >/dev/null 2>&1
+systemctl reload $UNIT
+
+echo 'An upgrade restarts nothing, and the new command controls the old gateway'
+packets=$(pgrep -P "$pid")
+dpkg -i /mnt/new.deb
+[[ $(main_pid) == "$pid" && $(pgrep -P "$pid") == "$packets" && $(readlink "/proc/$pid/exe") == *deleted* ]]
+[[ $(lanegate status wg0 --json) == *'"name":"phone"'* ]]
+for ports in '[Port]\nDriver = xdp\nDevice = wan' \
+  '[Port]\nDriver = dpdk\nDevice = net_af_packet0,iface=wan\nAddress = 198.51.100.3/24'; do
+  nsenter --net=/run/netns/far ethtool -K eth0 tx off >/dev/null
+  sed -i -e '/^\[Port\]/,$d' /etc/wireguard/wg0.conf
+  echo -e "[Interface]\nHostFirewall = bypass\n$ports" >>/etc/wireguard/wg0.conf
+  lanegate restart wg0
+  [[ $(main_pid) == "$pid" && $(readlink "/proc/$pid/exe") == /usr/bin/lanegate ]]
+  reaches_peer
+done
+
+echo 'systemd starts it again after a crash'
+kill -KILL "$(pgrep -P "$pid")"
+until [[ $(main_pid) != "$pid" ]] && systemctl -q is-active $UNIT; do sleep 0.1; done
+reaches_peer
+test -s /var/lib/lanegate/wg0.json
+
+echo 'Removing the package stops it and undoes all'
+lanegate down far
+dpkg --purge lanegate
+[[ -z $(ip route show root 10.9.0.0/24)$(nft list ruleset) && ! -e /var/lib/lanegate && -e /etc/wireguard/wg0.conf ]]
+echo 'The package works.'
