@@ -66,7 +66,7 @@ ours=$(wg genkey) theirs=$(wg genkey)
 mkdir -p /etc/wireguard
 printf '%s\n' '[Interface]' "PrivateKey = $theirs" 'ListenPort = 51820' 'Address = 10.9.0.2/24' '[Peer]' \
   "PublicKey = $(wg pubkey <<<"$ours")" 'AllowedIPs = 10.9.0.1' >/etc/wireguard/far.conf
-printf '%s\n' '[Interface]' "PrivateKey = $ours" 'Address = 10.9.0.1/24' 'PostUp = nft add table inet hook' \
+printf '%s\n' '[Interface]' "PrivateKey = $ours" 'Address = 10.9.0.1/24' 'PostUp = nft create table inet hook' \
   'PostDown = nft delete table inet hook' '[Peer]' "PublicKey = $(wg pubkey <<<"$theirs")" 'AllowedIPs = 10.9.0.2' \
   'Endpoint = 198.51.100.2:51820' >/etc/wireguard/wg0.conf
 nsenter --net=/run/netns/far lanegate up far

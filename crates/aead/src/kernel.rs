@@ -109,7 +109,10 @@ fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Jo
     let mut batch = jobs(&keys, &mut ours);
     open(&mut batch);
     batch.iter().enumerate().all(|(at, job)| match FORGED.contains(&at) {
-        true => !job.authentic && sealed[at].starts_with(job.text),
+        // A forgery is left as it came, or wiped.
+        true => {
+            !job.authentic && (sealed[at].starts_with(job.text) || job.text.iter().all(|byte| *byte == 0))
+        }
         false => job.authentic && plain[at].starts_with(job.text),
     })
 }

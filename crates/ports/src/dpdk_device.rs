@@ -45,6 +45,20 @@ impl DpdkDevice {
         pairs.filter(move |(key, _)| *key == wanted).map(|(_, value)| value)
     }
 
+    /// The file on which a virtual device listens. Without root, the driver cannot remove it when it closes.
+    pub fn listening_socket(&self) -> Option<&str> {
+        let has = |key: &str, value: &str| self.argument(key).any(|it| it == value);
+        let key = match &self.name {
+            name if name.contains("_vhost") && !has("client", "1") => "iface",
+            name if name.contains("virtio_user") && has("server", "1") => "path",
+            name if name.contains("memif") && has("role", "server") && has("socket-abstract", "no") => {
+                "socket"
+            }
+            _ => return None,
+        };
+        self.argument(key).next()
+    }
+
     /// This driver has the MTU of the kernel's link, and refuses to set a larger one.
     pub fn is_af_packet(&self) -> bool {
         self.name.starts_with("net_af_packet")

@@ -1,11 +1,11 @@
 //! `lanegate capture`.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, IsTerminal};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -35,6 +35,15 @@ pub struct Arguments {
     count: Option<u64>,
 }
 
+/// What was secret on the wire is plain in this file.
+fn create_private(path: &Path) -> io::Result<File> {
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+    if file.metadata()?.is_file() {
+        file.set_permissions(Permissions::from_mode(0o600))?;
+    }
+    Ok(file)
+}
+
 pub fn run(Arguments { target, peer, drops, write, count }: Arguments) -> Result<()> {
     let (name, path) = (LinkName::of_file(&locate(&target))?, write.filter(|path| path.as_os_str() != "-"));
     ensure!(
@@ -48,11 +57,8 @@ pub fn run(Arguments { target, peer, drops, write, count }: Arguments) -> Result
             Reply::NotRunning => bail!("{name} is not running"),
             Reply::Unsupported => bail!("{name} does not answer as Lanegate does"),
         };
-    // What was secret on the wire is plain in this file.
-    let create = |path: &PathBuf| {
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
-        file.with_context(|| format!("cannot write {}", path.display()))
-    };
+    let create =
+        |path: &PathBuf| create_private(path).with_context(|| format!("cannot write {}", path.display()));
     let mut out =
         path.as_ref().map_or_else(|| Ok(io::stdout().as_fd().try_clone_to_owned()?.into()), create)?;
     // The gateway then sends what it has, so that the file ends with a whole packet. A second signal does not wait.

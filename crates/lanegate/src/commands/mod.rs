@@ -15,7 +15,7 @@ use lanegate_wireguard::SecretKey;
 use zeroize::Zeroizing;
 
 use crate::config::render::{Secrets, Writer};
-use crate::config::{Config, Source, Stage, locate};
+use crate::config::{Config, Source, locate};
 use crate::host::hooks::Hooks;
 use crate::host::undo_leftovers;
 use crate::link_name::LinkName;
@@ -88,10 +88,6 @@ fn clean_up_after_crash(name: &LinkName) -> Result<()> {
     tracing::warn!("{name} had crashed; what it left on the host is removed");
     let Some(file) = leftovers.flatten() else { return Ok(()) };
     let (config, _) = Config::load(&file)?;
-    let hooks = Hooks { link: name, file: &file, all: &config.interface.hooks };
-    // PreDown may expect the link, which is gone.
-    if let Err(error) = hooks.run(Stage::PreDown, None) {
-        tracing::warn!("{error:#}");
-    }
-    hooks.run(Stage::PostDown, None)
+    Hooks { link: name, file: &file, all: &config.interface.hooks }.run_after_crash();
+    Ok(())
 }

@@ -34,6 +34,17 @@ impl Hooks<'_> {
         Ok(())
     }
 
+    /// Undoes the hooks of a gateway that has crashed. Each may expect what has gone with it, so none stops the rest.
+    pub fn run_after_crash(&self) {
+        for stage in [Stage::PreDown, Stage::PostDown] {
+            for (number, hook) in (1..).zip(self.all.iter().filter(|hook| hook.stage == stage)) {
+                if let Err(error) = self.run_one(hook, None) {
+                    tracing::warn!("after the crash, {stage:?} command {number} failed: {error:#}");
+                }
+            }
+        }
+    }
+
     fn run_one(&self, hook: &Hook, captured: Option<&mut Vec<String>>) -> Result<()> {
         let (shell, options) = tool::find("bash")
             .map_or(("/bin/sh".into(), &["-e"][..]), |bash| (bash, &["-e", "-o", "pipefail"]));

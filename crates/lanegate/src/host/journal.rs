@@ -20,13 +20,16 @@ pub struct Journal {
     namespace: Option<u64>,
     pub file: Option<String>,
     pub turned_on_valid_marks: bool,
+    /// As in a restart. Otherwise the gateway has crashed.
+    #[serde(default)]
+    pub ran_down_hooks: bool,
     pub items: Vec<Item>,
 }
 
 impl Journal {
-    pub fn new(file: &Path, turned_on_valid_marks: bool, items: Vec<Item>) -> Self {
+    pub fn new(file: &Path, turned_on_valid_marks: bool, ran_down_hooks: bool, items: Vec<Item>) -> Self {
         let (namespace, file) = (link::own_namespace(), file.to_str().map(str::to_owned));
-        Self { version: VERSION, namespace, file, turned_on_valid_marks, items }
+        Self { version: VERSION, namespace, file, turned_on_valid_marks, ran_down_hooks, items }
     }
 
     /// One of another network namespace says nothing about ours, and is removed.

@@ -30,6 +30,7 @@ pub struct Setup {
     pub netlink: Netlink,
     items: Vec<Item>,
     turned_on_valid_marks: bool,
+    pub ran_down_hooks: bool,
     has_warned_of_ipv6: bool,
 }
 
@@ -62,12 +63,24 @@ impl Setup {
         let (name, netlink) = (name.clone(), Netlink::open()?);
         let (items, turned_on_valid_marks) =
             earlier.map(|it| (it.items, it.turned_on_valid_marks)).unwrap_or_default();
-        Ok(Self { name, file, link, netlink, items, turned_on_valid_marks, has_warned_of_ipv6: false })
+        Ok(Self {
+            name,
+            file,
+            link,
+            netlink,
+            items,
+            turned_on_valid_marks,
+            ran_down_hooks: false,
+            has_warned_of_ipv6: false,
+        })
     }
 
     /// Of what an earlier gateway has left, the fences stay until [`Self::change_to`] has put up new ones.
-    pub fn take_over(name: &LinkName, file: PathBuf, link: u32) -> Result<Self> {
-        let mut setup = Self::new(name, file, link, Journal::read(name)?)?;
+    /// It also returns whether that one has crashed.
+    pub fn take_over(name: &LinkName, file: PathBuf, link: u32) -> Result<(Self, bool)> {
+        let journal = Journal::read(name)?;
+        let has_crashed = journal.as_ref().is_some_and(|journal| !journal.ran_down_hooks);
+        let mut setup = Self::new(name, file, link, journal)?;
         setup.undo_all_but_fences();
         // Someone may have removed a part by hand, and it must not count as being there.
         for item in std::mem::take(&mut setup.items) {
@@ -78,7 +91,7 @@ impl Setup {
             }
             setup.items.push(item);
         }
-        Ok(setup)
+        Ok((setup, has_crashed))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -155,7 +168,9 @@ impl Setup {
             let item = Item::NatAddress { link, address };
             (self.items.contains(&item) || present.iter().all(|(_, it)| it.addr() != address)).then_some(item)
         };
-        let mut items: Vec<_> = addresses.iter().copied().filter_map(is_ours).collect();
+        // In a failover pair they must move with the shared address.
+        let claimed = addresses.iter().copied().filter(|_| config.interface.failover_addresses.is_empty());
+        let mut items: Vec<_> = claimed.filter_map(is_ours).collect();
         if !config.ports.is_empty() {
             let ranges = nat_ports::to_reserve(nat, reservations(&self.items))?;
             return Ok(items.into_iter().chain(ranges.into_iter().map(Item::ReservedPorts)).collect());
@@ -312,6 +327,6 @@ impl Setup {
             return Journal::remove(&self.name);
         }
         let items = self.items.iter().chain(upcoming).filter(|item| item.outlives_link()).cloned().collect();
-        Journal::new(&self.file, self.turned_on_valid_marks, items).write(&self.name)
+        Journal::new(&self.file, self.turned_on_valid_marks, self.ran_down_hooks, items).write(&self.name)
     }
 }

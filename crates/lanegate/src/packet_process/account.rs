@@ -38,11 +38,11 @@ impl Account {
             set_keep_capabilities(true).context("cannot keep CAP_IPC_LOCK")?;
         }
         if Uid::effective().is_root()
-            && let Err(errno) = self.switch_all_threads()
+            && let Err(errno) = self.switch_all_threads(held)
         {
             tracing::warn!(
                 "the packet process cannot become user {} ({}), so it stays root, without capabilities; \
-                 in a container, allow SETUID and SETGID",
+                 in a container, allow SETUID, SETGID and KILL",
                 self.user,
                 errno.desc()
             );
@@ -54,7 +54,11 @@ impl Account {
     }
 
     /// Through the C library, which includes the threads that DPDK has started.
-    fn switch_all_threads(self) -> nix::Result<()> {
+    fn switch_all_threads(self, held: CapabilitySet) -> nix::Result<()> {
+        // The supervisor has the same capabilities, and must stay able to end us.
+        if !held.contains(CapabilitySet::KILL) {
+            return Err(nix::Error::EPERM);
+        }
         let (user, group) = (Uid::from_raw(self.user), Gid::from_raw(self.group));
         setgroups(&[])?;
         setresgid(group, group, group)?;

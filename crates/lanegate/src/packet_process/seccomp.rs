@@ -30,13 +30,14 @@ const ALWAYS: &[c_long] = {
     ]
 };
 
-/// Its drivers talk to their devices, and memif connects again, while packets flow.
+/// Its drivers talk to their devices and start threads, and memif connects again, while packets flow.
 #[rustfmt::skip]
 const WITH_DPDK: &[c_long] = {
     use libc::*;
     &[
         SYS_ioctl, SYS_readv, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_fstat, SYS_flock, SYS_socket, SYS_accept,
         SYS_memfd_create, SYS_ftruncate, SYS_fallocate, SYS_timerfd_settime, SYS_get_mempolicy, SYS_set_mempolicy,
+        SYS_sched_setaffinity,
     ]
 };
 

@@ -1,13 +1,15 @@
 //! The ways in which a gateway with a file stops: `down`, a restart, and a failure.
 
 use std::path::Path;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Result, bail};
 use rustix::io::Errno;
 
 use super::managed::Managed;
-use crate::config::{Config, Stage};
+use crate::config::{Config, Peer, Stage};
 use crate::host::hooks::Hooks;
+use crate::host::undo_leftovers;
 use crate::process;
 use crate::uapi::Answer;
 
@@ -51,11 +53,12 @@ impl Managed {
 
     pub(super) fn prepare_restart(&mut self, program: &Path, notes: &mut Vec<String>) -> Result<()> {
         process::check_with(program, &self.file)?;
+        // The other program may know keys that we do not.
+        let new = Config::load(&self.file).ok().map(|(config, _)| config);
+        new.iter().try_for_each(|new| self.check_no_lookup_is_fenced_in(new))?;
         self.hooks().run(Stage::PreDown, Some(notes))?;
         // `SaveConfig` must not undo the edit for whose sake someone restarts.
-        if self.config.interface.save_config
-            && Config::load(&self.file).is_ok_and(|(config, _)| config != self.config)
-        {
+        if self.config.interface.save_config && new.as_ref() != Some(&self.config) {
             notes.push(format!(
                 "lanegate: warning: {} was edited, so SaveConfig leaves it as it is",
                 self.file.display()
@@ -65,7 +68,25 @@ impl Managed {
         self.save()
     }
 
-    /// Returns only if it fails.
+    /// While a default route is refused, so are lookups. The names that we know have saved endpoints.
+    fn check_no_lookup_is_fenced_in(&self, new: &Config) -> Result<()> {
+        let known = &self.supervisor.gateway.lock().roles.endpoints;
+        let is_new_name = |peer: &&Peer| {
+            peer.endpoint
+                .as_ref()
+                .is_some_and(|it| it.literal().is_none() && known.get(&peer.public_key) != Some(it))
+        };
+        match new.peers.iter().find(is_new_name).filter(|_| self.setup.mark().is_some()) {
+            Some(peer) => bail!(
+                "the new Endpoint of {} cannot be looked up while the default route is in the tunnel and that is down; \
+                 run `lanegate reload` first, or `down` and `up`",
+                peer.label()
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns only if it fails, or if a signal to stop has come meanwhile.
     pub(super) fn finish_restart(
         mut self,
         program: &Path,
@@ -74,13 +95,19 @@ impl Managed {
     ) -> Result<()> {
         tracing::info!("restarting as {}", program.display());
         self.stop();
+        self.setup.ran_down_hooks = true;
         self.setup.undo_all_but_fences();
-        let (name, file) = (self.name.clone(), self.file.clone());
+        let (name, file, must_stop) =
+            (self.name.clone(), self.file.clone(), self.supervisor.must_stop.clone());
         // It is too late to stay up, and the peers need us more than the hook does.
         if let Err(error) = self.run_post_down(Some(&mut notes)) {
             notes.push(format!("lanegate: warning: {error:#}"));
         }
         client.send_notes(&notes);
+        if must_stop.load(Ordering::SeqCst) {
+            client.send(&[], Err((Errno::INTR, format!("{name} was told to stop while it restarted"))));
+            return undo_leftovers(&name).map(drop);
+        }
         let error = process::become_successor(program, &name, &file, &client);
         client.send(&[], Err((Errno::IO, format!("{error:#}; {REFUSED}"))));
         Err(error)

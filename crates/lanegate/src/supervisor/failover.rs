@@ -13,8 +13,7 @@ impl Managed {
         if shared.is_empty() {
             return Ok(());
         }
-        let on_host: Vec<_> =
-            self.setup.netlink.addresses()?.iter().map(|(_, address)| address.addr()).collect();
+        let on_host = self.setup.netlink.usable_addresses()?;
         let held: Vec<IpAddr> = shared.iter().copied().filter(|address| on_host.contains(address)).collect();
         if self.failover_addresses.as_ref() == Some(&held) {
             return Ok(());

@@ -66,17 +66,21 @@ impl Managed {
         // Beside ports, the link has little to carry.
         let without_ports = config.ports.is_empty().then(|| Launch::prepare(&config)).transpose()?;
         let link = Link::create(&name, without_ports.as_ref().map_or(1, |it| it.start.plan.queues()))?;
-        let setup = Setup::take_over(&name, file.clone(), link.index()?)?;
-        let launch = match without_ports {
-            Some(launch) => launch,
-            // A hook may have to prepare the devices. No one serves the socket yet, so `wg` must not find it.
-            None => {
-                drop(socket);
-                Hooks { link: &name, file: &file, all: &config.interface.hooks }.run(Stage::PreUp, None)?;
-                socket = ControlSocket::bind(&name)?;
-                Launch::prepare(&config)?
+        let (setup, has_crashed) = Setup::take_over(&name, file.clone(), link.index()?)?;
+        if has_crashed || without_ports.is_none() {
+            // No one serves the socket yet, so `wg` in a hook must not find it.
+            drop(socket);
+            let hooks = Hooks { link: &name, file: &file, all: &config.interface.hooks };
+            if has_crashed {
+                hooks.run_after_crash();
             }
-        };
+            // A hook may have to prepare the devices.
+            if without_ports.is_none() {
+                hooks.run(Stage::PreUp, None)?;
+            }
+            socket = ControlSocket::bind(&name)?;
+        }
+        let launch = without_ports.map_or_else(|| Launch::prepare(&config), Ok)?;
         let state = SavedState::new(&name)?;
         let supervisor = Supervisor::start(&name, link, socket, launch, Some(state.clone()))?;
         let (names, automatic_mark, metrics, failover_addresses) = Default::default();
@@ -112,6 +116,11 @@ impl Managed {
             &mut warnings,
         )?;
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        if !warnings.is_empty() && self.setup.mark().is_some() {
+            tracing::warn!(
+                "lookups are refused until the tunnel works; if no saved endpoint answers, run `down` and `up`"
+            );
+        }
         let remotes: HashSet<_> = endpoints.iter().flatten().map(|path| path.remote.ip()).collect();
         // What the file leaves out stays as a PreUp hook may have set it.
         let update = Update {

@@ -19,6 +19,7 @@ mod watch;
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
@@ -71,6 +72,7 @@ struct Supervisor {
     socket: ControlSocket,
     sender: Sender<Event>,
     events: Receiver<Event>,
+    must_stop: Arc<AtomicBool>,
     pending: watch::Pending,
     are_routes_stale: bool,
     next_route_check: Instant,
@@ -112,7 +114,7 @@ impl Supervisor {
         state: Option<SavedState>,
     ) -> Result<Self> {
         let (link, (sender, events)) = (Arc::new(link), mpsc::channel());
-        watch::signals(sender.clone())?;
+        let must_stop = watch::signals(sender.clone())?;
         let (on_exit, on_task) = (sender.clone(), sender.clone());
         let (wishes, wisher) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
@@ -161,6 +163,7 @@ impl Supervisor {
             socket,
             sender,
             events,
+            must_stop,
             pending,
             are_routes_stale: false,
             next_route_check,

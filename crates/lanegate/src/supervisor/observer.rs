@@ -2,6 +2,7 @@
 //! state. The question also shows up a packet thread that is stuck.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -17,6 +18,9 @@ use crate::status::diagnosis::{explain_strangers, explain_trouble, show_path};
 const NEWS_GAP: Duration = Duration::from_secs(1);
 /// Saving costs time for each peer, so it gets at most this share of ours.
 const SAVE_SHARE: u32 = 20;
+/// The file is written whole, so a larger one is written less often.
+const SAVE_GAP_FOR_A_PEER: Duration = Duration::from_millis(3);
+const SAVE_GAPS: RangeInclusive<Duration> = Duration::from_millis(1500)..=Duration::from_secs(9);
 /// For all peers together: a burst, then five lines a second.
 const LINE_COST: Duration = Duration::from_millis(200);
 const LINE_BURST: u32 = 200;
@@ -49,7 +53,8 @@ pub fn start(shared: SharedGateway, state: Option<SavedState>) -> Result<()> {
             std::thread::sleep(NEWS_GAP);
             let mut gateway = shared.lock();
             let Ok(news) = gateway.packets.news() else { return };
-            is_unsaved |= !news.peers.is_empty();
+            // Retries to a peer that is gone would wear the disk for nothing.
+            is_unsaved |= news.peers.iter().any(|(_, status)| status.trouble != Some(Trouble::Unanswered));
             let lines: Vec<_> =
                 news.peers.iter().filter_map(|(tunnel, it)| chronicle.line(&gateway, *tunnel, it)).collect();
             drop(gateway);
@@ -61,8 +66,9 @@ pub fn start(shared: SharedGateway, state: Option<SavedState>) -> Result<()> {
             if let Some(state) =
                 state.as_ref().filter(|_| now >= next_save && std::mem::take(&mut is_unsaved))
             {
-                state.save(&shared);
-                next_save = now + (now.elapsed() * SAVE_SHARE).max(NEWS_GAP * 3 / 2);
+                let gap = (SAVE_GAP_FOR_A_PEER * state.save(&shared) as u32)
+                    .clamp(*SAVE_GAPS.start(), *SAVE_GAPS.end());
+                next_save = now + gap.max(now.elapsed() * SAVE_SHARE);
             }
         }
     };

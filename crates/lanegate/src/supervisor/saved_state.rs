@@ -37,9 +37,12 @@ struct Contents {
 struct Entry {
     public_key: String,
     endpoint: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    over_tcp: bool,
     /// Ours, to which the peer sent.
     local_address: Option<IpAddr>,
     /// What the gateway's file said at the time. If it says something else now, that counts.
+    #[serde(skip_serializing_if = "Option::is_none")]
     configured_endpoint: Option<String>,
     last_handshake_unix_seconds: Option<u64>,
     /// TAI64N, in hexadecimal.
@@ -81,11 +84,13 @@ impl Entry {
         status: &PeerStatus,
         earlier_handshake: Option<u64>,
     ) -> Option<Self> {
-        // A connection or a link's number means nothing in another run.
-        let path = status.endpoint.filter(|path| path.via == Via::Udp && !path.remote.is_link_local());
+        // A connection that the peer opened, or a link's number, means nothing in another run.
+        let path =
+            status.endpoint.filter(|path| path.via != Via::AcceptedTcp && !path.remote.is_link_local());
         (path.is_some() || status.timestamps != Timestamps::default()).then(|| Self {
             public_key: key.to_string(),
             endpoint: path.map(|path| path.socket_address()),
+            over_tcp: path.is_some_and(|path| path.via == Via::DialedTcp),
             local_address: path
                 .map(|path| path.local)
                 .filter(|it| *it != Address::UNSPECIFIED)
@@ -117,7 +122,8 @@ impl Entry {
             let local = self
                 .local_address
                 .filter(|it| own_addresses.contains(it) && it.is_ipv4() == remote.is_ipv4());
-            Path { local: local.map(Address::from).unwrap_or_default(), ..Path::to(remote) }
+            let via = if self.over_tcp { Via::DialedTcp } else { Via::Udp };
+            Path { local: local.map(Address::from).unwrap_or_default(), via, ..Path::to(remote) }
         };
         let theirs = hex::decode(&self.their_timestamp).ok().and_then(|bytes| bytes.try_into().ok());
         let ours = Duration::from_nanos(self.our_timestamp_unix_nanoseconds);
@@ -154,9 +160,10 @@ impl SavedState {
             bytes => bytes.map_err(Into::into).and_then(|bytes| parse(&bytes)),
         };
         let remembered = remembered.unwrap_or_else(|error| {
+            // In a takeover it may be a copy that is still being written.
             let aside = inner.path.with_extension("json.unread");
-            let fate = fs::rename(&inner.path, &aside)
-                .map_or(String::new(), |()| format!("; it is now {}", aside.display()));
+            let is_moved = !inner.may_save && fs::rename(&inner.path, &aside).is_ok();
+            let fate = if is_moved { format!("; it is now {}", aside.display()) } else { String::new() };
             tracing::warn!("cannot use {}: {error:#}{fate}", inner.path.display());
             Remembered::default()
         });
@@ -170,16 +177,17 @@ impl SavedState {
         self.lock().may_save = true;
     }
 
-    /// A standby saves nothing, so that its file can be a copy of the active gateway's.
-    pub fn save(&self, gateway: &SharedGateway) {
+    /// A standby saves nothing, so that its file can be a copy of the active gateway's. Returns how many
+    /// peers it has saved.
+    pub fn save(&self, gateway: &SharedGateway) -> usize {
         let mut inner = self.lock();
         let mut gateway = gateway.lock();
         if !inner.may_save || gateway.is_standby {
-            return;
+            return 0;
         }
         let keys: Vec<_> = gateway.model.peers().iter().map(|peer| peer.public_key).collect();
         // Without a packet process, the last file stands.
-        let Ok(statuses) = gateway.statuses(&keys) else { return };
+        let Ok(statuses) = gateway.statuses(&keys) else { return 0 };
         let entry = |(key, status)| Entry::new(&gateway, key, status, inner.handshakes.get(key).copied());
         let contents = Contents {
             version: VERSION,
@@ -190,6 +198,7 @@ impl SavedState {
         if let (Err(error), false) = (&written, std::mem::replace(&mut inner.has_warned, written.is_err())) {
             tracing::warn!("{error:#}; after a restart, peers without an Endpoint must call first");
         }
+        contents.peers.len()
     }
 }
 
@@ -213,7 +222,7 @@ impl Remembered {
         if keys.is_empty() {
             return Ok(());
         }
-        let on_host = Netlink::open()?.addresses()?.into_iter().map(|(_, address)| address.addr());
+        let on_host = Netlink::open()?.usable_addresses()?.into_iter();
         let (own_addresses, now) = (on_host.chain(gateway.port_addresses()).collect(), clock::now().wall);
         let statuses = gateway.statuses(&keys)?;
         let memory = |(key, status): (&PublicKey, PeerStatus)| {

@@ -24,13 +24,18 @@ const NETLINK_GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x4_0000;
 /// For what sends no notice.
 const POLL_GAP: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
-pub fn signals(events: Sender<Event>) -> Result<()> {
+/// The flag is set by a signal to stop, for a caller that reads no more events.
+pub fn signals(events: Sender<Event>) -> Result<Arc<AtomicBool>> {
+    let must_stop = Arc::new(AtomicBool::new(false));
+    [SIGINT, SIGTERM]
+        .into_iter()
+        .try_for_each(|it| signal_hook::flag::register(it, must_stop.clone()).map(drop))?;
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     let event = |signal| if signal == SIGHUP { Event::Hangup } else { Event::Stop };
     std::thread::Builder::new()
         .name("signals".into())
         .spawn(move || signals.forever().try_for_each(|it| events.send(event(it))))?;
-    Ok(())
+    Ok(must_stop)
 }
 
 /// Stays set from an [`Event::HostChanged`] until it is handled, so that a storm makes one event.

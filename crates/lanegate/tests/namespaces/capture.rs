@@ -62,6 +62,7 @@ fn it_filters_by_peer_by_fate_and_by_count() {
     let packets = capture(&site, "--peer berlin");
     assert!(OF_BERLIN.iter().all(|line| packets.contains(line)), "{packets}");
     assert!(!packets.contains("bad_mac1") && !packets.contains("paris"), "{packets}");
+    site.gateway.sh("chmod 644 packets");
     let packets = capture(&site, "--drops");
     assert!([DENIED, STRANGER, OTHER_PEER].iter().all(|line| packets.contains(line)), "{packets}");
     assert!(packets.lines().all(|line| line.contains("dropped: ")), "{packets}");

@@ -44,7 +44,8 @@ fn fail_over(ports: &str, fail: impl FnOnce(&Host)) {
     plug(&switch, "lan", &host, "eth0", "10.1.0.2/24");
     host.sh("ip route add default via 10.1.0.1");
     let mut config = format!(
-        "[Interface]\nPrivateKey = {}\nListenPort = 51820\nAddress = 10.9.0.1/24\nFailoverAddress = 198.51.100.1\n{ports}",
+        "[Interface]\nPrivateKey = {}\nListenPort = 51820\nAddress = 10.9.0.1/24\nFailoverAddress = 198.51.100.1\n\
+         NAT = eth0\nNATAddress = 198.51.100.1\n{ports}",
         shared.private
     );
     let [in_file, in_state, unknown] = [2, 3, 4].map(|number| {

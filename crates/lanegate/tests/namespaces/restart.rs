@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, kill_process};
 
-use crate::lab::{LANEGATE, PATIENCE, eventually};
+use crate::lab::{Keys, LANEGATE, Lab, PATIENCE, eventually};
 use crate::site::{CALLED, CALLING, Extra, Site};
 use crate::traffic::{BEFORE_THE_PEER_NOTICES, receive, stays_silent};
 use crate::variant::{Driver, Variant, on_each_driver};
@@ -68,6 +68,11 @@ fn a_restart_checks_the_file_runs_the_hooks_and_takes_the_callers_program() {
     assert_eq!(gateway.sh(&format!("xargs < {name}.ran")), "PreUp PostUp PreDown PostDown PreUp PostUp");
     site.host.ping("10.9.0.2");
 
+    // What a hook has added is removed before it runs again.
+    crash(&site);
+    let ran = gateway.sh(&format!("rm {name}.ran; lanegate up {name}; xargs < {name}.ran"));
+    assert_eq!(ran, "PreDown PostDown PreUp PostUp");
+
     // An edit outlives `SaveConfig`, and a start that fails is reported to the caller.
     site.lab.write(&name, site.config.clone() + "[Interface]\nPostUp = false\n");
     let said = gateway.fails(&format!("lanegate restart {link}"));
@@ -123,6 +128,31 @@ fn nothing_leaves_in_the_clear_while_it_restarts_or_recovers() {
         site.gateway.sh(&format!("lanegate down {}", site.link));
         assert_eq!(site.gateway.state(), before);
     }
+}
+
+#[test]
+fn a_restart_that_could_not_look_a_name_up_is_refused_and_a_signal_ends_one() {
+    let site = Site::before_up(Driver::Kernel, Extra { interface: "PostDown = kill $PPID", ..CALLING });
+    let (before, config) = (site.gateway.state(), site.config.clone() + "AllowedIPs = 0.0.0.0/0\n");
+    let (name, restart) = (format!("{}.conf", site.link), format!("lanegate restart {}", site.link));
+    site.lab.up(&site.gateway, &site.link, &config);
+    site.lab.write(&name, config.replace("198.51.100.2:", "localhost:"));
+    assert!(site.gateway.fails(&restart).contains("cannot be looked up"));
+    site.lab.write(&name, config);
+    assert!(site.gateway.fails(&restart).contains("told to stop"));
+    eventually("all is undone", || site.gateway.state() == before);
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_virtual_device_gets_its_socket_again() {
+    let lab = Lab::new();
+    let (host, link) = (lab.host("a"), lab.link("a"));
+    let device = format!("net_memif0,role=server,socket-abstract=no,socket={}", lab.path("memif").display());
+    let port = format!("[Port]\nName = lan\nDriver = dpdk\nDevice = {device}\nAddress = 10.1.0.1/24\n");
+    lab.up(&host, &link, &format!("[Interface]\nPrivateKey = {}\n{port}", Keys::new().private));
+    host.sh(&format!("test -S memif; lanegate restart {link}; ss -xl | grep memif"));
+    assert_eq!(host.status(&link)["problems"][0], "the link of lan is down");
 }
 
 /// A real initiation of the remote, which has not reached the gateway.

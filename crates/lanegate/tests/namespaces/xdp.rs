@@ -92,7 +92,8 @@ fn tunnel_and_nat_on_one_link_follow_its_address() {
     assert!(
         hub.alice.sh(&format!("wg show {} endpoints", hub.lab.link("a"))).ends_with("198.51.100.77:51820")
     );
-    hub.alice.ping(SERVER[0]);
+    // The port may follow a moment later than the kernel.
+    hub.alice.time_to_resume(SERVER[0], std::time::Instant::now());
     let seen = count(&hub.gateway, "wan", "meta l4proto { tcp, udp }");
     assert_eq!(hub.alice.exchange_file(&hub.internet, SERVER[0], FILE_LEN).to_string(), "198.51.100.77");
     assert_eq!(seen(), 0);

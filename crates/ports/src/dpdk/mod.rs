@@ -7,6 +7,8 @@ mod queue;
 use std::ffi::{CStr, CString, c_char};
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -116,6 +118,7 @@ pub fn open(
     if !obstacles.is_empty() {
         return Err(DpdkError::Unprepared(obstacles));
     }
+    devices.iter().filter_map(DpdkDevice::listening_socket).for_each(remove_if_dead);
     start_eal(eal_arguments(&devices, 2 * megabytes + 32, extra_arguments))?;
 
     let mut ids = Vec::new();
@@ -133,6 +136,15 @@ pub fn open(
     let pool = NonNull::new(pool).ok_or_else(|| DpdkError::Memory { megabytes, cause: last_error() })?;
     let mbufs = Mbufs { pool, home: Home::new(MbufRecycler) };
     ids.into_iter().zip(ports).map(|(id, port)| start_port(id, port, mbufs)).collect()
+}
+
+fn remove_if_dead(socket: &str) {
+    let is_socket = std::fs::symlink_metadata(socket).is_ok_and(|it| it.file_type().is_socket());
+    if is_socket && UnixStream::connect(socket).is_err_and(|it| it.kind() == io::ErrorKind::ConnectionRefused)
+    {
+        // If it stays, the driver says that the address is in use.
+        let _ = std::fs::remove_file(socket);
+    }
 }
 
 fn start_eal(mut arguments: Vec<String>) -> Result<(), DpdkError> {

@@ -12,7 +12,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFl
 use socket2::{Domain, Socket, Type};
 
 /// Room for some dozens of sockets.
-const QUEUE_BYTES: usize = 32 << 10;
+const QUEUE_BYTES: usize = 12 << 10;
 /// When no socket can be opened.
 const RETRY_GAP: Duration = Duration::from_secs(1);
 
@@ -21,6 +21,8 @@ pub struct Stock(pub [OwnedFd; 2]);
 
 impl Stock {
     pub fn supply(mark: u32) -> io::Result<Self> {
+        // Those in the queues count against it, together with those of the user's other gateways.
+        super::raise_descriptor_limit()?;
         Ok(Self([keep_filled(Domain::IPV4, mark)?, keep_filled(Domain::IPV6, mark)?]))
     }
 

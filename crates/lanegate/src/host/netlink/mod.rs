@@ -205,6 +205,15 @@ impl Netlink {
 
     /// Every address of the host, with its link. Those that are better as a source come first.
     pub fn addresses(&mut self) -> io::Result<Vec<(u32, IpNet)>> {
+        self.find_addresses(true)
+    }
+
+    /// Without those that another host may have too.
+    pub fn usable_addresses(&mut self) -> io::Result<Vec<IpAddr>> {
+        Ok(self.find_addresses(false)?.iter().map(|(_, address)| address.addr()).collect())
+    }
+
+    fn find_addresses(&mut self, with_unusable: bool) -> io::Result<Vec<(u32, IpNet)>> {
         let mut found = Vec::new();
         self.ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP, |reply| {
             let Message::NewAddress(AddressMessage { header, attributes, .. }) = reply else { return };
@@ -222,6 +231,7 @@ impl Netlink {
                 ((is_unusable, is_lesser, is_lone), (header.index, address))
             }));
         })?;
+        found.retain(|((is_unusable, ..), _)| with_unusable || !is_unusable);
         found.sort_by_key(|(rank, _)| *rank);
         Ok(found.into_iter().map(|(_, address)| address).collect())
     }
