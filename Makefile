@@ -30,11 +30,15 @@ lint:
 	shellcheck --external-sources scripts/*.sh packaging/p* .ci/run
 	scripts/lint-c.sh
 
-# The namespace tests mostly wait, so more of them run than there are cores.
-test: export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 2)
-test: lint
-	scripts/install.sh run
-	cargo test $(CARGO_FLAGS) --no-fail-fast $(AS_ROOT)
+# The namespace tests mostly wait. So more of them run than there are cores, and the linters use the gaps. They start
+# a moment later, because cargo lets only one command at a time look at what is built.
+test: export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 4)
+test:
+	scripts/install.sh build run test
+	cargo test $(CARGO_FLAGS) --no-run
+	(sleep 5; nice -n 19 $(MAKE) lint) & lint=$$!; \
+	cargo test $(CARGO_FLAGS) --no-fail-fast $(AS_ROOT); tests=$$?; \
+	wait $$lint && exit $$tests
 
 test-compatibility:
 	scripts/install.sh build run test rivals guest
