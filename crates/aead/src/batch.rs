@@ -8,6 +8,7 @@ use crate::{Job, stream};
 
 const MAX_JOBS: usize = 64;
 const MAX_LANES: usize = 16;
+const WARM_CHUNKS: usize = 3;
 
 #[inline(always)]
 pub(crate) fn run<L: Lanes, const SEAL: bool>(cpu: L, jobs: &mut [Job], memory: &mut Vec<Block>) {
@@ -19,6 +20,11 @@ pub(crate) fn run<L: Lanes, const SEAL: bool>(cpu: L, jobs: &mut [Job], memory: 
                 others.push(job);
                 continue;
             };
+            // A shorter text came into the cache with the packet's headers.
+            if chunks > WARM_CHUNKS {
+                cpu.prefetch(job.text);
+                cpu.prefetch(job.tag);
+            }
             let alike = &mut by_length[chunks];
             alike.push(job);
             if alike.len() == L::LANES {
