@@ -30,14 +30,15 @@ if [[ ${1:-} != --inside ]]; then
     rm -rf root/etc/systemd/system/* root/etc/wireguard/* root/etc/fstab
     cp "$1/test/test.service" root/etc/systemd/system
     systemd-nspawn --quiet --directory root --boot --private-network --register=no --keep-unit --console=passive \
-      --link-journal=no --capability=all --system-call-filter=bpf --bind "$1/test:/mnt" -- systemd.unit=test.service
+      --link-journal=no --capability=CAP_BPF,CAP_PERFMON,CAP_IPC_LOCK --system-call-filter=bpf \
+      --bind "$1/test:/mnt" -- systemd.unit=test.service >/dev/null
   ' - "$work" || true
   cat "$work/test/log"
   grep -qx 'The package works.' "$work/test/log"
   exit
 fi
 
-trap 'echo "Line $LINENO fails: $BASH_COMMAND"; journalctl --no-pager -n 40' ERR
+trap 'echo "Line $LINENO fails: $BASH_COMMAND"; journalctl --no-pager -n 20 -u "lanegate@*"' ERR
 readonly UNIT=lanegate@wg0
 
 reaches_peer() {
@@ -66,8 +67,8 @@ ours=$(wg genkey) theirs=$(wg genkey)
 mkdir -p /etc/wireguard
 printf '%s\n' '[Interface]' "PrivateKey = $theirs" 'ListenPort = 51820' 'Address = 10.9.0.2/24' '[Peer]' \
   "PublicKey = $(wg pubkey <<<"$ours")" 'AllowedIPs = 10.9.0.1' >/etc/wireguard/far.conf
-printf '%s\n' '[Interface]' "PrivateKey = $ours" 'Address = 10.9.0.1/24' 'PostUp = nft create table inet hook' \
-  'PostDown = nft delete table inet hook' '[Peer]' "PublicKey = $(wg pubkey <<<"$theirs")" 'AllowedIPs = 10.9.0.2' \
+printf '%s\n' '[Interface]' "PrivateKey = $ours" 'Address = 10.9.0.1/24' 'PostUp = nft create table inet by_hand' \
+  'PostDown = nft delete table inet by_hand' '[Peer]' "PublicKey = $(wg pubkey <<<"$theirs")" 'AllowedIPs = 10.9.0.2' \
   'Endpoint = 198.51.100.2:51820' >/etc/wireguard/wg0.conf
 nsenter --net=/run/netns/far lanegate up far
 

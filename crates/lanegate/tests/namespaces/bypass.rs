@@ -88,7 +88,11 @@ fn a_device_finishes_the_carrier_s_checksums() {
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn the_carrier_is_fragmented_and_reassembled() {
-    let site = Site::new(Driver::Dpdk, Extra { interface: "MTU = 1500", ..CALLING });
+    assert_a_fragmented_carrier_works(Driver::Dpdk);
+}
+
+pub fn assert_a_fragmented_carrier_works(driver: Driver) {
+    let site = Site::new(driver, Extra { interface: "MTU = 1500", ..CALLING });
     site.remote.sh(&format!("ip link set {} mtu 1500", site.remote_link));
     for endpoint in ["198.51.100.2:51821", "[2001:db8::2]:51821"] {
         site.gateway

@@ -134,15 +134,7 @@ fn nat_and_the_host_share_an_address() {
 
 #[test]
 fn the_kernel_puts_the_carrier_s_fragments_together() {
-    let site = Site::new(Xdp, Extra { interface: "MTU = 1500", ..CALLING });
-    site.remote.sh(&format!("ip link set {} mtu 1500", site.remote_link));
-    for endpoint in ["198.51.100.2:51821", "[2001:db8::2]:51821"] {
-        site.gateway
-            .sh(&format!("wg set {} peer {} endpoint {endpoint}", site.link, site.remote_keys.public));
-        site.host.ping("-M do -s 1472 10.9.0.2");
-        site.host.ping("-s 20000 fd09::2");
-        assert_eq!(site.show("endpoints"), endpoint);
-    }
+    crate::bypass::assert_a_fragmented_carrier_works(Xdp);
 }
 
 #[test]
