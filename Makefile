@@ -5,7 +5,7 @@ BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build demo test test-compatibility test-pci lint bench
+.PHONY: build demo test test-compatibility test-pci lint fuzz bench
 
 build:
 	scripts/install.sh build
@@ -20,6 +20,7 @@ demo:
 lint:
 	scripts/install.sh build test
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 fuzz/src/*.rs
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	cargo clippy --locked --workspace -- -D warnings
 	shellcheck --external-sources scripts/*.sh .ci/run
@@ -38,6 +39,9 @@ test-compatibility:
 test-pci:
 	scripts/install.sh build run guest
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces pci:: -- --ignored --test-threads 1
+
+fuzz:
+	scripts/fuzz.sh
 
 bench: build
 	scripts/install.sh run rivals other-tunnels

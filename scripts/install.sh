@@ -7,6 +7,7 @@ cd "$(dirname "$0")/.."
 readonly WIREGUARD_GO=v0.0.0-20261024220952-b3bc704ef0ee
 readonly BORINGTUN=0.7.1
 readonly GOTATUN=0.10.2
+readonly CARGO_FUZZ=0.13.1
 readonly RUST=1.95
 readonly GO=go1.26.8
 readonly TOOLS=$PWD/target/tools
@@ -84,6 +85,17 @@ guest() {
   scripts/build-guest.sh "$TOOLS/guest"
 }
 
+fuzzer() {
+  packages build-essential
+  rust
+  if ! command -v rustup >/dev/null; then
+    echo "$0: fuzzing needs a nightly compiler, and so rustup: https://rustup.rs" >&2
+    exit 1
+  fi
+  [[ $(rustup toolchain list) == *nightly-[a-z]* ]] || rustup toolchain install --profile minimal nightly
+  [[ -x $TOOLS/bin/cargo-fuzz ]] || cargo install --quiet --locked --root "$TOOLS" "cargo-fuzz@$CARGO_FUZZ"
+}
+
 for purpose in "$@"; do
   case $purpose in
     build)
@@ -105,6 +117,9 @@ for purpose in "$@"; do
     other-tunnels)
       packages nftables util-linux openvpn openssl
       strongswan
+      ;;
+    fuzz)
+      fuzzer
       ;;
     guest)
       guest

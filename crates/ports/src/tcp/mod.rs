@@ -2,7 +2,7 @@
 //! bytes. A connection is known by its remote address and port, so a peer roams to it as to any endpoint.
 
 mod connections;
-mod framing;
+pub mod framing;
 mod kernel;
 mod own_stack;
 

@@ -1,7 +1,7 @@
 //! The host as a port: a TUN device, with segmentation offloads where the kernel has them.
 
-mod coalesce;
-mod split;
+pub mod coalesce;
+pub mod split;
 #[cfg(test)]
 mod tests;
 mod virtio;

@@ -1,0 +1,109 @@
+//! The configuration file: what is accepted reads back the same when written or stripped, and nothing that is
+//! said about a file shows a secret.
+
+mod text;
+
+use std::path::Path;
+
+use lanegate::fuzzing::{Config, Interface, Peer, Secrets, Source, Writer};
+use lanegate_wireguard::PublicKey;
+
+use crate::support::choices::Choices;
+
+/// Damage can cut a key into pieces that no one could tell from words. One of this length must be noticed.
+const TELLING_LEN: usize = 24;
+
+pub fn run(bytes: &[u8]) {
+    let file = text::file(&mut Choices(bytes));
+    let (source, config, warnings) = match read(&file) {
+        Ok(accepted) => accepted,
+        Err(message) => return assert_no_secret(&message, &file),
+    };
+    assert_no_secret(&warnings.join("\n"), &file);
+    assert_no_secret(&String::from_utf8_lossy(&render(&config, Secrets::Hidden)), &file);
+    assert_reads_as(&render(&config, Secrets::Shown), &config, &file);
+
+    let stripped = assert_reads_as(&source.for_wg_quick().0, &stock_part(&config), &file);
+    assert_eq!(stripped.for_wg_quick().1, [""; 0]);
+
+    let peer = Peer::new(PublicKey([7; 32]));
+    if config.peers.iter().all(|other| other.public_key != peer.public_key) {
+        let larger =
+            Config { peers: [&config.peers[..], std::slice::from_ref(&peer)].concat(), ..config.clone() };
+        let edited = assert_reads_as(&source.with_peer(&peer).unwrap(), &larger, &file);
+        assert_reads_as(&edited.without_peer(&peer.public_key), &config, &file);
+    }
+}
+
+fn read(file: &[u8]) -> Result<(Source, Config, Vec<String>), String> {
+    let source =
+        Source::new(Path::new("wg0.conf"), file.to_vec().into()).map_err(|error| format!("{error:#}"))?;
+    let (mut config, warnings) = source.parse().map_err(|error| format!("{error:#}"))?;
+    // Only the order within a stage has a meaning.
+    config.interface.hooks.sort_by_key(|hook| hook.stage as u8);
+    Ok((source, config, warnings))
+}
+
+fn render(config: &Config, secrets: Secrets) -> Vec<u8> {
+    let mut writer = Writer { out: Vec::new(), secrets };
+    writer.config(config).unwrap();
+    writer.out
+}
+
+#[track_caller]
+fn assert_reads_as(derived: &[u8], expected: &Config, original: &[u8]) -> Source {
+    let story = || {
+        format!(
+            "{:?}\nwas made from\n{:?}",
+            String::from_utf8_lossy(derived),
+            String::from_utf8_lossy(original)
+        )
+    };
+    let (source, config, _) = read(derived).unwrap_or_else(|error| panic!("{error}\n{}", story()));
+    assert_eq!(config, *expected, "{}", story());
+    source
+}
+
+#[track_caller]
+fn assert_no_secret(said: &str, file: &[u8]) {
+    for secret in text::SECRETS {
+        let is_shown =
+            (0..=secret.len() - TELLING_LEN).any(|at| said.contains(&secret[at..at + TELLING_LEN]));
+        assert!(!is_shown, "{said}\nwas said of\n{:?}", String::from_utf8_lossy(file));
+    }
+}
+
+/// What wg-quick knows of.
+fn stock_part(config: &Config) -> Config {
+    let Interface {
+        private_key,
+        listen_port,
+        fwmark,
+        addresses,
+        dns_servers,
+        dns_domains,
+        mtu,
+        table,
+        hooks,
+        save_config,
+        ..
+    } = config.interface.clone();
+    let interface = Interface {
+        private_key,
+        listen_port,
+        fwmark,
+        addresses,
+        dns_servers,
+        dns_domains,
+        mtu,
+        table,
+        hooks,
+        save_config,
+        ..Interface::default()
+    };
+    let peer = |peer: &Peer| {
+        let endpoint = peer.endpoint.clone().filter(|endpoint| !endpoint.over_tcp);
+        Peer { name: None, policy: None, endpoint, ..peer.clone() }
+    };
+    Config { interface, ports: Vec::new(), peers: config.peers.iter().map(peer).collect() }
+}

@@ -1,0 +1,34 @@
+//! What several targets share.
+
+pub mod choices;
+pub mod gateway;
+pub mod packet;
+pub mod parsed;
+
+use lanegate_packet::tunnel::Context;
+use lanegate_packet::{Drops, Pool, Time};
+
+/// Runs a case, and checks that every frame has gone home after it.
+pub fn with_context(case: impl FnOnce(&mut Context)) {
+    thread_local! {
+        // A pool lives for good, so all runs on a thread share one.
+        static POOL: &'static Pool = {
+            // Otherwise every run would clear megabytes of tables that it never touches.
+            lanegate_sys::memory::return_large_blocks();
+            Pool::new()
+        };
+    }
+    let pool = POOL.with(|pool| *pool);
+    case(&mut Context { now: Time(1_000_000_000_000), ..Context::new(pool.allocator()) });
+    assert_eq!(pool.outstanding(), 0, "frames have leaked");
+}
+
+pub fn total(drops: &Drops) -> usize {
+    drops.iter().map(|(_, count)| count as usize).sum()
+}
+
+/// How many packets were dropped since the last call.
+pub fn take_drops(context: &mut Context) -> usize {
+    context.bin.empty();
+    total(&std::mem::take(&mut context.bin.drops))
+}
