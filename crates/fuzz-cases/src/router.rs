@@ -109,7 +109,10 @@ impl<'a> Case<'a> {
                 let sent = self.gateway.wait(Duration::from_millis(choices.pick(&[1, 1100, 6000, 61_000])));
                 self.settle(&sent, true);
             }
-            15 if choices.one_in(4) => self.gateway.apply(Change::Closed(TunnelId(choices.pick(&[1, 2])))),
+            15 if choices.one_in(4) => {
+                self.gateway.apply(Change::Closed(TunnelId(choices.pick(&[1, 2]))));
+                self.settle(&[], true);
+            }
             _ => self.send_packet(choices),
         }
     }

@@ -114,7 +114,9 @@ impl Case<'_> {
             5 | 6 => self.send(side, choices.pick(&[1, 1, 3, 9, 130]), choices),
             7..12 => self.inject(side, choices),
             12 => self.nodes[side].carried = self.nodes[side].messages.len(),
-            13 | 14 => self.wait(choices.pick(&[21, 1100, 5400, 11_000, 121_000, 166_000, 541_000])),
+            13 | 14 => self.wait(Duration::from_millis(
+                choices.pick(&[21, 1100, 5400, 11_000, 121_000, 166_000, 541_000]),
+            )),
             _ => {
                 let (node, now) = (&mut self.nodes[side], self.context.now);
                 match choices.below(4) {
@@ -139,8 +141,8 @@ impl Case<'_> {
         node.turn(Vec::new(), packets, self.context);
     }
 
-    fn wait(&mut self, millis: u64) {
-        self.context.now = self.context.now + Duration::from_millis(millis);
+    fn wait(&mut self, span: Duration) {
+        self.context.now = self.context.now + span;
         self.nodes.iter_mut().for_each(|node| drop(node.turn(Vec::new(), Vec::new(), self.context)));
     }
 
@@ -229,12 +231,17 @@ impl Case<'_> {
     /// Once the network is honest, the tunnel works again, even under load.
     fn assert_recovery(&mut self) {
         self.nodes.iter_mut().for_each(|node| node.carried = node.messages.len());
-        for _ in 0..60 {
+        let end = self.context.now + Duration::from_secs(60);
+        while self.context.now < end {
             self.send(0, 1, &mut Choices(&[]));
             if [0, 1, 0].map(|side| self.carry(side)).iter().any(|delivered| *delivered > 0) {
                 return;
             }
-            self.wait(1000);
+            // Coarser steps would hide the jitter that parts two initiations which keep crossing.
+            let deadlines = self.nodes.iter().filter_map(|node| node.device.next_deadline());
+            let pause =
+                deadlines.map(|due| due.since(self.context.now)).fold(Duration::from_secs(1), Duration::min);
+            self.wait(pause);
         }
         panic!("the tunnel stays down");
     }

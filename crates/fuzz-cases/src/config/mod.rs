@@ -19,11 +19,22 @@ pub fn run(bytes: &[u8]) {
         Ok(accepted) => accepted,
         Err(message) => return assert_no_secret(&message, &file),
     };
-    assert_no_secret(&warnings.join("\n"), &file);
-    assert_no_secret(&String::from_utf8_lossy(&render(&config, Secrets::Hidden)), &file);
+    // Damage can leave a secret as a well-formed public key, which no reader could notice.
+    if !config.peers.iter().any(|peer| shows_secret(&peer.public_key.to_string())) {
+        assert_no_secret(&warnings.join("\n"), &file);
+        assert_no_secret(&String::from_utf8_lossy(&render(&config, Secrets::Hidden)), &file);
+    }
     assert_reads_as(&render(&config, Secrets::Shown), &config, &file);
 
-    let stripped = assert_reads_as(&source.for_wg_quick().0, &stock_part(&config), &file);
+    let (stripped, removed) = source.for_wg_quick();
+    let mut expected = stock_part(&config);
+    // A TCP endpoint goes, and an earlier line that it replaced then counts.
+    if let Some((_, actual, _)) = read(&stripped).ok().filter(|_| removed.contains(&"tcp:// endpoints")) {
+        for (peer, actual) in expected.peers.iter_mut().zip(actual.peers) {
+            peer.endpoint = peer.endpoint.take().or(actual.endpoint);
+        }
+    }
+    let stripped = assert_reads_as(&stripped, &expected, &file);
     assert_eq!(stripped.for_wg_quick().1, [""; 0]);
 
     let peer = Peer::new(PublicKey([7; 32]));
@@ -64,13 +75,15 @@ fn assert_reads_as(derived: &[u8], expected: &Config, original: &[u8]) -> Source
     source
 }
 
+fn shows_secret(said: &str) -> bool {
+    text::SECRETS
+        .iter()
+        .any(|secret| (0..=secret.len() - TELLING_LEN).any(|at| said.contains(&secret[at..at + TELLING_LEN])))
+}
+
 #[track_caller]
 fn assert_no_secret(said: &str, file: &[u8]) {
-    for secret in text::SECRETS {
-        let is_shown =
-            (0..=secret.len() - TELLING_LEN).any(|at| said.contains(&secret[at..at + TELLING_LEN]));
-        assert!(!is_shown, "{said}\nwas said of\n{:?}", String::from_utf8_lossy(file));
-    }
+    assert!(!shows_secret(said), "{said}\nwas said of\n{:?}", String::from_utf8_lossy(file));
 }
 
 /// What wg-quick knows of.
