@@ -149,7 +149,8 @@ impl Source {
                     }
                     Some(key) if section.stock_keys().contains(&key) => {
                         let value = stock_value(key, &entry);
-                        if !value.is_empty() {
+                        // An empty MTU undoes an earlier line.
+                        if !value.is_empty() || key == Key::MTU {
                             [key.name().as_bytes(), b" = ", &value]
                                 .iter()
                                 .for_each(|part| text.extend_from_slice(part));
@@ -196,16 +197,17 @@ fn stock_value(key: Key, entry: &Entry) -> Text {
     };
     let clean = match key {
         _ if key.is_hook() => return Text::new(entry.raw_value.to_vec()),
-        Key::Address | Key::AllowedIPs => joined(values::list(value, signed)),
+        Key::Address => joined(values::spaced_list(value, signed)),
+        Key::AllowedIPs => joined(values::list(value, signed)),
         Key::DNS => {
-            joined(values::list(value, |item| values::dns(item).map(|_| item.replace(['[', ']'], ""))))
+            joined(values::spaced_list(value, |item| values::dns(item).map(|_| item.replace(['[', ']'], ""))))
         }
         Key::PrivateKey | Key::PublicKey | Key::PresharedKey => {
             values::key::<SecretKey>(value).unwrap_or_default().expose_base64().to_string()
         }
         Key::SaveConfig => squeeze(value).trim_end_matches('.').to_owned(),
         Key::Table if matches!(values::table(value), Ok(Table::Off)) => "off".into(),
-        Key::Table if matches!(values::table(value), Ok(Table::Auto)) => "auto".into(),
+        Key::Table if value.is_empty() || matches!(values::table(value), Ok(Table::Auto)) => "auto".into(),
         Key::Table => value.to_owned(),
         Key::FwMark => squeeze(value).to_lowercase(),
         _ => squeeze(value).trim_start_matches('+').to_owned(),

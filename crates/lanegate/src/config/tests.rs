@@ -414,6 +414,19 @@ fn a_stripped_file_has_only_what_wg_quick_knows() {
 }
 
 #[test]
+fn stripping_changes_no_value() {
+    for lines in [
+        "Address = 10.8.0.1 / 24 10.7.0.1/24",
+        "DNS = ~\u{feff}corp fd09::53",
+        "MTU = 1380\nMTU =",
+        "Table = off\nTable =",
+    ] {
+        let text = interface(lines);
+        assert_eq!(read(&*source(&text).unwrap().for_wg_quick().0), read(&text), "{lines}");
+    }
+}
+
+#[test]
 fn threads_and_xdp_ports_are_checked() {
     for (lines, fault) in [
         ("Threads = 65", "2: Threads"),
