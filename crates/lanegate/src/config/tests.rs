@@ -427,6 +427,12 @@ fn stripping_changes_no_value() {
 }
 
 #[test]
+fn an_empty_list_does_not_undo_the_signs_before_it() {
+    let text = peer("AllowedIPs = 10.1.0.0/16") + &peer("AllowedIPs = +10.2.0.0/16\nAllowedIPs =");
+    assert_eq!(read(text).peers[0].allowed_ips, nets("10.1.0.0/16 10.2.0.0/16"));
+}
+
+#[test]
 fn threads_and_xdp_ports_are_checked() {
     for (lines, fault) in [
         ("Threads = 65", "2: Threads"),

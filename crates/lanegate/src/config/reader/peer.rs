@@ -48,7 +48,9 @@ impl PeerDraft {
                 let prefixes = values::list(value, values::signed_prefix)?;
                 peers.check_prefix_count(prefixes.len())?;
                 peers.prefixes_read += prefixes.len();
-                self.keeps_earlier_prefixes = prefixes.iter().any(|(sign, _)| *sign != Sign::None);
+                if !prefixes.is_empty() {
+                    self.keeps_earlier_prefixes = prefixes.iter().any(|(sign, _)| *sign != Sign::None);
+                }
                 for (sign, prefix) in prefixes {
                     if prefix != prefix.trunc() {
                         let (network, host) = (prefix.trunc(), IpNet::from(prefix.addr()));
