@@ -125,7 +125,8 @@ impl<W: Write> Writer<W> {
                 return self.list("Role", role.map(role_name));
             }
         };
-        writeln!(self.out, "Driver = dpdk\nDevice = {device}")?;
+        writeln!(self.out, "Driver = dpdk")?;
+        self.text("Device", device.to_string().as_bytes())?;
         self.list("Queues", queues)?;
         self.list("Address", &router.addresses)?;
         self.list("Role", [role_name(router.role)])?;

@@ -433,6 +433,14 @@ fn an_empty_list_does_not_undo_the_signs_before_it() {
 }
 
 #[test]
+fn part_of_a_secret_in_a_device_is_not_shown() {
+    let port =
+        format!("[Port]\nDriver = dpdk\nAddress = 192.0.2.1/24\nDevice = net_tap0,iface={}", &PRIVATE[..24]);
+    let said = checked(interface(&port));
+    assert!(said.contains("iface=(hidden)"), "{said}");
+}
+
+#[test]
 fn threads_and_xdp_ports_are_checked() {
     for (lines, fault) in [
         ("Threads = 65", "2: Threads"),
