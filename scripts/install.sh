@@ -107,7 +107,7 @@ for purpose in "$@"; do
       wireguard_go
       ;;
     test)
-      packages traceroute libsodium23 nftables iptables netbase procps util-linux shellcheck cppcheck clang
+      packages traceroute libsodium23 nftables iptables netbase procps util-linux shellcheck cppcheck clang tshark keepalived
       cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
       cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
       ;;
@@ -120,6 +120,12 @@ for purpose in "$@"; do
       ;;
     fuzz)
       fuzzer
+      ;;
+    deb)
+      packages dpkg-dev
+      ;;
+    container)
+      packages systemd systemd-container nftables procps dpdk
       ;;
     guest)
       guest

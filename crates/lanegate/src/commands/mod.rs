@@ -1,17 +1,21 @@
-//! The commands that end at once.
+//! The commands other than `up`.
 
+pub mod capture;
 pub mod init;
+pub mod manuals;
 pub mod peer;
+pub mod status;
 
 use std::io::{self, BufWriter, Write};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use lanegate_wireguard::SecretKey;
 use zeroize::Zeroizing;
 
 use crate::config::render::{Secrets, Writer};
-use crate::config::{Config, Source, Stage, locate};
+use crate::config::{Config, Source, locate};
 use crate::host::hooks::Hooks;
 use crate::host::undo_leftovers;
 use crate::link_name::LinkName;
@@ -42,8 +46,8 @@ pub fn strip(target: &Path) -> Result<()> {
 
 pub fn reload(target: &Path) -> Result<()> {
     let name = LinkName::of_file(&locate(target))?;
-    match client::ask(&name, &Task::Reload)? {
-        Reply::Done => Ok(()),
+    match client::ask(&name, Task::Reload)? {
+        Reply::Done(_) => Ok(()),
         Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
         Reply::Unsupported => {
             bail!("{name} was not started by `lanegate up`, so it has no file; use `wg syncconf`")
@@ -51,10 +55,23 @@ pub fn reload(target: &Path) -> Result<()> {
     }
 }
 
+pub fn restart(target: &Path) -> Result<()> {
+    let file = locate(target);
+    let name = LinkName::of_file(&file)?;
+    let program = std::env::current_exe().context("cannot find this program's file")?;
+    match client::ask(&name, Task::Restart(program))? {
+        Reply::Done(_) => Ok(()),
+        Reply::NotRunning => {
+            Err(crate::process::this_program().arg("up").arg(file).exec()).context("cannot start")
+        }
+        Reply::Unsupported => bail!("{name} was not started by `lanegate up`, or ended while it restarted"),
+    }
+}
+
 pub fn down(target: &Path) -> Result<()> {
     let name = LinkName::of_file(&locate(target))?;
-    match client::ask(&name, &Task::Down)? {
-        Reply::Done => Ok(()),
+    match client::ask(&name, Task::Down)? {
+        Reply::Done(_) => Ok(()),
         Reply::NotRunning => clean_up_after_crash(&name),
         Reply::Unsupported => {
             bail!("{name} does not answer as Lanegate does; if wg-quick started it, use `wg-quick down`")
@@ -71,10 +88,6 @@ fn clean_up_after_crash(name: &LinkName) -> Result<()> {
     tracing::warn!("{name} had crashed; what it left on the host is removed");
     let Some(file) = leftovers.flatten() else { return Ok(()) };
     let (config, _) = Config::load(&file)?;
-    let hooks = Hooks { link: name, file: &file, all: &config.interface.hooks };
-    // PreDown may expect the link, which is gone.
-    if let Err(error) = hooks.run(Stage::PreDown, None) {
-        tracing::warn!("{error:#}");
-    }
-    hooks.run(Stage::PostDown, None)
+    Hooks { link: name, file: &file, all: &config.interface.hooks }.run_after_crash();
+    Ok(())
 }

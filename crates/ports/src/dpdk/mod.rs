@@ -7,6 +7,8 @@ mod queue;
 use std::ffi::{CStr, CString, c_char};
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,8 +18,8 @@ use lanegate_packet::{Frame, Home, RawFrame, Recycler};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use self::ffi::ShimFrame;
-use crate::Queue;
 use crate::dpdk_device::{DpdkDevice, eal_arguments};
+use crate::{Gauge, Queue, Reading};
 
 /// Both rings full, and as much again for batches in progress and the threads' caches.
 const MBUFS_PER_QUEUE: usize = 4096;
@@ -96,6 +98,7 @@ pub struct Opened {
     pub queues: Vec<Queue>,
     pub mac: Mac,
     pub finishes_checksums: bool,
+    pub gauge: Gauge,
 }
 
 /// Starts DPDK and the devices. The caller may hold up to `held_frames` at once. A process can do this once.
@@ -115,6 +118,7 @@ pub fn open(
     if !obstacles.is_empty() {
         return Err(DpdkError::Unprepared(obstacles));
     }
+    devices.iter().filter_map(DpdkDevice::listening_socket).for_each(remove_if_dead);
     start_eal(eal_arguments(&devices, 2 * megabytes + 32, extra_arguments))?;
 
     let mut ids = Vec::new();
@@ -132,6 +136,15 @@ pub fn open(
     let pool = NonNull::new(pool).ok_or_else(|| DpdkError::Memory { megabytes, cause: last_error() })?;
     let mbufs = Mbufs { pool, home: Home::new(MbufRecycler) };
     ids.into_iter().zip(ports).map(|(id, port)| start_port(id, port, mbufs)).collect()
+}
+
+fn remove_if_dead(socket: &str) {
+    let is_socket = std::fs::symlink_metadata(socket).is_ok_and(|it| it.file_type().is_socket());
+    if is_socket && UnixStream::connect(socket).is_err_and(|it| it.kind() == io::ErrorKind::ConnectionRefused)
+    {
+        // If it stays, the driver says that the address is in use.
+        let _ = std::fs::remove_file(socket);
+    }
 }
 
 fn start_eal(mut arguments: Vec<String>) -> Result<(), DpdkError> {
@@ -190,5 +203,15 @@ fn start_port(id: u16, Request { device, mtu, queues }: &Request, mbufs: Mbufs) 
     // SAFETY: the shim has set up this many queues.
     let queues =
         (0..found.queues).map(|at| unsafe { queue::open(&port, at, found.ring_size, mbufs) }).collect();
-    Ok(Opened { queues, mac: Mac(found.mac), finishes_checksums: found.finishes_checksums })
+    // SAFETY: `port` keeps the device started. The gauge is not `Sync`, so one thread at a time asks.
+    let read = move || unsafe {
+        let port: &Started = &port;
+        Reading { missed: ffi::lg_missed(port.0), is_link_down: ffi::lg_is_link_down(port.0) }
+    };
+    Ok(Opened {
+        queues,
+        mac: Mac(found.mac),
+        finishes_checksums: found.finishes_checksums,
+        gauge: Box::new(read),
+    })
 }
