@@ -5,7 +5,7 @@ BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build deb demo test test-compatibility test-package test-pci lint bench
+.PHONY: build deb demo test test-compatibility test-package test-pci lint fuzz bench
 
 build:
 	scripts/install.sh build
@@ -25,6 +25,7 @@ demo:
 lint:
 	scripts/install.sh build test
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 fuzz/src/*.rs
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	cargo clippy --locked --workspace -- -D warnings
 	shellcheck --external-sources scripts/*.sh packaging/p* .ci/run
@@ -51,6 +52,9 @@ test-package: deb
 test-pci:
 	scripts/install.sh build run guest
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces pci:: -- --ignored --test-threads 1
+
+fuzz:
+	scripts/fuzz.sh
 
 bench: build
 	scripts/install.sh run rivals other-tunnels

@@ -414,6 +414,33 @@ fn a_stripped_file_has_only_what_wg_quick_knows() {
 }
 
 #[test]
+fn stripping_changes_no_value() {
+    for lines in [
+        "Address = 10.8.0.1 / 24 10.7.0.1/24",
+        "DNS = ~\u{feff}corp fd09::53",
+        "MTU = 1380\nMTU =",
+        "Table = off\nTable =",
+    ] {
+        let text = interface(lines);
+        assert_eq!(read(&*source(&text).unwrap().for_wg_quick().0), read(&text), "{lines}");
+    }
+}
+
+#[test]
+fn an_empty_list_does_not_undo_the_signs_before_it() {
+    let text = peer("AllowedIPs = 10.1.0.0/16") + &peer("AllowedIPs = +10.2.0.0/16\nAllowedIPs =");
+    assert_eq!(read(text).peers[0].allowed_ips, nets("10.1.0.0/16 10.2.0.0/16"));
+}
+
+#[test]
+fn part_of_a_secret_in_a_device_is_not_shown() {
+    let port =
+        format!("[Port]\nDriver = dpdk\nAddress = 192.0.2.1/24\nDevice = net_tap0,iface={}", &PRIVATE[..24]);
+    let said = checked(interface(&port));
+    assert!(said.contains("iface=(hidden)"), "{said}");
+}
+
+#[test]
 fn threads_and_xdp_ports_are_checked() {
     for (lines, fault) in [
         ("Threads = 65", "2: Threads"),
