@@ -43,7 +43,7 @@ pub fn fresh_link_name() -> String {
 
 pub struct Host {
     namespace: File,
-    /// Where its programs run.
+    /// Where its programs run, and Lanegate saves its state.
     folder: TempDir,
     children: Vec<Child>,
 }
@@ -84,6 +84,7 @@ impl Host {
         command.args(["setpriv", "--pdeathsig", "TERM", "sh", "-ec", script]);
         command
             .env("PATH", std::env::join_paths(search_path())?)
+            .env("LANEGATE_STATE_DIRECTORY", self.folder())
             .current_dir(self.folder())
             .stdin(Stdio::null());
         Ok(command)

@@ -1,6 +1,6 @@
 //! A WireGuard initiator that shares no code with the gateway: its handshake is `snow`'s, its cipher `ring`'s.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use blake2::digest::consts::U16;
@@ -8,17 +8,53 @@ use blake2::digest::{Digest, KeyInit, Mac};
 use blake2::{Blake2s256, Blake2sMac};
 use chacha20::ChaCha20;
 use chacha20::cipher::{KeyIvInit, StreamCipher, StreamCipherSeek};
+use chacha20poly1305::{AeadInOut, XChaCha20Poly1305};
 use ring::aead::LessSafeKey;
 use snow::HandshakeState;
 
 use crate::measure::{nonce_bytes, ring_key, ring_open, ring_seal};
 
+/// How long a stock client waits for a response before it tries again.
+pub const REKEY_TIMEOUT: Duration = Duration::from_secs(5);
+pub const INITIATION_LEN: usize = 148;
 pub const RESPONSE_LEN: usize = 92;
 pub const HEADER_LEN: usize = 16;
 const TAG_LEN: usize = 16;
+const MAC1_AT: usize = INITIATION_LEN - 32;
+const MAC2_AT: usize = INITIATION_LEN - 16;
 const TAI64_EPOCH: u64 = (1 << 62) + 10;
 
-pub struct Initiator(HandshakeState);
+pub type Cookie = [u8; 16];
+
+fn labelled_key(label: &[u8], responder: &[u8; 32]) -> [u8; 32] {
+    Blake2s256::new().chain_update(label).chain_update(responder).finalize().into()
+}
+
+fn write_mac(initiation: &mut [u8], at: usize, key: &[u8]) -> Result<()> {
+    let mac = Blake2sMac::<U16>::new_from_slice(key)?.chain_update(&initiation[..at]).finalize().into_bytes();
+    initiation[at..][..mac.len()].copy_from_slice(&mac);
+    Ok(())
+}
+
+pub fn write_mac1(initiation: &mut [u8], responder: &[u8; 32]) -> Result<()> {
+    write_mac(initiation, MAC1_AT, &labelled_key(b"mac1----", responder))
+}
+
+pub fn write_mac2(initiation: &mut [u8], cookie: &Cookie) -> Result<()> {
+    write_mac(initiation, MAC2_AT, cookie)
+}
+
+/// Our index, in a response, a cookie reply or a data message.
+pub fn receiver_index(message: &[u8]) -> Option<u32> {
+    let at = if message.first() == Some(&2) { 8 } else { 4 };
+    Some(u32::from_le_bytes(*message.get(at..)?.first_chunk()?))
+}
+
+pub struct Initiator {
+    noise: HandshakeState,
+    responder: [u8; 32],
+    mac1: [u8; 16],
+}
 
 impl Initiator {
     /// Also returns the initiation to send.
@@ -35,16 +71,27 @@ impl Initiator {
         let mut body = [0; 256];
         let len = noise.write_message(&timestamp, &mut body)?;
         let mut message = [&1u32.to_le_bytes(), &index.to_le_bytes(), &body[..len]].concat();
-        let mac1_key = Blake2s256::new().chain_update(b"mac1----").chain_update(responder).finalize();
-        let mac1 =
-            Blake2sMac::<U16>::new_from_slice(&mac1_key)?.chain_update(&message).finalize().into_bytes();
-        message.extend(mac1.into_iter().chain([0; 16]));
-        Ok((Self(noise), message))
+        message.resize(INITIATION_LEN, 0);
+        write_mac1(&mut message, responder)?;
+        Ok((Self { noise, responder: *responder, mac1: message[MAC1_AT..MAC2_AT].try_into()? }, message))
+    }
+
+    /// `None` unless `reply` is an authentic cookie reply to this initiation.
+    pub fn open_cookie(&self, reply: &[u8]) -> Option<Cookie> {
+        let (nonce, sealed) = reply.strip_prefix(&3u32.to_le_bytes())?.get(4..)?.split_first_chunk::<24>()?;
+        let (cookie, tag) = sealed.split_first_chunk()?;
+        let (mut cookie, tag): (Cookie, [u8; TAG_LEN]) = (*cookie, tag.try_into().ok()?);
+        XChaCha20Poly1305::new(&labelled_key(b"cookie--", &self.responder).into())
+            .decrypt_inout_detached(&(*nonce).into(), &self.mac1, cookie.as_mut_slice().into(), &tag.into())
+            .ok()?;
+        Some(cookie)
     }
 
     pub fn finish(mut self, response: &[u8; RESPONSE_LEN]) -> Result<Session> {
-        self.0.read_message(&response[12..60], &mut []).context("the gateway's response is not authentic")?;
-        let (send, receive) = self.0.dangerously_get_raw_split();
+        self.noise
+            .read_message(&response[12..60], &mut [])
+            .context("the gateway's response is not authentic")?;
+        let (send, receive) = self.noise.dangerously_get_raw_split();
         Ok(Session {
             send: ring_key(&send),
             receive: ring_key(&receive),

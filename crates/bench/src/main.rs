@@ -3,6 +3,7 @@
 
 mod aead;
 mod compare;
+mod flood;
 mod forward;
 mod host;
 mod initiator;
@@ -13,11 +14,12 @@ mod peers;
 mod quick;
 mod report;
 mod results;
+mod soak;
 mod wireguard;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, Subcommand};
 
 use crate::results::Results;
@@ -46,6 +48,10 @@ enum Command {
     Aead(aead::Arguments),
     /// A whole gateway, under load from real WireGuard peers
     Forward(Box<forward::Arguments>),
+    /// Established traffic and new peers under a flood of handshakes, over ports in memory
+    Flood(flood::Arguments),
+    /// Many peers that rekey while the file is reloaded. It fails on loss or a leak, and needs root
+    Soak(soak::Arguments),
     /// Lanegate beside other gateways, end to end in network namespaces. It needs root
     Compare(compare::Arguments),
     /// Fit a cost model on this machine, and predict what other hardware will carry
@@ -77,7 +83,7 @@ fn main() -> Result<()> {
         let has_place = std::path::absolute(path)?.parent().is_some_and(Path::is_dir) && !path.is_dir();
         ensure!(has_place, "cannot write {}: name a file in a folder that exists", path.display());
     }
-    let mut results = Results::new()?;
+    let (mut results, mut verdict) = (Results::new()?, Ok(()));
     match command {
         None => {
             quick::run(&mut results)?;
@@ -89,6 +95,15 @@ fn main() -> Result<()> {
             return arguments.external_setup().map(|setup| print!("{setup}"));
         }
         Some(Command::Forward(arguments)) => results.forward.push(forward::run(&[*arguments])?),
+        Some(Command::Flood(arguments)) => results.flood.push(flood::run(&arguments)?),
+        Some(Command::Soak(arguments)) => {
+            let outcome = soak::run(&arguments)?;
+            let faults = outcome.faults();
+            if !faults.is_empty() {
+                verdict = Err(anyhow!("the soak has failed: {}", faults.join("; ")));
+            }
+            results.soak.push(outcome);
+        }
         Some(Command::Compare(arguments)) => results.compare = compare::run(&arguments)?,
         Some(Command::Model(arguments)) => results.model = Some(model::run(&arguments, &results.machine)?.0),
         Some(Command::Report { files, headline }) => {
@@ -100,5 +115,5 @@ fn main() -> Result<()> {
     }
     let stored = json.map_or(Ok(()), |path| write(&path, &serde_json::to_string_pretty(&results)?));
     let shown = html.map_or(Ok(()), |path| write(&path, &report::page(&results)?));
-    report::print(&results).and(stored).and(shown)
+    report::print(&results).and(stored).and(shown).and(verdict)
 }

@@ -1,5 +1,6 @@
 //! The yardstick R, and what every measurement shares.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -101,7 +102,28 @@ pub fn print_table(rows: &[Vec<String>]) {
 }
 
 pub fn resident_bytes() -> Result<usize> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
+    resident_bytes_of("self")
+}
+
+/// `process` is its name in `/proc`.
+pub fn resident_bytes_of(process: impl std::fmt::Display) -> Result<usize> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
     Ok(kibibytes.unwrap_or_default().parse::<usize>()? << 10)
+}
+
+/// A table with a row for each figure.
+pub fn figure_cells(rows: impl IntoIterator<Item = (&'static str, String)>) -> Vec<Vec<String>> {
+    let rows = [("figure", "value".into())].into_iter().chain(rows);
+    rows.map(|(name, value)| vec![name.into(), value]).collect()
+}
+
+/// Leaves out those that are zero.
+pub fn list_counts(counts: &BTreeMap<String, u64>) -> String {
+    let listed: Vec<_> = counts
+        .iter()
+        .filter(|(_, count)| **count > 0)
+        .map(|(name, count)| format!("{name} {count}"))
+        .collect();
+    if listed.is_empty() { "none".into() } else { listed.join(", ") }
 }

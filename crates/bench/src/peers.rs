@@ -10,13 +10,14 @@ use blake2::{Blake2s256, Digest};
 use etherparse::PacketBuilder;
 use lanegate_wireguard::{PublicKey, SecretKey};
 
+use crate::forward::network::LISTEN_PORT;
 use crate::initiator::{Initiator, Session};
 
 /// In the tunnel. The peers' addresses follow it.
 const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
-const MTU: usize = 1420;
+pub const MTU: usize = 1420;
 /// Few enough that the gateway does not count as under load and ask for cookies.
-const WINDOW: usize = 8;
+pub const WINDOW: usize = 8;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const MAX_TRIES: u32 = 10;
 
@@ -65,25 +66,27 @@ pub fn public(private: &SecretKey) -> Result<PublicKey> {
     private.public_key().context("a key is all zeros")
 }
 
-fn address(peer: u32) -> Ipv4Addr {
+pub fn address(peer: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(GATEWAY_ADDRESS.to_bits() + 1 + peer)
+}
+
+pub fn interface_section() -> String {
+    let private = key("gateway", 0).expose_base64();
+    format!(
+        "[Interface]\nPrivateKey = {}\nListenPort = {LISTEN_PORT}\nAddress = {GATEWAY_ADDRESS}/8\n",
+        *private
+    )
+}
+
+pub fn peer_section(peer: u32) -> Result<String> {
+    Ok(format!("\n[Peer]\nPublicKey = {}\nAllowedIPs = {}/32\n", public(&key("peer", peer))?, address(peer)))
 }
 
 fn print_config(count: u32, preshared_keys: bool) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
-    let private = key("gateway", 0).expose_base64();
-    writeln!(
-        out,
-        "[Interface]\nPrivateKey = {}\nListenPort = 51820\nAddress = {GATEWAY_ADDRESS}/8",
-        *private
-    )?;
+    write!(out, "{}", interface_section())?;
     for peer in 0..count {
-        writeln!(
-            out,
-            "\n[Peer]\nPublicKey = {}\nAllowedIPs = {}/32",
-            public(&key("peer", peer))?,
-            address(peer)
-        )?;
+        write!(out, "{}", peer_section(peer)?)?;
         if preshared_keys {
             writeln!(out, "PresharedKey = {}", *key("preshared", peer).expose_base64())?;
         }

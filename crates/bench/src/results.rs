@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use lanegate_aead::Kernel;
 use serde::{Deserialize, Serialize};
 
-use crate::{aead, compare, forward, measure, model};
+use crate::{aead, compare, flood, forward, measure, model, soak};
 
 /// Fields may be added under the same version, and only with a default.
 const VERSION: u32 = 1;
@@ -33,6 +33,10 @@ pub struct Results {
     pub forward: Vec<Vec<forward::Figures>>,
     pub compare: Vec<compare::Entry>,
     pub model: Option<model::Outcome>,
+    #[serde(default)]
+    pub flood: Vec<flood::Figures>,
+    #[serde(default)]
+    pub soak: Vec<soak::Outcome>,
 }
 
 impl Machine {
@@ -75,8 +79,18 @@ impl Results {
     pub fn new() -> Result<Self> {
         let arguments = std::env::args_os().skip(1).map(|it| format!(" {}", it.to_string_lossy()));
         let commands = vec![format!("lanegate-bench{}", arguments.collect::<String>())];
-        let (aead, forward, compare, model) = Default::default();
-        Ok(Self { version: VERSION, machine: Machine::this()?, commands, aead, forward, compare, model })
+        let (aead, forward, compare, model, flood, soak) = Default::default();
+        Ok(Self {
+            version: VERSION,
+            machine: Machine::this()?,
+            commands,
+            aead,
+            forward,
+            compare,
+            model,
+            flood,
+            soak,
+        })
     }
 
     pub fn load(path: &Path) -> Result<Self> {
@@ -100,6 +114,8 @@ impl Results {
         self.commands.extend(later.commands);
         self.aead.extend(later.aead);
         self.forward.extend(later.forward);
+        self.flood.extend(later.flood);
+        self.soak.extend(later.soak);
         self.model = later.model.or(self.model);
         Ok(if later.compare.is_empty() { self } else { Self { compare: later.compare, ..self } })
     }

@@ -31,11 +31,11 @@ pub fn start(host: &mut Host, program: &str, config: &str, cpus: Option<&str>) -
     host.sh(&format!("wg setconf {link} {link}.wg")).map(|_| link)
 }
 
-/// Returns once traffic can flow.
-pub fn start_lanegate(host: &mut Host, config: &str) -> Result<()> {
+/// Returns the link once traffic can flow. Its file is `LINK.conf` in the host's folder.
+pub fn start_lanegate(host: &mut Host, config: &str) -> Result<String> {
     require("lanegate")?;
-    let file = format!("{}.conf", fresh_link_name());
-    host.write(&file, config)?;
-    host.spawn(&format!("lanegate up --foreground ./{file}"))?;
-    host.wait_until("Lanegate is up", |host| host.log().contains(" is up"))
+    let link = fresh_link_name();
+    host.write(&format!("{link}.conf"), config)?;
+    host.spawn(&format!("lanegate up --foreground ./{link}.conf"))?;
+    host.wait_until("Lanegate is up", |host| host.log().contains(" is up")).map(|()| link)
 }

@@ -77,3 +77,33 @@ fn a_comparison_carries_traffic_in_each_scenario() {
     let first_figure = |row: &String| row.split_whitespace().find_map(|word| word.parse::<f64>().ok());
     assert!(rows.iter().all(|row| first_figure(row).is_some_and(|it| it > 0.0)), "{rows:?}");
 }
+
+/// What the command stores of its one run under its own name.
+fn stored(command: &str, arguments: &str) -> serde_json::Value {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let shown =
+        rows(&format!("{command} {arguments} --json {}", file.path().display()), &["gateway's drops"]);
+    assert_eq!(shown.len(), 1);
+    serde_json::from_reader::<_, serde_json::Value>(file).unwrap()[command][0].take()
+}
+
+#[test]
+fn a_peer_connects_through_a_flood_and_no_established_packet_is_lost() {
+    for (flag, counted, absent) in
+        [("", "cookie_needed", "bad_mac1"), (" --wrong-mac1", "bad_mac1", "bad_handshake")]
+    {
+        let figures = stored("flood", &format!("--rate 40000 --rounds 1 --callers 4{flag}"));
+        assert_ne!(figures["connect_seconds"].as_array().unwrap().len(), 0, "{figures}");
+        assert_eq!(figures["lost_packets"], 0, "{figures}");
+        assert!(figures["drops"][counted].is_u64() && figures["drops"][absent].is_null(), "{figures}");
+    }
+}
+
+/// Its exit code says that nothing was lost and that every frame came back.
+#[test]
+fn a_short_soak_rekeys_and_reloads_without_a_loss() {
+    let outcome = stored("soak", "--seconds 3 --peers 20 --rate 100 --rekey-seconds 1 --reload-seconds 1");
+    let count = |pointer: &str| outcome.pointer(pointer).and_then(|it| it.as_u64()).unwrap();
+    assert!(count("/handshakes") > 20 && count("/on_old_session") > 0 && count("/reloads") > 0, "{outcome}");
+    assert!(count("/to_server/received") > 0 && count("/to_peers/received") > 0, "{outcome}");
+}

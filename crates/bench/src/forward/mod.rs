@@ -1,12 +1,12 @@
 //! A gateway between two ports, under load from independent WireGuard peers.
 
-mod network;
-mod record;
-mod rig;
+pub mod network;
+pub mod record;
+pub mod rig;
 mod row;
-mod setup;
+pub mod setup;
 pub mod table;
-mod traffic;
+pub mod traffic;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
@@ -23,11 +23,11 @@ use self::traffic::{Stock, Traffic};
 use crate::measure::{self, Rounds};
 use crate::mix::Mix;
 
-fn count(most: usize) -> RangedU64ValueParser<usize> {
+pub fn count(most: usize) -> RangedU64ValueParser<usize> {
     (1..=most as u64).into()
 }
 
-fn architecture() -> impl TypedValueParser<Value = Architecture> {
+pub fn architecture() -> impl TypedValueParser<Value = Architecture> {
     let find =
         |name: String| Architecture::NAMES.iter().find(|it| it.0 == name).map(|it| it.1).unwrap_or_default();
     PossibleValuesParser::new(Architecture::NAMES.map(|(name, _)| name)).map(find)

@@ -1,9 +1,10 @@
 //! The addresses and keys around the gateway under test. The keys are public: it reaches no network.
 
 use std::fmt::Write;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::Result;
+use etherparse::PacketBuilder;
 use ipnet::Ipv4Net;
 use lanegate_packet::ethernet::Mac;
 use lanegate_wireguard::{PublicKey, SecretKey};
@@ -20,6 +21,10 @@ pub const TUNNEL_ADDRESS: &str = "10.3.255.254/15";
 pub const SERVER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 9);
 pub const NAT_ADDRESSES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 51, 100, 64), 27);
 pub const ENDPOINTS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 16);
+/// Where a flood comes from.
+pub const STRANGERS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+/// Where the peers are that call during a flood.
+pub const CALLERS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(192, 0, 2, 0), 24);
 pub const LISTEN_PORT: u16 = 51_820;
 
 /// Peers are numbered: first those that only shake hands under load, then the one that relayed packets go to,
@@ -39,6 +44,15 @@ impl Default for Macs {
     fn default() -> Self {
         let [gateway, load] = [1, 2].map(|end| [0, 1].map(|side| Mac([2, 0, 0, 0, side, end])));
         Self { gateway, load }
+    }
+}
+
+impl Macs {
+    /// Appends the frame that brings `message` to the gateway's listening port.
+    pub fn carry(&self, from: SocketAddrV4, message: &[u8], frames: &mut Vec<u8>) -> Result<()> {
+        let ethernet = PacketBuilder::ethernet2(self.load[OUTSIDE].0, self.gateway[OUTSIDE].0);
+        let ip = ethernet.ipv4(from.ip().octets(), GATEWAY_ADDRESSES[OUTSIDE].octets(), 64);
+        Ok(ip.udp(from.port(), LISTEN_PORT).write(frames, message)?)
     }
 }
 

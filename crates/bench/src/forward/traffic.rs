@@ -92,9 +92,7 @@ impl Traffic {
     }
 
     fn carry(&self, peer: usize, message: &[u8], frames: &mut Vec<u8>) -> Result<()> {
-        let ethernet = PacketBuilder::ethernet2(self.macs.load[OUTSIDE].0, self.macs.gateway[OUTSIDE].0);
-        let ip = ethernet.ipv4(endpoint(peer).octets(), GATEWAY_ADDRESSES[OUTSIDE].octets(), 64);
-        Ok(ip.udp(FIRST_PORT + peer as u16, LISTEN_PORT).write(frames, message)?)
+        self.macs.carry(SocketAddrV4::new(endpoint(peer), FIRST_PORT + peer as u16), message, frames)
     }
 
     fn frame(&self, peer: usize, message: &[u8]) -> Result<Vec<u8>> {

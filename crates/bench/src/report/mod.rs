@@ -50,6 +50,13 @@ fn parts(results: &Results) -> Result<Vec<Part>> {
             Part::Table(String::new(), forward::table::cells(rows)),
         ]);
     }
+    for figures in &results.flood {
+        parts.extend([Part::Heading("Under a flood of handshakes".into()), titled(figures.table())]);
+    }
+    for outcome in &results.soak {
+        parts.push(Part::Heading("Soak".into()));
+        parts.extend(outcome.tables().map(titled));
+    }
     if let Some(outcome) = &results.model {
         parts.extend([Part::Heading("The cost model".into()), Part::Charts(charts::model(outcome)?)]);
         parts.extend(outcome.tables().into_iter().map(titled).chain([Part::Text(model::CAVEAT.into())]));

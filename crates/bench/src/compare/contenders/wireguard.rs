@@ -81,7 +81,7 @@ impl Lanegate {
         more.extend(pinned(pinning, which == HUB).map(|cpus| format!("CPUs = {cpus}\n")));
         more.extend((which == HUB).then_some("Relay = on\nNAT = out\n"));
         more.extend(links.iter().map(|link| self.port(link)));
-        wireguard::start_lanegate(host, &config(which, &more)?)
+        wireguard::start_lanegate(host, &config(which, &more)?).map(drop)
     }
 }
 

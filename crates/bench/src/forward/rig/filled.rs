@@ -5,25 +5,24 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use lanegate_engine::{Handle, clock};
 use lanegate_packet::tunnel::Context;
-use lanegate_packet::{Allocator, BURST, Frame, Pool, Time};
+use lanegate_packet::{Allocator, BURST, Drops, Frame, Pool, Time};
 use lanegate_ports::{Queue, Receive, Transmit};
 use lanegate_wireguard::Device;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Rig, Run, VISIT_GAP, engine};
-use crate::forward::network::OUTSIDE;
+use super::{Flood, RING_LEN, Rig, Run, Tally, VISIT_GAP, engine, lock};
+use crate::forward::network::{INSIDE, OUTSIDE};
 use crate::forward::record::Record;
 use crate::forward::setup::Setup;
 use crate::forward::traffic::Stock;
 use crate::measure;
 
-const RING_LEN: usize = 2048;
 /// Seldom, because this thread takes a packet thread's core each time.
 const LOOK_GAP: Duration = Duration::from_millis(10);
 
@@ -88,13 +87,10 @@ impl Feed {
 
 struct Wire {
     feed: Mutex<Feed>,
-    /// Readable while the feed has frames, so that a gateway that is not being measured sleeps.
+    flood: Option<Mutex<Flood>>,
+    /// Readable while frames are coming, so that a gateway that is not being measured sleeps.
     alarm: OwnedFd,
     sent: Mutex<Vec<(Frame, Time)>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Wire {
@@ -102,6 +98,10 @@ impl Wire {
         // Under the lock, so that the gateway cannot drain the feed before the alarm is raised.
         let mut held = lock(&self.feed);
         *held = feed;
+        self.raise_alarm()
+    }
+
+    fn raise_alarm(&self) -> Result<()> {
         Ok(rustix::io::write(&self.alarm, &1u64.to_ne_bytes()).map(drop)?)
     }
 
@@ -122,15 +122,18 @@ impl Receive for End {
 
     fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()> {
         let feed = &mut *lock(&self.wire.feed);
+        let before = frames.len();
+        let is_flooded = self.wire.flood.as_ref().is_some_and(|flood| lock(flood).arrive(frames, context));
         if feed.coming.is_empty() && feed.visits.is_empty() {
-            if !std::mem::replace(&mut self.was_drained, true) {
+            if !std::mem::replace(&mut self.was_drained, !is_flooded) && !is_flooded {
                 let _ = rustix::io::read(&self.wire.alarm, &mut [0; 8]);
             }
             return Ok(());
         }
         self.was_drained = false;
         feed.catch_up(if feed.gap.is_some() { clock::time() } else { context.now });
-        let count = BURST.min(if feed.gap.is_some() { feed.arrived } else { feed.coming.len() });
+        let room = BURST - (frames.len() - before);
+        let count = room.min(if feed.gap.is_some() { feed.arrived } else { feed.coming.len() });
         frames.extend(feed.coming.drain(..count));
         feed.arrived = feed.arrived.saturating_sub(count);
         if feed.is_loaded && feed.coming.len() == feed.arrived {
@@ -149,8 +152,11 @@ impl Receive for End {
 }
 
 impl Transmit for End {
-    fn send(&mut self, frames: &mut Vec<Frame>, _: &mut Context) {
+    fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
         let now = clock::time();
+        if let Some(flood) = &self.wire.flood {
+            lock(flood).take_answers(frames, now, context);
+        }
         lock(&self.wire.sent).extend(frames.drain(..).map(|frame| (frame, now)));
     }
 }
@@ -174,13 +180,23 @@ pub struct FilledRig {
 
 impl FilledRig {
     pub fn new(setup: &Setup, cpus: &[usize]) -> Result<Self> {
-        let wire = |_| {
+        Self::with_flood(setup, cpus, &[])
+    }
+
+    /// `flood` are the frames that [`Self::set_flood`] repeats. They are dealt to the outside's queues.
+    pub fn with_flood(setup: &Setup, cpus: &[usize], flood: &[Vec<u8>]) -> Result<Self> {
+        let queues = setup.plan.queues();
+        let wire = |side: usize, queue: usize| {
+            let share = flood.chunks(flood.len().div_ceil(queues).max(1)).nth(queue);
+            let flood = share.filter(|_| side == OUTSIDE).map(|frames| Mutex::new(Flood::new(frames)));
             let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            Ok(Arc::new(Wire { feed: Mutex::default(), alarm, sent: Mutex::default() }))
+            Ok(Arc::new(Wire { feed: Mutex::default(), flood, alarm, sent: Mutex::default() }))
         };
-        let side = || (0..setup.plan.queues()).map(wire).collect::<Result<Vec<_>>>();
-        let (wires, end) =
-            ([side()?, side()?], |wire: &Arc<Wire>| End { wire: wire.clone(), was_drained: false });
+        let side = |side| (0..queues).map(|queue| wire(side, queue)).collect::<Result<Vec<_>>>();
+        let (wires, end) = ([side(INSIDE)?, side(OUTSIDE)?], |wire: &Arc<Wire>| End {
+            wire: wire.clone(),
+            was_drained: false,
+        });
         let devices =
             wires.each_ref().map(|side| side.iter().map(|it| Queue::new(end(it), end(it))).collect());
         let (control, threads) = engine::start(setup, devices, Pool::new())?;
@@ -191,6 +207,37 @@ impl FilledRig {
         };
         threads.spawn(&places, |error| panic!("a packet thread has stopped: {error}"))?;
         Ok(Self { wires, control })
+    }
+
+    fn floods(&self) -> impl Iterator<Item = &Mutex<Flood>> {
+        self.wires[OUTSIDE].iter().filter_map(|wire| wire.flood.as_ref())
+    }
+
+    /// Starts the flood at this many frames a second, or stops it. It goes on between rounds too.
+    pub fn set_flood(&self, rate: Option<f64>) -> Result<()> {
+        let share = rate.map(|rate| rate / self.floods().count() as f64);
+        self.floods().for_each(|flood| lock(flood).set_rate(share));
+        // Under the lock, for the same reason as a feed's.
+        self.wires[OUTSIDE].iter().try_for_each(|wire| {
+            let _held = lock(&wire.feed);
+            wire.raise_alarm()
+        })
+    }
+
+    pub fn flood_tally(&self) -> Tally {
+        self.floods().fold(Tally::default(), |sum, flood| sum + lock(flood).tally)
+    }
+
+    /// The frames for callers that have left since the last call, each with its time.
+    pub fn take_callers_mail(&self) -> Vec<(Vec<u8>, Time)> {
+        self.floods().flat_map(|flood| std::mem::take(&mut lock(flood).callers_mail)).collect()
+    }
+
+    /// Of all the gateway's threads.
+    pub fn drops(&self) -> Drops {
+        let mut drops = self.control.settle();
+        drops.merge(&self.control.call(|device, _, _| device.drops().clone()));
+        drops
     }
 
     fn all_wires(&self) -> impl Iterator<Item = (usize, &Arc<Wire>)> {

@@ -2,15 +2,18 @@
 
 mod engine;
 mod filled;
+mod flood;
 mod live;
 mod memory;
 pub mod programs;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
 
 pub use self::filled::FilledRig;
+pub use self::flood::{Flood, Tally};
 pub use self::live::{LiveRig, open_devices};
 pub use self::memory::MemoryRig;
 use super::record::Record;
@@ -18,6 +21,13 @@ use super::traffic::Stock;
 
 /// In rows with offered rates, a visitor shakes hands this often.
 const VISIT_GAP: Duration = Duration::from_millis(10);
+
+/// Frames that can wait in a receive queue in memory.
+const RING_LEN: usize = 2048;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// What only the rig knows of a round.
 #[derive(Default)]

@@ -39,7 +39,7 @@ fn start_lanegate(host: &mut Host, setup: &Setup, wan: &str, ports: &str, cpus: 
     let nat_ports = if setup.driver == Driver::Xdp { "1024-40000" } else { "1024-65535" };
     let nat = format!("NAT = {wan}\nNATAddress = {NAT_ADDRESSES}\nNATPorts = {nat_ports}\n");
     lines.extend(setup.role.is_nat().then_some(nat));
-    wireguard::start_lanegate(host, &network::wg_config(setup.peers, &(lines + ports))?)
+    wireguard::start_lanegate(host, &network::wg_config(setup.peers, &(lines + ports))?).map(drop)
 }
 
 /// `load` are the other ends of the memif links numbered from `first_id`.
