@@ -6,6 +6,7 @@ mod compatibility;
 mod control_socket;
 mod ecn;
 mod endpoint_names;
+mod faults;
 mod field_faults;
 mod guest;
 mod how_to;

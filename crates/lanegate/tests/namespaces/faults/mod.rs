@@ -1,0 +1,56 @@
+//! What can befall a running gateway. Honest traffic must go on or resume, and the right reason must count.
+
+mod full_tables;
+mod outages;
+mod strangers;
+mod wiretap;
+
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use crate::lab::{Host, eventually};
+
+/// A gateway's counts of dropped packets, as `lanegate status` gives them.
+struct Drops<'a>(&'a Host, &'a str);
+
+impl Drops<'_> {
+    #[track_caller]
+    fn of(&self, reason: &str) -> u64 {
+        // Its exit code tells the gateway's health, which a fault may well spoil.
+        let output = self.0.run(&format!("lanegate status {} --json", self.1));
+        let status: serde_json::Value = serde_json::from_slice(&output.stdout).expect("the status is JSON");
+        status["drops"][reason].as_u64().expect("the status has this reason")
+    }
+
+    #[track_caller]
+    fn await_exactly(&self, reason: &str, count: u64) {
+        eventually(&format!("{count} count as {reason}"), || self.of(reason) >= count);
+        assert_eq!(self.of(reason), count, "{reason}");
+    }
+
+    /// Repeats `cause` until the count has risen.
+    #[track_caller]
+    fn provoke(&self, reason: &str, mut cause: impl FnMut()) {
+        let before = self.of(reason);
+        eventually(&format!("more count as {reason}"), || {
+            cause();
+            self.of(reason) > before
+        });
+    }
+}
+
+/// Repeats `burst` until `honest` has ended, at most ten times a second and for a bounded time.
+fn during_flood(mut burst: impl FnMut() + Send, honest: impl FnOnce()) {
+    const GAP: Duration = Duration::from_millis(100);
+    let (running, end) = channel::<()>();
+    burst();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let goes_on = |_: &u32| end.recv_timeout(GAP) == Err(RecvTimeoutError::Timeout);
+            (0..600).take_while(goes_on).for_each(|_| burst());
+        });
+        // A panic drops it too.
+        let _running = running;
+        honest();
+    });
+}

@@ -1,0 +1,96 @@
+//! What anyone can send to the listening port.
+
+use std::net::UdpSocket;
+
+use blake2::digest::consts::U16;
+use blake2::digest::{Digest, KeyInit, Mac};
+use blake2::{Blake2s256, Blake2sMac};
+use lanegate_wireguard::PublicKey;
+
+use super::wiretap::{GATEWAY, TAP, Wiretap};
+use super::{Drops, during_flood};
+use crate::hub::Hub;
+use crate::lab::Keys;
+use crate::site::{Extra, Site};
+use crate::traffic::{receive, stays_silent};
+use crate::variant::{Driver, Variant};
+
+/// Enough to crowd the queue of handshakes, which takes 512.
+const BURST: usize = 1500;
+const FILE_LEN: usize = 1 << 20;
+
+/// Noise, with the mac1 for this key.
+fn initiation_for(keys: &Keys) -> Vec<u8> {
+    let mut message = vec![1, 0, 0, 0];
+    message.resize_with(116, || fastrand::u8(..));
+    let PublicKey(public) = keys.public.parse().unwrap();
+    let key = Blake2s256::new().chain_update(b"mac1----").chain_update(public).finalize();
+    let mac1 = Blake2sMac::<U16>::new_from_slice(&key).unwrap().chain_update(&message).finalize();
+    [&message[..], &mac1.into_bytes(), &[0; 16]].concat()
+}
+
+/// Alice is connected before the flood and Bob is not. Both must get through. Returns the flood's socket.
+fn flood_beside_clients(hub: &Hub, initiation: &[u8]) -> UdpSocket {
+    hub.lab.up(&hub.gateway, &hub.link, &hub.config);
+    hub.alice.ping("10.9.0.1");
+    let stranger = hub.internet.udp("203.0.113.9:0");
+    let burst = || (0..BURST).for_each(|_| drop(stranger.send_to(initiation, GATEWAY)));
+    during_flood(burst, || {
+        hub.alice.exchange_file(&hub.gateway, "10.9.0.1", FILE_LEN);
+        hub.bob.ping("10.9.0.1");
+    });
+    stranger
+}
+
+#[test]
+fn a_flood_with_a_wrong_mac1_gets_no_answer_and_keeps_no_one_out() {
+    let hub = Hub::before_up(Driver::Xdp, "", "");
+    let stranger = flood_beside_clients(&hub, &initiation_for(&Keys::new()));
+    assert!(stays_silent(&stranger));
+    let drops = Drops(&hub.gateway, &hub.link);
+    assert_ne!(drops.of("bad_mac1"), 0);
+    assert_eq!(drops.of("bad_handshake"), 0, "a key agreement was spent on it");
+}
+
+#[test]
+fn a_flood_with_a_valid_mac1_gets_cookies_and_keeps_no_one_out() {
+    let hub = Hub::before_up(Driver::Kernel, "", "");
+    let stranger = flood_beside_clients(&hub, &initiation_for(&hub.gateway_keys));
+    let (answer, _) = receive(&stranger);
+    assert_eq!((answer[0], answer.len()), (3, 64));
+    let drops = Drops(&hub.gateway, &hub.link);
+    assert_ne!(drops.of("cookie_needed"), 0);
+    assert_eq!(drops.of("bad_mac1"), 0);
+}
+
+/// The thieves' ports spread their copies over the workers, which must share one replay window.
+#[test]
+fn forged_and_replayed_data_is_counted_and_changes_nothing() {
+    const THIEVES: u64 = 16;
+    let variant = Variant { driver: Driver::Kernel, architecture: "workers", threads: 3 };
+    let site = Site::new(variant, Extra::default());
+    let (wiretap, drops) = (Wiretap::new(&site), Drops(&site.gateway, &site.link));
+    let thieves: Vec<_> = (0..THIEVES).map(|_| site.remote.udp("198.51.100.2:0")).collect();
+    let send = |message: &[u8]| thieves.iter().for_each(|it| drop(it.send_to(message, GATEWAY)));
+    wiretap.assert_carries(b"first");
+
+    let message = wiretap.intercept(b"second");
+    let send_changed = |at: usize| {
+        let mut forged = message.clone();
+        forged[at] ^= 1;
+        send(&forged);
+    };
+    // The counter, to far beyond the window; the text; the tag.
+    [12, 16, message.len() - 1].into_iter().for_each(send_changed);
+    drops.await_exactly("bad_tag", 3 * THIEVES);
+    send_changed(4);
+    drops.await_exactly("unknown_session", THIEVES);
+    assert_eq!(site.show("endpoints"), TAP);
+
+    wiretap.pass_on(&message);
+    assert_eq!(receive(&wiretap.listener).0, b"second");
+    send(&message);
+    drops.await_exactly("replayed", THIEVES);
+    assert_eq!(site.show("endpoints"), TAP);
+    wiretap.assert_carries(b"third");
+}
