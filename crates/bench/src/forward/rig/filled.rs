@@ -235,7 +235,7 @@ impl FilledRig {
 
     /// Of all the gateway's threads.
     pub fn drops(&self) -> Drops {
-        let mut drops = self.control.settle();
+        let mut drops = self.control.settle().drops;
         drops.merge(&self.control.call(|device, _, _| device.drops().clone()));
         drops
     }

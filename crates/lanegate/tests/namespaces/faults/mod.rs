@@ -16,10 +16,7 @@ struct Drops<'a>(&'a Host, &'a str);
 impl Drops<'_> {
     #[track_caller]
     fn of(&self, reason: &str) -> u64 {
-        // Its exit code tells the gateway's health, which a fault may well spoil.
-        let output = self.0.run(&format!("lanegate status {} --json", self.1));
-        let status: serde_json::Value = serde_json::from_slice(&output.stdout).expect("the status is JSON");
-        status["drops"][reason].as_u64().expect("the status has this reason")
+        self.0.status(self.1)["drops"][reason].as_u64().expect("the status has this reason")
     }
 
     #[track_caller]

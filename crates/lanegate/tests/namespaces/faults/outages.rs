@@ -11,7 +11,9 @@ use crate::bare::socket_path;
 use crate::hub::Hub;
 use crate::lab::{PATIENCE, eventually};
 use crate::site::{CALLING, Extra, Site};
-use crate::variant::Driver;
+use crate::variant::{Driver, Variant, on_each_driver};
+
+on_each_driver!(traffic_resumes_when_the_outside_link_is_back);
 
 const FILE_LEN: usize = 1 << 18;
 
@@ -26,24 +28,8 @@ fn assert_resumes(site: &Site, outage: &str, repair: &str) {
     site.remote.exchange_file(&site.host, "10.1.0.2", FILE_LEN);
 }
 
-fn the_outside_link_goes_down_and_up(driver: Driver) {
-    assert_resumes(&Site::new(driver, CALLING), "ip link set wan down", "ip link set wan up");
-}
-
-#[test]
-fn traffic_resumes_when_the_kernel_s_link_is_back() {
-    the_outside_link_goes_down_and_up(Driver::Kernel);
-}
-
-#[test]
-fn traffic_resumes_when_an_xdp_link_is_back() {
-    the_outside_link_goes_down_and_up(Driver::Xdp);
-}
-
-#[test]
-#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
-fn traffic_resumes_when_a_dpdk_link_is_back() {
-    the_outside_link_goes_down_and_up(Driver::Dpdk);
+fn traffic_resumes_when_the_outside_link_is_back(variant: Variant) {
+    assert_resumes(&Site::new(variant, CALLING), "ip link set wan down", "ip link set wan up");
 }
 
 /// A DPDK port's address is fixed, so only the other two drivers can meet this.
