@@ -22,7 +22,9 @@ fn assert_resumes(site: &Site, outage: &str, repair: &str) {
     site.host.ping("10.9.0.2");
     site.gateway.sh(outage);
     let sender = site.host.udp("10.1.0.2:0");
-    Drops(&site.gateway, &site.link).provoke("send_failed", || drop(sender.send_to(b"?", "10.9.0.2:9")));
+    // A device may refuse nothing until its ring is full.
+    let burst = || (0..300).for_each(|_| drop(sender.send_to(b"?", "10.9.0.2:9")));
+    Drops(&site.gateway, &site.link).provoke("send_failed", burst);
     site.gateway.sh(repair);
     site.host.ping("10.9.0.2");
     site.remote.exchange_file(&site.host, "10.1.0.2", FILE_LEN);
