@@ -10,6 +10,7 @@ use lanegate_packet::tunnel::ControlPlane;
 
 use crate::clock;
 use crate::counters::Counters;
+use crate::gather::Gatherer;
 use crate::inbox::Work;
 use crate::orders::{self, Order};
 use crate::sync::atomic::Ordering;
@@ -66,7 +67,7 @@ impl<C: ControlPlane> Drop for Handle<C> {
 }
 
 fn run<C: ControlPlane>(mut control: C, team: &Team<C>) {
-    let (mut work, mut pending) = (Work::default(), Vec::new());
+    let (mut work, mut pending, mut gatherer) = (Work::default(), Vec::new(), Gatherer::default());
     let post = |control: &mut C, pending: &mut Vec<Order<C::Data>>| {
         pending.extend(std::mem::take(control.outputs()).into_iter().map(Order::Protocol));
         orders::post(pending, &team.desks);
@@ -81,6 +82,7 @@ fn run<C: ControlPlane>(mut control: C, team: &Team<C>) {
             post(&mut control, &mut pending);
         }
         let now = clock::now();
+        let pause = gatherer.pause_after(work.messages.len(), now.time).filter(|_| work.is_last);
         work.signals.drain(..).for_each(|signal| control.on_signal(now, signal));
         work.messages.drain(..).for_each(|message| control.on_message(now, message, work.is_crowded));
         for _ in 0..DEADLINES_PER_TURN {
@@ -89,6 +91,9 @@ fn run<C: ControlPlane>(mut control: C, team: &Team<C>) {
             }
         }
         post(&mut control, &mut pending);
+        if let Some(pause) = pause {
+            std::thread::sleep(pause);
+        }
     }
     team.is_stopped.store(true, Ordering::Relaxed);
     for bell in team.desks.iter().map(|desk| &desk.bell).chain(&team.worker_bells) {

@@ -26,6 +26,8 @@ pub struct Work<Message, Signal, Call> {
     pub signals: VecDeque<Signal>,
     pub calls: Vec<Call>,
     pub is_crowded: bool,
+    /// This turn has left nothing behind.
+    pub is_last: bool,
     pub is_closed: bool,
 }
 
@@ -36,6 +38,7 @@ impl<Message, Signal, Call> Default for Work<Message, Signal, Call> {
             signals: VecDeque::new(),
             calls: Vec::new(),
             is_crowded: false,
+            is_last: false,
             is_closed: false,
         }
     }
@@ -102,5 +105,6 @@ impl<Message, Signal, Call> Inbox<Message, Signal, Call> {
         // A signal may cost as much as a message, and answers to what it sends must not pile up behind many.
         turn.signals.extend(work.signals.drain(..work.signals.len().min(MESSAGES_PER_TURN)));
         turn.calls.append(&mut work.calls);
+        turn.is_last = work.messages.is_empty() && work.signals.is_empty();
     }
 }

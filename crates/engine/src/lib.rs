@@ -10,6 +10,7 @@ pub mod clock;
 mod control;
 mod conveyor;
 mod counters;
+mod gather;
 mod inbox;
 #[cfg(test)]
 mod interleavings;
