@@ -11,7 +11,7 @@ use crate::orders::Order;
 use crate::sync::{Condvar, Mutex, lock};
 
 /// Further messages are dropped.
-const MAX_MESSAGES: usize = 4096;
+pub const MAX_MESSAGES: usize = 4096;
 const CROWDED_MESSAGES: usize = MAX_MESSAGES / 8;
 /// Signals, timers and the operator get their turn after this many.
 const MESSAGES_PER_TURN: usize = 16;

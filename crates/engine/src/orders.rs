@@ -9,10 +9,12 @@ use lanegate_ports::Carrier;
 use lanegate_router::Change;
 
 use crate::counters::Counters;
+use crate::inbox::MAX_MESSAGES;
 use crate::team::Desk;
 
-/// While this many orders wait, answers to strangers are not sent.
-const MAX_BEFORE_EXPENDABLE: usize = 256;
+/// While this many orders wait, answers to strangers are not sent. A whole inbox may be answered while the lane
+/// waits for its CPU, and an honest peer whose cookie is left out loses five seconds.
+const MAX_BEFORE_EXPENDABLE: usize = MAX_MESSAGES;
 
 pub enum Order<P: DataPlane> {
     Protocol(Output<P::Command>),
