@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use chacha20::{R20, hchacha};
 use chacha20poly1305::{AeadInOut, KeyInit, XChaCha20Poly1305};
 use lanegate_packet::{Path, Time};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use subtle::ConstantTimeEq;
-use zerocopy::FromZeros;
 
 use super::Entropy;
 use super::primitives::{Secret, hash, mac};
@@ -15,13 +16,29 @@ use crate::message::{COOKIE_REPLY, CookieReply, Mac};
 const SECRET_LIFE: Duration = Duration::from_secs(120);
 /// Shorter than the secret's, to allow for the way here and back.
 const COOKIE_LIFE: Duration = Duration::from_secs(115);
+/// Drawn at once, as a call for each would be a large part of a reply's cost.
+const NONCE_STOCK: usize = 128;
 
 fn mac1_key(recipient: &PublicKey) -> [u8; 32] {
     hash(b"mac1----", &recipient.0)
 }
 
-fn cookie_cipher(issuer: &PublicKey) -> XChaCha20Poly1305 {
-    XChaCha20Poly1305::new(&hash(b"cookie--", &issuer.0).into())
+fn cookie_key(issuer: &PublicKey) -> [u8; 32] {
+    hash(b"cookie--", &issuer.0)
+}
+
+/// XChaCha20-Poly1305, on `ring`. A flood asks for this with every message, and the crate that opens cookies
+/// takes several times as long over so short a text.
+fn seal(key: &[u8; 32], nonce: &[u8; 24], mac1: &Mac, cookie: &mut Mac) -> [u8; 16] {
+    let (for_key, mut rest) = (nonce.first_chunk::<16>().expect("it is longer"), [0; 12]);
+    rest[4..].copy_from_slice(&nonce[16..]);
+    let key = UnboundKey::new(&CHACHA20_POLY1305, &hchacha::<R20>(key.into(), for_key.into()));
+    let tag = LessSafeKey::new(key.expect("the key has 32 bytes")).seal_in_place_separate_tag(
+        Nonce::assume_unique_for_key(rest),
+        Aad::from(mac1),
+        cookie,
+    );
+    tag.expect("the text is short").as_ref().try_into().expect("a tag has 16 bytes")
 }
 
 /// Whether the last 16 bytes are the MAC of all before them.
@@ -32,7 +49,8 @@ fn ends_with_mac(key: &[u8], message: &[u8]) -> bool {
 /// Checks the MACs on messages to us, and issues cookies.
 pub struct Doorkeeper {
     mac1_key: [u8; 32],
-    cipher: XChaCha20Poly1305,
+    cookie_key: [u8; 32],
+    nonces: Vec<[u8; 24]>,
     secret: Secret,
     secret_expiry: Time,
 }
@@ -41,7 +59,8 @@ impl Doorkeeper {
     pub fn new(us: &PublicKey) -> Self {
         Self {
             mac1_key: mac1_key(us),
-            cipher: cookie_cipher(us),
+            cookie_key: cookie_key(us),
+            nonces: Vec::new(),
             secret: Secret::default(),
             secret_expiry: Time(0),
         }
@@ -69,18 +88,14 @@ impl Doorkeeper {
         Some(mac(self.secret.as_slice(), &source)).filter(|cookie| !ends_with_mac(cookie, message))
     }
 
-    pub fn reply(&self, cookie: Mac, sender: u32, mac1: &Mac, entropy: &mut Entropy) -> CookieReply {
-        let mut reply = CookieReply {
-            kind: COOKIE_REPLY.into(),
-            receiver: sender.into(),
-            cookie,
-            ..FromZeros::new_zeroed()
-        };
-        entropy.fill(&mut reply.nonce);
-        let tag =
-            self.cipher.encrypt_inout_detached(&reply.nonce.into(), mac1, reply.cookie.as_mut_slice().into());
-        reply.tag = tag.expect("the text is short").into();
-        reply
+    pub fn reply(&mut self, mut cookie: Mac, sender: u32, mac1: &Mac, entropy: &mut Entropy) -> CookieReply {
+        if self.nonces.is_empty() {
+            self.nonces.resize(NONCE_STOCK, [0; _]);
+            entropy.fill(self.nonces.as_flattened_mut());
+        }
+        let nonce = self.nonces.pop().expect("the stock was just filled");
+        let tag = seal(&self.cookie_key, &nonce, mac1, &mut cookie);
+        CookieReply { kind: COOKIE_REPLY.into(), receiver: sender.into(), nonce, cookie, tag }
     }
 }
 
@@ -107,10 +122,31 @@ impl CookieJar {
     pub fn store(&mut self, reply: &CookieReply, peer: &PublicKey, now: Time) -> Option<()> {
         let (mut cookie, mac1) = (reply.cookie, self.last_mac1?);
         let buffer = cookie.as_mut_slice().into();
-        cookie_cipher(peer)
+        XChaCha20Poly1305::new(&cookie_key(peer).into())
             .decrypt_inout_detached(&reply.nonce.into(), &mac1, buffer, &reply.tag.into())
             .ok()?;
         *self = Self { last_mac1: None, cookie: Some((cookie, now)) };
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn each_reply_has_a_nonce_of_its_own_and_opens_with_the_other_library() {
+        let (us, mac1) = (PublicKey([7; 32]), [9; 16]);
+        let (mut doorkeeper, mut entropy) = (Doorkeeper::new(&us), Entropy::new(fastrand::fill));
+        let mut nonces = HashSet::new();
+        for number in 0..3 * NONCE_STOCK as u128 {
+            let reply = doorkeeper.reply(number.to_le_bytes(), 1, &mac1, &mut entropy);
+            let mut jar = CookieJar { last_mac1: Some(mac1), cookie: None };
+            jar.store(&reply, &us, Time(0));
+            assert_eq!(jar.cookie, Some((number.to_le_bytes(), Time(0))));
+            assert!(nonces.insert(reply.nonce));
+        }
     }
 }
