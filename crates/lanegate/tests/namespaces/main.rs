@@ -8,6 +8,7 @@ mod control_socket;
 mod ecn;
 mod endpoint_names;
 mod failover;
+mod faults;
 mod field_faults;
 mod guest;
 mod how_to;
