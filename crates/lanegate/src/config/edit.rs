@@ -68,22 +68,25 @@ impl Source {
         text::lines(&self.text).find_map(|line| note(line, name))
     }
 
-    /// The peers whose section has the comment `# Name = name`.
-    pub fn peers_noted_as(&self, name: &str) -> Vec<PublicKey> {
+    /// From the comments like `# Name = phone` in peers' sections.
+    pub fn noted_names(&self) -> HashMap<PublicKey, String> {
+        if self.note("Name").is_none() {
+            return HashMap::new();
+        }
         let lines = self.lines();
-        let is_noted = |block: &Block| {
-            lines[block.lines.clone()].iter().any(|line| note(line, "Name").as_deref() == Some(name))
+        let noted = |block: Block| {
+            Some((block.public_key?, lines[block.lines].iter().find_map(|line| note(line, "Name"))?))
         };
-        self.blocks().into_iter().filter(is_noted).filter_map(|block| block.public_key).collect()
+        self.blocks().into_iter().filter_map(noted).collect()
+    }
+
+    pub fn peers_noted_as(&self, name: &str) -> Vec<PublicKey> {
+        self.noted_names().into_iter().filter(|(_, noted)| noted == name).map(|(key, _)| key).collect()
     }
 
     /// This text, with the peers' noted names and the note `heading` that `old` has.
     pub fn with_notes_of(&self, old: &Self, heading: &str) -> Text {
-        let old_lines = old.lines();
-        let noted = |block: Block| {
-            Some((block.public_key?, old_lines[block.lines].iter().find_map(|line| note(line, "Name"))?))
-        };
-        let names: HashMap<_, _> = old.blocks().into_iter().filter_map(noted).collect();
+        let names = old.noted_names();
         let name_at = |block: Block| Some((block.lines.start, names.get(&block.public_key?)?));
         let headers: HashMap<_, _> = self.blocks().into_iter().filter_map(name_at).collect();
         let mut text = Text::new(Vec::with_capacity(self.text.len() + old.text.len()));

@@ -140,6 +140,8 @@ impl Port {
 pub struct Peer {
     pub public_key: PublicKey,
     pub name: Option<Box<str>>,
+    /// From a comment, in a file that wg-quick can still read.
+    pub noted_name: Option<Box<str>>,
     pub preshared_key: SecretKey,
     /// Without host bits. No other peer has any of them.
     pub allowed_ips: Vec<IpNet>,
@@ -154,6 +156,7 @@ impl Peer {
         Self {
             public_key,
             name: None,
+            noted_name: None,
             preshared_key,
             allowed_ips,
             endpoint: None,
@@ -164,7 +167,10 @@ impl Peer {
 
     /// A key that was pasted into the wrong line must not reach a log or a metric.
     pub fn shown_name(&self) -> Option<&str> {
-        self.name.as_deref().filter(|name| !problem::may_hold_key(name.as_bytes()))
+        self.name
+            .as_deref()
+            .or(self.noted_name.as_deref())
+            .filter(|name| !problem::may_hold_key(name.as_bytes()))
     }
 
     pub fn label(&self) -> String {
@@ -222,7 +228,12 @@ impl Source {
 impl Config {
     /// Reads the file, and returns its warnings too.
     pub fn load(path: &Path) -> Result<(Self, Vec<String>)> {
-        let (config, mut warnings) = Source::read(path)?.parse()?;
+        let source = Source::read(path)?;
+        let ((mut config, mut warnings), names) = (source.parse()?, source.noted_names());
+        for peer in &mut config.peers {
+            peer.noted_name =
+                names.get(&peer.public_key).and_then(|name| values::name(name).ok()).map(Into::into);
+        }
         let is_open = |path: &Path| path.metadata().is_ok_and(|it| it.mode() & 0o007 != 0);
         let folder = std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
         if path.is_file() && is_open(path) && folder.is_none_or(|folder| is_open(&folder)) {

@@ -97,7 +97,8 @@ fn it_says_why_each_peer_does_not_connect() {
         ("absent", Keys::new().public, "Endpoint = 127.0.0.1:4009\nPersistentKeepalive = 1".into()),
         ("silent", Keys::new().public, String::new()),
     ];
-    let peers = peers.map(|(name, key, rest)| format!("[Peer]\nName = {name}\nPublicKey = {key}\n{rest}\n"));
+    let peers =
+        peers.map(|(name, key, rest)| format!("[Peer]\n# Name = {name}\nPublicKey = {key}\n{rest}\n"));
     lab.up(
         &host,
         &link,
