@@ -57,6 +57,11 @@ for page in lanegate lanegate-status lanegate-peer-add; do
 done
 bash -c '. /usr/share/bash-completion/completions/lanegate; complete -p lanegate'
 
+# DPDK does not start without this folder, which the container's copy of /sys leaves out.
+if [[ $(stat -f -c %T /sys) == tmpfs ]]; then
+  mount -o remount,bind,rw /sys && mkdir -p /sys/module
+fi
+
 ip netns add far
 ip link add wan up type veth peer name eth0 netns far
 ip address add 198.51.100.1/24 dev wan
@@ -68,7 +73,8 @@ mkdir -p /etc/wireguard
 printf '%s\n' '[Interface]' "PrivateKey = $theirs" 'ListenPort = 51820' 'Address = 10.9.0.2/24' '[Peer]' \
   "PublicKey = $(wg pubkey <<<"$ours")" 'AllowedIPs = 10.9.0.1' >/etc/wireguard/far.conf
 printf '%s\n' '[Interface]' "PrivateKey = $ours" 'Address = 10.9.0.1/24' 'PostUp = nft create table inet by_hand' \
-  'PostDown = nft delete table inet by_hand' '[Peer]' "PublicKey = $(wg pubkey <<<"$theirs")" 'AllowedIPs = 10.9.0.2' \
+  'PostDown = nft delete table inet by_hand' 'HostFirewall = bypass' \
+  '[Peer]' "PublicKey = $(wg pubkey <<<"$theirs")" 'AllowedIPs = 10.9.0.2' \
   'Endpoint = 198.51.100.2:51820' >/etc/wireguard/wg0.conf
 nsenter --net=/run/netns/far lanegate up far
 
@@ -91,7 +97,7 @@ for ports in '[Port]\nDriver = xdp\nDevice = wan' \
   '[Port]\nDriver = dpdk\nDevice = net_af_packet0,iface=wan\nAddress = 198.51.100.3/24'; do
   nsenter --net=/run/netns/far ethtool -K eth0 tx off >/dev/null
   sed -i -e '/^\[Port\]/,$d' /etc/wireguard/wg0.conf
-  echo -e "[Interface]\nHostFirewall = bypass\n$ports" >>/etc/wireguard/wg0.conf
+  echo -e "$ports" >>/etc/wireguard/wg0.conf
   lanegate restart wg0
   [[ $(main_pid) == "$pid" && $(readlink "/proc/$pid/exe") == /usr/bin/lanegate ]]
   reaches_peer
