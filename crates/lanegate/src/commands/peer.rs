@@ -282,8 +282,8 @@ fn find_endpoint(arguments: &Add, source: &Source, config: &Config) -> Result<En
             .into_iter()
             .find_map(|ip| Netlink::open().ok()?.route_to(ip, None, config.interface.fwmark)?.source)
     };
-    let ip = outside
-        .map(IpNet::addr)
+    let ip = (config.interface.failover_addresses.first().copied())
+        .or(outside.map(IpNet::addr))
         .or_else(on_host)
         .context("the host has no default route; say with --endpoint where clients reach it")?;
     let is_private = match ip {

@@ -60,3 +60,23 @@ fn what_could_open_too_much_is_refused_with_its_line() {
     }
     assert!(parse(format!("{PORT}\n{}", PORT.replace("wan", "lan"))).unwrap_err().contains("its own VLAN"));
 }
+
+#[test]
+fn metrics_and_failover_take_only_addresses() {
+    let file =
+        interface("metrics = [::1]:9586\nFailoverAddress = 2001:db8::1\nFailoverAddress = 198.51.100.1/24");
+    let canonical = render(&read(&file), Secrets::Shown);
+    assert!(
+        canonical.contains("Metrics = [::1]:9586\nFailoverAddress = 198.51.100.1, 2001:db8::1\n"),
+        "{canonical}"
+    );
+    assert_eq!(read(&*source(&file).unwrap().for_wg_quick().0), read(interface("Metrics = off")));
+    assert!(parse(format!("{file}\n{PORT}")).unwrap_err().contains("cannot move to a DPDK port"));
+    for (line, cause) in [
+        ("Metrics = 9586", "no address with a port"),
+        ("Metrics = localhost:9586", "no address with a port"),
+        ("FailoverAddress = fe80::1", "peers cannot send to"),
+    ] {
+        assert!(parse(interface(line)).expect_err(line).contains(cause), "{line}");
+    }
+}
