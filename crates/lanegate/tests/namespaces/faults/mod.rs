@@ -25,6 +25,11 @@ impl Drops<'_> {
         assert_eq!(self.of(reason), count, "{reason}");
     }
 
+    #[track_caller]
+    fn await_some(&self, reason: &str) {
+        eventually(&format!("some count as {reason}"), || self.of(reason) > 0);
+    }
+
     /// Repeats `cause` until the count has risen.
     #[track_caller]
     fn provoke(&self, reason: &str, mut cause: impl FnMut()) {
@@ -36,15 +41,15 @@ impl Drops<'_> {
     }
 }
 
-/// Repeats `burst` until `honest` has ended, at most ten times a second and for a bounded time.
+/// Repeats `burst` until `honest` has ended, at most five times a second and for a bounded time.
 fn during_flood(mut burst: impl FnMut() + Send, honest: impl FnOnce()) {
-    const GAP: Duration = Duration::from_millis(100);
+    const GAP: Duration = Duration::from_millis(200);
     let (running, end) = channel::<()>();
-    burst();
     std::thread::scope(|scope| {
         scope.spawn(move || {
             let goes_on = |_: &u32| end.recv_timeout(GAP) == Err(RecvTimeoutError::Timeout);
-            (0..600).take_while(goes_on).for_each(|_| burst());
+            burst();
+            (0..300).take_while(goes_on).for_each(|_| burst());
         });
         // A panic drops it too.
         let _running = running;

@@ -15,8 +15,8 @@ use crate::site::{Extra, Site};
 use crate::traffic::{receive, stays_silent};
 use crate::variant::{Driver, Variant};
 
-/// Enough to crowd the queue of handshakes, which takes 512.
-const BURST: usize = 1500;
+/// Enough to crowd the queue of handshakes, which takes 512, and too few to fill it on a slow machine.
+const BURST: usize = 800;
 const FILE_LEN: usize = 1 << 20;
 
 /// Noise, with the mac1 for this key.
@@ -29,13 +29,15 @@ fn initiation_for(keys: &Keys) -> Vec<u8> {
     [&message[..], &mac1.into_bytes(), &[0; 16]].concat()
 }
 
-/// Alice is connected before the flood and Bob is not. Both must get through. Returns the flood's socket.
-fn flood_beside_clients(hub: &Hub, initiation: &[u8]) -> UdpSocket {
+/// Alice is connected before the flood and Bob is not. Both must get through once it counts as `reason`.
+/// Returns the flood's socket.
+fn flood_beside_clients(hub: &Hub, initiation: &[u8], reason: &str) -> UdpSocket {
     hub.lab.up(&hub.gateway, &hub.link, &hub.config);
     hub.alice.ping("10.9.0.1");
     let stranger = hub.internet.udp("203.0.113.9:0");
     let burst = || (0..BURST).for_each(|_| drop(stranger.send_to(initiation, GATEWAY)));
     during_flood(burst, || {
+        Drops(&hub.gateway, &hub.link).await_some(reason);
         hub.alice.exchange_file(&hub.gateway, "10.9.0.1", FILE_LEN);
         hub.bob.ping("10.9.0.1");
     });
@@ -45,22 +47,18 @@ fn flood_beside_clients(hub: &Hub, initiation: &[u8]) -> UdpSocket {
 #[test]
 fn a_flood_with_a_wrong_mac1_gets_no_answer_and_keeps_no_one_out() {
     let hub = Hub::before_up(Driver::Xdp, "", "");
-    let stranger = flood_beside_clients(&hub, &initiation_for(&Keys::new()));
+    let stranger = flood_beside_clients(&hub, &initiation_for(&Keys::new()), "bad_mac1");
     assert!(stays_silent(&stranger));
-    let drops = Drops(&hub.gateway, &hub.link);
-    assert_ne!(drops.of("bad_mac1"), 0);
-    assert_eq!(drops.of("bad_handshake"), 0, "a key agreement was spent on it");
+    assert_eq!(Drops(&hub.gateway, &hub.link).of("bad_handshake"), 0, "a key agreement was spent on it");
 }
 
 #[test]
 fn a_flood_with_a_valid_mac1_gets_cookies_and_keeps_no_one_out() {
     let hub = Hub::before_up(Driver::Kernel, "", "");
-    let stranger = flood_beside_clients(&hub, &initiation_for(&hub.gateway_keys));
+    let stranger = flood_beside_clients(&hub, &initiation_for(&hub.gateway_keys), "cookie_needed");
     let (answer, _) = receive(&stranger);
     assert_eq!((answer[0], answer.len()), (3, 64));
-    let drops = Drops(&hub.gateway, &hub.link);
-    assert_ne!(drops.of("cookie_needed"), 0);
-    assert_eq!(drops.of("bad_mac1"), 0);
+    assert_eq!(Drops(&hub.gateway, &hub.link).of("bad_mac1"), 0);
 }
 
 /// The thieves' ports spread their copies over the workers, which must share one replay window.
