@@ -102,13 +102,13 @@ pub fn print_table(rows: &[Vec<String>]) {
 }
 
 pub fn resident_bytes() -> Result<usize> {
-    resident_bytes_of("self")
+    memory_bytes("self", "VmRSS:")
 }
 
-/// `process` is its name in `/proc`.
-pub fn resident_bytes_of(process: impl std::fmt::Display) -> Result<usize> {
+/// A `field` of `/proc/PROCESS/status`.
+pub fn memory_bytes(process: impl std::fmt::Display, field: &str) -> Result<usize> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
     Ok(kibibytes.unwrap_or_default().parse::<usize>()? << 10)
 }
 

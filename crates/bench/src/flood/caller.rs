@@ -64,3 +64,40 @@ impl Caller {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use lanegate_packet::tunnel::{Context, ControlPlane, DataPlane, Datagram, Output, TunnelId};
+    use lanegate_packet::{Now, Path, Pool};
+    use lanegate_wireguard::{Device, Entropy};
+
+    use super::*;
+    use crate::forward::traffic::udp_payload;
+
+    #[test]
+    fn under_load_it_connects_with_its_second_try() {
+        let start = Time(1_000_000_000);
+        let (mut gateway, mut transport) = Device::new(Entropy::new(fastrand::fill));
+        gateway.set_private_key(&gateway_key(), start);
+        gateway.set_up(true, start);
+        gateway.add_peer(TunnelId(0), public(&peer_key(0)).unwrap());
+        let (mut caller, mut context) = (Caller::new(0), Context::new(Pool::new().allocator()));
+        for time in (0..12).map(|second| start + Duration::from_secs(second)) {
+            if !caller.is_due(time) {
+                continue;
+            }
+            let frame = context.allocator.copy(udp_payload(&caller.initiate().unwrap()).unwrap()).unwrap();
+            caller.on_sent(time);
+            let datagram = Datagram { frame, path: Path::to(([192, 0, 2, 1], 1).into()), class: 0 };
+            transport.admit(&mut vec![datagram], &mut Default::default(), &mut context);
+            let now = Now { time, wall: Duration::ZERO };
+            transport.mail().messages.drain(..).for_each(|message| gateway.on_message(now, message, true));
+            for output in gateway.outputs().drain(..) {
+                if let Output::Send { message, .. } = output {
+                    caller.hear(&message, time).unwrap();
+                }
+            }
+        }
+        assert_eq!((caller.tries(), caller.connected_after), (2, Some(REKEY_TIMEOUT)));
+    }
+}

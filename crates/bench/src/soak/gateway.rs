@@ -117,17 +117,16 @@ impl Gateway {
         serde_json::from_str(&text).context("cannot read the gateway's status")
     }
 
-    /// In bytes: the supervisor's, and the packet process's.
-    pub fn resident_memory(&self) -> Result<[usize; 2]> {
+    /// In bytes, by its `field` in `/proc`: the supervisor's, and the packet process's.
+    pub fn memory(&self, field: &str) -> Result<[usize; 2]> {
         let processes = self.host.processes();
         let of = |argument: &str| {
             let has_argument = |pid: &i32| {
                 std::fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.contains(argument))
             };
             let pid = processes.iter().map(|pid| pid.as_raw_pid()).find(has_argument);
-            measure::resident_bytes_of(
-                pid.with_context(|| format!("the gateway has ended: {}", self.host.log()))?,
-            )
+            let pid = pid.with_context(|| format!("the gateway has ended: {}", self.host.log()))?;
+            measure::memory_bytes(pid, field)
         };
         Ok([of("--foreground")?, of("--packet-process")?])
     }

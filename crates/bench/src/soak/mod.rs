@@ -64,7 +64,8 @@ fn operate(
         gateway.reload(edition)?;
         samples.push(Sample {
             seconds: start.elapsed().as_secs_f64(),
-            resident_bytes: gateway.resident_memory()?,
+            resident_bytes: gateway.memory("VmRSS:")?,
+            anonymous_bytes: gateway.memory("RssAnon:")?,
         });
         progress.set_position(start.elapsed().as_secs());
         let next = Duration::from_secs((edition * arguments.reload_seconds).into());

@@ -17,6 +17,8 @@ pub struct Sample {
     pub seconds: f64,
     /// Of the supervisor, and of the packet process.
     pub resident_bytes: [usize; 2],
+    /// The part that is judged. The kernel takes pages of the program's files away as it likes, which could hide a leak.
+    pub anonymous_bytes: [usize; 2],
 }
 
 /// Part of the results' format.
@@ -49,8 +51,9 @@ impl Outcome {
     fn growth(&self) -> Option<[f64; 2]> {
         let warm = &self.memory[self.memory.partition_point(|it| it.seconds < self.warm_up_seconds.into())..];
         let quarter = Some(warm.len() / 4).filter(|len| *len > 0)?;
-        let level =
-            |part: &[Sample], process: usize| median(part.iter().map(|it| it.resident_bytes[process] as f64));
+        let level = |part: &[Sample], process: usize| {
+            median(part.iter().map(|it| it.anonymous_bytes[process] as f64))
+        };
         Some(
             [0, 1].map(|process| {
                 level(&warm[warm.len() - quarter..], process) - level(&warm[..quarter], process)
@@ -99,8 +102,11 @@ impl Outcome {
             ("growth after warm-up", growth),
             ("gateway's drops", measure::list_counts(&self.drops)),
         ]);
-        let row = |Sample { seconds, resident_bytes }: &Sample| {
-            let megabytes = resident_bytes.map(|bytes| format!("{:.2}", bytes as f64 / 1e6));
+        let row = |Sample { seconds, resident_bytes, anonymous_bytes }: &Sample| {
+            let megabytes = [0, 1].map(|process| {
+                let [all, anonymous] = [resident_bytes, anonymous_bytes].map(|it| it[process] as f64 / 1e6);
+                format!("{all:.2} ({anonymous:.2})")
+            });
             [format!("{seconds:.0}")].into_iter().chain(megabytes).collect()
         };
         let headings = ["second"].into_iter().chain(PROCESSES).map(String::from).collect();
@@ -110,7 +116,10 @@ impl Outcome {
                 format!("{peers} peers for {seconds} s, on {driver} x{threads}"),
                 measure::figure_cells(figures),
             ),
-            ("Resident memory, in MB".into(), [headings].into_iter().chain(shown.map(row)).collect()),
+            (
+                "Resident memory in MB, and its anonymous part".into(),
+                [headings].into_iter().chain(shown.map(row)).collect(),
+            ),
         ]
     }
 }
@@ -120,7 +129,11 @@ mod tests {
     use super::*;
 
     fn with_memory(bytes_at: impl Fn(usize) -> usize) -> Outcome {
-        let sample = |second| Sample { seconds: second as f64, resident_bytes: [1 << 20, bytes_at(second)] };
+        let sample = |second| Sample {
+            seconds: second as f64,
+            resident_bytes: [1 << 30; 2],
+            anonymous_bytes: [1 << 20, bytes_at(second)],
+        };
         Outcome { warm_up_seconds: 240, memory: (0..900).map(sample).collect(), ..Outcome::default() }
     }
 
