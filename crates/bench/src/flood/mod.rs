@@ -106,7 +106,9 @@ impl Stand {
         std::thread::sleep(LEAD_TIME);
         let outcome = work(self);
         self.rig.set_flood(None)?;
-        self.flooded_time += start.elapsed();
+        if rate > 0 {
+            self.flooded_time += start.elapsed();
+        }
         outcome
     }
 
@@ -167,9 +169,9 @@ pub fn run(arguments: &Arguments) -> Result<Figures> {
     for _ in 0..arguments.rounds.rounds {
         progress.inc(1);
         stand.prepare()?;
-        // The same pause as before a flooded round, in which the gateway also finishes with the last flood.
-        std::thread::sleep(LEAD_TIME);
-        let (quiet, _) = stand.carry()?;
+        // A flood of nothing keeps the gateway awake too. A CPU that has slept starts slowly, which would
+        // flatter the flooded round.
+        let (quiet, _) = stand.flooded(0, Stand::carry)?;
         stand.prepare()?;
         pairs.push((quiet, stand.flooded(rate, Stand::carry)?.0));
     }
