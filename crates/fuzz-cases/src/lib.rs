@@ -6,6 +6,7 @@
 
 pub mod cipher;
 pub mod config;
+pub mod control;
 pub mod fragments;
 pub mod nat;
 pub mod router;

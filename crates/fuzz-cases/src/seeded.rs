@@ -23,6 +23,7 @@ macro_rules! seeded {
 seeded! {
     cipher: 200,
     config: 1000,
+    control: 2000,
     fragments: 300,
     nat: 300,
     router: 500,

@@ -207,8 +207,9 @@ impl Case<'_> {
         let genuine: HashSet<_> =
             self.nodes[1 - to].messages.iter().map(|it| authenticated_part(it)).collect();
         let are_forged = messages.iter().all(|it| !genuine.contains(authenticated_part(it)));
+        let now = self.context.now;
         let state = |node: &Node| {
-            node.device.status(PEER).map(|it| (it.endpoint, it.last_handshake, it.rx_bytes, it.tx_bytes))
+            node.device.status(PEER, now).map(|it| (it.endpoint, it.last_handshake, it.rx_bytes, it.tx_bytes))
         };
         let node = &self.nodes[to];
         let (before, sent_before, dropped_before) =
@@ -247,11 +248,11 @@ impl Case<'_> {
     }
 }
 
-/// The protocol protects the first index of a handshake message, and its MACs, with no secret.
+/// No secret protects a message's first index, or the MACs of a handshake.
 fn authenticated_part(message: &[u8]) -> &[u8] {
     match (message, message.len()) {
         ([1, 0, 0, 0, ..], 148) | ([2, 0, 0, 0, ..], 92) => &message[8..message.len() - 32],
-        ([COOKIE_REPLY, 0, 0, 0, ..], 64) => &message[8..],
+        ([COOKIE_REPLY, 0, 0, 0, ..], 64) | ([4, 0, 0, 0, ..], 32..) => &message[8..],
         _ => message,
     }
 }

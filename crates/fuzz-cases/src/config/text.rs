@@ -45,6 +45,8 @@ const INTERFACE: Keys = &[
     ("Deny", RULES),
     ("RateLimit", RATES),
     ("ListenTCP", &["443"]),
+    ("Metrics", &["127.0.0.1:9586", "[::1]:9586", "off"]),
+    ("FailoverAddress", &["192.0.2.9/24, 2001:db8::9"]),
 ];
 const PEER: Keys = &[
     ("Name", &["phone", "Zoë's laptop"]),

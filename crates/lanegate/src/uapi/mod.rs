@@ -3,8 +3,8 @@
 pub mod client;
 mod conversation;
 mod get;
-mod lines;
-mod request;
+pub mod lines;
+pub mod request;
 mod set;
 mod socket;
 
