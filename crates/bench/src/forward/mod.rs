@@ -227,6 +227,11 @@ impl Arguments {
 
 /// The first arguments say how to measure. Further ones only add their rows.
 pub fn run(all: &[Arguments]) -> Result<Vec<Figures>> {
+    run_beside(all, |_| Ok(()))
+}
+
+/// `other` gets the CPUs and a turn in each round, so that it meets the same spells of the machine.
+pub fn run_beside(all: &[Arguments], mut other: impl FnMut(&[usize]) -> Result<()>) -> Result<Vec<Figures>> {
     let arguments = &all[0];
     let (mut setups, mut rows) = (Vec::new(), Vec::new());
     for (setup, workload) in all.iter().flat_map(Arguments::combinations) {
@@ -255,6 +260,7 @@ pub fn run(all: &[Arguments]) -> Result<Vec<Figures>> {
             stand.rig.set_paused(true);
             progress.inc(1);
         }
+        other(&cpus)?;
     }
     confine(&cpus)?;
 

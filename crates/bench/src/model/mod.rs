@@ -86,7 +86,8 @@ fn steady_nanos(row: &Figures, rows: &[Figures]) -> f64 {
     row.in_r * measure::median(rows.iter().filter(|it| it.frames == row.frames).map(|it| it.r_nanos))
 }
 
-fn fit(arguments: &Arguments, rows: &[Figures], machine: &Machine) -> Result<Model> {
+/// `moves` are the rounds' measurements between two cores.
+fn fit(arguments: &Arguments, rows: &[Figures], moves: &[(f64, Line)], machine: &Machine) -> Result<Model> {
     let rounds = arguments.rounds.rounds;
     let cipher = crate::aead::run(&Parser::try_parse_from([
         "aead",
@@ -113,9 +114,9 @@ fn fit(arguments: &Arguments, rows: &[Figures], machine: &Machine) -> Result<Mod
     };
     let ring =
         measure::median(split().map(|(row, _)| (row.nanos * (1.0 - row.relative_rate) / 2.0).max(0.0)));
-    let cpus = measure::allowed_cpus()?;
-    let (transfer, Line { fixed: message, per_byte: message_per_byte }) =
-        cores::transfer_and_message([cpus[0], cpus[cpus.len() - 1]])?;
+    let usual = |part: fn(&(f64, Line)) -> f64| measure::median(moves.iter().map(part));
+    let (transfer, message, message_per_byte) =
+        (usual(|it| it.0), usual(|it| it.1.fixed), usual(|it| it.1.per_byte));
     let (encrypt, decrypt, lock) =
         (direction(Case::Encrypt)?, direction(Case::Decrypt)?, cores::free_lock_nanos());
     Ok(Model {
@@ -144,10 +145,13 @@ pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Fig
         (arguments.driver == Driver::Filled)
             .then(|| format!("{common} --frames {CHECKED_ON_TWO} --architectures pipeline")),
     );
-    let rows = forward::run(
-        &lines.iter().map(|line| forward::Arguments::from_line(line)).collect::<Result<Vec<_>>>()?,
-    )?;
-    let model = fit(arguments, &rows, machine)?;
+    let all = lines.iter().map(|line| forward::Arguments::from_line(line)).collect::<Result<Vec<_>>>()?;
+    // A virtual machine's cores may be near each other in one minute, and far in the next.
+    let mut moves = Vec::new();
+    let rows = forward::run_beside(&all, |cpus| {
+        cores::transfer_and_message([cpus[0], cpus[cpus.len() - 1]]).map(|it| moves.push(it))
+    })?;
+    let model = fit(arguments, &rows, &moves, machine)?;
 
     let check = |row: &Figures| {
         let here = Target { frames: row.frames.clone(), gigahertz: model.gigahertz, link_gigabits: None };
