@@ -248,10 +248,11 @@ impl Case<'_> {
     }
 }
 
-/// No secret protects a message's first index, or the MACs of a handshake.
+/// No secret protects a message's indices, or the MACs of a handshake.
 fn authenticated_part(message: &[u8]) -> &[u8] {
     match (message, message.len()) {
-        ([1, 0, 0, 0, ..], 148) | ([2, 0, 0, 0, ..], 92) => &message[8..message.len() - 32],
+        ([1, 0, 0, 0, ..], 148) => &message[8..116],
+        ([2, 0, 0, 0, ..], 92) => &message[12..60],
         ([COOKIE_REPLY, 0, 0, 0, ..], 64) | ([4, 0, 0, 0, ..], 32..) => &message[8..],
         _ => message,
     }
