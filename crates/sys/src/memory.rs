@@ -5,10 +5,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::AtomicU16;
 
 /// Makes large blocks go back to the kernel when they are freed. By default glibc stops doing so after the
-/// first, and the memory that loading many peers needs for a moment would stay in use.
+/// first, and the memory that loading many peers needs for a moment would stay in use. Call it before threads
+/// start: they may miss a later change.
 pub fn return_large_blocks() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: `mallopt` takes its arguments by value, and may be called at any time.
+    // SAFETY: `mallopt` takes its arguments by value, and either threshold leaves every block valid.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
     }
@@ -28,8 +29,9 @@ pub fn prefer_node(node: usize) -> io::Result<()> {
 /// Maps the start of a BPF array for good, as counters that its program reads too.
 pub fn shared_counters<const N: usize>(table: BorrowedFd) -> io::Result<&'static [AtomicU16; N]> {
     let (len, access) = (size_of::<[AtomicU16; N]>(), libc::PROT_READ | libc::PROT_WRITE);
-    // SAFETY: the kernel chooses the place, and refuses a length beyond the array's. The mapping is never
-    // removed, any bits are valid, and atomics allow others to read and write them.
+    // SAFETY: the kernel chooses the place, and refuses a length beyond the array's. (With a file that is too
+    // short in its stead, an access ends the process.) The mapping is never removed, any bits are valid, and
+    // atomics allow others to read and write them.
     unsafe {
         match libc::mmap(std::ptr::null_mut(), len, access, libc::MAP_SHARED, table.as_raw_fd(), 0) {
             libc::MAP_FAILED => Err(io::Error::last_os_error()),

@@ -67,7 +67,8 @@ unsafe impl Send for Mbufs {}
 
 impl Mbufs {
     /// # Safety
-    /// The mbuf is from this pool, and nothing else owns it.
+    /// The mbuf is from this pool, and nothing else owns it. Its bounds are the driver's word, and so the
+    /// device's or the memif peer's.
     #[inline]
     unsafe fn own(&self, ShimFrame { buffer, capacity, start, end, .. }: ShimFrame) -> Frame {
         let (home, capacity, start, end) = (self.home, capacity.into(), start.into(), end.into());

@@ -99,7 +99,7 @@ impl Transmit for Half {
                     offloaded,
                 });
             }
-            // SAFETY: the port is started, the queue is ours alone, and these are mbufs that we own.
+            // SAFETY: the port is started, the queue is ours alone, and these are at most BURST mbufs of ours.
             let sent = unsafe { ffi::lg_send(self.port.0, self.queue, burst.as_ptr(), burst.len() as u16) };
             for &unsent in &burst[sent.into()..] {
                 // SAFETY: the driver did not take this one.

@@ -160,6 +160,8 @@ bool lg_is_link_down(uint16_t port)
 	return rte_eth_link_get_nowait(port, &link) == 0 && link.link_status == RTE_ETH_LINK_DOWN;
 }
 
+#define SHORTEST_UDP_FRAME (sizeof(struct rte_ether_hdr) + sizeof(struct rte_ipv4_hdr) + sizeof(struct rte_udp_hdr))
+
 static void ask_for_udp_checksum(struct rte_mbuf *mbuf)
 {
 	const struct rte_ether_hdr *ethernet = rte_pktmbuf_mtod(mbuf, const struct rte_ether_hdr *);
@@ -181,7 +183,7 @@ uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, u
 		mbuf->data_off = frames[at].start;
 		mbuf->pkt_len = mbuf->data_len = (uint16_t)(frames[at].end - frames[at].start);
 		mbuf->ol_flags = 0;
-		if (frames[at].offloaded) {
+		if (frames[at].offloaded && mbuf->data_len >= SHORTEST_UDP_FRAME) {
 			ask_for_udp_checksum(mbuf);
 			any_offloaded = true;
 		}
@@ -189,11 +191,12 @@ uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, u
 	if (any_offloaded)
 		count = rte_eth_tx_prepare(port, queue, mbufs, count);
 
-	uint16_t sent = 0, taken;
-	do {
+	/* Never an empty burst: some drivers look at the first mbuf before they look at the count. */
+	uint16_t sent = 0, taken = 1;
+	while (taken > 0 && sent < count) {
 		taken = rte_eth_tx_burst(port, queue, mbufs + sent, (uint16_t)(count - sent));
 		sent = (uint16_t)(sent + taken);
-	} while (taken > 0 && sent < count);
+	}
 	return sent;
 }
 

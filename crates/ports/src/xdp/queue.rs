@@ -92,7 +92,8 @@ impl Socket {
         sockopt::set_xdp_tx_ring_size(descriptor, SEND_SLOTS)?;
         sockopt::set_xdp_umem_completion_ring_size(descriptor, SEND_SLOTS)?;
         let offsets = sockopt::xdp_mmap_offsets(descriptor)?;
-        // SAFETY: the rings were just made with these sizes, and the types are the kernel's for each.
+        // SAFETY: the rings were just made with these sizes, and the types are the kernel's for each. Each is
+        // mapped only here. We only push to `fill` and `leaving`, and only pop from the other two.
         let (fill, arrived, leaving, completed) = unsafe {
             (
                 Ring::map(descriptor, xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fill_slots)?,

@@ -22,7 +22,7 @@ pub struct Ring<T> {
 }
 
 // SAFETY: the mapping is this value's own, and is tied to no thread.
-unsafe impl<T> Send for Ring<T> {}
+unsafe impl<T: Send> Send for Ring<T> {}
 
 impl<T: Copy> Ring<T> {
     /// # Safety

@@ -122,7 +122,8 @@ impl Umem {
     #[inline]
     pub fn give_up(&self, frame: Frame) -> (u64, u32) {
         assert!(frame.is_from(self.home));
-        let RawFrame { buffer, start, end, .. } = frame.into_raw();
-        (self.block.offset_of(buffer) + u64::from(start), end - start)
+        let RawFrame { buffer, capacity, start, end, .. } = frame.into_raw();
+        // An empty frame at the very end must not name the next chunk.
+        (self.block.offset_of(buffer) + u64::from(start.min(capacity - 1)), end - start)
     }
 }
