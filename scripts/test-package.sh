@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs, runs, upgrades and removes the Debian package under a systemd of its own. That runs in a container with
 # no way out, on a throw-away layer over this machine's files. Needs root.
-set -euo pipefail
+set -Eeuo pipefail
 cd "$(dirname "$0")/.."
 
 if [[ ${1:-} != --inside ]]; then
