@@ -60,9 +60,13 @@ impl Gateway {
         self.link_state.is_up
     }
 
-    /// `None` if the kernel has no part in the carrier.
+    /// Whether the kernel has a part in the carrier.
+    pub fn has_sockets(&self) -> bool {
+        self.socket_sets > 0
+    }
+
     pub fn missed_datagrams(&self) -> Option<u64> {
-        (self.socket_sets > 0).then(|| self.sockets.iter().map(Sockets::missed).sum())
+        self.has_sockets().then(|| self.sockets.iter().map(Sockets::missed).sum())
     }
 
     pub fn port_addresses(&self) -> impl Iterator<Item = IpAddr> {

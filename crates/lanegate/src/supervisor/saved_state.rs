@@ -222,7 +222,8 @@ impl Remembered {
         if keys.is_empty() {
             return Ok(());
         }
-        let on_host = Netlink::open()?.usable_addresses()?.into_iter();
+        // Without sockets, an answer to one of the host's addresses would never reach us.
+        let on_host = Netlink::open()?.usable_addresses()?.into_iter().filter(|_| gateway.has_sockets());
         let (own_addresses, now) = (on_host.chain(gateway.port_addresses()).collect(), clock::now().wall);
         let statuses = gateway.statuses(&keys)?;
         let memory = |(key, status): (&PublicKey, PeerStatus)| {

@@ -198,6 +198,30 @@ fn the_files_endpoint_is_tried_if_the_saved_one_is_silent() {
     site.host.ping("10.9.0.2");
 }
 
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_tunnel_that_moves_to_dpdk_does_not_call_from_the_hosts_address() {
+    let site = Site::before_up(Driver::Dpdk, CALLING);
+    site.gateway
+        .sh(&format!("ip link add uplink up type veth peer name eth1 netns {}", site.remote.namespace));
+    site.remote.sh("ip link set eth1 up");
+    site.gateway.add_addresses("uplink", &["192.0.2.1/24"]);
+    site.remote.add_addresses("eth1", &["192.0.2.2/24"]);
+    site.remote.sh("ip route add 192.0.2.1 dev eth1 src 198.51.100.2");
+    site.gateway.sh("ip route add default via 192.0.2.2");
+    let (ports, peer) = (site.config.find("[Port]").unwrap(), site.config.find("[Peer]").unwrap());
+    site.lab.up(&site.gateway, &site.link, &[&site.config[..ports], &site.config[peer..]].concat());
+    site.gateway.ping("10.9.0.2");
+
+    site.gateway.sh(&format!("lanegate down {}", site.link));
+    assert!(saved(&site).contains("192.0.2.1"));
+
+    site.remote.sh(&format!("wg set {} listen-port 51999", site.remote_link));
+    let socket = site.remote.udp("198.51.100.2:51821");
+    site.lab.up(&site.gateway, &site.link, &site.config);
+    assert_eq!(receive(&socket).1.to_string(), "198.51.100.1:51820");
+}
+
 /// Runs it as a service manager would, and returns once it says that it is ready.
 fn start_as_service(site: &Site) -> rustix::process::Pid {
     let manager = UnixDatagram::bind(site.lab.path("notify")).unwrap();
