@@ -167,7 +167,10 @@ impl ControlPlane for Device {
             Fact::WantsHandshake => {
                 peer.link.activity.on_wish_heard(now.time);
                 peer.timers.on_handshake_wanted();
-                self.initiate(tunnel, now);
+                // Only a retry gives up a silent path. Steady traffic would always beat its jitter.
+                if peer.pending.is_none() || !peer.timers.will_retry() {
+                    self.initiate(tunnel, now);
+                }
             }
         }
         self.reschedule(tunnel, now.time);

@@ -48,6 +48,10 @@ impl Timers {
         self.gate = Time::default();
     }
 
+    pub fn will_retry(&self) -> bool {
+        self.retry.is_some()
+    }
+
     pub fn on_handshake_wanted(&mut self) {
         self.retries = 0;
     }

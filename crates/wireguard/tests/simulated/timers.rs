@@ -1,6 +1,6 @@
 use lanegate_packet::tunnel::ControlPlane;
-use lanegate_packet::{Address, DropReason};
-use lanegate_wireguard::SecretKey;
+use lanegate_packet::{Address, DropReason, Path};
+use lanegate_wireguard::{Memory, SecretKey};
 
 use crate::network::*;
 
@@ -38,6 +38,22 @@ fn ongoing_traffic_retries_for_ever_but_no_faster() {
     }
     let times = network.times(0, INITIATION);
     assert!(times.len() > 55 && times.windows(2).all(|pair| pair[1] - pair[0] > 4.999), "{times:?}");
+}
+
+#[test]
+fn ongoing_traffic_does_not_keep_a_remembered_path_that_is_silent() {
+    for seed in 0..20 {
+        let mut network = Network::new(seed);
+        let stale = Path::to("192.0.2.99:4000".parse().unwrap());
+        let memory = Memory { endpoint: Some(stale), needs_call: true, ..Memory::default() };
+        network.nodes[0].device.recall(PEER, &memory, network.now);
+        for _ in 0..600 {
+            network.send(0, &packet());
+            network.run(secs(0.01));
+        }
+        assert_eq!(network.log[0].path, stale);
+        assert!(!network.nodes[1].delivered.is_empty(), "seed {seed}");
+    }
 }
 
 #[test]
