@@ -323,6 +323,9 @@ impl FromStr for Endpoint {
         let mut endpoint = Self { host: host.to_ascii_lowercase().into(), port: 0, over_tcp };
         match (Self { host: host.into(), port: 0, over_tcp }).literal() {
             Some((ip, None)) => endpoint.host = ip.to_canonical().to_string().into(),
+            Some((_, Some(link))) if link.is_empty() || link.contains(['[', ']']) => {
+                return Err(wrong("has no link's name after its %"));
+            }
             Some((ip, Some(link))) => endpoint.host = format!("{ip}%{link}").into(),
             None if text.parse::<Ipv6Addr>().is_ok() => return Err(wrong("has no port")),
             None if !host.is_empty() && host.chars().all(|it| it.is_ascii_digit() || it == '.') => {

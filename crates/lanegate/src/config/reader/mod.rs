@@ -158,7 +158,8 @@ impl Reader {
         }
         // These take free text, which would carry a key into logs and to the resolver.
         let is_free = matches!(key, Key::Name | Key::DNS | Key::Endpoint | Key::EAL | Key::Device | Key::NAT);
-        if is_free && holds_key(value.as_bytes()) {
+        let is_joined_key = key == Key::Endpoint && holds_key(squeeze(value).as_bytes());
+        if is_joined_key || is_free && holds_key(value.as_bytes()) {
             return Err(format!(
                 "{name} seems to have a key in it; remove that, or give it a line of its own"
             ));
