@@ -20,7 +20,7 @@ pub struct Timestamps {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Memory {
     pub timestamps: Timestamps,
-    /// It is tried once before the endpoint that the peer has already.
+    /// It is tried first, and then in turn with the endpoint that the peer has already, until one answers.
     pub endpoint: Option<Path>,
     /// The peer may still use a session that we have lost, and would notice only after 15 seconds.
     pub needs_call: bool,

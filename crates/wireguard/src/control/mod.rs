@@ -190,7 +190,8 @@ impl ControlPlane for Device {
             match due {
                 Due::Initiate => {
                     if let Some(path) = peer.fallback.take() {
-                        peer.link.update(|shared| shared.endpoint = Some(*path));
+                        peer.fallback =
+                            peer.link.update(|shared| shared.endpoint.replace(*path)).map(Box::new);
                     }
                     self.forget_source(tunnel);
                     self.initiate(tunnel, now);

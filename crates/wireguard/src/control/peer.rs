@@ -33,7 +33,7 @@ pub struct Peer {
     /// These two count from the last complete handshake.
     pub refusal: Option<Trouble>,
     pub unconfirmed_responses: u32,
-    /// The endpoint to try if a recalled one does not answer.
+    /// After a recall, the other endpoint to try. Each retry swaps the two.
     pub fallback: Option<Box<Path>>,
     /// As soon as the device is up and has a key.
     pub needs_call: bool,

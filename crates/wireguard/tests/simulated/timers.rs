@@ -57,6 +57,22 @@ fn ongoing_traffic_does_not_keep_a_remembered_path_that_is_silent() {
 }
 
 #[test]
+fn a_remembered_path_outlives_a_lost_initiation() {
+    let mut network = Network::new(1);
+    let (right, stale) = (Path::to(network.nodes[1].address), Path::to("192.0.2.99:4000".parse().unwrap()));
+    network.nodes[0].device.set_endpoint(PEER, stale, network.now);
+    let memory = Memory { endpoint: Some(right), needs_call: true, ..Memory::default() };
+    network.nodes[0].device.recall(PEER, &memory, network.now);
+    network.loss = 1.0;
+    network.send(0, &packet());
+    network.run(secs(1.0));
+    network.loss = 0.0;
+    network.run(secs(11.0));
+    assert_eq!(network.log.iter().take(3).map(|sent| sent.path).collect::<Vec<_>>(), [right, stale, right]);
+    assert_eq!(network.nodes[1].delivered.len(), 1);
+}
+
+#[test]
 fn unanswered_data_gets_a_keepalive_and_then_all_is_silent() {
     let mut network = Network::connected();
     network.send(0, &packet());
