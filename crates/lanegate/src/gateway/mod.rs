@@ -123,7 +123,7 @@ impl Gateway {
         let tcp_port = roles
             .as_ref()
             .map(|roles| roles.listen_tcp)
-            .filter(|port| *port != self.roles.listen_tcp && self.socket_sets > 0);
+            .filter(|port| *port != self.roles.listen_tcp && self.has_sockets());
         let listen_tcp =
             |port: u16| tcp::listen(port).map_err(|cause| UpdateError::ListenTcp { port, cause });
         let tcp_listeners = tcp_port.map(|port| port.map_or(Ok(Vec::new()), listen_tcp)).transpose()?;
@@ -174,7 +174,7 @@ impl Gateway {
     }
 
     fn sync_tcp_carrier(&mut self) -> Result<()> {
-        let is_wanted = self.link_state.is_up && self.roles.uses_tcp && self.socket_sets > 0;
+        let is_wanted = self.link_state.is_up && self.roles.uses_tcp && self.has_sockets();
         let wanted = is_wanted.then_some((self.roles.listen_tcp, self.fwmark));
         if std::mem::replace(&mut self.tcp_carrier, wanted) == wanted {
             return Ok(());
@@ -203,7 +203,7 @@ impl Gateway {
         const EPHEMERAL_PORTS: u16 = 0xc000;
         let listen = || {
             let sockets =
-                if self.socket_sets > 0 { Sockets::bind(port, mark, self.socket_sets)? } else { Vec::new() };
+                if self.has_sockets() { Sockets::bind(port, mark, self.socket_sets)? } else { Vec::new() };
             let port = match (sockets.first(), port) {
                 (Some(sockets), _) => sockets.port()?,
                 (None, 0) => getrandom::u32().map_err(io::Error::other)? as u16 | EPHEMERAL_PORTS,
@@ -281,7 +281,7 @@ impl Gateway {
 
     /// Lets the kernel choose the source address again on the paths that `is_outdated` picks.
     pub fn forget_sources(&mut self, mut is_outdated: impl FnMut(&Path) -> bool) -> Result<()> {
-        if self.socket_sets == 0 {
+        if !self.has_sockets() {
             return Ok(());
         }
         let tunnels: Vec<_> = self.model.peers().iter().map(|peer| peer.tunnel).collect();

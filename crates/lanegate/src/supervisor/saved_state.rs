@@ -223,8 +223,9 @@ impl Remembered {
             return Ok(());
         }
         // Without sockets, an answer to one of the host's addresses would never reach us.
-        let on_host = Netlink::open()?.usable_addresses()?.into_iter().filter(|_| gateway.has_sockets());
-        let (own_addresses, now) = (on_host.chain(gateway.port_addresses()).collect(), clock::now().wall);
+        let on_host = if gateway.has_sockets() { Netlink::open()?.usable_addresses()? } else { Vec::new() };
+        let own_addresses = on_host.into_iter().chain(gateway.port_addresses()).collect();
+        let now = clock::now().wall;
         let statuses = gateway.statuses(&keys)?;
         let memory = |(key, status): (&PublicKey, PeerStatus)| {
             let entry = self.0.remove(key).unwrap_or_default();

@@ -153,12 +153,13 @@ impl Reader {
             self.problems.warn(number, format!("this {name} replaces the one on line {earlier}{hint}"));
         }
         let value = bare(&entry.value);
-        if squeeze(value).is_empty() && !key.repeats() && !matches!(key, Key::MTU | Key::Table) {
+        let squeezed = squeeze(value);
+        if squeezed.is_empty() && !key.repeats() && !matches!(key, Key::MTU | Key::Table) {
             return Err(format!("{name} has no value; give it one, or remove the line"));
         }
         // These take free text, which would carry a key into logs and to the resolver.
         let is_free = matches!(key, Key::Name | Key::DNS | Key::Endpoint | Key::EAL | Key::Device | Key::NAT);
-        let is_joined_key = key == Key::Endpoint && holds_key(squeeze(value).as_bytes());
+        let is_joined_key = key == Key::Endpoint && holds_key(squeezed.as_bytes());
         if is_joined_key || is_free && holds_key(value.as_bytes()) {
             return Err(format!(
                 "{name} seems to have a key in it; remove that, or give it a line of its own"
