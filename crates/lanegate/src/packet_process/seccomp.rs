@@ -1,5 +1,5 @@
 //! The system calls that the packet process may make once it runs. It can open no file, start no program and
-//! make no memory executable. Any other call fails as if the kernel lacked it, which libraries cope with.
+//! make no memory executable. Any other call fails as if the kernel lacked it.
 
 use std::collections::BTreeMap;
 
@@ -30,14 +30,19 @@ const ALWAYS: &[c_long] = {
     ]
 };
 
-/// Its drivers talk to their devices and start threads, and memif connects again, while packets flow.
+/// Its drivers talk to their devices, start threads and take connections while packets flow. It aborts or gives a
+/// link up if one of these fails.
 #[rustfmt::skip]
 const WITH_DPDK: &[c_long] = {
     use libc::*;
     &[
         SYS_ioctl, SYS_readv, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_fstat, SYS_flock, SYS_socket, SYS_accept,
         SYS_memfd_create, SYS_ftruncate, SYS_fallocate, SYS_timerfd_settime, SYS_get_mempolicy, SYS_set_mempolicy,
-        SYS_sched_setaffinity,
+        SYS_sched_setaffinity, SYS_gettimeofday,
+        // Its interrupt thread starts afresh whenever a descriptor comes or goes.
+        #[cfg(target_arch = "x86_64")] SYS_epoll_create,
+        // What glibc makes of `fstat`.
+        SYS_newfstatat,
     ]
 };
 
