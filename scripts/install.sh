@@ -107,7 +107,8 @@ for purpose in "$@"; do
       wireguard_go
       ;;
     test)
-      packages traceroute libsodium23 nftables iptables netbase procps util-linux shellcheck cppcheck clang tshark keepalived
+      packages traceroute libsodium23 nftables iptables netbase procps util-linux tshark keepalived strace
+      packages shellcheck cppcheck clang
       cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
       cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
       ;;

@@ -116,6 +116,17 @@ impl Host {
         std::fs::read_to_string(self.folder().join("log")).unwrap_or_default()
     }
 
+    /// The cause of a crash is seldom in the very last line.
+    fn last_words(&self) -> String {
+        let log = self.log();
+        let lines: Vec<_> = log.lines().collect();
+        if lines.is_empty() {
+            "nothing was printed".into()
+        } else {
+            lines[lines.len().saturating_sub(10)..].join("; ")
+        }
+    }
+
     /// Gives up early if a spawned command has failed.
     pub fn wait_until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
@@ -123,8 +134,7 @@ impl Host {
             let has_failed =
                 |child: &mut Child| child.try_wait().is_ok_and(|it| it.is_some_and(|it| !it.success()));
             if Instant::now() > deadline || self.children.iter_mut().any(has_failed) {
-                let log = self.log();
-                bail!("waited in vain until {what}: {}", log.lines().last().unwrap_or("nothing was printed"));
+                bail!("waited in vain until {what}: {}", self.last_words());
             }
             std::thread::sleep(Duration::from_millis(2));
         }

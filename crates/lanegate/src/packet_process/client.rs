@@ -13,7 +13,9 @@ use lanegate_packet::tunnel::TunnelId;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::protocol::{Change, Channel, News, OpenPort, Report, Request, Start, Started, Statuses};
+use super::protocol::{
+    Change, Channel, News, OpenPort, Report, Request, Start, Started, Statuses, is_hang_up,
+};
 use crate::capture::{Catch, Filter};
 use crate::{logging, process};
 
@@ -75,7 +77,17 @@ impl PacketProcess {
             // A late answer must not be taken for that of the next request.
             let _ = self.channel.0.shutdown(Shutdown::Both);
         }
-        Ok(reply.context("the packet process does not answer")?.0)
+        match reply {
+            Err(error) if is_hang_up(&error) => Err(self.ending()),
+            reply => Ok(reply.context("the packet process does not answer")?.0),
+        }
+    }
+
+    /// Says how it has ended. What it has printed is in the log by then.
+    pub fn ending(&mut self) -> anyhow::Error {
+        self.stop();
+        let how = self.child.wait().map(|status| format!(" ({status})")).unwrap_or_default();
+        anyhow!("the packet process has ended{how}")
     }
 
     pub fn apply(&mut self, changes: &[Change], sockets: &[BorrowedFd]) -> Result<()> {

@@ -24,7 +24,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 pub use self::account::Account;
 pub use self::client::{FLAG, PacketProcess};
-use self::protocol::{Channel, OpenPort, PortDevice, Start, Started};
+use self::protocol::{Channel, OpenPort, PortDevice, Start, Started, is_hang_up};
 use self::server::Server;
 
 pub fn main() -> Result<()> {
@@ -47,10 +47,7 @@ pub fn main() -> Result<()> {
 
     let ending = server.serve(&mut channel);
     threads.into_iter().for_each(|thread| drop(thread.join()));
-    match ending.kind() {
-        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => Ok(()),
-        _ => Err(ending).context("cannot talk to the supervisor"),
-    }
+    if is_hang_up(&ending) { Ok(()) } else { Err(ending).context("cannot talk to the supervisor") }
 }
 
 struct Running {
@@ -104,6 +101,8 @@ fn confine(request: &Start) -> Result<()> {
         PortDevice::Xdp(..) => None,
     });
     let dpdk_devices: Vec<_> = dpdk_devices.collect();
+    // The first reading looks for the vDSO. Confined, it would find none, and every reading would be a system call.
+    lanegate_engine::clock::time();
     tcp::raise_descriptor_limit().context("cannot raise the limit of open files")?;
     request.account.assume(dpdk_devices.iter().any(|device| !device.pci_devices().is_empty()))?;
     if let Err(error) = seccomp::install(!dpdk_devices.is_empty()) {

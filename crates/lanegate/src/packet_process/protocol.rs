@@ -124,6 +124,12 @@ pub enum Change {
     Router(lanegate_router::Change),
 }
 
+/// Whether an error of a [`Channel`] means that the other process has closed it.
+pub fn is_hang_up(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+}
+
 pub struct Channel(pub UnixStream);
 
 impl Channel {

@@ -240,7 +240,10 @@ impl Managed {
                     self.dismantle();
                     return Ok(());
                 }
-                Some(Event::PacketProcessEnded) => return self.fail("the packet process has ended"),
+                Some(Event::PacketProcessEnded) => {
+                    let ending = self.supervisor.gateway.lock().packets.ending();
+                    return self.fail(&ending.to_string());
+                }
                 Some(Event::PortGone(link)) => {
                     return self.fail(&format!("the XDP port's link {link} is gone"));
                 }

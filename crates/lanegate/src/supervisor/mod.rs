@@ -23,7 +23,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use rustix::io::Errno;
 use rustix::net::sockopt::socket_acceptconn;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
@@ -96,7 +96,7 @@ pub fn run_bare(name: &LinkName, place: Place) -> Result<()> {
             Some(Event::Stop | Event::Removed) => break Ok(None),
             Some(Event::Task(Task::Down, answer)) => break Ok(Some(answer)),
             Some(Event::Task(_, answer)) => answer.send(&[], Err((Errno::NOTSUP, String::new()))),
-            Some(Event::PacketProcessEnded) => break Err(anyhow!("the packet process has ended")),
+            Some(Event::PacketProcessEnded) => break Err(supervisor.gateway.lock().packets.ending()),
             _ => {}
         }
     };

@@ -37,6 +37,32 @@ fn every_packet_thread_is_confined_and_hooks_still_work(variant: Variant) {
     gateway.sh(&format!("lanegate down {link}; ip link show lo | grep 'alias 0'"));
 }
 
+on_each_driver!(the_filter_refuses_no_call_that_the_gateway_needs);
+
+/// A library that is refused a call may carry on in a slower way, which no other test would see.
+fn the_filter_refuses_no_call_that_the_gateway_needs(variant: Variant) {
+    let site = Site::before_up(variant, CALLING);
+    let tracing = "strace -f -o trace -e status=successful,failed";
+    let tracer = site.lab.spawn(&site.gateway, &format!("{tracing} lanegate up --foreground {}", site.file));
+    eventually("it is up", || site.lab.log().contains(" is up"));
+    site.host.ping("10.9.0.2");
+    let (link, pid) = (&site.link, site.packet_process().as_raw_pid());
+    let threads = site.gateway.sh(&format!("ls /proc/{pid}/task"));
+    site.gateway.sh(&format!("lanegate status {link}; lanegate reload {link}; lanegate down {link}"));
+    assert_eq!(site.lab.wait(tracer), Some(0));
+
+    let trace = std::fs::read_to_string(site.lab.path("trace")).unwrap();
+    let confined = trace.split_once(" seccomp(").unwrap().1.lines().filter_map(|line| line.split_once(' '));
+    let refused =
+        confined.filter(|(id, call)| threads.lines().any(|it| it == *id) && call.contains("ENOSYS"));
+    let mut refused: Vec<_> = refused.map(|(_, call)| call.trim()).collect();
+    // The C library falls back on `clone`. DPDK only notes a thread's NUMA node, for allocations that it never makes.
+    let harmless = ["clone3(", "access(\"/sys/devices/system/node/"];
+    assert!(!refused.is_empty(), "the trace shows refusals");
+    refused.retain(|call| !harmless.iter().any(|it| call.starts_with(it)));
+    assert_eq!(refused, [""; 0]);
+}
+
 /// How often half of the key is in the process's memory: as bytes, in base64 or in hexadecimal.
 fn copies(pid: Pid, key: &str) -> usize {
     let bytes = *key.parse::<SecretKey>().unwrap().expose();

@@ -110,7 +110,7 @@ fn neither_process_outlives_the_other() {
     kill_process(host.processes("--packet-process")[0], Signal::KILL).unwrap();
     assert_eq!(lab.wait(supervisor), Some(1));
     assert_all_goes(&host, &link);
-    assert!(lab.log().contains("the packet process has ended"));
+    assert!(lab.log().contains("the packet process has ended (signal: 9 (SIGKILL))"));
 }
 
 #[test]
