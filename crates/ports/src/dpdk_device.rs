@@ -45,18 +45,29 @@ impl DpdkDevice {
         pairs.filter(move |(key, _)| *key == wanted).map(|(_, value)| value)
     }
 
+    fn has(&self, key: &str, value: &str) -> bool {
+        self.argument(key).any(|it| it == value)
+    }
+
     /// The file on which a virtual device listens. Without root, the driver cannot remove it when it closes.
     pub fn listening_socket(&self) -> Option<&str> {
-        let has = |key: &str, value: &str| self.argument(key).any(|it| it == value);
         let key = match &self.name {
-            name if name.contains("_vhost") && !has("client", "1") => "iface",
-            name if name.contains("virtio_user") && has("server", "1") => "path",
-            name if name.contains("memif") && has("role", "server") && has("socket-abstract", "no") => {
+            name if name.contains("_vhost") && !self.has("client", "1") => "iface",
+            name if name.contains("virtio_user") && self.has("server", "1") => "path",
+            name if name.contains("memif")
+                && self.has("role", "server")
+                && self.has("socket-abstract", "no") =>
+            {
                 "socket"
             }
             _ => return None,
         };
         self.argument(key).next()
+    }
+
+    /// A server ignores the argument.
+    pub fn is_zero_copy_memif(&self) -> bool {
+        self.name.contains("memif") && self.has("zero-copy", "yes") && !self.has("role", "server")
     }
 
     /// This driver has the MTU of the kernel's link, and refuses to set a larger one.

@@ -34,5 +34,6 @@ mod status;
 mod threads;
 mod traffic;
 mod variant;
+mod virtual_links;
 mod wg_quick;
 mod xdp;

@@ -30,6 +30,7 @@ const _: () = assert!(lanegate_packet::BURST == 64, "shim.c has the same number"
 unsafe extern "C" {
     pub safe fn lg_errno() -> c_int;
     pub fn lg_pool_create(count: u32, data_len: u16, socket: c_int) -> *mut Mempool;
+    pub fn lg_next_memory_file(above: c_int) -> c_int;
     pub fn lg_port_start(port: u16, pool: *mut Mempool, mtu: u16, device: &mut ShimDevice) -> c_int;
     pub fn lg_receive(
         port: u16,

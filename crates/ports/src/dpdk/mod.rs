@@ -3,6 +3,7 @@
 
 mod ffi;
 mod queue;
+mod zero_copy_memif;
 
 use std::ffi::{CStr, CString, c_char};
 use std::io;
@@ -18,6 +19,7 @@ use lanegate_packet::{Frame, Home, RawFrame, Recycler};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use self::ffi::ShimFrame;
+use self::zero_copy_memif::MemoryFiles;
 use crate::dpdk_device::{DpdkDevice, eal_arguments};
 use crate::{Gauge, Queue, Reading};
 
@@ -189,17 +191,21 @@ fn start_port(id: u16, Request { device, mtu, queues }: &Request, mbufs: Mbufs) 
     let (step, mtu) = (c"".as_ptr(), if device.is_af_packet() { 0 } else { *mtu });
     let mut found =
         ffi::ShimDevice { mac: [0; 6], finishes_checksums: false, queues: *queues, ring_size: 0, step };
+    let failure =
+        |step: &str, cause: io::Error| DpdkError::Device { device: device.clone(), step: step.into(), cause };
+    // SAFETY: DPDK has started, and every earlier port has given the files back.
+    let files = device.is_zero_copy_memif().then(|| unsafe { MemoryFiles::keep() });
+    let files = files.transpose().map_err(|cause| failure("share its memory with", cause))?;
     // SAFETY: the port exists, and nothing else uses it.
     let result = unsafe { ffi::lg_port_start(id, mbufs.pool.as_ptr(), mtu, &mut found) };
     let port = Arc::new(Started(id));
     if result < 0 {
         // SAFETY: `step` is always a string literal.
-        let step = unsafe { CStr::from_ptr(found.step) }.to_string_lossy().into_owned();
-        return Err(DpdkError::Device {
-            device: device.clone(),
-            step,
-            cause: io::Error::from_raw_os_error(-result),
-        });
+        let step = unsafe { CStr::from_ptr(found.step) }.to_string_lossy();
+        return Err(failure(&step, io::Error::from_raw_os_error(-result)));
+    }
+    if let Some(files) = files {
+        files.restore_once_connected(&port).map_err(|cause| failure("connect", cause))?;
     }
     // SAFETY: the shim has set up this many queues.
     let queues =

@@ -7,6 +7,7 @@
 #include <rte_errno.h>
 #include <rte_ethdev.h>
 #include <rte_mbuf.h>
+#include <rte_memory.h>
 
 #define BURST 64
 #define RING_SIZE 1024
@@ -59,6 +60,28 @@ struct rte_mempool *lg_pool_create(uint32_t count, uint16_t data_len, int socket
 				       socket);
 }
 
+struct file_search {
+	int above;
+	int lowest;
+};
+
+static int consider_file(const struct rte_memseg_list *list, const struct rte_memseg *segment, void *argument)
+{
+	struct file_search *search = argument;
+	int file = list->external ? -1 : rte_memseg_get_fd_thread_unsafe(segment);
+	if (file > search->above && (search->lowest < 0 || file < search->lowest))
+		search->lowest = file;
+	return 0;
+}
+
+/* The lowest descriptor above this one among the files that hold DPDK's memory, or -1. */
+int lg_next_memory_file(int above)
+{
+	struct file_search search = {.above = above, .lowest = -1};
+	(void)rte_memseg_walk(consider_file, &search);
+	return search.lowest;
+}
+
 static int configure(uint16_t port, uint16_t mtu, struct lg_device *device)
 {
 	struct rte_eth_dev_info info;
@@ -69,8 +92,8 @@ static int configure(uint16_t port, uint16_t mtu, struct lg_device *device)
 
 	struct rte_eth_conf conf;
 	memset(&conf, 0, sizeof(conf));
-	/* To virtio's host this would mean that it may leave checksums unfinished, and we forward them as they are. */
-	if (strstr(info.driver_name, "virtio") == NULL)
+	/* Here it would mean that the other end may leave checksums unfinished, and we forward them as they are. */
+	if (strstr(info.driver_name, "virtio") == NULL && strstr(info.driver_name, "vhost") == NULL)
 		conf.rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_CHECKSUM;
 	conf.txmode.offloads = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_UDP_CKSUM;
 	device->finishes_checksums = conf.txmode.offloads != 0;
