@@ -20,6 +20,8 @@ use crate::measure;
 
 /// Frames that take longer count as lost.
 const PATIENCE: Duration = Duration::from_millis(100);
+/// Within the window a lossless link drops nothing, so silence there means that the machine has stalled.
+const LOSSLESS_PATIENCE: Duration = Duration::from_secs(2);
 /// If the load has had to wait for less than this share of the time, the gateway could have taken more.
 const MIN_WAITING_SHARE: f64 = 0.05;
 
@@ -91,6 +93,7 @@ pub struct LiveRig {
     devices: [Device; 2],
     /// So many frames are kept under way: enough that the gateway never waits, too few to overflow a queue.
     window: usize,
+    is_lossless: bool,
     context: Context,
     frames: Vec<Frame>,
 }
@@ -98,7 +101,12 @@ pub struct LiveRig {
 impl LiveRig {
     pub fn new(mut devices: [Device; 2], hosts: Vec<Host>, window: usize) -> Self {
         devices.iter_mut().flat_map(|device| &mut device.queues).for_each(|queue| queue.receiver.attach());
-        Self { hosts, devices, window, context: Context::new(Pool::new().allocator()), frames: Vec::new() }
+        let context = Context::new(Pool::new().allocator());
+        Self { hosts, devices, window, is_lossless: false, context, frames: Vec::new() }
+    }
+
+    pub fn lossless(self) -> Self {
+        Self { is_lossless: true, ..self }
     }
 
     fn offer<'a>(&mut self, side: usize, frames: impl Iterator<Item = &'a [u8]>) -> Result<()> {
@@ -145,8 +153,9 @@ impl Rig for LiveRig {
         let (busy_before, start) = (measure::cpu_busy_times()?, clock::time());
         let (mut offered, mut visits, mut waiting) = (0, 0, Duration::ZERO);
         let (mut now, mut last_progress, mut last_offer, mut written_off) = (start, start, start, 0);
-        while record.len() < count && (offered < count || now.since(last_progress) < PATIENCE) {
-            if now.since(last_progress) >= PATIENCE {
+        let patience = if self.is_lossless && rate.is_none() { LOSSLESS_PATIENCE } else { PATIENCE };
+        while record.len() < count && (offered < count || now.since(last_progress) < patience) {
+            if now.since(last_progress) >= patience {
                 (written_off, last_progress) = (offered.saturating_sub(record.len()), now);
             }
             let more = match rate {

@@ -71,7 +71,7 @@ pub fn on_memif(
         &format!("{ports}Gateway = {}\n", LOAD_ADDRESSES[OUTSIDE]),
         cpus,
     )?;
-    Ok(LiveRig::new(load, vec![gateway], MEMIF_WINDOW))
+    Ok(LiveRig::new(load, vec![gateway], MEMIF_WINDOW).lossless())
 }
 
 /// What a Linux gateway needs around its tunnel, given its two links.
