@@ -54,20 +54,27 @@ impl DpdkDevice {
         let key = match &self.name {
             name if name.contains("_vhost") && !self.has("client", "1") => "iface",
             name if name.contains("virtio_user") && self.has("server", "1") => "path",
-            name if name.contains("memif")
-                && self.has("role", "server")
-                && self.has("socket-abstract", "no") =>
-            {
-                "socket"
-            }
+            _ if self.is_memif_server() && self.has("socket-abstract", "no") => "socket",
             _ => return None,
         };
         self.argument(key).next()
     }
 
+    pub fn is_memif(&self) -> bool {
+        self.name.starts_with("net_memif")
+    }
+
+    fn is_memif_server(&self) -> bool {
+        self.is_memif() && (self.has("role", "server") || self.has("role", "master"))
+    }
+
     /// A server ignores the argument.
     pub fn is_zero_copy_memif(&self) -> bool {
-        self.name.contains("memif") && self.has("zero-copy", "yes") && !self.has("role", "server")
+        self.is_memif() && self.has("zero-copy", "yes") && !self.is_memif_server()
+    }
+
+    pub fn is_lacp_bond(&self) -> bool {
+        self.name.starts_with("net_bonding") && self.has("mode", "4")
     }
 
     /// This driver has the MTU of the kernel's link, and refuses to set a larger one.
@@ -168,6 +175,16 @@ mod tests {
             "--in-memory --allow=0000:03:0a.1,x=1 --allow=0000:04:00.0 --allow=0001:04:00.1 \
              --vdev=net_bonding0,slave=04:00.0,member=0001:04:00.1"
         );
+    }
+
+    #[test]
+    fn only_a_memif_client_is_zero_copy() {
+        for (role, expected) in
+            [("", true), ("role=client", true), ("role=server", false), ("role=master", false)]
+        {
+            let device: DpdkDevice = format!("net_memif0,zero-copy=yes,{role}").parse().unwrap();
+            assert_eq!(device.is_zero_copy_memif(), expected, "{role}");
+        }
     }
 
     #[test]

@@ -41,8 +41,8 @@ impl Account {
             && let Err(errno) = self.switch_all_threads(held)
         {
             tracing::warn!(
-                "the packet process cannot become user {} ({}), so it stays root, without capabilities; \
-                 in a container, allow SETUID, SETGID and KILL",
+                "the packet process cannot become user {} ({}), so it stays root, and only DPDK's threads keep \
+                 capabilities; in a container, allow SETUID, SETGID and KILL",
                 self.user,
                 errno.desc()
             );

@@ -56,10 +56,11 @@ fn the_filter_refuses_no_call_that_the_gateway_needs(variant: Variant) {
     let refused =
         confined.filter(|(id, call)| threads.lines().any(|it| it == *id) && call.contains("ENOSYS"));
     let mut refused: Vec<_> = refused.map(|(_, call)| call.trim()).collect();
-    // The C library falls back on `clone`. DPDK only notes a thread's NUMA node, for allocations that it never makes.
-    let harmless = ["clone3(", "access(\"/sys/devices/system/node/"];
+    // The C library falls back on `clone`, and frees memory without knowing the policy. DPDK only notes a thread's
+    // NUMA node, for allocations that it never makes.
+    let harmless = ["clone3(", "/proc/sys/vm/overcommit_memory", "/sys/devices/system/node/"];
     assert!(!refused.is_empty(), "the trace shows refusals");
-    refused.retain(|call| !harmless.iter().any(|it| call.starts_with(it)));
+    refused.retain(|call| !harmless.iter().any(|it| call.contains(it)));
     assert_eq!(refused, [""; 0]);
 }
 

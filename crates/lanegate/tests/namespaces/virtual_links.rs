@@ -1,8 +1,8 @@
-//! DPDK links between two processes. Their drivers connect in threads of their own, whenever the other end comes.
+//! DPDK links between two gateways. Their drivers connect in threads of their own, whenever the other end comes.
 
 use rustix::process::{Signal, kill_process};
 
-use crate::lab::{Host, Keys, Lab};
+use crate::lab::{Host, Keys, Lab, eventually};
 
 const CLIENT: u8 = 9;
 
@@ -87,8 +87,12 @@ fn a_zero_copy_memif_port_connects_after_another_has() {
     }
     let asleep = slow.host.processes("--packet-process")[0];
     kill_process(asleep, Signal::STOP).unwrap();
-    lab.spawn(&slow.host, &format!("bash -c 'sleep 2; kill -CONT {}'", asleep.as_raw_pid()));
-    client.up(&lab, &[&quick, &slow].map(|it| (memif(&lab, it, "role=client,zero-copy=yes"), it)));
+    let devices = [&quick, &slow].map(|it| (memif(&lab, it, "role=client,zero-copy=yes"), it));
+    let file = lab.write(&format!("{}.conf", client.link), client.config(&devices));
+    let starting = lab.spawn(&client.host, &format!("lanegate up {file}"));
+    eventually("the first link is up", || quick.host.status(&quick.link)["ports"][0]["up"] == true);
+    kill_process(asleep, Signal::CONT).unwrap();
+    assert_eq!(lab.wait(starting), Some(0));
     client.reaches(&quick);
     client.reaches(&slow);
 }
@@ -104,5 +108,23 @@ fn a_zero_copy_memif_port_that_is_turned_away_stops_the_start() {
     let told = client.host.fails(&format!("lanegate up {file}"));
     assert!(told.contains("id=7") && told.contains("its server has not accepted it"), "{told}");
     client.up(&lab, &[(memif(&lab, &server, "role=client,zero-copy=yes"), &server)]);
+    client.reaches(&server);
+}
+
+/// Until LACP has agreed, the server gets no packet, and so has none of its own to send.
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn an_idle_bond_speaks_lacp() {
+    let lab = Lab::new();
+    let [server, client] = [1, CLIENT].map(|number| Gateway::new(&lab, number));
+    server.host.connect("eth0", &client.host, "eth0");
+    for (own, peer) in [(&server, &client), (&client, &server)] {
+        let config = own.config(&[("net_bonding0,mode=4,slave=net_af_packet0".into(), peer)]);
+        let member = "EAL = --vdev=net_af_packet0,iface=eth0\nEAL =";
+        // The bond drops broadcasts, since this member cannot be told to take all multicast.
+        own.host.sh(&format!("ip link set eth0 address 02:00:00:00:00:0{}", own.number));
+        let neighbour = format!("Neighbor = 10.1.0.{0} 02:00:00:00:00:0{0}\nRole =", peer.number);
+        lab.up(&own.host, &own.link, &config.replace("EAL =", member).replace("Role =", &neighbour));
+    }
     client.reaches(&server);
 }

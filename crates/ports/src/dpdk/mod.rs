@@ -175,14 +175,21 @@ fn start_eal(mut arguments: Vec<String>) -> Result<(), DpdkError> {
 }
 
 /// Stops the port when its last queue is dropped.
-struct Started(u16);
+struct Started {
+    id: u16,
+    device: DpdkDevice,
+}
 
 impl Drop for Started {
     fn drop(&mut self) {
+        // DPDK's own thread may be freeing the link too, without a lock. The end of the process closes it.
+        if self.device.is_memif() {
+            return;
+        }
         // SAFETY: no queue of the port is used again. Frames stay valid, as the pool stays.
         unsafe {
-            ffi::rte_eth_dev_stop(self.0);
-            ffi::rte_eth_dev_close(self.0);
+            ffi::rte_eth_dev_stop(self.id);
+            ffi::rte_eth_dev_close(self.id);
         }
     }
 }
@@ -198,7 +205,7 @@ fn start_port(id: u16, Request { device, mtu, queues }: &Request, mbufs: Mbufs) 
     let files = files.transpose().map_err(|cause| failure("share its memory with", cause))?;
     // SAFETY: the port exists, and nothing else uses it.
     let result = unsafe { ffi::lg_port_start(id, mbufs.pool.as_ptr(), mtu, &mut found) };
-    let port = Arc::new(Started(id));
+    let port = Arc::new(Started { id, device: device.clone() });
     if result < 0 {
         // SAFETY: `step` is always a string literal.
         let step = unsafe { CStr::from_ptr(found.step) }.to_string_lossy();
@@ -213,7 +220,7 @@ fn start_port(id: u16, Request { device, mtu, queues }: &Request, mbufs: Mbufs) 
     // SAFETY: `port` keeps the device started. The gauge is not `Sync`, so one thread at a time asks.
     let read = move || unsafe {
         let port: &Started = &port;
-        Reading { missed: ffi::lg_missed(port.0), is_link_down: ffi::lg_is_link_down(port.0) }
+        Reading { missed: ffi::lg_missed(port.id), is_link_down: ffi::lg_is_link_down(port.id) }
     };
     Ok(Opened {
         queues,

@@ -16,6 +16,7 @@ struct Half {
     port: Arc<Started>,
     queue: u16,
     mbufs: Mbufs,
+    is_lacp_bond: bool,
 }
 
 struct Receiver {
@@ -26,7 +27,7 @@ struct Receiver {
 /// # Safety
 /// The port has this queue, and this is the only call for it.
 pub unsafe fn open(port: &Arc<Started>, queue: u16, ring_size: u16, mbufs: Mbufs) -> Queue {
-    let half = || Half { port: port.clone(), queue, mbufs };
+    let half = || Half { port: port.clone(), queue, mbufs, is_lacp_bond: port.device.is_lacp_bond() };
     Queue::new(Receiver { half: half(), ring_size }, half())
 }
 
@@ -46,16 +47,16 @@ impl Receive for Receiver {
     fn is_crowded(&self) -> bool {
         let threshold = crate::crowd(self.ring_size.into()) as u16;
         // SAFETY: the port is started, and the receive queue is ours alone.
-        unsafe { ffi::lg_more_wait_than(self.half.port.0, self.half.queue, threshold) }
+        unsafe { ffi::lg_more_wait_than(self.half.port.id, self.half.queue, threshold) }
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()> {
-        let Half { port, queue, mbufs } = &self.half;
+        let Half { port, queue, mbufs, .. } = &self.half;
         let (mut received, mut unusable) = (ArrayVec::<ShimFrame, BURST>::new(), 0);
         // SAFETY: the port is started, the queue is ours alone. The shim fills the number of frames that it returns.
         unsafe {
             let count =
-                ffi::lg_receive(port.0, *queue, mbufs.pool.as_ptr(), received.as_mut_ptr(), &mut unusable);
+                ffi::lg_receive(port.id, *queue, mbufs.pool.as_ptr(), received.as_mut_ptr(), &mut unusable);
             received.set_len(count.into());
         }
         context.bin.drops.add(DropReason::TooBig, unusable.into());
@@ -76,6 +77,14 @@ impl Transmit for Half {
 
     fn frame(&mut self, len: usize, _: &mut Context) -> Option<Frame> {
         self.mbufs.frame(len)
+    }
+
+    fn resume(&mut self) -> bool {
+        if self.is_lacp_bond {
+            // SAFETY: the port is a started LACP bond, and the queue is ours alone.
+            unsafe { ffi::lg_send_lacp(self.port.id, self.queue) }
+        }
+        false
     }
 
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
@@ -100,7 +109,7 @@ impl Transmit for Half {
                 });
             }
             // SAFETY: the port is started, the queue is ours alone, and these are at most BURST mbufs of ours.
-            let sent = unsafe { ffi::lg_send(self.port.0, self.queue, burst.as_ptr(), burst.len() as u16) };
+            let sent = unsafe { ffi::lg_send(self.port.id, self.queue, burst.as_ptr(), burst.len() as u16) };
             for &unsent in &burst[sent.into()..] {
                 // SAFETY: the driver did not take this one.
                 context.bin.discard(unsafe { self.mbufs.own(unsent) }, DropReason::SendFailed);

@@ -223,6 +223,13 @@ uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, u
 	return sent;
 }
 
+/* An LACP bond sends its own frames only in a burst, which it needs every 100 ms. It bears an empty one. */
+void lg_send_lacp(uint16_t port, uint16_t queue)
+{
+	struct rte_mbuf *none = NULL;
+	(void)rte_eth_tx_burst(port, queue, &none, 0);
+}
+
 bool lg_allocate(struct rte_mempool *pool, struct lg_frame *frame)
 {
 	struct rte_mbuf *mbuf = rte_pktmbuf_alloc(pool);

@@ -28,7 +28,7 @@ impl MemoryFiles {
     pub fn restore_once_connected(self, port: &Started) -> io::Result<()> {
         let deadline = Instant::now() + PATIENCE;
         // SAFETY: the port is started, and no other thread of ours knows it yet.
-        while unsafe { ffi::lg_is_link_down(port.0) } {
+        while unsafe { ffi::lg_is_link_down(port.id) } {
             if Instant::now() > deadline {
                 let seconds = PATIENCE.as_secs();
                 return Err(io::Error::other(format!(
