@@ -13,6 +13,8 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, Time};
 use zerocopy::FromBytes;
 
+use crate::reserved::{Reserved, reserve};
+
 const SECOND: u64 = 1_000_000_000;
 /// A flow is looked at this many times per timeout, so it outlives that by at most this share.
 const VISITS: u32 = 4;
@@ -187,8 +189,8 @@ struct Tenant {
 
 /// Memory is reserved for `capacity` flows at once, and used only as they come, so it never stops to grow.
 pub struct Flows {
-    flows: Vec<Flow>,
-    places: Vec<Place>,
+    flows: Reserved<Flow>,
+    places: Reserved<Place>,
     buckets: Vec<u32>,
     buckets_in_use: usize,
     hasher: RandomState,
@@ -206,13 +208,10 @@ fn seconds(time: Time) -> u32 {
 impl Flows {
     /// `capacity` is a power of two.
     pub fn new(capacity: usize) -> Self {
-        let (mut flows, mut places) = (Vec::with_capacity(capacity + 1), Vec::with_capacity(capacity + 1));
-        flows.push(Flow::default());
-        places.push(Place::default());
         let (buckets, hasher) = (vec![NONE; capacity], RandomState::new());
         Self {
-            flows,
-            places,
+            flows: reserve(capacity),
+            places: reserve(capacity),
             buckets,
             buckets_in_use: capacity.min(FIRST_BUCKETS),
             hasher,

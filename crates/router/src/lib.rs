@@ -26,6 +26,7 @@ mod path_mtu;
 mod policy;
 mod prefix;
 mod reassembly;
+mod reserved;
 mod routes;
 mod team;
 

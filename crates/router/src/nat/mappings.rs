@@ -7,6 +7,7 @@ use ahash::{AHashMap, RandomState};
 use lanegate_packet::ends::End;
 
 use crate::flows::{NONE, Owner, SHARE_OF_FREE};
+use crate::reserved::{Reserved, reserve};
 
 const BUCKETS: usize = 1 << 20;
 const WORDS: usize = (1 << 16) / 64;
@@ -72,7 +73,7 @@ pub struct Claim {
 }
 
 pub struct Mappings {
-    mappings: Vec<Mapping>,
+    mappings: Reserved<Mapping>,
     buckets: Vec<u32>,
     free: u32,
     hasher: RandomState,
@@ -85,8 +86,7 @@ pub struct Mappings {
 
 impl Mappings {
     pub fn new(capacity: usize, range: RangeInclusive<u16>) -> Self {
-        let mut mappings = Vec::with_capacity(capacity + 1);
-        mappings.push(Mapping::default());
+        let mappings = reserve(capacity);
         let (hasher, pools, held) = Default::default();
         Self { mappings, buckets: vec![NONE; BUCKETS], free: NONE, hasher, draws: 0, range, pools, held }
     }
