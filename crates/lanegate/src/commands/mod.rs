@@ -17,7 +17,7 @@ use zeroize::Zeroizing;
 use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Source, locate};
 use crate::host::hooks::Hooks;
-use crate::host::undo_leftovers;
+use crate::host::{predecessor, undo_leftovers};
 use crate::link_name::LinkName;
 use crate::uapi::Task;
 use crate::uapi::client::{self, Reply};
@@ -59,6 +59,7 @@ pub fn restart(target: &Path) -> Result<()> {
     let file = locate(target);
     let name = LinkName::of_file(&file)?;
     let program = std::env::current_exe().context("cannot find this program's file")?;
+    predecessor::await_end(&name);
     match client::ask(&name, Task::Restart(program))? {
         Reply::Done(_) => Ok(()),
         Reply::NotRunning => {
@@ -70,6 +71,7 @@ pub fn restart(target: &Path) -> Result<()> {
 
 pub fn down(target: &Path) -> Result<()> {
     let name = LinkName::of_file(&locate(target))?;
+    predecessor::await_end(&name);
     match client::ask(&name, Task::Down)? {
         Reply::Done(_) => Ok(()),
         Reply::NotRunning => clean_up_after_crash(&name),

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::link;
 use super::plan::Item;
+use super::predecessor::Process;
 use crate::config::edit::write_atomically;
 use crate::link_name::LinkName;
 
@@ -24,12 +25,20 @@ pub struct Journal {
     #[serde(default)]
     pub ran_down_hooks: bool,
     pub items: Vec<Item>,
+    #[serde(default)]
+    pub processes: Vec<Process>,
 }
 
 impl Journal {
-    pub fn new(file: &Path, turned_on_valid_marks: bool, ran_down_hooks: bool, items: Vec<Item>) -> Self {
+    pub fn new(
+        file: &Path,
+        turned_on_valid_marks: bool,
+        ran_down_hooks: bool,
+        items: Vec<Item>,
+        processes: Vec<Process>,
+    ) -> Self {
         let (namespace, file) = (link::own_namespace(), file.to_str().map(str::to_owned));
-        Self { version: VERSION, namespace, file, turned_on_valid_marks, ran_down_hooks, items }
+        Self { version: VERSION, namespace, file, turned_on_valid_marks, ran_down_hooks, items, processes }
     }
 
     /// One of another network namespace says nothing about ours, and is removed.

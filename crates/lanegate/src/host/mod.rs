@@ -9,6 +9,7 @@ pub mod nat;
 pub mod nat_ports;
 pub mod netlink;
 pub mod plan;
+pub mod predecessor;
 mod setup;
 mod tool;
 pub mod xdp;

@@ -15,6 +15,7 @@ use super::journal::Journal;
 use super::nat::KernelNat;
 use super::netlink::{Action, MAIN_TABLE, Netlink, Rule};
 use super::plan::{self, Item};
+use super::predecessor::Process;
 use super::{dns, nat_ports};
 use crate::config::role_values::every_address;
 use crate::config::{Config, Interface};
@@ -31,6 +32,8 @@ pub struct Setup {
     items: Vec<Item>,
     turned_on_valid_marks: bool,
     pub ran_down_hooks: bool,
+    /// The supervisor and the packet process, for whom the next start must wait.
+    pub processes: Vec<Process>,
     has_warned_of_ipv6: bool,
 }
 
@@ -71,6 +74,7 @@ impl Setup {
             items,
             turned_on_valid_marks,
             ran_down_hooks: false,
+            processes: Vec::new(),
             has_warned_of_ipv6: false,
         })
     }
@@ -327,6 +331,13 @@ impl Setup {
             return Journal::remove(&self.name);
         }
         let items = self.items.iter().chain(upcoming).filter(|item| item.outlives_link()).cloned().collect();
-        Journal::new(&self.file, self.turned_on_valid_marks, self.ran_down_hooks, items).write(&self.name)
+        Journal::new(
+            &self.file,
+            self.turned_on_valid_marks,
+            self.ran_down_hooks,
+            items,
+            self.processes.clone(),
+        )
+        .write(&self.name)
     }
 }

@@ -83,6 +83,10 @@ impl PacketProcess {
         }
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Says how it has ended. What it has printed is in the log by then.
     pub fn ending(&mut self) -> anyhow::Error {
         self.stop();

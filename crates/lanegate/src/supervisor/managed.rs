@@ -17,6 +17,7 @@ use crate::gateway::{Roles, Update};
 use crate::host::hooks::Hooks;
 use crate::host::link::Link;
 use crate::host::plan::Item;
+use crate::host::predecessor::{self, Process};
 use crate::host::{Setup, nat, nat_ports, plan};
 use crate::link_name::LinkName;
 use crate::metrics;
@@ -62,11 +63,12 @@ pub fn run(file: &Path, place: Place) -> Result<()> {
 
 impl Managed {
     fn start(name: LinkName, file: PathBuf, config: Config) -> Result<Self> {
+        predecessor::await_end(&name);
         let mut socket = ControlSocket::bind(&name)?;
         // Beside ports, the link has little to carry.
         let without_ports = config.ports.is_empty().then(|| Launch::prepare(&config)).transpose()?;
         let link = Link::create(&name, without_ports.as_ref().map_or(1, |it| it.start.plan.queues()))?;
-        let (setup, has_crashed) = Setup::take_over(&name, file.clone(), link.index()?)?;
+        let (mut setup, has_crashed) = Setup::take_over(&name, file.clone(), link.index()?)?;
         if has_crashed || without_ports.is_none() {
             // No one serves the socket yet, so `wg` in a hook must not find it.
             drop(socket);
@@ -83,6 +85,8 @@ impl Managed {
         let launch = without_ports.map_or_else(|| Launch::prepare(&config), Ok)?;
         let state = SavedState::new(&name)?;
         let supervisor = Supervisor::start(&name, link, socket, launch, Some(state.clone()))?;
+        let ids = [std::process::id(), supervisor.gateway.lock().packets.id()];
+        setup.processes = ids.into_iter().filter_map(Process::find).collect();
         let (names, automatic_mark, metrics, failover_addresses) = Default::default();
         Ok(Self {
             name,

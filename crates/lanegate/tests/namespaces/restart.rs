@@ -12,7 +12,7 @@ use crate::site::{CALLED, CALLING, Extra, Site};
 use crate::traffic::{BEFORE_THE_PEER_NOTICES, receive, stays_silent};
 use crate::variant::{Driver, Variant, on_each_driver};
 
-on_each_driver!(a_peer_is_called_after_a_restart_and_after_a_crash);
+on_each_driver!(a_peer_is_called_after_a_restart_and_after_a_crash, commands_work_at_once_after_a_kill);
 
 fn saved(site: &Site) -> String {
     std::fs::read_to_string(site.gateway.state_folder().join(format!("{}.json", site.link)))
@@ -42,6 +42,32 @@ fn a_peer_is_called_after_a_restart_and_after_a_crash(variant: Variant) {
     let after_crash = site.remote.time_to_resume("10.1.0.2", start);
     println!("resumed {after_restart:.2?} after the restart, {after_crash:.2?} after the crash");
     assert!(after_restart.max(after_crash) < BEFORE_THE_PEER_NOTICES);
+}
+
+fn commands_work_at_once_after_a_kill(variant: Variant) {
+    let site = Site::new(variant, CALLING);
+    let (gateway, file) = (&site.gateway, &site.file);
+    let ids = || [site.supervisor(), site.packet_process()].map(|it| it.as_raw_pid());
+    for command in ["up", "restart"] {
+        let [supervisor, packets] = ids();
+        gateway.sh(&format!("kill -9 {supervisor} {packets}; lanegate {command} {file}"));
+        site.host.ping("10.9.0.2");
+    }
+
+    // A packet process may be slow to end, and holds the link until then.
+    let [supervisor, packets] = ids();
+    gateway.sh(&format!(
+        "kill -STOP {packets}; kill -9 {supervisor}; (sleep 1; kill -CONT {packets}) & lanegate up {file}"
+    ));
+    site.host.ping("10.9.0.2");
+
+    // A supervisor that is being killed still takes connections.
+    let [supervisor, _] = ids();
+    gateway.sh(&format!(
+        "kill -STOP {supervisor}; (sleep 0.3; kill -9 {supervisor}) & lanegate down {file}; wait"
+    ));
+    assert!(gateway.processes("lanegate").is_empty());
+    gateway.fails(&format!("ip link show {}", site.link));
 }
 
 #[test]

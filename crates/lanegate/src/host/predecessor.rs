@@ -1,0 +1,87 @@
+//! A gateway that was killed holds its socket, link, ports and devices until both of its processes are gone.
+
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::journal::Journal;
+use crate::link_name::LinkName;
+
+/// After this long we go on, and whatever is still held fails with its own error.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Fields of `/proc/PID/stat`, counted from the first behind the name.
+const STATE: usize = 0;
+const THREADS: usize = 17;
+const START_TIME: usize = 19;
+
+/// The start time tells it from a later process with the same id.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    id: u32,
+    start_time: u64,
+}
+
+impl Process {
+    pub fn find(id: u32) -> Option<Self> {
+        let stat = std::fs::read(format!("/proc/{id}/stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+        let start_time = fields.get(START_TIME)?.parse().ok()?;
+        // The main thread is a zombie even while another is still closing the descriptors.
+        let has_ended = matches!(fields[STATE], "Z" | "X") && matches!(fields[THREADS], "0" | "1");
+        (!has_ended).then_some(Self { id, start_time })
+    }
+
+    fn is_there(self) -> bool {
+        Self::find(self.id) == Some(self)
+    }
+}
+
+/// Returns at once if the gateway is running, or if there was none.
+pub fn await_end(name: &LinkName) {
+    if !name.journal_path().exists() || !is_socket_dead(name) {
+        return;
+    }
+    // Our caller reads the journal too, and says what is wrong with it.
+    let Ok(Some(Journal { mut processes, .. })) = Journal::read(name) else { return };
+    // A restart keeps the id.
+    processes.retain(|process| process.id != std::process::id());
+    let deadline = Instant::now() + PATIENCE;
+    while processes.iter().any(|process| process.is_there()) && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A dying gateway still takes connections. It hangs up on an empty one only as its socket closes, so the next tells.
+fn is_socket_dead(name: &LinkName) -> bool {
+    let connect = || UnixStream::connect(name.socket_path());
+    let _ = connect().and_then(|mut stream| {
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.shutdown(Shutdown::Write)?;
+        stream.read(&mut [0])
+    });
+    connect().is_err_and(|it| matches!(it.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_has_ended_before_its_parent_collects_it() {
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let process = Process::find(child.id()).unwrap();
+        assert!(process.is_there());
+        assert!(!Process { start_time: process.start_time + 1, ..process }.is_there());
+
+        child.kill().unwrap();
+        let id = rustix::process::WaitId::Pid(rustix::process::Pid::from_child(&child));
+        let ended = rustix::process::WaitIdOptions::EXITED | rustix::process::WaitIdOptions::NOWAIT;
+        rustix::process::waitid(id, ended).unwrap();
+        assert!(!process.is_there());
+        child.wait().unwrap();
+    }
+}
