@@ -61,7 +61,7 @@ fn is_socket_dead(name: &LinkName) -> bool {
     let _ = connect().and_then(|mut stream| {
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.shutdown(Shutdown::Write)?;
-        stream.read(&mut [0])
+        stream.read_exact(&mut [0])
     });
     connect().is_err_and(|it| matches!(it.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused))
 }

@@ -72,15 +72,23 @@ impl Drop for Server {
     }
 }
 
-fn time_left(deadline: Instant) -> io::Result<Option<Duration>> {
-    deadline.checked_duration_since(Instant::now()).map(Some).ok_or(io::ErrorKind::TimedOut.into())
+/// Gives `call` the time that is left. The kernel restarts no call on a socket with a timeout after a signal, so we do.
+fn before(deadline: Instant, mut call: impl FnMut(Duration) -> io::Result<usize>) -> io::Result<usize> {
+    loop {
+        match call(deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
 }
 
 fn read_wish(mut stream: &TcpStream) -> io::Result<Wish> {
     let (deadline, mut request, mut len) = (Instant::now() + REQUEST_TIME, vec![0; http::MAX_REQUEST_LEN], 0);
     loop {
-        stream.set_read_timeout(time_left(deadline)?)?;
-        let read = stream.read(&mut request[len..])?;
+        let read = before(deadline, |left| {
+            stream.set_read_timeout(Some(left))?;
+            stream.read(&mut request[len..])
+        })?;
         len += read;
         match Wish::parse(&request[..len]) {
             Some(wish) => return Ok(wish),
@@ -106,8 +114,11 @@ impl Pages {
         let deadline = Instant::now() + REPLY_TIME;
         for mut rest in [head.as_bytes(), body.as_bytes()] {
             while !rest.is_empty() {
-                stream.set_write_timeout(time_left(deadline)?)?;
-                rest = &rest[stream.write(rest)?..];
+                let written = before(deadline, |left| {
+                    stream.set_write_timeout(Some(left))?;
+                    stream.write(rest)
+                })?;
+                rest = &rest[written..];
             }
         }
         Ok(())

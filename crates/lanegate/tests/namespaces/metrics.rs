@@ -2,7 +2,9 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
 
+use crate::field_faults::while_stopped;
 use crate::lab::{Host, Keys, PATIENCE, eventually};
 use crate::site::{CALLING, Extra, Site};
 use crate::variant::Driver;
@@ -51,6 +53,26 @@ fn it_counts_by_port_thread_peer_and_reason() {
         assert!(value(&page, series) >= least, "{series} in\n{page}");
     }
     assert!(!page.contains(&site.gateway_keys.private));
+}
+
+#[test]
+fn a_signal_cuts_no_scrape_short() {
+    let site = Site::before_up(Driver::Kernel, Extra { interface: "Metrics = 127.0.0.1:9586", ..CALLING });
+    let file = site.lab.write(&format!("{}.conf", site.link), &site.config);
+    let pid = site.lab.spawn(&site.gateway, &format!("lanegate up -f {file}"));
+    eventually("it serves", || ask(&site.gateway, "127.0.0.1:9586", SCRAPE).starts_with("HTTP/1.1 200"));
+    let is_stopped = || std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap().contains(") T ");
+    let mut stream = site.gateway.enter(|| TcpStream::connect("127.0.0.1:9586").unwrap());
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    for part in SCRAPE.as_bytes().chunks(14) {
+        // Lets it come to wait for the next part.
+        std::thread::sleep(Duration::from_millis(50));
+        while_stopped(pid, || eventually("it stops", is_stopped));
+        stream.write_all(part).unwrap();
+    }
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply).unwrap();
+    assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use rustix::process::{Signal, kill_process};
 
 use crate::lab::{Keys, LANEGATE, Lab, PATIENCE, eventually};
 use crate::site::{CALLED, CALLING, Extra, Site};
-use crate::traffic::{BEFORE_THE_PEER_NOTICES, receive, stays_silent};
+use crate::traffic::{BEFORE_THE_PEER_NOTICES, receive, stays_silent, uninterrupted};
 use crate::variant::{Driver, Variant, on_each_driver};
 
 on_each_driver!(a_peer_is_called_after_a_restart_and_after_a_crash, commands_work_at_once_after_a_kill);
@@ -255,7 +255,7 @@ fn start_as_service(site: &Site) -> rustix::process::Pid {
     let command =
         format!("env NOTIFY_SOCKET={} lanegate up -f {}", site.lab.path("notify").display(), site.file);
     let (pid, mut message) = (site.lab.spawn(&site.gateway, &command), [0; 64]);
-    let len = manager.recv(&mut message).unwrap();
+    let len = uninterrupted(|| manager.recv(&mut message)).unwrap();
     assert_eq!(message[..len].trim_ascii(), b"READY=1");
     site.gateway.sh(&format!("ip route get 10.9.0.2 | grep {}", site.link));
     pid

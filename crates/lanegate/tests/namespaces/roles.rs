@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::hub::{GATEWAY, Hub, SERVER};
 use crate::lab::Host;
-use crate::traffic::{SILENCE, receive, stays_silent};
+use crate::traffic::{SILENCE, is_refused, receive, stays_silent};
 use crate::variant::{Driver, Variant, on_each_variant};
 
 on_each_variant!(
@@ -126,7 +126,7 @@ fn nat_carries_fragments_and_errors(variant: Variant) {
         crate::lab::eventually("a large ping is answered", || hub.alice.succeeds(&large));
         let client = hub.alice.udp("[::]:0");
         client.connect((server, 9)).and_then(|()| client.send(b"?")).unwrap();
-        assert_eq!(client.recv(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);
+        assert!(is_refused(&client));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Bounded traffic between a lab's hosts.
 
-use std::io::{Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
@@ -72,15 +72,30 @@ fn hash(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
+/// The end of any test's command can interrupt a call on a socket with a timeout, on whichever thread waits in one.
+pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}
+
+pub fn is_refused(socket: &UdpSocket) -> bool {
+    uninterrupted(|| socket.recv(&mut [0])).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+}
+
+#[track_caller]
 pub fn receive(socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
     let mut bytes = vec![0; 65_536];
-    let (len, sender) = socket.recv_from(&mut bytes).expect("a datagram arrives");
+    let (len, sender) = uninterrupted(|| socket.recv_from(&mut bytes)).expect("a datagram arrives");
     (bytes[..len].to_vec(), sender)
 }
 
 pub fn stays_silent(socket: &UdpSocket) -> bool {
     socket.set_read_timeout(Some(SILENCE)).unwrap();
-    let is_silent = socket.recv(&mut [0; 1]).is_err();
+    let is_silent = uninterrupted(|| socket.recv(&mut [0])).is_err();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     is_silent
 }

@@ -11,7 +11,7 @@ use rustix::process::{Signal, kill_process};
 use crate::hub::{Hub, SERVER};
 use crate::lab::{Host, eventually};
 use crate::site::{CALLING, Extra, Site};
-use crate::traffic::{receive, stays_silent};
+use crate::traffic::{is_refused, receive, stays_silent};
 use crate::variant::{Driver::Xdp, Variant};
 
 const FILE_LEN: usize = 1 << 20;
@@ -116,7 +116,7 @@ fn nat_and_the_host_share_an_address() {
         hub.gateway.exchange_file(&hub.internet, server, FILE_LEN);
         let client = hub.gateway.udp("[::]:0");
         client.connect((server, 9)).and_then(|()| client.send(b"?")).unwrap();
-        assert_eq!(client.recv(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);
+        assert!(is_refused(&client));
     }
     let ssh = hub.gateway.enter(|| TcpListener::bind("198.51.100.1:22").unwrap());
     hub.internet.exchange_file_at(ssh.local_addr().unwrap(), &ssh, FILE_LEN);

@@ -94,7 +94,7 @@ fn stalled_control_clients_stop_no_traffic_even_when_they_take_every_connection(
     hub.reload(&hub.config);
 
     stalled.extend((0..MAX_CONNECTIONS).map(|_| stall("")));
-    assert_eq!(stall("").read(&mut [0]).unwrap(), 0, "one more is closed at once");
+    assert_eq!(stall("").read_to_end(&mut Vec::new()).unwrap(), 0, "one more is closed at once");
     hub.bob.ping("10.9.0.1");
     hub.alice.exchange_file(&hub.bob, "10.9.0.3", FILE_LEN);
 
