@@ -1,14 +1,14 @@
 //! A gateway that was killed holds its socket, link, ports and devices until both of its processes are gone.
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use super::journal::Journal;
 use crate::link_name::LinkName;
+use crate::uapi::client::connect;
 
 /// After this long we go on, and whatever is still held fails with its own error.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -57,13 +57,13 @@ pub fn await_end(name: &LinkName) {
 
 /// A dying gateway still takes connections. It hangs up on an empty one only as its socket closes, so the next tells.
 fn is_socket_dead(name: &LinkName) -> bool {
-    let connect = || UnixStream::connect(name.socket_path());
-    let _ = connect().and_then(|mut stream| {
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.shutdown(Shutdown::Write)?;
-        stream.read_exact(&mut [0])
-    });
-    connect().is_err_and(|it| matches!(it.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused))
+    if let Ok(Some(mut stream)) = connect(name)
+        && stream.set_read_timeout(Some(PATIENCE)).is_ok()
+        && stream.shutdown(Shutdown::Write).is_ok()
+    {
+        let _ = stream.read_exact(&mut [0]);
+    }
+    matches!(connect(name), Ok(None))
 }
 
 #[cfg(test)]

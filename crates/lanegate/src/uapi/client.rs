@@ -47,14 +47,19 @@ pub fn set_peer(name: &LinkName, key: &PublicKey, peer: Option<&Peer>) -> Result
     exchange(name, &request, None)
 }
 
-fn exchange(name: &LinkName, request: &str, patience: Option<Duration>) -> Result<Reply> {
+/// `None` if no one listens.
+pub fn connect(name: &LinkName) -> Result<Option<UnixStream>> {
     let path = name.socket_path();
-    let mut stream = match UnixStream::connect(&path) {
+    match UnixStream::connect(&path) {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
-            return Ok(Reply::NotRunning);
+            Ok(None)
         }
-        stream => stream.with_context(|| format!("cannot open {}; only root may", path.display()))?,
-    };
+        stream => stream.map(Some).with_context(|| format!("cannot open {}; only root may", path.display())),
+    }
+}
+
+fn exchange(name: &LinkName, request: &str, patience: Option<Duration>) -> Result<Reply> {
+    let Some(mut stream) = connect(name)? else { return Ok(Reply::NotRunning) };
     stream.set_read_timeout(patience)?;
     let is_sent = stream.write_all(request.as_bytes()).and_then(|()| stream.write_all(b"\n")).is_ok();
     let (mut lines, mut errors, mut errno) = (Lines::new(BufReader::new(stream)), Vec::new(), None);

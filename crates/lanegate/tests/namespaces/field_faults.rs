@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::bare::{Bare, Counter, pair};
-use crate::lab::eventually;
+use crate::lab::{eventually, process_status};
 use crate::site::{CALLING, Extra, Site};
 use crate::traffic::{receive, stays_silent};
 use crate::variant::Driver;
@@ -109,8 +109,7 @@ fn a_host_without_ipv6_runs_on_ipv4() {
 }
 
 fn resident_kib(pid: Pid) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())).unwrap();
-    status.split_whitespace().skip_while(|word| *word != "VmRSS:").nth(1).unwrap().parse().unwrap()
+    process_status(pid, "VmRSS").split_whitespace().next().unwrap().parse().unwrap()
 }
 
 #[test]

@@ -34,6 +34,11 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+pub fn process_status(pid: Pid, field: &str) -> String {
+    let all = std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())).unwrap();
+    all.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_matches([':', '\t']).to_owned()
+}
+
 /// Not by trying `wg`, which removes a socket that is bound but does not listen yet.
 pub fn await_socket(link: &str) {
     eventually("the control socket listens", || {

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use crate::field_faults::while_stopped;
-use crate::lab::{Host, Keys, PATIENCE, eventually};
+use crate::lab::{Host, Keys, PATIENCE, eventually, process_status};
 use crate::site::{CALLING, Extra, Site};
 use crate::variant::Driver;
 
@@ -61,7 +61,7 @@ fn a_signal_cuts_no_scrape_short() {
     let file = site.lab.write(&format!("{}.conf", site.link), &site.config);
     let pid = site.lab.spawn(&site.gateway, &format!("lanegate up -f {file}"));
     eventually("it serves", || ask(&site.gateway, "127.0.0.1:9586", SCRAPE).starts_with("HTTP/1.1 200"));
-    let is_stopped = || std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap().contains(") T ");
+    let is_stopped = || process_status(pid, "State").starts_with('T');
     let mut stream = site.gateway.enter(|| TcpStream::connect("127.0.0.1:9586").unwrap());
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     for part in SCRAPE.as_bytes().chunks(14) {

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::bare::{Bare, alone, introduce, socket_path, wired};
-use crate::lab::{Host, Keys, LANEGATE, Lab, await_socket, eventually};
+use crate::lab::{Host, Keys, LANEGATE, Lab, await_socket, eventually, process_status};
 
 fn has_link(host: &Host, link: &str) -> bool {
     host.succeeds(&format!("ip link show {link}"))
@@ -28,11 +28,6 @@ fn start(lab: &Lab, host: &Host, command: &str, link: &str) -> Pid {
     await_socket(link);
     host.sh(&format!("wg show {link}"));
     pid
-}
-
-fn status(pid: Pid, field: &str) -> String {
-    let all = std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())).unwrap();
-    all.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_matches([':', '\t']).to_owned()
 }
 
 #[test]
@@ -228,12 +223,12 @@ fn it_runs_as_a_containers_first_process() {
     let container = lab.spawn(&a.host, &format!("unshare --pid --fork --mount-proc {entry}"));
     eventually("the last hook has run", || lab.path("is-up").exists());
     assert_all_goes_through(&a, &b);
-    assert_eq!(status(a.packet_process(), "Cpus_allowed_list"), cpu.to_string());
+    assert_eq!(process_status(a.packet_process(), "Cpus_allowed_list"), cpu.to_string());
 
-    let is_first = |pid: &Pid| status(*pid, "NSpid").ends_with("\t1");
+    let is_first = |pid: &Pid| process_status(*pid, "NSpid").ends_with("\t1");
     let init = a.host.processes("lanegate up").into_iter().find(is_first).unwrap();
     let orphan = a.host.processes("sleep 600")[0];
-    assert_eq!(status(orphan, "PPid"), init.as_raw_pid().to_string());
+    assert_eq!(process_status(orphan, "PPid"), init.as_raw_pid().to_string());
     kill_process(orphan, Signal::TERM).unwrap();
     eventually("the orphan is reaped", || !Path::new(&format!("/proc/{}", orphan.as_raw_pid())).exists());
 
