@@ -12,7 +12,7 @@ use crate::clock;
 use crate::counters::Counters;
 use crate::gather::Gatherer;
 use crate::inbox::Work;
-use crate::orders::{self, Order};
+use crate::orders::{self, EngineCommand};
 use crate::sync::atomic::Ordering;
 use crate::team::Team;
 
@@ -21,11 +21,11 @@ const DEADLINES_PER_TURN: usize = 16;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 /// The operator's way into a running engine. Dropping it stops all its threads.
-pub struct Handle<C: ControlPlane> {
+pub struct EngineHandle<C: ControlPlane> {
     team: Arc<Team<C>>,
 }
 
-impl<C: ControlPlane> Handle<C> {
+impl<C: ControlPlane> EngineHandle<C> {
     pub(crate) fn spawn(control: C, team: Arc<Team<C>>) -> io::Result<Self> {
         let handle = Self { team: team.clone() };
         std::thread::Builder::new().name("control".into()).spawn(move || run(control, &team))?;
@@ -35,7 +35,7 @@ impl<C: ControlPlane> Handle<C> {
     /// Runs `change` on the control thread. Each lane sees all that it does and orders at once.
     pub fn call<T: Send + 'static>(
         &self,
-        change: impl FnOnce(&mut C, Now, &mut Vec<Order<C::Data>>) -> T + Send + 'static,
+        change: impl FnOnce(&mut C, Now, &mut Vec<EngineCommand<C::Data>>) -> T + Send + 'static,
     ) -> T {
         let (answer, answered) = sync_channel(1);
         self.team
@@ -51,16 +51,16 @@ impl<C: ControlPlane> Handle<C> {
 
     /// Waits until every lane has followed all earlier orders, and returns what they have counted. The lanes and
     /// the control thread also wipe their stacks then.
-    pub fn settle(&self) -> Counters {
+    pub fn synchronize(&self) -> Counters {
         let (answer, answers) = channel();
-        self.call(|_, _, orders| orders.push(Order::Report(answer)));
+        self.call(|_, _, orders| orders.push(EngineCommand::Report(answer)));
         let mut total = Counters::default();
         answers.iter().for_each(|counters| total.merge(&counters));
         total
     }
 }
 
-impl<C: ControlPlane> Drop for Handle<C> {
+impl<C: ControlPlane> Drop for EngineHandle<C> {
     fn drop(&mut self) {
         self.team.inbox.close();
     }
@@ -68,8 +68,8 @@ impl<C: ControlPlane> Drop for Handle<C> {
 
 fn run<C: ControlPlane>(mut control: C, team: &Team<C>) {
     let (mut work, mut pending, mut gatherer) = (Work::default(), Vec::new(), Gatherer::default());
-    let post = |control: &mut C, pending: &mut Vec<Order<C::Data>>| {
-        pending.extend(std::mem::take(control.outputs()).into_iter().map(Order::Protocol));
+    let post = |control: &mut C, pending: &mut Vec<EngineCommand<C::Data>>| {
+        pending.extend(std::mem::take(control.outputs()).into_iter().map(EngineCommand::Protocol));
         orders::post(pending, &team.desks);
     };
     post(&mut control, &mut pending);
@@ -83,7 +83,7 @@ fn run<C: ControlPlane>(mut control: C, team: &Team<C>) {
         }
         let now = clock::now();
         let pause = gatherer.pause_after(work.messages.len(), now.time).filter(|_| work.is_last);
-        work.signals.drain(..).for_each(|signal| control.on_signal(now, signal));
+        work.events.drain(..).for_each(|event| control.on_event(now, event));
         work.messages.drain(..).for_each(|message| control.on_message(now, message, work.is_crowded));
         for _ in 0..DEADLINES_PER_TURN {
             if control.next_deadline().is_some_and(|deadline| deadline <= now.time) {

@@ -5,12 +5,12 @@ use lanegate_packet::{DropReason, Drops};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Tally {
+pub struct PacketCount {
     pub packets: u64,
     pub bytes: u64,
 }
 
-impl Tally {
+impl PacketCount {
     #[inline]
     pub(crate) fn of(lens: impl ExactSizeIterator<Item = usize>) -> Self {
         Self { packets: lens.len() as u64, bytes: lens.sum::<usize>() as u64 }
@@ -25,8 +25,9 @@ impl Tally {
     /// Adds what `send` does not drop of `offered`. A dropped packet counts as one of the mean size.
     #[inline]
     pub(crate) fn add_sent(&mut self, offered: Self, context: &mut Context, send: impl FnOnce(&mut Context)) {
-        let failures =
-            |it: &Context| it.bin.drops.get(DropReason::SendFailed) + it.bin.drops.get(DropReason::NoBuffer);
+        let failures = |it: &Context| {
+            it.sink.drops.get(DropReason::SendFailed) + it.sink.drops.get(DropReason::NoBuffer)
+        };
         let before = failures(context);
         send(context);
         let packets = offered.packets.saturating_sub(failures(context) - before);
@@ -40,8 +41,8 @@ impl Tally {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Traffic {
-    pub received: Tally,
-    pub sent: Tally,
+    pub received: PacketCount,
+    pub sent: PacketCount,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -50,7 +51,7 @@ pub struct Counters {
     /// For each device, and then for the host.
     pub devices: Vec<Traffic>,
     /// For the kernel's UDP sockets, then its TCP ones.
-    pub carriers: [Traffic; 2],
+    pub underlays: [Traffic; 2],
     pub nat_flows: usize,
     /// Taken from the pool, but not in use.
     pub spare_frames: usize,
@@ -60,8 +61,8 @@ impl Counters {
     pub(crate) fn merge(&mut self, other: &Self) {
         self.drops.merge(&other.drops);
         self.devices.resize(other.devices.len(), Traffic::default());
-        let ours = self.devices.iter_mut().chain(&mut self.carriers);
-        for (ours, theirs) in ours.zip(other.devices.iter().chain(&other.carriers)) {
+        let ours = self.devices.iter_mut().chain(&mut self.underlays);
+        for (ours, theirs) in ours.zip(other.devices.iter().chain(&other.underlays)) {
             ours.received.add(theirs.received);
             ours.sent.add(theirs.sent);
         }

@@ -5,9 +5,9 @@ use std::sync::PoisonError;
 use std::time::Duration;
 
 use lanegate_packet::Now;
-use lanegate_packet::tunnel::{ControlPlane, DataPlane, Mail};
+use lanegate_packet::tunnel::{ControlPlane, DataPlane, Punted};
 
-use crate::orders::Order;
+use crate::orders::EngineCommand;
 use crate::sync::{Condvar, Mutex, lock};
 
 /// Further messages are dropped.
@@ -17,13 +17,13 @@ const CROWDED_MESSAGES: usize = MAX_MESSAGES / 8;
 const MESSAGES_PER_TURN: usize = 16;
 
 type Message<C> = <<C as ControlPlane>::Data as DataPlane>::Message;
-type Signal<C> = <<C as ControlPlane>::Data as DataPlane>::Signal;
-pub type Call<C> = Box<dyn FnOnce(&mut C, Now, &mut Vec<Order<<C as ControlPlane>::Data>>) + Send>;
-pub type ControlInbox<C> = Inbox<Message<C>, Signal<C>, Call<C>>;
+type Event<C> = <<C as ControlPlane>::Data as DataPlane>::Event;
+pub type Call<C> = Box<dyn FnOnce(&mut C, Now, &mut Vec<EngineCommand<<C as ControlPlane>::Data>>) + Send>;
+pub type ControlInbox<C> = Inbox<Message<C>, Event<C>, Call<C>>;
 
-pub struct Work<Message, Signal, Call> {
+pub struct Work<Message, Event, Call> {
     pub messages: VecDeque<Message>,
-    pub signals: VecDeque<Signal>,
+    pub events: VecDeque<Event>,
     pub calls: Vec<Call>,
     pub is_crowded: bool,
     /// This turn has left nothing behind.
@@ -31,11 +31,11 @@ pub struct Work<Message, Signal, Call> {
     pub is_closed: bool,
 }
 
-impl<Message, Signal, Call> Default for Work<Message, Signal, Call> {
+impl<Message, Event, Call> Default for Work<Message, Event, Call> {
     fn default() -> Self {
         Self {
             messages: VecDeque::new(),
-            signals: VecDeque::new(),
+            events: VecDeque::new(),
             calls: Vec::new(),
             is_crowded: false,
             is_last: false,
@@ -44,25 +44,25 @@ impl<Message, Signal, Call> Default for Work<Message, Signal, Call> {
     }
 }
 
-struct State<Message, Signal, Call> {
-    work: Work<Message, Signal, Call>,
+struct State<Message, Event, Call> {
+    work: Work<Message, Event, Call>,
     /// Spares the sender a system call while the control thread is busy anyway.
     is_asleep: bool,
 }
 
-pub struct Inbox<Message, Signal, Call> {
-    state: Mutex<State<Message, Signal, Call>>,
+pub struct Inbox<Message, Event, Call> {
+    state: Mutex<State<Message, Event, Call>>,
     arrival: Condvar,
 }
 
-impl<Message, Signal, Call> Default for Inbox<Message, Signal, Call> {
+impl<Message, Event, Call> Default for Inbox<Message, Event, Call> {
     fn default() -> Self {
         Self { state: Mutex::new(State { work: Work::default(), is_asleep: false }), arrival: Condvar::new() }
     }
 }
 
-impl<Message, Signal, Call> Inbox<Message, Signal, Call> {
-    fn add<T>(&self, add: impl FnOnce(&mut Work<Message, Signal, Call>) -> T) -> T {
+impl<Message, Event, Call> Inbox<Message, Event, Call> {
+    fn add<T>(&self, add: impl FnOnce(&mut Work<Message, Event, Call>) -> T) -> T {
         let mut state = lock(&self.state);
         let result = add(&mut state.work);
         if std::mem::take(&mut state.is_asleep) {
@@ -72,12 +72,12 @@ impl<Message, Signal, Call> Inbox<Message, Signal, Call> {
         result
     }
 
-    /// Empties `mail`, and returns how many messages found no room.
-    pub fn deliver(&self, mail: &mut Mail<Message, Signal>) -> usize {
+    /// Empties `punted`, and returns how many messages found no room.
+    pub fn deliver(&self, punted: &mut Punted<Message, Event>) -> usize {
         self.add(|work| {
-            let (offered, room) = (mail.messages.len(), MAX_MESSAGES - work.messages.len());
-            work.messages.extend(mail.messages.drain(..).take(room));
-            work.signals.extend(mail.signals.drain(..));
+            let (offered, room) = (punted.messages.len(), MAX_MESSAGES - work.messages.len());
+            work.messages.extend(punted.messages.drain(..).take(room));
+            work.events.extend(punted.events.drain(..));
             offered.saturating_sub(room)
         })
     }
@@ -91,10 +91,10 @@ impl<Message, Signal, Call> Inbox<Message, Signal, Call> {
     }
 
     /// Moves one turn's work into `turn`, after waiting for some for up to `timeout`.
-    pub fn collect(&self, turn: &mut Work<Message, Signal, Call>, timeout: Duration) {
+    pub fn collect(&self, turn: &mut Work<Message, Event, Call>, timeout: Duration) {
         let mut state = lock(&self.state);
-        let Work { messages, signals, calls, is_closed, .. } = &state.work;
-        if messages.is_empty() && signals.is_empty() && calls.is_empty() && !is_closed && !timeout.is_zero() {
+        let Work { messages, events, calls, is_closed, .. } = &state.work;
+        if messages.is_empty() && events.is_empty() && calls.is_empty() && !is_closed && !timeout.is_zero() {
             state.is_asleep = true;
             state = self.arrival.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0;
             state.is_asleep = false;
@@ -103,8 +103,8 @@ impl<Message, Signal, Call> Inbox<Message, Signal, Call> {
         (turn.is_crowded, turn.is_closed) = (work.messages.len() >= CROWDED_MESSAGES, work.is_closed);
         turn.messages.extend(work.messages.drain(..work.messages.len().min(MESSAGES_PER_TURN)));
         // A signal may cost as much as a message, and answers to what it sends must not pile up behind many.
-        turn.signals.extend(work.signals.drain(..work.signals.len().min(MESSAGES_PER_TURN)));
+        turn.events.extend(work.events.drain(..work.events.len().min(MESSAGES_PER_TURN)));
         turn.calls.append(&mut work.calls);
-        turn.is_last = work.messages.is_empty() && work.signals.is_empty();
+        turn.is_last = work.messages.is_empty() && work.events.is_empty();
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lanegate_packet::tunnel::Mail;
+use lanegate_packet::tunnel::Punted;
 use loom::thread;
 
 use crate::bell::{Alarm, Bell};
@@ -160,13 +160,13 @@ fn a_slot_is_used_again_and_no_stage_oversleeps() {
 fn the_control_thread_hears_every_lane_and_the_operator() {
     check(3, || {
         let inbox = Arc::new(Inbox::<u8, u8, u8>::default());
-        let (lane, operator) = (inbox.clone(), inbox.clone());
-        thread::spawn(move || lane.deliver(&mut Mail { messages: vec![1], signals: vec![2] }));
+        let (worker, operator) = (inbox.clone(), inbox.clone());
+        thread::spawn(move || worker.deliver(&mut Punted { messages: vec![1], events: vec![2] }));
         thread::spawn(move || operator.call(3));
         let mut work = Work::default();
         while work.messages.is_empty() || work.calls.is_empty() {
             inbox.collect(&mut work, Duration::from_secs(1));
         }
-        assert_eq!((work.messages, work.signals, work.calls), ([1].into(), [2].into(), vec![3]));
+        assert_eq!((work.messages, work.events, work.calls), ([1].into(), [2].into(), vec![3]));
     });
 }

@@ -7,92 +7,103 @@ use std::thread::JoinHandle;
 use lanegate_packet::Pool;
 use lanegate_packet::tunnel::{ControlPlane, DataPlane};
 use lanegate_ports::Queue;
-use lanegate_ports::tcp::OwnStreams;
-use lanegate_router::{DIAL_PORTS, Device, EchoIds, PortConfig, Router, Seat};
+use lanegate_ports::tcp::UserTcp;
+use lanegate_router::{DIAL_PORTS, DeviceInfo, EchoIds, PortConfig, Router, Shard};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::control::Handle;
-use crate::lane::{Inlets, Lane};
+use crate::control::EngineHandle;
+use crate::crypto_worker::CryptoWorker;
 use crate::outlets::{Outlet, Outlets};
-use crate::plan::Plan;
+use crate::plan::ThreadPlan;
 use crate::stages::Stages;
 use crate::team::{AskKernel, Team};
-use crate::worker::Worker;
+use crate::worker::{Inlets, Worker};
 
-pub struct Layout {
-    pub plan: Plan,
+pub struct EngineConfig {
+    pub plan: ThreadPlan,
     /// No more than the plan has use for.
     pub host: Vec<Queue>,
     /// With none, the carrier is the kernel's, and arrives as an order.
-    pub ports: Vec<(PortConfig, Device)>,
+    pub ports: Vec<(PortConfig, DeviceInfo)>,
     /// Each with any number of queues.
     pub devices: Vec<Vec<Queue>>,
-    pub kernel_side: Option<KernelSide>,
+    pub xdp_support: Option<XdpSupport>,
     pub tunnel_mtu: usize,
     pub pool: &'static Pool,
 }
 
 /// What ports that are shared with the kernel need.
-pub struct KernelSide {
+pub struct XdpSupport {
     pub ask: AskKernel,
     pub echo_ids: &'static EchoIds,
 }
 
 /// The packet threads, before they run.
 pub struct Threads<C: ControlPlane> {
-    pub lanes: Vec<Lane<C>>,
     pub workers: Vec<Worker<C>>,
+    pub crypto_workers: Vec<CryptoWorker<C>>,
 }
 
 /// Starts the control thread. The caller spawns the others, or steps them by hand.
 pub fn start<C: ControlPlane>(
     control: C,
     data: C::Data,
-    layout: Layout,
-) -> io::Result<(Handle<C>, Threads<C>)> {
-    let Layout { plan, host, ports, devices, kernel_side, tunnel_mtu, pool } = layout;
-    let (ask_kernel, echo_ids) = kernel_side.map(|it| (it.ask, it.echo_ids)).unzip();
+    layout: EngineConfig,
+) -> io::Result<(EngineHandle<C>, Threads<C>)> {
+    let EngineConfig { plan, host, ports, devices, xdp_support, tunnel_mtu, pool } = layout;
+    let (ask_kernel, echo_ids) = xdp_support.map(|it| (it.ask, it.echo_ids)).unzip();
     let team = Arc::new(Team::new(plan, ask_kernel)?);
     let has_own_ports = ports.iter().any(|(_, device)| device.kernel_link.is_none());
-    let seats = Seat::team(plan.lanes(), plan.queues(), echo_ids);
-    let lanes = deal(plan, devices, host).into_iter().zip(seats).enumerate();
-    let lanes = lanes.map(|(index, ((inlets, outlets), seat))| {
-        let streams = (index == 0 && has_own_ports).then(|| OwnStreams::new(DIAL_PORTS));
-        let stages =
-            Stages::new(Router::new(ports.clone(), tunnel_mtu, seat), data.sibling(), pool.allocator());
-        Lane::new(index, team.clone(), stages, inlets, Outlets::new(outlets, streams, index, plan.lanes()))
+    let seats = Shard::team(plan.workers(), plan.queues(), echo_ids);
+    let workers = deal(plan, devices, host).into_iter().zip(seats).enumerate();
+    let workers = workers.map(|(index, ((inlets, outlets), seat))| {
+        let streams = (index == 0 && has_own_ports).then(|| UserTcp::new(DIAL_PORTS));
+        let stages = Stages::new(
+            Router::new(ports.clone(), tunnel_mtu, seat),
+            data.for_another_worker(),
+            pool.allocator(),
+        );
+        Worker::new(
+            index,
+            team.clone(),
+            stages,
+            inlets,
+            Outlets::new(outlets, streams, index, plan.workers()),
+        )
     });
-    let workers = (0..plan.workers()).map(|index| Worker::new(index, team.clone())).collect();
-    let threads = Threads { lanes: lanes.collect(), workers };
-    Ok((Handle::spawn(control, team)?, threads))
+    let crypto_workers =
+        (0..plan.crypto_workers()).map(|index| CryptoWorker::new(index, team.clone())).collect();
+    let threads = Threads { workers: workers.collect(), crypto_workers };
+    Ok((EngineHandle::spawn(control, team)?, threads))
 }
 
 /// Every queue is read by one lane. Devices with few queues begin at different lanes, to spread the load.
-fn deal(plan: Plan, devices: Vec<Vec<Queue>>, host: Vec<Queue>) -> Vec<(Inlets, Vec<Outlet>)> {
-    let mut lanes: Vec<(Inlets, Vec<Outlet>)> = (0..plan.lanes()).map(|_| Default::default()).collect();
+fn deal(plan: ThreadPlan, devices: Vec<Vec<Queue>>, host: Vec<Queue>) -> Vec<(Inlets, Vec<Outlet>)> {
+    let mut workers: Vec<(Inlets, Vec<Outlet>)> = (0..plan.workers()).map(|_| Default::default()).collect();
     let (host_index, mut first) = (devices.len(), 0);
     for (device, queues) in devices.into_iter().chain([host]).enumerate() {
         let count = queues.len();
         let sender_of = |queue: usize| (first + queue) % plan.queues();
-        for (lane, (_, outlets)) in lanes.iter_mut().enumerate() {
-            outlets
-                .push(lane.checked_rem(count).map_or(Outlet::Absent, |queue| Outlet::Lane(sender_of(queue))));
+        for (worker, (_, outlets)) in workers.iter_mut().enumerate() {
+            outlets.push(
+                worker.checked_rem(count).map_or(Outlet::Absent, |queue| Outlet::Worker(sender_of(queue))),
+            );
         }
         for (queue, Queue { receiver, sender }) in queues.into_iter().enumerate() {
             let (inlets, _) =
-                &mut lanes[if plan.is_pipeline() { plan.lanes() - 1 } else { sender_of(queue) }];
+                &mut workers[if plan.is_pipeline() { plan.workers() - 1 } else { sender_of(queue) }];
             if device == host_index {
                 inlets.host = Some(receiver);
             } else {
                 inlets.queues.push((device, receiver));
             }
             if queue < plan.queues() {
-                lanes[sender_of(queue)].1[device] = Outlet::Own(sender);
+                workers[sender_of(queue)].1[device] = Outlet::Own(sender);
             }
         }
         first += count;
     }
-    lanes
+    workers
 }
 
 impl<C: ControlPlane> Threads<C> {
@@ -100,9 +111,9 @@ impl<C: ControlPlane> Threads<C> {
     /// calls `on_failure`, as the others cannot do its work.
     pub fn spawn(self, places: &[Vec<usize>], on_failure: fn(io::Error)) -> io::Result<Vec<JoinHandle<()>>> {
         type Work = Box<dyn FnOnce() -> io::Result<()> + Send>;
-        let names = self.lanes[0].plan().thread_names();
-        let lanes = self.lanes.into_iter().map(|lane| -> Work { Box::new(|| lane.run()) });
-        let workers = self.workers.into_iter().map(|worker| -> Work {
+        let names = self.workers[0].plan().thread_names();
+        let workers = self.workers.into_iter().map(|worker| -> Work { Box::new(|| worker.run()) });
+        let crypto_workers = self.crypto_workers.into_iter().map(|worker| -> Work {
             Box::new(|| {
                 worker.run();
                 Ok(())
@@ -111,15 +122,15 @@ impl<C: ControlPlane> Threads<C> {
         let mut places = places.iter().cycle();
         let spawn = |(name, work): (String, Work)| {
             let place = places.next().cloned();
-            let run = move || place.map_or(Ok(()), |cpus| confine(&cpus)).and_then(|()| work());
+            let run = move || place.map_or(Ok(()), |cpus| pin_to_cpus(&cpus)).and_then(|()| work());
             std::thread::Builder::new().name(name).spawn(move || run().unwrap_or_else(on_failure))
         };
-        names.zip(lanes.chain(workers)).map(spawn).collect()
+        names.zip(workers.chain(crypto_workers)).map(spawn).collect()
     }
 }
 
 /// Keeps the calling thread on these CPUs.
-pub fn confine(cpus: &[usize]) -> io::Result<()> {
+pub fn pin_to_cpus(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
     cpus.iter().for_each(|cpu| set.set(*cpu));
     Ok(sched_setaffinity(None, &set)?)

@@ -10,11 +10,11 @@ pub mod clock;
 mod control;
 mod conveyor;
 mod counters;
+mod crypto_worker;
 mod gather;
 mod inbox;
 #[cfg(test)]
 mod interleavings;
-mod lane;
 mod layout;
 mod loops;
 mod mailbox;
@@ -27,12 +27,12 @@ mod sync;
 mod team;
 mod worker;
 
-pub use crate::control::Handle;
-pub use crate::counters::{Counters, Tally, Traffic};
-pub use crate::lane::Lane;
-pub use crate::layout::{KernelSide, Layout, Threads, confine, start};
-pub use crate::orders::Order;
-pub use crate::plan::{Architecture, MAX_THREADS, Plan};
+pub use crate::control::EngineHandle;
+pub use crate::counters::{Counters, PacketCount, Traffic};
+pub use crate::crypto_worker::CryptoWorker;
+pub use crate::layout::{EngineConfig, Threads, XdpSupport, pin_to_cpus, start};
+pub use crate::orders::EngineCommand;
+pub use crate::plan::{Architecture, MAX_THREADS, ThreadPlan};
 pub use crate::worker::Worker;
 
 /// The cipher and the handshake leave copies of keys below the stack pointer.

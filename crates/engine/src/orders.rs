@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use lanegate_packet::tap::Tap;
-use lanegate_packet::tunnel::{DataPlane, Output};
-use lanegate_ports::Carrier;
-use lanegate_router::Change;
+use lanegate_packet::tunnel::{ControlOutput, DataPlane};
+use lanegate_ports::Underlay;
+use lanegate_router::RouterChange;
 
 use crate::counters::Counters;
 use crate::inbox::MAX_MESSAGES;
@@ -16,61 +16,63 @@ use crate::team::Desk;
 /// waits for its CPU, and an honest peer whose cookie is left out loses five seconds.
 const MAX_BEFORE_EXPENDABLE: usize = MAX_MESSAGES;
 
-pub enum Order<P: DataPlane> {
-    Protocol(Output<P::Command>),
-    Router(Change),
+pub enum EngineCommand<P: DataPlane> {
+    Protocol(ControlOutput<P::Command>),
+    Router(RouterChange),
     /// These two replace the kernel's sockets, or close them. For UDP each lane needs a carrier; in a
     /// pipeline they are on the same sockets.
-    UdpCarriers(Vec<Box<dyn Carrier>>),
-    TcpCarrier(Option<Box<dyn Carrier>>),
+    UdpUnderlays(Vec<Box<dyn Underlay>>),
+    TcpUnderlay(Option<Box<dyn Underlay>>),
     Tap(Option<Arc<dyn Tap>>),
     /// Each lane answers. That also shows that all earlier orders are in force there.
     Report(Sender<Counters>),
 }
 
-pub enum LaneOrder<P: DataPlane> {
-    Protocol(Output<P::Command>),
-    Router(Change),
-    UdpCarrier(Option<Box<dyn Carrier>>),
-    TcpCarrier(Option<Box<dyn Carrier>>),
+pub enum WorkerOrder<P: DataPlane> {
+    Protocol(ControlOutput<P::Command>),
+    Router(RouterChange),
+    UdpUnderlay(Option<Box<dyn Underlay>>),
+    TcpUnderlay(Option<Box<dyn Underlay>>),
     Tap(Option<Arc<dyn Tap>>),
     Report(Sender<Counters>),
 }
 
 /// No lane sees only some of `orders`.
-pub fn post<P: DataPlane>(orders: &mut Vec<Order<P>>, desks: &[Desk<P>]) {
+pub fn post<P: DataPlane>(orders: &mut Vec<EngineCommand<P>>, desks: &[Desk<P>]) {
     if orders.is_empty() {
         return;
     }
-    for (lane, desk) in desks.iter().enumerate().skip(1).rev() {
-        let copy = |order: &mut Order<P>| match order {
-            Order::Protocol(Output::Command(it)) => Some(LaneOrder::Protocol(Output::Command(it.clone()))),
-            Order::Router(change) => Some(LaneOrder::Router(change.clone())),
-            Order::UdpCarriers(all) => {
-                Some(LaneOrder::UdpCarrier((all.len() > lane).then(|| all.remove(lane))))
+    for (worker, desk) in desks.iter().enumerate().skip(1).rev() {
+        let copy = |order: &mut EngineCommand<P>| match order {
+            EngineCommand::Protocol(ControlOutput::Command(it)) => {
+                Some(WorkerOrder::Protocol(ControlOutput::Command(it.clone())))
             }
-            Order::Tap(tap) => Some(LaneOrder::Tap(tap.clone())),
-            Order::Report(answer) => Some(LaneOrder::Report(answer.clone())),
-            Order::Protocol(Output::Send { .. }) | Order::TcpCarrier(_) => None,
+            EngineCommand::Router(change) => Some(WorkerOrder::Router(change.clone())),
+            EngineCommand::UdpUnderlays(all) => {
+                Some(WorkerOrder::UdpUnderlay((all.len() > worker).then(|| all.remove(worker))))
+            }
+            EngineCommand::Tap(tap) => Some(WorkerOrder::Tap(tap.clone())),
+            EngineCommand::Report(answer) => Some(WorkerOrder::Report(answer.clone())),
+            EngineCommand::Protocol(ControlOutput::Send { .. }) | EngineCommand::TcpUnderlay(_) => None,
         };
         deliver(orders.iter_mut().filter_map(copy).collect(), desk);
     }
     // The first lane sends our messages, so it comes last: the others are ready for the answers.
-    let own = |order: Order<P>| match order {
-        Order::Protocol(output) => LaneOrder::Protocol(output),
-        Order::Router(change) => LaneOrder::Router(change),
-        Order::UdpCarriers(all) => LaneOrder::UdpCarrier(all.into_iter().next()),
-        Order::TcpCarrier(carrier) => LaneOrder::TcpCarrier(carrier),
-        Order::Tap(tap) => LaneOrder::Tap(tap),
-        Order::Report(answer) => LaneOrder::Report(answer),
+    let own = |order: EngineCommand<P>| match order {
+        EngineCommand::Protocol(output) => WorkerOrder::Protocol(output),
+        EngineCommand::Router(change) => WorkerOrder::Router(change),
+        EngineCommand::UdpUnderlays(all) => WorkerOrder::UdpUnderlay(all.into_iter().next()),
+        EngineCommand::TcpUnderlay(carrier) => WorkerOrder::TcpUnderlay(carrier),
+        EngineCommand::Tap(tap) => WorkerOrder::Tap(tap),
+        EngineCommand::Report(answer) => WorkerOrder::Report(answer),
     };
     deliver(std::mem::take(orders).into_iter().map(own).collect(), &desks[0]);
 }
 
-fn deliver<P: DataPlane>(mut orders: Vec<LaneOrder<P>>, desk: &Desk<P>) {
+fn deliver<P: DataPlane>(mut orders: Vec<WorkerOrder<P>>, desk: &Desk<P>) {
     if !orders.is_empty() {
         desk.orders.post(&mut orders, |order| match order {
-            LaneOrder::Protocol(Output::Send { is_expendable: true, .. }) => MAX_BEFORE_EXPENDABLE,
+            WorkerOrder::Protocol(ControlOutput::Send { is_expendable: true, .. }) => MAX_BEFORE_EXPENDABLE,
             _ => usize::MAX,
         });
         desk.bell.ring();

@@ -1,13 +1,13 @@
 //! Where a lane's results go: its own queues and sockets, or the lane that has what it lacks.
 
-use lanegate_packet::tap::Fate;
+use lanegate_packet::tap::Disposition;
 use lanegate_packet::tunnel::{Context, DataPlane, Datagram};
 use lanegate_packet::{DropReason, Frame, Time, Via};
-use lanegate_ports::tcp::OwnStreams;
-use lanegate_ports::{Carrier, Transmit};
+use lanegate_ports::tcp::UserTcp;
+use lanegate_ports::{Transmit, Underlay};
 use lanegate_router::Router;
 
-use crate::counters::{Tally, Traffic};
+use crate::counters::{PacketCount, Traffic};
 use crate::team::{Desk, MAX_NEWS, MAX_PARCELS, Parcel};
 
 pub const UDP: usize = 0;
@@ -15,7 +15,7 @@ pub const TCP: usize = 1;
 
 pub enum Outlet {
     Own(Box<dyn Transmit>),
-    Lane(usize),
+    Worker(usize),
     Absent,
 }
 
@@ -23,9 +23,9 @@ pub struct Outlets {
     /// One for each device, and then the host's.
     devices: Vec<Outlet>,
     /// The kernel's sockets.
-    pub carriers: [Option<Box<dyn Carrier>>; 2],
+    pub underlays: [Option<Box<dyn Underlay>>; 2],
     /// TCP on the ports that the kernel does not know.
-    pub streams: Option<OwnStreams>,
+    pub streams: Option<UserTcp>,
     is_first_lane: bool,
     has_ports: bool,
     pub over_tcp: Vec<Datagram>,
@@ -40,18 +40,18 @@ pub struct Outlets {
 }
 
 impl Outlets {
-    pub fn new(devices: Vec<Outlet>, streams: Option<OwnStreams>, lane: usize, lanes: usize) -> Self {
+    pub fn new(devices: Vec<Outlet>, streams: Option<UserTcp>, worker: usize, workers: usize) -> Self {
         Self {
             has_ports: devices.len() > 1,
             borrowed: devices.iter().map(|_| Vec::new()).collect(),
             device_traffic: vec![Traffic::default(); devices.len()],
             carrier_traffic: Default::default(),
             devices,
-            carriers: [None, None],
+            underlays: [None, None],
             streams,
-            is_first_lane: lane == 0,
+            is_first_lane: worker == 0,
             over_tcp: Vec::new(),
-            parcels: (0..lanes).map(|_| Vec::new()).collect(),
+            parcels: (0..workers).map(|_| Vec::new()).collect(),
             has_parcels: false,
         }
     }
@@ -75,8 +75,8 @@ impl Outlets {
         self.streams.as_ref()?.next_deadline()
     }
 
-    fn pass(&mut self, lane: usize, parcels: impl Iterator<Item = Parcel>) {
-        self.parcels[lane].extend(parcels);
+    fn pass(&mut self, worker: usize, parcels: impl Iterator<Item = Parcel>) {
+        self.parcels[worker].extend(parcels);
         self.has_parcels = true;
     }
 
@@ -100,8 +100,8 @@ impl Outlets {
     /// Sends all that is ready.
     #[inline]
     pub fn send(&mut self, sealed: &mut Vec<Datagram>, router: &mut Router, context: &mut Context) {
-        if let Some(tap) = &context.bin.tap {
-            tap.see_datagrams(sealed, Fate::ToPeer);
+        if let Some(tap) = &context.sink.tap {
+            tap.see_datagrams(sealed, Disposition::ToPeer);
         }
         if sealed.iter().any(|datagram| datagram.path.via != Via::Udp) {
             self.over_tcp.extend(sealed.extract_if(.., |datagram| datagram.path.via != Via::Udp));
@@ -116,8 +116,8 @@ impl Outlets {
         self.through_kernel(UDP, for_kernel, context);
         router.to_devices().for_each(|(device, frames)| self.send_frames(device, frames, context));
         self.send_frames(self.devices.len() - 1, &mut router.to_host, context);
-        for (lane, errand) in router.errands.drain(..) {
-            self.pass(lane, std::iter::once(Parcel::Errand(errand)));
+        for (worker, errand) in router.errands.drain(..) {
+            self.pass(worker, std::iter::once(Parcel::Handoff(errand)));
         }
     }
 
@@ -132,27 +132,29 @@ impl Outlets {
         match &mut self.devices[device] {
             _ if frames.is_empty() => {}
             Outlet::Own(sender) => {
-                let offered = Tally::of(frames.iter().map(|frame| frame.len()));
+                let offered = PacketCount::of(frames.iter().map(|frame| frame.len()));
                 self.device_traffic[device]
                     .sent
                     .add_sent(offered, context, |context| sender.send(frames, context));
             }
-            &mut Outlet::Lane(lane) => self.pass(lane, frames.drain(..).map(|it| Parcel::Send(device, it))),
-            Outlet::Absent => frames.drain(..).for_each(|it| context.bin.discard(it, DropReason::NoRoute)),
+            &mut Outlet::Worker(worker) => {
+                self.pass(worker, frames.drain(..).map(|it| Parcel::Send(device, it)))
+            }
+            Outlet::Absent => frames.drain(..).for_each(|it| context.sink.discard(it, DropReason::NoRoute)),
         }
     }
 
     #[inline]
     fn through_kernel(&mut self, which: usize, datagrams: &mut Vec<Datagram>, context: &mut Context) {
-        match &mut self.carriers[which] {
+        match &mut self.underlays[which] {
             _ if datagrams.is_empty() => {}
             Some(sockets) => {
-                let offered = Tally::of(datagrams.iter().map(|datagram| datagram.frame.len()));
+                let offered = PacketCount::of(datagrams.iter().map(|datagram| datagram.frame.len()));
                 self.carrier_traffic[which]
                     .sent
                     .add_sent(offered, context, |context| sockets.send(datagrams, context));
             }
-            None => datagrams.drain(..).for_each(|it| context.bin.discard_datagram(it, DropReason::NoRoute)),
+            None => datagrams.drain(..).for_each(|it| context.sink.discard_datagram(it, DropReason::NoRoute)),
         }
     }
 
@@ -162,7 +164,7 @@ impl Outlets {
         if !self.is_first_lane {
             self.pass(0, datagrams.drain(..).map(Parcel::OverTcp));
         } else if let Some(streams) = &mut self.streams {
-            let has_kernel = self.carriers[TCP].is_some();
+            let has_kernel = self.underlays[TCP].is_some();
             let mut own =
                 datagrams.extract_if(.., |it| !has_kernel || router.is_own_path(&it.path, now)).collect();
             streams.send(&mut own, &mut |path| router.source_and_mtu(path, now), context);
@@ -179,21 +181,21 @@ impl Outlets {
             return;
         }
         for (parcels, desk) in self.parcels.iter_mut().zip(desks).filter(|(it, _)| !it.is_empty()) {
-            let is_news = |parcel: &Parcel| matches!(parcel, Parcel::Errand(errand) if !errand.is_packet());
+            let is_news = |parcel: &Parcel| matches!(parcel, Parcel::Handoff(errand) if !errand.is_packet());
             desk.parcels.post(parcels, |parcel| if is_news(parcel) { 0 } else { MAX_PARCELS });
             if !parcels.is_empty() {
-                let is_vital = |parcel: &mut Parcel| match parcel {
-                    Parcel::Send(_, frame) => router.may_be_vital(frame, P::is_vital),
-                    Parcel::OverTcp(datagram) => P::is_vital(&datagram.frame),
+                let is_control = |parcel: &mut Parcel| match parcel {
+                    Parcel::Send(_, frame) => router.may_be_control(frame, P::is_control),
+                    Parcel::OverTcp(datagram) => P::is_control(&datagram.frame),
                     parcel => is_news(parcel),
                 };
-                let mut news = parcels.extract_if(.., is_vital).collect();
+                let mut news = parcels.extract_if(.., is_control).collect();
                 desk.news.post(&mut news, |_| MAX_NEWS);
                 parcels.append(&mut news);
             }
             desk.bell.ring();
             let refused = parcels.drain(..).filter_map(Parcel::into_frame);
-            refused.for_each(|frame| context.bin.discard(frame, DropReason::Overload));
+            refused.for_each(|frame| context.sink.discard(frame, DropReason::Overload));
         }
     }
 }

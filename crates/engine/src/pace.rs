@@ -19,7 +19,7 @@ const WORTHWHILE_BATCH: usize = 6;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Side {
     Host,
-    Carrier,
+    Underlay,
 }
 
 #[derive(Debug, PartialEq)]
@@ -99,7 +99,7 @@ mod tests {
 
     #[test]
     fn only_an_answer_that_tends_to_come_soon_is_awaited_awake() {
-        let pings = |round_trip| waits([(Side::Host, 1, 5000), (Side::Carrier, 1, round_trip)].repeat(2));
+        let pings = |round_trip| waits([(Side::Host, 1, 5000), (Side::Underlay, 1, round_trip)].repeat(2));
         assert!(matches!(pings(100)[..], [Wait::Sleep, Wait::Sleep, Wait::SpinUntil(_), Wait::Sleep]));
         assert!(pings(20_000).iter().all(|wait| *wait == Wait::Sleep));
     }
@@ -111,7 +111,7 @@ mod tests {
         };
         assert_eq!(pauses(&[(Side::Host, 1, 10); 7]), 0);
         assert_eq!(pauses(&[(Side::Host, 45, 10); 50]), 0);
-        assert_eq!(pauses(&[(Side::Host, 1, 10), (Side::Carrier, 1, 10)].repeat(50)), 0);
+        assert_eq!(pauses(&[(Side::Host, 1, 10), (Side::Underlay, 1, 10)].repeat(50)), 0);
         assert_eq!(
             pauses(
                 &[&[(Side::Host, 1, 10); 8][..], &[(Side::Host, 20, 70); 5], &[(Side::Host, 1, 500); 5]]

@@ -34,18 +34,18 @@ impl Architecture {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Plan {
+pub struct ThreadPlan {
     architecture: Architecture,
     threads: usize,
 }
 
-impl Default for Plan {
+impl Default for ThreadPlan {
     fn default() -> Self {
         Self::new(Architecture::Single, 1)
     }
 }
 
-impl Plan {
+impl ThreadPlan {
     pub fn new(architecture: Architecture, threads: usize) -> Self {
         let most = if architecture == Architecture::Single { 1 } else { MAX_THREADS };
         Self { architecture, threads: threads.clamp(1, most) }
@@ -64,20 +64,20 @@ impl Plan {
     }
 
     /// In a pipeline the first is the exit, and the last the entrance.
-    pub fn lanes(self) -> usize {
+    pub fn workers(self) -> usize {
         if self.is_pipeline() { 1 + usize::from(self.threads >= SPLIT_FROM) } else { self.threads }
     }
 
-    pub fn workers(self) -> usize {
-        self.threads - self.lanes()
+    pub fn crypto_workers(self) -> usize {
+        self.threads - self.workers()
     }
 
     /// The lanes', then the workers'.
     pub fn thread_names(self) -> impl Iterator<Item = String> {
-        let is_split = self.is_pipeline() && self.lanes() > 1;
-        let lane =
+        let is_split = self.is_pipeline() && self.workers() > 1;
+        let worker =
             move |at: usize| if is_split { ["exit", "entrance"][at].into() } else { format!("packets {at}") };
-        (0..self.lanes()).map(lane).chain((0..self.workers()).map(|at| format!("cipher {at}")))
+        (0..self.workers()).map(worker).chain((0..self.crypto_workers()).map(|at| format!("cipher {at}")))
     }
 
     /// How many queues of one device can be put to use.
@@ -85,13 +85,13 @@ impl Plan {
         if self.is_pipeline() { 1 } else { self.threads }
     }
 
-    pub(crate) fn receives(self, lane: usize) -> bool {
-        !self.is_pipeline() || lane == self.lanes() - 1
+    pub(crate) fn receives(self, worker: usize) -> bool {
+        !self.is_pipeline() || worker == self.workers() - 1
     }
 
     /// Whether the lane seals and opens when it has nothing else to do.
-    pub(crate) fn helps(self, lane: usize) -> bool {
-        self.is_pipeline() && (lane == 0 || self.threads < DEVOTED_FROM)
+    pub(crate) fn helps(self, worker: usize) -> bool {
+        self.is_pipeline() && (worker == 0 || self.threads < DEVOTED_FROM)
     }
 
     /// The most batches on one lane's conveyor.
@@ -102,7 +102,7 @@ impl Plan {
     /// The most frames that can be between threads.
     pub fn held_frames(self) -> usize {
         let on_conveyor = if self.is_pipeline() { self.slots() * BURST } else { 0 };
-        let in_mailbox = if self.lanes() > 1 { 2 * (MAX_PARCELS + MAX_NEWS) } else { 0 };
-        self.lanes() * (on_conveyor + in_mailbox)
+        let in_mailbox = if self.workers() > 1 { 2 * (MAX_PARCELS + MAX_NEWS) } else { 0 };
+        self.workers() * (on_conveyor + in_mailbox)
     }
 }

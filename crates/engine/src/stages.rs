@@ -1,7 +1,7 @@
 //! The way of a batch from the router through the tunnel protocol and back. No I/O happens here.
 
-use lanegate_packet::tap::Fate;
-use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Output};
+use lanegate_packet::tap::Disposition;
+use lanegate_packet::tunnel::{Context, ControlOutput, DataPlane, Datagram, Inner};
 use lanegate_packet::{Allocator, DropReason};
 use lanegate_router::Router;
 
@@ -21,8 +21,8 @@ impl<P: DataPlane> Default for Job<P> {
 
 impl<P: DataPlane> Job<P> {
     pub fn run(&mut self, cipher: &mut P::Cipher) {
-        P::open(cipher, &mut self.inbound);
-        P::seal(cipher, &mut self.outbound);
+        P::decrypt(cipher, &mut self.inbound);
+        P::encrypt(cipher, &mut self.outbound);
     }
 }
 
@@ -53,37 +53,37 @@ impl<P: DataPlane> Stages<P> {
     /// Makes the job from what the carrier brought, and from all that is bound for a tunnel.
     pub fn begin(&mut self) {
         let Self { router, protocol, context, job, .. } = self;
-        if let Some(tap) = &context.bin.tap {
-            tap.see_datagrams(&router.received, Fate::FromPeer);
-            tap.see_inner(&router.to_tunnels, Fate::ToPeer);
+        if let Some(tap) = &context.sink.tap {
+            tap.see_datagrams(&router.received, Disposition::FromPeer);
+            tap.see_inner(&router.to_tunnels, Disposition::ToPeer);
             router
                 .nested
                 .iter()
-                .for_each(|(packet, _)| tap.see_inner(std::slice::from_ref(packet), Fate::ToPeer));
+                .for_each(|(packet, _)| tap.see_inner(std::slice::from_ref(packet), Disposition::ToPeer));
         }
-        protocol.admit(&mut router.received, &mut job.inbound, context);
+        protocol.look_up_keys(&mut router.received, &mut job.inbound, context);
         for (packet, destination) in router.nested.drain(..) {
             if self.loops.closes_a_loop(&destination, packet.tunnel, context.now, |it| protocol.endpoint(it))
             {
-                context.bin.discard_inner(packet, DropReason::RoutingLoop);
+                context.sink.discard_inner(packet, DropReason::RoutingLoop);
             } else {
                 router.to_tunnels.push(packet);
             }
         }
         if !router.to_tunnels.is_empty() || protocol.has_backlog() {
             let mtu = router.tunnel_mtu();
-            protocol.number(&mut router.to_tunnels, mtu, &mut job.outbound, context);
+            protocol.assign_nonces(&mut router.to_tunnels, mtu, &mut job.outbound, context);
         }
     }
 
     /// Empties the job, and routes what it has opened.
     pub fn finish(&mut self) {
         let Self { router, protocol, context, job, .. } = self;
-        P::dispatch(&mut job.outbound, &mut self.sealed);
-        protocol.accept(&mut job.inbound, &mut self.opened, context);
+        P::emit(&mut job.outbound, &mut self.sealed);
+        protocol.check_replay(&mut job.inbound, &mut self.opened, context);
         if !self.opened.is_empty() {
-            if let Some(tap) = &context.bin.tap {
-                tap.see_inner(&self.opened, Fate::FromPeer);
+            if let Some(tap) = &context.sink.tap {
+                tap.see_inner(&self.opened, Disposition::FromPeer);
             }
             router.take_from_tunnels(&mut self.opened, context);
         }
@@ -93,22 +93,22 @@ impl<P: DataPlane> Stages<P> {
     /// may wait here, because its tunnel could go to another peer meanwhile.
     pub fn refuse(&mut self) {
         let Self { router, protocol, context, job, .. } = self;
-        let data = router.received.extract_if(.., |it| !P::is_vital(&it.frame));
-        data.for_each(|it| context.bin.discard_datagram(it, DropReason::Overload));
+        let data = router.received.extract_if(.., |it| !P::is_control(&it.frame));
+        data.for_each(|it| context.sink.discard_datagram(it, DropReason::Overload));
         let inner = router.to_tunnels.drain(..).chain(router.nested.drain(..).map(|(packet, _)| packet));
-        inner.for_each(|it| context.bin.discard_inner(it, DropReason::Overload));
-        if let Some(tap) = &context.bin.tap {
-            tap.see_datagrams(&router.received, Fate::FromPeer);
+        inner.for_each(|it| context.sink.discard_inner(it, DropReason::Overload));
+        if let Some(tap) = &context.sink.tap {
+            tap.see_datagrams(&router.received, Disposition::FromPeer);
         }
-        protocol.admit(&mut router.received, &mut job.inbound, context);
+        protocol.look_up_keys(&mut router.received, &mut job.inbound, context);
     }
 
-    pub fn follow(&mut self, output: Output<P::Command>) {
+    pub fn follow(&mut self, output: ControlOutput<P::Command>) {
         match output {
-            Output::Command(command) => self.protocol.apply(command),
-            Output::Send { message, path, class, .. } => match self.context.allocator.copy(&message) {
+            ControlOutput::Command(command) => self.protocol.apply(command),
+            ControlOutput::Send { message, path, class, .. } => match self.context.allocator.copy(&message) {
                 Some(frame) => self.sealed.push(Datagram { frame, path, class }),
-                None => self.context.bin.drops.add(DropReason::NoBuffer, 1),
+                None => self.context.sink.drops.add(DropReason::NoBuffer, 1),
             },
         }
     }

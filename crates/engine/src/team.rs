@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use lanegate_packet::tunnel::{ControlPlane, DataPlane, Datagram};
 use lanegate_packet::{Address, Frame};
-use lanegate_router::Errand;
+use lanegate_router::Handoff;
 
 use crate::bell::Bell;
 use crate::conveyor::Conveyor;
 use crate::inbox::ControlInbox;
 use crate::mailbox::Mailbox;
-use crate::orders::LaneOrder;
-use crate::plan::Plan;
+use crate::orders::WorkerOrder;
+use crate::plan::ThreadPlan;
 use crate::stages::Job;
 use crate::sync::Apart;
 use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -23,7 +23,7 @@ pub const MAX_NEWS: usize = 512;
 
 /// From one lane to another.
 pub enum Parcel {
-    Errand(Errand),
+    Handoff(Handoff),
     /// For a device that the sender has no queue of. The host counts as the last.
     Send(usize, Frame),
     /// The first lane has all TCP connections.
@@ -34,7 +34,7 @@ pub enum Parcel {
 impl Parcel {
     pub fn into_frame(self) -> Option<Frame> {
         match self {
-            Self::Errand(errand) => errand.into_frame(),
+            Self::Handoff(errand) => errand.into_frame(),
             Self::Send(_, frame) | Self::Segment(frame) | Self::OverTcp(Datagram { frame, .. }) => {
                 Some(frame)
             }
@@ -45,7 +45,7 @@ impl Parcel {
 /// How the others reach one lane.
 pub struct Desk<P: DataPlane> {
     /// Only those that strangers can cause cheaply need a bound.
-    pub orders: Mailbox<LaneOrder<P>>,
+    pub orders: Mailbox<WorkerOrder<P>>,
     pub parcels: Mailbox<Parcel>,
     /// What keeps links and tunnels alive, apart so that neither kind crowds the other out.
     pub news: Mailbox<Parcel>,
@@ -69,7 +69,7 @@ impl<P: DataPlane> Default for Hand<P> {
 pub type AskKernel = Box<dyn Fn(u16, Address) + Send + Sync>;
 
 pub struct Team<C: ControlPlane> {
-    pub plan: Plan,
+    pub plan: ThreadPlan,
     pub inbox: ControlInbox<C>,
     pub desks: Vec<Desk<C::Data>>,
     /// In a pipeline each lane loads one. The first lane unloads them all.
@@ -82,7 +82,7 @@ pub struct Team<C: ControlPlane> {
 }
 
 impl<C: ControlPlane> Team<C> {
-    pub fn new(plan: Plan, ask_kernel: Option<AskKernel>) -> io::Result<Self> {
+    pub fn new(plan: ThreadPlan, ask_kernel: Option<AskKernel>) -> io::Result<Self> {
         let desk = |_| {
             Ok(Desk {
                 orders: Mailbox::default(),
@@ -91,13 +91,13 @@ impl<C: ControlPlane> Team<C> {
                 bell: Bell::new()?,
             })
         };
-        let conveyors = if plan.is_pipeline() { plan.lanes() } else { 0 };
+        let conveyors = if plan.is_pipeline() { plan.workers() } else { 0 };
         Ok(Self {
             plan,
             inbox: ControlInbox::<C>::default(),
-            desks: (0..plan.lanes()).map(desk).collect::<io::Result<_>>()?,
+            desks: (0..plan.workers()).map(desk).collect::<io::Result<_>>()?,
             conveyors: (0..conveyors).map(|_| Conveyor::new(plan.slots())).collect(),
-            worker_bells: (0..plan.workers()).map(|_| Bell::new()).collect::<io::Result<_>>()?,
+            worker_bells: (0..plan.crypto_workers()).map(|_| Bell::new()).collect::<io::Result<_>>()?,
             ask_kernel,
             is_stopped: AtomicBool::new(false),
             busy: (0..plan.threads()).map(|_| Apart::default()).collect(),

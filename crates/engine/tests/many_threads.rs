@@ -9,14 +9,16 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use etherparse::PacketBuilder;
-use lanegate_engine::{Architecture, Handle, Layout, Order, Plan, clock};
+use lanegate_engine::{Architecture, EngineCommand, EngineConfig, EngineHandle, ThreadPlan, clock};
 use lanegate_packet::ethernet::Mac;
-use lanegate_packet::tunnel::{Context, ControlPlane, Output, TunnelId};
+use lanegate_packet::tunnel::{Context, ControlOutput, ControlPlane, TunnelId};
 use lanegate_packet::{BURST, Frame, Now, Path, Pool, Time};
 use lanegate_ports::Queue;
 use lanegate_ports::memory::cable;
-use lanegate_router::{Change, PortConfig, Role};
-use lanegate_wireguard::{Command, Device, Entropy, HandshakeMessage, SecretKey, Signal, Transport};
+use lanegate_router::{PortConfig, Role, RouterChange};
+use lanegate_wireguard::{
+    Command, Entropy, Event, HandshakeMessage, SecretKey, WireGuardControl, WireGuardData,
+};
 
 const MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 /// Under way at once: too few to fill a queue, or to leave the replay window.
@@ -27,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A device whose clock is behind the packets', so that each of its sessions is due for a rekey at once. It
 /// then makes one every five seconds.
-struct Behind(Device, Duration);
+struct Behind(WireGuardControl, Duration);
 
 impl Behind {
     fn own(&self, now: Now) -> Now {
@@ -36,14 +38,14 @@ impl Behind {
 }
 
 impl ControlPlane for Behind {
-    type Data = Transport;
+    type Data = WireGuardData;
 
     fn on_message(&mut self, now: Now, message: HandshakeMessage, crowded: bool) {
         self.0.on_message(self.own(now), message, crowded);
     }
 
-    fn on_signal(&mut self, now: Now, signal: Signal) {
-        self.0.on_signal(self.own(now), signal);
+    fn on_event(&mut self, now: Now, event: Event) {
+        self.0.on_event(self.own(now), event);
     }
 
     fn next_deadline(&self) -> Option<Time> {
@@ -54,24 +56,27 @@ impl ControlPlane for Behind {
         self.0.on_deadline(self.own(now));
     }
 
-    fn outputs(&mut self) -> &mut Vec<Output<Command>> {
+    fn outputs(&mut self) -> &mut Vec<ControlOutput<Command>> {
         self.0.outputs()
     }
 }
 
 struct Gateway {
-    control: Handle<Behind>,
+    control: EngineHandle<Behind>,
     lan: Vec<Queue>,
     wan: Vec<Queue>,
 }
 
 /// Gateway 1 sends, and gateway 2 receives.
-fn start(own: u8, plan: Plan, pool: &'static Pool) -> Gateway {
+fn start(own: u8, plan: ThreadPlan, pool: &'static Pool) -> Gateway {
     let other = 3 - own;
     let port = |index, role, address: String, neighbour: [u8; 4]| {
         let (addresses, neighbours) = (vec![address.parse().unwrap()], vec![(IpAddr::from(neighbour), MAC)]);
         let config = PortConfig { role, mtu: 1500, vlan: None, addresses, routes: Vec::new(), neighbours };
-        (config, lanegate_router::Device { index, mac: MAC, finishes_checksums: false, kernel_link: None })
+        (
+            config,
+            lanegate_router::DeviceInfo { index, mac: MAC, finishes_checksums: false, kernel_link: None },
+        )
     };
     let ports = vec![
         port(0, Role::Inside, format!("10.{own}.0.1/24"), [10, own, 0, 2]),
@@ -81,8 +86,9 @@ fn start(own: u8, plan: Plan, pool: &'static Pool) -> Gateway {
         || (0..plan.queues()).map(|_| cable(4 * WINDOW as usize).into()).unzip::<_, _, Vec<_>, Vec<_>>();
     let ((lan_ends, lan), (wan_ends, wan)) = (cables(), cables());
     let devices = vec![lan_ends, wan_ends];
-    let layout = Layout { plan, host: Vec::new(), ports, devices, kernel_side: None, tunnel_mtu: 1420, pool };
-    let (device, transport) = Device::new(Entropy::new(fastrand::fill));
+    let layout =
+        EngineConfig { plan, host: Vec::new(), ports, devices, xdp_support: None, tunnel_mtu: 1420, pool };
+    let (device, transport) = WireGuardControl::new(Entropy::new(fastrand::fill));
     let lag = if own == 1 { REKEY_AGE } else { Duration::ZERO };
     let (control, threads) = lanegate_engine::start(Behind(device, lag), transport, layout).unwrap();
     threads.spawn(&[], |error| panic!("{error}")).unwrap();
@@ -93,9 +99,12 @@ fn start(own: u8, plan: Plan, pool: &'static Pool) -> Gateway {
         device.add_peer(tunnel, SecretKey::new(&[other; 32]).public_key().unwrap());
         device.set_endpoint(tunnel, Path::to(SocketAddr::from(([192, 0, 2, other], 7))), now);
         let behind_peer = format!("10.{other}.0.0/24").parse().unwrap();
-        orders.extend([Change::ListenPort(7), Change::Allow(behind_peer, tunnel)].map(Order::Router));
+        orders.extend(
+            [RouterChange::ListenPort(7), RouterChange::Allow(behind_peer, tunnel)]
+                .map(EngineCommand::Router),
+        );
     });
-    control.settle();
+    control.synchronize();
     Gateway { control, lan, wan }
 }
 
@@ -127,7 +136,7 @@ fn carry(architecture: Architecture, threads: usize, count: u32) {
     while clock::time().since(Time(0)) < REKEY_AGE {
         std::thread::sleep(Duration::from_secs(1));
     }
-    let (plan, pool) = (Plan::new(architecture, threads), Pool::new());
+    let (plan, pool) = (ThreadPlan::new(architecture, threads), Pool::new());
     let [mut sender, mut receiver] = [1, 2].map(|own| start(own, plan, pool));
     let (mut context, mut frames, mut nonces, mut template) =
         (Context::new(pool.allocator()), Vec::new(), Nonces::default(), Vec::new());
@@ -141,7 +150,7 @@ fn carry(architecture: Architecture, threads: usize, count: u32) {
         if is_enough && all_arrived == all_sent {
             return;
         }
-        let drops = || [&sender, &receiver].map(|it| it.control.settle().drops);
+        let drops = || [&sender, &receiver].map(|it| it.control.synchronize().drops);
         assert!(last_arrival.elapsed() < PATIENCE, "{all_arrived} of {all_sent} have arrived; {:?}", drops());
         // Only a few packets may wait for the first handshake.
         if !is_enough && all_sent < all_arrived + if all_arrived == 0 { 1 } else { WINDOW } {

@@ -7,18 +7,20 @@ use std::collections::HashMap;
 use std::net::SocketAddrV4;
 
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
-use lanegate_engine::{Architecture, Handle, Layout, Order, Plan, Threads};
+use lanegate_engine::{Architecture, EngineCommand, EngineConfig, EngineHandle, ThreadPlan, Threads};
 use lanegate_packet::ethernet::Mac;
-use lanegate_packet::tunnel::{Context, ControlPlane, DataPlane, Datagram, Inner, Mail, Output, TunnelId};
+use lanegate_packet::tunnel::{
+    Context, ControlOutput, ControlPlane, DataPlane, Datagram, Inner, Punted, TunnelId,
+};
 use lanegate_packet::{DropReason, Now, Path, Pool, Time};
 use lanegate_ports::Queue;
 use lanegate_ports::memory::cable;
-use lanegate_router::{Change, Device, NatConfig, PortConfig, Role, Route};
+use lanegate_router::{DeviceInfo, NatConfig, PortConfig, Role, Route, RouterChange};
 
 #[derive(Default)]
 struct Flip {
     paths: HashMap<TunnelId, Path>,
-    mail: Mail<(TunnelId, Path), ()>,
+    punted: Punted<(TunnelId, Path), ()>,
 }
 
 fn flip(bytes: &mut [u8]) {
@@ -28,18 +30,18 @@ fn flip(bytes: &mut [u8]) {
 impl DataPlane for Flip {
     type Command = (TunnelId, Path);
     type Message = (TunnelId, Path);
-    type Signal = ();
+    type Event = ();
     type Inbound = Vec<Inner>;
     type Outbound = Vec<Datagram>;
     type Cipher = ();
 
     const OVERHEAD: usize = 1;
 
-    fn is_vital(datagram: &[u8]) -> bool {
+    fn is_control(datagram: &[u8]) -> bool {
         datagram.len() == 1
     }
 
-    fn sibling(&self) -> Self {
+    fn for_another_worker(&self) -> Self {
         Self::default()
     }
 
@@ -47,28 +49,28 @@ impl DataPlane for Flip {
         self.paths.insert(tunnel, path);
     }
 
-    fn mail(&mut self) -> &mut Mail<Self::Message, ()> {
-        &mut self.mail
+    fn punted(&mut self) -> &mut Punted<Self::Message, ()> {
+        &mut self.punted
     }
 
-    fn admit(&mut self, datagrams: &mut Vec<Datagram>, batch: &mut Vec<Inner>, context: &mut Context) {
+    fn look_up_keys(&mut self, datagrams: &mut Vec<Datagram>, batch: &mut Vec<Inner>, context: &mut Context) {
         for Datagram { mut frame, path, .. } in datagrams.drain(..) {
             let tunnel = TunnelId(frame[0].into());
             frame.pull_front(1);
             if frame.is_empty() {
-                self.mail.messages.push((tunnel, path));
-                context.bin.recycle(frame);
+                self.punted.messages.push((tunnel, path));
+                context.sink.recycle(frame);
             } else {
                 batch.push(Inner { frame, tunnel, ecn: 0 });
             }
         }
     }
 
-    fn open((): &mut (), batch: &mut Vec<Inner>) {
+    fn decrypt((): &mut (), batch: &mut Vec<Inner>) {
         batch.iter_mut().for_each(|packet| flip(&mut packet.frame));
     }
 
-    fn accept(&mut self, batch: &mut Vec<Inner>, packets: &mut Vec<Inner>, _: &mut Context) {
+    fn check_replay(&mut self, batch: &mut Vec<Inner>, packets: &mut Vec<Inner>, _: &mut Context) {
         packets.append(batch);
     }
 
@@ -80,36 +82,42 @@ impl DataPlane for Flip {
         false
     }
 
-    fn number(&mut self, packets: &mut Vec<Inner>, _: usize, batch: &mut Vec<Datagram>, _: &mut Context) {
+    fn assign_nonces(
+        &mut self,
+        packets: &mut Vec<Inner>,
+        _: usize,
+        batch: &mut Vec<Datagram>,
+        _: &mut Context,
+    ) {
         for Inner { mut frame, tunnel, .. } in packets.drain(..) {
             frame.push_front(1).unwrap()[0] = tunnel.0 as u8;
             batch.push(Datagram { frame, path: self.paths[&tunnel], class: 0 });
         }
     }
 
-    fn seal((): &mut (), batch: &mut Vec<Datagram>) {
+    fn encrypt((): &mut (), batch: &mut Vec<Datagram>) {
         batch.iter_mut().for_each(|datagram| flip(&mut datagram.frame[1..]));
     }
 
-    fn dispatch(batch: &mut Vec<Datagram>, datagrams: &mut Vec<Datagram>) {
+    fn emit(batch: &mut Vec<Datagram>, datagrams: &mut Vec<Datagram>) {
         datagrams.append(batch);
     }
 }
 
 #[derive(Default)]
-struct Greeter(Vec<Output<(TunnelId, Path)>>);
+struct Greeter(Vec<ControlOutput<(TunnelId, Path)>>);
 
 impl ControlPlane for Greeter {
     type Data = Flip;
 
     fn on_message(&mut self, _: Now, (tunnel, path): (TunnelId, Path), _: bool) {
         self.0.extend([
-            Output::Command((tunnel, path)),
-            Output::Send { message: vec![tunnel.0 as u8], path, class: 0, is_expendable: false },
+            ControlOutput::Command((tunnel, path)),
+            ControlOutput::Send { message: vec![tunnel.0 as u8], path, class: 0, is_expendable: false },
         ]);
     }
 
-    fn on_signal(&mut self, _: Now, (): ()) {}
+    fn on_event(&mut self, _: Now, (): ()) {}
 
     fn next_deadline(&self) -> Option<Time> {
         None
@@ -117,7 +125,7 @@ impl ControlPlane for Greeter {
 
     fn on_deadline(&mut self, _: Now) {}
 
-    fn outputs(&mut self) -> &mut Vec<Output<(TunnelId, Path)>> {
+    fn outputs(&mut self) -> &mut Vec<ControlOutput<(TunnelId, Path)>> {
         &mut self.0
     }
 }
@@ -179,7 +187,7 @@ impl Udp {
 }
 
 struct Gateway {
-    control: Handle<Greeter>,
+    control: EngineHandle<Greeter>,
     threads: Threads<Greeter>,
     cables: [Queue; 2],
     context: Context,
@@ -187,11 +195,11 @@ struct Gateway {
 
 impl Gateway {
     /// With two peers that have said where they are.
-    fn start(changes: Vec<Change>) -> Self {
-        Self::with_plan(Plan::default(), changes)
+    fn start(changes: Vec<RouterChange>) -> Self {
+        Self::with_plan(ThreadPlan::default(), changes)
     }
 
-    fn with_plan(plan: Plan, changes: Vec<Change>) -> Self {
+    fn with_plan(plan: ThreadPlan, changes: Vec<RouterChange>) -> Self {
         let port = |index, role, address: &str, neighbour: &str, routed: &str| {
             let (addresses, via) = (vec![address.parse().unwrap()], neighbour.parse().unwrap());
             let routes = vec![Route { prefix: routed.parse().unwrap(), via: Some(via) }];
@@ -203,27 +211,27 @@ impl Gateway {
                 routes,
                 neighbours: vec![(via, THEIR_MAC)],
             };
-            (config, Device { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None })
+            (config, DeviceInfo { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None })
         };
         let ports = vec![
             port(WAN, Role::Outside, "198.51.100.2/24", "198.51.100.1", "0.0.0.0/0"),
             port(LAN, Role::Inside, "10.1.0.1/24", "10.1.0.2", "10.2.0.0/16"),
         ];
         let ([wan, wan_cable], [lan, lan_cable], pool) = (cable(CAPACITY), cable(CAPACITY), Pool::new());
-        let layout = Layout {
+        let layout = EngineConfig {
             plan,
             host: Vec::new(),
             ports,
             devices: vec![vec![wan], vec![lan]],
-            kernel_side: None,
+            xdp_support: None,
             tunnel_mtu: 1400,
             pool,
         };
         let (control, threads) = lanegate_engine::start(Greeter::default(), Flip::default(), layout).unwrap();
-        let allowed =
-            [1, 2].map(|peer| Change::Allow(format!("10.9.0.{peer}/32").parse().unwrap(), TunnelId(peer)));
-        let changes = changes.into_iter().chain(allowed).chain([Change::ListenPort(7000)]);
-        control.call(|_, _, orders| orders.extend(changes.map(Order::Router)));
+        let allowed = [1, 2]
+            .map(|peer| RouterChange::Allow(format!("10.9.0.{peer}/32").parse().unwrap(), TunnelId(peer)));
+        let changes = changes.into_iter().chain(allowed).chain([RouterChange::ListenPort(7000)]);
+        control.call(|_, _, orders| orders.extend(changes.map(EngineCommand::Router)));
 
         let mut gateway = Self {
             control,
@@ -260,8 +268,8 @@ impl Gateway {
     fn run_lanes(&mut self) -> Vec<(usize, Udp)> {
         for _ in 0..2 {
             self.let_control_catch_up();
-            for lane in self.threads.lanes.iter_mut().rev() {
-                while lane.step().unwrap() {}
+            for worker in self.threads.workers.iter_mut().rev() {
+                while worker.step().unwrap() {}
             }
         }
         let mut frames = Vec::new();
@@ -280,12 +288,12 @@ fn it_is_routed_and_its_sources_are_checked() {
     assert_eq!(gateway.pass(WAN, &udp(ALICE, printer, 64).sent_by(1)), [(LAN, udp(ALICE, printer, 63))]);
     assert_eq!(gateway.pass(LAN, &udp(printer, BOB, 64)), [(WAN, udp(printer, BOB, 63).sent_to(2))]);
     assert_eq!(gateway.pass(WAN, &udp(ALICE, printer, 64).sent_by(2)), []);
-    assert_eq!(gateway.threads.lanes[0].drops().get(DropReason::SourceNotAllowed), 1);
+    assert_eq!(gateway.threads.workers[0].drops().get(DropReason::SourceNotAllowed), 1);
 }
 
 #[test]
 fn it_is_relayed() {
-    let mut gateway = Gateway::start(vec![Change::Relay(true)]);
+    let mut gateway = Gateway::start(vec![RouterChange::Relay(true)]);
     assert_eq!(gateway.pass(WAN, &udp(ALICE, BOB, 64).sent_by(1)), [(WAN, udp(ALICE, BOB, 63).sent_to(2))]);
     assert_eq!(gateway.pass(WAN, &udp(BOB, ALICE, 64).sent_by(2)), [(WAN, udp(BOB, ALICE, 63).sent_to(1))]);
 }
@@ -295,7 +303,7 @@ fn it_is_translated() {
     let (outside, server) = ("198.51.100.2:61000", "203.0.113.7:53");
     let addresses = vec!["198.51.100.2".parse().unwrap()];
     let nat = NatConfig { port: WAN as u16, addresses, ports: 61000..=61000, forwards: Vec::new() };
-    let mut gateway = Gateway::start(vec![Change::Nat(Some(Box::new(nat)))]);
+    let mut gateway = Gateway::start(vec![RouterChange::Nat(Some(Box::new(nat)))]);
     assert_eq!(gateway.pass(WAN, &udp(ALICE, server, 64).sent_by(1)), [(WAN, udp(outside, server, 63))]);
     assert_eq!(gateway.pass(WAN, &udp(server, outside, 64)), [(WAN, udp(server, ALICE, 63).sent_to(1))]);
     assert_eq!(gateway.pass(WAN, &udp("203.0.113.8:53", outside, 64)), []);
@@ -303,7 +311,8 @@ fn it_is_translated() {
 
 #[test]
 fn stalled_workers_cost_data_but_neither_order_nor_greetings() {
-    let mut gateway = Gateway::with_plan(Plan::new(Architecture::Pipeline, 8), vec![Change::Relay(true)]);
+    let mut gateway =
+        Gateway::with_plan(ThreadPlan::new(Architecture::Pipeline, 8), vec![RouterChange::Relay(true)]);
     let numbered = |number: u32| Udp { data: number.to_be_bytes().into(), ..udp(ALICE, BOB, 64) }.sent_by(1);
     let greeting = Udp { data: vec![3], ..udp(&endpoint(3), GATEWAY, 64) };
     let (mut answers, entrance) = (Vec::new(), 1);
@@ -312,15 +321,15 @@ fn stalled_workers_cost_data_but_neither_order_nor_greetings() {
             .put(WAN, &if number == 50_000 { Udp { data: vec![3], ..greeting } } else { numbered(number) });
         if number % 1000 == 999 {
             answers.extend(gateway.run_lanes());
-            while gateway.threads.lanes[entrance].bear_overload().unwrap() {}
+            while gateway.threads.workers[entrance].bear_overload().unwrap() {}
         }
     }
     assert_eq!(answers, [(WAN, Udp { data: vec![3], ..udp(GATEWAY, &endpoint(3), 64) })]);
-    let shed = gateway.threads.lanes[entrance].drops().get(DropReason::Overload) as usize;
+    let shed = gateway.threads.workers[entrance].drops().get(DropReason::Overload) as usize;
 
     let mut numbers = Vec::new();
     for _ in 0..20 {
-        while gateway.threads.workers[0].step() {}
+        while gateway.threads.crypto_workers[0].step() {}
         let last_four = |(_, sent): (usize, Udp)| !u32::from_be_bytes(*sent.data.last_chunk().unwrap());
         numbers.extend(gateway.run_lanes().into_iter().map(last_four));
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use lanegate_packet::transport::tcp::{ACK, FIN, RST, SYN};
 use lanegate_packet::tunnel::{Context, TunnelId};
-use lanegate_router::{Change, Forward, NatConfig};
+use lanegate_router::{Forward, NatConfig, RouterChange};
 
 use crate::support::choices::Choices;
 use crate::support::gateway::*;
@@ -107,7 +107,7 @@ impl<'a> Case<'a> {
             target: (ip(FORWARD_TARGET.0, is_v6), FORWARD_TARGET.1).into(),
         });
         let config = NatConfig { port: 0, addresses, ports: ports.0..=ports.1, forwards: forwards.into() };
-        gateway.apply(Change::Nat(Some(Box::new(config))));
+        gateway.apply(RouterChange::Nat(Some(Box::new(config))));
         Self { gateway, ports: ports.0..=ports.1, flows: Vec::new() }
     }
 
@@ -257,7 +257,7 @@ impl<'a> Case<'a> {
     fn end_flows(&mut self, peer: u8, choices: &mut Choices) {
         let ended: Vec<_> = match choices.below(4) {
             0 => {
-                self.gateway.apply(Change::Closed(TunnelId(peer.into())));
+                self.gateway.apply(RouterChange::Closed(TunnelId(peer.into())));
                 self.flows.extract_if(.., |flow| flow.peer == peer).collect()
             }
             1 => {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use lanegate_packet::Path;
 use lanegate_packet::transport::tcp::{ACK, FIN, RST, SYN};
 use lanegate_packet::tunnel::{Context, Datagram, TunnelId};
-use lanegate_router::{Change, Forward, NatConfig, Policy, Protocol, Rule};
+use lanegate_router::{Forward, NatConfig, Policy, Protocol, RouterChange, Rule};
 
 use crate::support::choices::Choices;
 use crate::support::gateway::*;
@@ -74,14 +74,14 @@ impl<'a> Case<'a> {
         let tunnel_mtu = choices.pick(&[1420, 1420, 1280, 8920, 576, 68]);
         let narrowest_mtu = ports.iter().map(|(config, _)| config.mtu).fold(tunnel_mtu, usize::min);
         let mut gateway = Gateway::new(ports, tunnel_mtu, choices.pick(&[1, 1, 2]), context);
-        gateway.apply(Change::Relay(choices.one_in(2)));
+        gateway.apply(RouterChange::Relay(choices.one_in(2)));
         let has_nat = choices.one_in(2);
         if has_nat {
             let forward =
                 |is_v6| Forward { protocol: UDP, port: 8080, target: (ip(BOB, is_v6), 2000).into() };
             let (addresses, forwards) =
                 ([false, true].map(|it| ip(OUTSIDE, it)).into(), [false, true].map(forward).into());
-            gateway.apply(Change::Nat(Some(Box::new(NatConfig {
+            gateway.apply(RouterChange::Nat(Some(Box::new(NatConfig {
                 port: 0,
                 addresses,
                 ports: 2000..=2007,
@@ -95,7 +95,7 @@ impl<'a> Case<'a> {
                 |host, len| nets(host, len).map(|prefix| Rule { prefix, protocol, ports: Vec::new() }).into();
             let bits_per_second = NonZeroU64::new(choices.pick(&[0, 1000]));
             let policy = Policy { permit: rules(SERVER, 32), deny: rules(PRINTER, 32), bits_per_second };
-            gateway.apply(Change::Policy(choices.one_in(2).then_some(TunnelId(2)), Box::new(policy)));
+            gateway.apply(RouterChange::Policy(choices.one_in(2).then_some(TunnelId(2)), Box::new(policy)));
         }
         Self { gateway, has_nat, narrowest_mtu, waiting: 0, has_seen_damage: false, latest: None }
     }
@@ -110,7 +110,7 @@ impl<'a> Case<'a> {
                 self.settle(&sent, true);
             }
             15 if choices.one_in(4) => {
-                self.gateway.apply(Change::Closed(TunnelId(choices.pick(&[1, 2]))));
+                self.gateway.apply(RouterChange::Closed(TunnelId(choices.pick(&[1, 2]))));
                 self.settle(&[], true);
             }
             _ => self.send_packet(choices),
@@ -202,7 +202,7 @@ impl<'a> Case<'a> {
         self.waiting += usize::from(!may_be_absorbed);
         self.has_seen_damage |= !is_intact;
         let mut wrapped = self.gateway.wrapped(place, bytes);
-        self.gateway.routers[0].may_be_vital(&mut wrapped, <[u8]>::is_empty);
+        self.gateway.routers[0].may_be_control(&mut wrapped, <[u8]>::is_empty);
         self.gateway.put(choices.below(2), place, &wrapped, choices.pick(&[0, 0, 0, 1, 2, 3]));
         let sent = self.gateway.collect();
 
@@ -260,7 +260,7 @@ impl<'a> Case<'a> {
             }
             _ => {}
         }
-        self.gateway.routers[0].may_be_vital(&mut frame, <[u8]>::is_empty);
+        self.gateway.routers[0].may_be_control(&mut frame, <[u8]>::is_empty);
         self.gateway.put(choices.below(2), Place::Port(port), &frame, 0);
         let sent = self.gateway.collect();
         self.settle(&sent, !self.has_seen_damage);

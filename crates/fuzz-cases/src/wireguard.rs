@@ -8,9 +8,9 @@ use std::time::Duration;
 use blake2::digest::consts::U16;
 use blake2::digest::{Digest, KeyInit, Mac};
 use blake2::{Blake2s256, Blake2sMac};
-use lanegate_packet::tunnel::{Context, ControlPlane, DataPlane, Datagram, Inner, Output, TunnelId};
+use lanegate_packet::tunnel::{Context, ControlOutput, ControlPlane, DataPlane, Datagram, Inner, TunnelId};
 use lanegate_packet::{Now, Path, Via};
-use lanegate_wireguard::{Device, Entropy, PublicKey, SecretKey, Transport};
+use lanegate_wireguard::{Entropy, PublicKey, SecretKey, WireGuardControl, WireGuardData};
 
 use crate::support::choices::Choices;
 use crate::support::{take_drops, total, with_context};
@@ -42,9 +42,9 @@ pub fn run(bytes: &[u8]) {
 }
 
 struct Node {
-    device: Device,
-    transport: Transport,
-    cipher: <Transport as DataPlane>::Cipher,
+    device: WireGuardControl,
+    transport: WireGuardData,
+    cipher: <WireGuardData as DataPlane>::Cipher,
     is_crowded: bool,
     /// All its messages, and how many of them the network has passed on or lost.
     messages: Vec<Vec<u8>>,
@@ -56,7 +56,7 @@ struct Node {
 impl Node {
     fn new(side: usize, context: &Context) -> Self {
         let mut random = fastrand::Rng::with_seed(side as u64);
-        let (mut device, transport) = Device::new(Entropy::new(move |bytes| random.fill(bytes)));
+        let (mut device, transport) = WireGuardControl::new(Entropy::new(move |bytes| random.fill(bytes)));
         device.set_private_key(&private_key(side), context.now);
         device.set_up(true, context.now);
         device.add_peer(PEER, PUBLIC_KEYS[1 - side]);
@@ -77,20 +77,20 @@ impl Node {
         loop {
             for output in device.outputs().drain(..) {
                 match output {
-                    Output::Command(command) => transport.apply(command),
-                    Output::Send { message, .. } => messages.push(message),
+                    ControlOutput::Command(command) => transport.apply(command),
+                    ControlOutput::Send { message, .. } => messages.push(message),
                 }
             }
             let (mut inbound, mut outbound) = Default::default();
-            transport.admit(&mut datagrams, &mut inbound, context);
-            Transport::open(cipher, &mut inbound);
-            transport.accept(&mut inbound, &mut opened, context);
-            transport.number(&mut packets, MTU, &mut outbound, context);
-            Transport::seal(cipher, &mut outbound);
-            Transport::dispatch(&mut outbound, &mut datagrams);
+            transport.look_up_keys(&mut datagrams, &mut inbound, context);
+            WireGuardData::decrypt(cipher, &mut inbound);
+            transport.check_replay(&mut inbound, &mut opened, context);
+            transport.assign_nonces(&mut packets, MTU, &mut outbound, context);
+            WireGuardData::encrypt(cipher, &mut outbound);
+            WireGuardData::emit(&mut outbound, &mut datagrams);
             messages.extend(datagrams.drain(..).map(|it| it.frame.to_vec()));
-            transport.mail().signals.drain(..).for_each(|signal| device.on_signal(now, signal));
-            transport.mail().messages.drain(..).for_each(|it| device.on_message(now, it, *is_crowded));
+            transport.punted().events.drain(..).for_each(|event| device.on_event(now, event));
+            transport.punted().messages.drain(..).for_each(|it| device.on_message(now, it, *is_crowded));
             while device.next_deadline().is_some_and(|due| due <= now.time) {
                 device.on_deadline(now);
             }

@@ -23,15 +23,15 @@ pub trait Recycler: Send + Sync {
 
 /// Where buffers return to. It lives as long as the process, so a frame needs no reference count, and names
 /// its home by a number.
-pub struct Home {
+pub struct RecyclerHandle {
     recycler: Box<dyn Recycler>,
     number: u16,
 }
 
-static HOMES: [AtomicPtr<Home>; 1 << 16] = [const { AtomicPtr::new(std::ptr::null_mut()) }; _];
+static HOMES: [AtomicPtr<RecyclerHandle>; 1 << 16] = [const { AtomicPtr::new(std::ptr::null_mut()) }; _];
 static HOMES_MADE: AtomicUsize = AtomicUsize::new(0);
 
-impl Home {
+impl RecyclerHandle {
     pub fn new(recycler: impl Recycler + 'static) -> &'static Self {
         let number =
             u16::try_from(HOMES_MADE.fetch_add(1, Ordering::Relaxed)).expect("pools are made at start-up");
@@ -54,7 +54,7 @@ pub enum Checksum {
 /// A frame taken apart, for drivers.
 pub struct RawFrame {
     pub buffer: NonNull<u8>,
-    pub home: &'static Home,
+    pub home: &'static RecyclerHandle,
     /// A multiple of 64, below 128 KiB.
     pub capacity: u32,
     pub start: u32,
@@ -126,8 +126,8 @@ impl Frame {
     }
 
     #[inline]
-    fn home(&self) -> &'static Home {
-        // SAFETY: the number is that of a `&'static Home`, which was entered before anyone could have it.
+    fn home(&self) -> &'static RecyclerHandle {
+        // SAFETY: the number is that of a `&'static RecyclerHandle`, which was entered before anyone could have it.
         unsafe { &*HOMES[self.field(HOME, u64::BITS)].load(Ordering::Acquire) }
     }
 
@@ -146,7 +146,7 @@ impl Frame {
     }
 
     #[inline]
-    pub fn is_from(&self, home: &Home) -> bool {
+    pub fn is_from(&self, home: &RecyclerHandle) -> bool {
         self.field(HOME, u64::BITS) == usize::from(home.number)
     }
 
@@ -174,7 +174,7 @@ impl Frame {
 
     /// Takes the frames out in order, and prefetches a few ahead. A CPU drops prefetches when it has too many.
     #[inline(always)]
-    pub fn drain_warm(frames: &mut Vec<Frame>) -> impl Iterator<Item = Frame> {
+    pub fn drain_prefetching(frames: &mut Vec<Frame>) -> impl Iterator<Item = Frame> {
         const AHEAD: usize = 8;
         frames.iter().take(AHEAD).for_each(Frame::prefetch);
         let mut rest = frames.drain(..);

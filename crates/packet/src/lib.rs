@@ -5,16 +5,16 @@
 #![doc(hidden)]
 
 mod address;
-mod bin;
 pub mod cache;
 pub mod checksum;
-pub mod ends;
+mod drops;
 pub mod ethernet;
+pub mod flow_tuple;
 pub mod fragment;
 mod frame;
 pub mod ip;
-pub mod plain;
 mod pool;
+pub mod simple_ipv4;
 pub mod tap;
 mod time;
 mod token_bucket;
@@ -22,8 +22,8 @@ pub mod transport;
 pub mod tunnel;
 
 pub use address::{Address, Path, Via};
-pub use bin::{Bin, DropReason, Drops};
-pub use frame::{Checksum, Frame, HEADROOM, Home, RawFrame, Recycler, TAILROOM};
+pub use drops::{DropReason, DropSink, Drops};
+pub use frame::{Checksum, Frame, HEADROOM, RawFrame, Recycler, RecyclerHandle, TAILROOM};
 pub use pool::{Allocator, MAX_FRAME_LEN, Pool};
 pub use time::{Now, Time};
 pub use token_bucket::TokenBucket;

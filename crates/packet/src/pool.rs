@@ -4,7 +4,7 @@
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::frame::{Frame, HEADROOM, Home, RawFrame, Recycler, TAILROOM};
+use crate::frame::{Frame, HEADROOM, RawFrame, Recycler, RecyclerHandle, TAILROOM};
 
 /// The largest IP packet and an Ethernet header fit.
 pub const MAX_FRAME_LEN: usize = SIZES[2].capacity - HEADROOM - TAILROOM;
@@ -55,7 +55,7 @@ impl Recycler for SharedShelf {
 
 /// Grows on demand up to a fixed limit, and keeps its memory for the life of the process.
 pub struct Pool {
-    shelves: [(SharedShelf, &'static Home); 3],
+    shelves: [(SharedShelf, &'static RecyclerHandle); 3],
     held: usize,
 }
 
@@ -68,7 +68,7 @@ impl Pool {
     pub fn beside(held: usize) -> &'static Self {
         let shelf = |_| {
             let shelf = SharedShelf::default();
-            (shelf.clone(), Home::new(shelf))
+            (shelf.clone(), RecyclerHandle::new(shelf))
         };
         Box::leak(Box::new(Self { shelves: std::array::from_fn(shelf), held }))
     }

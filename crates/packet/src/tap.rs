@@ -13,26 +13,26 @@ pub enum Layer {
     /// A message of the tunnel protocol, without the carrier's headers.
     Outer(Path),
     /// An Ethernet frame or an IP packet, somewhere in the router.
-    Plain,
+    Router,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Fate {
+pub enum Disposition {
     FromPeer,
     ToPeer,
     Dropped(DropReason),
 }
 
 pub trait Tap: Send + Sync {
-    fn see(&self, layer: Layer, fate: Fate, bytes: &[u8]);
+    fn see(&self, layer: Layer, disposition: Disposition, bytes: &[u8]);
 
     #[cold]
-    fn see_datagrams(&self, datagrams: &[Datagram], fate: Fate) {
-        datagrams.iter().for_each(|it| self.see(Layer::Outer(it.path), fate, &it.frame));
+    fn see_datagrams(&self, datagrams: &[Datagram], disposition: Disposition) {
+        datagrams.iter().for_each(|it| self.see(Layer::Outer(it.path), disposition, &it.frame));
     }
 
     #[cold]
-    fn see_inner(&self, packets: &[Inner], fate: Fate) {
-        packets.iter().for_each(|it| self.see(Layer::Inner(it.tunnel), fate, &it.frame));
+    fn see_inner(&self, packets: &[Inner], disposition: Disposition) {
+        packets.iter().for_each(|it| self.see(Layer::Inner(it.tunnel), disposition, &it.frame));
     }
 }

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocator, Bin, Frame, Now, Path, Time};
+use crate::{Allocator, DropSink, Frame, Now, Path, Time};
 
 /// One peer's tunnel. Identifiers are small and get reused, so they can index a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -38,36 +38,36 @@ pub struct Inner {
 pub struct Context {
     pub now: Time,
     pub allocator: Allocator,
-    pub bin: Bin,
+    pub sink: DropSink,
 }
 
 impl Context {
     pub fn new(allocator: Allocator) -> Self {
-        Self { now: Time::default(), allocator, bin: Bin::default() }
+        Self { now: Time::default(), allocator, sink: DropSink::default() }
     }
 }
 
 /// From a data plane to the control plane.
-pub struct Mail<Message, Signal> {
+pub struct Punted<Message, Event> {
     /// Anyone can cause these, so they are dropped when too many wait.
     pub messages: Vec<Message>,
     /// These are never dropped, so the protocol must bound them itself.
-    pub signals: Vec<Signal>,
+    pub events: Vec<Event>,
 }
 
-impl<Message, Signal> Default for Mail<Message, Signal> {
+impl<Message, Event> Default for Punted<Message, Event> {
     fn default() -> Self {
-        Self { messages: Vec::new(), signals: Vec::new() }
+        Self { messages: Vec::new(), events: Vec::new() }
     }
 }
 
-/// Inbound, a batch passes `admit`, `open` and `accept`; outbound, `number`, `seal` and `dispatch`.
+/// Inbound, a batch passes `look_up_keys`, `open` and `accept`; outbound, `number`, `seal` and `emit`.
 /// Each step keeps the order of the packets and leaves its input empty. `open` and `seal` see only the
 /// batch, so any thread can run them. The last step may be another data plane's than the first.
 pub trait DataPlane: Send + 'static {
     type Command: Clone + Send;
     type Message: Send;
-    type Signal: Send;
+    type Event: Send;
     type Inbound: Default + Send;
     type Outbound: Default + Send;
     type Cipher: Default + Send;
@@ -75,20 +75,25 @@ pub trait DataPlane: Send + 'static {
     /// The most bytes that sealing adds to a packet of the full MTU.
     const OVERHEAD: usize;
 
-    /// Whether `admit` would mail or drop this datagram, and never put it in the batch. Such are still let
+    /// Whether `look_up_keys` would mail or drop this datagram, and never put it in the batch. Such are still let
     /// in under overload.
-    fn is_vital(datagram: &[u8]) -> bool;
+    fn is_control(datagram: &[u8]) -> bool;
 
     /// A data plane for another thread. Make them all before the first command, and give each every command.
-    fn sibling(&self) -> Self;
+    fn for_another_worker(&self) -> Self;
     fn apply(&mut self, command: Self::Command);
-    fn mail(&mut self) -> &mut Mail<Self::Message, Self::Signal>;
+    fn punted(&mut self) -> &mut Punted<Self::Message, Self::Event>;
 
     /// Finds each datagram's key, and mails the control plane's messages.
-    fn admit(&mut self, datagrams: &mut Vec<Datagram>, batch: &mut Self::Inbound, context: &mut Context);
-    fn open(cipher: &mut Self::Cipher, batch: &mut Self::Inbound);
+    fn look_up_keys(
+        &mut self,
+        datagrams: &mut Vec<Datagram>,
+        batch: &mut Self::Inbound,
+        context: &mut Context,
+    );
+    fn decrypt(cipher: &mut Self::Cipher, batch: &mut Self::Inbound);
     /// Lets through what is authentic and not a replay.
-    fn accept(&mut self, batch: &mut Self::Inbound, packets: &mut Vec<Inner>, context: &mut Context);
+    fn check_replay(&mut self, batch: &mut Self::Inbound, packets: &mut Vec<Inner>, context: &mut Context);
 
     /// Where the tunnel's datagrams go. It may be slow.
     fn endpoint(&self, tunnel: TunnelId) -> Option<Path>;
@@ -96,19 +101,19 @@ pub trait DataPlane: Send + 'static {
     /// Whether `number` has work even without new packets.
     fn has_backlog(&self) -> bool;
     /// Gives each packet its key and nonce, or keeps a copy of it until there is a key.
-    fn number(
+    fn assign_nonces(
         &mut self,
         packets: &mut Vec<Inner>,
         mtu: usize,
         batch: &mut Self::Outbound,
         context: &mut Context,
     );
-    fn seal(cipher: &mut Self::Cipher, batch: &mut Self::Outbound);
-    fn dispatch(batch: &mut Self::Outbound, datagrams: &mut Vec<Datagram>);
+    fn encrypt(cipher: &mut Self::Cipher, batch: &mut Self::Outbound);
+    fn emit(batch: &mut Self::Outbound, datagrams: &mut Vec<Datagram>);
 }
 
 /// From the control plane to the data planes. The order matters.
-pub enum Output<Command> {
+pub enum ControlOutput<Command> {
     Command(Command),
     /// An expendable message is one that anyone can cause cheaply. It is left out if many wait.
     Send {
@@ -124,9 +129,9 @@ pub trait ControlPlane: Send + 'static {
 
     /// `crowded` says that messages arrive faster than they are handled.
     fn on_message(&mut self, now: Now, message: <Self::Data as DataPlane>::Message, crowded: bool);
-    fn on_signal(&mut self, now: Now, signal: <Self::Data as DataPlane>::Signal);
+    fn on_event(&mut self, now: Now, event: <Self::Data as DataPlane>::Event);
     fn next_deadline(&self) -> Option<Time>;
     /// Does a bounded amount of work; the next deadline may be due already.
     fn on_deadline(&mut self, now: Now);
-    fn outputs(&mut self) -> &mut Vec<Output<<Self::Data as DataPlane>::Command>>;
+    fn outputs(&mut self) -> &mut Vec<ControlOutput<<Self::Data as DataPlane>::Command>>;
 }

@@ -35,7 +35,7 @@ pub trait Receive: Send {
     fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()>;
 
     /// Whether so much waits that the device is about to drop what comes, whatever it is.
-    fn is_crowded(&self) -> bool {
+    fn is_nearly_full(&self) -> bool {
         false
     }
 }
@@ -73,17 +73,17 @@ impl Queue {
 
 /// What only the device knows.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Reading {
+pub struct DeviceStats {
     /// Frames that arrived and found no room.
     pub missed: u64,
     pub is_link_down: bool,
 }
 
 /// Reads a device from outside the packet threads, because a NIC may take milliseconds to answer.
-pub type Gauge = Box<dyn Fn() -> Reading + Send>;
+pub type StatsReader = Box<dyn Fn() -> DeviceStats + Send>;
 
 /// A queue is crowded when it holds more than this.
-pub fn crowd(capacity: usize) -> usize {
+pub fn nearly_full_level(capacity: usize) -> usize {
     capacity / 4 * 3
 }
 
@@ -91,26 +91,26 @@ pub fn crowd(capacity: usize) -> usize {
 #[inline(never)]
 fn adopt(sender: &mut impl Transmit, foreign: Frame, context: &mut Context) -> Option<Frame> {
     let Some(mut frame) = sender.frame(foreign.len(), context) else {
-        context.bin.discard(foreign, DropReason::NoBuffer);
+        context.sink.discard(foreign, DropReason::NoBuffer);
         return None;
     };
     frame.copy_from_slice(&foreign);
     frame.set_checksum(foreign.checksum());
-    context.bin.recycle(foreign);
+    context.sink.recycle(foreign);
     Some(frame)
 }
 
-pub const MAX_CARRIER_DESCRIPTORS: usize = 2;
+pub const MAX_UNDERLAY_DESCRIPTORS: usize = 2;
 
 /// Carries a tunnel's messages through the kernel.
-pub trait Carrier: Send {
-    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, MAX_CARRIER_DESCRIPTORS>;
+pub trait Underlay: Send {
+    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, MAX_UNDERLAY_DESCRIPTORS>;
 
     /// Appends what has arrived on the descriptor at position `ready`.
     fn receive(&mut self, ready: usize, datagrams: &mut Vec<Datagram>, context: &mut Context);
 
-    /// As [`Receive::is_crowded`], of the descriptor at this position.
-    fn is_crowded(&self, _position: usize) -> bool {
+    /// As [`Receive::is_nearly_full`], of the descriptor at this position.
+    fn is_nearly_full(&self, _position: usize) -> bool {
         false
     }
 

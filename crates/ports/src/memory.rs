@@ -36,8 +36,8 @@ impl Receive for Wire {
         Ok(())
     }
 
-    fn is_crowded(&self) -> bool {
-        self.lock().len() > crate::crowd(self.capacity)
+    fn is_nearly_full(&self) -> bool {
+        self.lock().len() > crate::nearly_full_level(self.capacity)
     }
 }
 
@@ -45,7 +45,7 @@ impl Transmit for Wire {
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
         let mut waiting = self.lock();
         let room = (self.capacity - waiting.len()).min(frames.len());
-        frames.drain(room..).for_each(|frame| context.bin.discard(frame, DropReason::SendFailed));
+        frames.drain(room..).for_each(|frame| context.sink.discard(frame, DropReason::SendFailed));
         waiting.extend(frames.drain(..));
     }
 }

@@ -16,7 +16,7 @@ use lanegate_sys::socket;
 use rustix::io::Errno;
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::{Carrier, MAX_CARRIER_DESCRIPTORS};
+use crate::{MAX_UNDERLAY_DESCRIPTORS, Underlay};
 
 const SOCKET_BUFFER_BYTES: i32 = 4 << 20;
 const SLOT_LEN: usize = 1 << 16;
@@ -103,7 +103,7 @@ struct Run {
     envelope: Envelope,
 }
 
-pub struct UdpCarrier {
+pub struct UdpUnderlay {
     sockets: Sockets,
     /// Untouched pages cost nothing, so only the slots in use count.
     memory: Vec<u8>,
@@ -116,7 +116,7 @@ pub struct UdpCarrier {
     runs: Vec<Run>,
 }
 
-impl UdpCarrier {
+impl UdpUnderlay {
     pub fn new(sockets: Sockets) -> Self {
         Self {
             has_segmentation: sockets.0.iter().all(socket::has_segmentation),
@@ -239,8 +239,8 @@ impl UdpCarrier {
     }
 }
 
-impl Carrier for UdpCarrier {
-    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, MAX_CARRIER_DESCRIPTORS> {
+impl Underlay for UdpUnderlay {
+    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, MAX_UNDERLAY_DESCRIPTORS> {
         self.sockets.0.iter().map(AsFd::as_fd).collect()
     }
 
@@ -249,7 +249,7 @@ impl Carrier for UdpCarrier {
         let memory = &mut self.memory[..self.slots * SLOT_LEN];
         let messages = messages::receive(self.sockets.0[ready].as_fd(), memory, SLOT_LEN, |message| {
             let Some((envelope, bytes)) = message.filter(|(_, bytes)| !bytes.is_empty()) else {
-                return context.bin.drops.add(DropReason::Malformed, 1);
+                return context.sink.drops.add(DropReason::Malformed, 1);
             };
             let local = envelope.local.filter(|local| !local.is_multicast()).map(Address::from);
             let path = Path {
@@ -262,7 +262,7 @@ impl Carrier for UdpCarrier {
             for segment in bytes.chunks(segment_len) {
                 match context.allocator.copy(segment) {
                     Some(frame) => datagrams.push(Datagram { frame, path, class: envelope.class }),
-                    None => context.bin.drops.add(DropReason::NoBuffer, 1),
+                    None => context.sink.drops.add(DropReason::NoBuffer, 1),
                 }
             }
         });
@@ -272,16 +272,16 @@ impl Carrier for UdpCarrier {
         }
     }
 
-    fn is_crowded(&self, position: usize) -> bool {
+    fn is_nearly_full(&self, position: usize) -> bool {
         let usage = self.sockets.0.get(position).and_then(|it| socket::receive_buffer_use(it).ok());
-        usage.is_some_and(|(used, size)| used > crate::crowd(size))
+        usage.is_some_and(|(used, size)| used > crate::nearly_full_level(size))
     }
 
     fn send(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
         for some in datagrams.chunks(DATAGRAMS_PER_CALL) {
-            context.bin.drops.add(DropReason::SendFailed, self.send_some(some, context.now));
+            context.sink.drops.add(DropReason::SendFailed, self.send_some(some, context.now));
         }
-        datagrams.drain(..).for_each(|datagram| context.bin.recycle(datagram.frame));
+        datagrams.drain(..).for_each(|datagram| context.sink.recycle(datagram.frame));
     }
 }
 

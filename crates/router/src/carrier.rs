@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use lanegate_packet::checksum::Sum;
-use lanegate_packet::ends::{End, Ends, Kind};
+use lanegate_packet::flow_tuple::{FlowTuple, Kind, TransportAddress};
 use lanegate_packet::ip::{self, IpHeader, IpView};
 use lanegate_packet::transport::{IcmpHeader, UDP_HEADER_LEN, UdpHeader, icmp6};
 use lanegate_packet::tunnel::{Context, Datagram};
@@ -105,16 +105,18 @@ impl Router {
     pub(crate) fn is_for_streams(&self, packet: &IpView) -> bool {
         let is_ours = |port: u16| Some(port) == self.own_ports.tcp || DIAL_PORTS.contains(&port);
         packet.source().is_unicast()
-            && packet.ends().is_some_and(|it| it.upper.protocol == ip::TCP && is_ours(it.destination.port))
+            && packet
+                .flow_tuple()
+                .is_some_and(|it| it.upper.protocol == ip::TCP && is_ours(it.destination.port))
     }
 
     /// Takes a router's report that a packet of the carrier was too big.
     pub(crate) fn on_too_big(&mut self, packet: &mut IpView, now: Time) -> Option<()> {
-        let ends = packet.ends()?;
-        let (header, _) = IcmpHeader::read_from_prefix(packet.payload(&ends.upper)).ok()?;
-        let (_, ours) = quoted(packet, &ends)
+        let tuple = packet.flow_tuple()?;
+        let (header, _) = IcmpHeader::read_from_prefix(packet.payload(&tuple.upper)).ok()?;
+        let (_, ours) = quoted(packet, &tuple)
             .filter(|(_, ours)| header.kind == icmp6::TOO_BIG && ours.kind == Kind::Ports)?;
-        let (End { address, port }, mtu) = (ours.destination, header.parameter.get() as usize);
+        let (TransportAddress { address, port }, mtu) = (ours.destination, header.parameter.get() as usize);
         self.share_path_mtu(address, port, mtu, now);
         self.path_mtus.on_report(address, port, mtu, now)
     }
@@ -154,12 +156,12 @@ impl Router {
     /// Sends IP packets of the TCP carrier.
     pub fn send_segments(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
         for mut frame in frames.drain(..) {
-            let ends = IpView::parse(&mut frame).ok().and_then(|mut packet| {
+            let tuple = IpView::parse(&mut frame).ok().and_then(|mut packet| {
                 // As with the UDP carrier, IPv4 routers are left to fragment.
                 packet.allow_fragments(self.fresh_id());
-                packet.ends()
+                packet.flow_tuple()
             });
-            let path = ends.map(|Ends { source, destination, .. }| {
+            let path = tuple.map(|FlowTuple { source, destination, .. }| {
                 let link = self.ports.iter().find(|port| port.owns(source.address)).map_or(0, |it| it.link);
                 Path {
                     remote: destination.address,
@@ -171,7 +173,7 @@ impl Router {
             });
             match path.and_then(|path| self.exit_for(&path, context.now)) {
                 Some(exit) => self.send_own(frame, exit, context),
-                None => context.bin.discard(frame, DropReason::NoRoute),
+                None => context.sink.discard(frame, DropReason::NoRoute),
             }
         }
     }
@@ -210,7 +212,7 @@ impl Router {
     ) {
         match self.wrap(&mut frame, &path, class, exit) {
             Ok(exit) => self.send_own(frame, exit, context),
-            Err(reason) => context.bin.discard(frame, reason),
+            Err(reason) => context.sink.discard(frame, reason),
         }
     }
 

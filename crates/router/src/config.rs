@@ -37,7 +37,7 @@ pub struct PortConfig {
 
 /// What is known of a port only once its device is open.
 #[derive(Clone, Copy, Debug)]
-pub struct Device {
+pub struct DeviceInfo {
     /// Ports with different VLAN tags may have the same.
     pub index: usize,
     pub mac: Mac,
@@ -121,7 +121,7 @@ pub struct HostView {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Change {
+pub enum RouterChange {
     /// The prefix leads into this tunnel, and only this tunnel may send from it.
     Allow(IpNet, TunnelId),
     Disallow(IpNet),

@@ -47,7 +47,7 @@ impl Router {
             Ok(Verdict::Local) => return self.deliver_locally(origin, frame, context),
             Ok(Verdict::Reassemble) => return self.reassemble(origin, frame, context),
             Ok(Verdict::HandOver(to, step)) => return self.hand_over(to, step, origin, frame, trip),
-            Ok(Verdict::Drop(reason)) => return context.bin.discard(frame, reason),
+            Ok(Verdict::Drop(reason)) => return context.sink.discard(frame, reason),
             Err(error) => return self.refuse(origin, frame, error, context),
         };
         match mtu.min(trip.longest_fragment) {
@@ -91,9 +91,9 @@ impl Router {
         self.packets_cut += 1;
         let (id, mut pieces) = (self.id_hasher.hash_one(self.packets_cut) as u32, Vec::new());
         match fragment::cut(&mut frame, mtu, id, &mut pieces, &mut context.allocator) {
-            Ok(()) => context.bin.recycle(frame),
+            Ok(()) => context.sink.recycle(frame),
             Err(reason) => {
-                context.bin.discard(frame, reason);
+                context.sink.discard(frame, reason);
                 pieces.clear();
             }
         }
@@ -121,9 +121,9 @@ impl Router {
         };
         let whole = match reassembly.add(origin, &mut frame, context) {
             Ok(whole) => whole,
-            Err(reason) => return context.bin.discard(frame, reason),
+            Err(reason) => return context.sink.discard(frame, reason),
         };
-        context.bin.recycle(frame);
+        context.sink.recycle(frame);
         let Some(whole) = whole else { return };
         let (frame, trip) =
             (whole.frame, Trip { now: context.now, longest_fragment: whole.longest_fragment });

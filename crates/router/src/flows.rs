@@ -6,7 +6,7 @@
 use std::hash::{BuildHasher, Hasher};
 
 use ahash::RandomState;
-use lanegate_packet::ends::{End, Ends, Kind};
+use lanegate_packet::flow_tuple::{FlowTuple, Kind, TransportAddress};
 use lanegate_packet::ip::{self, IpView};
 use lanegate_packet::transport::{TcpHeader, tcp};
 use lanegate_packet::tunnel::TunnelId;
@@ -52,34 +52,34 @@ const RESET_REACH: u16 = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FlowKey {
-    pub inside: End,
-    pub remote: End,
+    pub inside: TransportAddress,
+    pub remote: TransportAddress,
     pub protocol: u8,
 }
 
 impl FlowKey {
     #[inline(always)]
-    pub fn of(ends: &Ends, direction: Direction) -> Self {
+    pub fn of(tuple: &FlowTuple, direction: Direction) -> Self {
         let (inside, remote) = if direction == Direction::FromPeer {
-            (ends.source, ends.destination)
+            (tuple.source, tuple.destination)
         } else {
-            (ends.destination, ends.source)
+            (tuple.destination, tuple.source)
         };
-        Self { inside, remote, protocol: ends.upper.protocol }
+        Self { inside, remote, protocol: tuple.upper.protocol }
     }
 }
 
 #[inline(always)]
-pub fn tcp_header<'a>(packet: &'a IpView, ends: &Ends) -> Option<&'a TcpHeader> {
-    (ends.upper.protocol == ip::TCP)
-        .then(|| Some(TcpHeader::ref_from_prefix(packet.payload(&ends.upper)).ok()?.0))?
+pub fn tcp_header<'a>(packet: &'a IpView, tuple: &FlowTuple) -> Option<&'a TcpHeader> {
+    (tuple.upper.protocol == ip::TCP)
+        .then(|| Some(TcpHeader::ref_from_prefix(packet.payload(&tuple.upper)).ok()?.0))?
 }
 
 /// Whether the packet can only be the first of a conversation.
 #[inline]
-pub fn is_opening(packet: &IpView, ends: &Ends) -> bool {
-    ends.kind == Kind::IcmpQuery
-        || tcp_header(packet, ends).is_some_and(|it| it.flags & (tcp::SYN | tcp::ACK) == tcp::SYN)
+pub fn is_opening(packet: &IpView, tuple: &FlowTuple) -> bool {
+    tuple.kind == Kind::IcmpQuery
+        || tcp_header(packet, tuple).is_some_and(|it| it.flags & (tcp::SYN | tcp::ACK) == tcp::SYN)
 }
 
 /// A tunnel, and which of the peers that have had its identifier.
@@ -115,8 +115,8 @@ impl Flow {
     #[inline(always)]
     pub fn key(&self) -> FlowKey {
         let (inside, remote) = (
-            End { address: self.inside, port: self.inside_port },
-            End { address: self.remote, port: self.remote_port },
+            TransportAddress { address: self.inside, port: self.inside_port },
+            TransportAddress { address: self.remote, port: self.remote_port },
         );
         FlowKey { inside, remote, protocol: self.protocol }
     }
@@ -457,7 +457,8 @@ mod tests {
 
     #[test]
     fn flows_are_found_and_removed_after_the_buckets_grow() {
-        let (mut flows, end) = (Flows::new(4 * FIRST_BUCKETS), |port| End { address: Address::v4(1), port });
+        let (mut flows, end) =
+            (Flows::new(4 * FIRST_BUCKETS), |port| TransportAddress { address: Address::v4(1), port });
         let keys = (0..FIRST_BUCKETS as u16).map(|port| FlowKey {
             inside: end(port),
             remote: end(0),
@@ -475,7 +476,7 @@ mod tests {
     fn greedy_peers_leave_room_for_the_next() {
         let mut flows = Flows::new(1024);
         let mut fill = |tunnel: u32| {
-            let end = |port| End { address: Address::v4(tunnel), port };
+            let end = |port| TransportAddress { address: Address::v4(tunnel), port };
             let keys = (0..).map(|port| FlowKey { inside: end(port), remote: end(0), protocol: ip::UDP });
             let tunnel = TunnelId(tunnel);
             keys.take_while(|key| flows.has_room_for(tunnel) && flows.insert(key, tunnel, Time(0)) != NONE)

@@ -1,6 +1,6 @@
 //! Where an inner packet goes. Only traffic to or from a tunnel or the host is forwarded.
 
-use lanegate_packet::ends::Kind;
+use lanegate_packet::flow_tuple::Kind;
 use lanegate_packet::ip::{IpView, ecn};
 use lanegate_packet::tunnel::{Context, Inner, TunnelId};
 use lanegate_packet::{Checksum, DropReason, Frame, Time};
@@ -243,11 +243,11 @@ impl Router {
     /// To the NAT's own address from behind it. The receiver sees the sender's outside address.
     #[cold]
     fn hairpin(&mut self, packet: &mut IpView, tunnel: TunnelId, trip: Trip) -> Judged {
-        let ends = packet.ends().filter(|ends| matches!(ends.kind, Kind::Ports | Kind::IcmpError));
-        let Some((ends, nat)) = ends.zip(self.nat.as_ref()) else { return Ok(Verdict::Local) };
+        let tuple = packet.flow_tuple().filter(|tuple| matches!(tuple.kind, Kind::Ports | Kind::IcmpError));
+        let Some((tuple, nat)) = tuple.zip(self.nat.as_ref()) else { return Ok(Verdict::Local) };
         // The address's other ports are the host's.
         if self.ports[usize::from(nat.config.port)].is_shared()
-            && !inbound_key(packet, &ends).is_some_and(|key| nat.claims(&key))
+            && !inbound_key(packet, &tuple).is_some_and(|key| nat.claims(&key))
         {
             return Ok(Verdict::Local);
         }
@@ -260,14 +260,14 @@ impl Router {
     #[inline(always)]
     pub(crate) fn judge_translated(&mut self, packet: &mut IpView, trip: Trip) -> Option<Judged> {
         let nat = self.nat.as_mut()?;
-        let ends = packet.ends()?;
-        let key = inbound_key(packet, &ends)?;
+        let tuple = packet.flow_tuple()?;
+        let key = inbound_key(packet, &tuple)?;
         if self.seat.size > 1
             && let Some(holder) = nat.holder(&key).and_then(|holder| self.seat.other(holder))
         {
             return Some(Ok(Verdict::HandOver(holder, Step::Translate)));
         }
-        let inbound = nat.recognise(ends, &key)?;
+        let inbound = nat.recognise(tuple, &key)?;
         let tunnel = self
             .routes
             .tunnel(inbound.destination().address)

@@ -99,7 +99,7 @@ impl Router {
         context: &mut Context,
     ) {
         self.send_error(origin, &mut frame, error, context);
-        context.bin.discard(frame, error.reason());
+        context.sink.discard(frame, error.reason());
     }
 
     pub(crate) fn send_error(

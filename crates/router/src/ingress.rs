@@ -40,7 +40,7 @@ impl Router {
             nat.warm(frames.iter_mut().filter_map(|frame| frame.get_mut(header_len..)), Direction::ToPeer);
         }
         let untagged = self.port_of(device, None).filter(|_| self.express.is_ready());
-        for frame in Frame::drain_warm(frames) {
+        for frame in Frame::drain_prefetching(frames) {
             let left = match untagged {
                 Some(port) => self.hurry_from_port(frame, port, context.now),
                 None => Some(frame),
@@ -59,10 +59,10 @@ impl Router {
     #[inline(never)]
     fn take_frame(&mut self, device: usize, mut frame: Frame, context: &mut Context) {
         let Some((header, vlan)) = strip_link_header(&mut frame) else {
-            return context.bin.discard(frame, DropReason::Malformed);
+            return context.sink.discard(frame, DropReason::Malformed);
         };
         let Some(port) = self.port_of(device, vlan) else {
-            return context.bin.discard(frame, DropReason::NotForUs);
+            return context.sink.discard(frame, DropReason::NotForUs);
         };
         let version = frame.first().map(|first| first >> 4);
         let is_ip = matches!(
@@ -73,16 +73,16 @@ impl Router {
             return self.take_ip(port as u16, header.source, frame, Trip::whole(context.now), context);
         }
         match self.take_link_traffic(port, &header, &mut frame, context) {
-            Ok(()) => context.bin.recycle(frame),
-            Err(reason) => context.bin.discard(frame, reason),
+            Ok(()) => context.sink.recycle(frame),
+            Err(reason) => context.sink.discard(frame, reason),
         }
         self.share_neighbours(port);
     }
 
     /// Whether a frame may be one that keeps the link or a tunnel alive. It costs far less than routing does.
-    /// `is_vital` judges a datagram of the carrier.
+    /// `is_control` judges a datagram of the carrier.
     #[inline]
-    pub fn may_be_vital(&self, frame: &mut [u8], is_vital: impl Fn(&[u8]) -> bool) -> bool {
+    pub fn may_be_control(&self, frame: &mut [u8], is_control: impl Fn(&[u8]) -> bool) -> bool {
         let Ok((header, _)) = EthernetHeader::read_from_prefix(frame) else { return false };
         let tag_len = if header.ethertype == ethernet::VLAN { size_of::<VlanTag>() } else { 0 };
         let Some(rest) = frame.get_mut(ethernet::HEADER_LEN + tag_len..) else { return false };
@@ -93,7 +93,7 @@ impl Router {
         packet.upper().is_some_and(|upper| match upper.protocol {
             ip::ICMPV6 => packet.ttl() == u8::MAX,
             ip::UDP => UdpHeader::ref_from_prefix(packet.payload(&upper)).is_ok_and(|(udp, datagram)| {
-                [udp.source, udp.destination].contains(&self.own_ports.udp.into()) && is_vital(datagram)
+                [udp.source, udp.destination].contains(&self.own_ports.udp.into()) && is_control(datagram)
             }),
             _ => false,
         })
@@ -111,8 +111,8 @@ impl Router {
         let checksum = frame.checksum();
         let mut packet = match IpView::parse(&mut frame) {
             Ok(packet) if packet.header_checksum_is_valid() => packet,
-            Ok(_) => return context.bin.discard(frame, DropReason::BadChecksum),
-            Err(reason) => return context.bin.discard(frame, reason),
+            Ok(_) => return context.sink.discard(frame, DropReason::BadChecksum),
+            Err(reason) => return context.sink.discard(frame, reason),
         };
         let judged = match self.as_carrier(&packet, checksum, port) {
             Some(Ok(datagram)) => return self.received.push(datagram.unwrap(frame)),
@@ -182,15 +182,15 @@ impl Router {
             }
             // It may be the early SYN of a simultaneous open, which must get no answer (RFC 5382 REQ-4).
             Ok(packet) if self.is_tcp_for_nat(origin, &packet) => {
-                return context.bin.discard(frame, DropReason::Stranger);
+                return context.sink.discard(frame, DropReason::Stranger);
             }
             _ => {}
         }
         match self.serve(origin, &mut frame, context) {
-            Ok(()) => context.bin.recycle(frame),
-            Err(DropReason::ClosedPort) if is_stranger => context.bin.discard(frame, DropReason::Stranger),
+            Ok(()) => context.sink.recycle(frame),
+            Err(DropReason::ClosedPort) if is_stranger => context.sink.discard(frame, DropReason::Stranger),
             Err(DropReason::ClosedPort) => self.refuse(origin, frame, IcmpError::ClosedPort, context),
-            Err(reason) => context.bin.discard(frame, reason),
+            Err(reason) => context.sink.discard(frame, reason),
         }
     }
 

@@ -8,7 +8,7 @@ use lanegate_packet::{Address, DropReason, Frame, Time, TokenBucket};
 use zerocopy::IntoBytes;
 
 use crate::Origin;
-use crate::config::{Device, PortConfig, Route};
+use crate::config::{DeviceInfo, PortConfig, Route};
 use crate::neighbours::{Due, Evidence, Neighbours, Report};
 use crate::prefix::PrefixTable;
 
@@ -21,7 +21,7 @@ const HEARSAY_BURST: u32 = 256;
 
 pub struct Interface {
     pub config: PortConfig,
-    pub device: Device,
+    pub device: DeviceInfo,
     /// The port's name in a path.
     pub link: u32,
     /// The configured ones, then an IPv6 link-local one if the port speaks IPv6 and is ours alone.
@@ -49,7 +49,7 @@ fn link_local(Mac([a, b, c, d, e, f]): Mac) -> Address {
 }
 
 impl Interface {
-    pub fn new(config: PortConfig, device: Device, link: u32, is_first_router: bool) -> Self {
+    pub fn new(config: PortConfig, device: DeviceInfo, link: u32, is_first_router: bool) -> Self {
         let announces = is_first_router && device.kernel_link.is_none();
         let mut port = Self {
             config: config.clone(),
@@ -151,13 +151,13 @@ impl Interface {
             };
             match frame.push_front(size_of::<VlanTag>()) {
                 Some(room) => room.copy_from_slice(tag.as_bytes()),
-                None => return context.bin.discard(frame, DropReason::NoBuffer),
+                None => return context.sink.discard(frame, DropReason::NoBuffer),
             }
         }
         let header = EthernetHeader { destination, source: self.device.mac, ethertype: ethertype.into() };
         match frame.push_front(ethernet::HEADER_LEN) {
             Some(room) => room.copy_from_slice(header.as_bytes()),
-            None => return context.bin.discard(frame, DropReason::NoBuffer),
+            None => return context.sink.discard(frame, DropReason::NoBuffer),
         }
         if frame.len() < ethernet::MIN_FRAME_LEN
             && let Some(padding) = frame.push_back(ethernet::MIN_FRAME_LEN - frame.len())
@@ -191,8 +191,8 @@ impl Interface {
     #[cold]
     fn hold(&mut self, frame: Frame, next_hop: Address, origin: Option<Origin>, context: &mut Context) {
         let lost = self.neighbours.wait(next_hop, self.is_gateway(next_hop), &frame, origin, context.now);
-        context.bin.drops.add(DropReason::NoNeighbour, lost);
-        context.bin.recycle(frame);
+        context.sink.drops.add(DropReason::NoNeighbour, lost);
+        context.sink.recycle(frame);
     }
 
     pub fn learn(&mut self, address: Address, mac: Option<Mac>, evidence: Evidence, context: &mut Context) {
@@ -229,7 +229,7 @@ impl Interface {
                     frame.set_checksum(packet.checksum);
                     self.emit_ip(frame, mac, context);
                 }
-                None => context.bin.drops.add(DropReason::NoBuffer, 1),
+                None => context.sink.drops.add(DropReason::NoBuffer, 1),
             }
         }
         Some(())
@@ -260,7 +260,7 @@ impl Interface {
                             .and_then(|origin| Some((origin, context.allocator.copy(&packet.bytes)?)))
                         {
                             Some(returned) => undeliverable.push(returned),
-                            None => context.bin.drops.add(DropReason::NoNeighbour, 1),
+                            None => context.sink.drops.add(DropReason::NoNeighbour, 1),
                         }
                     }
                 }

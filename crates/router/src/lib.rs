@@ -46,7 +46,7 @@ use crate::path_mtu::PathMtus;
 use crate::policy::Policies;
 use crate::reassembly::Reassembly;
 use crate::routes::Routes;
-pub use crate::team::{Errand, Seat};
+pub use crate::team::{Handoff, Shard};
 
 /// Where a packet came from, and so where an answer goes.
 #[derive(Clone, Copy)]
@@ -69,8 +69,8 @@ pub struct Router {
     /// The carrier's datagrams that no port has a route for.
     pub unrouted: Vec<Datagram>,
     /// Each with the router of the team that it is for.
-    pub errands: Vec<(usize, Errand)>,
-    seat: Seat,
+    pub errands: Vec<(usize, Handoff)>,
+    seat: Shard,
     /// How often each tunnel has been closed.
     closures: Vec<u16>,
     nats_made: u64,
@@ -101,7 +101,7 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(ports: Vec<(PortConfig, Device)>, tunnel_mtu: usize, seat: Seat) -> Self {
+    pub fn new(ports: Vec<(PortConfig, DeviceInfo)>, tunnel_mtu: usize, seat: Shard) -> Self {
         let links = link_numbers(&ports.iter().map(|(_, device)| device.kernel_link).collect::<Vec<_>>());
         let interface = |((config, device), link)| Interface::new(config, device, link, seat.index == 0);
         let mut router = Self {
@@ -141,41 +141,45 @@ impl Router {
         router
     }
 
-    pub fn apply(&mut self, change: Change, context: &mut Context) {
+    pub fn apply(&mut self, change: RouterChange, context: &mut Context) {
         if matches!(
             change,
-            Change::Allow(..) | Change::Disallow(_) | Change::Nat(_) | Change::Host(_) | Change::Port(..)
+            RouterChange::Allow(..)
+                | RouterChange::Disallow(_)
+                | RouterChange::Nat(_)
+                | RouterChange::Host(_)
+                | RouterChange::Port(..)
         ) {
             self.express.forget_routes();
         }
         match change {
-            Change::Allow(prefix, tunnel) => self.routes.tunnels.insert(prefix, tunnel),
-            Change::Disallow(prefix) => self.routes.tunnels.remove(prefix),
-            Change::Closed(tunnel) => {
+            RouterChange::Allow(prefix, tunnel) => self.routes.tunnels.insert(prefix, tunnel),
+            RouterChange::Disallow(prefix) => self.routes.tunnels.remove(prefix),
+            RouterChange::Closed(tunnel) => {
                 self.ports.iter_mut().for_each(|port| port.neighbours.disown(tunnel));
                 self.nat.iter_mut().for_each(|nat| nat.flows.disown(tunnel));
                 self.policies.close(tunnel);
                 self.count_closure(tunnel);
                 self.inner_fragments.forget(tunnel.0, context);
             }
-            Change::TunnelMtu(mtu) => self.set_tunnel_mtu(mtu),
-            Change::ListenPort(port) => self.own_ports.udp = port,
-            Change::ListenTcp(port) => self.own_ports.tcp = port,
-            Change::Relay(relays) => self.relays = relays,
-            Change::Policy(tunnel, policy) => self.policies.set(tunnel, *policy),
-            Change::Nat(config) => self.set_nat(config.map(|config| *config)),
-            Change::Host(host) => {
+            RouterChange::TunnelMtu(mtu) => self.set_tunnel_mtu(mtu),
+            RouterChange::ListenPort(port) => self.own_ports.udp = port,
+            RouterChange::ListenTcp(port) => self.own_ports.tcp = port,
+            RouterChange::Relay(relays) => self.relays = relays,
+            RouterChange::Policy(tunnel, policy) => self.policies.set(tunnel, *policy),
+            RouterChange::Nat(config) => self.set_nat(config.map(|config| *config)),
+            RouterChange::Host(host) => {
                 self.host = *host;
                 self.routes.rebuild(&self.ports, &self.host);
             }
-            Change::Port(port, config, mac) => {
+            RouterChange::Port(port, config, mac) => {
                 let Some(port) = self.ports.get_mut(usize::from(port)) else { return };
                 port.device.mac = mac;
                 port.configure(*config);
                 self.routes.rebuild(&self.ports, &self.host);
                 self.set_tunnel_mtu(self.tunnel_mtu);
             }
-            Change::Neighbour(port, ip, mac) => match (self.ports.get_mut(usize::from(port)), mac) {
+            RouterChange::Neighbour(port, ip, mac) => match (self.ports.get_mut(usize::from(port)), mac) {
                 (Some(port), Some(_)) => {
                     let evidence = Evidence { may_create: true, may_change: true, confirms: true };
                     port.take_report(Report { address: ip.into(), mac, evidence }, context);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lanegate_packet::ends::{End, Ends, Kind};
+use lanegate_packet::flow_tuple::{FlowTuple, Kind, TransportAddress};
 use lanegate_packet::ip::{self, IpHeader, IpView};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{DropReason, Time};
@@ -38,7 +38,7 @@ struct Rules<'a> {
 }
 
 impl Rule {
-    fn matches(&self, protocol: u8, target: End) -> bool {
+    fn matches(&self, protocol: u8, target: TransportAddress) -> bool {
         let is_of_protocol = match self.protocol {
             None => true,
             Some(Protocol::Tcp) => protocol == ip::TCP,
@@ -152,46 +152,47 @@ impl Policies {
         now: Time,
     ) -> Result<(), DropReason> {
         if self.has_rules(tunnel)
-            && !packet.ends().is_some_and(|ends| self.lets_out(packet, &ends, tunnel, now))
+            && !packet.flow_tuple().is_some_and(|tuple| self.lets_out(packet, &tuple, tunnel, now))
         {
             return Err(DropReason::Denied);
         }
         self.pay(tunnel, Direction::FromPeer, packet.total_len(), now)
     }
 
-    fn lets_out(&mut self, packet: &mut IpView, ends: &Ends, tunnel: TunnelId, now: Time) -> bool {
+    fn lets_out(&mut self, packet: &mut IpView, tuple: &FlowTuple, tunnel: TunnelId, now: Time) -> bool {
         // Options and extension headers can name a further destination, which the rules would not see.
-        if ends.upper.offset != IpHeader::len_for(ends.source.address) {
+        if tuple.upper.offset != IpHeader::len_for(tuple.source.address) {
             return false;
         }
-        let key = FlowKey::of(ends, Direction::FromPeer);
+        let key = FlowKey::of(tuple, Direction::FromPeer);
         if self.rules(tunnel).allow(&key) {
             return true;
         }
         // An error belongs to the conversation that it is about.
-        if ends.kind == Kind::IcmpError {
-            let about = quoted(packet, ends).map(|(_, quoted)| FlowKey::of(&quoted, Direction::ToPeer));
+        if tuple.kind == Kind::IcmpError {
+            let about = quoted(packet, tuple).map(|(_, quoted)| FlowKey::of(&quoted, Direction::ToPeer));
             return about.is_some_and(|key| {
                 self.rules(tunnel).allow(&key) || self.opened_from_afar(&key, tunnel).is_some()
             });
         }
-        let flow = self.opened_from_afar(&key, tunnel).filter(|_| !is_opening(packet, ends));
+        let flow = self.opened_from_afar(&key, tunnel).filter(|_| !is_opening(packet, tuple));
         let Some((flow, replies)) = flow.zip(self.replies.as_mut()) else { return false };
-        replies.touch(flow, tcp_header(packet, ends), Direction::FromPeer, now);
+        replies.touch(flow, tcp_header(packet, tuple), Direction::FromPeer, now);
         true
     }
 
     pub fn check_to_peer(&mut self, packet: &IpView, tunnel: TunnelId, now: Time) -> Result<(), DropReason> {
         self.pay(tunnel, Direction::ToPeer, packet.total_len(), now)?;
-        let Some(ends) = packet.ends().filter(|ends| self.has_rules(tunnel) && ends.kind != Kind::IcmpError)
+        let Some(tuple) =
+            packet.flow_tuple().filter(|tuple| self.has_rules(tunnel) && tuple.kind != Kind::IcmpError)
         else {
             return Ok(());
         };
-        let key = FlowKey::of(&ends, Direction::ToPeer);
+        let key = FlowKey::of(&tuple, Direction::ToPeer);
         if self.rules(tunnel).allow(&key) {
             return Ok(());
         }
-        let can_open = is_opening(packet, &ends) || !matches!(key.protocol, ip::TCP | ip::ICMP | ip::ICMPV6);
+        let can_open = is_opening(packet, &tuple) || !matches!(key.protocol, ip::TCP | ip::ICMP | ip::ICMPV6);
         let known = self.opened_from_afar(&key, tunnel);
         let replies = self.replies.get_or_insert_with(|| Flows::new(MAX_FLOWS));
         let flow = match known {
@@ -209,7 +210,7 @@ impl Policies {
                 replies.insert(&key, tunnel, now)
             }
         };
-        replies.touch(flow, tcp_header(packet, &ends), Direction::ToPeer, now);
+        replies.touch(flow, tcp_header(packet, &tuple), Direction::ToPeer, now);
         Ok(())
     }
 

@@ -157,7 +157,7 @@ impl Reassembly {
             let whole = room.and_then(|_| join(&partial, context));
             // The caller counts this fragment.
             let others = partial.pieces.len() - usize::from(room.is_ok());
-            return whole.map(Some).inspect_err(|reason| context.bin.drops.add(*reason, others));
+            return whole.map(Some).inspect_err(|reason| context.sink.drops.add(*reason, others));
         }
         self.bytes += partial.cost();
         self.partials.insert(key, partial);
@@ -172,7 +172,7 @@ impl Reassembly {
     fn drop_oldest(&mut self, context: &mut Context) -> Option<Partial> {
         let (_, (_, key)) = self.by_age.pop_first()?;
         self.remove(&key)
-            .inspect(|partial| context.bin.drops.add(DropReason::FragmentsIncomplete, partial.pieces.len()))
+            .inspect(|partial| context.sink.drops.add(DropReason::FragmentsIncomplete, partial.pieces.len()))
     }
 
     pub fn forget(&mut self, entrance: u32, context: &mut Context) {
@@ -180,7 +180,7 @@ impl Reassembly {
             self.by_age.extract_if(.., |_, (_, key)| key.entrance == entrance).collect::<Vec<_>>()
         {
             let pieces = self.remove(&key).map_or(0, |partial| partial.pieces.len());
-            context.bin.drops.add(DropReason::FragmentsIncomplete, pieces);
+            context.sink.drops.add(DropReason::FragmentsIncomplete, pieces);
         }
     }
 
@@ -238,6 +238,6 @@ mod tests {
         }
         context.now = context.now + TIMEOUT;
         while reassembly.pop_expired(&mut context).is_some() {}
-        assert_eq!((reassembly.bytes, context.bin.drops.get(DropReason::FragmentsIncomplete)), (0, 20_000));
+        assert_eq!((reassembly.bytes, context.sink.drops.get(DropReason::FragmentsIncomplete)), (0, 20_000));
     }
 }

@@ -21,7 +21,7 @@ const REPORT_BURST: u32 = 50;
 
 /// One router's place in its team.
 #[derive(Clone)]
-pub struct Seat {
+pub struct Shard {
     pub(crate) index: usize,
     pub(crate) size: usize,
     /// This many of the first routers are homes to peers.
@@ -29,7 +29,7 @@ pub struct Seat {
     pub(crate) port_books: Arc<PortBooks>,
 }
 
-impl Seat {
+impl Shard {
     /// `homes` is at most 255.
     pub fn team(size: usize, homes: usize, echo_ids: Option<&'static EchoIds>) -> Vec<Self> {
         let port_books = Arc::new(PortBooks::new(echo_ids));
@@ -68,7 +68,7 @@ pub enum Step {
 }
 
 /// From one router to another.
-pub struct Errand(Task);
+pub struct Handoff(Task);
 
 enum Task {
     Packet { frame: Frame, origin: Origin, step: Step, longest_fragment: usize, stamp: u32 },
@@ -76,7 +76,7 @@ enum Task {
     PathMtu { remote: Address, port: u16, mtu: usize },
 }
 
-impl Errand {
+impl Handoff {
     /// Otherwise it is news, without which packets cannot flow at all.
     pub fn is_packet(&self) -> bool {
         matches!(self.0, Task::Packet { .. })
@@ -107,12 +107,13 @@ impl Router {
     #[inline(never)]
     pub(crate) fn hand_over(&mut self, to: u8, step: Step, origin: Origin, frame: Frame, trip: Trip) {
         let (longest_fragment, stamp) = (trip.longest_fragment, self.stamp(origin, step));
-        self.errands.push((to.into(), Errand(Task::Packet { frame, origin, step, longest_fragment, stamp })));
+        self.errands
+            .push((to.into(), Handoff(Task::Packet { frame, origin, step, longest_fragment, stamp })));
     }
 
     fn tell_all(&mut self, news: impl Fn() -> Task) {
         let others = (0..self.seat.size).filter(|other| *other != self.seat.index);
-        self.errands.extend(others.map(|other| (other, Errand(news()))));
+        self.errands.extend(others.map(|other| (other, Handoff(news()))));
     }
 
     /// An answer arrives on one queue, whichever router has asked.
@@ -130,10 +131,10 @@ impl Router {
         }
     }
 
-    pub fn take_errand(&mut self, Errand(task): Errand, context: &mut Context) {
+    pub fn take_errand(&mut self, Handoff(task): Handoff, context: &mut Context) {
         match task {
             Task::Packet { frame, origin, step, stamp, .. } if stamp != self.stamp(origin, step) => {
-                context.bin.discard(frame, DropReason::SessionExpired)
+                context.sink.discard(frame, DropReason::SessionExpired)
             }
             Task::Packet { frame, origin, step, longest_fragment, .. } => {
                 self.take_up(frame, origin, step, Trip { now: context.now, longest_fragment }, context)

@@ -1,6 +1,6 @@
 //! The WireGuard protocol, with no I/O, no clock and no random source of its own.
 //!
-//! [`Device`] is the control plane: configuration, handshakes and timers. [`Transport`] is the data plane
+//! [`WireGuardControl`] is the control plane: configuration, handshakes and timers. [`WireGuardData`] is the data plane
 //! of one packet thread. They share a `Link` for each peer. Which addresses a peer owns is the router's
 //! business, so this crate never looks inside a packet.
 //!
@@ -23,8 +23,10 @@ mod staged;
 
 #[cfg(feature = "classic-locks")]
 pub use classic::ClassicLock;
-pub use control::{Device, Entropy, Memory, PeerStatus, Stranger, Strangers, Timestamps, Trouble};
-pub use data::{Command, Signal, Transport};
+pub use control::{
+    Entropy, HandshakeFailure, PeerStatus, SavedPeer, Stranger, Strangers, Timestamps, WireGuardControl,
+};
+pub use data::{Command, Event, WireGuardData};
 pub use key::{KeyError, PublicKey, SecretKey};
 pub use limits::MAX_PEERS;
 pub use message::HandshakeMessage;

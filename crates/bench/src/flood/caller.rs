@@ -67,9 +67,9 @@ impl Caller {
 
 #[cfg(test)]
 mod tests {
-    use lanegate_packet::tunnel::{Context, ControlPlane, DataPlane, Datagram, Output, TunnelId};
+    use lanegate_packet::tunnel::{Context, ControlOutput, ControlPlane, DataPlane, Datagram, TunnelId};
     use lanegate_packet::{Now, Path, Pool};
-    use lanegate_wireguard::{Device, Entropy};
+    use lanegate_wireguard::{Entropy, WireGuardControl};
 
     use super::*;
     use crate::forward::traffic::udp_payload;
@@ -77,7 +77,7 @@ mod tests {
     #[test]
     fn under_load_it_connects_with_its_second_try() {
         let start = Time(1_000_000_000);
-        let (mut gateway, mut transport) = Device::new(Entropy::new(fastrand::fill));
+        let (mut gateway, mut transport) = WireGuardControl::new(Entropy::new(fastrand::fill));
         gateway.set_private_key(&gateway_key(), start);
         gateway.set_up(true, start);
         gateway.add_peer(TunnelId(0), public(&peer_key(0)).unwrap());
@@ -89,11 +89,11 @@ mod tests {
             let frame = context.allocator.copy(udp_payload(&caller.initiate().unwrap()).unwrap()).unwrap();
             caller.on_sent(time);
             let datagram = Datagram { frame, path: Path::to(([192, 0, 2, 1], 1).into()), class: 0 };
-            transport.admit(&mut vec![datagram], &mut Default::default(), &mut context);
+            transport.look_up_keys(&mut vec![datagram], &mut Default::default(), &mut context);
             let now = Now { time, wall: Duration::ZERO };
-            transport.mail().messages.drain(..).for_each(|message| gateway.on_message(now, message, true));
+            transport.punted().messages.drain(..).for_each(|message| gateway.on_message(now, message, true));
             for output in gateway.outputs().drain(..) {
-                if let Output::Send { message, .. } = output {
+                if let ControlOutput::Send { message, .. } = output {
                     caller.hear(&message, time).unwrap();
                 }
             }

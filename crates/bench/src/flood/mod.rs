@@ -7,7 +7,7 @@ use std::net::SocketAddrV4;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use lanegate_engine::{Architecture, MAX_THREADS, Plan, clock, confine};
+use lanegate_engine::{Architecture, MAX_THREADS, ThreadPlan, clock, pin_to_cpus};
 
 use self::caller::Caller;
 pub use self::figures::Figures;
@@ -138,7 +138,7 @@ impl Stand {
 pub fn run(arguments: &Arguments) -> Result<Figures> {
     let &Arguments { rate, case, wrong_mac1, .. } = arguments;
     ensure!(case != Case::NatMillion, "`flood` has no million flows; use `--case nat`");
-    let (plan, cpus) = (Plan::new(arguments.architecture, arguments.threads), measure::allowed_cpus()?);
+    let (plan, cpus) = (ThreadPlan::new(arguments.architecture, arguments.threads), measure::allowed_cpus()?);
     let setup = Setup {
         driver: Driver::Filled,
         program: "lanegate".into(),
@@ -158,7 +158,7 @@ pub fn run(arguments: &Arguments) -> Result<Figures> {
         flooded_time: Duration::ZERO,
     };
     let progress = measure::progress_bar("flood", 1 + usize::from(arguments.rounds.rounds));
-    confine(&cpus[..1])?;
+    pin_to_cpus(&cpus[..1])?;
     // It fills the pools and the caches.
     stand.prepare().and_then(|()| stand.carry())?;
 
@@ -175,7 +175,7 @@ pub fn run(arguments: &Arguments) -> Result<Figures> {
         stand.prepare()?;
         pairs.push((quiet, stand.flooded(rate, Stand::carry)?.0));
     }
-    confine(&cpus)?;
+    pin_to_cpus(&cpus)?;
 
     let (tally, seconds) = (stand.rig.flood_tally(), stand.flooded_time.as_secs_f64());
     Ok(Figures {

@@ -10,7 +10,7 @@ pub mod traffic;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use lanegate_engine::{Architecture, MAX_THREADS, Plan, confine};
+use lanegate_engine::{Architecture, MAX_THREADS, ThreadPlan, pin_to_cpus};
 use lanegate_packet::ethernet::Mac;
 
 use self::network::{Macs, TUNNEL_ADDRESS};
@@ -117,7 +117,7 @@ impl Arguments {
         let setup = Setup {
             driver: Driver::Memory,
             program: String::new(),
-            plan: Plan::default(),
+            plan: ThreadPlan::default(),
             lock: Lock::None,
             is_pinned: true,
             role: Case::Encrypt,
@@ -127,7 +127,7 @@ impl Arguments {
         let plans: Vec<_> = self
             .architectures
             .iter()
-            .flat_map(|it| self.threads.iter().map(|threads| Plan::new(*it, *threads)))
+            .flat_map(|it| self.threads.iter().map(|threads| ThreadPlan::new(*it, *threads)))
             .collect();
         let mut all =
             vec![(setup, Workload { case: Case::Encrypt, frames: self.frames[0].clone(), flows: 1 })];
@@ -252,7 +252,11 @@ pub fn run_beside(all: &[Arguments], mut other: impl FnMut(&[usize]) -> Result<(
     for step in steps {
         for row in &mut rows {
             let stand = &mut stands[row.stand];
-            confine(if stand.setup.driver == Driver::Memory { &cpus[cpus.len() - 1..] } else { &cpus[..1] })?;
+            pin_to_cpus(if stand.setup.driver == Driver::Memory {
+                &cpus[cpus.len() - 1..]
+            } else {
+                &cpus[..1]
+            })?;
             stand.rig.set_paused(false);
             step(row, stand, &mut stock).with_context(|| {
                 format!("{} on {}", stand.setup.program, measure::name(stand.setup.driver))
@@ -262,7 +266,7 @@ pub fn run_beside(all: &[Arguments], mut other: impl FnMut(&[usize]) -> Result<(
         }
         other(&cpus)?;
     }
-    confine(&cpus)?;
+    pin_to_cpus(&cpus)?;
 
     let figures = |row: &Row| {
         let (setup, Workload { case, frames, .. }) = (&stands[row.stand].setup, &row.workload);

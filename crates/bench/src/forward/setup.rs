@@ -1,7 +1,7 @@
 //! What a row of `forward` varies: the gateway's setup, and the workload.
 
 use clap::ValueEnum;
-use lanegate_engine::Plan;
+use lanegate_engine::ThreadPlan;
 use serde::{Deserialize, Serialize};
 
 use crate::mix::Mix;
@@ -75,7 +75,7 @@ pub enum Lock {
 pub struct Setup {
     pub driver: Driver,
     pub program: String,
-    pub plan: Plan,
+    pub plan: ThreadPlan,
     pub lock: Lock,
     pub is_pinned: bool,
     pub role: Case,

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use lanegate_engine::confine;
+use lanegate_engine::pin_to_cpus;
 use lanegate_packet::BURST;
 
 use super::formula::Line;
@@ -21,7 +21,7 @@ const LONG_LEN: usize = 1408;
 fn turn_nanos(cpus: [usize; 2], work: impl Fn() + Sync) -> Result<f64> {
     let turn = AtomicU64::new(0);
     let play = |side: u64| {
-        confine(&[cpus[side as usize]])?;
+        pin_to_cpus(&[cpus[side as usize]])?;
         let mut times = Vec::<Duration>::new();
         let mut last = Instant::now();
         for own in (side..TURNS).step_by(2) {

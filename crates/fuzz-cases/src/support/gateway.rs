@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, Inner, TunnelId};
-use lanegate_router::{Change, Device, HostView, PortConfig, Role, Route, Router, Seat};
+use lanegate_router::{DeviceInfo, HostView, PortConfig, Role, Route, Router, RouterChange, Shard};
 
 use super::parsed::{Parsed, word};
 
@@ -50,13 +50,13 @@ pub enum Place {
 pub const WAN: Place = Place::Port(0);
 pub const LAN: Place = Place::Port(1);
 
-pub fn ports() -> Vec<(PortConfig, Device)> {
+pub fn ports() -> Vec<(PortConfig, DeviceInfo)> {
     let port = |index: usize, role, address, neighbour, routes| {
         let neighbours = [false, true].map(|is_v6| (ip(neighbour, is_v6), THEIR_MAC)).into();
         let addresses = nets(address, 24).into();
         (
             PortConfig { role, mtu: 1500, vlan: None, addresses, routes, neighbours },
-            Device { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None },
+            DeviceInfo { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None },
         )
     };
     let default =
@@ -75,29 +75,30 @@ pub struct Gateway<'a> {
 
 impl<'a> Gateway<'a> {
     pub fn new(
-        ports: Vec<(PortConfig, Device)>,
+        ports: Vec<(PortConfig, DeviceInfo)>,
         tunnel_mtu: usize,
         size: usize,
         context: &'a mut Context,
     ) -> Self {
-        let routers =
-            Seat::team(size, size, None).into_iter().map(|seat| Router::new(ports.clone(), tunnel_mtu, seat));
+        let routers = Shard::team(size, size, None)
+            .into_iter()
+            .map(|seat| Router::new(ports.clone(), tunnel_mtu, seat));
         let routers = routers.collect();
         let mut gateway =
             Self { routers, context, ports: ports.into_iter().map(|(config, _)| config).collect() };
         let host = HostView { addresses: nets(IN_TUNNEL, 16).into(), ..HostView::default() };
-        gateway.apply(Change::Host(Box::new(host)));
-        gateway.apply(Change::ListenPort(LISTEN_PORT));
-        gateway.apply(Change::ListenTcp(Some(LISTEN_TCP)));
+        gateway.apply(RouterChange::Host(Box::new(host)));
+        gateway.apply(RouterChange::ListenPort(LISTEN_PORT));
+        gateway.apply(RouterChange::ListenTcp(Some(LISTEN_TCP)));
         for peer in [1, 2] {
             for net in nets([10, 9, peer, 0], 24) {
-                gateway.apply(Change::Allow(net, TunnelId(peer.into())));
+                gateway.apply(RouterChange::Allow(net, TunnelId(peer.into())));
             }
         }
         gateway
     }
 
-    pub fn apply(&mut self, change: Change) {
+    pub fn apply(&mut self, change: RouterChange) {
         self.routers.iter_mut().for_each(|router| router.apply(change.clone(), self.context));
     }
 

@@ -29,6 +29,6 @@ pub fn total(drops: &Drops) -> usize {
 
 /// How many packets were dropped since the last call.
 pub fn take_drops(context: &mut Context) -> usize {
-    context.bin.empty();
-    total(&std::mem::take(&mut context.bin.drops))
+    context.sink.flush();
+    total(&std::mem::take(&mut context.sink.drops))
 }

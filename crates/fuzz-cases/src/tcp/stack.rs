@@ -6,7 +6,7 @@ use std::time::Duration;
 use lanegate_packet::transport::tcp::{ACK, FIN, PSH, RST, SYN};
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{Address, Frame, Path, Via};
-use lanegate_ports::tcp::OwnStreams;
+use lanegate_ports::tcp::UserTcp;
 
 use crate::support::choices::Choices;
 use crate::support::gateway::{LISTEN_TCP, OUTSIDE, SERVER, ip};
@@ -125,7 +125,7 @@ fn window(choices: &mut Choices) -> u16 {
 }
 
 struct Case<'a> {
-    streams: OwnStreams,
+    streams: UserTcp,
     context: &'a mut Context,
     mtu: usize,
     clients: Vec<Client>,
@@ -133,7 +133,7 @@ struct Case<'a> {
 }
 
 pub fn run(choices: &mut Choices, context: &mut Context) {
-    let mut streams = OwnStreams::new(DIAL_PORT..=DIAL_PORT);
+    let mut streams = UserTcp::new(DIAL_PORT..=DIAL_PORT);
     streams.listen_port = Some(LISTEN_TCP);
     let clients = (0..=choices.below(2) as u16).map(|at| Client::new(5000 + at, choices)).collect();
     let mut case =
@@ -231,7 +231,7 @@ impl Case<'_> {
         let (mut datagrams, mut route) = (Vec::new(), self.route());
         self.streams.receive(&mut self.burst, &mut route, self.context);
         self.streams.advance(&mut datagrams, self.context);
-        self.context.bin.empty();
+        self.context.sink.flush();
         for Datagram { frame, path, .. } in &datagrams {
             let sender = self.clients.iter().find(|client| client.address == path.socket_address());
             let is_truthful = self.clients.iter().all(|client| client.is_truthful);

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use anyhow::Result;
 use etherparse::PacketBuilder;
 use lanegate_packet::ip::DEFAULT_TTL;
-use lanegate_packet::tap::{Fate, Layer};
+use lanegate_packet::tap::{Disposition, Layer};
 use lanegate_packet::{DropReason, Path, Via};
 use pcap_file::DataLink;
 use pcap_file::pcapng::PcapNgWriter;
@@ -53,8 +53,11 @@ fn with_headers(message: &[u8], path: &Path, listen_port: u16, is_outbound: bool
 }
 
 /// Of a datagram.
-fn is_outbound(fate: Fate) -> bool {
-    matches!(fate, Fate::ToPeer | Fate::Dropped(DropReason::SendFailed | DropReason::NoRoute))
+fn is_outbound(disposition: Disposition) -> bool {
+    matches!(
+        disposition,
+        Disposition::ToPeer | Disposition::Dropped(DropReason::SendFailed | DropReason::NoRoute)
+    )
 }
 
 impl<W: Write> Writer<W> {
@@ -69,21 +72,21 @@ impl<W: Write> Writer<W> {
 
     /// `missed` counts the packets that were not recorded since the last one.
     pub fn write(&mut self, record: Record, peer: Option<&str>, listen_port: u16, missed: u64) -> Result<()> {
-        let Record { time, layer, fate, bytes } = record;
+        let Record { time, layer, disposition, bytes } = record;
         let (mut options, mut remarks) = (Vec::new(), Vec::new());
-        match fate {
-            Fate::FromPeer => options.push(EnhancedPacketOption::Flags(INBOUND)),
-            Fate::ToPeer => options.push(EnhancedPacketOption::Flags(OUTBOUND)),
-            Fate::Dropped(reason) => remarks.push(format!("dropped: {}", reason.name())),
+        match disposition {
+            Disposition::FromPeer => options.push(EnhancedPacketOption::Flags(INBOUND)),
+            Disposition::ToPeer => options.push(EnhancedPacketOption::Flags(OUTBOUND)),
+            Disposition::Dropped(reason) => remarks.push(format!("dropped: {}", reason.name())),
         }
         remarks.extend(peer.map(|peer| format!("peer: {peer}")));
         let (interface_id, data) = match layer {
             Layer::Inner(_) => (0, bytes),
             Layer::Outer(path) => {
                 remarks.extend((path.via != Via::Udp).then(|| "over TCP".to_owned()));
-                (1, with_headers(&bytes, &path, listen_port, is_outbound(fate))?)
+                (1, with_headers(&bytes, &path, listen_port, is_outbound(disposition))?)
             }
-            Layer::Plain => (if is_ip(&bytes) { 2 } else { 3 }, bytes),
+            Layer::Router => (if is_ip(&bytes) { 2 } else { 3 }, bytes),
         };
         if missed > 0 {
             options.push(EnhancedPacketOption::DropCount(missed));

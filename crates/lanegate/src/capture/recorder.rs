@@ -8,9 +8,9 @@ use etherparse::{LaxNetSlice, LaxSlicedPacket};
 use ipnet::IpNet;
 use lanegate_engine::clock;
 use lanegate_packet::Path;
-use lanegate_packet::tap::{Fate, Layer, Tap};
+use lanegate_packet::tap::{Disposition, Layer, Tap};
 use lanegate_packet::tunnel::{DataPlane, TunnelId};
-use lanegate_wireguard::Transport;
+use lanegate_wireguard::WireGuardData;
 use serde::{Deserialize, Serialize};
 
 /// Beyond this, packets are only counted. Forwarding never waits for a capture.
@@ -33,7 +33,7 @@ pub struct Record {
     /// Since the Unix epoch.
     pub time: Duration,
     pub layer: Layer,
-    pub fate: Fate,
+    pub disposition: Disposition,
     pub bytes: Vec<u8>,
 }
 
@@ -86,17 +86,17 @@ fn leads_to(path: &Path, endpoint: Option<Path>) -> bool {
 }
 
 impl State {
-    fn may_want(&self, layer: Layer, fate: Fate, bytes: &[u8]) -> bool {
+    fn may_want(&self, layer: Layer, disposition: Disposition, bytes: &[u8]) -> bool {
         let is_of = |peer: &PeerFilter| match layer {
             Layer::Inner(tunnel) => tunnel == peer.tunnel,
             // It may turn out that these have set the peer's endpoint.
-            Layer::Outer(_) if self.endpoint.is_none() || Transport::is_vital(bytes) => true,
+            Layer::Outer(_) if self.endpoint.is_none() || WireGuardData::is_control(bytes) => true,
             Layer::Outer(path) => leads_to(&path, self.endpoint),
-            Layer::Plain => {
+            Layer::Router => {
                 addresses(bytes).iter().flatten().any(|ip| peer.prefixes.iter().any(|it| it.contains(ip)))
             }
         };
-        (!self.filter.only_drops || matches!(fate, Fate::Dropped(_)))
+        (!self.filter.only_drops || matches!(disposition, Disposition::Dropped(_)))
             && self.filter.peer.as_ref().is_none_or(is_of)
     }
 }
@@ -121,14 +121,19 @@ impl Recorder {
 }
 
 impl Tap for Recorder {
-    fn see(&self, layer: Layer, fate: Fate, bytes: &[u8]) {
+    fn see(&self, layer: Layer, disposition: Disposition, bytes: &[u8]) {
         let mut state = self.lock();
-        if !state.may_want(layer, fate, bytes) {
+        if !state.may_want(layer, disposition, bytes) {
             return;
         }
         if state.bytes < MAX_BYTES {
             state.bytes += size_of::<Record>() + bytes.len();
-            state.catch.records.push(Record { time: clock::now().wall, layer, fate, bytes: bytes.to_vec() });
+            state.catch.records.push(Record {
+                time: clock::now().wall,
+                layer,
+                disposition,
+                bytes: bytes.to_vec(),
+            });
         } else {
             state.catch.missed += 1;
         }
@@ -142,7 +147,7 @@ mod tests {
     #[test]
     fn what_is_not_fetched_in_time_is_only_counted() {
         let recorder = Recorder::default();
-        (0..1000).for_each(|_| recorder.see(Layer::Plain, Fate::ToPeer, &[0; 60_000]));
+        (0..1000).for_each(|_| recorder.see(Layer::Router, Disposition::ToPeer, &[0; 60_000]));
         let catch = recorder.take(None, None);
         assert!(catch.records.len() <= MAX_BYTES / 60_000 + 1);
         assert_eq!(catch.records.len() as u64 + catch.missed, 1000);

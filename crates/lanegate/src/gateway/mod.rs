@@ -14,10 +14,10 @@ use anyhow::{Context, Result};
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, Path};
-use lanegate_ports::tcp::{self, Stock};
+use lanegate_ports::tcp::{self, SocketSupply};
 use lanegate_ports::udp::Sockets;
-use lanegate_router::{Change as RouterChange, FIRST_LINK_BESIDE_KERNEL, HostView, NatConfig, PortConfig};
-use lanegate_wireguard::Memory;
+use lanegate_router::{FIRST_LINK_BESIDE_KERNEL, HostView, NatConfig, PortConfig, RouterChange};
+use lanegate_wireguard::SavedPeer;
 
 pub use self::inspect::Snapshot;
 pub use self::model::{Model, Peer};
@@ -183,7 +183,7 @@ impl Gateway {
             return self.packets.apply(&[Change::Streams], &[]);
         }
         self.tcp_listeners.iter().try_for_each(|listener| tcp::set_mark(listener, self.fwmark))?;
-        let stock = Stock::supply(self.fwmark).context("cannot open TCP sockets")?;
+        let stock = SocketSupply::supply(self.fwmark).context("cannot open TCP sockets")?;
         let descriptors: Vec<_> = self.tcp_listeners.iter().chain(&stock.0).map(AsFd::as_fd).collect();
         self.packets.apply(&[Change::Streams], &descriptors)
     }
@@ -249,7 +249,7 @@ impl Gateway {
         self.apply(vec![Change::Sources(addresses), Change::LinkUp(is_up)], false)
     }
 
-    pub fn recall(&mut self, memories: Vec<(TunnelId, Memory)>) -> Result<()> {
+    pub fn recall(&mut self, memories: Vec<(TunnelId, SavedPeer)>) -> Result<()> {
         self.apply(
             memories.into_iter().map(|(tunnel, it)| Change::Recall(tunnel, it.into())).collect(),
             false,

@@ -107,8 +107,8 @@ impl Model {
         for (prefix, earlier) in log.earlier_owners {
             log.changes.extend(match self.owner(&prefix) {
                 owner if owner == earlier => None,
-                Some(tunnel) => Some(Change::Router(lanegate_router::Change::Allow(prefix, tunnel))),
-                None => Some(Change::Router(lanegate_router::Change::Disallow(prefix))),
+                Some(tunnel) => Some(Change::Router(lanegate_router::RouterChange::Allow(prefix, tunnel))),
+                None => Some(Change::Router(lanegate_router::RouterChange::Disallow(prefix))),
             });
         }
         log.changes
@@ -250,10 +250,10 @@ mod tests {
                     match change {
                         Change::AddPeer(tunnel, key) => prop_assert!(keys.insert(tunnel, key).is_none()),
                         Change::RemovePeer(tunnel) => prop_assert!(keys.remove(&tunnel).is_some()),
-                        Change::Router(lanegate_router::Change::Allow(prefix, tunnel)) => {
+                        Change::Router(lanegate_router::RouterChange::Allow(prefix, tunnel)) => {
                             prop_assert_ne!(routes.insert(prefix, tunnel), Some(tunnel));
                         }
-                        Change::Router(lanegate_router::Change::Disallow(prefix)) => prop_assert!(routes.remove(&prefix).is_some()),
+                        Change::Router(lanegate_router::RouterChange::Disallow(prefix)) => prop_assert!(routes.remove(&prefix).is_some()),
                         other => prop_assert!(false, "{other:?}"),
                     }
                 }

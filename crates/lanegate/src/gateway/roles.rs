@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use lanegate_packet::Address;
-use lanegate_router::{Change as RouterChange, NatConfig, Policy, PortConfig};
+use lanegate_router::{NatConfig, Policy, PortConfig, RouterChange};
 use lanegate_wireguard::PublicKey;
 
 use super::Model;

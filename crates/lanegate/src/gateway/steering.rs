@@ -7,7 +7,7 @@ use std::io;
 use ipnet::IpNet;
 use lanegate_packet::ethernet::Mac;
 use lanegate_ports::xdp::{PortEntry, Program, Request, class};
-use lanegate_router::{Change, HostView, NatConfig, PortConfig};
+use lanegate_router::{HostView, NatConfig, PortConfig, RouterChange};
 
 /// A peer that owns every address does not get these.
 const NEVER_ROUTED: [&str; 6] =
@@ -65,19 +65,20 @@ impl Steering {
         self.write_ports()
     }
 
-    pub fn follow<'a>(&mut self, changes: impl Iterator<Item = &'a Change>) -> io::Result<()> {
+    pub fn follow<'a>(&mut self, changes: impl Iterator<Item = &'a RouterChange>) -> io::Result<()> {
         let (mut prefixes, mut is_reshaped, mut listens_anew) = (Vec::new(), false, false);
         for change in changes {
-            is_reshaped |= matches!(change, Change::Host(_) | Change::Port(..) | Change::Nat(_));
-            listens_anew |= matches!(change, Change::ListenPort(_) | Change::ListenTcp(_));
+            is_reshaped |=
+                matches!(change, RouterChange::Host(_) | RouterChange::Port(..) | RouterChange::Nat(_));
+            listens_anew |= matches!(change, RouterChange::ListenPort(_) | RouterChange::ListenTcp(_));
             match change {
-                Change::Allow(prefix, _) => prefixes.push((*prefix, true)),
-                Change::Disallow(prefix) => prefixes.push((*prefix, false)),
-                Change::ListenPort(port) => self.listen_udp = *port,
-                Change::ListenTcp(port) => self.listen_tcp = *port,
-                Change::Nat(nat) => self.nat = nat.as_deref().cloned(),
-                Change::Host(host) => self.host.clone_from(host),
-                Change::Port(position, config, mac) => {
+                RouterChange::Allow(prefix, _) => prefixes.push((*prefix, true)),
+                RouterChange::Disallow(prefix) => prefixes.push((*prefix, false)),
+                RouterChange::ListenPort(port) => self.listen_udp = *port,
+                RouterChange::ListenTcp(port) => self.listen_tcp = *port,
+                RouterChange::Nat(nat) => self.nat = nat.as_deref().cloned(),
+                RouterChange::Host(host) => self.host.clone_from(host),
+                RouterChange::Port(position, config, mac) => {
                     let port = &mut self.ports[usize::from(*position)];
                     port.config.clone_from(config);
                     port.link.iter_mut().for_each(|(_, known)| *known = *mac);

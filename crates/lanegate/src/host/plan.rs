@@ -12,7 +12,7 @@ use lanegate_packet::ip::{V6_HEADER_LEN, V6_MIN_MTU};
 use lanegate_packet::transport::UDP_HEADER_LEN;
 use lanegate_packet::tunnel::DataPlane;
 use lanegate_router::Role;
-use lanegate_wireguard::Transport;
+use lanegate_wireguard::WireGuardData;
 use serde::{Deserialize, Serialize};
 
 use super::firewall::Guard;
@@ -23,7 +23,7 @@ use crate::config::{Config, MIN_MTU, Port, Table};
 const FIRST_AUTOMATIC_TABLE: u32 = 51_820;
 /// Added to the link's index, so that two tunnels never collide. Any ordinary route is better.
 pub const FENCE_METRIC: u32 = 4_000_000_000;
-const OVERHEAD: u32 = (V6_HEADER_LEN + UDP_HEADER_LEN + Transport::OVERHEAD) as u32;
+const OVERHEAD: u32 = (V6_HEADER_LEN + UDP_HEADER_LEN + WireGuardData::OVERHEAD) as u32;
 const ETHERNET_MTU: u32 = 1500;
 
 /// Items are stored in the journal, so their names and fields are a format.

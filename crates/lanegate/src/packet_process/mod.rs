@@ -14,11 +14,11 @@ use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use lanegate_aead::Kernel;
-use lanegate_engine::Layout;
+use lanegate_engine::EngineConfig;
 use lanegate_packet::Pool;
 use lanegate_ports::dpdk_device::DpdkDevice;
 use lanegate_ports::{tcp, tun};
-use lanegate_wireguard::{Device, Entropy};
+use lanegate_wireguard::{Entropy, WireGuardControl};
 use rustix::io::Errno;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
@@ -70,16 +70,16 @@ fn start(request: &Start, mut descriptors: Vec<OwnedFd>) -> Result<Running> {
     {
         tracing::warn!("cannot ask for memory on NUMA node {node}: {error}");
     }
-    let mut layout = Layout {
+    let mut layout = EngineConfig {
         plan: request.plan,
         host: Vec::new(),
         ports: Vec::new(),
         devices: Vec::new(),
-        kernel_side: None,
+        xdp_support: None,
         tunnel_mtu: 0,
         pool: Pool::beside(request.plan.held_frames()),
     };
-    let (ports, gauges) = ports::open(request, &mut descriptors, &mut layout)?;
+    let (ports, stats_readers) = ports::open(request, &mut descriptors, &mut layout)?;
     layout.host = descriptors
         .into_iter()
         .map(tun::open)
@@ -88,10 +88,10 @@ fn start(request: &Start, mut descriptors: Vec<OwnedFd>) -> Result<Running> {
     confine(request)?;
     let pool = layout.pool;
     let entropy = Entropy::new(|bytes| getrandom::fill(bytes).expect("the kernel gives random bytes"));
-    let (device, transport) = Device::new(entropy);
+    let (device, transport) = WireGuardControl::new(entropy);
     let (engine, threads) = lanegate_engine::start(device, transport, layout)?;
     let threads = threads.spawn(&request.places, fail).context("cannot start the packet threads")?;
-    Ok(Running { server: Server::new(engine, request.plan, gauges, pool), threads, ports })
+    Ok(Running { server: Server::new(engine, request.plan, stats_readers, pool), threads, ports })
 }
 
 /// Before any packet is read, and before any key is here.

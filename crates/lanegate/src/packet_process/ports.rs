@@ -3,39 +3,39 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use lanegate_engine::{KernelSide, Layout};
-use lanegate_ports::{Gauge, xdp};
-use lanegate_router::Device;
+use lanegate_engine::{EngineConfig, XdpSupport};
+use lanegate_ports::{StatsReader, xdp};
+use lanegate_router::DeviceInfo;
 use rustix::net::SendFlags;
 
 use super::protocol::{MAX_WISH_LEN, OpenPort, PortDevice, Start, Wish};
 
 /// For each port of one driver, in order.
-type Found = Vec<(Device, OpenPort)>;
+type Found = Vec<(DeviceInfo, OpenPort)>;
 
 /// Takes its own from the end of `descriptors`. There is a gauge for each device.
 pub fn open(
     request: &Start,
     descriptors: &mut Vec<OwnedFd>,
-    layout: &mut Layout,
-) -> Result<(Vec<OpenPort>, Vec<Gauge>)> {
-    let mut gauges = Vec::new();
-    let mut xdp = open_xdp(request, descriptors, layout, &mut gauges)?.into_iter();
-    let mut dpdk = open_dpdk(request, layout, &mut gauges)?.into_iter();
+    layout: &mut EngineConfig,
+) -> Result<(Vec<OpenPort>, Vec<StatsReader>)> {
+    let mut stats_readers = Vec::new();
+    let mut xdp = open_xdp(request, descriptors, layout, &mut stats_readers)?.into_iter();
+    let mut dpdk = open_dpdk(request, layout, &mut stats_readers)?.into_iter();
     let found = request.ports.iter().filter_map(|(device, config)| {
         let (device, port) = if device.xdp().is_some() { xdp.next() } else { dpdk.next() }?;
         tracing::debug!("{device:?}");
         layout.ports.push((config.clone(), device));
         Some(port)
     });
-    Ok((found.collect(), gauges))
+    Ok((found.collect(), stats_readers))
 }
 
 fn open_xdp(
     request: &Start,
     descriptors: &mut Vec<OwnedFd>,
-    layout: &mut Layout,
-    gauges: &mut Vec<Gauge>,
+    layout: &mut EngineConfig,
+    stats_readers: &mut Vec<StatsReader>,
 ) -> Result<Found> {
     let ports = request.ports.iter().filter_map(|(device, _)| match device {
         PortDevice::Xdp(request, mac) => Some((request.clone(), *mac)),
@@ -55,21 +55,25 @@ fn open_xdp(
     });
     let echo_ids =
         lanegate_sys::memory::shared_counters(echo_ids.as_fd()).context("cannot map an XDP table")?;
-    layout.kernel_side = Some(KernelSide { ask, echo_ids });
+    layout.xdp_support = Some(XdpSupport { ask, echo_ids });
     let opened = xdp::open(&requests, sockets, request.plan.queues(), request.plan.held_frames())?;
     let describe =
-        |((xdp::Opened { queues, is_zero_copy, gauge }, request), mac): ((_, &xdp::Request), _)| {
+        |((xdp::Opened { queues, is_zero_copy, read_stats }, request), mac): ((_, &xdp::Request), _)| {
             let index = layout.devices.len();
             let port = OpenPort { device: index, queues: queues.len(), is_zero_copy };
-            gauges.push(gauge);
+            stats_readers.push(read_stats);
             layout.devices.push(queues);
-            (Device { index, mac, finishes_checksums: false, kernel_link: Some(request.link) }, port)
+            (DeviceInfo { index, mac, finishes_checksums: false, kernel_link: Some(request.link) }, port)
         };
     Ok(opened.into_iter().zip(&requests).zip(macs).map(describe).collect())
 }
 
 #[cfg(feature = "dpdk")]
-fn open_dpdk(request: &Start, layout: &mut Layout, gauges: &mut Vec<Gauge>) -> Result<Found> {
+fn open_dpdk(
+    request: &Start,
+    layout: &mut EngineConfig,
+    stats_readers: &mut Vec<StatsReader>,
+) -> Result<Found> {
     use lanegate_ports::dpdk;
 
     // Ports with different VLAN tags share a device, which then needs the most that any of them does.
@@ -92,20 +96,20 @@ fn open_dpdk(request: &Start, layout: &mut Layout, gauges: &mut Vec<Gauge>) -> R
     let describe = |index: usize| {
         let dpdk::Opened { ref queues, mac, finishes_checksums, .. } = opened[index];
         let device =
-            Device { index: layout.devices.len() + index, mac, finishes_checksums, kernel_link: None };
+            DeviceInfo { index: layout.devices.len() + index, mac, finishes_checksums, kernel_link: None };
         let port = OpenPort { device: device.index, queues: queues.len(), is_zero_copy: true };
         (device, port)
     };
     let found = indices.into_iter().map(describe).collect();
     for device in opened {
         layout.devices.push(device.queues);
-        gauges.push(device.gauge);
+        stats_readers.push(device.read_stats);
     }
     Ok(found)
 }
 
 #[cfg(not(feature = "dpdk"))]
-fn open_dpdk(request: &Start, _: &mut Layout, _: &mut Vec<Gauge>) -> Result<Found> {
+fn open_dpdk(request: &Start, _: &mut EngineConfig, _: &mut Vec<StatsReader>) -> Result<Found> {
     anyhow::ensure!(
         request.ports.iter().all(|(device, _)| device.xdp().is_some()),
         "this program was built without DPDK; build it with `make build`, or with `--features dpdk`"

@@ -7,13 +7,13 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use lanegate_engine::{Counters, Plan};
+use lanegate_engine::{Counters, ThreadPlan};
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, Path};
-use lanegate_ports::{Reading, xdp};
+use lanegate_ports::{DeviceStats, xdp};
 use lanegate_router::PortConfig;
-use lanegate_wireguard::{Memory, PeerStatus, PublicKey, SecretKey, Strangers};
+use lanegate_wireguard::{PeerStatus, PublicKey, SavedPeer, SecretKey, Strangers};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::de::DeserializeOwned;
@@ -34,7 +34,7 @@ const MAX_MESSAGE_BYTES: usize = 512 << 20;
 pub struct Start {
     pub ports: Vec<(PortDevice, PortConfig)>,
     pub eal: Vec<String>,
-    pub plan: Plan,
+    pub plan: ThreadPlan,
     /// The packet threads take turns at these sets of CPUs.
     pub places: Vec<Vec<usize>>,
     pub numa_node: Option<usize>,
@@ -86,7 +86,7 @@ pub enum Request<Changes = Vec<Change>> {
 pub struct Report {
     pub counters: Counters,
     /// For each device.
-    pub readings: Vec<Reading>,
+    pub readings: Vec<DeviceStats>,
     pub busy_times: Vec<Duration>,
     pub frames_in_use: usize,
     pub strangers: Strangers,
@@ -120,8 +120,8 @@ pub enum Change {
     Keepalive(TunnelId, u16),
     ForgetSource(TunnelId),
     Sources(Vec<Address>),
-    Recall(TunnelId, Box<Memory>),
-    Router(lanegate_router::Change),
+    Recall(TunnelId, Box<SavedPeer>),
+    Router(lanegate_router::RouterChange),
 }
 
 /// Whether an error of a [`Channel`] means that the other process has closed it.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use lanegate_engine::{Plan, Traffic};
+use lanegate_engine::{ThreadPlan, Traffic};
 use lanegate_packet::DropReason;
 use lanegate_wireguard::{PeerStatus, PublicKey};
 
@@ -29,7 +29,7 @@ pub struct Reporter {
     pub gateway: SharedGateway,
     pub link: Arc<Link>,
     pub devices: Arc<[Device]>,
-    pub plan: Plan,
+    pub plan: ThreadPlan,
     pub started: Instant,
 }
 
@@ -86,7 +86,7 @@ impl Reporter {
         problems.extend(gateway.model.public_key.is_none().then(|| "there is no private key".to_owned()));
         let missing = peers.iter().filter(|peer| wanted.is_some() && !peer.connected);
         problems.extend(missing.map(|peer| format!("{} is not connected", peer.label())));
-        ports.extend(carriers(&gateway, &report));
+        ports.extend(underlays(&gateway, &report));
 
         let threads = self.plan.thread_names().zip(&report.busy_times);
         let strangers = diagnosis::explain_strangers(&report.strangers).into_iter().flatten();
@@ -137,9 +137,9 @@ impl Reporter {
 }
 
 /// The kernel's sockets, if it has a part in the carrier.
-fn carriers(gateway: &Gateway, report: &Report) -> Vec<Port> {
+fn underlays(gateway: &Gateway, report: &Report) -> Vec<Port> {
     let Some(missed) = gateway.missed_datagrams() else { return Vec::new() };
-    let ([udp, tcp], up) = (report.counters.carriers, gateway.is_link_up());
+    let ([udp, tcp], up) = (report.counters.underlays, gateway.is_link_up());
     let tcp = gateway.roles.uses_tcp.then(|| port("tcp", "socket", up, tcp, 0));
     [port("udp", "socket", up, udp, missed)].into_iter().chain(tcp).collect()
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::Result;
-use lanegate_router::Change;
+use lanegate_router::RouterChange;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -41,7 +41,7 @@ pub fn follow(ports: &[KernelPort], wishes: OwnedFd, gateway: SharedGateway) -> 
 }
 
 impl Follower {
-    fn next_changes(&mut self) -> io::Result<Vec<Change>> {
+    fn next_changes(&mut self) -> io::Result<Vec<RouterChange>> {
         let sources = [self.wishes.as_fd(), self.notices.descriptor()];
         let _ = poll(&mut sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)), None);
         // A lost notice is made up for: the router asks again for each neighbour in use.
@@ -59,7 +59,7 @@ impl Follower {
         }
         let change = |Neighbour { link, ip, mac, .. }| {
             let (position, _) = self.ports.iter().find(|(_, known)| *known == link)?;
-            Some(Change::Neighbour(*position, ip, mac))
+            Some(RouterChange::Neighbour(*position, ip, mac))
         };
         Ok(neighbours.into_iter().filter_map(change).collect())
     }

@@ -9,11 +9,11 @@ use anyhow::Result;
 use lanegate_engine::clock;
 use lanegate_packet::TokenBucket;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_wireguard::{PeerStatus, PublicKey, Strangers, Trouble};
+use lanegate_wireguard::{HandshakeFailure, PeerStatus, PublicKey, Strangers};
 
 use super::saved_state::SavedState;
 use crate::gateway::{Gateway, SharedGateway};
-use crate::status::diagnosis::{explain_strangers, explain_trouble, show_path};
+use crate::status::diagnosis::{explain_failure, explain_strangers, show_path};
 
 const NEWS_GAP: Duration = Duration::from_secs(1);
 /// Saving costs time for each peer, so it gets at most this share of ours.
@@ -32,7 +32,7 @@ const STRANGER_GAP: Duration = Duration::from_secs(60);
 enum Condition {
     Unknown,
     Connected(String),
-    Failing(Trouble),
+    Failing(HandshakeFailure),
 }
 
 #[derive(Default)]
@@ -54,7 +54,8 @@ pub fn start(shared: SharedGateway, state: Option<SavedState>) -> Result<()> {
             let mut gateway = shared.lock();
             let Ok(news) = gateway.packets.news() else { return };
             // Retries to a peer that is gone would wear the disk for nothing.
-            is_unsaved |= news.peers.iter().any(|(_, status)| status.trouble != Some(Trouble::Unanswered));
+            is_unsaved |=
+                news.peers.iter().any(|(_, status)| status.failure != Some(HandshakeFailure::Unanswered));
             let lines: Vec<_> =
                 news.peers.iter().filter_map(|(tunnel, it)| chronicle.line(&gateway, *tunnel, it)).collect();
             drop(gateway);
@@ -80,9 +81,9 @@ impl Chronicle {
     /// With whether it tells of a failure.
     fn line(&mut self, gateway: &Gateway, tunnel: TunnelId, status: &PeerStatus) -> Option<(bool, String)> {
         let key = gateway.model.peer_at(tunnel)?.public_key;
-        let condition = match (status.endpoint.filter(|_| status.is_connected), status.trouble) {
+        let condition = match (status.endpoint.filter(|_| status.is_connected), status.failure) {
             (Some(path), _) => Condition::Connected(show_path(&path)),
-            (None, Some(trouble)) => Condition::Failing(trouble),
+            (None, Some(failure)) => Condition::Failing(failure),
             (None, None) => Condition::Unknown,
         };
         let earlier = self.peers.insert(tunnel, (key, condition.clone())).filter(|(known, _)| *known == key);
@@ -93,8 +94,8 @@ impl Chronicle {
                 (false, format!("has roamed from {from} to {to}"))
             }
             (_, Condition::Connected(at)) => (false, format!("is connected at {at}")),
-            (_, Condition::Failing(trouble)) => {
-                (true, format!("cannot connect: {}", explain_trouble(trouble, status)))
+            (_, Condition::Failing(failure)) => {
+                (true, format!("cannot connect: {}", explain_failure(failure, status)))
             }
         };
         let is_allowed = self.allowance.take(clock::time(), LINE_COST, LINE_BURST);

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use lanegate_engine::clock;
 use lanegate_packet::{Address, Path, Via};
-use lanegate_wireguard::{Memory, PeerStatus, PublicKey, Timestamps};
+use lanegate_wireguard::{PeerStatus, PublicKey, SavedPeer, Timestamps};
 use serde::{Deserialize, Serialize};
 
 use crate::config::edit::write_atomically;
@@ -112,7 +112,7 @@ impl Entry {
         has_endpoint: bool,
         own_addresses: &HashSet<IpAddr>,
         now: Duration,
-    ) -> Memory {
+    ) -> SavedPeer {
         let is_recent = self
             .last_handshake_unix_seconds
             .is_some_and(|it| now.as_secs().saturating_sub(it) < RECENT.as_secs());
@@ -127,7 +127,7 @@ impl Entry {
         };
         let theirs = hex::decode(&self.their_timestamp).ok().and_then(|bytes| bytes.try_into().ok());
         let ours = Duration::from_nanos(self.our_timestamp_unix_nanoseconds);
-        Memory {
+        SavedPeer {
             timestamps: Timestamps { theirs: theirs.unwrap_or_default(), ours },
             endpoint: self.endpoint.filter(|_| is_better).map(path),
             needs_call: is_recent,
@@ -235,7 +235,7 @@ impl Remembered {
                 &own_addresses,
                 now,
             );
-            Memory { needs_call: memory.needs_call || calls_all, ..memory }
+            SavedPeer { needs_call: memory.needs_call || calls_all, ..memory }
         };
         let memories =
             tunnels.into_iter().zip(keys.iter().zip(statuses.into_iter().flatten()).map(memory)).collect();
@@ -252,7 +252,7 @@ mod tests {
         "last_handshake_unix_seconds":1000,"their_timestamp":"40000000000003f201000000",
         "our_timestamp_unix_nanoseconds":999000000000}]}"#;
 
-    fn recalled(configured: Option<&str>, has_endpoint: bool, own: &str, now: u64) -> Memory {
+    fn recalled(configured: Option<&str>, has_endpoint: bool, own: &str, now: u64) -> SavedPeer {
         let entry = &parse(VERSION_1.as_bytes()).unwrap().0[&PublicKey([7; 32])];
         entry.memory(
             configured.map(Into::into),
@@ -268,7 +268,7 @@ mod tests {
         let timestamps =
             Timestamps { theirs: [0x40, 0, 0, 0, 0, 0, 3, 0xf2, 1, 0, 0, 0], ours: Duration::from_secs(999) };
         let expected =
-            Memory { timestamps, endpoint: Some(Path { local, ..Path::to(remote) }), needs_call: true };
+            SavedPeer { timestamps, endpoint: Some(Path { local, ..Path::to(remote) }), needs_call: true };
         assert_eq!(recalled(Some("a.example:51820"), true, "198.51.100.1", 1100), expected);
         assert!(parse(VERSION_1.replace(":1,", ":2,").as_bytes()).is_err());
     }

@@ -1,7 +1,7 @@
 //! How many packet threads there are, in which architecture, and where they run.
 
 use anyhow::{Result, bail};
-use lanegate_engine::{Architecture, Plan};
+use lanegate_engine::{Architecture, ThreadPlan};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::config::{Interface, values};
@@ -23,7 +23,7 @@ pub struct Machine {
 }
 
 pub struct Choice {
-    pub plan: Plan,
+    pub plan: ThreadPlan,
     pub places: Vec<Vec<usize>>,
     pub summary: String,
     pub warning: Option<String>,
@@ -65,7 +65,7 @@ impl Machine {
             None if peers < PEERS_PER_THREAD * threads => (Architecture::Pipeline, " (chosen for few peers)"),
             None => (Architecture::Workers, " (chosen for many peers and queues)"),
         };
-        let plan = Plan::new(architecture, threads);
+        let plan = ThreadPlan::new(architecture, threads);
         let pinned: Vec<_> = interface.cpus.iter().copied().take(plan.threads()).collect();
         let list = |cpus: &[usize]| cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         let (places, place) = match &self.near {
@@ -105,11 +105,11 @@ mod tests {
     #[test]
     fn auto_follows_the_cpus_the_queues_and_the_peers() {
         for (cpus, queues, peers, expected) in [
-            (2, 64, 1000, Plan::new(Single, 1)),
-            (8, 64, 16, Plan::new(Workers, 4)),
-            (8, 64, 15, Plan::new(Pipeline, 4)),
-            (8, 3, 1000, Plan::new(Pipeline, 4)),
-            (128, 64, 1, Plan::new(Pipeline, 8)),
+            (2, 64, 1000, ThreadPlan::new(Single, 1)),
+            (8, 64, 16, ThreadPlan::new(Workers, 4)),
+            (8, 64, 15, ThreadPlan::new(Pipeline, 4)),
+            (8, 3, 1000, ThreadPlan::new(Pipeline, 4)),
+            (128, 64, 1, ThreadPlan::new(Pipeline, 8)),
         ] {
             assert_eq!(machine(cpus, queues).choose(&Interface::default(), peers).unwrap().plan, expected);
         }

@@ -3,9 +3,9 @@
 use std::net::{SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
-use lanegate_packet::tunnel::{Context, ControlPlane, DataPlane, Datagram, Output, TunnelId};
+use lanegate_packet::tunnel::{Context, ControlOutput, ControlPlane, DataPlane, Datagram, TunnelId};
 use lanegate_packet::{Now, Path, Pool, Time};
-use lanegate_wireguard::{Device, Entropy, PublicKey, SecretKey, Transport};
+use lanegate_wireguard::{Entropy, PublicKey, SecretKey, WireGuardControl, WireGuardData};
 
 use crate::bare::{Bare, Counter, wired};
 use crate::field_faults::while_stopped;
@@ -16,13 +16,13 @@ const BEHIND_ONE_ADDRESS: usize = 800;
 const GATEWAY: TunnelId = TunnelId(0);
 
 struct Caller {
-    device: Device,
-    transport: Transport,
+    device: WireGuardControl,
+    transport: WireGuardData,
 }
 
 impl Caller {
     fn new(key: &SecretKey, gateway: PublicKey, now: Time) -> Self {
-        let (mut device, transport) = Device::new(Entropy::new(fastrand::fill));
+        let (mut device, transport) = WireGuardControl::new(Entropy::new(fastrand::fill));
         device.set_private_key(key, now);
         device.set_up(true, now);
         device.add_peer(GATEWAY, gateway);
@@ -44,20 +44,20 @@ impl Caller {
         loop {
             for output in device.outputs().drain(..) {
                 match output {
-                    Output::Command(command) => transport.apply(command),
-                    Output::Send { message, path, .. } => send(&message, path.socket_address()),
+                    ControlOutput::Command(command) => transport.apply(command),
+                    ControlOutput::Send { message, path, .. } => send(&message, path.socket_address()),
                 }
             }
-            transport.admit(&mut datagrams, &mut inbound, context);
-            Transport::open(&mut cipher, &mut inbound);
-            transport.accept(&mut inbound, &mut opened, context);
-            transport.number(&mut Vec::new(), 1420, &mut outbound, context);
-            Transport::seal(&mut cipher, &mut outbound);
-            Transport::dispatch(&mut outbound, &mut datagrams);
+            transport.look_up_keys(&mut datagrams, &mut inbound, context);
+            WireGuardData::decrypt(&mut cipher, &mut inbound);
+            transport.check_replay(&mut inbound, &mut opened, context);
+            transport.assign_nonces(&mut Vec::new(), 1420, &mut outbound, context);
+            WireGuardData::encrypt(&mut cipher, &mut outbound);
+            WireGuardData::emit(&mut outbound, &mut datagrams);
             datagrams.drain(..).for_each(|it| send(&it.frame, it.path.socket_address()));
-            context.bin.empty();
-            transport.mail().signals.drain(..).for_each(|signal| device.on_signal(now, signal));
-            transport.mail().messages.drain(..).for_each(|message| device.on_message(now, message, false));
+            context.sink.flush();
+            transport.punted().events.drain(..).for_each(|event| device.on_event(now, event));
+            transport.punted().messages.drain(..).for_each(|message| device.on_message(now, message, false));
             while device.next_deadline().is_some_and(|deadline| deadline <= now.time) {
                 device.on_deadline(now);
             }

@@ -15,13 +15,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use lanegate_packet::ethernet::Mac;
-use lanegate_packet::{Frame, Home, RawFrame, Recycler};
+use lanegate_packet::{Frame, RawFrame, Recycler, RecyclerHandle};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use self::ffi::ShimFrame;
 use self::zero_copy_memif::MemoryFiles;
 use crate::dpdk_device::{DpdkDevice, eal_arguments};
-use crate::{Gauge, Queue, Reading};
+use crate::{DeviceStats, Queue, StatsReader};
 
 /// Both rings full, and as much again for batches in progress and the threads' caches.
 const MBUFS_PER_QUEUE: usize = 4096;
@@ -61,7 +61,7 @@ impl Recycler for MbufRecycler {
 #[derive(Clone, Copy)]
 struct Mbufs {
     pool: NonNull<ffi::Mempool>,
-    home: &'static Home,
+    home: &'static RecyclerHandle,
 }
 
 // SAFETY: the pool is never freed, and DPDK's default pool may be used from any thread.
@@ -101,7 +101,7 @@ pub struct Opened {
     pub queues: Vec<Queue>,
     pub mac: Mac,
     pub finishes_checksums: bool,
-    pub gauge: Gauge,
+    pub read_stats: StatsReader,
 }
 
 /// Starts DPDK and the devices. The caller may hold up to `held_frames` at once. A process can do this once.
@@ -137,7 +137,7 @@ pub fn open(
     let pool =
         unsafe { ffi::lg_pool_create(count as u32, data_len as u16, ffi::rte_eth_dev_socket_id(ids[0])) };
     let pool = NonNull::new(pool).ok_or_else(|| DpdkError::Memory { megabytes, cause: last_error() })?;
-    let mbufs = Mbufs { pool, home: Home::new(MbufRecycler) };
+    let mbufs = Mbufs { pool, home: RecyclerHandle::new(MbufRecycler) };
     ids.into_iter().zip(ports).map(|(id, port)| start_port(id, port, mbufs)).collect()
 }
 
@@ -220,12 +220,12 @@ fn start_port(id: u16, Request { device, mtu, queues }: &Request, mbufs: Mbufs) 
     // SAFETY: `port` keeps the device started. The gauge is not `Sync`, so one thread at a time asks.
     let read = move || unsafe {
         let port: &Started = &port;
-        Reading { missed: ffi::lg_missed(port.id), is_link_down: ffi::lg_is_link_down(port.id) }
+        DeviceStats { missed: ffi::lg_missed(port.id), is_link_down: ffi::lg_is_link_down(port.id) }
     };
     Ok(Opened {
         queues,
         mac: Mac(found.mac),
         finishes_checksums: found.finishes_checksums,
-        gauge: Box::new(read),
+        read_stats: Box::new(read),
     })
 }

@@ -44,8 +44,8 @@ impl Receive for Receiver {
         register_thread();
     }
 
-    fn is_crowded(&self) -> bool {
-        let threshold = crate::crowd(self.ring_size.into()) as u16;
+    fn is_nearly_full(&self) -> bool {
+        let threshold = crate::nearly_full_level(self.ring_size.into()) as u16;
         // SAFETY: the port is started, and the receive queue is ours alone.
         unsafe { ffi::lg_more_wait_than(self.half.port.id, self.half.queue, threshold) }
     }
@@ -59,7 +59,7 @@ impl Receive for Receiver {
                 ffi::lg_receive(port.id, *queue, mbufs.pool.as_ptr(), received.as_mut_ptr(), &mut unusable);
             received.set_len(count.into());
         }
-        context.bin.drops.add(DropReason::TooBig, unusable.into());
+        context.sink.drops.add(DropReason::TooBig, unusable.into());
         frames.extend(received.iter().map(|&shim| {
             // SAFETY: the driver has handed this mbuf over, and the shim has checked its pool.
             let mut frame = unsafe { mbufs.own(shim) };
@@ -112,7 +112,7 @@ impl Transmit for Half {
             let sent = unsafe { ffi::lg_send(self.port.id, self.queue, burst.as_ptr(), burst.len() as u16) };
             for &unsent in &burst[sent.into()..] {
                 // SAFETY: the driver did not take this one.
-                context.bin.discard(unsafe { self.mbufs.own(unsent) }, DropReason::SendFailed);
+                context.sink.discard(unsafe { self.mbufs.own(unsent) }, DropReason::SendFailed);
             }
         }
     }

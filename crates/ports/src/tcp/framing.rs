@@ -52,7 +52,7 @@ impl Deframer {
             };
             match frame {
                 Ok(frame) => datagrams.push(Datagram { frame, path, class: 0 }),
-                Err(reason) => context.bin.drops.add(reason, 1),
+                Err(reason) => context.sink.drops.add(reason, 1),
             }
         });
     }

@@ -17,8 +17,8 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::connections::{Connections, Entry, Id};
 use super::framing::{self, Deframer};
-use super::{BUFFER_LEN, PROBE_TIME, Stock};
-use crate::{Carrier, MAX_CARRIER_DESCRIPTORS};
+use super::{BUFFER_LEN, PROBE_TIME, SocketSupply};
+use crate::{MAX_UNDERLAY_DESCRIPTORS, Underlay};
 
 const MAX_CONNECTIONS: u64 = 4096;
 /// For all else that the process has open.
@@ -64,17 +64,17 @@ struct Connection {
     awaits_room: bool,
 }
 
-pub struct KernelStreams {
+pub struct KernelTcp {
     epoll: OwnedFd,
     listeners: Vec<Socket>,
-    stock: Stock,
+    stock: SocketSupply,
     connections: Connections<Connection>,
     buffer: Vec<u8>,
     written_to: Vec<Id>,
 }
 
-impl KernelStreams {
-    pub fn new(listeners: Vec<OwnedFd>, stock: Stock) -> io::Result<Self> {
+impl KernelTcp {
+    pub fn new(listeners: Vec<OwnedFd>, stock: SocketSupply) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         let listeners: Vec<_> = listeners.into_iter().map(Socket::from).collect();
         for listener in &listeners {
@@ -182,8 +182,8 @@ impl KernelStreams {
     }
 }
 
-impl Carrier for KernelStreams {
-    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, MAX_CARRIER_DESCRIPTORS> {
+impl Underlay for KernelTcp {
+    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, MAX_UNDERLAY_DESCRIPTORS> {
         [self.epoll.as_fd()].into_iter().collect()
     }
 
@@ -211,8 +211,8 @@ impl Carrier for KernelStreams {
     fn send(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
         for datagram in datagrams.drain(..) {
             match self.queue(&datagram, context.now) {
-                Some(()) => context.bin.recycle(datagram.frame),
-                None => context.bin.discard_datagram(datagram, DropReason::SendFailed),
+                Some(()) => context.sink.recycle(datagram.frame),
+                None => context.sink.discard_datagram(datagram, DropReason::SendFailed),
             }
         }
         while let Some(id) = self.written_to.pop() {

@@ -9,9 +9,9 @@ mod stock;
 
 use std::time::Duration;
 
-pub use self::kernel::{KernelStreams, listen, raise_descriptor_limit, set_mark};
-pub use self::own_stack::OwnStreams;
-pub use self::stock::Stock;
+pub use self::kernel::{KernelTcp, listen, raise_descriptor_limit, set_mark};
+pub use self::own_stack::UserTcp;
+pub use self::stock::SocketSupply;
 
 /// A connection is probed after this much silence, and ends if the other side acknowledges nothing for
 /// twice as long.

@@ -122,7 +122,7 @@ impl Connection {
     }
 }
 
-pub struct OwnStreams {
+pub struct UserTcp {
     pub listen_port: Option<u16>,
     /// IP packets that are ready to be routed.
     pub segments: Vec<Frame>,
@@ -135,7 +135,7 @@ pub struct OwnStreams {
     seeds: (RandomState, u64),
 }
 
-impl OwnStreams {
+impl UserTcp {
     pub fn new(dial_ports: RangeInclusive<u16>) -> Self {
         let (segments, schedule, touched, syns_paid_until, seeds) = Default::default();
         let connections = Connections::new(MAX_CONNECTIONS);
@@ -196,15 +196,15 @@ impl OwnStreams {
     pub fn receive(&mut self, frames: &mut Vec<Frame>, route: FindRoute, context: &mut Context) {
         for mut frame in frames.drain(..) {
             match self.receive_one(&mut frame, route, context) {
-                Some(()) => context.bin.recycle(frame),
-                None => context.bin.discard(frame, DropReason::Stranger),
+                Some(()) => context.sink.recycle(frame),
+                None => context.sink.discard(frame, DropReason::Stranger),
             }
         }
     }
 
     fn receive_one(&mut self, bytes: &mut [u8], route: FindRoute, context: &mut Context) -> Option<()> {
         let packet = IpView::parse(bytes).ok()?;
-        let ends = packet.ends()?;
+        let ends = packet.flow_tuple()?;
         let (header, _) = TcpHeader::read_from_prefix(packet.payload(&ends.upper)).ok()?;
         let is_syn = header.flags & (tcp::SYN | tcp::ACK | tcp::RST) == tcp::SYN;
         let (remote, local) = (ends.source, ends.destination);
@@ -261,8 +261,8 @@ impl OwnStreams {
     pub fn send(&mut self, datagrams: &mut Vec<Datagram>, route: FindRoute, context: &mut Context) {
         for Datagram { frame, path, .. } in datagrams.drain(..) {
             match self.queue(&frame, &path, route, context) {
-                Some(()) => context.bin.recycle(frame),
-                None => context.bin.discard(frame, DropReason::SendFailed),
+                Some(()) => context.sink.recycle(frame),
+                None => context.sink.discard(frame, DropReason::SendFailed),
             }
         }
     }

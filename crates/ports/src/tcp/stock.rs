@@ -17,9 +17,9 @@ const QUEUE_BYTES: usize = 12 << 10;
 const RETRY_GAP: Duration = Duration::from_secs(1);
 
 /// The receiving ends: for IPv4, then for IPv6. Closing them ends the supply.
-pub struct Stock(pub [OwnedFd; 2]);
+pub struct SocketSupply(pub [OwnedFd; 2]);
 
-impl Stock {
+impl SocketSupply {
     pub fn supply(mark: u32) -> io::Result<Self> {
         // Those in the queues count against it, together with those of the user's other gateways.
         super::raise_descriptor_limit()?;

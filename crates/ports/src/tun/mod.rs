@@ -61,7 +61,7 @@ impl Receive for Reader {
                 }
             };
             if let Err(reason) = outcome {
-                context.bin.drops.add(reason, 1);
+                context.sink.drops.add(reason, 1);
             }
             if frames.len() >= BURST {
                 break;
@@ -77,7 +77,7 @@ impl Transmit for Writer {
             Some(coalescer) => coalescer.write(frames, |parts| Ok(rustix::io::writev(&self.device, parts)?)),
             None => frames.iter().filter(|frame| rustix::io::write(&self.device, frame).is_err()).count(),
         };
-        context.bin.drops.add(DropReason::SendFailed, lost);
-        frames.drain(..).for_each(|frame| context.bin.recycle(frame));
+        context.sink.drops.add(DropReason::SendFailed, lost);
+        frames.drain(..).for_each(|frame| context.sink.recycle(frame));
     }
 }

@@ -10,15 +10,15 @@ fn on_loopback(domain: Domain) -> io::Result<Socket> {
 }
 
 struct Pair {
-    sender: UdpCarrier,
-    receiver: UdpCarrier,
+    sender: UdpUnderlay,
+    receiver: UdpUnderlay,
     context: Context,
 }
 
 impl Pair {
     fn new() -> Self {
         let [sender, receiver] =
-            [(); 2].map(|()| UdpCarrier::new(Sockets::bind_with(0, 0, on_loopback).unwrap()));
+            [(); 2].map(|()| UdpUnderlay::new(Sockets::bind_with(0, 0, on_loopback).unwrap()));
         Self { sender, receiver, context: Context::new(Pool::new().allocator()) }
     }
 
@@ -40,7 +40,7 @@ impl Pair {
                 poll(&mut socket, Some(&Timespec { tv_sec: 5, tv_nsec: 0 })),
                 Ok(1),
                 "{:?}",
-                self.context.bin.drops
+                self.context.sink.drops
             );
             self.receiver.receive(version, &mut datagrams, &mut self.context);
         }
@@ -96,10 +96,10 @@ fn refused_segments_leave_singly_whatever_the_error() {
 fn a_host_without_ipv6_runs_on_ipv4() {
     let open =
         |domain| if domain == Domain::IPV6 { Err(Errno::AFNOSUPPORT.into()) } else { on_loopback(domain) };
-    let mut pair = Pair { sender: UdpCarrier::new(Sockets::bind_with(0, 0, open).unwrap()), ..Pair::new() };
+    let mut pair = Pair { sender: UdpUnderlay::new(Sockets::bind_with(0, 0, open).unwrap()), ..Pair::new() };
     let frame = pair.context.allocator.frame(32).unwrap();
     let unsendable = Datagram { frame, path: pair.path("::1"), class: 0 };
     pair.sender.send(&mut vec![unsendable], &mut pair.context);
-    assert_eq!(pair.context.bin.drops.get(DropReason::SendFailed), 1);
+    assert_eq!(pair.context.sink.drops.get(DropReason::SendFailed), 1);
     pair.carry(pair.path("127.0.0.1"), 0, &[32]);
 }

@@ -23,7 +23,7 @@ pub use self::program::{PortEntry, Program, class};
 use self::queue::{Sizes, Socket};
 use self::umem::Umem;
 pub use self::umem::{MAX_MTU, mtu_served};
-use crate::{Gauge, Queue, Reading};
+use crate::{DeviceStats, Queue, StatsReader};
 
 pub const MAX_QUEUES: u16 = 256;
 /// The kernel frees a queue some time after its last socket has closed, as in a restart.
@@ -46,7 +46,7 @@ pub struct Request {
 pub struct Opened {
     pub queues: Vec<Queue>,
     pub is_zero_copy: bool,
-    pub gauge: Gauge,
+    pub read_stats: StatsReader,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -101,9 +101,9 @@ pub fn open(
         }
         let counters: Vec<_> = sockets.iter().map(Socket::missed_counter).collect();
         let read =
-            move || Reading { missed: counters.iter().map(|count| count()).sum(), is_link_down: false };
+            move || DeviceStats { missed: counters.iter().map(|count| count()).sum(), is_link_down: false };
         Ok(Opened {
-            gauge: Box::new(read),
+            read_stats: Box::new(read),
             queues: sockets.into_iter().map(|it| it.into_queue(is_zero_copy)).collect(),
             is_zero_copy,
         })

@@ -161,8 +161,8 @@ impl Receive for Receiver {
         Ok(())
     }
 
-    fn is_crowded(&self) -> bool {
-        self.arrived.len() > crate::crowd(self.sizes.receive_slots as usize)
+    fn is_nearly_full(&self) -> bool {
+        self.arrived.len() > crate::nearly_full_level(self.sizes.receive_slots as usize)
     }
 }
 
@@ -171,7 +171,7 @@ impl Sender {
     fn reclaim(&mut self, context: &mut Context) {
         self.under_way -= self.completed.pop(self.under_way, |address| {
             // SAFETY: we gave this chunk to the kernel, which now gives it back.
-            context.bin.recycle(unsafe { self.umem.frame(address, 0) });
+            context.sink.recycle(unsafe { self.umem.frame(address, 0) });
         });
     }
 
@@ -210,7 +210,7 @@ impl Transmit for Sender {
             *frames = std::mem::take(frames).into_iter().filter_map(own).collect();
         }
         let count = frames.len().min(SEND_SLOTS as usize - self.under_way).min(self.leaving.room());
-        frames.drain(count..).for_each(|frame| context.bin.discard(frame, DropReason::SendFailed));
+        frames.drain(count..).for_each(|frame| context.sink.discard(frame, DropReason::SendFailed));
         self.leaving.push(frames.drain(..).map(|frame| {
             let (addr, len) = umem.give_up(frame);
             XdpDesc { addr, len, options: XdpDescOptions::empty() }

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use lanegate_packet::ethernet::HEADER_LEN;
-use lanegate_packet::{Frame, Home, RawFrame, Recycler, TAILROOM};
+use lanegate_packet::{Frame, RawFrame, Recycler, RecyclerHandle, TAILROOM};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 use rustix::net::sockopt::set_xdp_umem_reg;
 use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
@@ -61,7 +61,7 @@ impl Recycler for &'static Block {
 #[derive(Clone, Copy)]
 pub struct Umem {
     block: &'static Block,
-    pub home: &'static Home,
+    pub home: &'static RecyclerHandle,
 }
 
 impl Umem {
@@ -76,7 +76,7 @@ impl Umem {
         };
         let free = Mutex::new((0..len as u64).step_by(chunk_len).collect());
         let block: &'static Block = Box::leak(Box::new(Block { start, len, chunk_len, free }));
-        Ok(Self { block, home: Home::new(block) })
+        Ok(Self { block, home: RecyclerHandle::new(block) })
     }
 
     /// Each device registers the block for itself, so that one may copy while another does not.

@@ -7,7 +7,7 @@ mod nat;
 
 use lanegate_packet::ethernet::{HEADER_LEN, MIN_FRAME_LEN};
 use lanegate_packet::ip::{self, V4_HEADER_LEN, ecn};
-use lanegate_packet::plain::{CARRIER_HEADERS_LEN, Envelope, PlainPacket, write_link_header};
+use lanegate_packet::simple_ipv4::{OUTER_HEADERS_LEN, OuterHeaders, SimpleIpv4, write_link_header};
 use lanegate_packet::tunnel::{Datagram, Inner, TunnelId};
 use lanegate_packet::{Address, Checksum, Frame, Path, Time, Via};
 
@@ -117,7 +117,7 @@ impl Express {
     }
 
     #[inline(always)]
-    fn is_intact(&mut self, packet: &PlainPacket, port: u16, udp: &[u8]) -> bool {
+    fn is_intact(&mut self, packet: &SimpleIpv4, port: u16, udp: &[u8]) -> bool {
         let (source, destination) = (packet.source(), packet.destination());
         let (sender, known) =
             (u64::from(source) << 16 | u64::from(port), &mut self.intact_senders[slot(source, port)]);
@@ -135,7 +135,7 @@ impl Router {
     #[inline(always)]
     pub(crate) fn hurry_from_port(&mut self, mut frame: Frame, port: usize, now: Time) -> Option<Frame> {
         let interface = &self.ports[port];
-        let Some(packet) = PlainPacket::read_frame(&frame, interface.device.mac) else { return Some(frame) };
+        let Some(packet) = SimpleIpv4::read_frame(&frame, interface.device.mac) else { return Some(frame) };
         let (lead, len) = (self.express.lead(packet.destination(), &self.routes), packet.total_len());
         if lead == LOCAL {
             let Some((from, has_checksum)) = packet.as_udp_to(self.own_ports.udp) else {
@@ -156,7 +156,7 @@ impl Router {
                 return Some(frame);
             }
             frame.truncate(HEADER_LEN + len);
-            frame.pull_front(CARRIER_HEADERS_LEN);
+            frame.pull_front(OUTER_HEADERS_LEN);
             let path = Path { remote, local, link: interface.link, port: from, via: Via::Udp };
             self.received.push(Datagram { frame, path, class: packet.class() });
             return None;
@@ -175,12 +175,12 @@ impl Router {
     }
 
     #[inline(always)]
-    fn may_hurry(&self, packet: &PlainPacket, mtu: usize) -> bool {
+    fn may_hurry(&self, packet: &SimpleIpv4, mtu: usize) -> bool {
         packet.ttl() > 1 && packet.total_len() <= mtu && !packet.may_be_syn() && !self.policies.is_active()
     }
 
     #[inline(always)]
-    fn hurry_into(&mut self, tunnel: TunnelId, packet: &PlainPacket, mut frame: Frame) -> Option<Frame> {
+    fn hurry_into(&mut self, tunnel: TunnelId, packet: &SimpleIpv4, mut frame: Frame) -> Option<Frame> {
         frame.truncate(packet.total_len());
         self.to_tunnels.push(Inner { frame, tunnel, ecn: packet.class() & ecn::MASK });
         None
@@ -193,7 +193,7 @@ impl Router {
         tunnel: TunnelId,
         now: Time,
     ) -> Option<Frame> {
-        let Some(packet) = PlainPacket::read(&frame) else { return Some(frame) };
+        let Some(packet) = SimpleIpv4::read(&frame) else { return Some(frame) };
         if self.express.lead(packet.source(), &self.routes) != tunnel.0 {
             return Some(frame);
         }
@@ -240,15 +240,15 @@ impl Router {
         now: Time,
     ) -> Option<Frame> {
         let (interface, len) = (&mut self.ports[exit.port], frame.len());
-        let fits = (MIN_FRAME_LEN..=HEADER_LEN + exit.mtu.min(u16::MAX.into()))
-            .contains(&(CARRIER_HEADERS_LEN + len));
+        let fits =
+            (MIN_FRAME_LEN..=HEADER_LEN + exit.mtu.min(u16::MAX.into())).contains(&(OUTER_HEADERS_LEN + len));
         if !fits || !path.remote.is_v4() || interface.config.vlan.is_some() {
             return Some(frame);
         }
         let Some(mac) = interface.neighbours.resolve(exit.next_hop, now) else { return Some(frame) };
-        let Some(headers) = frame.push_front(CARRIER_HEADERS_LEN) else { return Some(frame) };
+        let Some(headers) = frame.push_front(OUTER_HEADERS_LEN) else { return Some(frame) };
         self.next_id = self.next_id.wrapping_add(self.id_step);
-        let envelope = Envelope {
+        let envelope = OuterHeaders {
             source: (exit.source.low_bits(), self.own_ports.udp),
             destination: (path.remote.low_bits(), path.port),
             class,

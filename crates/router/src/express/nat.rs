@@ -2,9 +2,9 @@
 //! unless it has translated the packet and lowered its TTL.
 
 use lanegate_packet::Time;
-use lanegate_packet::ends::Side;
+use lanegate_packet::flow_tuple::Side;
 use lanegate_packet::ip::{self, V4_HEADER_LEN};
-use lanegate_packet::plain::PlainPacket;
+use lanegate_packet::simple_ipv4::SimpleIpv4;
 use lanegate_packet::transport::TcpHeader;
 use lanegate_packet::tunnel::TunnelId;
 use zerocopy::FromBytes;
@@ -22,12 +22,12 @@ impl Router {
     #[inline(always)]
     pub(super) fn hurry_source(
         &mut self,
-        packet: &PlainPacket,
+        packet: &SimpleIpv4,
         bytes: &mut [u8],
         tunnel: TunnelId,
         now: Time,
     ) -> Option<()> {
-        let (protocol, inside, remote) = packet.ends().filter(|_| self.seat.away(tunnel).is_none())?;
+        let (protocol, inside, remote) = packet.flow_tuple().filter(|_| self.seat.away(tunnel).is_none())?;
         let (nat, key) = (self.nat.as_mut()?, FlowKey { inside, remote, protocol });
         let outside = nat.find_flow(&key, tunnel)?;
         nat.flows.touch(outside.flow?, segment(&key, bytes), Direction::FromPeer, now);
@@ -40,13 +40,13 @@ impl Router {
     #[inline(always)]
     pub(super) fn hurry_destination(
         &mut self,
-        packet: &PlainPacket,
+        packet: &SimpleIpv4,
         bytes: &mut [u8],
         port: usize,
         now: Time,
     ) -> Option<TunnelId> {
         let (protocol, remote, outside) =
-            packet.ends().filter(|_| self.may_hurry(packet, self.tunnel_mtu))?;
+            packet.flow_tuple().filter(|_| self.may_hurry(packet, self.tunnel_mtu))?;
         let nat = self.nat.as_mut().filter(|nat| usize::from(nat.config.port) == port)?;
         let key = FlowKey { inside: outside, remote, protocol };
         if (protocol, outside.port) == (ip::UDP, self.own_ports.udp) || !nat.owns(outside.address) {

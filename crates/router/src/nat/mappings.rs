@@ -4,7 +4,7 @@
 use std::ops::RangeInclusive;
 
 use ahash::{AHashMap, RandomState};
-use lanegate_packet::ends::End;
+use lanegate_packet::flow_tuple::TransportAddress;
 
 use crate::flows::{NONE, Owner, SHARE_OF_FREE};
 use crate::reserved::{Reserved, reserve};
@@ -66,7 +66,7 @@ impl PortPool {
 /// Who asks for a port, and on which of the outside addresses.
 #[derive(Clone, Copy)]
 pub struct Claim {
-    pub inside: End,
+    pub inside: TransportAddress,
     pub protocol: u8,
     pub owner: Owner,
     pub outside_index: u8,

@@ -6,7 +6,7 @@ mod mappings;
 mod table;
 
 use arrayvec::ArrayVec;
-use lanegate_packet::ends::{End, Ends, Kind, Side};
+use lanegate_packet::flow_tuple::{FlowTuple, Kind, Side, TransportAddress};
 use lanegate_packet::ip::IpView;
 use lanegate_packet::transport::{ICMP_HEADER_LEN, tcp};
 use lanegate_packet::tunnel::TunnelId;
@@ -23,34 +23,34 @@ const COLD_FLOWS: usize = 8192;
 
 /// A packet from outside that belongs to a peer, before it is changed.
 pub struct Inbound {
-    ends: Ends,
+    tuple: FlowTuple,
     inside: Translation,
 }
 
 impl Inbound {
-    pub fn destination(&self) -> End {
+    pub fn destination(&self) -> TransportAddress {
         self.inside.end
     }
 }
 
 /// The packet inside an ICMP error, if both are intact and the error goes to that packet's sender.
-pub fn quoted<'a>(packet: &'a mut IpView, ends: &Ends) -> Option<(IpView<'a>, Ends)> {
-    if !packet.transport_sum(&ends.upper).is_valid() {
+pub fn quoted<'a>(packet: &'a mut IpView, tuple: &FlowTuple) -> Option<(IpView<'a>, FlowTuple)> {
+    if !packet.transport_sum(&tuple.upper).is_valid() {
         return None;
     }
-    let quote = IpView::parse_quote(packet.payload_mut(&ends.upper).get_mut(ICMP_HEADER_LEN..)?).ok()?;
+    let quote = IpView::parse_quote(packet.payload_mut(&tuple.upper).get_mut(ICMP_HEADER_LEN..)?).ok()?;
     let quoted = quote
-        .ends()
-        .filter(|it| it.kind != Kind::IcmpError && it.source.address == ends.destination.address)?;
+        .flow_tuple()
+        .filter(|it| it.kind != Kind::IcmpError && it.source.address == tuple.destination.address)?;
     quote.header_checksum_is_valid().then_some((quote, quoted))
 }
 
 /// The flow that a packet from outside is about. `inside` holds the outside end.
 #[inline(always)]
-pub fn inbound_key(packet: &mut IpView, ends: &Ends) -> Option<FlowKey> {
-    match ends.kind {
-        Kind::Ports | Kind::IcmpReply => Some(FlowKey::of(ends, Direction::ToPeer)),
-        Kind::IcmpError => quoted(packet, ends)
+pub fn inbound_key(packet: &mut IpView, tuple: &FlowTuple) -> Option<FlowKey> {
+    match tuple.kind {
+        Kind::Ports | Kind::IcmpReply => Some(FlowKey::of(tuple, Direction::ToPeer)),
+        Kind::IcmpError => quoted(packet, tuple)
             .filter(|(_, it)| matches!(it.kind, Kind::Ports | Kind::IcmpQuery))
             .map(|(_, quoted)| FlowKey::of(&quoted, Direction::FromPeer)),
         Kind::IcmpQuery | Kind::Other => None,
@@ -66,8 +66,10 @@ impl Nat {
         }
         let mut buckets = ArrayVec::<u32, { 2 * BURST }>::new();
         for bytes in packets.take(buckets.capacity()) {
-            let Some(ends) = IpView::parse(bytes).ok().and_then(|packet| packet.ends()) else { continue };
-            let key = FlowKey::of(&ends, direction);
+            let Some(tuple) = IpView::parse(bytes).ok().and_then(|packet| packet.flow_tuple()) else {
+                continue;
+            };
+            let key = FlowKey::of(&tuple, direction);
             buckets.push(if direction == Direction::FromPeer {
                 self.flows.bucket(&key)
             } else {
@@ -95,15 +97,15 @@ impl Nat {
         own: OwnPorts,
         now: Time,
     ) -> Result<(), DropReason> {
-        let ends = packet.ends().ok_or(DropReason::Malformed)?;
-        match ends.kind {
+        let tuple = packet.flow_tuple().ok_or(DropReason::Malformed)?;
+        match tuple.kind {
             Kind::Ports | Kind::IcmpQuery => {}
             Kind::IcmpError => {
                 return self.translate_outbound_error(packet, tunnel, routes).ok_or(DropReason::NoNatMapping);
             }
             Kind::IcmpReply | Kind::Other => return Err(DropReason::NotTranslatable),
         }
-        let (key, segment) = (FlowKey::of(&ends, Direction::FromPeer), tcp_header(packet, &ends));
+        let (key, segment) = (FlowKey::of(&tuple, Direction::FromPeer), tcp_header(packet, &tuple));
         let outside = match self.find_flow(&key, tunnel) {
             Some(outside) => outside,
             None => self.first_translation(packet, tunnel, own, now)?,
@@ -111,7 +113,7 @@ impl Nat {
         if let Some(flow) = outside.flow {
             self.flows.touch(flow, segment, Direction::FromPeer, now);
         }
-        packet.rewrite(&ends, Side::Source, outside.end);
+        packet.rewrite(&tuple, Side::Source, outside.end);
         Ok(())
     }
 
@@ -124,11 +126,11 @@ impl Nat {
         own: OwnPorts,
         now: Time,
     ) -> Result<Translation, DropReason> {
-        let ends = packet.ends().ok_or(DropReason::Malformed)?;
-        let key = FlowKey::of(&ends, Direction::FromPeer);
+        let tuple = packet.flow_tuple().ok_or(DropReason::Malformed)?;
+        let key = FlowKey::of(&tuple, Direction::FromPeer);
         match self.find_outside(&key, tunnel) {
             Some(forwarded) => Ok(forwarded),
-            None if tcp_header(packet, &ends).is_some_and(|segment| segment.flags & tcp::RST != 0) => {
+            None if tcp_header(packet, &tuple).is_some_and(|segment| segment.flags & tcp::RST != 0) => {
                 Err(DropReason::NoNatMapping)
             }
             None => self.open(&key, tunnel, own, now),
@@ -138,21 +140,21 @@ impl Nat {
     /// An error neither refreshes nor ends a flow (RFC 5508 REQ-6).
     #[cold]
     fn translate_outbound_error(&self, packet: &mut IpView, tunnel: TunnelId, routes: &Routes) -> Option<()> {
-        let ends = &packet.ends()?;
+        let tuple = &packet.flow_tuple()?;
         let (mut quote, quoted) =
-            quoted(packet, ends).filter(|(_, it)| matches!(it.kind, Kind::Ports | Kind::IcmpReply))?;
+            quoted(packet, tuple).filter(|(_, it)| matches!(it.kind, Kind::Ports | Kind::IcmpReply))?;
         // A forwarded port has no flow to say whose it is.
         routes.tunnel(quoted.destination.address).filter(|owner| *owner == tunnel)?;
         let outside = self.find_outside(&FlowKey::of(&quoted, Direction::ToPeer), tunnel)?.end;
         quote.rewrite(&quoted, Side::Destination, outside);
-        packet.rewrite(ends, Side::Source, outside);
-        packet.recompute_icmp_checksum(&ends.upper);
+        packet.rewrite(tuple, Side::Source, outside);
+        packet.recompute_icmp_checksum(&tuple.upper);
         Some(())
     }
 
     #[inline(always)]
-    pub fn recognise(&self, ends: Ends, key: &FlowKey) -> Option<Inbound> {
-        Some(Inbound { ends, inside: self.find_inside(key)? })
+    pub fn recognise(&self, tuple: FlowTuple, key: &FlowKey) -> Option<Inbound> {
+        Some(Inbound { tuple, inside: self.find_inside(key)? })
     }
 
     /// False if the flow was opened by another peer than the one that now has its address.
@@ -162,25 +164,29 @@ impl Nat {
     }
 
     #[inline(always)]
-    pub fn translate_inbound(&mut self, packet: &mut IpView, Inbound { ends, inside }: Inbound, now: Time) {
-        if ends.kind == Kind::IcmpError {
-            if let Some((mut quote, quoted)) = quoted(packet, &ends) {
+    pub fn translate_inbound(&mut self, packet: &mut IpView, Inbound { tuple, inside }: Inbound, now: Time) {
+        if tuple.kind == Kind::IcmpError {
+            if let Some((mut quote, quoted)) = quoted(packet, &tuple) {
                 quote.rewrite(&quoted, Side::Source, inside.end);
             }
-            packet.rewrite(&ends, Side::Destination, inside.end);
-            return packet.recompute_icmp_checksum(&ends.upper);
+            packet.rewrite(&tuple, Side::Destination, inside.end);
+            return packet.recompute_icmp_checksum(&tuple.upper);
         }
         if let Some(flow) = inside.flow {
-            self.flows.touch(flow, tcp_header(packet, &ends), Direction::ToPeer, now);
+            self.flows.touch(flow, tcp_header(packet, &tuple), Direction::ToPeer, now);
         }
-        packet.rewrite(&ends, Side::Destination, inside.end);
+        packet.rewrite(&tuple, Side::Destination, inside.end);
     }
 
     /// Undoes the translation of an outbound packet that could not leave, so that its sender can be told.
     pub fn restore_source(&self, bytes: &mut [u8]) -> Option<()> {
         let mut packet = IpView::parse(bytes).ok()?;
-        let ends = packet.ends().filter(|ends| self.owns(ends.source.address))?;
-        packet.rewrite(&ends, Side::Source, self.find_inside(&FlowKey::of(&ends, Direction::FromPeer))?.end);
+        let tuple = packet.flow_tuple().filter(|tuple| self.owns(tuple.source.address))?;
+        packet.rewrite(
+            &tuple,
+            Side::Source,
+            self.find_inside(&FlowKey::of(&tuple, Direction::FromPeer))?.end,
+        );
         Some(())
     }
 }

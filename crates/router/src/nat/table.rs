@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ahash::{AHashMap, RandomState};
-use lanegate_packet::ends::End;
+use lanegate_packet::flow_tuple::TransportAddress;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, Time, ip};
 
@@ -11,7 +11,7 @@ use super::book::PortBook;
 use super::mappings::Claim;
 use crate::config::{DIAL_PORTS, Forward, MAX_NAT_ADDRESSES, NatConfig};
 use crate::flows::{Flow, FlowKey, Flows, NONE};
-use crate::team::Seat;
+use crate::team::Shard;
 
 /// Of a whole team.
 pub const MAX_FLOWS: usize = 1 << 21;
@@ -27,7 +27,7 @@ pub struct OwnPorts {
 /// The other side's view of an end.
 #[derive(Clone, Copy)]
 pub struct Translation {
-    pub end: End,
+    pub end: TransportAddress,
     /// `None` for a forwarded port, which needs no state.
     pub flow: Option<u32>,
 }
@@ -43,13 +43,13 @@ pub struct Table {
     router: usize,
     inbound: Vec<u32>,
     hasher: RandomState,
-    forwards_in: AHashMap<(u8, End), End>,
-    forwards_out: AHashMap<(u8, End), End>,
+    forwards_in: AHashMap<(u8, TransportAddress), TransportAddress>,
+    forwards_out: AHashMap<(u8, TransportAddress), TransportAddress>,
 }
 
 impl Table {
     /// `number` counts the NATs that the router has had.
-    pub fn new(config: NatConfig, seat: &Seat, number: u64) -> Self {
+    pub fn new(config: NatConfig, seat: &Shard, number: u64) -> Self {
         let mut addresses: Vec<Address> =
             config.addresses.iter().take(MAX_NAT_ADDRESSES).map(|&ip| ip.into()).collect();
         addresses.sort_unstable();
@@ -85,8 +85,8 @@ impl Table {
                 continue;
             };
             let (outside, inside) = (
-                End { address: address.into(), port: *port },
-                End { address: target.ip().into(), port: target.port() },
+                TransportAddress { address: address.into(), port: *port },
+                TransportAddress { address: target.ip().into(), port: target.port() },
             );
             self.forwards_in.insert((*protocol, outside), inside);
             self.forwards_out.insert((*protocol, inside), outside);
@@ -107,8 +107,8 @@ impl Table {
     }
 
     #[inline(always)]
-    fn outside(&self, flow: &Flow) -> End {
-        End { address: self.addresses[usize::from(flow.outside_index)], port: flow.outside_port }
+    fn outside(&self, flow: &Flow) -> TransportAddress {
+        TransportAddress { address: self.addresses[usize::from(flow.outside_index)], port: flow.outside_port }
     }
 
     /// `key.inside` holds the outside end here.
@@ -187,13 +187,13 @@ impl Table {
         let is_reserved = |port: u16| {
             (protocol == ip::UDP && port == own.udp)
                 || (protocol == ip::TCP && (Some(port) == own.tcp || DIAL_PORTS.contains(&port)))
-                || self.forwards_in.contains_key(&(protocol, End { address, port }))
+                || self.forwards_in.contains_key(&(protocol, TransportAddress { address, port }))
         };
         let claim = Claim { inside: key.inside, protocol, owner: self.flows.owner(tunnel), outside_index };
         let port =
             self.book.acquire(&claim, self.router, is_reserved).ok_or(DropReason::NatPortsExhausted)?;
 
-        let (id, end) = (self.flows.insert(key, tunnel, now), End { address, port });
+        let (id, end) = (self.flows.insert(key, tunnel, now), TransportAddress { address, port });
         let bucket = self.inbound_bucket(&FlowKey { inside: end, ..*key });
         let flow = &mut self.flows[id];
         (flow.outside_index, flow.outside_port) = (outside_index, port);

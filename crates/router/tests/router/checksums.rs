@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use lanegate_packet::ends::{End, Side};
+use lanegate_packet::flow_tuple::{Side, TransportAddress};
 use lanegate_packet::ip::IpView;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -30,9 +30,12 @@ fn changed(packet: &Packet, change: impl FnOnce(&mut IpView)) -> Vec<u8> {
 }
 
 fn check_rewrite(packet: &Packet, side: Side, new: SocketAddr) {
-    let end = End { address: new.ip().into(), port: new.port() };
+    let end = TransportAddress { address: new.ip().into(), port: new.port() };
     let expected = if side == Side::Source { packet.from(new) } else { packet.to(new) };
-    assert_eq!(changed(packet, |view| view.rewrite(&view.ends().unwrap(), side, end)), expected.bytes());
+    assert_eq!(
+        changed(packet, |view| view.rewrite(&view.flow_tuple().unwrap(), side, end)),
+        expected.bytes()
+    );
 }
 
 /// So that each checksum takes every value, zero too.

@@ -3,7 +3,7 @@
 use etherparse::{EtherType, Ipv4Header};
 use fastrand::Rng;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{Change, Forward, Policy, Protocol, Rule};
+use lanegate_router::{Forward, Policy, Protocol, RouterChange, Rule};
 use proptest::prelude::*;
 
 use crate::packets::*;
@@ -70,9 +70,9 @@ proptest! {
         let (mut rng, mut rig) = (Rng::with_seed(seed), Rig::with_ports(if has_ports { ports() } else { Vec::new() }));
         let forwards = BOTH.map(|v| Forward { protocol: 17, port: 8080, target: v.at(BOB, 2000) });
         rig.apply(nat(&[OUTSIDE], 2000..=2007, forwards.into()));
-        rig.apply(Change::Relay(true));
+        rig.apply(RouterChange::Relay(true));
         let deny = nets("0.0.0.0/0").into_iter().map(|prefix| Rule { prefix, protocol: Some(Protocol::Udp), ports: Vec::new() });
-        rig.apply(Change::Policy(Some(TunnelId(2)), Box::new(Policy { deny: deny.collect(), ..Policy::default() })));
+        rig.apply(RouterChange::Policy(Some(TunnelId(2)), Box::new(Policy { deny: deny.collect(), ..Policy::default() })));
         for _ in 0..2000 {
             let (place, mut packets) = sample(&mut rng);
             rng.shuffle(&mut packets);

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use lanegate_packet::tunnel::{Datagram, Inner, TunnelId};
 use lanegate_packet::{DropReason, Path};
-use lanegate_router::{Change, HostView, Policy};
+use lanegate_router::{HostView, Policy, RouterChange};
 use proptest::prelude::*;
 
 use crate::damage::damage;
@@ -45,18 +45,18 @@ fn sample(rng: &mut Rng) -> (Place, Vec<u8>) {
     (place, bytes)
 }
 
-fn change(rng: &mut Rng) -> Change {
+fn change(rng: &mut Rng) -> RouterChange {
     let steered = HostView { steered: Some(nets("10.9.2.0/24")), ..host_view() };
     let denial = lanegate_router::Rule { prefix: V4.net("10.1.0.0/24"), protocol: None, ports: Vec::new() };
     match rng.usize(..10) {
-        0 => Change::Relay(rng.bool()),
-        1 => Change::Allow(V4.net("10.9.1.0/24"), TunnelId(rng.u32(1..3))),
-        2 => Change::Allow(V4.net("10.1.0.5/32"), TunnelId(3)),
-        3 => Change::Disallow(V4.net("10.1.0.5/32")),
-        4 => Change::Host(Box::new(if rng.usize(..4) == 0 { steered } else { host_view() })),
+        0 => RouterChange::Relay(rng.bool()),
+        1 => RouterChange::Allow(V4.net("10.9.1.0/24"), TunnelId(rng.u32(1..3))),
+        2 => RouterChange::Allow(V4.net("10.1.0.5/32"), TunnelId(3)),
+        3 => RouterChange::Disallow(V4.net("10.1.0.5/32")),
+        4 => RouterChange::Host(Box::new(if rng.usize(..4) == 0 { steered } else { host_view() })),
         5 | 8 | 9 => nat(&[OUTSIDE], 2000..=2000, Vec::new()),
-        6 => Change::Nat(None),
-        _ => Change::Policy(
+        6 => RouterChange::Nat(None),
+        _ => RouterChange::Policy(
             None,
             Box::new(Policy {
                 deny: Vec::from_iter((rng.usize(..4) == 0).then_some(denial)),

@@ -2,7 +2,7 @@
 
 use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{Change, DIAL_PORTS, Forward, Role};
+use lanegate_router::{DIAL_PORTS, Forward, Role, RouterChange};
 
 use crate::packets::*;
 use crate::rig::*;
@@ -188,7 +188,7 @@ fn a_reset_opens_nothing() {
 fn the_last_port_works_and_the_gateway_s_own_are_left_alone() {
     for v in BOTH {
         let mut rig = Rig::with_nat();
-        rig.apply(Change::ListenTcp(Some(4430)));
+        rig.apply(RouterChange::ListenTcp(Some(4430)));
         let mut outside_port = |body, port| {
             let out = request(v, body).from(v.at(ALICE, port));
             let outside = rig.open(A, &out);
@@ -292,7 +292,7 @@ fn an_address_that_moves_costs_its_old_peer_nothing_for_good() {
     rig.apply(nat(&[OUTSIDE], 2000..=2063, Vec::new()));
     take_ports(&mut rig, 1, ALICE);
     rig.wait(100);
-    rig.apply(Change::Allow(v.net("10.9.1.2/32"), TunnelId(2)));
+    rig.apply(RouterChange::Allow(v.net("10.9.1.2/32"), TunnelId(2)));
     for port in 1..=48 {
         rig.send(B, &Body::Udp.between(v.at(ALICE, port), v.at(SERVER, 81)));
     }
@@ -307,7 +307,7 @@ fn a_reused_identifier_inherits_nothing() {
         let outside = rig.open(A, &out);
         let pieces = out.clone().with_len(2000).fragments(1200);
         rig.send_all(A, &pieces[..1]).expect_nothing();
-        rig.apply(Change::Closed(TunnelId(1)));
+        rig.apply(RouterChange::Closed(TunnelId(1)));
         rig.send(WAN, &out.from(outside).reply()).expect_nothing();
         rig.send_all(A, &pieces[1..]).expect_nothing();
         assert_ne!(rig.open(A, &out.to(v.at(SERVER, 81))), outside);

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{Change, Policy, Protocol, Rule};
+use lanegate_router::{Policy, Protocol, RouterChange, Rule};
 
 use crate::packets::*;
 use crate::rig::*;
@@ -22,7 +22,10 @@ fn only(prefix: &str, protocol: Protocol, ports: &[RangeInclusive<u16>]) -> Vec<
 }
 
 fn set(rig: &mut Rig, peer: Option<u32>, permit: Vec<Rule>, deny: Vec<Rule>) {
-    rig.apply(Change::Policy(peer.map(TunnelId), Box::new(Policy { permit, deny, bits_per_second: None })));
+    rig.apply(RouterChange::Policy(
+        peer.map(TunnelId),
+        Box::new(Policy { permit, deny, bits_per_second: None }),
+    ));
 }
 
 /// Whether Alice may open this. It is the same in both IP versions.
@@ -78,7 +81,7 @@ fn rules_name_protocols_and_ports() {
 #[test]
 fn rules_cover_other_peers_and_the_gateway_with_and_without_ports() {
     for mut rig in [Rig::new(), Rig::with_ports(Vec::new())] {
-        rig.apply(Change::Relay(true));
+        rig.apply(RouterChange::Relay(true));
         assert!(passes(&mut rig, Body::Udp, BOB, 1) && passes(&mut rig, Body::Udp, IN_TUNNEL, 1));
         set(&mut rig, None, vec![], any("10.0.0.0/8"));
         assert_eq!([BOB, IN_TUNNEL, INSIDE].map(|host| passes(&mut rig, Body::Ping, host, 0)), [false; 3]);
@@ -95,7 +98,7 @@ fn each_key_that_a_peer_lacks_comes_from_the_default() {
     assert_eq!(reached(&mut rig), [false, true, true]);
     set(&mut rig, Some(1), vec![], any("10.9.0.1/32"));
     assert_eq!(reached(&mut rig), [true, false, false]);
-    rig.apply(Change::Closed(TunnelId(1)));
+    rig.apply(RouterChange::Closed(TunnelId(1)));
     assert_eq!(reached(&mut rig), [false, true, false]);
 }
 
@@ -121,7 +124,7 @@ fn replies_pass_and_open_nothing_else() {
         rig.wait(10_000);
         is_denied(&mut rig, &asked.reply());
         rig.send(LAN, &asked);
-        rig.apply(Change::Closed(TunnelId(1)));
+        rig.apply(RouterChange::Closed(TunnelId(1)));
         is_denied(&mut rig, &asked.reply());
     }
 }
@@ -146,7 +149,7 @@ fn fragments_cannot_slip_through() {
 fn the_rate_is_limited_for_each_peer_and_direction() {
     let (v, mut rig) = (Version::V4, Rig::new());
     let policy = Policy { bits_per_second: NonZeroU64::new(800_000), ..Policy::default() };
-    rig.apply(Change::Policy(None, Box::new(policy)));
+    rig.apply(RouterChange::Policy(None, Box::new(policy)));
     let up = |host| Body::Udp.between(v.at(host, 1), v.at(PRINTER, 1)).with_len(1000);
     let offers = [(A, up(ALICE)), (LAN, up(ALICE).reply()), (B, up(BOB))];
     let mut second = || {

@@ -8,7 +8,9 @@ use etherparse::{EtherType, Ethernet2Header};
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, Inner, TunnelId};
 use lanegate_packet::{DropReason, Pool, Time};
-use lanegate_router::{Change, Device, Forward, HostView, NatConfig, PortConfig, Role, Route, Router, Seat};
+use lanegate_router::{
+    DeviceInfo, Forward, HostView, NatConfig, PortConfig, Role, Route, Router, RouterChange, Shard,
+};
 
 use crate::packets::*;
 
@@ -82,7 +84,7 @@ fn port(role: Role, address: &str, neighbour: &str) -> PortConfig {
     }
 }
 
-pub fn ports() -> Vec<(PortConfig, Device)> {
+pub fn ports() -> Vec<(PortConfig, DeviceInfo)> {
     let routes = BOTH.map(|v| Route { prefix: v.net("0.0.0.0/0"), via: Some(v.ip(UPSTREAM)) }).into();
     let configs = [
         PortConfig { routes, ..port(Role::Outside, OUTSIDE, UPSTREAM) },
@@ -90,7 +92,12 @@ pub fn ports() -> Vec<(PortConfig, Device)> {
     ];
     configs
         .into_iter()
-        .zip((0..).map(|index| Device { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None }))
+        .zip((0..).map(|index| DeviceInfo {
+            index,
+            mac: OUR_MAC,
+            finishes_checksums: false,
+            kernel_link: None,
+        }))
         .collect()
 }
 
@@ -98,9 +105,9 @@ pub fn host_view() -> HostView {
     HostView { addresses: nets("10.9.0.1/16"), networks: nets("192.168.7.0/24"), steered: None }
 }
 
-pub fn nat(addresses: &[&str], ports: RangeInclusive<u16>, forwards: Vec<Forward>) -> Change {
+pub fn nat(addresses: &[&str], ports: RangeInclusive<u16>, forwards: Vec<Forward>) -> RouterChange {
     let addresses = addresses.iter().flat_map(|text| BOTH.map(|v| v.ip(text))).collect();
-    Change::Nat(Some(Box::new(NatConfig { port: 0, addresses, ports, forwards })))
+    RouterChange::Nat(Some(Box::new(NatConfig { port: 0, addresses, ports, forwards })))
 }
 
 pub fn ethernet(ether_type: EtherType, payload: &[u8]) -> Vec<u8> {
@@ -145,26 +152,26 @@ impl Rig {
         rig
     }
 
-    pub fn with_ports(ports: Vec<(PortConfig, Device)>) -> Self {
-        Self::seated(ports, Seat::alone())
+    pub fn with_ports(ports: Vec<(PortConfig, DeviceInfo)>) -> Self {
+        Self::seated(ports, Shard::alone())
     }
 
-    pub fn seated(ports: Vec<(PortConfig, Device)>, seat: Seat) -> Self {
+    pub fn seated(ports: Vec<(PortConfig, DeviceInfo)>, seat: Shard) -> Self {
         let pool = Pool::new();
         let context = Context { now: Time(1_000_000_000_000), ..Context::new(pool.allocator()) };
         let mut rig =
             Self { router: Router::new(ports, TUNNEL_MTU, seat), context, pool, frames: Vec::new() };
-        rig.apply(Change::ListenPort(LISTEN_PORT));
-        rig.apply(Change::Host(Box::new(host_view())));
+        rig.apply(RouterChange::ListenPort(LISTEN_PORT));
+        rig.apply(RouterChange::Host(Box::new(host_view())));
         for peer in 1..=3 {
             nets(&format!("10.9.{peer}.0/24"))
                 .into_iter()
-                .for_each(|net| rig.apply(Change::Allow(net, TunnelId(peer))));
+                .for_each(|net| rig.apply(RouterChange::Allow(net, TunnelId(peer))));
         }
         rig
     }
 
-    pub fn apply(&mut self, change: Change) {
+    pub fn apply(&mut self, change: RouterChange) {
         self.router.apply(change, &mut self.context);
     }
 
@@ -189,7 +196,7 @@ impl Rig {
             Place::Device(device) => self.router.take_from_device(device, &mut vec![frame], context),
             Place::Host => self.router.take_from_host(&mut vec![frame], context),
         }
-        self.context.bin.empty();
+        self.context.sink.flush();
     }
 
     /// Sends a packet out through the NAT, checks it, and returns its outside end.
@@ -227,6 +234,6 @@ impl Rig {
     }
 
     pub fn drops(&self, reason: DropReason) -> u64 {
-        self.context.bin.drops.get(reason)
+        self.context.sink.drops.get(reason)
     }
 }

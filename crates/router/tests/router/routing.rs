@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{Change, HostView, Role, Route};
+use lanegate_router::{HostView, Role, Route, RouterChange};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -37,12 +37,12 @@ proptest! {
         let mut ports = ports();
         ports[1].0.routes = routes.iter().map(|&(prefix, _)| Route { prefix, via: Some(v.ip(PRINTER)) }).collect();
         let (mut rig, mut tunnels) = (Rig::with_ports(ports), Vec::new());
-        rig.apply(Change::Relay(true));
+        rig.apply(RouterChange::Relay(true));
         for (host, len, tunnel) in changes {
             let prefix = prefix(host, len);
             tunnels.retain(|(known, _)| *known != prefix);
             tunnels.extend(tunnel.map(|id| (prefix, Place::Peer(id))));
-            rig.apply(tunnel.map_or(Change::Disallow(prefix), |id| Change::Allow(prefix, TunnelId(id))));
+            rig.apply(tunnel.map_or(RouterChange::Disallow(prefix), |id| RouterChange::Allow(prefix, TunnelId(id))));
         }
         for host in (0..=255).step_by(3) {
             rig.wait(1);
@@ -75,7 +75,7 @@ fn peers_reach_each_other_only_with_relay_or_through_the_kernel() {
         } else {
             rig.send(A, &packet).expect(Place::Host, &packet);
         }
-        rig.apply(Change::Relay(true));
+        rig.apply(RouterChange::Relay(true));
         rig.send(A, &packet).expect(B, &packet.hop());
         rig.send(Place::Peer(3), &packet).expect_nothing();
         let dying = Packet { ttl: 1, ..packet };
@@ -131,9 +131,10 @@ fn an_unowned_address_of_the_tunnel_does_not_follow_the_default_route() {
 fn when_steered_only_the_kernel_s_routes_lead_into_tunnels() {
     for v in BOTH {
         let mut rig = Rig::new();
-        let steer = |prefix| Change::Host(Box::new(HostView { steered: Some(nets(prefix)), ..host_view() }));
-        rig.apply(Change::Allow(v.net("172.16.0.0/16"), TunnelId(1)));
-        rig.apply(Change::Allow(v.net("10.1.0.5/32"), TunnelId(2)));
+        let steer =
+            |prefix| RouterChange::Host(Box::new(HostView { steered: Some(nets(prefix)), ..host_view() }));
+        rig.apply(RouterChange::Allow(v.net("172.16.0.0/16"), TunnelId(1)));
+        rig.apply(RouterChange::Allow(v.net("10.1.0.5/32"), TunnelId(2)));
         let (routed, unrouted) = (udp(v, PRINTER, "172.16.1.1"), udp(v, PRINTER, "172.16.2.1"));
         rig.apply(steer("172.16.1.0/24"));
         rig.send(LAN, &routed).expect(A, &routed.hop());
@@ -167,7 +168,10 @@ fn no_error_is_about_an_error_a_later_fragment_or_a_group() {
         assert_eq!(rig.drops(DropReason::NoRoute), 2);
         let deny =
             vec![lanegate_router::Rule { prefix: v.net("0.0.0.0/0"), protocol: None, ports: Vec::new() }];
-        rig.apply(Change::Policy(None, Box::new(lanegate_router::Policy { deny, ..Default::default() })));
+        rig.apply(RouterChange::Policy(
+            None,
+            Box::new(lanegate_router::Policy { deny, ..Default::default() }),
+        ));
         for group in v.pick(["224.0.0.9", "10.1.0.255"], ["ff02::1", "ff0e::9"]) {
             rig.send(A, &lost.to(SocketAddr::new(group.parse().unwrap(), 9))).expect_nothing();
         }

@@ -2,7 +2,7 @@
 
 use lanegate_packet::tunnel::Datagram;
 use lanegate_packet::{DropReason, Path};
-use lanegate_router::{Change, Forward};
+use lanegate_router::{Forward, RouterChange};
 
 use crate::packets::*;
 use crate::rig::*;
@@ -42,7 +42,7 @@ fn jumbo_frames_pass_whole() {
         let mut ports = ports();
         ports.iter_mut().for_each(|(config, _)| config.mtu = 9000);
         let (mut rig, packet) = (Rig::with_ports(ports), inward(v, 8920));
-        rig.apply(Change::TunnelMtu(8920));
+        rig.apply(RouterChange::TunnelMtu(8920));
         rig.send(LAN, &packet).expect(A, &packet.hop());
         rig.send(A, &packet.reply()).expect(LAN, &packet.reply().hop());
         assert_eq!(send_datagram(&mut rig, &carrier(v, 9000)).one_at(WAN).len(), 9000);

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 
 use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{Change, Policy, Rule, Seat};
+use lanegate_router::{Policy, RouterChange, Rule, Shard};
 
 use crate::link::neighbour_frame;
 use crate::packets::*;
@@ -15,14 +15,14 @@ const SIZE: usize = 3;
 struct Team(Vec<Rig>);
 
 impl Team {
-    fn new(homes: usize, changes: &[Change]) -> Self {
+    fn new(homes: usize, changes: &[RouterChange]) -> Self {
         let mut team =
-            Self(Seat::team(SIZE, homes, None).into_iter().map(|it| Rig::seated(ports(), it)).collect());
+            Self(Shard::team(SIZE, homes, None).into_iter().map(|it| Rig::seated(ports(), it)).collect());
         changes.iter().for_each(|change| team.apply(change));
         team
     }
 
-    fn apply(&mut self, change: &Change) {
+    fn apply(&mut self, change: &RouterChange) {
         self.0.iter_mut().for_each(|rig| rig.apply(change.clone()));
     }
 
@@ -91,11 +91,11 @@ fn fragments_meet_in_one_place() {
     }
 }
 
-fn policy(policy: Policy) -> Change {
-    Change::Policy(None, Box::new(policy))
+fn policy(policy: Policy) -> RouterChange {
+    RouterChange::Policy(None, Box::new(policy))
 }
 
-fn deny_all() -> Change {
+fn deny_all() -> RouterChange {
     let deny = nets("0.0.0.0/0").into_iter().map(|prefix| Rule { prefix, protocol: None, ports: Vec::new() });
     policy(Policy { deny: deny.collect(), ..Policy::default() })
 }
@@ -129,7 +129,7 @@ fn a_packet_between_routers_never_reaches_the_tunnel_s_next_owner() {
     let [to_alice, to_bob] =
         [ALICE, BOB].map(|host| Body::Udp.between(BOTH[0].at(PRINTER, 1), BOTH[0].at(host, 2)));
     team.0[0].send_all(LAN, &[to_alice.bytes(), to_bob.bytes()]).expect_nothing();
-    team.apply(&Change::Closed(TunnelId(1)));
+    team.apply(&RouterChange::Closed(TunnelId(1)));
     team.settle().expect(B, &to_bob.hop());
     assert_eq!(team.0[1].drops(DropReason::SessionExpired), 1);
 }

@@ -6,11 +6,11 @@ use lanegate_packet::{Address, DropReason, Path, Time};
 use super::cookie::Doorkeeper;
 use super::noise::Identity;
 use super::peer::Peer;
-use super::{Device, IndexTable, peer_mut};
+use super::{IndexTable, WireGuardControl, peer_mut};
 use crate::data::Change;
 use crate::key::{PublicKey, SecretKey};
 
-impl Device {
+impl WireGuardControl {
     fn tunnels(&self) -> Vec<TunnelId> {
         (0..self.peers.len() as u32)
             .map(TunnelId)

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lanegate_packet::ip::ecn;
-use lanegate_packet::tunnel::{Output, TunnelId};
+use lanegate_packet::tunnel::{ControlOutput, TunnelId};
 use lanegate_packet::{DropReason, Now, Path, Time, Via};
 use zerocopy::IntoBytes;
 
 use super::noise::{Claimed, Pending};
 use super::peer::Peer;
-use super::{Device, Stranger, Trouble, peer_mut};
+use super::{HandshakeFailure, Stranger, WireGuardControl, peer_mut};
 use crate::limits::MIN_INITIATION_GAP;
 use crate::message::{Body, CookieReply, HANDSHAKE_CLASS, HandshakeMessage, Initiation, Mac, Response};
 use crate::session::{Role, Session};
@@ -18,7 +18,7 @@ use crate::session::{Role, Session};
 /// We count as under load for this long after the queue was crowded.
 const LOAD_HOLD: Duration = Duration::from_secs(1);
 
-impl Device {
+impl WireGuardControl {
     /// Sends an initiation, unless we have just sent a handshake message or cannot make one.
     pub(super) fn initiate(&mut self, tunnel: TunnelId, now: Now) -> Option<()> {
         let peer = peer_mut(&mut self.peers, tunnel)?;
@@ -30,7 +30,7 @@ impl Device {
         let index = self.draw_index(tunnel);
         let (peer, (us, _)) = (peer_mut(&mut self.peers, tunnel)?, self.identity.as_ref()?);
         let Some(static_secret) = peer.static_secret(us) else {
-            self.note_refusal(tunnel, Trouble::WeakKey);
+            self.note_refusal(tunnel, HandshakeFailure::WeakKey);
             return None;
         };
         let timestamp = peer.clock.next(now.wall);
@@ -102,7 +102,7 @@ impl Device {
             && let Some(cookie) = doorkeeper.missing_cookie(bytes, path, now, &mut self.entropy)
         {
             let message = doorkeeper.reply(cookie, sender, mac1, &mut self.entropy).as_bytes().to_vec();
-            self.outputs.push(Output::Send { message, path: *path, class: 0, is_expendable: true });
+            self.outputs.push(ControlOutput::Send { message, path: *path, class: 0, is_expendable: true });
             return Err(DropReason::CookieNeeded);
         }
         self.limiter.allow(path.remote, now).then_some(()).ok_or(DropReason::HandshakeRateLimited)
@@ -124,7 +124,7 @@ impl Device {
         let proof =
             peer.static_secret(us).and_then(|secret| claim.prove(&secret)).ok_or(DropReason::BadHandshake)?;
         if proof.timestamp <= peer.newest_timestamp {
-            self.note_refusal(tunnel, Trouble::StaleTimestamp);
+            self.note_refusal(tunnel, HandshakeFailure::StaleTimestamp);
             return Err(DropReason::StaleTimestamp);
         }
         if now < peer.next_initiation_allowed {
@@ -159,7 +159,7 @@ impl Device {
         let pending =
             peer.pending.as_ref().filter(|it| it.index == index).ok_or(DropReason::UnknownSession)?;
         let Some(keys) = pending.complete(us, &peer.preshared, body) else {
-            self.note_refusal(tunnel, Trouble::BadResponse);
+            self.note_refusal(tunnel, HandshakeFailure::BadResponse);
             return Err(DropReason::BadHandshake);
         };
         peer.pending = None;
@@ -180,11 +180,11 @@ impl Device {
     }
 }
 
-fn sign<Command>(peer: &mut Peer, message: &mut [u8], path: Path, now: Time) -> Output<Command> {
+fn sign<Command>(peer: &mut Peer, message: &mut [u8], path: Path, now: Time) -> ControlOutput<Command> {
     peer.cookies.sign(message, &peer.public, now);
     peer.link.activity.owed_reply.cancel();
     peer.link.activity.on_sent(now, message.len(), false);
-    Output::Send { message: message.to_vec(), path, class: HANDSHAKE_CLASS, is_expendable: false }
+    ControlOutput::Send { message: message.to_vec(), path, class: HANDSHAKE_CLASS, is_expendable: false }
 }
 
 fn install(peer: &mut Peer, session: Arc<Session>, message: &HandshakeMessage, len: usize, now: Time) {

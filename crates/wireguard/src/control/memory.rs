@@ -7,7 +7,7 @@ use lanegate_packet::{Path, Time};
 use serde::{Deserialize, Serialize};
 
 use super::timestamp::Timestamp;
-use super::{Device, peer_mut};
+use super::{WireGuardControl, peer_mut};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Timestamps {
@@ -18,7 +18,7 @@ pub struct Timestamps {
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Memory {
+pub struct SavedPeer {
     pub timestamps: Timestamps,
     /// It is tried first, and then in turn with the endpoint that the peer has already, until one answers.
     pub endpoint: Option<Path>,
@@ -26,8 +26,8 @@ pub struct Memory {
     pub needs_call: bool,
 }
 
-impl Device {
-    pub fn recall(&mut self, tunnel: TunnelId, memory: &Memory, now: Time) {
+impl WireGuardControl {
+    pub fn restore_peer(&mut self, tunnel: TunnelId, memory: &SavedPeer, now: Time) {
         let endpoint = memory.endpoint.map(|path| self.sources.complete(path));
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         peer.newest_timestamp = peer.newest_timestamp.max(Timestamp(memory.timestamps.theirs));

@@ -18,26 +18,26 @@ mod timestamp;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use lanegate_packet::tap::{Fate, Layer, Tap};
-use lanegate_packet::tunnel::{ControlPlane, Output, TunnelId};
+use lanegate_packet::tap::{Disposition, Layer, Tap};
+use lanegate_packet::tunnel::{ControlOutput, ControlPlane, TunnelId};
 use lanegate_packet::{DropReason, Drops, Now, Time};
 
 use self::cookie::Doorkeeper;
 pub use self::entropy::Entropy;
 pub(crate) use self::indices::IndexTable;
-pub use self::memory::{Memory, Timestamps};
+pub use self::memory::{SavedPeer, Timestamps};
 use self::noise::Identity;
 use self::peer::Peer;
 use self::rate_limit::RateLimiter;
 use self::sources::Sources;
-pub use self::status::{PeerStatus, Stranger, Strangers, Trouble};
+pub use self::status::{HandshakeFailure, PeerStatus, Stranger, Strangers};
 use self::timers::Due;
-use crate::data::{Change, Command, Fact, Signal, Transport};
+use crate::data::{Change, Command, Event, Fact, WireGuardData};
 use crate::key::PublicKey;
 use crate::message::HandshakeMessage;
 use crate::staged::Budget;
 
-pub struct Device {
+pub struct WireGuardControl {
     identity: Option<(Identity, Doorkeeper)>,
     up: bool,
     peers: Vec<Option<Box<Peer>>>,
@@ -49,7 +49,7 @@ pub struct Device {
     limiter: RateLimiter,
     budget: Budget,
     entropy: Entropy,
-    outputs: Vec<Output<Command>>,
+    outputs: Vec<ControlOutput<Command>>,
     drops: Drops,
     sources: Sources,
     /// The peers that the operator has yet to hear about.
@@ -63,9 +63,9 @@ fn peer_mut(peers: &mut [Option<Box<Peer>>], tunnel: TunnelId) -> Option<&mut Pe
     peers.get_mut(tunnel.index())?.as_deref_mut()
 }
 
-impl Device {
+impl WireGuardControl {
     /// The data plane must get every command that the device puts out.
-    pub fn new(entropy: Entropy) -> (Self, Transport) {
+    pub fn new(entropy: Entropy) -> (Self, WireGuardData) {
         let device = Self {
             identity: None,
             up: false,
@@ -84,7 +84,7 @@ impl Device {
             strangers: Strangers::default(),
             tap: None,
         };
-        let transport = Transport::new(device.indices.clone(), device.budget.clone());
+        let transport = WireGuardData::new(device.indices.clone(), device.budget.clone());
         (device, transport)
     }
 
@@ -93,7 +93,7 @@ impl Device {
     }
 
     fn command(&mut self, change: Change) {
-        self.outputs.push(Output::Command(Command(change)));
+        self.outputs.push(ControlOutput::Command(Command(change)));
     }
 
     fn reschedule(&mut self, tunnel: TunnelId, now: Time) {
@@ -134,8 +134,8 @@ impl Device {
     }
 }
 
-impl ControlPlane for Device {
-    type Data = Transport;
+impl ControlPlane for WireGuardControl {
+    type Data = WireGuardData;
 
     fn on_message(&mut self, now: Now, message: HandshakeMessage, crowded: bool) {
         if let Err(reason) = self.receive(now, &message, crowded) {
@@ -144,12 +144,12 @@ impl ControlPlane for Device {
                 self.strangers.misaddressed = Some(Stranger { path: message.path, seen: now.wall });
             }
             if let Some(tap) = &self.tap {
-                tap.see(Layer::Outer(message.path), Fate::Dropped(reason), message.body.as_bytes());
+                tap.see(Layer::Outer(message.path), Disposition::Dropped(reason), message.body.as_bytes());
             }
         }
     }
 
-    fn on_signal(&mut self, now: Now, Signal { tunnel, fact }: Signal) {
+    fn on_event(&mut self, now: Now, Event { tunnel, fact }: Event) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         match fact {
             Fact::TimerStarted => {}
@@ -205,7 +205,7 @@ impl ControlPlane for Device {
         self.reschedule(tunnel, now.time);
     }
 
-    fn outputs(&mut self) -> &mut Vec<Output<Command>> {
+    fn outputs(&mut self) -> &mut Vec<ControlOutput<Command>> {
         &mut self.outputs
     }
 }

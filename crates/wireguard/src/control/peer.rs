@@ -9,7 +9,7 @@ use lanegate_packet::{Path, Time};
 use super::cookie::CookieJar;
 use super::noise::{Identity, Pending};
 use super::primitives::Secret;
-use super::status::Trouble;
+use super::status::HandshakeFailure;
 use super::timers::Timers;
 use super::timestamp::{RisingClock, Timestamp};
 use crate::key::{PublicKey, SecretKey};
@@ -31,7 +31,7 @@ pub struct Peer {
     pub scheduled: Option<Time>,
     pub last_handshake: Option<Duration>,
     /// These two count from the last complete handshake.
-    pub refusal: Option<Trouble>,
+    pub refusal: Option<HandshakeFailure>,
     pub unconfirmed_responses: u32,
     /// After a recall, the other endpoint to try. Each retry swaps the two.
     pub fallback: Option<Box<Path>>,

@@ -8,7 +8,7 @@ use lanegate_packet::{Path, Time};
 use serde::{Deserialize, Serialize};
 
 use super::peer::Peer;
-use super::{Device, Timestamps, peer_mut};
+use super::{Timestamps, WireGuardControl, peer_mut};
 use crate::key::PublicKey;
 
 /// One may just be on its way.
@@ -22,7 +22,7 @@ pub struct PeerStatus {
     /// It has a session, and has not stopped answering.
     pub is_connected: bool,
     /// Never set while it is connected.
-    pub trouble: Option<Trouble>,
+    pub failure: Option<HandshakeFailure>,
     pub unanswered_initiations: u32,
     pub timestamps: Timestamps,
     pub rx_bytes: u64,
@@ -31,7 +31,7 @@ pub struct PeerStatus {
 
 /// Why handshakes with a peer fail.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Trouble {
+pub enum HandshakeFailure {
     /// Its initiation was no newer than an earlier one.
     StaleTimestamp,
     /// A response to our initiation did not decrypt.
@@ -64,14 +64,14 @@ impl Peer {
         let (state, unanswered) = (self.link.lock(), self.timers.unanswered);
         let has_session = state.snapshot.keypairs.current.as_ref().is_some_and(|it| it.can_send(now));
         let is_connected = has_session && unanswered < WORRYING_ATTEMPTS;
-        let trouble = (self.refusal)
-            .or((self.unconfirmed_responses >= WORRYING_ATTEMPTS).then_some(Trouble::Unconfirmed))
-            .or((unanswered >= WORRYING_ATTEMPTS).then_some(Trouble::Unanswered));
+        let failure = (self.refusal)
+            .or((self.unconfirmed_responses >= WORRYING_ATTEMPTS).then_some(HandshakeFailure::Unconfirmed))
+            .or((unanswered >= WORRYING_ATTEMPTS).then_some(HandshakeFailure::Unanswered));
         PeerStatus {
             endpoint: state.snapshot.endpoint,
             last_handshake: self.last_handshake,
             is_connected,
-            trouble: trouble.filter(|_| !is_connected),
+            failure: failure.filter(|_| !is_connected),
             unanswered_initiations: unanswered,
             timestamps: Timestamps { theirs: self.newest_timestamp.0, ours: self.clock.earliest },
             rx_bytes: self.link.activity.rx_bytes.load(Relaxed),
@@ -80,7 +80,7 @@ impl Peer {
     }
 }
 
-impl Device {
+impl WireGuardControl {
     pub fn status(&self, tunnel: TunnelId, now: Time) -> Option<PeerStatus> {
         Some(self.peers.get(tunnel.index())?.as_ref()?.status(now))
     }
@@ -90,7 +90,7 @@ impl Device {
     }
 
     /// The peers whose endpoint or handshakes have changed since the last call.
-    pub fn take_news(&mut self, now: Time) -> Vec<(TunnelId, PeerStatus)> {
+    pub fn take_changed_peers(&mut self, now: Time) -> Vec<(TunnelId, PeerStatus)> {
         let describe = |tunnel: TunnelId| {
             let peer = peer_mut(&mut self.peers, tunnel)?;
             peer.link.activity.has_roamed.store(false, SeqCst);
@@ -100,8 +100,8 @@ impl Device {
     }
 
     /// Anyone can repeat an old message, so only the first refusal of a kind is news.
-    pub(super) fn note_refusal(&mut self, tunnel: TunnelId, trouble: Trouble) {
-        if peer_mut(&mut self.peers, tunnel).is_some_and(|it| it.refusal.replace(trouble) != Some(trouble)) {
+    pub(super) fn note_refusal(&mut self, tunnel: TunnelId, failure: HandshakeFailure) {
+        if peer_mut(&mut self.peers, tunnel).is_some_and(|it| it.refusal.replace(failure) != Some(failure)) {
             self.changed.insert(tunnel);
         }
     }

@@ -7,10 +7,10 @@ use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, TAG_LEN};
 use lanegate_packet::ip::ecn;
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
-use lanegate_packet::{Bin, DropReason, Time};
+use lanegate_packet::{DropReason, DropSink, Time};
 use zerocopy::FromBytes;
 
-use super::{CIPHER_BATCH, Fact, Signal, Transport};
+use super::{CIPHER_BATCH, Event, Fact, WireGuardData};
 use crate::message::{Body, DATA, DATA_HEADER_LEN, DataHeader, HandshakeMessage, KEEPALIVE_LEN};
 use crate::session::Session;
 
@@ -56,16 +56,16 @@ struct Tally {
     classes: u8,
 }
 
-impl Transport {
+impl WireGuardData {
     #[inline]
     pub(super) fn admit_one(&mut self, datagram: Datagram, batch: &mut Batch, context: &mut Context) {
         let header = match DataHeader::read_from_prefix(&datagram.frame) {
             Ok((header, sealed)) if header.kind == DATA && sealed.len() >= TAG_LEN => header,
-            _ => return self.mail_handshake(datagram, &mut context.bin),
+            _ => return self.punt_handshake(datagram, &mut context.sink),
         };
         let group = match self.inbound_group(header.receiver.get(), batch, context.now) {
             Ok(group) => group,
-            Err(reason) => return context.bin.discard_datagram(datagram, reason),
+            Err(reason) => return context.sink.discard_datagram(datagram, reason),
         };
         let at = batch.packets.len() as u32;
         let before = std::mem::replace(&mut batch.groups[group as usize].last, at);
@@ -83,13 +83,13 @@ impl Transport {
     }
 
     #[cold]
-    fn mail_handshake(&mut self, datagram: Datagram, bin: &mut Bin) {
+    fn punt_handshake(&mut self, datagram: Datagram, sink: &mut DropSink) {
         let Some(body) = Body::parse(&datagram.frame) else {
-            return bin.discard_datagram(datagram, DropReason::UnknownMessage);
+            return sink.discard_datagram(datagram, DropReason::UnknownMessage);
         };
         let Datagram { frame, path, class } = datagram;
-        self.mail.messages.push(HandshakeMessage { body, path, class });
-        bin.recycle(frame);
+        self.punted.messages.push(HandshakeMessage { body, path, class });
+        sink.recycle(frame);
     }
 
     #[inline]
@@ -143,7 +143,7 @@ impl Transport {
         now: Time,
     ) {
         let Some(Some(view)) = self.views.get_mut(tunnel.index()) else { return };
-        let (tunnel, signals) = (*tunnel, &mut self.mail.signals);
+        let (tunnel, events) = (*tunnel, &mut self.punted.events);
         view.refresh_if_stale();
         let uses_ecn = tally.classes & ecn::MASK != ecn::NOT_ECT;
         if view.snapshot.endpoint != Some(last.path) || (uses_ecn && !view.snapshot.knows_ecn) {
@@ -152,22 +152,22 @@ impl Transport {
                 shared.knows_ecn |= uses_ecn;
             });
             if !view.link.activity.has_roamed.swap(true, SeqCst) {
-                signals.push(Signal { tunnel, fact: Fact::Roamed });
+                events.push(Event { tunnel, fact: Fact::Roamed });
             }
         }
         if view.snapshot.keypairs.is_next(session)
             && view.link.update(|shared| shared.keypairs.confirm(session))
         {
-            signals.push(Signal { tunnel, fact: Fact::Confirmed(session.local_index) });
+            events.push(Event { tunnel, fact: Fact::Confirmed(session.local_index) });
             view.join_backlog(tunnel, &mut self.backlog);
         }
         if view.link.activity.on_received(now, tally.bytes, tally.data_packets) {
-            signals.push(Signal { tunnel, fact: Fact::TimerStarted });
+            events.push(Event { tunnel, fact: Fact::TimerStarted });
         }
         view.refresh_if_stale();
         if view.snapshot.keypairs.current.as_ref().is_some_and(|current| current.is_worn_after_receiving(now))
         {
-            view.want_handshake(tunnel, now, signals);
+            view.want_handshake(tunnel, now, events);
         }
     }
 }
@@ -217,7 +217,7 @@ impl Batch {
         }
     }
 
-    pub(super) fn deliver(&mut self, out: &mut Vec<Inner>, bin: &mut Bin) {
+    pub(super) fn deliver(&mut self, out: &mut Vec<Inner>, sink: &mut DropSink) {
         for Packet { datagram, group, verdict, .. } in self.packets.drain(..) {
             let unwrapped = |Datagram { mut frame, class, .. }: Datagram| {
                 frame.truncate(frame.len() - TAG_LEN);
@@ -225,12 +225,12 @@ impl Batch {
                 Inner { frame, tunnel: self.groups[group as usize].tunnel, ecn: class & ecn::MASK }
             };
             match verdict {
-                Verdict::Accepted if datagram.frame.len() == KEEPALIVE_LEN => bin.recycle(datagram.frame),
+                Verdict::Accepted if datagram.frame.len() == KEEPALIVE_LEN => sink.recycle(datagram.frame),
                 Verdict::Accepted => out.push(unwrapped(datagram)),
-                Verdict::Forged => bin.discard_datagram(datagram, DropReason::BadTag),
-                Verdict::Replayed => bin.discard_inner(unwrapped(datagram), DropReason::Replayed),
+                Verdict::Forged => sink.discard_datagram(datagram, DropReason::BadTag),
+                Verdict::Replayed => sink.discard_inner(unwrapped(datagram), DropReason::Replayed),
                 // Its session ended before the replay check.
-                Verdict::Authentic => bin.discard_inner(unwrapped(datagram), DropReason::SessionExpired),
+                Verdict::Authentic => sink.discard_inner(unwrapped(datagram), DropReason::SessionExpired),
             }
         }
         self.groups.clear();

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use lanegate_aead::Cipher;
-use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Mail, TunnelId};
+use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Punted, TunnelId};
 use lanegate_packet::{Path, Time};
 
 use crate::control::IndexTable;
@@ -31,7 +31,7 @@ pub(crate) enum Change {
     Flush(TunnelId),
 }
 
-pub struct Signal {
+pub struct Event {
     pub(crate) tunnel: TunnelId,
     pub(crate) fact: Fact,
 }
@@ -94,9 +94,9 @@ impl View {
         }
     }
 
-    fn want_handshake(&self, tunnel: TunnelId, now: Time, signals: &mut Vec<Signal>) {
+    fn want_handshake(&self, tunnel: TunnelId, now: Time, events: &mut Vec<Event>) {
         if self.link.activity.may_wish(now) {
-            signals.push(Signal { tunnel, fact: Fact::WantsHandshake });
+            events.push(Event { tunnel, fact: Fact::WantsHandshake });
         }
     }
 
@@ -107,7 +107,7 @@ impl View {
     }
 }
 
-pub struct Transport {
+pub struct WireGuardData {
     /// Tells a device's data planes apart.
     plane: u32,
     planes_made: Arc<AtomicU32>,
@@ -119,10 +119,10 @@ pub struct Transport {
     /// Peers whose staged packets may be able to leave.
     backlog: VecDeque<TunnelId>,
     budget: Budget,
-    mail: Mail<HandshakeMessage, Signal>,
+    punted: Punted<HandshakeMessage, Event>,
 }
 
-impl Transport {
+impl WireGuardData {
     pub(crate) fn new(indices: IndexTable, budget: Budget) -> Self {
         let planes_made = Arc::new(AtomicU32::new(1));
         Self {
@@ -134,15 +134,15 @@ impl Transport {
             indices,
             backlog: VecDeque::new(),
             budget,
-            mail: Mail::default(),
+            punted: Punted::default(),
         }
     }
 }
 
-impl DataPlane for Transport {
+impl DataPlane for WireGuardData {
     type Command = Command;
     type Message = HandshakeMessage;
-    type Signal = Signal;
+    type Event = Event;
     type Inbound = inbound::Batch;
     type Outbound = outbound::Batch;
     type Cipher = Cipher;
@@ -150,11 +150,11 @@ impl DataPlane for Transport {
     const OVERHEAD: usize = KEEPALIVE_LEN;
 
     #[inline]
-    fn is_vital(datagram: &[u8]) -> bool {
+    fn is_control(datagram: &[u8]) -> bool {
         matches!(datagram, [1..=3, 0, 0, 0, ..])
     }
 
-    fn sibling(&self) -> Self {
+    fn for_another_worker(&self) -> Self {
         let (plane, planes_made) =
             (self.planes_made.fetch_add(1, Ordering::Relaxed), self.planes_made.clone());
         Self {
@@ -184,11 +184,16 @@ impl DataPlane for Transport {
         }
     }
 
-    fn mail(&mut self) -> &mut Mail<HandshakeMessage, Signal> {
-        &mut self.mail
+    fn punted(&mut self) -> &mut Punted<HandshakeMessage, Event> {
+        &mut self.punted
     }
 
-    fn admit(&mut self, datagrams: &mut Vec<Datagram>, batch: &mut inbound::Batch, context: &mut Context) {
+    fn look_up_keys(
+        &mut self,
+        datagrams: &mut Vec<Datagram>,
+        batch: &mut inbound::Batch,
+        context: &mut Context,
+    ) {
         let upcoming = self.upcoming_inbound(datagrams);
         for (at, datagram) in datagrams.drain(..).enumerate() {
             self.warm(&upcoming, at);
@@ -196,13 +201,13 @@ impl DataPlane for Transport {
         }
     }
 
-    fn open(cipher: &mut Cipher, batch: &mut inbound::Batch) {
+    fn decrypt(cipher: &mut Cipher, batch: &mut inbound::Batch) {
         batch.open(cipher);
     }
 
-    fn accept(&mut self, batch: &mut inbound::Batch, packets: &mut Vec<Inner>, context: &mut Context) {
+    fn check_replay(&mut self, batch: &mut inbound::Batch, packets: &mut Vec<Inner>, context: &mut Context) {
         self.check_groups(batch, context.now);
-        batch.deliver(packets, &mut context.bin);
+        batch.deliver(packets, &mut context.sink);
     }
 
     fn endpoint(&self, tunnel: TunnelId) -> Option<Path> {
@@ -213,7 +218,7 @@ impl DataPlane for Transport {
         !self.backlog.is_empty()
     }
 
-    fn number(
+    fn assign_nonces(
         &mut self,
         packets: &mut Vec<Inner>,
         mtu: usize,
@@ -224,11 +229,11 @@ impl DataPlane for Transport {
         self.assign_counters(batch, context);
     }
 
-    fn seal(cipher: &mut Cipher, batch: &mut outbound::Batch) {
+    fn encrypt(cipher: &mut Cipher, batch: &mut outbound::Batch) {
         batch.seal(cipher);
     }
 
-    fn dispatch(batch: &mut outbound::Batch, datagrams: &mut Vec<Datagram>) {
-        batch.dispatch(datagrams);
+    fn emit(batch: &mut outbound::Batch, datagrams: &mut Vec<Datagram>) {
+        batch.emit(datagrams);
     }
 }

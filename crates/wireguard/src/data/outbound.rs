@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, TAG_LEN};
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
-use lanegate_packet::{BURST, Bin, DropReason, Frame, Path, Time};
+use lanegate_packet::{BURST, DropReason, DropSink, Frame, Path, Time};
 use zerocopy::IntoBytes;
 
-use super::{CIPHER_BATCH, Fact, Signal, Transport};
+use super::{CIPHER_BATCH, Event, Fact, WireGuardData};
 use crate::message::{DATA, DATA_HEADER_LEN, DataHeader, KEEPALIVE_LEN};
 use crate::session::Session;
 
@@ -52,7 +52,7 @@ fn padding(len: usize, mtu: usize) -> usize {
     last_unit.next_multiple_of(16).min(mtu) - last_unit
 }
 
-impl Transport {
+impl WireGuardData {
     pub(super) fn gather(
         &mut self,
         packets: &mut Vec<Inner>,
@@ -71,9 +71,9 @@ impl Transport {
             let newest =
                 batch.groups.last().filter(|it| it.tunnel == tunnel).map(|_| batch.groups.len() as u32 - 1);
             match newest.map_or_else(|| self.outbound_group(tunnel, mtu, batch, context), Ok) {
-                Ok(group) => batch.push(group, frame, ecn, mtu, &mut context.bin),
+                Ok(group) => batch.push(group, frame, ecn, mtu, &mut context.sink),
                 Err(Blocked::Unreachable(reason)) => {
-                    context.bin.discard_inner(Inner { frame, tunnel, ecn }, reason)
+                    context.sink.discard_inner(Inner { frame, tunnel, ecn }, reason)
                 }
                 Err(Blocked::AwaitingHandshake) => self.stage(Inner { frame, tunnel, ecn }, context),
             }
@@ -88,7 +88,7 @@ impl Transport {
             && let Err(Blocked::AwaitingHandshake) = self.outbound_group(tunnel, mtu, batch, context)
             && let Some(view) = &self.views[tunnel.index()]
         {
-            view.want_handshake(tunnel, context.now, &mut self.mail.signals);
+            view.want_handshake(tunnel, context.now, &mut self.punted.events);
         }
     }
 
@@ -126,8 +126,8 @@ impl Transport {
             let staged = view.link.lock().staged.take(view.plane);
             for packet in staged {
                 match context.allocator.copy(&packet.bytes) {
-                    Some(frame) => batch.push(view.outbound_group, frame, packet.ecn, mtu, &mut context.bin),
-                    None => context.bin.drops.add(DropReason::NoBuffer, 1),
+                    Some(frame) => batch.push(view.outbound_group, frame, packet.ecn, mtu, &mut context.sink),
+                    None => context.sink.drops.add(DropReason::NoBuffer, 1),
                 }
             }
         }
@@ -138,28 +138,30 @@ impl Transport {
     fn stage(&mut self, Inner { frame, tunnel, ecn }: Inner, context: &mut Context) {
         let Some(Some(view)) = self.views.get_mut(tunnel.index()) else { return };
         let lost = view.link.lock().staged.push(&frame, ecn, Some(view.plane), &self.budget);
-        context.bin.drops.add(DropReason::NoSession, lost);
-        context.bin.recycle(frame);
+        context.sink.drops.add(DropReason::NoSession, lost);
+        context.sink.recycle(frame);
         view.has_staged = true;
         if view.is_stale() {
             // A key may have arrived just now, and its flush may have come too early for this packet.
             view.join_backlog(tunnel, &mut self.backlog);
         } else {
-            view.want_handshake(tunnel, context.now, &mut self.mail.signals);
+            view.want_handshake(tunnel, context.now, &mut self.punted.events);
         }
     }
 
-    pub(super) fn assign_counters(&mut self, batch: &mut Batch, Context { now, bin, .. }: &mut Context) {
+    pub(super) fn assign_counters(&mut self, batch: &mut Batch, Context { now, sink, .. }: &mut Context) {
         #[cfg(feature = "classic-locks")]
         if let Some(lock) = self.classic_lock {
             self.note_sending(batch, *now);
-            return batch.number(bin, |group| group.session.reserve_under(lock));
+            return batch.assign_nonces(sink, |group| group.session.reserve_under(lock));
         }
         for group in batch.groups.iter_mut().filter(|group| group.packets > 0) {
             group.next_counter = group.session.reserve(group.packets as u64);
         }
         self.note_sending(batch, *now);
-        batch.number(bin, |group| group.next_counter.as_mut().map(|next| std::mem::replace(next, *next + 1)));
+        batch.assign_nonces(sink, |group| {
+            group.next_counter.as_mut().map(|next| std::mem::replace(next, *next + 1))
+        });
     }
 
     #[inline]
@@ -167,10 +169,10 @@ impl Transport {
         for group in batch.groups.iter().filter(|group| group.packets > 0) {
             let Some(view) = &self.views[group.tunnel.index()] else { continue };
             if view.link.activity.on_sent(now, group.bytes, group.bytes > group.packets * KEEPALIVE_LEN) {
-                self.mail.signals.push(Signal { tunnel: group.tunnel, fact: Fact::TimerStarted });
+                self.punted.events.push(Event { tunnel: group.tunnel, fact: Fact::TimerStarted });
             }
             if group.session.is_worn_after_sending(now) {
-                view.want_handshake(group.tunnel, now, &mut self.mail.signals);
+                view.want_handshake(group.tunnel, now, &mut self.punted.events);
             }
         }
     }
@@ -179,23 +181,23 @@ impl Transport {
 impl Batch {
     /// A packet for which there is no counter is dropped.
     #[inline]
-    fn number(&mut self, bin: &mut Bin, mut next: impl FnMut(&mut Group) -> Option<u64>) {
+    fn assign_nonces(&mut self, sink: &mut DropSink, mut next: impl FnMut(&mut Group) -> Option<u64>) {
         let unnumbered = self.packets.extract_if(.., |packet| {
             next(&mut self.groups[packet.group as usize]).map(|counter| packet.counter = counter).is_none()
         });
-        unnumbered.for_each(|packet| bin.discard(packet.frame, DropReason::SessionExpired));
+        unnumbered.for_each(|packet| sink.discard(packet.frame, DropReason::SessionExpired));
     }
 
     #[inline(always)]
-    fn push(&mut self, group: u32, mut frame: Frame, ecn: u8, mtu: usize, bin: &mut Bin) {
+    fn push(&mut self, group: u32, mut frame: Frame, ecn: u8, mtu: usize, sink: &mut DropSink) {
         let padding = padding(frame.len(), mtu);
         if frame.push_front(DATA_HEADER_LEN).is_none() {
-            return bin.discard(frame, DropReason::NoBuffer);
+            return sink.discard(frame, DropReason::NoBuffer);
         }
         // The padding is shorter than the tag, so one write of fixed size covers it.
         match frame.push_back(padding + TAG_LEN) {
             Some(tail) => tail[..TAG_LEN].fill(0),
-            None => return bin.discard(frame, DropReason::NoBuffer),
+            None => return sink.discard(frame, DropReason::NoBuffer),
         }
         let totals = &mut self.groups[group as usize];
         totals.packets += 1;
@@ -219,7 +221,7 @@ impl Batch {
         }
     }
 
-    pub(super) fn dispatch(&mut self, out: &mut Vec<Datagram>) {
+    pub(super) fn emit(&mut self, out: &mut Vec<Datagram>) {
         let groups = &self.groups;
         out.extend(self.packets.drain(..).map(|Packet { frame, group, ecn, .. }| Datagram {
             frame,

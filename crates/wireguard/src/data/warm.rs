@@ -6,7 +6,7 @@ use lanegate_packet::cache::prefetch;
 use lanegate_packet::tunnel::{Datagram, Inner, TunnelId};
 use zerocopy::FromBytes;
 
-use super::{Transport, View};
+use super::{View, WireGuardData};
 use crate::message::DataHeader;
 
 /// From this many peers on, it pays.
@@ -17,7 +17,7 @@ const DISTANCE: usize = 6;
 /// The tunnels of a batch's first packets, or none if there is no need.
 pub struct Upcoming(ArrayVec<TunnelId, 128>);
 
-impl Transport {
+impl WireGuardData {
     #[inline]
     pub(super) fn upcoming_inbound(&self, datagrams: &[Datagram]) -> Upcoming {
         let index =

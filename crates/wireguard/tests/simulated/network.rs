@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use fastrand::Rng;
-use lanegate_packet::tunnel::{Context, ControlPlane, DataPlane, Datagram, Inner, Output, TunnelId};
+use lanegate_packet::tunnel::{Context, ControlOutput, ControlPlane, DataPlane, Datagram, Inner, TunnelId};
 use lanegate_packet::{DropReason, Now, Path, Pool, Time};
-use lanegate_wireguard::{Device, Entropy, PeerStatus, SecretKey, Transport};
+use lanegate_wireguard::{Entropy, PeerStatus, SecretKey, WireGuardControl, WireGuardData};
 
 pub const PEER: TunnelId = TunnelId(3);
 pub const INITIATION: u8 = 1;
@@ -35,20 +35,20 @@ pub struct Sent {
 }
 
 pub struct Node {
-    pub device: Device,
+    pub device: WireGuardControl,
     pub address: SocketAddr,
     pub crowded: bool,
     pub wall_start: Duration,
     pub delivered: Vec<Vec<u8>>,
-    transport: Transport,
-    cipher: <Transport as DataPlane>::Cipher,
+    transport: WireGuardData,
+    cipher: <WireGuardData as DataPlane>::Cipher,
     context: Context,
 }
 
 impl Node {
     pub fn new(side: usize, seed: u64, pool: &'static Pool) -> Self {
         let mut random = Rng::with_seed(seed * 2 + side as u64);
-        let (mut device, transport) = Device::new(Entropy::new(move |bytes| random.fill(bytes)));
+        let (mut device, transport) = WireGuardControl::new(Entropy::new(move |bytes| random.fill(bytes)));
         device.set_private_key(&private_key(side), START);
         device.set_up(true, START);
         device.add_peer(PEER, private_key(1 - side).public_key().unwrap());
@@ -65,7 +65,7 @@ impl Node {
     }
 
     pub fn drops(&self, reason: DropReason) -> u64 {
-        self.context.bin.drops.get(reason) + self.device.drops().get(reason)
+        self.context.sink.drops.get(reason) + self.device.drops().get(reason)
     }
 
     pub fn status(&self) -> PeerStatus {
@@ -89,24 +89,24 @@ impl Node {
         loop {
             for output in device.outputs().drain(..) {
                 match output {
-                    Output::Command(command) => transport.apply(command),
-                    Output::Send { message, path, class, .. } => sent.push((path, class, message)),
+                    ControlOutput::Command(command) => transport.apply(command),
+                    ControlOutput::Send { message, path, class, .. } => sent.push((path, class, message)),
                 }
             }
             let (mut inbound, mut outbound, mut opened) = Default::default();
-            transport.admit(&mut datagrams, &mut inbound, context);
-            Transport::open(cipher, &mut inbound);
-            transport.accept(&mut inbound, &mut opened, context);
+            transport.look_up_keys(&mut datagrams, &mut inbound, context);
+            WireGuardData::decrypt(cipher, &mut inbound);
+            transport.check_replay(&mut inbound, &mut opened, context);
             self.delivered.extend(opened.iter().map(|inner| inner.frame.to_vec()));
-            transport.number(&mut packets, 1420, &mut outbound, context);
-            Transport::seal(cipher, &mut outbound);
-            Transport::dispatch(&mut outbound, &mut datagrams);
+            transport.assign_nonces(&mut packets, 1420, &mut outbound, context);
+            WireGuardData::encrypt(cipher, &mut outbound);
+            WireGuardData::emit(&mut outbound, &mut datagrams);
             sent.extend(datagrams.drain(..).map(|it| (it.path, it.class, it.frame.to_vec())));
-            context.bin.empty();
+            context.sink.flush();
 
-            transport.mail().signals.drain(..).for_each(|signal| device.on_signal(now, signal));
+            transport.punted().events.drain(..).for_each(|event| device.on_event(now, event));
             transport
-                .mail()
+                .punted()
                 .messages
                 .drain(..)
                 .for_each(|message| device.on_message(now, message, self.crowded));

@@ -1,6 +1,6 @@
 use lanegate_packet::tunnel::ControlPlane;
 use lanegate_packet::{Address, DropReason, Path};
-use lanegate_wireguard::{Memory, SecretKey};
+use lanegate_wireguard::{SavedPeer, SecretKey};
 
 use crate::network::*;
 
@@ -45,8 +45,8 @@ fn ongoing_traffic_does_not_keep_a_remembered_path_that_is_silent() {
     for seed in 0..20 {
         let mut network = Network::new(seed);
         let stale = Path::to("192.0.2.99:4000".parse().unwrap());
-        let memory = Memory { endpoint: Some(stale), needs_call: true, ..Memory::default() };
-        network.nodes[0].device.recall(PEER, &memory, network.now);
+        let memory = SavedPeer { endpoint: Some(stale), needs_call: true, ..SavedPeer::default() };
+        network.nodes[0].device.restore_peer(PEER, &memory, network.now);
         for _ in 0..600 {
             network.send(0, &packet());
             network.run(secs(0.01));
@@ -61,8 +61,8 @@ fn a_remembered_path_outlives_a_lost_initiation() {
     let mut network = Network::new(1);
     let (right, stale) = (Path::to(network.nodes[1].address), Path::to("192.0.2.99:4000".parse().unwrap()));
     network.nodes[0].device.set_endpoint(PEER, stale, network.now);
-    let memory = Memory { endpoint: Some(right), needs_call: true, ..Memory::default() };
-    network.nodes[0].device.recall(PEER, &memory, network.now);
+    let memory = SavedPeer { endpoint: Some(right), needs_call: true, ..SavedPeer::default() };
+    network.nodes[0].device.restore_peer(PEER, &memory, network.now);
     network.loss = 1.0;
     network.send(0, &packet());
     network.run(secs(1.0));

@@ -4,17 +4,17 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use ipnet::IpNet;
-use lanegate_engine::{Handle, Layout, Order, Threads};
+use lanegate_engine::{EngineCommand, EngineConfig, EngineHandle, Threads};
 use lanegate_packet::Pool;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_ports::Queue;
-use lanegate_router::{Change, NatConfig, PortConfig, Role, Route};
-use lanegate_wireguard::{ClassicLock, Device, Entropy};
+use lanegate_router::{NatConfig, PortConfig, Role, Route, RouterChange};
+use lanegate_wireguard::{ClassicLock, Entropy, WireGuardControl};
 
 use crate::forward::network::{self, *};
 use crate::forward::setup::{Case, Lock, Setup};
 
-fn port(side: usize, setup: &Setup) -> (PortConfig, lanegate_router::Device) {
+fn port(side: usize, setup: &Setup) -> (PortConfig, lanegate_router::DeviceInfo) {
     let (macs, neighbour) = (Macs::default(), LOAD_ADDRESSES[side].into());
     let config = PortConfig {
         role: if side == OUTSIDE { Role::Outside } else { Role::Inside },
@@ -28,7 +28,7 @@ fn port(side: usize, setup: &Setup) -> (PortConfig, lanegate_router::Device) {
     };
     (
         config,
-        lanegate_router::Device {
+        lanegate_router::DeviceInfo {
             index: side,
             mac: macs.gateway[side],
             finishes_checksums: false,
@@ -42,18 +42,18 @@ pub fn start(
     setup: &Setup,
     devices: [Vec<Queue>; 2],
     pool: &'static Pool,
-) -> Result<(Handle<Device>, Threads<Device>)> {
-    let layout = Layout {
+) -> Result<(EngineHandle<WireGuardControl>, Threads<WireGuardControl>)> {
+    let layout = EngineConfig {
         plan: setup.plan,
         host: Vec::new(),
         ports: [INSIDE, OUTSIDE].map(|side| port(side, setup)).into(),
         devices: devices.into(),
-        kernel_side: None,
+        xdp_support: None,
         tunnel_mtu: setup.tunnel_mtu,
         pool,
     };
     let (device, mut transport) =
-        Device::new(Entropy::new(|bytes| getrandom::fill(bytes).expect("random bytes")));
+        WireGuardControl::new(Entropy::new(|bytes| getrandom::fill(bytes).expect("random bytes")));
     transport.classic_lock = match setup.lock {
         Lock::None => None,
         Lock::Mutex => Some(ClassicLock::Mutex),
@@ -66,14 +66,17 @@ pub fn start(
         device.set_up(true, now.time);
         for (tunnel, (key, prefix)) in (0..).map(TunnelId).zip(peers) {
             device.add_peer(tunnel, key);
-            orders.extend(prefix.map(|prefix| Order::Router(Change::Allow(prefix.into(), tunnel))));
+            orders.extend(
+                prefix.map(|prefix| EngineCommand::Router(RouterChange::Allow(prefix.into(), tunnel))),
+            );
         }
         let addresses = NAT_ADDRESSES.network().to_bits()..=NAT_ADDRESSES.broadcast().to_bits();
         let addresses = addresses.map(|bits| Ipv4Addr::from_bits(bits).into()).collect();
         let nat = NatConfig { port: OUTSIDE as u16, addresses, ports: 1024..=u16::MAX, forwards: Vec::new() };
-        let nat = Change::Nat(role.is_nat().then(|| nat.into()));
+        let nat = RouterChange::Nat(role.is_nat().then(|| nat.into()));
         orders.extend(
-            [Change::ListenPort(LISTEN_PORT), nat, Change::Relay(role == Case::Relay)].map(Order::Router),
+            [RouterChange::ListenPort(LISTEN_PORT), nat, RouterChange::Relay(role == Case::Relay)]
+                .map(EngineCommand::Router),
         );
     });
     Ok((control, threads))

@@ -9,11 +9,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use lanegate_engine::{Handle, clock};
+use lanegate_engine::{EngineHandle, clock};
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{Allocator, BURST, Drops, Frame, Pool, Time};
 use lanegate_ports::{Queue, Receive, Transmit};
-use lanegate_wireguard::Device;
+use lanegate_wireguard::WireGuardControl;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Flood, RING_LEN, Rig, Run, Tally, VISIT_GAP, engine, lock};
@@ -142,12 +142,12 @@ impl Receive for End {
         Ok(())
     }
 
-    fn is_crowded(&self) -> bool {
+    fn is_nearly_full(&self) -> bool {
         let mut feed = lock(&self.wire.feed);
         if feed.start.is_some() {
             feed.catch_up(clock::time());
         }
-        feed.arrived > lanegate_ports::crowd(RING_LEN)
+        feed.arrived > lanegate_ports::nearly_full_level(RING_LEN)
     }
 }
 
@@ -175,7 +175,7 @@ fn copy(bytes: &[u8]) -> Result<Frame> {
 pub struct FilledRig {
     /// By side, then by queue.
     wires: [Vec<Arc<Wire>>; 2],
-    control: Handle<Device>,
+    control: EngineHandle<WireGuardControl>,
 }
 
 impl FilledRig {
@@ -235,7 +235,7 @@ impl FilledRig {
 
     /// Of all the gateway's threads.
     pub fn drops(&self) -> Drops {
-        let mut drops = self.control.settle().drops;
+        let mut drops = self.control.synchronize().drops;
         drops.merge(&self.control.call(|device, _, _| device.drops().clone()));
         drops
     }

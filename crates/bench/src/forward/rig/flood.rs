@@ -84,7 +84,7 @@ impl Flood {
             } else {
                 self.tally.answered += 1;
             }
-            context.bin.recycle(frame);
+            context.sink.recycle(frame);
         }
     }
 }

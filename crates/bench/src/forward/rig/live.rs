@@ -131,7 +131,7 @@ impl LiveRig {
                 Frame::recycle(&mut self.frames);
             }
         }
-        self.context.bin.empty();
+        self.context.sink.flush();
         Ok(())
     }
 }

@@ -4,12 +4,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
-use lanegate_engine::{Architecture, Handle, Threads};
+use lanegate_engine::{Architecture, EngineHandle, Threads};
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{Frame, Pool, Time};
 use lanegate_ports::Queue;
 use lanegate_ports::memory::cable;
-use lanegate_wireguard::Device;
+use lanegate_wireguard::WireGuardControl;
 
 use super::{Rig, Run, engine};
 use crate::forward::network::OUTSIDE;
@@ -24,8 +24,8 @@ const CIPHER: usize = 1;
 const EXIT: usize = 2;
 
 pub struct MemoryRig {
-    threads: Threads<Device>,
-    _control: Handle<Device>,
+    threads: Threads<WireGuardControl>,
+    _control: EngineHandle<WireGuardControl>,
     is_pipeline: bool,
     /// By side.
     ends: [Queue; 2],
@@ -60,7 +60,7 @@ impl MemoryRig {
 
     /// Runs the stages in turn until none has work, and adds to each one's time.
     fn work(&mut self, times: &mut [Duration; 3]) -> Result<()> {
-        let Threads { lanes, workers } = &mut self.threads;
+        let Threads { workers, crypto_workers } = &mut self.threads;
         let mut start = Instant::now();
         let mut charge = |stage: usize| {
             let now = Instant::now();
@@ -68,17 +68,17 @@ impl MemoryRig {
         };
         loop {
             let mut is_busy = false;
-            for (at, lane) in lanes.iter_mut().enumerate().rev() {
-                while lane.step()? {
+            for (at, worker) in workers.iter_mut().enumerate().rev() {
+                while worker.step()? {
                     is_busy = true;
                 }
                 charge(if at == 0 { EXIT } else { ENTRANCE });
-                while workers.first_mut().map_or_else(|| lane.help(), |worker| worker.step()) {
+                while crypto_workers.first_mut().map_or_else(|| worker.help(), |worker| worker.step()) {
                     is_busy = true;
                 }
                 charge(CIPHER);
             }
-            if !is_busy || (lanes.len() == 1 && !self.is_pipeline) {
+            if !is_busy || (workers.len() == 1 && !self.is_pipeline) {
                 return Ok(());
             }
         }
@@ -95,7 +95,7 @@ impl MemoryRig {
                 Frame::recycle(&mut self.frames);
             }
         }
-        self.context.bin.empty();
+        self.context.sink.flush();
         Ok(())
     }
 }
@@ -116,7 +116,7 @@ impl Rig for MemoryRig {
             self.work(&mut times)?;
             self.collect(|side, frame| record.note(side, frame, Time::default()))?;
         }
-        let stage_times = (self.is_pipeline && self.threads.lanes.len() > 1).then_some(times);
+        let stage_times = (self.is_pipeline && self.threads.workers.len() > 1).then_some(times);
         Ok(Run { time: times.iter().sum(), offered: count, stage_times, ..Run::default() })
     }
 }

@@ -8,7 +8,7 @@ use super::*;
 const HALF_CIRCLE: u32 = 1 << 31;
 
 struct Client {
-    streams: OwnStreams,
+    streams: UserTcp,
     context: Context,
     burst: Vec<Frame>,
     /// The next sequence numbers of the client and of the gateway, as the gateway last stated them.
@@ -19,7 +19,7 @@ struct Client {
 impl Client {
     /// It has sent a SYN, and has the answer.
     fn new(pool: &'static Pool) -> Self {
-        let streams = OwnStreams { listen_port: Some(443), ..OwnStreams::new(1..=1) };
+        let streams = UserTcp { listen_port: Some(443), ..UserTcp::new(1..=1) };
         let mut client = Self {
             streams,
             context: Context::new(pool.allocator()),
@@ -64,7 +64,7 @@ impl Client {
             let sent = segment.payload().len() as u32 + u32::from(segment.syn());
             self.next = [segment.acknowledgment_number(), segment.sequence_number().wrapping_add(sent)];
         }
-        self.context.bin.empty();
+        self.context.sink.flush();
     }
 
     /// From the same port, after whatever came before has timed out.

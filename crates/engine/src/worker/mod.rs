@@ -10,16 +10,16 @@ use std::sync::Arc;
 
 use lanegate_packet::tunnel::{ControlPlane, DataPlane};
 use lanegate_packet::{BURST, DropReason, Drops, Frame, Time};
-use lanegate_ports::{Carrier, MAX_CARRIER_DESCRIPTORS, Receive};
-use lanegate_router::{Change, Router};
+use lanegate_ports::{MAX_UNDERLAY_DESCRIPTORS, Receive, Underlay};
+use lanegate_router::{Router, RouterChange};
 
 use crate::clock;
 use crate::conveyor::Conveyor;
-use crate::counters::{Counters, Tally};
-use crate::orders::LaneOrder;
+use crate::counters::{Counters, PacketCount};
+use crate::orders::WorkerOrder;
 use crate::outlets::{Outlets, TCP, UDP};
 use crate::pace::{Pace, Side};
-use crate::plan::Plan;
+use crate::plan::ThreadPlan;
 use crate::stages::{Job, Stages};
 use crate::team::{Desk, Hand, Parcel, Team};
 
@@ -33,7 +33,7 @@ enum Input {
     Parcels,
     Host,
     /// Which carrier, and which of its descriptors.
-    Carrier(usize, usize),
+    Underlay(usize, usize),
     /// Which of the lane's queues.
     Queue(usize),
 }
@@ -42,7 +42,7 @@ enum Input {
 #[derive(Default)]
 struct Ready {
     host: bool,
-    carriers: [[bool; MAX_CARRIER_DESCRIPTORS]; 2],
+    underlays: [[bool; MAX_UNDERLAY_DESCRIPTORS]; 2],
 }
 
 #[derive(Default)]
@@ -52,7 +52,7 @@ pub struct Inlets {
     pub host: Option<Box<dyn Receive>>,
 }
 
-pub struct Lane<C: ControlPlane> {
+pub struct Worker<C: ControlPlane> {
     index: usize,
     team: Arc<Team<C>>,
     stages: Stages<C::Data>,
@@ -71,7 +71,7 @@ pub struct Lane<C: ControlPlane> {
     owes_help: bool,
 }
 
-impl<C: ControlPlane> Lane<C> {
+impl<C: ControlPlane> Worker<C> {
     pub(crate) fn new(
         index: usize,
         team: Arc<Team<C>>,
@@ -79,13 +79,13 @@ impl<C: ControlPlane> Lane<C> {
         inlets: Inlets,
         outlets: Outlets,
     ) -> Self {
-        let carriers =
-            [UDP, TCP].map(|which| (0..MAX_CARRIER_DESCRIPTORS).map(move |at| Input::Carrier(which, at)));
+        let underlays =
+            [UDP, TCP].map(|which| (0..MAX_UNDERLAY_DESCRIPTORS).map(move |at| Input::Underlay(which, at)));
         let inputs = (index == 0 && team.conveyors.len() > 1)
             .then_some(Input::Entrance)
             .into_iter()
             .chain([Input::Parcels])
-            .chain(carriers.into_iter().flatten())
+            .chain(underlays.into_iter().flatten())
             .chain([Input::Host])
             .chain((0..inlets.queues.len()).map(Input::Queue))
             .collect();
@@ -108,21 +108,21 @@ impl<C: ControlPlane> Lane<C> {
         }
     }
 
-    /// Prepares the calling thread for [`Lane::step`].
+    /// Prepares the calling thread for [`Worker::step`].
     pub fn attach(&mut self) {
         self.inlets.queues.iter_mut().for_each(|(_, queue)| queue.attach());
         self.outlets.attach();
     }
 
     pub fn drops(&self) -> &Drops {
-        &self.stages.context.bin.drops
+        &self.stages.context.sink.drops
     }
 
     pub fn router(&self) -> &Router {
         &self.stages.router
     }
 
-    pub(crate) fn plan(&self) -> Plan {
+    pub(crate) fn plan(&self) -> ThreadPlan {
         self.team.plan
     }
 
@@ -204,15 +204,19 @@ impl<C: ControlPlane> Lane<C> {
                 host.receive(&mut self.frames, context)?;
                 self.pace.on_batch(Side::Host, self.frames.len(), context.now);
                 if let Some(traffic) = self.outlets.device_traffic.last_mut() {
-                    traffic.received.add(Tally::of(self.frames.iter().map(|frame| frame.len())));
+                    traffic.received.add(PacketCount::of(self.frames.iter().map(|frame| frame.len())));
                 }
                 router.take_from_host(&mut self.frames, context);
             }
-            Input::Carrier(which, at) => {
-                if !std::mem::take(&mut self.ready.carriers[which][at]) || !self.read_carrier(which, at) {
+            Input::Underlay(which, at) => {
+                if !std::mem::take(&mut self.ready.underlays[which][at]) || !self.read_carrier(which, at) {
                     return Ok(false);
                 }
-                self.pace.on_batch(Side::Carrier, self.stages.router.received.len(), self.stages.context.now);
+                self.pace.on_batch(
+                    Side::Underlay,
+                    self.stages.router.received.len(),
+                    self.stages.context.now,
+                );
             }
             Input::Queue(at) => {
                 let device = self.read_queue(at)?;
@@ -231,17 +235,19 @@ impl<C: ControlPlane> Lane<C> {
     fn read_queue(&mut self, at: usize) -> io::Result<usize> {
         let (device, queue) = &mut self.inlets.queues[at];
         queue.receive(&mut self.frames, &mut self.stages.context)?;
-        self.outlets.device_traffic[*device].received.add(Tally::of(self.frames.iter().map(|it| it.len())));
+        self.outlets.device_traffic[*device]
+            .received
+            .add(PacketCount::of(self.frames.iter().map(|it| it.len())));
         Ok(*device)
     }
 
     /// Returns whether there is such a carrier.
     fn read_carrier(&mut self, which: usize, at: usize) -> bool {
-        let Some(carrier) = &mut self.outlets.carriers[which] else { return false };
+        let Some(carrier) = &mut self.outlets.underlays[which] else { return false };
         let (received, context) = (&mut self.stages.router.received, &mut self.stages.context);
         let before = received.len();
         carrier.receive(at, received, context);
-        let tally = Tally::of(received[before..].iter().map(|datagram| datagram.frame.len()));
+        let tally = PacketCount::of(received[before..].iter().map(|datagram| datagram.frame.len()));
         self.outlets.carrier_traffic[which].received.add(tally);
         true
     }
@@ -281,7 +287,7 @@ impl<C: ControlPlane> Lane<C> {
         let Stages { router, context, .. } = &mut self.stages;
         for parcel in parcels {
             match parcel {
-                Parcel::Errand(errand) => router.take_errand(errand, context),
+                Parcel::Handoff(errand) => router.take_errand(errand, context),
                 Parcel::Send(device, frame) => self.outlets.borrowed[device].push(frame),
                 Parcel::Segment(frame) => router.to_streams.push(frame),
                 Parcel::OverTcp(datagram) => self.outlets.over_tcp.push(datagram),
@@ -297,17 +303,19 @@ impl<C: ControlPlane> Lane<C> {
         self.desk().orders.take(&mut orders);
         for order in orders {
             match order {
-                LaneOrder::Protocol(output) => self.stages.follow(output),
-                LaneOrder::Router(change) => {
-                    if let (Change::ListenTcp(port), Some(streams)) = (&change, &mut self.outlets.streams) {
+                WorkerOrder::Protocol(output) => self.stages.follow(output),
+                WorkerOrder::Router(change) => {
+                    if let (RouterChange::ListenTcp(port), Some(streams)) =
+                        (&change, &mut self.outlets.streams)
+                    {
                         streams.listen_port = *port;
                     }
                     self.stages.router.apply(change, &mut self.stages.context);
                 }
-                LaneOrder::UdpCarrier(carrier) => self.set_carrier(UDP, carrier),
-                LaneOrder::TcpCarrier(carrier) => self.set_carrier(TCP, carrier),
-                LaneOrder::Tap(tap) => self.stages.context.bin.tap = tap,
-                LaneOrder::Report(answer) => reports.push(answer),
+                WorkerOrder::UdpUnderlay(carrier) => self.set_carrier(UDP, carrier),
+                WorkerOrder::TcpUnderlay(carrier) => self.set_carrier(TCP, carrier),
+                WorkerOrder::Tap(tap) => self.stages.context.sink.tap = tap,
+                WorkerOrder::Report(answer) => reports.push(answer),
             }
         }
         self.advance();
@@ -321,14 +329,14 @@ impl<C: ControlPlane> Lane<C> {
         Counters {
             drops: self.drops().clone(),
             devices: self.outlets.device_traffic.clone(),
-            carriers: self.outlets.carrier_traffic,
+            underlays: self.outlets.carrier_traffic,
             nat_flows: self.router().nat_flows(),
             spare_frames: self.stages.context.allocator.spare_frames(),
         }
     }
 
-    fn set_carrier(&mut self, which: usize, carrier: Option<Box<dyn Carrier>>) {
-        (self.outlets.carriers[which], self.ready.carriers[which]) = (carrier, Default::default());
+    fn set_carrier(&mut self, which: usize, carrier: Option<Box<dyn Underlay>>) {
+        (self.outlets.underlays[which], self.ready.underlays[which]) = (carrier, Default::default());
     }
 
     /// Takes what the router holds as far as this lane can, and sends the results.
@@ -340,11 +348,11 @@ impl<C: ControlPlane> Lane<C> {
         let Stages { router, protocol, context, sealed, .. } = &mut self.stages;
         self.outlets.send(sealed, router, context);
         self.outlets.post_parcels(&self.team.desks, router, context);
-        let mail = protocol.mail();
-        if !mail.messages.is_empty() || !mail.signals.is_empty() {
-            context.bin.drops.add(DropReason::HandshakeQueueFull, self.team.inbox.deliver(mail));
+        let punted = protocol.punted();
+        if !punted.messages.is_empty() || !punted.events.is_empty() {
+            context.sink.drops.add(DropReason::HandshakeQueueFull, self.team.inbox.deliver(punted));
         }
-        context.bin.empty();
+        context.sink.flush();
     }
 
     /// Returns whether it has finished the job too.

@@ -4,13 +4,13 @@
 use std::mem::offset_of;
 
 use crate::Address;
-use crate::ends::{End, Side};
 use crate::ethernet::{HEADER_LEN, Mac};
+use crate::flow_tuple::{Side, TransportAddress};
 use crate::ip::{DEFAULT_TTL, DONT_FRAGMENT, TCP, UDP, V4_HEADER_LEN};
 use crate::transport::{TcpHeader, UDP_HEADER_LEN, UdpHeader, tcp};
 
 /// Ethernet's, IP's and UDP's.
-pub const CARRIER_HEADERS_LEN: usize = HEADER_LEN + V4_HEADER_LEN + UDP_HEADER_LEN;
+pub const OUTER_HEADERS_LEN: usize = HEADER_LEN + V4_HEADER_LEN + UDP_HEADER_LEN;
 /// Up to TCP's flags. A frame that is not padded may be shorter.
 const VIEW_LEN: usize = V4_HEADER_LEN + 14;
 
@@ -28,12 +28,12 @@ fn fold(sum: u64) -> u16 {
 
 /// A copy of a valid header, and of what follows it.
 #[derive(Clone, Copy)]
-pub struct PlainPacket {
+pub struct SimpleIpv4 {
     words: [u32; 7],
     tcp_flags: u8,
 }
 
-impl PlainPacket {
+impl SimpleIpv4 {
     #[inline(always)]
     pub fn read(bytes: &[u8]) -> Option<Self> {
         let view = bytes.first_chunk::<VIEW_LEN>()?;
@@ -106,17 +106,18 @@ impl PlainPacket {
 
     /// The protocol, the source and the destination, if this is UDP or has a whole TCP header.
     #[inline(always)]
-    pub fn ends(&self) -> Option<(u8, End, End)> {
+    pub fn flow_tuple(&self) -> Option<(u8, TransportAddress, TransportAddress)> {
         let is_tcp = self.protocol() == TCP && self.total_len() >= V4_HEADER_LEN + size_of::<TcpHeader>();
-        let end = |address: u32, port: u32| End { address: Address::v4(address), port: port as u16 };
+        let end =
+            |address: u32, port: u32| TransportAddress { address: Address::v4(address), port: port as u16 };
         let [.., source, destination, ports, _] = self.words;
         (is_tcp || self.protocol() == UDP)
             .then(|| (self.protocol(), end(source, ports >> 16), end(destination, ports)))
     }
 
-    /// Changes one of the [`ends`](Self::ends) and perhaps the identifier, and does what `lower_ttl` does.
+    /// Changes one of the [`tuple`](Self::ends) and perhaps the identifier, and does what `lower_ttl` does.
     #[inline(always)]
-    pub fn translate(&self, bytes: &mut [u8], side: Side, new: End, id: Option<u16>) {
+    pub fn translate(&self, bytes: &mut [u8], side: Side, new: TransportAddress, id: Option<u16>) {
         let [first, second, third, source, destination, ports, _] = self.words;
         let (address, port) = (new.address.low_bits(), u32::from(new.port));
         let (new_source, new_destination, new_ports) = match side {
@@ -164,7 +165,7 @@ pub fn write_link_header(header: &mut [u8], destination: Mac, source: Mac) {
 }
 
 /// The IP and UDP headers of a datagram of ours.
-pub struct Envelope {
+pub struct OuterHeaders {
     pub source: (u32, u16),
     pub destination: (u32, u16),
     pub class: u8,
@@ -173,7 +174,7 @@ pub struct Envelope {
     pub is_offloaded: bool,
 }
 
-impl Envelope {
+impl OuterHeaders {
     #[inline(always)]
     pub fn write(&self, headers: &mut [u8], datagram_len: u16) {
         let ((source, from), (destination, to)) = (self.source, self.destination);

@@ -9,7 +9,7 @@ use lanegate_packet::tunnel::ControlPlane;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::{Input, Lane, Ready};
+use super::{Input, Ready, Worker};
 use crate::bell::EventAlarm;
 use crate::clock;
 use crate::outlets::{TCP, UDP};
@@ -26,11 +26,11 @@ const DESCRIPTOR_GAP: Duration = Duration::from_micros(100);
 
 impl Ready {
     fn any(&self) -> bool {
-        self.host || self.carriers.as_flattened().contains(&true)
+        self.host || self.underlays.as_flattened().contains(&true)
     }
 }
 
-impl<C: ControlPlane> Lane<C> {
+impl<C: ControlPlane> Worker<C> {
     /// Runs until the handle is dropped, or a port is gone.
     pub fn run(mut self) -> io::Result<()> {
         self.attach();
@@ -118,15 +118,15 @@ impl<C: ControlPlane> Lane<C> {
         with_host: bool,
         with_queues: bool,
     ) -> impl Iterator<Item = (Input, BorrowedFd<'_>)> {
-        let carriers =
+        let underlays =
             [UDP, TCP].into_iter().filter(|which| *which == TCP || self.team.plan.receives(self.index));
-        let carriers = carriers.flat_map(|which| {
-            let descriptors = self.outlets.carriers[which].iter().flat_map(|carrier| carrier.descriptors());
-            descriptors.enumerate().map(move |(at, descriptor)| (Input::Carrier(which, at), descriptor))
+        let underlays = underlays.flat_map(|which| {
+            let descriptors = self.outlets.underlays[which].iter().flat_map(|carrier| carrier.descriptors());
+            descriptors.enumerate().map(move |(at, descriptor)| (Input::Underlay(which, at), descriptor))
         });
         let host = self.inlets.host.iter().filter(move |_| with_host);
         let queues = self.inlets.queues.iter().enumerate().filter(move |_| with_queues);
-        carriers
+        underlays
             .chain(host.filter_map(|host| Some((Input::Host, host.descriptor()?))))
             .chain(queues.filter_map(|(at, (_, queue))| Some((Input::Queue(at), queue.descriptor()?))))
     }
@@ -155,7 +155,7 @@ impl<C: ControlPlane> Lane<C> {
         for ((input, _), is_ready) in inputs().zip(&mut events) {
             match input {
                 Input::Host => ready.host = is_ready,
-                Input::Carrier(which, at) => ready.carriers[which][at] = is_ready,
+                Input::Underlay(which, at) => ready.underlays[which][at] = is_ready,
                 _ => {}
             }
         }

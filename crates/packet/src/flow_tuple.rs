@@ -15,7 +15,7 @@ pub enum Side {
 
 /// An ICMP query's identifier counts as the asker's port. Where there is no port, it is zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct End {
+pub struct TransportAddress {
     pub address: Address,
     pub port: u16,
 }
@@ -32,11 +32,11 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy)]
-pub struct Ends {
+pub struct FlowTuple {
     pub upper: Upper,
     pub kind: Kind,
-    pub source: End,
-    pub destination: End,
+    pub source: TransportAddress,
+    pub destination: TransportAddress,
 }
 
 fn icmp_kind(is_v4: bool, message_type: u8) -> Kind {
@@ -57,7 +57,7 @@ fn word_at(bytes: &mut [u8], at: usize) -> Option<&mut [u8; 2]> {
 impl IpView<'_> {
     /// `None` for a later fragment, or if the first eight bytes of the transport header are missing.
     #[inline(always)]
-    pub fn ends(&self) -> Option<Ends> {
+    pub fn flow_tuple(&self) -> Option<FlowTuple> {
         let upper = self.upper().filter(Upper::has_header)?;
         let word = |high: u8, low: u8| u16::from_be_bytes([high, low]);
         let (kind, ports) = match (upper.protocol, self.is_v4()) {
@@ -76,24 +76,24 @@ impl IpView<'_> {
             _ => (Kind::Other, [0; 2]),
         };
         let (source, destination) = (
-            End { address: self.source(), port: ports[0] },
-            End { address: self.destination(), port: ports[1] },
+            TransportAddress { address: self.source(), port: ports[0] },
+            TransportAddress { address: self.destination(), port: ports[1] },
         );
-        Some(Ends { upper, kind, source, destination })
+        Some(FlowTuple { upper, kind, source, destination })
     }
 
-    /// `ends` are the packet's own. A quoted packet may stop before its checksum, which is then left out.
+    /// `tuple` are the packet's own. A quoted packet may stop before its checksum, which is then left out.
     #[inline(always)]
-    pub fn rewrite(&mut self, ends: &Ends, side: Side, new: End) {
-        let old = if side == Side::Source { ends.source } else { ends.destination };
+    pub fn rewrite(&mut self, tuple: &FlowTuple, side: Side, new: TransportAddress) {
+        let old = if side == Side::Source { tuple.source } else { tuple.destination };
         let (mut before, mut after) =
             (Sum::default().address(old.address), Sum::default().address(new.address));
         self.set_address(side == Side::Source, new.address, before, after);
-        let protocol = ends.upper.protocol;
+        let protocol = tuple.upper.protocol;
         if protocol == ip::ICMP {
             (before, after) = Default::default();
         }
-        let port_at = match (ends.kind, side) {
+        let port_at = match (tuple.kind, side) {
             (Kind::Ports, Side::Source) => Some(offset_of!(UdpHeader, source)),
             (Kind::Ports, Side::Destination) => Some(offset_of!(UdpHeader, destination)),
             (Kind::IcmpQuery, Side::Source) | (Kind::IcmpReply, Side::Destination) => {
@@ -101,7 +101,7 @@ impl IpView<'_> {
             }
             _ => None,
         };
-        let transport = self.payload_mut(&ends.upper);
+        let transport = self.payload_mut(&tuple.upper);
         if let Some(port) = port_at.and_then(|at| word_at(transport, at)) {
             *port = new.port.to_be_bytes();
             (before, after) = (before.word(old.port), after.word(new.port));

@@ -13,13 +13,13 @@ use crate::team::{Hand, Team};
 /// About what a sleep and a wake-up cost.
 const SPIN_TIME: Duration = Duration::from_micros(50);
 
-pub struct Worker<C: ControlPlane> {
+pub struct CryptoWorker<C: ControlPlane> {
     index: usize,
     team: Arc<Team<C>>,
     hand: Hand<C::Data>,
 }
 
-impl<C: ControlPlane> Worker<C> {
+impl<C: ControlPlane> CryptoWorker<C> {
     pub(crate) fn new(index: usize, team: Arc<Team<C>>) -> Self {
         Self { index, team, hand: Hand::default() }
     }
@@ -34,7 +34,9 @@ impl<C: ControlPlane> Worker<C> {
         while !self.team.is_stopped.load(Ordering::Relaxed) {
             let start = clock::time();
             match self.step() {
-                true => self.team.note_work(self.team.plan.lanes() + self.index, clock::time().since(start)),
+                true => {
+                    self.team.note_work(self.team.plan.workers() + self.index, clock::time().since(start))
+                }
                 false => self.wait(),
             }
         }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use lanegate_packet::tunnel::{ControlPlane, DataPlane};
 use lanegate_packet::{DropReason, Frame};
-use lanegate_ports::MAX_CARRIER_DESCRIPTORS;
+use lanegate_ports::MAX_UNDERLAY_DESCRIPTORS;
 
-use super::Lane;
+use super::Worker;
 use crate::clock;
 use crate::outlets::UDP;
 use crate::stages::Stages;
@@ -17,7 +17,7 @@ use crate::stages::Stages;
 const SHARE: u32 = 64;
 const CREDIT: Duration = Duration::from_micros(500);
 
-impl<C: ControlPlane> Lane<C> {
+impl<C: ControlPlane> Worker<C> {
     /// What to do while the conveyor is full. Returns whether there was anything.
     pub fn bear_overload(&mut self) -> io::Result<bool> {
         let mut now = clock::time();
@@ -34,19 +34,20 @@ impl<C: ControlPlane> Lane<C> {
     fn shed(&mut self) -> io::Result<bool> {
         let mut has_shed = false;
         for at in 0..self.inlets.queues.len() {
-            if self.inlets.queues[at].1.is_crowded() {
+            if self.inlets.queues[at].1.is_nearly_full() {
                 let device = self.read_queue(at)?;
                 let Stages { router, context, .. } = &mut self.stages;
                 self.frames.iter().for_each(Frame::prefetch);
-                let data = self.frames.extract_if(.., |it| !router.may_be_vital(it, C::Data::is_vital));
-                data.for_each(|frame| context.bin.discard(frame, DropReason::Overload));
+                let data = self.frames.extract_if(.., |it| !router.may_be_control(it, C::Data::is_control));
+                data.for_each(|frame| context.sink.discard(frame, DropReason::Overload));
                 router.take_from_device(device, &mut self.frames, context);
                 has_shed = true;
             }
         }
-        for at in 0..MAX_CARRIER_DESCRIPTORS {
-            let carrier = self.outlets.carriers[UDP].as_ref().filter(|_| self.team.plan.receives(self.index));
-            if carrier.is_some_and(|carrier| carrier.is_crowded(at)) {
+        for at in 0..MAX_UNDERLAY_DESCRIPTORS {
+            let carrier =
+                self.outlets.underlays[UDP].as_ref().filter(|_| self.team.plan.receives(self.index));
+            if carrier.is_some_and(|carrier| carrier.is_nearly_full(at)) {
                 has_shed |= self.read_carrier(UDP, at);
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::Frame;
-use crate::tap::{Fate, Layer, Tap};
+use crate::tap::{Disposition, Layer, Tap};
 use crate::tunnel::{Datagram, Inner};
 
 macro_rules! drop_reasons {
@@ -141,16 +141,16 @@ impl std::fmt::Debug for Drops {
 
 /// Collects one thread's finished frames, so that they go home in batches.
 #[derive(Default)]
-pub struct Bin {
+pub struct DropSink {
     pub drops: Drops,
     pub tap: Option<Arc<dyn Tap>>,
     frames: Vec<Frame>,
 }
 
-impl Bin {
+impl DropSink {
     #[cold]
     pub fn discard(&mut self, frame: Frame, reason: DropReason) {
-        self.discard_as(Layer::Plain, frame, reason);
+        self.discard_as(Layer::Router, frame, reason);
     }
 
     #[cold]
@@ -167,7 +167,7 @@ impl Bin {
     #[inline]
     fn discard_as(&mut self, layer: Layer, frame: Frame, reason: DropReason) {
         if let Some(tap) = &self.tap {
-            tap.see(layer, Fate::Dropped(reason), &frame);
+            tap.see(layer, Disposition::Dropped(reason), &frame);
         }
         self.drops.add(reason, 1);
         self.frames.push(frame);
@@ -179,7 +179,7 @@ impl Bin {
         self.frames.push(frame);
     }
 
-    pub fn empty(&mut self) {
+    pub fn flush(&mut self) {
         Frame::recycle(&mut self.frames);
     }
 }
