@@ -17,6 +17,10 @@ use super::syntax::{Entry, Line, bare, classify, comment, squeeze};
 use super::values::{self, Sign};
 use super::{Endpoint, Peer, Source, Table, text};
 
+/// Names the comment `# PublicEndpoint = HOST:PORT`, the address that `lanegate peer add` gives to new clients.
+#[allow(dead_code)]
+pub const ENDPOINT_NOTE: &str = "PublicEndpoint";
+
 pub type Text = Zeroizing<Vec<u8>>;
 
 /// A section's header and what follows it, in lines.

@@ -242,6 +242,21 @@ impl Config {
         Ok((config, warnings))
     }
 
+    /// The names of the keys and sections that differ in `new`, and that a reload cannot apply.
+    #[allow(dead_code)]
+    pub fn changes_needing_restart(&self, new: &Config) -> Vec<&'static str> {
+        let (old_interface, new_interface) = (&self.interface, &new.interface);
+        let differences = [
+            ("[Port]", self.ports != new.ports),
+            ("CPUs", old_interface.cpus != new_interface.cpus),
+            ("Threads", old_interface.threads != new_interface.threads),
+            ("Architecture", old_interface.architecture != new_interface.architecture),
+            ("FailoverAddress", old_interface.failover_addresses != new_interface.failover_addresses),
+            ("EAL", old_interface.eal != new_interface.eal),
+        ];
+        differences.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+    }
+
     /// The port by which NAT leaves, and its position.
     pub fn nat_port(&self) -> Option<(usize, &Port)> {
         self.ports.iter().enumerate().find(|(_, port)| Some(&port.name) == self.interface.nat.exit.as_ref())
