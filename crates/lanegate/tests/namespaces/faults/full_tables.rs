@@ -8,12 +8,12 @@ use lanegate_packet::ethernet::Mac;
 use rustix::net::{AddressFamily, SocketType, ipproto};
 
 use super::{Drops, during_flood};
-use crate::bare::Counter;
-use crate::hub::{Hub, SERVER};
-use crate::lab::{Host, eventually};
-use crate::site::{CALLING, Site};
-use crate::traffic::receive;
-use crate::variant::{Driver, Variant};
+use crate::support::bare::Counter;
+use crate::support::hub::{Hub, SERVER};
+use crate::support::lab::{Host, eventually};
+use crate::support::site::{CALLING, Site};
+use crate::support::traffic::receive;
+use crate::support::variant::{Driver, Variant};
 
 const FILE_LEN: usize = 1 << 18;
 

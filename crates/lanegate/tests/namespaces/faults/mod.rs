@@ -1,6 +1,7 @@
 //! What can befall a running gateway. Honest traffic must go on or resume, and the right reason must count.
 
 mod full_tables;
+mod known_elsewhere;
 mod outages;
 mod strangers;
 mod wiretap;
@@ -8,7 +9,7 @@ mod wiretap;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use crate::lab::{Host, eventually};
+use crate::support::lab::{Host, eventually};
 
 /// A gateway's counts of dropped packets, as `lanegate status` gives them.
 struct Drops<'a>(&'a Host, &'a str);

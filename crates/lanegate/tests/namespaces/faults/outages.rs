@@ -7,11 +7,11 @@ use rustix::process::{Signal, kill_process};
 
 use super::Drops;
 use super::wiretap::{GATEWAY, Wiretap};
-use crate::bare::socket_path;
-use crate::hub::Hub;
-use crate::lab::{PATIENCE, eventually};
-use crate::site::{CALLING, Extra, Site};
-use crate::variant::{Driver, Variant, on_each_driver};
+use crate::support::bare::socket_path;
+use crate::support::hub::Hub;
+use crate::support::lab::{PATIENCE, eventually};
+use crate::support::site::{CALLING, Extra, Site};
+use crate::support::variant::{Driver, Variant, on_each_driver};
 
 on_each_driver!(traffic_resumes_when_the_outside_link_is_back);
 

@@ -9,11 +9,11 @@ use lanegate_wireguard::PublicKey;
 
 use super::wiretap::{GATEWAY, TAP, Wiretap};
 use super::{Drops, during_flood};
-use crate::hub::Hub;
-use crate::lab::Keys;
-use crate::site::{Extra, Site};
-use crate::traffic::{receive, stays_silent};
-use crate::variant::{Driver, Variant};
+use crate::support::hub::Hub;
+use crate::support::lab::Keys;
+use crate::support::site::{Extra, Site};
+use crate::support::traffic::{receive, stays_silent};
+use crate::support::variant::{Driver, Variant};
 
 /// Enough to crowd the queue of handshakes, which takes 512, and too few to fill it on a slow machine.
 const BURST: usize = 800;

@@ -2,8 +2,8 @@
 
 use std::net::UdpSocket;
 
-use crate::site::Site;
-use crate::traffic::receive;
+use crate::support::site::Site;
+use crate::support::traffic::receive;
 
 pub const GATEWAY: &str = "198.51.100.1:51820";
 pub const TAP: &str = "198.51.100.2:7001";

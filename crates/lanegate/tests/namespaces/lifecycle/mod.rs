@@ -1,0 +1,7 @@
+//! How a gateway starts, reloads, restarts, fails over and ends, and with which privileges.
+
+mod failover;
+mod privileges;
+mod process_contract;
+mod reload;
+mod restart;

@@ -1,0 +1,130 @@
+//! DPDK links between two gateways. Their drivers connect in threads of their own, whenever the other end comes.
+
+use rustix::process::{Signal, kill_process};
+
+use crate::support::lab::{Host, Keys, Lab, eventually};
+
+const CLIENT: u8 = 9;
+
+/// On the link with a number N it is 10.N.0.`number`, and in the tunnel 10.99.0.`number`.
+struct Gateway {
+    number: u8,
+    host: Host,
+    link: String,
+    keys: Keys,
+}
+
+impl Gateway {
+    fn new(lab: &Lab, number: u8) -> Self {
+        let name = number.to_string();
+        Self { number, host: lab.host(&name), link: lab.link(&name), keys: Keys::new() }
+    }
+
+    /// Each device leads to one peer. A link has the number of its server.
+    fn config(&self, devices: &[(String, &Gateway)]) -> String {
+        let (own, key) = (self.number, &self.keys.private);
+        let section = |(device, peer): &(String, &Gateway)| {
+            let (net, far, key) = (own.min(peer.number), peer.number, &peer.keys.public);
+            let endpoint =
+                if own == CLIENT { format!("Endpoint = 10.{net}.0.{far}:51820") } else { "".into() };
+            format!(
+                "[Port]\nDriver = dpdk\nDevice = {device}\nRole = outside\nAddress = 10.{net}.0.{own}/24
+                 [Peer]\nPublicKey = {key}\nAllowedIPs = 10.99.0.{far}/32\n{endpoint}\n"
+            )
+        };
+        let sections: String = devices.iter().map(section).collect();
+        format!(
+            "[Interface]\nPrivateKey = {key}\nAddress = 10.99.0.{own}/24\nListenPort = 51820
+             EAL = --single-file-segments\n{sections}"
+        )
+    }
+
+    fn up(&self, lab: &Lab, devices: &[(String, &Gateway)]) {
+        lab.up(&self.host, &self.link, &self.config(devices));
+    }
+
+    fn reaches(&self, other: &Gateway) {
+        self.host.ping(&format!("10.99.0.{}", other.number));
+    }
+}
+
+fn memif(lab: &Lab, server: &Gateway, arguments: &str) -> String {
+    let socket = lab.path(&format!("memif{}", server.number));
+    format!("net_memif{},socket-abstract=no,socket={},{arguments}", server.number, socket.display())
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_confined_memif_server_takes_a_client() {
+    let lab = Lab::new();
+    let [server, client] = [1, CLIENT].map(|number| Gateway::new(&lab, number));
+    server.up(&lab, &[(memif(&lab, &server, "role=server"), &client)]);
+    client.up(&lab, &[(memif(&lab, &server, "role=client"), &server)]);
+    client.reaches(&server);
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_confined_vhost_server_takes_a_client_again_and_again() {
+    let lab = Lab::new();
+    let [server, client] = [1, CLIENT].map(|number| Gateway::new(&lab, number));
+    let socket = lab.path("vhost").display().to_string();
+    server.up(&lab, &[(format!("net_vhost0,iface={socket}"), &client)]);
+    for _ in 0..2 {
+        client.up(&lab, &[(format!("net_virtio_user0,path={socket},mac=02:00:00:00:00:09"), &server)]);
+        client.reaches(&server);
+        client.host.sh(&format!("lanegate down {}", client.link));
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_zero_copy_memif_port_connects_after_another_has() {
+    let lab = Lab::new();
+    let [quick, slow, client] = [1, 2, CLIENT].map(|number| Gateway::new(&lab, number));
+    for server in [&quick, &slow] {
+        server.up(&lab, &[(memif(&lab, server, "role=server"), &client)]);
+    }
+    let asleep = slow.host.processes("--packet-process")[0];
+    kill_process(asleep, Signal::STOP).unwrap();
+    let devices = [&quick, &slow].map(|it| (memif(&lab, it, "role=client,zero-copy=yes"), it));
+    let file = lab.write(&format!("{}.conf", client.link), client.config(&devices));
+    let starting = lab.spawn(&client.host, &format!("lanegate up {file}"));
+    eventually("the first link is up", || quick.host.status(&quick.link)["ports"][0]["up"] == true);
+    kill_process(asleep, Signal::CONT).unwrap();
+    assert_eq!(lab.wait(starting), Some(0));
+    client.reaches(&quick);
+    client.reaches(&slow);
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_zero_copy_memif_port_that_is_turned_away_stops_the_start() {
+    let lab = Lab::new();
+    let [server, client] = [1, CLIENT].map(|number| Gateway::new(&lab, number));
+    server.up(&lab, &[(memif(&lab, &server, "role=server"), &client)]);
+    let config = client.config(&[(memif(&lab, &server, "role=client,zero-copy=yes,id=7"), &server)]);
+    let file = lab.write(&format!("{}.conf", client.link), config);
+    let told = client.host.fails(&format!("lanegate up {file}"));
+    assert!(told.contains("id=7") && told.contains("its server has not accepted it"), "{told}");
+    client.up(&lab, &[(memif(&lab, &server, "role=client,zero-copy=yes"), &server)]);
+    client.reaches(&server);
+}
+
+/// Until LACP has agreed, the server gets no packet, and so has none of its own to send.
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn an_idle_bond_speaks_lacp() {
+    let lab = Lab::new();
+    let [server, client] = [1, CLIENT].map(|number| Gateway::new(&lab, number));
+    server.host.connect("eth0", &client.host, "eth0");
+    for (own, peer) in [(&server, &client), (&client, &server)] {
+        let config = own.config(&[("net_bonding0,mode=4,slave=net_af_packet0".into(), peer)]);
+        let member = "EAL = --vdev=net_af_packet0,iface=eth0\nEAL =";
+        // The bond drops broadcasts, since this member cannot be told to take all multicast.
+        own.host.sh(&format!("ip link set eth0 address 02:00:00:00:00:0{}", own.number));
+        let neighbour = format!("Neighbor = 10.1.0.{0} 02:00:00:00:00:0{0}\nRole =", peer.number);
+        lab.up(&own.host, &own.link, &config.replace("EAL =", member).replace("Role =", &neighbour));
+    }
+    client.reaches(&server);
+}

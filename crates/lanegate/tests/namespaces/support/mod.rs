@@ -1,0 +1,9 @@
+//! The harness: namespaces, the usual topologies, traffic, drivers and guests. It holds no tests.
+
+pub mod bare;
+pub mod guest;
+pub mod hub;
+pub mod lab;
+pub mod site;
+pub mod traffic;
+pub mod variant;

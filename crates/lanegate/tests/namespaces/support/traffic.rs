@@ -1,0 +1,101 @@
+//! Bounded traffic between a lab's hosts.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::{Duration, Instant};
+
+use crate::support::lab::{Host, PATIENCE, eventually};
+
+/// How long to listen for what must not come.
+pub const SILENCE: Duration = Duration::from_millis(700);
+
+/// A peer that hears nothing starts a handshake after 15 s. What resumes well before was called by the gateway.
+pub const BEFORE_THE_PEER_NOTICES: Duration = Duration::from_secs(13);
+
+impl Host {
+    #[track_caller]
+    pub fn ping(&self, address: &str) {
+        self.sh(&format!("ping -n -c 1 -i 0.2 -w {} {address}", PATIENCE.as_secs()));
+    }
+
+    /// How long after `event` a ping is answered again.
+    #[track_caller]
+    pub fn time_to_resume(&self, address: &str, event: Instant) -> Duration {
+        eventually("traffic resumes", || self.succeeds(&format!("ping -n -c 1 -W 0.1 {address}")));
+        event.elapsed()
+    }
+
+    /// Returns what ping printed. `target` may start with options.
+    #[track_caller]
+    pub fn cannot_ping(&self, target: &str) -> String {
+        self.fails(&format!("ping -n -c 2 -i 0.2 -W 0.7 {target}"))
+    }
+
+    pub fn udp(&self, address: &str) -> UdpSocket {
+        let socket = self.enter(|| UdpSocket::bind(address).unwrap());
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+    }
+
+    /// Sends a file of random bytes to `server` and back, and returns the address that the server saw.
+    #[track_caller]
+    pub fn exchange_file(&self, server: &Host, address: &str, len: usize) -> IpAddr {
+        let listener = server.enter(|| TcpListener::bind((address, 0)).unwrap());
+        self.exchange_file_at(listener.local_addr().unwrap(), &listener, len)
+    }
+
+    /// As [`Host::exchange_file`], where `target` is translated to the listener's address.
+    #[track_caller]
+    pub fn exchange_file_at(&self, target: SocketAddr, listener: &TcpListener, len: usize) -> IpAddr {
+        let client =
+            self.enter(|| TcpStream::connect_timeout(&target, PATIENCE)).expect("the connection opens");
+        let (accepted, seen) = listener.accept().unwrap();
+        let mut file = vec![0; len];
+        fastrand::fill(&mut file);
+        for (mut from, to) in [(&client, &accepted), (&accepted, &client)] {
+            from.set_write_timeout(Some(PATIENCE)).and(to.set_read_timeout(Some(PATIENCE))).unwrap();
+            let mut arrived = Vec::new();
+            std::thread::scope(|scope| {
+                scope.spawn(|| from.write_all(&file).and_then(|()| from.shutdown(Shutdown::Write)).unwrap());
+                let deadline = Instant::now() + 2 * PATIENCE;
+                while to.take(4096).read_to_end(&mut arrived).expect("the transfer goes on") > 0 {
+                    assert!(Instant::now() < deadline, "the transfer crawls");
+                }
+            });
+            assert_eq!(hash(&arrived), hash(&file), "{} of {len} bytes arrived", arrived.len());
+        }
+        seen.ip()
+    }
+}
+
+fn hash(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}
+
+/// The end of any test's command can interrupt a call on a socket with a timeout, on whichever thread waits in one.
+pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}
+
+pub fn is_refused(socket: &UdpSocket) -> bool {
+    uninterrupted(|| socket.recv(&mut [0])).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+}
+
+#[track_caller]
+pub fn receive(socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
+    let mut bytes = vec![0; 65_536];
+    let (len, sender) = uninterrupted(|| socket.recv_from(&mut bytes)).expect("a datagram arrives");
+    (bytes[..len].to_vec(), sender)
+}
+
+pub fn stays_silent(socket: &UdpSocket) -> bool {
+    socket.set_read_timeout(Some(SILENCE)).unwrap();
+    let is_silent = uninterrupted(|| socket.recv(&mut [0])).is_err();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    is_silent
+}
