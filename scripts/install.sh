@@ -108,7 +108,9 @@ for purpose in "$@"; do
       ;;
     test)
       packages traceroute libsodium23 nftables iptables netbase procps util-linux tshark keepalived strace
-      packages shellcheck cppcheck clang
+      packages shellcheck cppcheck
+      # build-xdp.sh needs this version. Where the distribution lacks it, that script says what it cannot check.
+      command -v clang-14 >/dev/null || packages clang-14 || packages clang
       cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
       cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
       ;;
