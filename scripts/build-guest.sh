@@ -16,19 +16,19 @@ fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-# So that apt can download as its own user.
+# apt downloads as its own user, which must be able to reach the folder.
 chmod 755 .
 mkdir -m 777 packages
 (cd packages && apt-get download -qq "$image" busybox-static)
 for package in packages/*.deb; do dpkg-deb --extract "$package" unpacked; done
-# Newer releases keep these under /usr.
+# Newer Debian releases keep bin and lib under /usr.
 for name in bin lib; do [[ -e unpacked/$name ]] || ln -s "usr/$name" "unpacked/$name"; done
 
 umask 022
 mkdir -p root/{bin,dev,proc,sys,tmp,var/run}
 cp unpacked/bin/busybox root/bin
 install "$scripts/guest-init.sh" root/init
-# Busybox's modprobe ignores the soft dependencies that VFIO has, and its shell would run no other.
+# Busybox's modprobe ignores VFIO's soft dependencies, and its shell prefers its own applets. So we replace both.
 for name in bash ethtool modprobe wg; do
   program=$(command -v "$name")
   "$scripts/copy-programs.sh" root "$program"

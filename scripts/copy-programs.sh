@@ -8,7 +8,7 @@ shift
   printf '%s\n' "$@"
   ldd "$@" | grep -oP '^\s.*?\K/\S+(?= \(0x)'
 } | sort -u | while read -r file; do
-  # Links stay links, because a library that is loaded from two copies runs its constructors twice.
+  # Symbolic links stay symbolic, because a library that is loaded from two copies runs its constructors twice.
   real=$(realpath "$file")
   install -D "$real" "$root$real"
   [[ $root$file -ef $root$real ]] || { mkdir -p "$root$(dirname "$file")" && ln -sf "$real" "$root$file"; }

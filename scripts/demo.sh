@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# host - Lanegate on DPDK - wireguard-go, in three network namespaces. It needs root, and no NIC or huge pages.
+# Sends traffic from a host through Lanegate on DPDK ports to wireguard-go, in three network namespaces.
+# It needs root, but no NIC and no huge pages.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/namespaces.sh
@@ -10,12 +11,12 @@ heading() {
 
 heading "host 10.1.0.2 -- Lanegate (DPDK) == tunnel == wireguard-go 10.9.0.2"
 for host in host gateway remote; do new_host $host; done
-cable gateway lan host eth0
-cable gateway wan remote eth0
+connect gateway lan host eth0
+connect gateway wan remote eth0
 on host ip address add 10.1.0.2/24 dev eth0
 on host ip route add default via 10.1.0.1
 on remote ip address add 198.51.100.2/24 dev eth0
-# Otherwise a veth delivers oversized packets with unfinished checksums, as no wire does.
+# With offloads on, a veth delivers oversized packets with unfinished checksums, which a real NIC never receives.
 for host in host remote; do on $host ethtool -K eth0 tx off tso off gso off >/dev/null; done
 
 umask 077

@@ -25,7 +25,7 @@ for target in "$@"; do
   fi
 done
 
-# The fuzzers get the versions of the dependencies that the program has.
+# The fuzz targets must use the same versions of the dependencies as the program.
 [[ fuzz/Cargo.lock -nt Cargo.lock ]] || cp Cargo.lock fuzz/Cargo.lock
 
 failed=()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The compiler's warnings and cppcheck, on the C that we wrote. DPDK's own headers are exempt.
+# Runs the compiler's warnings and cppcheck on our C code, but not on DPDK's headers. Also checks steer.o.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# For scripts that build a network of namespaces with no way out. All of it is removed when they exit.
+# Functions for scripts that build an isolated network of namespaces. All of it is removed when the script exits.
 
 PATH=$PWD/target/release:$PWD/target/tools/bin:$PATH
-# Control sockets are shared by all namespaces, so links' names start with this too.
+# Control sockets are shared by all namespaces, so link names start with this prefix, as namespace names do.
 readonly PREFIX=lg$$
 WORK=$(mktemp -d)
 readonly WORK
@@ -19,8 +19,8 @@ on() {
   ip netns exec "$PREFIX$1" "${@:2}"
 }
 
-# cable HOST LINK OTHER_HOST OTHER_LINK
-cable() {
+# connect HOST LINK OTHER_HOST OTHER_LINK: joins two hosts with a veth pair.
+connect() {
   on "$1" ip link add "$2" up type veth peer name "$4" netns "$PREFIX$3"
   on "$3" ip link set "$4" up
 }
@@ -53,7 +53,7 @@ is_empty() {
   [[ -z $(ip netns pids "$1") ]]
 }
 
-# Only this script has started anything in its namespaces.
+# Ends every process in the namespaces, which is safe because only this script has started any there.
 remove_hosts() {
   local namespace
   for namespace in "${namespaces[@]}"; do

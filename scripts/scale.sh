@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What the kernel path costs when idle, and with many peers. Figures are of both its processes together.
+# Measures a gateway on the kernel path: idle, and with many peers. Figures are sums over its two processes.
 # Usage: scale.sh [PEERS...]. LANEGATE_PROGRAMS is the folder of the programs, if not target/release.
 set -euo pipefail
 programs=${LANEGATE_PROGRAMS:+$(realpath -e "$LANEGATE_PROGRAMS")}
@@ -25,7 +25,7 @@ done
 new_hosts() {
   new_host gateway
   new_host peers
-  cable gateway eth0 peers eth0
+  connect gateway eth0 peers eth0
   on gateway ip address add 198.51.100.1/24 dev eth0
   on peers ip address add 198.51.100.2/24 dev eth0
 }
@@ -46,7 +46,7 @@ cpu_nanoseconds() {
   for process in $(processes); do cat "$process"/task/*/schedstat; done | awk '{ sum += $1 } END { printf "%.0f\n", sum }'
 }
 
-# Resident and peak, in bytes.
+# Prints the gateway's resident memory and its peak, in bytes.
 memory() {
   sleep 1
   processes | sed 's|$|/status|' | xargs cat |
@@ -60,7 +60,7 @@ record() {
   echo "$time $(memory)" >"$WORK/$1.$2"
 }
 
-# expect PEERS WHAT PATTERN: `wg show` has that many lines that match. It costs memory, so it comes last.
+# expect PEERS WHAT PATTERN: `wg show` has that many lines that match. That costs memory, so measure first.
 expect() {
   local found
   found=$(on gateway wg show "$LINK" "$2" | grep -cE "$3") || true
@@ -82,7 +82,7 @@ measure_loading() {
   remove_hosts
 }
 
-# Leaves the gateway running. These peers have no preshared keys; a gateway keeps room for one all the same.
+# Leaves the gateway running. These peers have no preshared keys; a gateway reserves the memory for them anyway.
 measure_connecting() {
   lanegate-bench peers config "$1" >"$CONFIG"
   new_hosts

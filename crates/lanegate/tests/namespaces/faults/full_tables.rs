@@ -11,21 +11,21 @@ use super::{Drops, during_flood};
 use crate::support::bare::Counter;
 use crate::support::hub::{Hub, SERVER};
 use crate::support::lab::{Host, eventually};
-use crate::support::site::{CALLING, Site};
+use crate::support::site::{INITIATING, Site};
 use crate::support::traffic::receive;
 use crate::support::variant::{Driver, Variant};
 
 const FILE_LEN: usize = 1 << 18;
 
-/// It sends IP packets as they are given.
+/// A socket that sends whole IP packets, headers included.
 fn raw_socket(host: &Host, family: AddressFamily) -> UdpSocket {
     host.enter(|| rustix::net::socket(family, SocketType::RAW, Some(ipproto::RAW)).unwrap().into())
 }
 
 /// Sends the first fragments of datagrams whose rest never comes.
-fn fragment_burst(host: &Host, ends: [&str; 2]) -> impl FnMut() + Send + use<> {
+fn fragment_burst(host: &Host, addresses: [&str; 2]) -> impl FnMut() + Send + use<> {
     const LEN: u16 = 1200;
-    let [from, to] = ends.map(|end| end.parse::<SocketAddrV4>().unwrap());
+    let [from, to] = addresses.map(|address| address.parse::<SocketAddrV4>().unwrap());
     let mut ip = Ipv4Header::new(LEN, 64, IpNumber::UDP, from.ip().octets(), to.ip().octets()).unwrap();
     (ip.dont_fragment, ip.more_fragments) = (false, true);
     let udp =
@@ -45,12 +45,12 @@ fn fragment_burst(host: &Host, ends: [&str; 2]) -> impl FnMut() + Send + use<> {
 fn a_flood_of_fragments_from_either_side_stops_neither_whole_packets_nor_others_fragments() {
     let hub = Hub::new(Driver::Xdp, "NAT = wan", "");
     let drops = Drops(&hub.gateway, &hub.link);
-    for (flooder, ends) in [
+    for (flooder, addresses) in [
         (&hub.alice, ["10.9.0.2:7000", "203.0.113.9:7000"]),
         (&hub.internet, ["203.0.113.9:7000", "198.51.100.1:61000"]),
     ] {
-        let mut burst = fragment_burst(flooder, ends);
-        // Nothing times out this soon, so the memory is full.
+        let mut burst = fragment_burst(flooder, addresses);
+        // No reassembly times out this soon, so such a drop shows that the reassembly memory is full.
         drops.provoke("fragments_incomplete", &mut burst);
         during_flood(burst, || {
             hub.bob.exchange_file(&hub.internet, SERVER[0], FILE_LEN);
@@ -59,11 +59,11 @@ fn a_flood_of_fragments_from_either_side_stops_neither_whole_packets_nor_others_
     }
 }
 
-/// The two peers have their homes on different workers, which share the ports.
+/// Different workers own the two peers, and both allocate from one range of NAT ports.
 #[test]
 fn a_peer_that_exhausts_its_share_of_the_nat_keeps_its_flows_and_leaves_room_for_another() {
     const FLOWS: u64 = 200;
-    /// Three quarters of the ports.
+    /// One peer may hold three quarters of the NAT ports.
     const SHARE: u64 = 75;
     let variant = Variant { driver: Driver::Xdp, architecture: "workers", threads: 2 };
     let hub = Hub::new(variant, "NAT = wan\nNATPorts = 61000-61099", "");
@@ -89,7 +89,7 @@ fn on_lan(group: u16, number: u16) -> Ipv6Addr {
     Ipv6Addr::new(0xfd01, 0, 0, 0, 0, 0, group, number)
 }
 
-/// It makes the gateway learn `sender`, and answer.
+/// A neighbour solicitation, which makes the gateway learn `sender` and answer it.
 fn solicitation(sender: Ipv6Addr, Mac(mac): Mac) -> Vec<u8> {
     let (gateway, mut packet) = (on_lan(0, 1).octets(), Vec::new());
     PacketBuilder::ipv6(sender.octets(), gateway, u8::MAX)
@@ -103,7 +103,7 @@ fn solicitation(sender: Ipv6Addr, Mac(mac): Mac) -> Vec<u8> {
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn a_full_neighbour_table_takes_a_new_host_and_a_scan_stops_no_known_one() {
     const MAX_NEIGHBOURS: u64 = 8192;
-    let site = Site::new(Driver::Dpdk, CALLING);
+    let site = Site::new(Driver::Dpdk, INITIATING);
     site.host.ping("fd09::2");
     let mac = site.host.sh("cat /sys/class/net/eth0/address").parse().unwrap();
     let (socket, mut senders) = (raw_socket(&site.host, AddressFamily::INET6), 0..u16::MAX);
@@ -111,7 +111,7 @@ fn a_full_neighbour_table_takes_a_new_host_and_a_scan_stops_no_known_one() {
     eventually("more have been learned than fit", || {
         for number in senders.by_ref().take(1024) {
             socket.send_to(&solicitation(on_lan(1, number), mac), (on_lan(0, 1), 0)).unwrap();
-            // The port's ring is short.
+            // Pauses keep the port's short receive ring from overflowing.
             if number % 64 == 0 {
                 std::thread::sleep(Duration::from_millis(1));
             }

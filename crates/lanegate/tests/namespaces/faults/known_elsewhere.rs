@@ -7,11 +7,11 @@ use rustix::process::Pid;
 
 use crate::support::bare::{Bare, Counter, pair};
 use crate::support::lab::{eventually, process_status, while_stopped};
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::traffic::{receive, stays_silent};
 use crate::support::variant::Driver;
 
-const NARROW: Extra = Extra { interface: "MTU = 1280", ..CALLING };
+const NARROW: Extra = Extra { interface: "MTU = 1280", ..INITIATING };
 
 #[test]
 fn tcp_passes_an_mtu_black_hole() {
@@ -30,7 +30,7 @@ fn tcp_passes_an_mtu_black_hole() {
 }
 
 #[test]
-fn too_big_arrives_without_a_filter() {
+fn icmp_too_big_arrives_without_a_filter() {
     let site = Site::new(Driver::Kernel, NARROW);
     for remote in ["10.9.0.2", "fd09::2"] {
         site.host.ping(remote);
@@ -90,7 +90,7 @@ fn a_flow_of_mixed_sizes_keeps_its_order() {
 fn a_host_without_ipv6_runs_on_ipv4() {
     let site = Site::before_up(
         Driver::Kernel,
-        Extra { peer: &format!("{}\nAllowedIPs = ::/0", CALLING.peer), ..CALLING },
+        Extra { peer: &format!("{}\nAllowedIPs = ::/0", INITIATING.peer), ..INITIATING },
     );
     site.gateway.sh("echo 1 | tee /proc/sys/net/ipv6/conf/{all,default}/disable_ipv6");
     let before = site.gateway.state();
@@ -121,9 +121,9 @@ fn memory_stays_flat_under_overload() {
         a.host.ping("10.9.0.2");
         processes.map(resident_kib)
     };
-    let (warm, later) = (flood(200), flood(1000));
+    let (early, later) = (flood(200), flood(1000));
     assert_ne!(a.sh("cat /sys/class/net/$link/statistics/tx_dropped"), "0");
-    assert!((0..2).all(|side| later[side] < warm[side] + (8 << 10)), "{warm:?} KiB became {later:?}");
+    assert!((0..2).all(|side| later[side] < early[side] + (8 << 10)), "{early:?} KiB became {later:?}");
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn a_stale_timestamp_is_refused() {
     let [first, second] = ["198.51.100.1:7001", "198.51.100.1:7002"].map(|address| a.host.udp(address));
     deliver(&first, &middle);
     assert_eq!(receive(&first).0.len(), 92);
-    // Past the gap that a peer must leave between initiations.
+    // Waits out the shortest gap that a peer must leave between initiations.
     std::thread::sleep(Duration::from_millis(100));
     deliver(&second, &oldest);
     deliver(&second, &middle);

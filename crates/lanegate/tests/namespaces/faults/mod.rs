@@ -1,9 +1,9 @@
-//! What can befall a running gateway. Honest traffic must go on or resume, and the right reason must count.
+//! Floods and outages. Legitimate traffic must go on or resume, and each drop must be counted under the right reason.
 
 mod full_tables;
 mod known_elsewhere;
 mod outages;
-mod strangers;
+mod unauthenticated;
 mod wiretap;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -42,8 +42,8 @@ impl Drops<'_> {
     }
 }
 
-/// Repeats `burst` until `honest` has ended, at most five times a second and for a bounded time.
-fn during_flood(mut burst: impl FnMut() + Send, honest: impl FnOnce()) {
+/// Repeats `burst` until `legitimate` has ended, at most five times a second and for a bounded time.
+fn during_flood(mut burst: impl FnMut() + Send, legitimate: impl FnOnce()) {
     const GAP: Duration = Duration::from_millis(200);
     let (running, end) = channel::<()>();
     std::thread::scope(|scope| {
@@ -52,8 +52,8 @@ fn during_flood(mut burst: impl FnMut() + Send, honest: impl FnOnce()) {
             burst();
             (0..300).take_while(goes_on).for_each(|_| burst());
         });
-        // A panic drops it too.
+        // Dropping the sender stops the flood, also if `legitimate` panics.
         let _running = running;
-        honest();
+        legitimate();
     });
 }

@@ -10,19 +10,19 @@ use super::wiretap::{GATEWAY, Wiretap};
 use crate::support::bare::socket_path;
 use crate::support::hub::Hub;
 use crate::support::lab::{PATIENCE, eventually};
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::variant::{Driver, Variant, on_each_driver};
 
 on_each_driver!(traffic_resumes_when_the_outside_link_is_back);
 
 const FILE_LEN: usize = 1 << 18;
 
-/// While `outage` lasts, the host's packets cannot leave. After `repair` they do.
+/// After the script `outage` the gateway must count failed sends, and after `repair` traffic must flow again.
 fn assert_resumes(site: &Site, outage: &str, repair: &str) {
     site.host.ping("10.9.0.2");
     site.gateway.sh(outage);
     let sender = site.host.udp("10.1.0.2:0");
-    // A device may refuse nothing until its ring is full.
+    // A device may accept packets until its transmit ring is full.
     let burst = || (0..300).for_each(|_| drop(sender.send_to(b"?", "10.9.0.2:9")));
     Drops(&site.gateway, &site.link).provoke("send_failed", burst);
     site.gateway.sh(repair);
@@ -31,14 +31,14 @@ fn assert_resumes(site: &Site, outage: &str, repair: &str) {
 }
 
 fn traffic_resumes_when_the_outside_link_is_back(variant: Variant) {
-    assert_resumes(&Site::new(variant, CALLING), "ip link set wan down", "ip link set wan up");
+    assert_resumes(&Site::new(variant, INITIATING), "ip link set wan down", "ip link set wan up");
 }
 
-/// A DPDK port's address is fixed, so only the other two drivers can meet this.
+/// A DPDK port's address is fixed, so only the other two drivers can lose theirs.
 #[test]
 fn traffic_resumes_when_a_lost_address_is_followed_by_another_and_the_peer_moves_too() {
     for driver in [Driver::Kernel, Driver::Xdp] {
-        let site = Site::new(driver, CALLING);
+        let site = Site::new(driver, INITIATING);
         assert_resumes(&site, "ip -4 address flush dev wan", "ip address add 198.51.100.77/24 dev wan");
         site.remote.sh("ip -4 address flush dev eth0; ip address add 198.51.100.88/24 dev eth0");
         site.remote.ping("10.1.0.2");
@@ -46,7 +46,7 @@ fn traffic_resumes_when_a_lost_address_is_followed_by_another_and_the_peer_moves
     }
 }
 
-/// The remote loses all its state, and calls again.
+/// The remote loses all its state, and starts a new handshake.
 fn restart_remote(site: &Site) {
     let (remote, link) = (&site.remote, &site.remote_link);
     let config = remote.sh(&format!("wg showconf {link} | sed 's/^Endpoint.*/Endpoint = {GATEWAY}/'"));
@@ -84,7 +84,7 @@ fn stalled_control_clients_stop_no_traffic_even_when_they_take_every_connection(
     let stall = |request: &str| {
         let mut stream = UnixStream::connect(socket_path(&hub.link)).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        // One that is beyond the bound may be closed already.
+        // A connection beyond the limit may be closed already.
         let _ = stream.write_all(request.as_bytes());
         stream
     };

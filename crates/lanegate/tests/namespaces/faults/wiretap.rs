@@ -13,7 +13,7 @@ const KEEPALIVE_LEN: usize = 32;
 pub struct Wiretap {
     tap: UdpSocket,
     speaker: UdpSocket,
-    /// Where the messages lead, on the host behind the gateway.
+    /// Receives the messages' plaintext, on the host behind the gateway.
     pub listener: UdpSocket,
 }
 
@@ -44,7 +44,7 @@ impl Wiretap {
         self.tap.send_to(message, GATEWAY).unwrap();
     }
 
-    /// `data` must be the next that the listener hears.
+    /// Sends `data` through the tunnel. It must be the next datagram that the listener receives.
     #[track_caller]
     pub fn assert_carries(&self, data: &[u8]) {
         self.pass_on(&self.intercept(data));

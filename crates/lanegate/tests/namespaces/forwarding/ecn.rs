@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 
 use crate::support::bare::pair;
 use crate::support::lab::{Host, eventually};
-use crate::support::site::{CALLING, Site};
+use crate::support::site::{INITIATING, Site};
 use crate::support::traffic::{receive, stays_silent};
 use crate::support::variant::Driver;
 
@@ -15,10 +15,10 @@ fn set_class(socket: &UdpSocket, class: u8) {
     rustix::net::sockopt::set_ipv6_tclass(socket, class.into()).unwrap();
 }
 
-/// Sends one datagram to `far` with the given traffic class. Returns the ECN field of its carrier, and
+/// Sends one datagram to `far` with the given traffic class. Returns the ECN field of the outer packet, and
 /// the field that it has on arrival, if it arrives.
 fn trace_ecn(near: &Host, far: &Host, address: &str, class: u8) -> (&'static str, Option<&'static str>) {
-    // The packet has 1024 bytes, so its carrier is known by a UDP length of 1064.
+    // The packet has 1024 bytes, so the outer packet is known by a UDP length of 1064.
     let version = if address.contains("::") { "ip6" } else { "ip" };
     let (sender, listener) = (near.udp("[::]:0"), far.udp(address));
     let target = listener.local_addr().unwrap();
@@ -40,8 +40,8 @@ fn trace_ecn(near: &Host, far: &Host, address: &str, class: u8) -> (&'static str
         let listed = far.sh("nft list table inet watch | grep -v 'packets 0'");
         ECN_NAMES.into_iter().find(|name| listed.contains(&format!("{layer}-{name}")))
     };
-    eventually("the carrier arrives", || seen("outer").is_some());
-    // Only congestion that the packet cannot carry may cause a drop.
+    eventually("the outer packet arrives", || seen("outer").is_some());
+    // The only case for a drop is a congestion mark outside a packet that is not ECN-capable.
     if seen("outer") == Some("ce") && class & 3 == 0 {
         assert!(stays_silent(&listener));
     } else {
@@ -52,18 +52,18 @@ fn trace_ecn(near: &Host, far: &Host, address: &str, class: u8) -> (&'static str
     fields
 }
 
-/// Passes one carrier on with another ECN field, as a congested router would.
+/// Passes one outer packet on with another ECN field, as a congested router would.
 fn pass_on(relay: &UdpSocket, endpoint: &str, field: u8) {
-    let carrier = std::iter::repeat_with(|| receive(relay).0).find(|bytes| bytes.len() == 1056).unwrap();
+    let outer = std::iter::repeat_with(|| receive(relay).0).find(|bytes| bytes.len() == 1056).unwrap();
     set_class(relay, field);
-    relay.send_to(&carrier, endpoint).unwrap();
+    relay.send_to(&outer, endpoint).unwrap();
 }
 
 fn ecn_crosses(endpoint: &str, address: &str) {
     let (_lab, a, b) = pair();
     a.set_peer(&b, &format!("endpoint {endpoint}"));
     a.host.ping("10.9.0.2");
-    // The packet's DSCP must not show on the carrier.
+    // The packet's DSCP must not show on the underlay.
     let trace = |field: u8| trace_ecn(&a.host, &b.host, address, 0xb8 | field);
     assert_eq!(trace(0), ("not-ect", Some("not-ect")));
     assert_eq!(trace(1), ("ect1", Some("ect1")));
@@ -85,18 +85,18 @@ fn ecn_crosses(endpoint: &str, address: &str) {
 }
 
 #[test]
-fn ecn_crosses_an_ipv4_carrier() {
+fn ecn_crosses_an_ipv4_underlay() {
     ecn_crosses("198.51.100.2:51822", "[fd09::2]:0");
 }
 
 #[test]
-fn ecn_crosses_an_ipv6_carrier() {
+fn ecn_crosses_an_ipv6_underlay() {
     ecn_crosses("[2001:db8::2]:51822", "10.9.0.2:0");
 }
 
 #[test]
-fn wireguard_go_gets_a_carrier_without_ecn() {
-    let site = Site::new(Driver::Kernel, CALLING);
+fn wireguard_go_gets_outer_packets_without_ecn() {
+    let site = Site::new(Driver::Kernel, INITIATING);
     site.host.ping("10.9.0.2");
     assert_eq!(trace_ecn(&site.host, &site.remote, "10.9.0.2:0", 2), ("not-ect", Some("ect0")));
 }

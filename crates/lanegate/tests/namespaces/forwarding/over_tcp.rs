@@ -19,7 +19,7 @@ const BLOCK_UDP: &str =
     "nft 'add table inet block; add chain inet block out { type filter hook output priority 0; }
                               add rule inet block out oifname eth0 meta l4proto udp drop'";
 
-/// Passes datagrams between the two while `work` runs. An unconnected socket locks onto its first sender.
+/// Passes datagrams between `stream` and `socket` while `work` runs. The socket connects to its first sender.
 fn with_proxy(stream: TcpStream, socket: &UdpSocket, work: impl FnOnce()) {
     struct Closer<'a>(&'a TcpStream, &'a OnceLock<()>);
     impl Drop for Closer<'_> {

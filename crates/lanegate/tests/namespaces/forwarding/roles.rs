@@ -14,7 +14,7 @@ on_each_variant!(
     nat_uses_the_given_addresses_and_ports,
     a_forwarded_port_works_from_outside_and_inside,
     nat_carries_fragments_and_errors,
-    nothing_unasked_for_gets_in,
+    nat_lets_no_unsolicited_packet_in,
     a_forbidden_port_does_not_work,
     policy_follows_the_key_and_the_file,
     a_rate_limit_drops_the_excess,
@@ -62,7 +62,7 @@ fn a_server_sees_only_the_gateway(variant: Variant) {
             assert_eq!(client.exchange_file(&hub.internet, server, FILE_LEN).to_string(), gateway);
         }
     }
-    // Both use one port inside, and each gets its own answer.
+    // Both clients use the same UDP source port, and each gets its own answer.
     let server = hub.internet.udp("203.0.113.9:53");
     let clients = [&hub.alice, &hub.bob].map(|client| client.udp("0.0.0.0:65535"));
     for (mark, client) in (0..).zip(&clients) {
@@ -120,7 +120,7 @@ fn a_forwarded_port_works_from_outside_and_inside(variant: Variant) {
 fn nat_carries_fragments_and_errors(variant: Variant) {
     let hub = Hub::new(variant, "NAT = wan", "");
     for server in SERVER {
-        // The first large answer may only teach the server the tunnel's MTU. af_packet takes no larger one.
+        // The first large answer may only teach the server the tunnel's MTU. af_packet cannot take a larger packet.
         hub.alice.ping(server);
         let large = format!("ping -n -c 1 -W 1 -s 1800 {server}");
         crate::support::lab::eventually("a large ping is answered", || hub.alice.succeeds(&large));
@@ -130,14 +130,14 @@ fn nat_carries_fragments_and_errors(variant: Variant) {
     }
 }
 
-fn nothing_unasked_for_gets_in(variant: Variant) {
+fn nat_lets_no_unsolicited_packet_in(variant: Variant) {
     let hub = Hub::new(variant, "NAT = wan", "");
     let (client, server) = (hub.alice.udp("10.9.0.2:7000"), hub.internet.udp("203.0.113.9:7"));
     client.send_to(b"?", "203.0.113.9:7").unwrap();
     let (_, mapped) = receive(&server);
     hub.internet.sh("ip route add 10.9.0.0/24 via 198.51.100.1");
-    let stranger = hub.internet.udp("203.0.113.9:8");
-    stranger.send_to(b"?", mapped).and(stranger.send_to(b"?", "10.9.0.2:7000")).unwrap();
+    let unknown_host = hub.internet.udp("203.0.113.9:8");
+    unknown_host.send_to(b"?", mapped).and(unknown_host.send_to(b"?", "10.9.0.2:7000")).unwrap();
     assert!(stays_silent(&client));
     server.send_to(b"!", mapped).unwrap();
     assert_eq!(receive(&client).0, b"!");
@@ -157,7 +157,7 @@ fn a_forbidden_port_does_not_work(variant: Variant) {
     assert!(!connects(&hub.alice, "10.9.0.1", 22) && !connects(&hub.alice, "10.9.0.3", 22));
     assert!(hub.alice.cannot_ping(SERVER[0]).contains("Packet filtered"));
 
-    // She may answer.
+    // Alice may still answer connections that others open.
     for asker in [&hub.bob, &hub.gateway] {
         asker.ping("-s 3000 10.9.0.2");
         asker.exchange_file(&hub.alice, "fd09::2", FILE_LEN);

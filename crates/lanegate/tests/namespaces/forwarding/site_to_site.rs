@@ -1,7 +1,7 @@
 //! A host behind Lanegate talks to wireguard-go, on every driver and architecture.
 
 use crate::support::lab::{Keys, eventually};
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::traffic::{receive, stays_silent};
 use crate::support::variant::{Driver, Variant, on_each_variant};
 
@@ -64,8 +64,10 @@ fn wireguard_go_initiates_over_ipv6(variant: Variant) {
 
 fn a_preshared_key_must_match(variant: Variant) {
     let key = Keys::new().private;
-    let site =
-        Site::new(variant, Extra { peer: &format!("{}\nPresharedKey = {key}", CALLING.peer), ..CALLING });
+    let site = Site::new(
+        variant,
+        Extra { peer: &format!("{}\nPresharedKey = {key}", INITIATING.peer), ..INITIATING },
+    );
     site.host.cannot_ping("10.9.0.2");
     assert_eq!(site.show("latest-handshakes"), "0");
     site.remote.sh(&format!(
@@ -76,7 +78,7 @@ fn a_preshared_key_must_match(variant: Variant) {
 }
 
 fn the_peer_roams(variant: Variant) {
-    let site = Site::new(variant, CALLING);
+    let site = Site::new(variant, INITIATING);
     site.host.ping("10.9.0.2");
     let handshake = site.show("latest-handshakes");
     let set = format!("wg set {}", site.remote_link);
@@ -100,7 +102,7 @@ fn the_peer_roams(variant: Variant) {
 }
 
 fn a_peer_sends_only_from_its_allowed_ips(variant: Variant) {
-    let site = Site::new(variant, CALLING);
+    let site = Site::new(variant, INITIATING);
     site.host.ping("10.9.0.2");
     site.remote.add_addresses(&site.remote_link, &["10.9.0.3/24"]);
     let listener = site.host.udp("10.1.0.2:7000");
@@ -112,7 +114,7 @@ fn a_peer_sends_only_from_its_allowed_ips(variant: Variant) {
 }
 
 fn the_gateway_machine_uses_the_tunnel(variant: Variant) {
-    let site = Site::new(variant, CALLING);
+    let site = Site::new(variant, INITIATING);
     for address in ["10.9.0.2", "fd09::2"] {
         site.gateway.ping(address);
         site.gateway.exchange_file(&site.remote, address, FILE_LEN);
@@ -122,7 +124,7 @@ fn the_gateway_machine_uses_the_tunnel(variant: Variant) {
 }
 
 fn wg_changes_a_running_gateway(variant: Variant) {
-    let site = Site::new(variant, CALLING);
+    let site = Site::new(variant, INITIATING);
     let (link, peer) = (&site.link, &site.remote_keys.public);
     assert_eq!(site.gateway.sh(&format!("wg show {link} public-key")), site.gateway_keys.public);
     assert_eq!(site.show("allowed-ips"), "10.9.0.2/32 fd09::2/128");
@@ -139,7 +141,7 @@ fn wg_changes_a_running_gateway(variant: Variant) {
 }
 
 fn the_gateway_is_a_proper_hop(variant: Variant) {
-    let site = Site::new(variant, CALLING);
+    let site = Site::new(variant, INITIATING);
     for (port, remote) in [("10.1.0.1", "10.9.0.2"), ("fd01::1", "fd09::2")] {
         site.host.ping(port);
         site.host.ping(remote);

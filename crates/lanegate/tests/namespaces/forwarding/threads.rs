@@ -1,7 +1,7 @@
 //! Several packet threads: where they run, and that traffic spread over them arrives as one thread's would.
 
 use crate::support::hub::Hub;
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::traffic::receive;
 use crate::support::variant::{Driver, Variant, on_each_variant};
 
@@ -10,7 +10,7 @@ on_each_variant!(every_flow_keeps_its_order, many_flows_find_their_way_back_thro
 const FLOWS: usize = 32;
 
 fn every_flow_keeps_its_order(variant: Variant) {
-    let site = Site::new(variant, Extra { interface: "RateLimit = 10gbit", ..CALLING });
+    let site = Site::new(variant, Extra { interface: "RateLimit = 10gbit", ..INITIATING });
     site.host.ping("10.9.0.2");
     for (from, to, address) in
         [(&site.host, &site.remote, "10.9.0.2:7"), (&site.remote, &site.host, "10.1.0.2:7")]
@@ -57,7 +57,7 @@ fn placement(site: &Site) -> Vec<String> {
 
 #[test]
 fn only_packet_threads_are_pinned_and_up_says_what_it_chose() {
-    let site = Site::before_up(Driver::Kernel, CALLING);
+    let site = Site::before_up(Driver::Kernel, INITIATING);
     let all = site.gateway.sh("sed -n 's/^Cpus_allowed_list:\\s*//p' /proc/self/status");
     let cpu = all.split([',', '-']).next().unwrap();
     let lines = format!("CPUs = {cpu}\nThreads = 5\n");
@@ -79,7 +79,7 @@ fn only_packet_threads_are_pinned_and_up_says_what_it_chose() {
 
 #[test]
 fn workers_share_their_port_with_no_other_gateway() {
-    let site = Site::new(Variant { driver: Driver::Kernel, architecture: "workers", threads: 3 }, CALLING);
+    let site = Site::new(Variant { driver: Driver::Kernel, architecture: "workers", threads: 3 }, INITIATING);
     assert_eq!(site.gateway.sh("ss -4 -Huan 'sport = 51820' | wc -l"), "3");
     assert!(site.gateway.sh(&format!("ip -details link show {}", site.link)).contains("numqueues 3"));
     let second = site.lab.write(

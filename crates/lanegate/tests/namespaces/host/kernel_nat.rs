@@ -52,7 +52,7 @@ fn forwarding_stays_while_others_need_it() {
 }
 
 #[test]
-fn up_names_the_cure_for_a_table_that_drops() {
+fn up_prints_the_fix_for_a_firewall_table_that_drops() {
     for firewall in [
         "iptables -N DOCKER-USER; iptables -A FORWARD -j DOCKER-USER; iptables -P FORWARD DROP",
         "nft 'add table inet own; add chain inet own through { type filter hook forward priority 0; policy drop; }'",

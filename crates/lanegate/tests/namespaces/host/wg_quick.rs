@@ -3,7 +3,7 @@
 use rustix::process::{Signal, kill_process};
 
 use crate::support::lab::{Host, Keys, Lab, eventually};
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::variant::Driver;
 
 /// Addresses of the remote that the gateway reaches only by a default route.
@@ -12,7 +12,7 @@ pub const IN_TUNNEL: [&str; 2] = ["10.9.0.1", "fd09::1"];
 pub const IN_CLEAR: [&str; 2] = ["198.51.100.1", "2001:db8::1"];
 pub const EVERYTHING: &str = "AllowedIPs = 0.0.0.0/0, ::/0\n";
 
-/// Not up yet. The endpoint lies behind the default route, and the reverse-path filter is strict.
+/// A site that is not up yet. The endpoint lies behind the default route, and the reverse-path filter is strict.
 pub fn distant_site(interface: &str) -> Site {
     let extra = Extra { interface, peer: "Endpoint = 203.0.113.2:51821", ..Extra::default() };
     let site = Site::before_up(Driver::Kernel, extra);
@@ -29,15 +29,15 @@ pub fn seen_as(site: &Site) -> [String; 2] {
     FAR.map(|address| site.gateway.exchange_file(&site.remote, address, 64 << 10).to_string())
 }
 
-/// It keeps its record in the lab's file `dns`, and its arguments in `dns-calls`.
+/// Installs a mock resolvconf, which keeps its record in the lab's file `dns`, and its arguments in `dns-calls`.
 pub fn mock_resolvconf(lab: &Lab, host: &Host) {
     let dns = lab.path("dns").display().to_string();
     let script = format!("#!/bin/sh\necho \"$*\" >> {dns}-calls\nif [ $1 = -a ]; then cat; fi > {dns}\n");
-    // A file that this process has written may still be open in a fork, and could not be run.
+    // `install` makes a copy, because a file that we wrote may still be open in a fork, and then cannot be run.
     host.sh(&format!("touch dns; install -D {} bin/resolvconf", lab.write("mock", script)));
 }
 
-/// Runs a command that finds no `nft`. Only it sees the mount.
+/// Wraps a command so that it finds no `nft`, by a mount that no other process sees.
 pub fn without_nft(command: &str) -> String {
     format!("unshare --mount bash -ec 'mount --bind /dev/null $(command -v nft); {command}'")
 }
@@ -47,13 +47,13 @@ pub fn iptables_rules(host: &Host) -> String {
 }
 
 /// A host on its own, with a default route that leads nowhere.
-struct Lone {
+struct LoneHost {
     host: Host,
     link: String,
     lab: Lab,
 }
 
-impl Lone {
+impl LoneHost {
     fn new() -> Self {
         let lab = Lab::new();
         let host = lab.host("host");
@@ -64,7 +64,7 @@ impl Lone {
         Self { host, link: lab.link("a"), lab }
     }
 
-    /// `$LAB` stands for the lab's folder.
+    /// Writes the configuration with these extra lines, in which `$LAB` stands for the lab's folder.
     fn write(&self, interface: &str, peer: &str) -> String {
         let (private, public) = (Keys::new().private, Keys::new().public);
         let text = format!(
@@ -93,7 +93,7 @@ impl Lone {
 
 #[test]
 fn addresses_and_routes_come_and_go() {
-    let lone @ Lone { host, link, .. } = &Lone::new();
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
     let before = host.state();
     lone.up(
         "Address = 10.9.0.1/24, 10.8.0.1\nAddress = fd09::1/64",
@@ -113,8 +113,8 @@ fn addresses_and_routes_come_and_go() {
 }
 
 #[test]
-fn the_mtu_fits_the_way_to_the_endpoint() {
-    let lone @ Lone { host, link, .. } = &Lone::new();
+fn the_mtu_fits_the_route_to_the_endpoint() {
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
     host.sh("ip link set wan mtu 9000; ip route add 203.0.113.0/24 via 198.51.100.2 mtu 1400");
     let mtu = |interface, peer| {
         lone.up(interface, peer);
@@ -132,7 +132,7 @@ fn the_mtu_fits_the_way_to_the_endpoint() {
 
 #[test]
 fn table_chooses_where_routes_go() {
-    let lone @ Lone { host, .. } = &Lone::new();
+    let lone @ LoneHost { host, .. } = &LoneHost::new();
     let (before, rules) = (host.state(), host.sh("ip rule"));
     for (table, expected) in [("off", &[][..]), ("1234", &["default", "10.9.0.2"])] {
         lone.up(&format!("Address = 10.9.0.1/24\nTable = {table}"), "AllowedIPs = 0.0.0.0/0, 10.9.0.2");
@@ -146,7 +146,7 @@ fn table_chooses_where_routes_go() {
 
 #[test]
 fn a_default_route_takes_the_files_mark_or_a_free_table() {
-    let lone @ Lone { host, link, .. } = &Lone::new();
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
     host.sh("ip route add 10.77.0.0/16 dev wan table 51820");
     for (interface, table, mark) in [("", "51821", "0xca6d"), ("FwMark = 0x99", "153", "0x99")] {
         lone.up(interface, "AllowedIPs = 0.0.0.0/0");
@@ -188,7 +188,7 @@ fn a_default_route_works_under_a_strict_filter_with_iptables() {
 
 #[test]
 fn name_servers_go_to_resolvconf() {
-    let lone @ Lone { host, link, .. } = &Lone::new();
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
     lone.up("DNS = corp.example", "");
     lone.down();
     host.fails("test -e dns-calls");
@@ -211,7 +211,7 @@ fn name_servers_go_to_resolvconf() {
 
 #[test]
 fn hooks_run_in_order_and_see_the_link_at_their_stage() {
-    let lone @ Lone { host, link, .. } = &Lone::new();
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
     let hook = |stage| format!("{stage} = echo {stage} $(ip -o -4 address | grep -c %i) >> $LAB/hooks\n");
     let hooks = ["PostDown", "PostUp", "PreDown", "PreUp"].map(hook).concat();
     let more = "PostUp = [[ a ]] && echo '%i#%i' >> $LAB/hooks # a note\nPostDown = echo farewell";
@@ -223,7 +223,7 @@ fn hooks_run_in_order_and_see_the_link_at_their_stage() {
 #[test]
 fn a_hook_can_give_the_private_key() {
     for stage in ["PreUp", "PostUp"] {
-        let site = Site::before_up(Driver::Kernel, CALLING);
+        let site = Site::before_up(Driver::Kernel, INITIATING);
         let key = &site.gateway_keys.private;
         let hook = format!("{stage} = wg set %i private-key {}", site.lab.write("key", key));
         site.lab.up(&site.gateway, &site.link, &site.config.replace(&format!("PrivateKey = {key}"), &hook));
@@ -234,7 +234,7 @@ fn a_hook_can_give_the_private_key() {
 
 #[test]
 fn a_failing_hook_aborts() {
-    let lone @ Lone { host, link, .. } = &Lone::new();
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
     let before = host.state();
     for stage in ["PreUp", "PostUp"] {
         let lines =
@@ -254,7 +254,7 @@ fn a_failing_hook_aborts() {
 
 #[test]
 fn save_config_writes_the_running_state() {
-    let lone @ Lone { host, link, .. } = &Lone::new();
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
     let kept = ["SaveConfig = true", "DNS = 10.9.0.53, corp.example", "PostUp = true '%i#'"];
     lone.up(&format!("Address = 10.9.0.1/24\n{}", kept.join("\n")), &format!("Name = berlin\n{EVERYTHING}"));
     let added = Keys::new().public;
@@ -300,7 +300,7 @@ fn after_a_crash_nothing_leaves_in_the_clear_and_up_and_down_work() {
 
 #[test]
 fn a_stripped_file_suits_the_stock_tools() {
-    let lone @ Lone { host, link, lab } = &Lone::new();
+    let lone @ LoneHost { host, link, lab } = &LoneHost::new();
     let file = lone.write(
         "; pasted\nListenPort ＝ “51820”;\nFwMark = 0XCA\nCPUs = 0\nAddress = 10.9.0.1/255.255.255.0\nMTU =\n\
          PostUp = echo 'a#b'\n[Port]\nDriver = dpdk\nDevice = net_null0\nAddress = 10.1.0.1/24",

@@ -1,4 +1,4 @@
-//! Two gateways under keepalived, with the configuration that we ship. With `--nocapture` they print the gaps.
+//! Two gateways under keepalived, with the configuration that we ship. `--nocapture` shows how long traffic stops.
 //!
 //! ```text
 //! host ── lan ──┬─ eth1  a  eth0 ─┬── wan ── three peers, 198.51.100.20 and up
@@ -18,7 +18,7 @@ fn plug(switch: &Host, bridge: &str, host: &Host, link: &str, address: &str) {
     switch.connect(&port, host, link);
     switch.sh(&format!("ip link set {port} master {bridge}"));
     host.add_addresses(link, &[address]);
-    // A bridge must deliver packets as a wire would.
+    // Without checksum offload, the bridge delivers packets as a wire would.
     host.sh(&format!("ethtool -K {link} tx off"));
 }
 
@@ -60,7 +60,7 @@ fn fail_over(ports: &str, fail: impl FnOnce(&Host)) {
         lab.wireguard_go(&peer, &link, &own, &[&format!("10.9.0.{number}/24")]);
         peer.sh(&format!("ip route add 10.1.0.0/24 dev {link}"));
         config += &format!("[Peer]\nPublicKey = {}\nAllowedIPs = 10.9.0.{number}\n", keys.public);
-        // A standby that spoke would take this peer away from the active gateway.
+        // A standby that sent anything would take this peer away from the active gateway.
         config += if number == 2 { "Endpoint = 198.51.100.22:51821\nPersistentKeepalive = 1\n" } else { "" };
         peer
     });

@@ -7,13 +7,14 @@ use lanegate_wireguard::SecretKey;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::lab::{Keys, Lab, eventually};
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::variant::{Driver, Variant, on_each_driver};
 
 on_each_driver!(every_packet_thread_is_confined_and_hooks_still_work);
 
 fn every_packet_thread_is_confined_and_hooks_still_work(variant: Variant) {
-    let site = Site::new(variant, Extra { interface: "PreDown = ip link set lo alias $(id -u)", ..CALLING });
+    let site =
+        Site::new(variant, Extra { interface: "PreDown = ip link set lo alias $(id -u)", ..INITIATING });
     let (gateway, link, pid) = (&site.gateway, &site.link, site.packet_process().as_raw_pid());
     site.host.ping("10.9.0.2");
     let of_threads = |field: &str| {
@@ -24,7 +25,7 @@ fn every_packet_thread_is_confined_and_hooks_still_work(variant: Variant) {
     }
     let fields = ["Groups", "CapPrm", "CapEff", "CapAmb", "NoNewPrivs", "Seccomp"].map(of_threads);
     assert_eq!(fields, ["", &"0".repeat(16), &"0".repeat(16), &"0".repeat(16), "1", "2"]);
-    // Another process of the same user cannot look into it.
+    // Another process of the same user cannot inspect the packet process.
     let user = gateway.sh(&format!("ps -o uid= -p {pid}"));
     let as_user = format!("setpriv --reuid {user} --regid {user} --clear-groups");
     assert!(gateway.fails(&format!("{as_user} cat /proc/{pid}/maps")).contains("Permission denied"));
@@ -37,11 +38,11 @@ fn every_packet_thread_is_confined_and_hooks_still_work(variant: Variant) {
     gateway.sh(&format!("lanegate down {link}; ip link show lo | grep 'alias 0'"));
 }
 
-on_each_driver!(the_filter_refuses_no_call_that_the_gateway_needs);
+on_each_driver!(the_seccomp_filter_refuses_no_call_that_the_gateway_needs);
 
-/// A library that is refused a call may carry on in a slower way, which no other test would see.
-fn the_filter_refuses_no_call_that_the_gateway_needs(variant: Variant) {
-    let site = Site::before_up(variant, CALLING);
+/// A library whose system call the seccomp filter refuses may fall back on a slower one, which no other test would see.
+fn the_seccomp_filter_refuses_no_call_that_the_gateway_needs(variant: Variant) {
+    let site = Site::before_up(variant, INITIATING);
     let tracing = "strace -f -o trace -e status=successful,failed";
     let tracer = site.lab.spawn(&site.gateway, &format!("{tracing} lanegate up --foreground {}", site.file));
     eventually("it is up", || site.lab.log().contains(" is up"));
@@ -56,8 +57,8 @@ fn the_filter_refuses_no_call_that_the_gateway_needs(variant: Variant) {
     let refused =
         confined.filter(|(id, call)| threads.lines().any(|it| it == *id) && call.contains("ENOSYS"));
     let mut refused: Vec<_> = refused.map(|(_, call)| call.trim()).collect();
-    // The C library falls back on `clone`, and frees memory without knowing the policy. DPDK only notes a thread's
-    // NUMA node, for allocations that it never makes.
+    // The C library falls back on `clone`, and frees memory without knowing the overcommit policy.
+    // DPDK only notes a thread's NUMA node, for allocations that it never makes.
     let harmless = ["clone3(", "/proc/sys/vm/overcommit_memory", "/sys/devices/system/node/"];
     assert!(!refused.is_empty(), "the trace shows refusals");
     refused.retain(|call| !harmless.iter().any(|it| call.contains(it)));
@@ -75,7 +76,7 @@ fn copies(pid: Pid, key: &str) -> usize {
         let (start, end) = map.split(' ').next().unwrap().split_once('-').unwrap();
         let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
         let mut bytes = vec![0; (end - start) as usize];
-        // It may have been unmapped meanwhile.
+        // The region may have been unmapped meanwhile.
         let _ = memory.read_exact_at(&mut bytes, start);
         let used = bytes.chunks(4096).filter(|page| *page != [0; 4096]);
         used.flat_map(|page| page.array_windows())
@@ -89,9 +90,9 @@ fn copies(pid: Pid, key: &str) -> usize {
 fn keys_that_are_no_longer_used_leave_no_copy() {
     let preshared = Keys::new().private;
     let line = format!("PresharedKey = {preshared}");
-    let peer = format!("{}\n{line}", CALLING.peer);
+    let peer = format!("{}\n{line}", INITIATING.peer);
     let variant = Variant { driver: Driver::Kernel, architecture: "pipeline", threads: 2 };
-    let site = Site::new(variant, Extra { peer: &peer, remotes_peer: &line, ..CALLING });
+    let site = Site::new(variant, Extra { peer: &peer, remotes_peer: &line, ..INITIATING });
     let (link, private) = (&site.link, &site.gateway_keys.private);
     site.host.ping("10.9.0.2");
     site.gateway.sh(&format!("wg showconf {link} > shown; wg syncconf {link} shown; lanegate reload {link}"));
@@ -111,13 +112,13 @@ fn keys_that_are_no_longer_used_leave_no_copy() {
 fn neither_process_dumps_core() {
     let lab = Lab::new();
     let (host, link) = (lab.host("a"), lab.link("a"));
-    // `wait` tells of a dump wherever the machine puts it.
+    // The shell's `wait` reports a core dump wherever the machine stores it.
     let script = lab.write("crash", format!("ulimit -c unlimited; lanegate -f {link} & wait $!"));
     let shell = lab.spawn(&host, &format!("env LC_ALL=C bash {script}"));
     crate::support::lab::await_socket(&link);
     eventually("it has started", || host.succeeds(&format!("wg show {link}")));
     let supervisor = host.processes(&format!("lanegate -f {link}"))[0];
-    // The kernel hands the entries of a process that cannot be dumped to root, whoever it runs as.
+    // The kernel makes root the owner of a non-dumpable process's /proc entries, whichever user it runs as.
     let packets = host.processes("--packet-process")[0].as_raw_pid();
     assert_eq!(host.sh(&format!("stat -c %u /proc/{packets}/mem")), "0");
     kill_process(supervisor, Signal::ABORT).unwrap();

@@ -22,7 +22,7 @@ fn assert_all_goes(host: &Host, link: &str) {
     assert!(!Path::new(&socket_path(link)).exists());
 }
 
-/// Returns once it answers requests.
+/// Spawns `command`, and returns once the link's control socket answers.
 fn start(lab: &Lab, host: &Host, command: &str, link: &str) -> Pid {
     let pid = lab.spawn(host, &format!("{command} {link}"));
     await_socket(link);
@@ -135,7 +135,7 @@ fn it_uses_an_inherited_device_and_socket() {
     let [host, other] = wired(&lab);
     let (link, b) = (lab.link("a"), Bare::new(&lab, &other, "b"));
     let listener = UnixListener::bind(socket_path(&link)).unwrap();
-    // They travel as standard streams: any other descriptor would leak into what other tests start meanwhile.
+    // The two descriptors are passed as standard streams: any others would leak into other tests' child processes.
     let script = "WG_TUN_FD=7 WG_UAPI_FD=8 exec \"$0\" \"$1\" 7<&0 8<&1 < /dev/null > /dev/null 2>&1";
     let kept = host.enter(|| lanegate_sys::tun::create(&link, 1).unwrap().remove(0));
     let started = host.enter(|| {

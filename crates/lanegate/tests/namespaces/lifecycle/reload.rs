@@ -6,7 +6,7 @@ use crate::host::wg_quick::{
     EVERYTHING, IN_CLEAR, IN_TUNNEL, distant_site, iptables_rules, seen_as, without_nft,
 };
 use crate::support::lab::{Keys, eventually};
-use crate::support::site::{CALLING, Site};
+use crate::support::site::{INITIATING, Site};
 use crate::support::traffic::receive;
 use crate::support::variant::{Driver, Variant, on_each_variant};
 
@@ -30,7 +30,7 @@ fn another_peer(prefixes: &str) -> String {
     format!("[Peer]\nPublicKey = {}\nAllowedIPs = {prefixes}\n", Keys::new().public)
 }
 
-/// Sorted, and without what depends on the link's index or on the order of events.
+/// The state of gateway and host as sorted lines, without what depends on the link's index or on the order of events.
 fn state(site: &Site) -> Vec<String> {
     let Site { gateway, link, .. } = site;
     let listed = gateway.sh(&format!(
@@ -82,9 +82,9 @@ fn a_reload_ends_in_the_state_that_up_would_make() {
 fn a_reload_undoes_changes_made_by_hand() {
     let site @ Site { gateway, link, .. } = &distant_site("MTU = 1400");
     site.lab.up(gateway, link, &(site.config.clone() + &another_peer("10.2.0.0/16")));
-    let (before, known, stranger) = (state(site), &site.remote_keys.public, Keys::new().public);
+    let (before, known, unknown) = (state(site), &site.remote_keys.public, Keys::new().public);
     gateway.sh(&format!(
-        "wg set {link} listen-port 7 fwmark 7 peer {known} allowed-ips 10.3.0.0/16 peer {stranger}
+        "wg set {link} listen-port 7 fwmark 7 peer {known} allowed-ips 10.3.0.0/16 peer {unknown}
          ip route del 10.2.0.0/16 dev {link}; ip address del fd09::1/64 dev {link}; ip link set {link} mtu 1300
          lanegate reload {link}"
     ));
@@ -107,8 +107,8 @@ fn a_default_route_comes_and_goes_under_traffic() {
 }
 
 #[test]
-fn a_hangup_reloads_and_survives_a_broken_file() {
-    let site = Site::before_up(Driver::Kernel, CALLING);
+fn sighup_reloads_and_survives_a_broken_file() {
+    let site = Site::before_up(Driver::Kernel, INITIATING);
     let pid = site.lab.spawn(&site.gateway, &format!("lanegate up --foreground {}", site.file));
     eventually("it is up", || site.lab.log().contains("is up"));
     rewrite(&site, "nonsense");
@@ -121,7 +121,7 @@ fn a_hangup_reloads_and_survives_a_broken_file() {
 }
 
 fn an_unchanged_peer_keeps_its_session_and_loses_no_packet(variant: Variant) {
-    let site = Site::new(variant, CALLING);
+    let site = Site::new(variant, INITIATING);
     site.host.ping("10.9.0.2");
     site.remote.sh("nft 'add table ip count; add chain ip count in { type filter hook input priority 0; }
                          add rule ip count in udp sport 51820 @th,64,8 { 1, 2 } counter'");
@@ -153,7 +153,7 @@ fn an_unchanged_peer_keeps_its_session_and_loses_no_packet(variant: Variant) {
 
 #[test]
 fn a_roamed_endpoint_stays_until_the_file_names_another() {
-    let site = Site::new(Driver::Kernel, CALLING);
+    let site = Site::new(Driver::Kernel, INITIATING);
     site.host.ping("10.9.0.2");
     site.remote.sh(&format!("wg set {} listen-port 51900", site.remote_link));
     site.remote.ping("10.1.0.2");

@@ -1,4 +1,4 @@
-//! `restart`, crashes, and what a gateway remembers across them. With `--nocapture` they print the gaps.
+//! `restart`, crashes, and what a gateway remembers across them. `--nocapture` shows how long traffic stops.
 
 use std::net::UdpSocket;
 use std::os::unix::net::UnixDatagram;
@@ -8,11 +8,14 @@ use std::time::{Duration, Instant};
 use rustix::process::{Signal, kill_process};
 
 use crate::support::lab::{Keys, LANEGATE, Lab, PATIENCE, eventually};
-use crate::support::site::{CALLED, CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, RESPONDING, Site};
 use crate::support::traffic::{BEFORE_THE_PEER_NOTICES, receive, stays_silent, uninterrupted};
 use crate::support::variant::{Driver, Variant, on_each_driver};
 
-on_each_driver!(a_peer_is_called_after_a_restart_and_after_a_crash, commands_work_at_once_after_a_kill);
+on_each_driver!(
+    the_gateway_starts_a_handshake_after_a_restart_and_after_a_crash,
+    commands_work_at_once_after_a_kill
+);
 
 fn saved(site: &Site) -> String {
     std::fs::read_to_string(site.gateway.state_folder().join(format!("{}.json", site.link)))
@@ -24,8 +27,8 @@ fn crash(site: &Site) {
     eventually("both processes are gone", || site.gateway.processes("lanegate").is_empty());
 }
 
-fn a_peer_is_called_after_a_restart_and_after_a_crash(variant: Variant) {
-    let site = Site::new(variant, CALLED);
+fn the_gateway_starts_a_handshake_after_a_restart_and_after_a_crash(variant: Variant) {
+    let site = Site::new(variant, RESPONDING);
     site.remote.ping("10.1.0.2");
     let (supervisor, start) = (site.supervisor(), Instant::now());
     site.gateway.sh(&format!("lanegate restart {}", site.link));
@@ -45,7 +48,7 @@ fn a_peer_is_called_after_a_restart_and_after_a_crash(variant: Variant) {
 }
 
 fn commands_work_at_once_after_a_kill(variant: Variant) {
-    let site = Site::new(variant, CALLING);
+    let site = Site::new(variant, INITIATING);
     let (gateway, file) = (&site.gateway, &site.file);
     let ids = || [site.supervisor(), site.packet_process()].map(|it| it.as_raw_pid());
     for command in ["up", "restart"] {
@@ -74,7 +77,7 @@ fn commands_work_at_once_after_a_kill(variant: Variant) {
 fn a_restart_checks_the_file_runs_the_hooks_and_takes_the_callers_program() {
     let hooks = ["PreUp", "PostUp", "PreDown", "PostDown"]
         .map(|it| format!("{it} = echo {it} >> $CONFIG_FILE.ran\n"));
-    let site = Site::before_up(Driver::Kernel, Extra { interface: &hooks.concat(), ..CALLING });
+    let site = Site::before_up(Driver::Kernel, Extra { interface: &hooks.concat(), ..INITIATING });
     let (gateway, link, name) = (&site.gateway, &site.link, format!("{}.conf", site.link));
     gateway.sh(&format!("lanegate restart {}", site.file));
     let packets = site.packet_process();
@@ -112,7 +115,7 @@ fn a_restart_checks_the_file_runs_the_hooks_and_takes_the_callers_program() {
 #[test]
 fn nothing_leaves_in_the_clear_while_it_restarts_or_recovers() {
     for prefixes in ["0.0.0.0/0", "192.0.2.0/24"] {
-        let site = Site::before_up(Driver::Kernel, CALLING);
+        let site = Site::before_up(Driver::Kernel, INITIATING);
         let (before, config) = (site.gateway.state(), format!("{}AllowedIPs = {prefixes}\n", site.config));
         site.remote.add_addresses("lo", &["192.0.2.1"]);
         site.lab.up(&site.gateway, &site.link, &config);
@@ -158,7 +161,7 @@ fn nothing_leaves_in_the_clear_while_it_restarts_or_recovers() {
 
 #[test]
 fn a_restart_that_could_not_look_a_name_up_is_refused_and_a_signal_ends_one() {
-    let site = Site::before_up(Driver::Kernel, Extra { interface: "PostDown = kill $PPID", ..CALLING });
+    let site = Site::before_up(Driver::Kernel, Extra { interface: "PostDown = kill $PPID", ..INITIATING });
     let (before, config) = (site.gateway.state(), site.config.clone() + "AllowedIPs = 0.0.0.0/0\n");
     let (name, restart) = (format!("{}.conf", site.link), format!("lanegate restart {}", site.link));
     site.lab.up(&site.gateway, &site.link, &config);
@@ -203,7 +206,7 @@ fn an_old_initiation_is_still_a_replay_after_a_restart() {
     assert!(site.status()["peers"][0]["diagnosis"].as_str().unwrap().contains("its clock went back"));
     assert!(stays_silent(&socket));
 
-    // A damaged file costs only what it held.
+    // With a damaged state file the gateway still starts, and has only forgotten the timestamp.
     site.gateway.sh(&format!("lanegate down {0}; truncate -s 40 state/*/{0}.json", site.link));
     site.lab.up(&site.gateway, &site.link, &site.config);
     assert!(site.lab.log().contains(".json.unread"));
@@ -213,7 +216,7 @@ fn an_old_initiation_is_still_a_replay_after_a_restart() {
 
 #[test]
 fn the_files_endpoint_is_tried_if_the_saved_one_is_silent() {
-    let site = Site::new(Driver::Kernel, CALLING);
+    let site = Site::new(Driver::Kernel, INITIATING);
     site.host.ping("10.9.0.2");
     site.remote.sh(&format!("wg set {} listen-port 51999", site.remote_link));
     site.remote.ping("10.1.0.2");
@@ -226,8 +229,8 @@ fn the_files_endpoint_is_tried_if_the_saved_one_is_silent() {
 
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
-fn a_tunnel_that_moves_to_dpdk_does_not_call_from_the_hosts_address() {
-    let site = Site::before_up(Driver::Dpdk, CALLING);
+fn a_tunnel_that_moves_to_dpdk_does_not_send_from_the_hosts_address() {
+    let site = Site::before_up(Driver::Dpdk, INITIATING);
     site.gateway
         .sh(&format!("ip link add uplink up type veth peer name eth1 netns {}", site.remote.namespace));
     site.remote.sh("ip link set eth1 up");
@@ -248,7 +251,7 @@ fn a_tunnel_that_moves_to_dpdk_does_not_call_from_the_hosts_address() {
     assert_eq!(receive(&socket).1.to_string(), "198.51.100.1:51820");
 }
 
-/// Runs it as a service manager would, and returns once it says that it is ready.
+/// Starts the gateway as a service manager would, and returns once it reports that it is ready.
 fn start_as_service(site: &Site) -> rustix::process::Pid {
     let manager = UnixDatagram::bind(site.lab.path("notify")).unwrap();
     manager.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -270,7 +273,7 @@ fn assert_it_fails_closed(site: &Site, service: rustix::process::Pid) {
 #[test]
 fn a_packet_thread_that_dies_takes_the_gateway_down() {
     let site =
-        Site::before_up(Variant { driver: Driver::Kernel, architecture: "pipeline", threads: 3 }, CALLING);
+        Site::before_up(Variant { driver: Driver::Kernel, architecture: "pipeline", threads: 3 }, INITIATING);
     let (service, pid) = (start_as_service(&site), site.packet_process().as_raw_pid());
     // The signal goes to the thread whose id it names.
     site.gateway.sh(&format!("kill -ILL $(grep -lx 'cipher 0' /proc/{pid}/task/*/comm | cut -d/ -f5)"));
@@ -279,7 +282,7 @@ fn a_packet_thread_that_dies_takes_the_gateway_down() {
 
 #[test]
 fn a_packet_process_that_hangs_takes_the_gateway_down() {
-    let site = Site::before_up(Driver::Kernel, CALLING);
+    let site = Site::before_up(Driver::Kernel, INITIATING);
     let service = start_as_service(&site);
     kill_process(site.packet_process(), Signal::STOP).unwrap();
     assert!(site.gateway.fails(&format!("lanegate status {}", site.link)).contains("unhealthy"));

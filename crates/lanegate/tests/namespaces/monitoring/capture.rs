@@ -3,13 +3,13 @@
 use rustix::process::{Signal, kill_process};
 
 use crate::support::lab::{Keys, eventually};
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::variant::{Driver, Variant, on_each_driver};
 
 on_each_driver!(it_shows_inner_outer_and_dropped_packets);
 
 const BERLIN: Extra =
-    Extra { peer: "Endpoint = 198.51.100.2:51821\nName = berlin\nDeny = 10.1.0.2 udp 7", ..CALLING };
+    Extra { peer: "Endpoint = 198.51.100.2:51821\nName = berlin\nDeny = 10.1.0.2 udp 7", ..INITIATING };
 
 /// One line for each packet, captured while good packets and bad ones are sent.
 fn capture(site: &Site, options: &str) -> String {
@@ -19,8 +19,8 @@ fn capture(site: &Site, options: &str) -> String {
     assert!(site.gateway.fails(&format!("lanegate capture {}", site.link)).contains("another capture"));
     site.host.ping("10.9.0.2");
     site.remote.udp("10.9.0.2:0").send_to(b"denied", "10.1.0.2:7").unwrap();
-    let stranger = site.remote.udp("198.51.100.2:4000");
-    stranger.send_to(&[&[1, 0, 0, 0][..], &[9; 144]].concat(), "198.51.100.1:51820").unwrap();
+    let unknown_host = site.remote.udp("198.51.100.2:4000");
+    unknown_host.send_to(&[&[1, 0, 0, 0][..], &[9; 144]].concat(), "198.51.100.1:51820").unwrap();
     site.host.udp("10.1.0.2:0").send_to(b"to another peer", "10.9.0.3:9").unwrap();
     site.host.ping("10.9.0.2");
     site.status();
@@ -39,7 +39,7 @@ fn with_a_second_peer(variant: Variant) -> Site {
 }
 
 const DENIED: &str = "10.9.0.2,10.1.0.2,,,dropped: denied";
-const STRANGER: &str = "outer,198.51.100.2,198.51.100.1,1,,dropped: bad_mac1";
+const BAD_MAC1: &str = "outer,198.51.100.2,198.51.100.1,1,,dropped: bad_mac1";
 const OTHER_PEER: &str = "inner,10.1.0.2,10.9.0.3,,,dropped: no_endpoint; peer: paris";
 const OF_BERLIN: [&str; 5] = [
     "inner,10.1.0.2,10.9.0.2,,8,peer: berlin",
@@ -51,20 +51,20 @@ const OF_BERLIN: [&str; 5] = [
 
 fn it_shows_inner_outer_and_dropped_packets(variant: Variant) {
     let packets = capture(&with_a_second_peer(variant), "");
-    for line in OF_BERLIN.iter().chain(&["outer,198.51.100.2,198.51.100.1,2,,", STRANGER, OTHER_PEER]) {
+    for line in OF_BERLIN.iter().chain(&["outer,198.51.100.2,198.51.100.1,2,,", BAD_MAC1, OTHER_PEER]) {
         assert!(packets.contains(line), "{line} is not in\n{packets}");
     }
 }
 
 #[test]
-fn it_filters_by_peer_by_fate_and_by_count() {
+fn it_filters_by_peer_by_drops_and_by_count() {
     let site = with_a_second_peer(Driver::Kernel.into());
     let packets = capture(&site, "--peer berlin");
     assert!(OF_BERLIN.iter().all(|line| packets.contains(line)), "{packets}");
     assert!(!packets.contains("bad_mac1") && !packets.contains("paris"), "{packets}");
     site.gateway.sh("chmod 644 packets");
     let packets = capture(&site, "--drops");
-    assert!([DENIED, STRANGER, OTHER_PEER].iter().all(|line| packets.contains(line)), "{packets}");
+    assert!([DENIED, BAD_MAC1, OTHER_PEER].iter().all(|line| packets.contains(line)), "{packets}");
     assert!(packets.lines().all(|line| line.contains("dropped: ")), "{packets}");
 
     site.lab.spawn(&site.host, "ping -q -i 0.05 -w 30 10.9.0.2");

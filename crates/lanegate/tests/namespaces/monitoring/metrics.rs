@@ -5,13 +5,13 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use crate::support::lab::{Host, Keys, PATIENCE, eventually, process_status, while_stopped};
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::variant::Driver;
 
-const SCRAPE: &str = "GET /metrics HTTP/1.1\r\nHost: gateway\r\n\r\n";
+pub const SCRAPE: &str = "GET /metrics HTTP/1.1\r\nHost: gateway\r\n\r\n";
 
-/// Empty if there is no answer.
-fn ask(host: &Host, address: &str, request: &str) -> String {
+/// Sends an HTTP request, and returns the whole response, which is empty if there is none.
+pub fn ask(host: &Host, address: &str, request: &str) -> String {
     let mut reply = String::new();
     if let Ok(mut stream) = host.enter(|| TcpStream::connect(address)) {
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -27,9 +27,11 @@ fn value(page: &str, series: &str) -> f64 {
 
 #[test]
 fn it_counts_by_port_thread_peer_and_reason() {
-    let peer = format!("{}\nName = a\"b\\}} 1", CALLING.peer);
-    let site =
-        Site::before_up(Driver::Xdp, Extra { interface: "Metrics = 127.0.0.1:9586", peer: &peer, ..CALLING });
+    let peer = format!("{}\nName = a\"b\\}} 1", INITIATING.peer);
+    let site = Site::before_up(
+        Driver::Xdp,
+        Extra { interface: "Metrics = 127.0.0.1:9586", peer: &peer, ..INITIATING },
+    );
     let other = Keys::new().public;
     site.lab.up(&site.gateway, &site.link, &format!("{}[Peer]\nPublicKey = {other}\n", site.config));
     site.remote.udp("198.51.100.2:0").send_to(b"no message", "198.51.100.1:51820").unwrap();
@@ -56,7 +58,7 @@ fn it_counts_by_port_thread_peer_and_reason() {
 
 #[test]
 fn a_signal_cuts_no_scrape_short() {
-    let site = Site::before_up(Driver::Kernel, Extra { interface: "Metrics = 127.0.0.1:9586", ..CALLING });
+    let site = Site::before_up(Driver::Kernel, Extra { interface: "Metrics = 127.0.0.1:9586", ..INITIATING });
     let file = site.lab.write(&format!("{}.conf", site.link), &site.config);
     let pid = site.lab.spawn(&site.gateway, &format!("lanegate up -f {file}"));
     eventually("it serves", || ask(&site.gateway, "127.0.0.1:9586", SCRAPE).starts_with("HTTP/1.1 200"));
@@ -64,7 +66,7 @@ fn a_signal_cuts_no_scrape_short() {
     let mut stream = site.gateway.enter(|| TcpStream::connect("127.0.0.1:9586").unwrap());
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     for part in SCRAPE.as_bytes().chunks(14) {
-        // Lets it come to wait for the next part.
+        // Gives the server time to block in its read of the next part.
         std::thread::sleep(Duration::from_millis(50));
         while_stopped(pid, || eventually("it stops", is_stopped));
         stream.write_all(part).unwrap();
@@ -76,8 +78,8 @@ fn a_signal_cuts_no_scrape_short() {
 
 #[test]
 fn it_follows_a_reload_and_outlasts_bad_clients() {
-    // The tunnel's address is not there yet when it starts to listen.
-    let site = Site::new(Driver::Kernel, Extra { interface: "Metrics = 10.9.0.1:9586", ..CALLING });
+    // The tunnel's address is not there yet when the metrics server starts to listen.
+    let site = Site::new(Driver::Kernel, Extra { interface: "Metrics = 10.9.0.1:9586", ..INITIATING });
     let (gateway, link) = (&site.gateway, &site.link);
     let status =
         |address: &str, request: &str| ask(gateway, address, request).split(' ').nth(1).map(str::to_owned);

@@ -1,5 +1,5 @@
 //! What an operator can observe: status, log, metrics and captures.
 
 mod capture;
-mod metrics;
+pub mod metrics;
 mod status;

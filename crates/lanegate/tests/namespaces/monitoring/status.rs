@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::support::bare::Bare;
 use crate::support::lab::{Keys, Lab, eventually};
-use crate::support::site::{CALLING, Site};
+use crate::support::site::{INITIATING, Site};
 use crate::support::traffic::receive;
 use crate::support::variant::{Driver, Variant, on_each_driver};
 
@@ -21,20 +21,20 @@ fn drops(status: &Value) -> i64 {
 
 fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
     const EACH: i64 = 200;
-    let site = Site::before_up(variant, CALLING);
-    // IPv6 would add the hosts' own chatter.
+    let site = Site::before_up(variant, INITIATING);
+    // IPv6 would add the hosts' own neighbour discovery and multicast reports to the counts.
     for host in [&site.host, &site.remote, &site.gateway] {
         host.sh("echo 1 | tee /proc/sys/net/ipv6/conf/{all,default}/disable_ipv6");
     }
     site.lab.up(&site.gateway, &site.link, &site.config);
     site.host.ping("10.9.0.2");
     let (inside, outside) = (site.host.udp("10.1.0.2:9"), site.remote.udp("10.9.0.2:9"));
-    let (stranger, before) = (site.remote.udp("198.51.100.2:0"), site.status());
+    let (unknown_host, before) = (site.remote.udp("198.51.100.2:0"), site.status());
     for _ in 0..EACH {
-        stranger.send_to(b"from a wrong address", "10.1.0.2:7").unwrap();
-        stranger.send_to(b"no message", "198.51.100.1:51820").unwrap();
-        stranger.send_to(&[&[4, 0, 0, 0][..], &[9; 60]].concat(), "198.51.100.1:51820").unwrap();
-        stranger.send_to(&[&[1, 0, 0, 0][..], &[9; 144]].concat(), "198.51.100.1:51820").unwrap();
+        unknown_host.send_to(b"from a wrong address", "10.1.0.2:7").unwrap();
+        unknown_host.send_to(b"no message", "198.51.100.1:51820").unwrap();
+        unknown_host.send_to(&[&[4, 0, 0, 0][..], &[9; 60]].concat(), "198.51.100.1:51820").unwrap();
+        unknown_host.send_to(&[&[1, 0, 0, 0][..], &[9; 144]].concat(), "198.51.100.1:51820").unwrap();
         for (from, to) in [(&inside, &outside), (&outside, &inside)] {
             from.send_to(b"hello", to.local_addr().unwrap()).unwrap();
             assert_eq!(receive(to).0, b"hello");
@@ -54,7 +54,7 @@ fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
     if variant.driver != Driver::Dpdk {
         const FLOOD: i64 = 15_000;
         kill_process(site.packet_process(), Signal::STOP).unwrap();
-        (0..FLOOD).for_each(|_| _ = stranger.send_to(&[0; 500], "198.51.100.1:51820").unwrap());
+        (0..FLOOD).for_each(|_| _ = unknown_host.send_to(&[0; 500], "198.51.100.1:51820").unwrap());
         kill_process(site.packet_process(), Signal::CONT).unwrap();
         let lost = |it: &Value| {
             [total(it, "missed_packets") - total(&after, "missed_packets"), drops(it) - drops(&after)]
@@ -65,7 +65,7 @@ fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
 }
 
 fn a_port_without_a_link_is_unhealthy(variant: Variant) {
-    let site = Site::new(variant, CALLING);
+    let site = Site::new(variant, INITIATING);
     let (gateway, command) = (&site.gateway, format!("lanegate status {}", site.link));
     let text = gateway.sh(&command);
     assert!(text.starts_with(&format!("{}: healthy", site.link)) && text.contains("load"), "{text}");
@@ -83,15 +83,15 @@ fn a_port_without_a_link_is_unhealthy(variant: Variant) {
 fn it_says_why_each_peer_does_not_connect() {
     let (lab, ours) = (Lab::new(), Keys::new());
     let (host, link) = (lab.host("a"), lab.link("g"));
-    let [good, calling, called, unknown, misled] =
+    let [good, initiator, responder, unknown, misled] =
         ["a", "b", "c", "d", "e"].map(|suffix| Bare::new(&lab, &host, suffix));
     let secret = format!("PresharedKey = {}", Keys::new().private);
     let peers = [
         ("good", good.keys.public.clone(), String::new()),
-        ("calling", calling.keys.public.clone(), secret.clone()),
+        ("initiator", initiator.keys.public.clone(), secret.clone()),
         (
-            "called",
-            called.keys.public.clone(),
+            "responder",
+            responder.keys.public.clone(),
             format!("{secret}\nEndpoint = 127.0.0.1:4002\nPersistentKeepalive = 1"),
         ),
         ("absent", Keys::new().public, "Endpoint = 127.0.0.1:4009\nPersistentKeepalive = 1".into()),
@@ -104,14 +104,14 @@ fn it_says_why_each_peer_does_not_connect() {
         &link,
         &format!("[Interface]\nPrivateKey = {}\nListenPort = 51820\n{}", ours.private, peers.concat()),
     );
-    let call = "endpoint 127.0.0.1:51820 persistent-keepalive 1";
+    let initiate = "endpoint 127.0.0.1:51820 persistent-keepalive 1";
     let wrong_key = Keys::new().public;
     for (at, (peer, key, rest)) in [
-        (&good, &ours.public, call),
-        (&calling, &ours.public, call),
-        (&called, &ours.public, ""),
-        (&unknown, &ours.public, call),
-        (&misled, &wrong_key, call),
+        (&good, &ours.public, initiate),
+        (&initiator, &ours.public, initiate),
+        (&responder, &ours.public, ""),
+        (&unknown, &ours.public, initiate),
+        (&misled, &wrong_key, initiate),
     ]
     .into_iter()
     .enumerate()
@@ -120,8 +120,8 @@ fn it_says_why_each_peer_does_not_connect() {
         peer.sh(&format!("wg set $link listen-port 400{at} peer {key} {rest}; ip link set $link up"));
     }
     for (name, words) in [
-        ("calling", "does not take our answers; the PresharedKey differs"),
-        ("called", "the answer from 127.0.0.1:4002 does not decrypt"),
+        ("initiator", "does not take our answers; the PresharedKey differs"),
+        ("responder", "the answer from 127.0.0.1:4002 does not decrypt"),
         ("absent", "127.0.0.1:4009 does not answer"),
     ] {
         let line = |line: &str| line.contains(&format!("peer {name} cannot connect")) && line.contains(words);
@@ -141,10 +141,10 @@ fn it_says_why_each_peer_does_not_connect() {
     for once in [&named, "from 127.0.0.1:4004 is meant for another public key"] {
         assert!(text.contains(once), "{text}");
     }
-    let stranger = host.udp("127.0.0.1:0");
+    let unknown_host = host.udp("127.0.0.1:0");
     for _ in 0..25 {
         (0..40).for_each(|_| {
-            drop(stranger.send_to(&[&[1, 0, 0, 0][..], &[9; 144]].concat(), "127.0.0.1:51820"))
+            drop(unknown_host.send_to(&[&[1, 0, 0, 0][..], &[9; 144]].concat(), "127.0.0.1:51820"))
         });
         std::thread::sleep(std::time::Duration::from_millis(100));
     }
@@ -157,7 +157,7 @@ fn it_says_why_each_peer_does_not_connect() {
 
 #[test]
 fn it_shows_rates_watches_and_lists_every_gateway() {
-    let site = Site::new(Driver::Kernel, CALLING);
+    let site = Site::new(Driver::Kernel, INITIATING);
     site.lab.spawn(&site.host, "ping -q -i 0.01 -w 30 10.9.0.2");
     eventually("it shows a rate", || site.status()["peers"][0]["rx_bits_per_second"].as_f64() > Some(0.0));
     let watched =
@@ -166,7 +166,7 @@ fn it_shows_rates_watches_and_lists_every_gateway() {
     assert!(total(&lines[0], "rx_packets") < total(&lines[1], "rx_packets"));
     assert!(lines[1]["ports"][0]["tx_packets_per_second"].as_f64() > Some(0.0));
 
-    // In a folder of its own, so that it does not meet the gateways of other tests.
+    // The command gets a private folder of control sockets, so that it does not list other tests' gateways.
     let alone = format!(
         "mkdir run; touch run/{0}.sock run/{1}.sock; for link in {0} {1}; do mount --bind /var/run/wireguard/$link.sock run/$link.sock; done
          mount --rbind run /var/run/wireguard; lanegate status --json",

@@ -26,7 +26,7 @@ impl Office {
         Self { gateway, phone, link, file, lab }
     }
 
-    /// Returns the client's file.
+    /// Runs `peer add`, and returns the client's file.
     #[track_caller]
     fn add(&self, arguments: &str) -> String {
         self.gateway.sh(&format!("lanegate peer add {} {arguments}", self.file))
@@ -36,7 +36,7 @@ impl Office {
         std::fs::read_to_string(self.lab.path(&self.file)).unwrap()
     }
 
-    /// The phone runs the stock tools and wireguard-go.
+    /// Connects the client, which runs the stock tools and wireguard-go.
     fn connect(&self, client_file: &str) {
         self.lab.write("phone.conf", format!("{client_file}\n"));
         let (link, config) = (self.lab.link("p"), self.phone.sh("wg-quick strip ./phone.conf"));
@@ -128,8 +128,9 @@ fn addresses_are_free_ones_and_a_refusal_changes_nothing() {
 fn the_file_keeps_its_comments_and_becomes_private() {
     let office @ Office { gateway, file, lab, .. } = &Office::init("");
     let old_peer = format!("\n# Paris\n[Peer] # since May\nPublicKey = {}\n# the end\n", Keys::new().public);
-    let plain = format!("# Büro\n{}{old_peer}", office.text());
-    for text in [plain.replace('\n', "\r\n"), plain.replace("# since May", "\nName = paris"), plain] {
+    let original = format!("# Büro\n{}{old_peer}", office.text());
+    for text in [original.replace('\n', "\r\n"), original.replace("# since May", "\nName = paris"), original]
+    {
         lab.write(file, &text);
         gateway.sh(&format!("chmod 644 {file}"));
         office.add("\"Bob's phone\"");
@@ -168,7 +169,7 @@ fn the_qr_code_holds_the_clients_file() {
     let said = String::from_utf8(output.stderr).unwrap();
     let rows: Vec<Vec<_>> =
         said.lines().filter(|line| line.starts_with('█')).map(|line| line.chars().collect()).collect();
-    // A character is two modules high, and its ink is light.
+    // One character is two QR modules high, and its filled parts are the light modules.
     let shade = |x: usize, y: usize| match (rows[y / SCALE / 2][x / SCALE], y / SCALE % 2) {
         ('█', _) | ('▀', 0) | ('▄', 1) => 255,
         _ => 0,

@@ -1,24 +1,25 @@
-//! What only bypass ports do, where no kernel stands between the wire and us.
+//! What Lanegate must do by itself on bypass ports, where packets never pass through the kernel.
 
 use crate::support::lab::{Keys, Lab, eventually};
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::traffic::{receive, stays_silent};
 use crate::support::variant::Driver;
 
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
-fn a_stranger_on_an_outside_port_gets_nothing_in() {
-    let site = Site::new(Driver::Dpdk, CALLING);
-    let stranger = site.lab.host("stranger");
+fn an_unknown_host_on_an_outside_port_gets_nothing_in() {
+    let site = Site::new(Driver::Dpdk, INITIATING);
+    let unknown_host = site.lab.host("unknown");
     site.remote
-        .sh(&format!("ip link add eth1 link eth0 netns {} type macvlan mode bridge", stranger.namespace));
-    // It also claims the inside host's addresses.
-    stranger.add_addresses("eth1", &["198.51.100.66/24", "2001:db8::66/64", "10.1.0.2/32", "fd01::2/128"]);
-    stranger.sh(
+        .sh(&format!("ip link add eth1 link eth0 netns {} type macvlan mode bridge", unknown_host.namespace));
+    // The unknown host also claims the inside host's addresses.
+    unknown_host
+        .add_addresses("eth1", &["198.51.100.66/24", "2001:db8::66/64", "10.1.0.2/32", "fd01::2/128"]);
+    unknown_host.sh(
         "ethtool -K eth1 tx off; ip route add default via 198.51.100.1; ip route add default via 2001:db8::1",
     );
-    stranger.ping("198.51.100.1");
-    stranger.ping("2001:db8::1");
+    unknown_host.ping("198.51.100.1");
+    unknown_host.ping("2001:db8::1");
     site.host.ping("10.9.0.2");
 
     let listeners = [&site.remote, &site.gateway].map(|host| host.udp("[::]:7000"));
@@ -29,13 +30,13 @@ fn a_stranger_on_an_outside_port_gets_nothing_in() {
         (["[2001:db8::66]", "[fd01::2]"], ["[fd09::2]", "[fd09::1]", "[fd01::2]"]),
     ] {
         for (source, target) in sources.iter().flat_map(|source| targets.map(|target| (source, target))) {
-            stranger.udp(&format!("{source}:0")).send_to(b"stranger", format!("{target}:7000")).unwrap();
+            unknown_host.udp(&format!("{source}:0")).send_to(b"unknown", format!("{target}:7000")).unwrap();
         }
     }
     // An answer to a forged source must not be routed into the tunnel either.
-    stranger.sh("ip address add 10.9.0.2/32 dev eth1; ip address del 10.1.0.2/32 dev eth1");
-    stranger.run("ping -c 1 -W 0.2 -I 10.9.0.2 198.51.100.1");
-    stranger.cannot_ping("10.1.0.2");
+    unknown_host.sh("ip address add 10.9.0.2/32 dev eth1; ip address del 10.1.0.2/32 dev eth1");
+    unknown_host.run("ping -c 1 -W 0.2 -I 10.9.0.2 198.51.100.1");
+    unknown_host.cannot_ping("10.1.0.2");
     assert!(listeners.iter().all(stays_silent) && stays_silent(&inside));
     assert_eq!(site.show("transfer"), sent_before);
 
@@ -46,7 +47,7 @@ fn a_stranger_on_an_outside_port_gets_nothing_in() {
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn nothing_is_forwarded_between_ports() {
-    let site = Site::new(Driver::Dpdk, CALLING);
+    let site = Site::new(Driver::Dpdk, INITIATING);
     assert!(site.host.cannot_ping("198.51.100.2").contains("Packet filtered"));
     assert!(site.host.cannot_ping("2001:db8::2").contains("prohibited"));
 }
@@ -56,7 +57,7 @@ fn nothing_is_forwarded_between_ports() {
 fn a_peer_that_owns_every_address_makes_no_loop() {
     let site = Site::new(
         Driver::Dpdk,
-        Extra { peer: "Endpoint = 203.0.113.9:51821\nAllowedIPs = 0.0.0.0/0", ..CALLING },
+        Extra { peer: "Endpoint = 203.0.113.9:51821\nAllowedIPs = 0.0.0.0/0", ..INITIATING },
     );
     site.remote.add_addresses("lo", &["203.0.113.9/32", "192.0.2.1/32", "10.9.0.77/32"]);
     site.host.exchange_file(&site.remote, "192.0.2.1", 1 << 20);
@@ -66,8 +67,8 @@ fn a_peer_that_owns_every_address_makes_no_loop() {
 /// DPDK's tap driver is the virtual device that offers checksum offloads.
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
-fn a_device_finishes_the_carrier_s_checksums() {
-    let site = Site::before_up(Driver::Dpdk, CALLING);
+fn a_device_finishes_the_underlay_checksums() {
+    let site = Site::before_up(Driver::Dpdk, INITIATING);
     let config =
         site.config.replace("net_af_packet_wan,iface=wan", "net_tap0,iface=tap0,mac=02:00:00:00:00:01");
     site.lab.up(&site.gateway, &site.link, &config);
@@ -87,12 +88,12 @@ fn a_device_finishes_the_carrier_s_checksums() {
 
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
-fn the_carrier_is_fragmented_and_reassembled() {
-    assert_a_fragmented_carrier_works(Driver::Dpdk);
+fn underlay_packets_are_fragmented_and_reassembled() {
+    assert_a_fragmented_underlay_works(Driver::Dpdk);
 }
 
-pub fn assert_a_fragmented_carrier_works(driver: Driver) {
-    let site = Site::new(driver, Extra { interface: "MTU = 1500", ..CALLING });
+pub fn assert_a_fragmented_underlay_works(driver: Driver) {
+    let site = Site::new(driver, Extra { interface: "MTU = 1500", ..INITIATING });
     site.remote.sh(&format!("ip link set {} mtu 1500", site.remote_link));
     for endpoint in ["198.51.100.2:51821", "[2001:db8::2]:51821"] {
         site.gateway
@@ -106,7 +107,7 @@ pub fn assert_a_fragmented_carrier_works(driver: Driver) {
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn jumbo_frames_cross_whole() {
-    let site = Site::before_up(Driver::Dpdk, CALLING);
+    let site = Site::before_up(Driver::Dpdk, INITIATING);
     site.gateway.sh("ip link set lan mtu 9000; ip link set wan mtu 9000");
     site.host.sh("ip link set eth0 mtu 9000");
     site.remote.sh(&format!("ip link set eth0 mtu 9000; ip link set {} mtu 8920", site.remote_link));
@@ -119,7 +120,7 @@ fn jumbo_frames_cross_whole() {
     site.host.exchange_file(&site.remote, "fd09::2", 2 << 20);
 }
 
-/// The kernel may lack VLANs, so the other end is a second gateway.
+/// The kernel may lack VLANs, so a second gateway is on the other side of the link.
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn tagged_ports_share_a_device_and_stay_apart() {
@@ -157,7 +158,7 @@ fn with_table_off_the_kernel_s_routes_decide_what_enters() {
         Extra {
             interface: "Table = off",
             peer: "Endpoint = 198.51.100.2:51821\nAllowedIPs = 0.0.0.0/0",
-            ..CALLING
+            ..INITIATING
         },
     );
     site.remote.add_addresses("lo", &["192.0.2.1/32"]);

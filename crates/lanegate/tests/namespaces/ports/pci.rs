@@ -11,14 +11,14 @@ use crate::support::lab::{Host, Keys, Lab};
 
 const FILE_LEN: usize = 2 << 20;
 const UP: &str = "lanegate up /wg0.conf";
-/// All that the printed commands change.
+/// A script that lists everything that the commands printed by `up` change.
 const STATE: &str = "ls /sys/class/net /sys/bus/pci/drivers/*; cat /sys/bus/pci/devices/*/driver_override
                      grep HugePages_Total /proc/meminfo";
 
 #[test]
 #[ignore = "NOT RUN: needs `make test-pci`"]
 fn vfio_with_virtio_inside_and_e1000e_outside() {
-    let bench = Bench::new([Model::VirtioWithOffloads, Model::E1000e], true);
+    let bench = GuestSite::new([Model::VirtioWithOffloads, Model::E1000e], true);
     bench.prepare("vfio-pci", ["virtio-pci", "e1000e"]);
     bench.assert_runs_twice();
 }
@@ -26,7 +26,7 @@ fn vfio_with_virtio_inside_and_e1000e_outside() {
 #[test]
 #[ignore = "NOT RUN: needs `make test-pci`"]
 fn vfio_with_e1000_inside_and_virtio_outside() {
-    let bench = Bench::new([Model::E1000, Model::VirtioWithOffloads], true);
+    let bench = GuestSite::new([Model::E1000, Model::VirtioWithOffloads], true);
     bench.prepare("vfio-pci", ["e1000", "virtio-pci"]);
     bench.assert_runs_twice();
 }
@@ -34,7 +34,7 @@ fn vfio_with_e1000_inside_and_virtio_outside() {
 #[test]
 #[ignore = "NOT RUN: needs `make test-pci`"]
 fn uio_with_virtio_inside_and_e1000_outside() {
-    let bench = Bench::new([Model::Virtio, Model::E1000], false);
+    let bench = GuestSite::new([Model::Virtio, Model::E1000], false);
     let advice = bench.prepare("uio_pci_generic", ["virtio-pci", "e1000"]);
     assert!(advice.contains("there is no IOMMU"), "{advice}");
     bench.assert_runs_twice();
@@ -43,7 +43,7 @@ fn uio_with_virtio_inside_and_e1000_outside() {
 #[test]
 #[ignore = "NOT RUN: needs `make test-pci`"]
 fn vfio_with_vmxnet3() {
-    let bench = Bench::new([Model::Vmxnet3, Model::Vmxnet3], true);
+    let bench = GuestSite::new([Model::Vmxnet3, Model::Vmxnet3], true);
     bench.prepare("vfio-pci", ["vmxnet3", "vmxnet3"]);
     bench.assert_runs_twice();
 }
@@ -51,7 +51,7 @@ fn vfio_with_vmxnet3() {
 #[test]
 #[ignore = "NOT RUN: needs `make test-pci`"]
 fn vfio_with_two_queues_and_no_huge_pages() {
-    let bench = Bench::new([Model::Virtio, Model::Virtio], true);
+    let bench = GuestSite::new([Model::Virtio, Model::Virtio], true);
     let channels = bench.guest.sh(&format!("ethtool -l {}", bench.guest.link_of(&bench.nics[0])));
     assert!(channels.contains("Combined:\t2"), "{channels}");
     bench.guest.sh("sed -i '/^ListenPort/a EAL = --no-huge' wg0.conf");
@@ -66,7 +66,7 @@ fn vfio_with_two_queues_and_no_huge_pages() {
 #[ignore = "NOT RUN: needs `make test-pci`"]
 fn vfio_with_a_bond_outside() {
     // A bond waits for its member's link interrupt, which DPDK cannot enable on the emulated e1000.
-    let bench = Bench::new([Model::Virtio, Model::Virtio], true);
+    let bench = GuestSite::new([Model::Virtio, Model::Virtio], true);
     let member = bench.nics[1].address();
     bench.guest.sh(&format!("sed -i 's/{member}/net_bonding0,mode=1,slave=&/' wg0.conf"));
     bench.prepare("vfio-pci", ["virtio-pci", "virtio-pci"]);
@@ -76,7 +76,7 @@ fn vfio_with_a_bond_outside() {
 #[test]
 #[ignore = "NOT RUN: needs `make test-pci`"]
 fn vfio_with_a_queue_for_each_worker() {
-    let bench = Bench::new([Model::Virtio, Model::Virtio], true);
+    let bench = GuestSite::new([Model::Virtio, Model::Virtio], true);
     bench.guest.sh("sed -i '/^ListenPort/a Architecture = workers' wg0.conf");
     bench.follow(&bench.guest.fails(UP));
     let said = bench.guest.sh(UP);
@@ -88,7 +88,7 @@ fn vfio_with_a_queue_for_each_worker() {
 #[test]
 #[ignore = "NOT RUN: needs `make test-pci`"]
 fn xdp_natively_on_virtio_and_generically_on_e1000() {
-    let bench = Bench::new([Model::Virtio, Model::E1000], false);
+    let bench = GuestSite::new([Model::Virtio, Model::E1000], false);
     let [lan, wan] = [0, 1].map(|at| bench.guest.link_of(&bench.nics[at]));
     bench.guest.sh(&format!(
         "ip link set {lan} up; ip address add 10.1.0.1/24 dev {lan}; ip address add fd01::1/64 dev {lan}
@@ -103,7 +103,7 @@ fn xdp_natively_on_virtio_and_generically_on_e1000() {
     bench.assert_carries_traffic("198.51.100.1");
 }
 
-struct Bench {
+struct GuestSite {
     host: Host,
     remote: Host,
     remote_link: String,
@@ -114,7 +114,7 @@ struct Bench {
     _lab: Lab,
 }
 
-impl Bench {
+impl GuestSite {
     fn new([inside, outside]: [Model; 2], has_iommu: bool) -> Self {
         if !cfg!(feature = "dpdk") {
             panic!("CANNOT RUN: this test needs --features dpdk");

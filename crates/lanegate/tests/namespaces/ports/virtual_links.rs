@@ -1,4 +1,4 @@
-//! DPDK links between two gateways. Their drivers connect in threads of their own, whenever the other end comes.
+//! DPDK virtual devices between two gateways. Their drivers connect in threads of their own, whenever the peer appears.
 
 use rustix::process::{Signal, kill_process};
 
@@ -6,7 +6,7 @@ use crate::support::lab::{Host, Keys, Lab, eventually};
 
 const CLIENT: u8 = 9;
 
-/// On the link with a number N it is 10.N.0.`number`, and in the tunnel 10.99.0.`number`.
+/// A gateway whose address is 10.N.0.`number` on network N, and 10.99.0.`number` in the tunnel.
 struct Gateway {
     number: u8,
     host: Host,
@@ -20,7 +20,7 @@ impl Gateway {
         Self { number, host: lab.host(&name), link: lab.link(&name), keys: Keys::new() }
     }
 
-    /// Each device leads to one peer. A link has the number of its server.
+    /// Each device leads to one peer. The network between the two has the number of the server.
     fn config(&self, devices: &[(String, &Gateway)]) -> String {
         let (own, key) = (self.number, &self.keys.private);
         let section = |(device, peer): &(String, &Gateway)| {
@@ -99,7 +99,7 @@ fn a_zero_copy_memif_port_connects_after_another_has() {
 
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
-fn a_zero_copy_memif_port_that_is_turned_away_stops_the_start() {
+fn a_zero_copy_memif_port_that_is_rejected_stops_the_start() {
     let lab = Lab::new();
     let [server, client] = [1, CLIENT].map(|number| Gateway::new(&lab, number));
     server.up(&lab, &[(memif(&lab, &server, "role=server"), &client)]);
@@ -114,7 +114,7 @@ fn a_zero_copy_memif_port_that_is_turned_away_stops_the_start() {
 /// Until LACP has agreed, the server gets no packet, and so has none of its own to send.
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
-fn an_idle_bond_speaks_lacp() {
+fn an_idle_bond_sends_lacp() {
     let lab = Lab::new();
     let [server, client] = [1, CLIENT].map(|number| Gateway::new(&lab, number));
     server.host.connect("eth0", &client.host, "eth0");

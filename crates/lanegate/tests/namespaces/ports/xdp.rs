@@ -10,13 +10,13 @@ use rustix::process::{Signal, kill_process};
 
 use crate::support::hub::{Hub, SERVER};
 use crate::support::lab::{Host, eventually};
-use crate::support::site::{CALLING, Extra, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::traffic::{is_refused, receive, stays_silent};
 use crate::support::variant::{Driver::Xdp, Variant};
 
 const FILE_LEN: usize = 1 << 20;
 const EVERYTHING: Extra =
-    Extra { peer: "Endpoint = 198.51.100.2:51821\nAllowedIPs = 0.0.0.0/0, ::/0", ..CALLING };
+    Extra { peer: "Endpoint = 198.51.100.2:51821\nAllowedIPs = 0.0.0.0/0, ::/0", ..INITIATING };
 
 /// Counts what the kernel gets on a link, after XDP. Returns a function that reads the count.
 fn count<'a>(host: &'a Host, link: &str, matching: &str) -> impl Fn() -> usize + use<'a> {
@@ -60,22 +60,22 @@ fn the_kernel_keeps_its_services_beside_a_peer_that_owns_every_address() {
 }
 
 #[test]
-fn a_stranger_gets_into_no_tunnel_even_if_the_kernel_forwards() {
-    let site = Site::new(Xdp, CALLING);
+fn an_unknown_host_gets_into_no_tunnel_even_if_the_kernel_forwards() {
+    let site = Site::new(Xdp, INITIATING);
     site.gateway.forward();
     site.host.ping("10.9.0.2");
-    let stranger = site.lab.host("stranger");
+    let unknown_host = site.lab.host("unknown");
     site.remote
-        .sh(&format!("ip link add eth1 link eth0 netns {} type macvlan mode bridge", stranger.namespace));
-    stranger.add_addresses("eth1", &["198.51.100.66/24", "10.1.0.2/32"]);
-    stranger.sh("ip route add default via 198.51.100.1");
+        .sh(&format!("ip link add eth1 link eth0 netns {} type macvlan mode bridge", unknown_host.namespace));
+    unknown_host.add_addresses("eth1", &["198.51.100.66/24", "10.1.0.2/32"]);
+    unknown_host.sh("ip route add default via 198.51.100.1");
     // The port stays an outside one when its default routes go.
     site.gateway.sh("ip route del default; ip -6 route del default");
-    stranger.ping("198.51.100.1");
+    unknown_host.ping("198.51.100.1");
     let (listener, sent_before) = (site.remote.udp("10.9.0.2:7000"), site.show("transfer"));
     for _ in 0..2 {
         for source in ["198.51.100.66:0", "10.1.0.2:0"] {
-            stranger.udp(source).send_to(b"stranger", "10.9.0.2:7000").unwrap();
+            unknown_host.udp(source).send_to(b"unknown", "10.9.0.2:7000").unwrap();
         }
         assert!(stays_silent(&listener));
     }
@@ -87,7 +87,7 @@ fn tunnel_and_nat_on_one_link_follow_its_address() {
     let hub = Hub::new(Variant { driver: Xdp, architecture: "workers", threads: 2 }, "NAT = wan", "");
     assert_eq!(hub.alice.exchange_file(&hub.internet, SERVER[0], FILE_LEN).to_string(), "198.51.100.1");
     hub.gateway.sh("ip -4 address flush dev wan; ip address add 198.51.100.77/24 dev wan; ip route add default via 198.51.100.2");
-    // The gateway speaks first, and Alice roams to its new address.
+    // The gateway sends first, so Alice learns its new address.
     hub.gateway.ping("10.9.0.2");
     assert!(
         hub.alice.sh(&format!("wg show {} endpoints", hub.lab.link("a"))).ends_with("198.51.100.77:51820")
@@ -133,12 +133,12 @@ fn nat_and_the_host_share_an_address() {
 }
 
 #[test]
-fn the_kernel_puts_the_carrier_s_fragments_together() {
-    crate::ports::bypass::assert_a_fragmented_carrier_works(Xdp);
+fn the_kernel_reassembles_underlay_fragments() {
+    crate::ports::bypass::assert_a_fragmented_underlay_works(Xdp);
 }
 
 #[test]
-fn a_report_of_a_narrow_path_reaches_every_thread() {
+fn a_lower_path_mtu_reaches_every_thread() {
     let site =
         Site::before_up(Variant { driver: Xdp, architecture: "pipeline", threads: 4 }, Extra::default());
     // The remote is only a router here. Its keys move to a host behind a narrow link.
@@ -156,7 +156,7 @@ fn a_report_of_a_narrow_path_reaches_every_thread() {
     site.host.ping("-M do -s 1392 10.9.0.2");
 }
 
-/// Sends UDP datagrams from `eth0` to the gateway's `link`. Each has its tags, its ends and its data.
+/// Sends UDP datagrams from `eth0` to the gateway's `link`. Each has VLAN tags, source and destination, and data.
 fn send_frames(site: &Site, from: &Host, link: &str, frames: &[(&[u8], [&str; 2], &[u8])]) {
     let mac = mac_of(&site.gateway, link);
     let (name, link) = ("eth0".into(), from.sh("cat /sys/class/net/eth0/ifindex").parse().unwrap());
@@ -173,8 +173,8 @@ fn send_frames(site: &Site, from: &Host, link: &str, frames: &[(&[u8], [&str; 2]
     let table = xdp::Program::load().unwrap().shared_tables()[0].try_clone_to_owned().unwrap();
     let mut wire = from.enter(|| xdp::open(&[request], table, 1, 0).unwrap()).remove(0).queues.remove(0);
     let mut context = Context::new(Pool::new().allocator());
-    for (tags, ends, data) in frames {
-        let [source, target] = ends.map(|end| end.parse::<SocketAddrV4>().unwrap());
+    for (tags, addresses, data) in frames {
+        let [source, target] = addresses.map(|address| address.parse::<SocketAddrV4>().unwrap());
         let mut frame = [&mac[..], &[2, 0, 0, 0, 0, 2], tags, &[8, 0]].concat();
         let ip = etherparse::PacketBuilder::ipv4(source.ip().octets(), target.ip().octets(), 64);
         ip.udp(source.port(), target.port()).write(&mut frame, data).unwrap();
@@ -189,34 +189,34 @@ fn mac_of(host: &Host, link: &str) -> [u8; 6] {
 const NO_VLAN: &[u8] = &[0x81, 0, 0xa0, 0];
 
 #[test]
-fn a_vlan_s_frame_goes_to_the_kernel_and_a_priority_tag_names_none() {
-    let site = Site::new(Xdp, CALLING);
+fn a_vlan_frame_goes_to_the_kernel_and_a_priority_tag_is_no_vlan() {
+    let site = Site::new(Xdp, INITIATING);
     site.host.ping("10.9.0.2");
     let (listener, tagged) = (site.remote.udp("10.9.0.2:7000"), count(&site.gateway, "lan", "vlan id 100"));
-    let ends = ["10.1.0.2:1", "10.9.0.2:7000"];
+    let addresses = ["10.1.0.2:1", "10.9.0.2:7000"];
     send_frames(
         &site,
         &site.host,
         "lan",
-        &[(&[0x81, 0, 0, 100], ends, b"tagged"), (NO_VLAN, ends, b"urgent")],
+        &[(&[0x81, 0, 0, 100], addresses, b"tagged"), (NO_VLAN, addresses, b"urgent")],
     );
     assert_eq!((receive(&listener).0, tagged()), (b"urgent".to_vec(), 1));
     assert!(stays_silent(&listener));
 }
 
 #[test]
-fn a_lease_reaches_the_host_and_no_disguise_reaches_a_tunnel() {
+fn a_dhcp_lease_reaches_the_host_and_no_lookalike_reaches_a_tunnel() {
     let site = Site::new(Xdp, EVERYTHING);
     site.gateway.forward();
     site.host.ping("10.9.0.2");
     let (listener, leases) = (site.remote.udp("10.9.0.2:68"), count(&site.gateway, "wan", "udp dport 68"));
     let lease = [&[2; 28][..], &mac_of(&site.gateway, "wan"), &[0; 220]].concat();
-    let (ends, twice) = (["10.1.0.2:67", "10.9.0.2:68"], NO_VLAN.repeat(2));
+    let (addresses, twice) = (["10.1.0.2:67", "10.9.0.2:68"], NO_VLAN.repeat(2));
     send_frames(
         &site,
         &site.remote,
         "wan",
-        &[(NO_VLAN, ends, b"1"), (&twice, ends, b"2"), (&[], ends, &lease)],
+        &[(NO_VLAN, addresses, b"1"), (&twice, addresses, b"2"), (&[], addresses, &lease)],
     );
     assert!(stays_silent(&listener));
     assert_eq!(
@@ -226,7 +226,7 @@ fn a_lease_reaches_the_host_and_no_disguise_reaches_a_tunnel() {
 }
 
 #[test]
-fn an_operator_from_afar_is_not_locked_out_by_a_default_route() {
+fn a_remote_operator_is_not_locked_out_by_a_default_route() {
     let site = Site::new(Xdp, EVERYTHING);
     site.remote.add_addresses("lo", &["192.0.2.7/32"]);
     site.gateway.sh("ip address add 198.51.100.77/24 dev wan");
@@ -242,7 +242,7 @@ fn an_operator_from_afar_is_not_locked_out_by_a_default_route() {
 
 #[test]
 fn any_default_route_makes_a_port_an_outside_one() {
-    let site = Site::before_up(Xdp, CALLING);
+    let site = Site::before_up(Xdp, INITIATING);
     site.gateway.sh("ip route add default table 7 nexthop via 10.1.0.2 nexthop via 198.51.100.2");
     site.lab.up(&site.gateway, &site.link, &site.config);
     assert!(site.lab.log().contains("lan is an outside port"));
@@ -252,7 +252,7 @@ fn any_default_route_makes_a_port_an_outside_one() {
 
 #[test]
 fn routes_and_neighbours_are_the_kernel_s() {
-    let site = Site::new(Xdp, CALLING);
+    let site = Site::new(Xdp, INITIATING);
     site.remote.sh(&format!(
         "wg set {0} peer {1} allowed-ips 10.0.0.0/8; ip route add 10.7.0.0/16 dev {0}",
         site.remote_link, site.gateway_keys.public
@@ -265,7 +265,7 @@ fn routes_and_neighbours_are_the_kernel_s() {
     );
     eventually("the route counts", || site.remote.succeeds("ping -c 1 -W 0.3 10.7.0.1"));
 
-    // The host does not ask by itself, so only our use of it makes the kernel look for it again.
+    // The host sends no ARP request itself, so only Lanegate's use of the entry makes the kernel resolve it again.
     let mac = site.gateway.sh("cat /sys/class/net/lan/address");
     site.host.sh(&format!(
         "ip link set eth0 address 02:00:00:00:00:77; ip neighbour replace 10.1.0.1 lladdr {mac} dev eth0"
@@ -281,10 +281,10 @@ fn routes_and_neighbours_are_the_kernel_s() {
     eventually("the prohibition counts", || !site.remote.succeeds("ping -c 1 -W 0.3 10.7.0.1"));
 }
 
-/// It takes as long as the router trusts an answer, and then the kernel's delay.
+/// The test must outlast the time for which the router trusts a neighbour entry, plus the kernel's probe delay.
 #[test]
 fn a_neighbour_in_use_is_kept_fresh_without_a_loss() {
-    let site = Site::new(Xdp, CALLING);
+    let site = Site::new(Xdp, INITIATING);
     let mac = site.gateway.sh("cat /sys/class/net/lan/address");
     site.host.sh(&format!("ip neighbour replace 10.1.0.1 lladdr {mac} dev eth0"));
     site.gateway.sh("cd /proc/sys/net/ipv4/neigh/lan; echo 1 > delay_first_probe_time; echo 1000 > base_reachable_time_ms");
@@ -310,8 +310,8 @@ fn up_names_what_it_cannot_follow() {
 }
 
 #[test]
-fn up_names_the_cure_and_changes_no_link() {
-    let site = Site::before_up(Xdp, CALLING);
+fn up_prints_the_fix_and_changes_no_link() {
+    let site = Site::before_up(Xdp, INITIATING);
     let (up, links) = (format!("lanegate up {}", site.file), || site.gateway.sh("ip -details link"));
     site.gateway.sh("ip link set wan mtu 9001");
     let (before, said) = (links(), site.gateway.fails(&up));
@@ -329,8 +329,8 @@ fn up_names_the_cure_and_changes_no_link() {
 }
 
 #[test]
-fn the_program_goes_with_either_process_and_the_gateway_with_its_link() {
-    let site = Site::before_up(Xdp, CALLING);
+fn the_xdp_program_goes_with_either_process_and_the_gateway_with_its_link() {
+    let site = Site::before_up(Xdp, INITIATING);
     let is_over =
         || site.gateway.processes("lanegate").is_empty() && !site.gateway.sh("ip link").contains("xdp");
     for victim in ["--packet-process", "lanegate up"] {
@@ -349,7 +349,7 @@ fn the_program_goes_with_either_process_and_the_gateway_with_its_link() {
 
 #[test]
 fn a_driver_without_xdp_runs_it_generically() {
-    let site = Site::before_up(Xdp, CALLING);
+    let site = Site::before_up(Xdp, INITIATING);
     site.gateway.sh("ip address flush dev lan; ip link add br0 up type bridge; ip link set lan master br0");
     site.gateway.add_addresses("br0", &["10.1.0.1/24"]);
     site.lab.up(&site.gateway, &site.link, &site.config.replace("Device = lan", "Device = br0"));
@@ -362,8 +362,8 @@ fn a_driver_without_xdp_runs_it_generically() {
 }
 
 #[test]
-fn a_bridge_s_member_is_no_way_round_the_checks() {
-    let site = Site::before_up(Xdp, CALLING);
+fn a_bridge_member_does_not_bypass_the_checks() {
+    let site = Site::before_up(Xdp, INITIATING);
     site.gateway.sh("ip address flush dev lan; ip link set lan address 02:00:00:00:00:77
          ip link add br0 address 02:00:00:00:00:78 up type bridge; ip link set lan master br0");
     site.gateway.add_addresses("br0", &["10.1.0.1/24"]);
@@ -374,13 +374,13 @@ fn a_bridge_s_member_is_no_way_round_the_checks() {
     site.host.sh("ip neighbour replace 10.1.0.1 lladdr 02:00:00:00:00:77 dev eth0");
     site.host.ping("10.1.0.1");
     let listener = site.remote.udp("10.9.0.2:7000");
-    site.host.udp("10.1.0.2:0").send_to(b"stranger", "10.9.0.2:7000").unwrap();
+    site.host.udp("10.1.0.2:0").send_to(b"unknown", "10.9.0.2:7000").unwrap();
     assert!(stays_silent(&listener));
 }
 
 #[test]
 fn a_peer_behind_another_link_is_reached_through_the_kernel() {
-    let site = Site::before_up(Xdp, CALLING);
+    let site = Site::before_up(Xdp, INITIATING);
     site.lab.up(&site.gateway, &site.link, &site.config.replace("[Port]\nDriver = xdp\nDevice = wan\n", ""));
     site.host.exchange_file(&site.remote, "10.9.0.2", FILE_LEN);
     assert!(!site.gateway.sh("ip link show wan").contains("xdp"));
@@ -389,7 +389,7 @@ fn a_peer_behind_another_link_is_reached_through_the_kernel() {
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn xdp_and_dpdk_ports_work_together() {
-    let site = Site::before_up(crate::support::variant::Driver::Dpdk, CALLING);
+    let site = Site::before_up(crate::support::variant::Driver::Dpdk, INITIATING);
     site.gateway.sh("nft delete table netdev lan; ip address add 10.1.0.1/24 dev lan");
     let (start, end) = (site.config.find("[Port]").unwrap(), site.config.rfind("[Port]").unwrap());
     let config =

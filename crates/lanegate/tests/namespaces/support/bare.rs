@@ -1,4 +1,4 @@
-//! Links made by `lanegate NAME` and configured through the control socket.
+//! Bare links: made by `lanegate NAME` without a file, and configured through the control socket.
 //!
 //! ```text
 //! a  eth0 ─────────────────── eth0  b
@@ -27,7 +27,7 @@ pub fn reply(stream: &UnixStream) -> String {
 pub struct Bare {
     pub host: Host,
     pub link: String,
-    /// Not set until [`Bare::set_key`].
+    /// The link has no private key until [`Bare::set_key`] gives it this one.
     pub keys: Keys,
 }
 
@@ -80,7 +80,7 @@ impl Bare {
         stream
     }
 
-    /// Adds the empty line to `request`.
+    /// Sends `request` and the empty line that ends it to the control socket, and returns the reply.
     pub fn ask(&self, request: &str) -> String {
         let mut stream = self.connect();
         stream.write_all(format!("{request}\n\n").as_bytes()).unwrap();
@@ -100,7 +100,7 @@ pub fn alone() -> (Lab, Bare) {
     (lab, bare)
 }
 
-/// Two hosts on one wire.
+/// The two hosts of the layout above, without tunnels.
 pub fn wired(lab: &Lab) -> [Host; 2] {
     let [a, b] = ["a", "b"].map(|name| lab.host(name));
     a.connect("eth0", &b, "eth0");
@@ -109,7 +109,7 @@ pub fn wired(lab: &Lab) -> [Host; 2] {
     [a, b]
 }
 
-/// Makes the two links peers, on ports 51821 and 51822. Neither has an endpoint yet.
+/// Makes the two links peers, on UDP ports 51821 and 51822. Neither has an endpoint yet.
 pub fn introduce(a: &Bare, b: &Bare) {
     for (us, ours, them, theirs) in [(a, 1, b, 2), (b, 2, a, 1)] {
         us.set_key();
@@ -119,7 +119,7 @@ pub fn introduce(a: &Bare, b: &Bare) {
     }
 }
 
-/// The layout above. Only `a` knows where the other is.
+/// The layout above. Only `a` has its peer's endpoint.
 pub fn pair() -> (Lab, Bare, Bare) {
     let lab = Lab::new();
     let [a, b] = wired(&lab);

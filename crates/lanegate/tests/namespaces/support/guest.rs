@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use crate::support::lab::{Host, LANEGATE, Lab, eventually, tool};
 
-/// For booting, and for each script. An emulated machine is slow, all the more beside other tests.
+/// The timeout for booting, and for each script. An emulated machine is slow, all the more beside other tests.
 const ANSWER_TIME: Duration = Duration::from_secs(120);
 /// The guest ends by itself even if the test is killed.
 const LIFE: Duration = Duration::from_secs(600);
 /// `scripts/guest-init.sh` puts this between a script's output and its exit status.
 const END: &str = "The script ended with ";
-/// All of them would take long to copy and to load.
+/// The DPDK drivers that the guest gets. All of DPDK's would take long to copy and to load.
 const DPDK_DRIVERS: &str = "bus_pci,bus_vdev,mempool_ring,net_bond,net_e1000,net_virtio,net_vmxnet3";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,12 +27,12 @@ pub enum Model {
 
 #[derive(Clone, Copy)]
 pub struct Nic {
-    /// The host's link that it is bridged to.
+    /// The host's link to which the NIC is bridged.
     pub link: &'static str,
     pub model: Model,
     /// Slot and function, such as `10.0`. The functions of a slot share an IOMMU group.
     pub slot: &'static str,
-    /// Only virtio can have more than one.
+    /// Only virtio can have more than one queue.
     pub queues: usize,
 }
 
@@ -56,7 +56,7 @@ impl Nic {
         ));
         let on = |is_on: bool| if is_on { "on" } else { "off" };
         let device = match model {
-            // Unless told, virtio goes around the IOMMU. It has two interrupts a queue, and two more.
+            // Without `iommu_platform`, virtio bypasses the IOMMU. It needs two interrupts a queue, and two more.
             Model::Virtio | Model::VirtioWithOffloads => format!(
                 "virtio-net-pci,disable-legacy=on,iommu_platform={},mq={},vectors={}",
                 on(has_iommu),
@@ -82,7 +82,7 @@ pub struct Machine<'a> {
     pub files: &'a [&'a str],
     pub cpus: usize,
     pub has_iommu: bool,
-    /// The program under test, with DPDK's drivers if it has that feature.
+    /// Whether the guest gets the program under test, with DPDK's drivers if that feature is on.
     pub has_lanegate: bool,
 }
 
@@ -113,7 +113,7 @@ impl Machine<'_> {
     }
 }
 
-/// Runs until the lab ends. Its console goes to the lab's log.
+/// A running guest, which ends with the lab. Its console goes to the lab's log.
 pub struct Guest {
     shell: UnixStream,
 }
@@ -150,7 +150,7 @@ impl Guest {
     /// Returns the lines before the one that starts with `mark`, and the rest of that one.
     fn read_until(&self, mark: &str) -> (String, String) {
         let mut before = String::new();
-        // The guest is silent after the mark, so the buffer takes nothing away.
+        // The guest is silent after the mark, so dropping the reader's buffer loses nothing.
         for line in BufReader::new(&self.shell).lines().map_while(Result::ok) {
             match line.strip_prefix(mark) {
                 Some(rest) => return (before.trim().to_owned(), rest.to_owned()),
@@ -160,7 +160,7 @@ impl Guest {
         panic!("the guest does not answer\n{before}");
     }
 
-    /// Whether the script succeeds, and all that it prints. It has bash, busybox, ethtool, modprobe and wg.
+    /// Whether the script succeeds, and all that it prints. The guest has bash, busybox, ethtool, modprobe and wg.
     fn run(&self, script: &str) -> (bool, String) {
         write!(&self.shell, "{script}\0").expect("the guest runs");
         let (output, status) = self.read_until(END);

@@ -11,7 +11,7 @@ use crate::support::variant::Variant;
 
 pub const SERVER: [&str; 2] = ["203.0.113.9", "2001:db8:9::9"];
 pub const GATEWAY: [&str; 2] = ["198.51.100.1", "2001:db8::1"];
-/// What the clients send into the tunnel. The last two are for NAT addresses other than the endpoint.
+/// The prefixes that the clients route into the tunnel. The last two are for NAT addresses other than the endpoint.
 const ROUTES: [&str; 6] =
     ["10.9.0.0/24", "fd09::/64", "203.0.113.0/24", "2001:db8:9::/64", "198.51.100.8/29", "2001:db8::8/125"];
 

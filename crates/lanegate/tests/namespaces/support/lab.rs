@@ -1,4 +1,4 @@
-//! Network namespaces with no way out, and the programs that run in them. All of it goes when the lab does.
+//! A lab is one test's isolated network namespaces and the programs that run in them. Dropping it removes them all.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -15,10 +15,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 pub const LANEGATE: &str = env!("CARGO_BIN_EXE_lanegate");
-/// Generous, because the machine may be busy. Nothing waits this long unless it is about to fail.
+/// The timeout of every wait. It is generous because the machine may be busy; only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Where `scripts/install.sh` puts other implementations.
+/// The path of a program that `scripts/install.sh` provides, such as another WireGuard implementation.
 pub fn tool(name: &str) -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/tools/bin").join(name);
     assert!(path.exists(), "CANNOT RUN: {name} is missing; the README's make targets install it");
@@ -46,7 +46,7 @@ pub fn while_stopped(pid: Pid, work: impl FnOnce()) {
     kill_process(pid, Signal::CONT).unwrap();
 }
 
-/// Not by trying `wg`, which removes a socket that is bound but does not listen yet.
+/// Waits for a link's control socket. It does not poll with `wg`, which removes a socket that does not listen yet.
 pub fn await_socket(link: &str) {
     eventually("the control socket listens", || {
         UnixStream::connect(format!("/var/run/wireguard/{link}.sock")).is_ok()
@@ -66,7 +66,7 @@ impl Keys {
 }
 
 pub struct Lab {
-    /// Control sockets are shared by all namespaces, so link names start with this too.
+    /// The prefix of namespace names, and of link names too, because all namespaces share the control sockets' folder.
     id: String,
     folder: TempDir,
     namespaces: RefCell<Vec<String>>,
@@ -95,7 +95,7 @@ impl Lab {
         self.folder.path().join(name)
     }
 
-    /// Returns the file's path. Only its owner may read or run it.
+    /// Writes a file in the lab's folder that only its owner may read or run, and returns its path.
     pub fn write(&self, name: &str, text: impl AsRef<[u8]>) -> String {
         let mut file = File::options()
             .write(true)
@@ -147,7 +147,7 @@ impl Lab {
         file
     }
 
-    /// A wireguard-go link that is up, with a configuration for `wg setconf`.
+    /// Starts wireguard-go, gives it `config` with `wg setconf`, and brings its link up.
     pub fn wireguard_go(&self, host: &Host, link: &str, config: &str, addresses: &[&str]) {
         self.spawn(host, &format!("{} -f {link}", tool("wireguard-go").display()));
         await_socket(link);
@@ -159,7 +159,7 @@ impl Lab {
 impl Drop for Lab {
     fn drop(&mut self) {
         for namespace in self.namespaces.get_mut().iter() {
-            // Only we have started anything in our namespaces.
+            // Every process in these namespaces was started by this test.
             for pid in pids_in(namespace) {
                 let _ = kill_process(pid, Signal::KILL);
             }
@@ -222,7 +222,7 @@ impl Host {
         self.run(script).status.success()
     }
 
-    /// Returns what the script prints.
+    /// Runs a script that must succeed, and returns its standard output.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         let Output { status, stdout, stderr } = self.run(script);
@@ -232,7 +232,7 @@ impl Host {
         stdout
     }
 
-    /// Returns all that the script prints.
+    /// Runs a script that must fail, and returns its standard output and standard error.
     #[track_caller]
     pub fn fails(&self, script: &str) -> String {
         let output = self.run(script);
@@ -240,7 +240,7 @@ impl Host {
         String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
     }
 
-    /// Sockets made in `work` stay in the namespace.
+    /// Runs `work` in the host's namespace. The sockets that it opens stay there.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let namespace = File::open(format!("/var/run/netns/{}", self.namespace)).unwrap();
         let inside =
@@ -265,18 +265,18 @@ impl Host {
         serde_json::from_slice(&self.run(&format!("lanegate status --json {arguments}")).stdout).unwrap()
     }
 
-    /// Where its gateways save their state.
+    /// The folder in which this host's gateways save their state.
     pub fn state_folder(&self) -> PathBuf {
         self.folder.join("state").join(&self.namespace)
     }
 
-    /// A veth pair, up at both ends.
+    /// Joins two hosts with a veth pair, and brings both links up.
     pub fn connect(&self, link: &str, other: &Host, other_link: &str) {
         self.sh(&format!("ip link add {link} up type veth peer name {other_link} netns {}", other.namespace));
         other.sh(&format!("ip link set {other_link} up"));
     }
 
-    /// Also brings the link up.
+    /// Adds the addresses, and brings the link up.
     pub fn add_addresses(&self, link: &str, addresses: &[&str]) {
         let added: String =
             addresses.iter().map(|address| format!("ip address add {address} dev {link}\n")).collect();
@@ -287,7 +287,7 @@ impl Host {
         self.sh("echo 1 > /proc/sys/net/ipv4/ip_forward; echo 1 > /proc/sys/net/ipv6/conf/all/forwarding");
     }
 
-    /// Links, addresses, routes, rules and firewall, to compare with another moment's.
+    /// A snapshot of the host's links, addresses, routes, rules, firewall and sysctls, to compare with a later one.
     pub fn state(&self) -> String {
         self.sh("ip -brief link | cut -d' ' -f1; ip link | grep -c xdp || true; ip -o address show scope global; ip -4 rule; ip -6 rule
                  ip route show table all | grep -v 'fe80\\|ff00\\|table local' || true

@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use crate::support::lab::{Host, Keys, Lab};
 use crate::support::variant::Variant;
 
-/// Extra lines for the two configurations.
+/// Extra lines for the gateway's `[Interface]` and `[Peer]`, and for the remote's `[Peer]`.
 #[derive(Default)]
 pub struct Extra<'a> {
     pub interface: &'a str,
@@ -19,11 +19,13 @@ pub struct Extra<'a> {
     pub remotes_peer: &'a str,
 }
 
-/// The gateway knows where the remote is.
-pub const CALLING: Extra = Extra { interface: "", peer: "Endpoint = 198.51.100.2:51821", remotes_peer: "" };
+/// Only the gateway has its peer's endpoint, so it starts the handshake.
+pub const INITIATING: Extra =
+    Extra { interface: "", peer: "Endpoint = 198.51.100.2:51821", remotes_peer: "" };
 
-/// The remote knows where the gateway is.
-pub const CALLED: Extra = Extra { interface: "", peer: "", remotes_peer: "Endpoint = 198.51.100.1:51820" };
+/// Only the remote has its peer's endpoint, so the gateway responds to the handshake.
+pub const RESPONDING: Extra =
+    Extra { interface: "", peer: "", remotes_peer: "Endpoint = 198.51.100.1:51820" };
 
 pub struct Site {
     pub host: Host,

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use crate::support::lab::{Host, PATIENCE, eventually};
 
-/// How long to listen for what must not come.
+/// How long to listen for a packet that must not arrive.
 pub const SILENCE: Duration = Duration::from_millis(700);
 
-/// A peer that hears nothing starts a handshake after 15 s. What resumes well before was called by the gateway.
+/// A peer that hears nothing starts a handshake after 15 s. If traffic resumes sooner, the gateway has started one.
 pub const BEFORE_THE_PEER_NOTICES: Duration = Duration::from_secs(13);
 
 impl Host {
@@ -25,7 +25,7 @@ impl Host {
         event.elapsed()
     }
 
-    /// Returns what ping printed. `target` may start with options.
+    /// Asserts that a ping fails, and returns what it printed. `target` may start with options.
     #[track_caller]
     pub fn cannot_ping(&self, target: &str) -> String {
         self.fails(&format!("ping -n -c 2 -i 0.2 -W 0.7 {target}"))
@@ -72,7 +72,7 @@ fn hash(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
-/// The end of any test's command can interrupt a call on a socket with a timeout, on whichever thread waits in one.
+/// Retries a socket call after EINTR. Any test's SIGCHLD can interrupt any thread waiting on a socket with a timeout.
 pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match call() {

@@ -2,7 +2,7 @@
 
 use crate::support::lab::Host;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Driver {
     Kernel,
     Dpdk,
@@ -16,7 +16,7 @@ pub struct Variant {
     pub threads: usize,
 }
 
-/// For a test that names only a driver, `TEST_THREADS=workers:3` or the like chooses the rest.
+/// A test that names only a driver runs on one thread, unless `TEST_THREADS=workers:3` or the like says otherwise.
 impl From<Driver> for Variant {
     fn from(driver: Driver) -> Self {
         let chosen = std::env::var("TEST_THREADS").unwrap_or("single:1".into()).leak();
@@ -66,7 +66,7 @@ macro_rules! on_each_driver {
 pub(crate) use on_each_driver;
 
 impl Variant {
-    /// For `[Interface]`.
+    /// The `[Interface]` lines that choose this architecture and thread count.
     pub fn lines(self) -> String {
         format!("Architecture = {}\nThreads = {}\n", self.architecture, self.threads)
     }
@@ -80,7 +80,7 @@ impl Variant {
         routers: &[&str],
         far: &Host,
     ) -> String {
-        // The far end spreads its flows over the queues. There are more than threads, and fewer.
+        // The far host spreads its flows over the queues. One link has more queues than there are workers, one fewer.
         let queues = format!("numtxqueues {0} numrxqueues {0}", if name == "wan" { 4 } else { 2 });
         gateway.sh(&format!(
             "ip link add {name} up {queues} type veth peer name eth0 {queues} netns {}",
@@ -102,7 +102,7 @@ impl Variant {
 }
 
 fn attach_af_packet(gateway: &Host, name: &str, addresses: &[&str], routers: &[&str], far: &Host) -> String {
-    // The kernel must keep out of it, and a veth must deliver packets as a wire would.
+    // The gateway's kernel must neither send nor answer on this link. Offloads go, so that packets are as on a wire.
     gateway.sh(&format!("echo 1 > /proc/sys/net/ipv6/conf/{name}/disable_ipv6"));
     gateway.sh(&format!("nft 'add table netdev {name}; add chain netdev {name} deaf {{ type filter hook ingress device {name} priority 0; policy drop; }}'"));
     far.sh("ethtool -K eth0 tx off tso off gso off");

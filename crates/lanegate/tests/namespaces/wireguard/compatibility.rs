@@ -29,8 +29,8 @@ macro_rules! against {
         mod $name {
             use super::*;
 
-            against!(@test is_called_over_ipv4, $remote, Lanegate, ["198.51.100.1", "198.51.100.2"]);
-            against!(@test calls_over_ipv6, $remote, Remote, ["[2001:db8::1]", "[2001:db8::2]"]);
+            against!(@test responds_over_ipv4, $remote, Lanegate, ["198.51.100.1", "198.51.100.2"]);
+            against!(@test initiates_over_ipv6, $remote, Remote, ["[2001:db8::1]", "[2001:db8::2]"]);
         }
     )*};
     (@test $name:ident, $remote:expr, $initiator:ident, $outside:expr) => {
@@ -124,7 +124,7 @@ fn assert_compatible(driver: Driver, kind: Remote, initiator: Initiator, outside
     assert!(transfer.split('\t').all(went_through), "the files went around the tunnel: {transfer}");
 }
 
-/// Makes the remote a router, given its tunnel's link. Busybox can run this too.
+/// A script that makes the remote a router, given its tunnel's link. It must also run under busybox.
 fn router_script(link: &str) -> String {
     format!(
         "wg setconf {link} remote.wg
@@ -154,7 +154,7 @@ fn boot_linux(lab: &Lab, remote: &Host) {
          {}",
         router_script("wg0")
     ));
-    // A program's link would be a TUN device, which has no such type.
+    // This proves that the kernel's driver runs: a user-space implementation's link would be a TUN device.
     let said = guest.sh("cat /sys/class/net/wg0/uevent; dmesg | grep wireguard:");
     for proof in ["DEVTYPE=wireguard", "wireguard: WireGuard 1.0.0 loaded"] {
         assert!(said.contains(proof), "the guest does not use its kernel's WireGuard");

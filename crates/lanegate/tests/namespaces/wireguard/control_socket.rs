@@ -188,7 +188,7 @@ fn changes_during_traffic_lose_no_packet_and_cause_no_handshake() {
     let (near, far) = (a.host.udp("10.9.0.1:7000"), b.host.udp("10.9.0.2:7000"));
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        // One packet is always on its way, so the loss of any ends the exchange.
+        // Exactly one packet is in flight at a time, so the loss of any ends the exchange.
         scope.spawn(|| {
             for number in (0..5_000_000u32).take_while(|_| !is_done.load(Ordering::Relaxed)) {
                 near.send_to(&number.to_be_bytes(), "10.9.0.2:7000").unwrap();
@@ -197,12 +197,12 @@ fn changes_during_traffic_lose_no_packet_and_cause_no_handshake() {
             }
         });
         let changed = a.host.succeeds(&format!(
-            "link={}; wg showconf $link > plain
-             {{ cat plain; printf '[Peer]\\nPublicKey = {}\\nAllowedIPs = 10.9.0.0/16\\n'; }} > more
+            "link={}; wg showconf $link > base
+             {{ cat base; printf '[Peer]\\nPublicKey = {}\\nAllowedIPs = 10.9.0.0/16\\n'; }} > more
              for round in {{1..20}}; do
                  wg set $link peer {} allowed-ips 10.9.0.2,10.8.$round.0/24
                  wg syncconf $link more
-                 wg syncconf $link plain
+                 wg syncconf $link base
              done",
             a.link,
             Keys::new().public,

@@ -1,4 +1,4 @@
-//! A gateway restarts, and all its peers call at once. The peers are protocol cores inside the test.
+//! A gateway restarts, and all its peers start a handshake at once. The peers run our WireGuard crate inside the test.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
@@ -14,12 +14,12 @@ const PEERS: usize = 1000;
 const BEHIND_ONE_ADDRESS: usize = 800;
 const GATEWAY: TunnelId = TunnelId(0);
 
-struct Caller {
+struct SimulatedPeer {
     device: WireGuardControl,
     transport: WireGuardData,
 }
 
-impl Caller {
+impl SimulatedPeer {
     fn new(key: &SecretKey, gateway: PublicKey, now: Time) -> Self {
         let (mut device, transport) = WireGuardControl::new(Entropy::new(fastrand::fill));
         device.set_private_key(key, now);
@@ -30,8 +30,8 @@ impl Caller {
         Self { device, transport }
     }
 
-    /// Takes what has arrived, and sends what is due.
-    fn turn(&mut self, socket: &UdpSocket, now: Now, context: &mut Context) {
+    /// Handles the messages that have arrived, and sends those that are due.
+    fn poll(&mut self, socket: &UdpSocket, now: Now, context: &mut Context) {
         let (Self { device, transport }, mut bytes) = (self, [0; 256]);
         let send = |bytes: &[u8], to: SocketAddr| drop(socket.send_to(bytes, to));
         let mut datagrams = Vec::new();
@@ -83,7 +83,7 @@ fn a_thousand_peers_connect_at_once() {
     crowd.ping("198.51.100.1");
     let cookies = Counter::new(&crowd, "udp sport 51820 @th,64,8 3");
 
-    // Each peer has a socket, which may be more than the usual limit allows.
+    // Each peer has a socket, which may be more than the usual limit on open files allows.
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
@@ -102,17 +102,17 @@ fn a_thousand_peers_connect_at_once() {
         Now { time: Time::default() + elapsed, wall: elapsed }
     };
     let public = gateway.keys.public.parse().unwrap();
-    let mut callers: Vec<_> = keys.iter().map(|key| Caller::new(key, public, now().time)).collect();
-    let mut turn = || {
-        for (caller, socket) in callers.iter_mut().zip(&sockets) {
+    let mut simulated: Vec<_> = keys.iter().map(|key| SimulatedPeer::new(key, public, now().time)).collect();
+    let mut poll = || {
+        for (peer, socket) in simulated.iter_mut().zip(&sockets) {
             let now = now();
             context.now = now.time;
-            caller.turn(socket, now, &mut context);
+            peer.poll(socket, now, &mut context);
         }
     };
-    while_stopped(gateway.packet_process(), &mut turn);
+    while_stopped(gateway.packet_process(), &mut poll);
     eventually("all are connected", || {
-        turn();
+        poll();
         !gateway.ask("get=1").contains("last_handshake_time_sec=0\n")
     });
     assert_ne!(cookies.packets(), 0);

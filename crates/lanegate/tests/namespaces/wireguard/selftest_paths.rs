@@ -1,4 +1,4 @@
-//! What the kernel's driver promises about traffic, paths and addresses, asked of Lanegate.
+//! Lanegate must behave as Linux's WireGuard driver does with traffic, paths and addresses.
 
 use std::time::Duration;
 
@@ -45,23 +45,23 @@ fn all_traffic_passes_over_ipv6() {
 #[test]
 fn a_moved_link_leaves_its_sockets_behind() {
     let lab = Lab::new();
-    let home = lab.host("home");
+    let origin = lab.host("origin");
     let [a, b] = ["a", "b"].map(|name| {
-        let (bare, host) = (Bare::new(&lab, &home, name), lab.host(name));
+        let (bare, host) = (Bare::new(&lab, &origin, name), lab.host(name));
         bare.sh(&format!("ip link set $link netns {}", host.namespace));
         Bare { host, ..bare }
     });
     introduce(&a, &b);
-    // No request nudges it: it must see for itself that the links are up.
-    eventually("both listen", || home.sh("ss -Huln | wc -l") == "4");
+    // No control request is sent meanwhile: each gateway must notice by itself that its link is up.
+    eventually("both listen", || origin.sh("ss -Huln | wc -l") == "4");
     a.set_peer(&b, "endpoint 127.0.0.1:51822");
     a.host.exchange_file(&b.host, "fd09::2", 1 << 20);
     assert_eq!(b.show_peer(&a, "endpoints"), "127.0.0.1:51821");
     a.sh("ip link set $link down");
-    eventually("one has stopped listening", || home.sh("ss -Huln | wc -l") == "2");
+    eventually("one has stopped listening", || origin.sh("ss -Huln | wc -l") == "2");
     a.sh("ip link delete $link");
-    home.sh(&format!("ip netns delete {}", b.host.namespace));
-    eventually("both have ended", || home.processes("lanegate").is_empty());
+    origin.sh(&format!("ip netns delete {}", b.host.namespace));
+    eventually("both have ended", || origin.processes("lanegate").is_empty());
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn a_peer_is_reached_through_another_of_the_same_link() {
     assert_eq!(inner.show_peer(&a, "endpoints"), "10.9.0.1:51821");
 }
 
-fn await_rest(mut sent: impl FnMut() -> u64) -> u64 {
+fn await_silence(mut sent: impl FnMut() -> u64) -> u64 {
     let mut last = sent();
     eventually("nothing more is sent", || {
         std::thread::sleep(SILENCE);
@@ -172,7 +172,7 @@ fn a_loop_within_one_link_ends_at_once() {
         let before = a.transfer(&b).1;
         a.set_peer(&b, &format!("endpoint {endpoint}"));
         a.host.cannot_ping("10.9.0.2");
-        let sent = await_rest(|| a.transfer(&b).1) - before;
+        let sent = await_silence(|| a.transfer(&b).1) - before;
         assert!((1..70_000).contains(&sent), "{sent} bytes");
     }
     a.set_peer(&b, "endpoint 198.51.100.2:51822");
@@ -190,7 +190,7 @@ fn a_loop_across_two_links_ends_when_it_is_removed() {
     a.set_peer(&b, "endpoint 10.8.0.2:51822");
     a.host.cannot_ping("10.8.0.2");
     a.set_peer(&b, "endpoint 198.51.100.2:51822");
-    await_rest(|| a.transfer(&b).1);
+    await_silence(|| a.transfer(&b).1);
     a.host.exchange_file(&b.host, "10.8.0.2", 1 << 20);
     assert_eq!(a.host.processes("lanegate").len(), 4);
 }
@@ -254,7 +254,7 @@ fn bound_and_marked_senders_get_through() {
 }
 
 #[test]
-fn the_mark_keeps_the_carrier_out_of_a_default_route() {
+fn the_mark_keeps_the_underlay_out_of_a_default_route() {
     for (version, router, endpoint, target) in [
         (4, "198.51.100.2", "192.0.2.1:51822", "192.0.2.1"),
         (6, "2001:db8::2", "[2001:db8:1::1]:51822", "2001:db8:1::1"),

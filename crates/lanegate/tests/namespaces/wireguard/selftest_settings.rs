@@ -1,4 +1,4 @@
-//! What the kernel's driver promises about keys, peers and prefixes, asked of Lanegate.
+//! Lanegate must behave as Linux's WireGuard driver does with keys, peers and prefixes.
 
 use lanegate_wireguard::{PublicKey, SecretKey};
 

@@ -1,4 +1,4 @@
-//! What anyone can send to the listening port.
+//! What an unauthenticated sender can send to the gateway's UDP port: handshake floods, forgeries and replays.
 
 use std::net::UdpSocket;
 
@@ -15,11 +15,11 @@ use crate::support::site::{Extra, Site};
 use crate::support::traffic::{receive, stays_silent};
 use crate::support::variant::{Driver, Variant};
 
-/// Enough to crowd the queue of handshakes, which takes 512, and too few to fill it on a slow machine.
+/// Enough initiations to load the handshake queue, which holds 512, and too few to fill it on a slow machine.
 const BURST: usize = 800;
 const FILE_LEN: usize = 1 << 20;
 
-/// Noise, with the mac1 for this key.
+/// An initiation of random bytes, with a valid mac1 for this key.
 fn initiation_for(keys: &Keys) -> Vec<u8> {
     let mut message = vec![1, 0, 0, 0];
     message.resize_with(116, || fastrand::u8(..));
@@ -34,42 +34,42 @@ fn initiation_for(keys: &Keys) -> Vec<u8> {
 fn flood_beside_clients(hub: &Hub, initiation: &[u8], reason: &str) -> UdpSocket {
     hub.lab.up(&hub.gateway, &hub.link, &hub.config);
     hub.alice.ping("10.9.0.1");
-    let stranger = hub.internet.udp("203.0.113.9:0");
-    let burst = || (0..BURST).for_each(|_| drop(stranger.send_to(initiation, GATEWAY)));
+    let flooder = hub.internet.udp("203.0.113.9:0");
+    let burst = || (0..BURST).for_each(|_| drop(flooder.send_to(initiation, GATEWAY)));
     during_flood(burst, || {
         Drops(&hub.gateway, &hub.link).await_some(reason);
         hub.alice.exchange_file(&hub.gateway, "10.9.0.1", FILE_LEN);
         hub.bob.ping("10.9.0.1");
     });
-    stranger
+    flooder
 }
 
 #[test]
 fn a_flood_with_a_wrong_mac1_gets_no_answer_and_keeps_no_one_out() {
     let hub = Hub::before_up(Driver::Xdp, "", "");
-    let stranger = flood_beside_clients(&hub, &initiation_for(&Keys::new()), "bad_mac1");
-    assert!(stays_silent(&stranger));
+    let flooder = flood_beside_clients(&hub, &initiation_for(&Keys::new()), "bad_mac1");
+    assert!(stays_silent(&flooder));
     assert_eq!(Drops(&hub.gateway, &hub.link).of("bad_handshake"), 0, "a key agreement was spent on it");
 }
 
 #[test]
 fn a_flood_with_a_valid_mac1_gets_cookies_and_keeps_no_one_out() {
     let hub = Hub::before_up(Driver::Kernel, "", "");
-    let stranger = flood_beside_clients(&hub, &initiation_for(&hub.gateway_keys), "cookie_needed");
-    let (answer, _) = receive(&stranger);
+    let flooder = flood_beside_clients(&hub, &initiation_for(&hub.gateway_keys), "cookie_needed");
+    let (answer, _) = receive(&flooder);
     assert_eq!((answer[0], answer.len()), (3, 64));
     assert_eq!(Drops(&hub.gateway, &hub.link).of("bad_mac1"), 0);
 }
 
-/// The thieves' ports spread their copies over the workers, which must share one replay window.
+/// The attackers' source ports spread the copies over the workers, which must share one replay window.
 #[test]
 fn forged_and_replayed_data_is_counted_and_changes_nothing() {
-    const THIEVES: u64 = 16;
+    const ATTACKERS: u64 = 16;
     let variant = Variant { driver: Driver::Kernel, architecture: "workers", threads: 3 };
     let site = Site::new(variant, Extra::default());
     let (wiretap, drops) = (Wiretap::new(&site), Drops(&site.gateway, &site.link));
-    let thieves: Vec<_> = (0..THIEVES).map(|_| site.remote.udp("198.51.100.2:0")).collect();
-    let send = |message: &[u8]| thieves.iter().for_each(|it| drop(it.send_to(message, GATEWAY)));
+    let attackers: Vec<_> = (0..ATTACKERS).map(|_| site.remote.udp("198.51.100.2:0")).collect();
+    let send = |message: &[u8]| attackers.iter().for_each(|it| drop(it.send_to(message, GATEWAY)));
     wiretap.assert_carries(b"first");
 
     let message = wiretap.intercept(b"second");
@@ -78,17 +78,17 @@ fn forged_and_replayed_data_is_counted_and_changes_nothing() {
         forged[at] ^= 1;
         send(&forged);
     };
-    // The counter, to far beyond the window; the text; the tag.
+    // Changes the counter (to far beyond the replay window), the ciphertext, and the tag.
     [12, 16, message.len() - 1].into_iter().for_each(send_changed);
-    drops.await_exactly("bad_tag", 3 * THIEVES);
+    drops.await_exactly("bad_tag", 3 * ATTACKERS);
     send_changed(4);
-    drops.await_exactly("unknown_session", THIEVES);
+    drops.await_exactly("unknown_session", ATTACKERS);
     assert_eq!(site.show("endpoints"), TAP);
 
     wiretap.pass_on(&message);
     assert_eq!(receive(&wiretap.listener).0, b"second");
     send(&message);
-    drops.await_exactly("replayed", THIEVES);
+    drops.await_exactly("replayed", ATTACKERS);
     assert_eq!(site.show("endpoints"), TAP);
     wiretap.assert_carries(b"third");
 }
