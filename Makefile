@@ -5,7 +5,7 @@ BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build deb demo test test-compatibility test-package test-pci lint fuzz bench
+.PHONY: build deb demo test test-compatibility test-package test-pci test-releases lint fuzz bench
 
 build:
 	scripts/install.sh build
@@ -31,8 +31,8 @@ lint:
 	shellcheck --external-sources scripts/*.sh packaging/p* .ci/run
 	scripts/lint-c.sh
 
-# The namespace tests mostly wait. So more of them run than there are cores, and the linters use the gaps. They start
-# a moment later, because cargo lets only one command at a time look at what is built.
+# The namespace tests mostly wait, so more of them run at once than there are cores, and the linters run beside them.
+# The linters start a moment later, because cargo lets only one command at a time lock the build folder.
 test: export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 4)
 test:
 	scripts/install.sh build run test
@@ -52,6 +52,10 @@ test-package: deb
 test-pci:
 	scripts/install.sh build run guest
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces pci:: -- --ignored --test-threads 1
+
+test-releases:
+	scripts/install.sh build run test releases
+	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces releases::old_gateway:: -- --ignored
 
 fuzz:
 	scripts/fuzz.sh

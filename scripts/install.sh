@@ -66,7 +66,7 @@ wireguard_go() {
   ln -sf "../wireguard-go-$WIREGUARD_GO/wireguard" "$TOOLS/bin/wireguard-go"
 }
 
-# The daemon's package would start it as a service of this machine, so only the program is taken from it.
+# Installing strongswan-charon would start the daemon as a service of this machine, so the package is only unpacked.
 strongswan() {
   packages strongswan-swanctl strongswan-libcharon libcharon-extra-plugins libstrongswan-{standard,extra}-plugins
   [[ -x /usr/lib/ipsec/charon || -x $TOOLS/bin/charon ]] && return
@@ -83,6 +83,28 @@ guest() {
   echo "Building a guest with Debian's kernel"
   scripts/as-root.sh apt-get update -qq
   scripts/build-guest.sh "$TOOLS/guest"
+}
+
+# Builds `lanegate` of each recorded release from this repository's history, as bin/lanegate-VERSION.
+releases() {
+  local folder version commit built
+  for folder in crates/lanegate/tests/releases/*/; do
+    version=$(basename "$folder")
+    commit=$(<"$folder/commit")
+    [[ -x $TOOLS/bin/lanegate-$version ]] && continue
+    if ! git cat-file -e "$commit^{commit}" 2>/dev/null; then
+      echo "$0: release $version is commit $commit, which is not in this copy's git history." >&2
+      echo "In a shallow clone, run: git fetch --unshallow" >&2
+      exit 1
+    fi
+    echo "Building release $version"
+    built=$TOOLS/lanegate-$version
+    mkdir -p "$built" "$TOOLS/bin"
+    git archive "$commit" | tar -x -C "$built"
+    # The test profile behaves the same, and builds much faster than the optimised one.
+    (cd "$built" && cargo build --locked --all-features --package lanegate --target-dir target)
+    ln -sf "../lanegate-$version/target/debug/lanegate" "$TOOLS/bin/lanegate-$version"
+  done
 }
 
 fuzzer() {
@@ -120,6 +142,9 @@ for purpose in "$@"; do
     other-tunnels)
       packages nftables util-linux openvpn openssl
       strongswan
+      ;;
+    releases)
+      releases
       ;;
     fuzz)
       fuzzer

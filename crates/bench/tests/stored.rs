@@ -1,7 +1,12 @@
-//! Stored results open in every later release.
+//! Stored results open in every later release, and every released flag is still accepted.
+
+#[path = "../../lanegate/tests/releases/recording.rs"]
+mod recording;
 
 use std::path::Path;
 use std::process::{Command, Output};
+
+use self::recording::{assert_contains, for_each_release};
 
 const VERSION_1: &str = include_str!("stored/version-1.json");
 
@@ -11,7 +16,7 @@ fn report(folder: &Path, text: &str) -> Output {
     Command::new(env!("CARGO_BIN_EXE_lanegate-bench")).args(arguments).current_dir(folder).output().unwrap()
 }
 
-/// Later releases may add fields.
+/// Whether `new` has every value of `old`. Later releases may add fields.
 fn holds(new: &serde_json::Value, old: &serde_json::Value) -> bool {
     use serde_json::Value::{Array, Number, Object};
     match (new, old) {
@@ -59,4 +64,22 @@ fn an_unknown_version_or_a_cut_file_is_refused_by_name() {
             "{message}"
         );
     }
+}
+
+#[test]
+fn each_releases_results_open_whole() {
+    for_each_release(|recording| {
+        let (folder, stored) = (tempfile::tempdir().unwrap(), recording.read("output/benchmarks.json"));
+        let output = report(folder.path(), &stored);
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let stored_again = std::fs::read_to_string(folder.path().join("out.json")).unwrap();
+        let [new, old] = [stored_again, stored].map(|text| serde_json::from_str(&text).unwrap());
+        assert_contains(&new, &old, "results");
+    });
+}
+
+#[test]
+fn every_command_and_flag_is_still_accepted() {
+    let program = env!("CARGO_BIN_EXE_lanegate-bench");
+    for_each_release(|recording| recording.assert_command_line_is_accepted("lanegate-bench", program));
 }

@@ -7,5 +7,6 @@ mod lifecycle;
 mod monitoring;
 mod onboarding;
 mod ports;
+mod releases;
 mod support;
 mod wireguard;
