@@ -27,7 +27,7 @@ impl Avx2 {
         fn run<const SEAL: bool>(cpu: Avx2, jobs: &mut [Job], keystream: &mut Vec<Block>) {
             batch::run::<Avx2, SEAL>(cpu, jobs, keystream);
         }
-        // SAFETY: `self` proves the features.
+        // SAFETY: `self` exists only if `detect` found AVX2 and BMI2.
         unsafe { run::<SEAL>(self, jobs, keystream) }
     }
 }
@@ -39,16 +39,16 @@ impl Lanes for Avx2 {
 
     intrinsics! {
         fn splat(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
-        fn count(start: u32) -> __m256i {
+        fn sequence_from(start: u32) -> __m256i {
             _mm256_add_epi32(_mm256_set1_epi32(start as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
         }
         fn replace_from(first: usize, old: __m256i, new: __m256i) -> __m256i {
             let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
             _mm256_blendv_epi8(new, old, _mm256_cmpgt_epi32(_mm256_set1_epi32(first as i32), lanes))
         }
-        fn zeros(row: __m256i) -> (__m256i, u16) {
-            let zeros = _mm256_cmpeq_epi32(row, _mm256_setzero_si256());
-            (zeros, _mm256_movemask_ps(_mm256_castsi256_ps(zeros)) as u16)
+        fn zero_lanes(row: __m256i) -> (__m256i, u16) {
+            let zero_lanes = _mm256_cmpeq_epi32(row, _mm256_setzero_si256());
+            (zero_lanes, _mm256_movemask_ps(_mm256_castsi256_ps(zero_lanes)) as u16)
         }
         fn and(left: __m256i, right: __m256i) -> __m256i { _mm256_and_si256(left, right) }
         fn or(left: __m256i, right: __m256i) -> __m256i { _mm256_or_si256(left, right) }
@@ -66,7 +66,7 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn gather(self, chunk_of: impl Fn(usize) -> Chunk) -> [__m256i; 4] {
-        // SAFETY: `self` proves AVX2.
+        // SAFETY: `self` exists only if `detect` found AVX2.
         unsafe {
             let mut pairs = [_mm256_setzero_si256(); 4];
             for (lane, pair) in pairs.iter_mut().enumerate() {
@@ -78,7 +78,7 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn scatter(self, words: [__m256i; 4], mut put: impl FnMut(usize, Chunk)) {
-        // SAFETY: `self` proves AVX2.
+        // SAFETY: `self` exists only if `detect` found AVX2.
         unsafe {
             for (lane, pair) in transpose(words).into_iter().enumerate() {
                 put(lane, to_chunk(_mm256_castsi256_si128(pair)));
@@ -102,12 +102,12 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn pass(self, input: &Input<__m256i>, mac: &mut Poly1305, chunks: &[Chunk]) -> [[__m256i; 4]; 4] {
-        // SAFETY: `self` proves the features.
+        // SAFETY: `self` exists only if `detect` found AVX2 and BMI2.
         unsafe { pass(input, mac, chunks.as_chunks().0) }
     }
 }
 
-/// What the assembly keeps in memory, for want of registers.
+/// The assembly's memory operands: values for which no register is left.
 #[repr(C)]
 struct Spill {
     row8: __m256i,
@@ -116,7 +116,7 @@ struct Spill {
     r0: u64,
     r1: u64,
     wrapped_r1: u64,
-    plain_rounds: usize,
+    rounds_without_mac: usize,
 }
 
 /// `a += b; d = rotl(d ^ a)`, where the rotation is a byte shuffle.
@@ -179,7 +179,7 @@ fn pass(input: &Input<__m256i>, mac: &mut Poly1305, groups: &[[Chunk; Avx2::GROU
         r0: mac.r0,
         r1: mac.r1,
         wrapped_r1: mac.wrapped_r1(),
-        plain_rounds: DOUBLE_ROUNDS - groups.len(),
+        rounds_without_mac: DOUBLE_ROUNDS - groups.len(),
     };
     let mut x = initial;
     // SAFETY: the first loop reads exactly the 48 bytes of each group. All other memory operands are
@@ -195,7 +195,7 @@ fn pass(input: &Input<__m256i>, mac: &mut Poly1305, groups: &[[Chunk; Avx2::GROU
             "dec {rounds}",
             "jnz 2b",
             "3:",
-            "add {rounds}, [{spill} + {plain_rounds}]",
+            "add {rounds}, [{spill} + {rounds_without_mac}]",
             "jz 5f",
             ".p2align 5",
             "4:",
@@ -215,7 +215,7 @@ fn pass(input: &Input<__m256i>, mac: &mut Poly1305, groups: &[[Chunk; Avx2::GROU
             r0 = const offset_of!(Spill, r0),
             r1 = const offset_of!(Spill, r1),
             wrapped_r1 = const offset_of!(Spill, wrapped_r1),
-            plain_rounds = const offset_of!(Spill, plain_rounds),
+            rounds_without_mac = const offset_of!(Spill, rounds_without_mac),
             out("rdx") _,
             inout("ymm0") x[0], inout("ymm1") x[1], inout("ymm2") x[2], inout("ymm3") x[3],
             inout("ymm4") x[4], inout("ymm5") x[5], inout("ymm6") x[6], inout("ymm7") x[7],
@@ -229,7 +229,7 @@ fn pass(input: &Input<__m256i>, mac: &mut Poly1305, groups: &[[Chunk; Avx2::GROU
     [chunk(0), chunk(4), chunk(8), chunk(12)]
 }
 
-/// From four rows to four pairs of chunks: those of lanes `n` and `n + 4`.
+/// Transposes four rows into chunks: result `n` holds the chunks of lanes `n` and `n + 4`. It is its own inverse.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn transpose([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
@@ -243,12 +243,12 @@ fn transpose([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
     ]
 }
 
-/// The compiler would make three multiplications of the intrinsic, once it has lost sight of a factor's size.
+/// `_mm256_mul_epu32` as assembly: LLVM emits three multiplications for it if it loses track of a factor's range.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn multiply(left: __m256i, right: __m256i) -> __m256i {
     let product;
-    // SAFETY: the instruction uses only these registers.
+    // SAFETY: the instruction needs only AVX2, which this function enables, and touches only the declared registers.
     unsafe {
         asm!(
             "vpmuludq {}, {}, {}",

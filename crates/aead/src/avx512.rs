@@ -16,7 +16,7 @@ pub(crate) struct Avx512(());
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        // The first CPUs with AVX-512 lower their clock for it, and lack VBMI2.
+        // VBMI2 is not used. It rules out the first CPUs with AVX-512, which lower their clock to run it.
         let is_worthwhile = is_x86_feature_detected!("avx512vbmi2");
         (is_worthwhile && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("bmi2"))
             .then_some(Self(()))
@@ -27,7 +27,7 @@ impl Avx512 {
         fn run<const SEAL: bool>(cpu: Avx512, jobs: &mut [Job], keystream: &mut Vec<Block>) {
             batch::run::<Avx512, SEAL>(cpu, jobs, keystream);
         }
-        // SAFETY: `self` proves the features.
+        // SAFETY: `self` exists only if `detect` found AVX-512F and BMI2.
         unsafe { run::<SEAL>(self, jobs, keystream) }
     }
 }
@@ -39,16 +39,16 @@ impl Lanes for Avx512 {
 
     intrinsics! {
         fn splat(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
-        fn count(start: u32) -> __m512i {
+        fn sequence_from(start: u32) -> __m512i {
             let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
             _mm512_add_epi32(_mm512_set1_epi32(start as i32), lanes)
         }
         fn replace_from(first: usize, old: __m512i, new: __m512i) -> __m512i {
             _mm512_mask_mov_epi32(old, u16::MAX << first, new)
         }
-        fn zeros(row: __m512i) -> (__m512i, u16) {
-            let zeros = _mm512_testn_epi32_mask(row, row);
-            (_mm512_maskz_set1_epi32(zeros, -1), zeros)
+        fn zero_lanes(row: __m512i) -> (__m512i, u16) {
+            let zero_lanes = _mm512_testn_epi32_mask(row, row);
+            (_mm512_maskz_set1_epi32(zero_lanes, -1), zero_lanes)
         }
         fn and(left: __m512i, right: __m512i) -> __m512i { _mm512_and_si512(left, right) }
         fn or(left: __m512i, right: __m512i) -> __m512i { _mm512_or_si512(left, right) }
@@ -66,7 +66,7 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     fn gather(self, chunk_of: impl Fn(usize) -> Chunk) -> [__m512i; 4] {
-        // SAFETY: `self` proves AVX-512.
+        // SAFETY: `self` exists only if `detect` found AVX-512F.
         unsafe {
             let mut quads = [_mm512_setzero_si512(); 4];
             for (lane, quad) in quads.iter_mut().enumerate() {
@@ -80,7 +80,7 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     fn scatter(self, words: [__m512i; 4], mut put: impl FnMut(usize, Chunk)) {
-        // SAFETY: `self` proves AVX-512.
+        // SAFETY: `self` exists only if `detect` found AVX-512F.
         unsafe {
             for (lane, quad) in transpose_words(words).into_iter().enumerate() {
                 put(lane, to_chunk(_mm512_castsi512_si128(quad)));
@@ -93,7 +93,7 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     fn store(self, blocks: [[__m512i; 4]; 4], out: &mut [Block]) {
-        // SAFETY: `self` proves AVX-512.
+        // SAFETY: `self` exists only if `detect` found AVX-512F.
         unsafe { store(blocks, out.try_into().expect("one block per lane")) }
     }
 
@@ -104,7 +104,7 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     fn pass(self, input: &Input<__m512i>, mac: &mut Poly1305, chunks: &[Chunk]) -> [[__m512i; 4]; 4] {
-        // SAFETY: `self` proves the features.
+        // SAFETY: `self` exists only if `detect` found AVX-512F and BMI2.
         unsafe { pass(input, mac, chunks.as_chunks().0) }
     }
 }
@@ -114,7 +114,7 @@ struct Spill {
     r0: u64,
     r1: u64,
     wrapped_r1: u64,
-    plain_rounds: usize,
+    rounds_without_mac: usize,
 }
 
 /// `sum += addend; rotated = rotl(rotated ^ sum)`, four times over.
@@ -147,7 +147,7 @@ fn pass(input: &Input<__m512i>, mac: &mut Poly1305, groups: &[[Chunk; Avx512::GR
         r0: mac.r0,
         r1: mac.r1,
         wrapped_r1: mac.wrapped_r1(),
-        plain_rounds: DOUBLE_ROUNDS - groups.len(),
+        rounds_without_mac: DOUBLE_ROUNDS - groups.len(),
     };
     let mut x = initial;
     // SAFETY: the first loop reads exactly the 64 bytes of each group, and all other memory operands are
@@ -164,7 +164,7 @@ fn pass(input: &Input<__m512i>, mac: &mut Poly1305, groups: &[[Chunk; Avx512::GR
             "dec {rounds}",
             "jnz 2b",
             "3:",
-            "add {rounds}, [{spill} + {plain_rounds}]",
+            "add {rounds}, [{spill} + {rounds_without_mac}]",
             "jz 5f",
             ".p2align 5",
             "4:",
@@ -181,7 +181,7 @@ fn pass(input: &Input<__m512i>, mac: &mut Poly1305, groups: &[[Chunk; Avx512::GR
             r0 = const offset_of!(Spill, r0),
             r1 = const offset_of!(Spill, r1),
             wrapped_r1 = const offset_of!(Spill, wrapped_r1),
-            plain_rounds = const offset_of!(Spill, plain_rounds),
+            rounds_without_mac = const offset_of!(Spill, rounds_without_mac),
             out("rdx") _,
             inout("zmm0") x[0], inout("zmm1") x[1], inout("zmm2") x[2], inout("zmm3") x[3],
             inout("zmm4") x[4], inout("zmm5") x[5], inout("zmm6") x[6], inout("zmm7") x[7],
@@ -202,13 +202,13 @@ fn store([a, b, c, d]: [[__m512i; 4]; 4], out: &mut [Block; 16]) {
     for lane in 0..4 {
         for (quarter, block) in transpose_chunks([a[lane], b[lane], c[lane], d[lane]]).into_iter().enumerate()
         {
-            // SAFETY: a block has the size and the alignment of the vector.
+            // SAFETY: the target is an exclusively borrowed `Block`, which has a vector's size and alignment.
             unsafe { _mm512_store_si512((&raw mut out[4 * quarter + lane]).cast(), block) }
         }
     }
 }
 
-/// From four rows to chunks: result `n` has those of lanes `n`, `n + 4`, `n + 8` and `n + 12`.
+/// Transposes four rows into chunks: result `n` holds those of lanes `n`, `n + 4`, `n + 8` and `n + 12`.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn transpose_words([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
@@ -222,7 +222,7 @@ fn transpose_words([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
     ]
 }
 
-/// Result `n` has chunk `n` of each of the four.
+/// Transposes 128-bit chunks: result `n` holds chunk `n` of each input.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn transpose_chunks([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
@@ -236,12 +236,12 @@ fn transpose_chunks([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
     ]
 }
 
-/// The compiler would make three multiplications of the intrinsic, once it has lost sight of a factor's size.
+/// `_mm512_mul_epu32` as assembly: LLVM emits three multiplications for it if it loses track of a factor's range.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn multiply(left: __m512i, right: __m512i) -> __m512i {
     let product;
-    // SAFETY: the instruction uses only these registers.
+    // SAFETY: the instruction needs only AVX-512F, which this function enables, and touches only these registers.
     unsafe {
         asm!(
             "vpmuludq {}, {}, {}",

@@ -1,4 +1,4 @@
-//! Which implementation runs: CPU detection and the self-check.
+//! Chooses the cipher's implementation, its SIMD kernel, by CPU detection and a self-check against `ring`.
 
 use std::sync::OnceLock;
 
@@ -9,10 +9,10 @@ use crate::avx512::Avx512;
 use crate::vector::Block;
 use crate::{Cipher, Job, Key, TAG_LEN, library};
 
-/// Names a kernel to use instead of the fastest, if the CPU has it.
-const CHOICE_VARIABLE: &str = "LANEGATE_CIPHER";
+/// The environment variable that names a kernel to use instead of the fastest, if the CPU supports it.
+const OVERRIDE_VARIABLE: &str = "LANEGATE_CIPHER";
 
-/// An implementation that this CPU can run.
+/// An implementation of the cipher that this CPU can run.
 #[derive(Clone, Copy)]
 pub struct Kernel(Kind);
 
@@ -27,7 +27,7 @@ enum Kind {
 
 pub struct Choice {
     pub kernel: Kernel,
-    /// A kernel that disagreed with the library, which is then used in its place.
+    /// The preferred kernel, if it failed its self-check. `kernel` is then the library.
     pub faulty: Option<Kernel>,
 }
 
@@ -49,14 +49,14 @@ impl Kernel {
     pub fn choose() -> &'static Choice {
         static CHOICE: OnceLock<Choice> = OnceLock::new();
         CHOICE.get_or_init(|| {
-            let (available, wanted) = (Self::available(), std::env::var(CHOICE_VARIABLE).unwrap_or_default());
-            let fastest =
-                available.iter().copied().find(|kernel| kernel.name() == wanted).unwrap_or(available[0]);
-            let mut cipher = Cipher::new(fastest);
-            if agrees_with_library(|jobs| Cipher::new(fastest).seal(jobs), |jobs| cipher.open(jobs)) {
-                Choice { kernel: fastest, faulty: None }
+            let available = Self::available();
+            let wanted = std::env::var(OVERRIDE_VARIABLE).unwrap_or_default();
+            let kernel = available.iter().copied().find(|it| it.name() == wanted).unwrap_or(available[0]);
+            let mut cipher = Cipher::new(kernel);
+            if agrees_with_library(|jobs| Cipher::new(kernel).seal(jobs), |jobs| cipher.open(jobs)) {
+                Choice { kernel, faulty: None }
             } else {
-                Choice { kernel: Self::LIBRARY, faulty: Some(fastest) }
+                Choice { kernel: Self::LIBRARY, faulty: Some(kernel) }
             }
         })
     }
@@ -84,10 +84,10 @@ impl Kernel {
     }
 }
 
-/// Seals and opens one batch of mixed keys and lengths, with a forgery for each way through a kernel.
+/// The self-check: one batch of mixed keys and lengths, with one forgery for `stream` and one for `multibuf`.
 fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Job])) -> bool {
     const LENGTHS: [usize; 12] = [0, 1420, 1, 48, 48, 63, 64, 65, 577, 2048, 16, 1424];
-    const COLUMN_LENGTHS: [usize; 16] = [144; _];
+    const MULTI_BUFFER_LENGTHS: [usize; 16] = [144; _];
     const FORGED: [usize; 2] = [4, LENGTHS.len() + 11];
     fn jobs<'a>(keys: &'a [Key], messages: &'a mut [Vec<u8>]) -> Vec<Job<'a>> {
         let numbered = messages.iter_mut().zip(keys.iter().cycle()).zip(u64::from(u32::MAX) - 5..);
@@ -96,8 +96,8 @@ fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Jo
 
     let keys = [1u8, 2, 3].map(|seed| Key(std::array::from_fn(|at| seed.wrapping_mul(at as u8 + 77))));
     let message = |len: usize| (0..len + TAG_LEN).map(|at| (at * 7 + len) as u8).collect::<Vec<u8>>();
-    let plain: Vec<_> = LENGTHS.into_iter().chain(COLUMN_LENGTHS).map(message).collect();
-    let (mut ours, mut expected) = (plain.clone(), plain.clone());
+    let plaintext: Vec<_> = LENGTHS.into_iter().chain(MULTI_BUFFER_LENGTHS).map(message).collect();
+    let (mut ours, mut expected) = (plaintext.clone(), plaintext.clone());
     seal(&mut jobs(&keys, &mut ours));
     jobs(&keys, &mut expected).iter_mut().for_each(library::seal);
     if ours != expected {
@@ -109,11 +109,11 @@ fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Jo
     let mut batch = jobs(&keys, &mut ours);
     open(&mut batch);
     batch.iter().enumerate().all(|(at, job)| match FORGED.contains(&at) {
-        // A forgery is left as it came, or wiped.
+        // Our kernels leave a forgery unchanged, and `ring` zeroes it.
         true => {
             !job.authentic && (sealed[at].starts_with(job.text) || job.text.iter().all(|byte| *byte == 0))
         }
-        false => job.authentic && plain[at].starts_with(job.text),
+        false => job.authentic && plaintext[at].starts_with(job.text),
     })
 }
 
@@ -143,11 +143,11 @@ mod tests {
             jobs[7].tag[15] ^= 1;
         };
         assert!(!agrees_with_library(wrong_tag, open));
-        let credulous = |jobs: &mut [Job]| {
+        let accepts_everything = |jobs: &mut [Job]| {
             open(jobs);
             jobs.iter_mut().for_each(|job| job.authentic = true);
         };
-        assert!(!agrees_with_library(seal, credulous));
+        assert!(!agrees_with_library(seal, accepts_everything));
         let wrong_text = |jobs: &mut [Job]| {
             open(jobs);
             jobs[1].text[1419] ^= 1;

@@ -1,4 +1,4 @@
-//! ChaCha20-Poly1305 (RFC 8439) over batches of packets.
+//! ChaCha20-Poly1305 (RFC 8439) over batches of packets, by a SIMD kernel of ours or by the library `ring`.
 //!
 //! The nonce is four zero bytes and a little-endian 64-bit counter, and there is no associated data.
 //! No branch or address depends on a key or on a packet's content.
@@ -16,10 +16,10 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "x86_64")]
 mod batch;
-#[cfg(target_arch = "x86_64")]
-mod columns;
 mod kernel;
 mod library;
+#[cfg(target_arch = "x86_64")]
+mod multibuf;
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 mod poly1305;
 #[cfg(target_arch = "x86_64")]
@@ -53,7 +53,7 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// `message` is the text followed by its tag, or by room for one. `None` if it cannot hold a tag.
+    /// `message` is the text followed by its tag, or by room for one. Returns `None` if it is shorter than a tag.
     #[inline]
     pub fn new(key: &'a Key, counter: u64, message: &'a mut [u8]) -> Option<Self> {
         let (text, tag) = message.split_last_chunk_mut()?;
@@ -67,7 +67,7 @@ impl<'a> Job<'a> {
     }
 }
 
-/// A kernel and its working memory. Each thread has its own.
+/// Seals and opens batches with one [`Kernel`]. It holds a keystream buffer, so each thread needs its own.
 pub struct Cipher {
     kernel: Kernel,
     keystream: Vec<vector::Block>,

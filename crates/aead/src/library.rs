@@ -1,4 +1,4 @@
-//! One packet a call through `ring`, for CPUs without a kernel of ours.
+//! The fallback for CPUs without a SIMD kernel of ours: `ring`, called once for each packet.
 
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, Tag, UnboundKey};
 

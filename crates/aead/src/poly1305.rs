@@ -1,8 +1,8 @@
-//! Poly1305 on the scalar units, in 64-bit limbs.
+//! Poly1305 on the scalar units, in 64-bit limbs. It absorbs 16-byte "chunks"; a "block" is ChaCha20's 64 bytes.
 //!
-//! The accumulator is `h0 + 2^64 h1 + 2^128 top`. A multiplication leaves `top` unreduced (below
-//! 2^63 + 2^3), and the next block folds it while it adds the message, which shortens the chain of
-//! dependent instructions. A vector kernel may run the same step inside its ChaCha20 rounds.
+//! The accumulator is `h0 + 2^64 h1 + 2^128 top`. A multiplication leaves `top` unreduced (below 2^63 + 2^3), and the
+//! next step folds it while it adds its chunk, which shortens the chain of dependent instructions. A SIMD kernel may
+//! run the same step inside its ChaCha20 rounds.
 
 pub(crate) type Chunk = [u8; 16];
 
@@ -18,7 +18,7 @@ pub(crate) struct Poly1305 {
 }
 
 #[inline(always)]
-fn wide(left: u64, right: u64) -> u128 {
+fn mul(left: u64, right: u64) -> u128 {
     u128::from(left) * u128::from(right)
 }
 
@@ -29,7 +29,7 @@ impl Poly1305 {
         Self { h0: 0, h1: 0, top: 0, r0: r as u64, r1: (r >> 64) as u64, pad: u128::from_le_bytes(*pad) }
     }
 
-    /// For a pass that has nothing to absorb.
+    /// A placeholder, for a ChaCha20 pass that absorbs no chunks.
     #[inline(always)]
     pub fn idle() -> Self {
         Self::new(&[0; 16], &[0; 16])
@@ -54,9 +54,8 @@ impl Poly1305 {
         let (low, high) = self.folded();
         let (low, carry) = low.overflowing_add(chunk);
         let (h0, h1, h2) = (low as u64, (low >> 64) as u64, high + 1 + u64::from(carry));
-        let d0 = wide(h0, self.r0) + wide(h1, self.wrapped_r1());
-        let d1 =
-            wide(h0, self.r1) + wide(h1, self.r0) + u128::from(h2 * self.wrapped_r1() + (d0 >> 64) as u64);
+        let d0 = mul(h0, self.r0) + mul(h1, self.wrapped_r1());
+        let d1 = mul(h0, self.r1) + mul(h1, self.r0) + u128::from(h2 * self.wrapped_r1() + (d0 >> 64) as u64);
         (self.h0, self.h1, self.top) = (d0 as u64, d1 as u64, h2 * self.r0 + (d1 >> 64) as u64);
     }
 
@@ -75,8 +74,8 @@ pub(crate) mod tests {
 
     use super::*;
 
-    /// The definition in RFC 8439, section 2.5, on big integers.
-    pub fn by_definition(r: &Chunk, chunks: &[Chunk]) -> u128 {
+    /// Poly1305 without the pad, as RFC 8439 defines it in section 2.5, on big integers.
+    pub fn reference_mac(r: &Chunk, chunks: &[Chunk]) -> u128 {
         let prime = (BigUint::from(1u8) << 130) - 5u8;
         let r = BigUint::from(u128::from_le_bytes(*r) & 0x0fff_fffc_0fff_fffc_0fff_fffc_0fff_ffff);
         let sum = chunks.iter().fold(BigUint::ZERO, |sum, chunk| {
@@ -86,7 +85,7 @@ pub(crate) mod tests {
     }
 
     /// A value whose limbs sit at or next to the points where they carry.
-    pub fn near_a_carry(random: &mut fastrand::Rng) -> Chunk {
+    pub fn carry_edge_case(random: &mut fastrand::Rng) -> Chunk {
         let mut limb = || match random.u8(..5) {
             0 => 0,
             1 => random.u64(..8),
@@ -107,9 +106,9 @@ pub(crate) mod tests {
     fn carries_match_the_definition() {
         let mut random = fastrand::Rng::with_seed(1305);
         for _ in 0..50_000 {
-            let r = near_a_carry(&mut random);
-            let chunks: Vec<_> = (0..random.usize(..7)).map(|_| near_a_carry(&mut random)).collect();
-            assert_eq!(ours(&r, &chunks), by_definition(&r, &chunks), "{r:?} {chunks:?}");
+            let r = carry_edge_case(&mut random);
+            let chunks: Vec<_> = (0..random.usize(..7)).map(|_| carry_edge_case(&mut random)).collect();
+            assert_eq!(ours(&r, &chunks), reference_mac(&r, &chunks), "{r:?} {chunks:?}");
         }
     }
 
@@ -119,7 +118,7 @@ pub(crate) mod tests {
         let r = 1u128.to_le_bytes();
         for extra in 0..32u128 {
             let chunks = [u128::MAX - 15, extra, 0].map(u128::to_le_bytes);
-            assert_eq!(ours(&r, &chunks), by_definition(&r, &chunks), "{extra}");
+            assert_eq!(ours(&r, &chunks), reference_mac(&r, &chunks), "{extra}");
         }
     }
 }

@@ -1,15 +1,16 @@
-//! One Poly1305 in each lane, in five limbs of 26 bits.
+//! Vector Poly1305: an independent MAC in each lane, in five limbs of 26 bits.
 //!
-//! A product needs 64 bits, so the even lanes and the odd ones are two [`Half`]s.
+//! A product needs 64 bits, which is two lanes, so the even and the odd lanes are computed apart, each as a [`Half`].
 
 use std::ops::{Add, BitAnd, BitOr, Mul, Shl, Shr};
 
 use crate::vector::Lanes;
 
+/// Masks for a 26-bit limb and a 32-bit word.
 const LIMB: u64 = (1 << 26) - 1;
 const WORD: u64 = u32::MAX as u64;
 
-/// 64-bit numbers side by side.
+/// A vector read as 64-bit numbers, with arithmetic operators.
 #[derive(Clone, Copy)]
 struct Wide<L: Lanes>(L, L::Row);
 
@@ -41,7 +42,7 @@ fn times_five<L: Lanes>(number: Wide<L>) -> Wide<L> {
     number + (number << 2)
 }
 
-/// The words of the even lanes, and those of the odd ones.
+/// Zero-extends each 32-bit word to 64 bits. Returns the even lanes, then the odd lanes.
 #[inline(always)]
 fn widen<L: Lanes>(cpu: L, [a, b, c, d]: [L::Row; 4]) -> [[Wide<L>; 4]; 2] {
     let (a, b, c, d) = (Wide(cpu, a), Wide(cpu, b), Wide(cpu, c), Wide(cpu, d));
@@ -84,7 +85,7 @@ impl<L: Lanes> Half<L> {
         self.h = [d0 & LIMB, (d1 & LIMB) + (d0 >> 26), d2 & LIMB, d3 & LIMB, (d4 & LIMB) + (d3 >> 26)];
     }
 
-    /// The tag's words, each with its carry above it.
+    /// Returns the tag's four 32-bit words. The upper half of each number holds a carry, which the caller discards.
     #[inline(always)]
     fn finish(&self, pad: [Wide<L>; 4]) -> [Wide<L>; 4] {
         let [h0, h1, h2, h3, h4] = self.h;

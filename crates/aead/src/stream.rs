@@ -1,8 +1,8 @@
-//! Packets of any lengths as one stream of ChaCha20 blocks: each packet's MAC key, then its keystream.
+//! Seals or opens packets of any lengths as one stream of ChaCha20 blocks: each packet's MAC key, then its keystream.
 //!
-//! A pass computes the next `LANES` blocks of that stream, whichever packets they belong to, so mixed keys and
-//! lengths leave no lane empty. Passes run ahead into a ring while Poly1305 works through the packet before them:
-//! one needs the vector units, the other the scalar ones.
+//! A pass computes the next `LANES` blocks of that stream, whichever packets they belong to, so mixed keys and lengths
+//! leave no lane empty. Passes fill a ring buffer ahead of Poly1305, which meanwhile authenticates an earlier packet.
+//! The two overlap because ChaCha20 needs the vector units and Poly1305 the scalar ones.
 
 use subtle::ConstantTimeEq;
 
@@ -11,7 +11,7 @@ use crate::vector::{BLOCK_LEN, Block, DOUBLE_ROUNDS, Input, Lanes};
 use crate::{Job, Key};
 
 #[inline(always)]
-fn blocks_of(job: &Job) -> usize {
+fn block_count(job: &Job) -> usize {
     1 + job.text.len().div_ceil(BLOCK_LEN)
 }
 
@@ -24,21 +24,21 @@ struct Stream<'a, L: Lanes> {
     next_job: usize,
     next_block: usize,
     produced: usize,
-    /// Its length is a power of two, and at least two of the longest packet and a pass.
+    /// The keystream. Its length is a power of two, with room for twice the longest packet plus one pass.
     ring: &'a mut [Block],
 }
 
 impl<'a, L: Lanes> Stream<'a, L> {
     #[inline(always)]
-    fn new(cpu: L, jobs: &[&mut Job], memory: &'a mut Vec<Block>) -> Self {
-        let longest = jobs.iter().map(|job| blocks_of(job)).max().unwrap_or(0);
+    fn new(cpu: L, jobs: &[&mut Job], keystream: &'a mut Vec<Block>) -> Self {
+        let longest = jobs.iter().map(|job| block_count(job)).max().unwrap_or(0);
         let len = (2 * longest + L::LANES).next_power_of_two();
-        if memory.len() < len {
-            memory.resize(len, Block::default());
+        if keystream.len() < len {
+            keystream.resize(len, Block::default());
         }
         let zero = cpu.splat(0);
         let input = Input { key: [zero; 8], block: zero, nonce: [zero; 2] };
-        let ring = &mut memory[..len];
+        let ring = &mut keystream[..len];
         Self { cpu, input, common_key: std::ptr::null(), next_job: 0, next_block: 0, produced: 0, ring }
     }
 
@@ -47,7 +47,7 @@ impl<'a, L: Lanes> Stream<'a, L> {
         &self.ring[position & (self.ring.len() - 1)]
     }
 
-    /// Gives each lane the next block of the stream. Lanes past the end of the batch compute waste.
+    /// Gives each lane the next block of the stream. The output of lanes past the end of the batch is never used.
     #[inline(always)]
     fn fill_lanes(&mut self, jobs: &[&mut Job]) {
         let (cpu, input) = (self.cpu, &mut self.input);
@@ -63,24 +63,24 @@ impl<'a, L: Lanes> Stream<'a, L> {
                 key_in_lane = job.key;
                 self.common_key = if lane == 0 { job.key } else { std::ptr::null() };
             }
-            let numbers = cpu.count(self.next_block.wrapping_sub(lane) as u32);
+            let numbers = cpu.sequence_from(self.next_block.wrapping_sub(lane) as u32);
             input.block = cpu.replace_from(lane, input.block, numbers);
             input.nonce[0] = cpu.replace_from(lane, input.nonce[0], cpu.splat(job.counter as u32));
             input.nonce[1] = cpu.replace_from(lane, input.nonce[1], cpu.splat((job.counter >> 32) as u32));
 
-            let taken = (blocks_of(job) - self.next_block).min(L::LANES - lane);
+            let taken = (block_count(job) - self.next_block).min(L::LANES - lane);
             // The text arrives in the cache while its keystream is computed.
             let ahead = job.text.get(self.next_block * BLOCK_LEN..).unwrap_or_default();
             cpu.prefetch(&ahead[..ahead.len().min(taken * BLOCK_LEN)]);
             lane += taken;
             self.next_block += taken;
-            if self.next_block == blocks_of(job) {
+            if self.next_block == block_count(job) {
                 (self.next_job, self.next_block) = (self.next_job + 1, 0);
             }
         }
     }
 
-    /// Runs one pass, and returns the chunks that it had no time for.
+    /// Computes `LANES` blocks while `mac` absorbs as many `chunks` as fit in the rounds. Returns the rest.
     #[inline(always)]
     fn pass<'t>(&mut self, jobs: &[&mut Job], mac: &mut Poly1305, chunks: &'t [Chunk]) -> &'t [Chunk] {
         self.fill_lanes(jobs);
@@ -91,8 +91,8 @@ impl<'a, L: Lanes> Stream<'a, L> {
         later
     }
 
-    /// Authenticates `text` while the stream advances to `needed` at least, and further if that is free.
-    /// Blocks from `keep` on stay in the ring.
+    /// Returns the tag of `text`. Meanwhile the stream advances to position `needed`, and further while there are
+    /// enough chunks to overlap with a whole pass. Blocks from position `keep` on are not overwritten.
     #[inline(always)]
     fn authenticate(
         &mut self,
@@ -121,7 +121,7 @@ impl<'a, L: Lanes> Stream<'a, L> {
     }
 
     #[inline(always)]
-    fn apply(&self, mut position: usize, text: &mut [u8]) {
+    fn xor_keystream(&self, mut position: usize, text: &mut [u8]) {
         #[inline(always)]
         fn xor<const N: usize>(text: &mut [u8; N], keystream: &[u8]) {
             let keystream = &keystream[..N];
@@ -152,31 +152,31 @@ impl<'a, L: Lanes> Stream<'a, L> {
 }
 
 #[inline(always)]
-pub(crate) fn run<L: Lanes, const SEAL: bool>(cpu: L, jobs: &mut [&mut Job], memory: &mut Vec<Block>) {
+pub(crate) fn run<L: Lanes, const SEAL: bool>(cpu: L, jobs: &mut [&mut Job], keystream: &mut Vec<Block>) {
     // Sealing authenticates the ciphertext, so it needs a packet's whole keystream before the MAC can
     // start. Opening needs only the MAC key, and touches the text only once the tag has verified.
-    let needed_to_start = |job: &Job| if SEAL { blocks_of(job) } else { 1 };
+    let needed_to_start = |job: &Job| if SEAL { block_count(job) } else { 1 };
     let Some(first) = jobs.first() else { return };
-    let mut stream = Stream::new(cpu, jobs, memory);
+    let mut stream = Stream::new(cpu, jobs, keystream);
     while stream.produced < needed_to_start(first) {
         stream.pass(jobs, &mut Poly1305::idle(), &[]);
     }
 
     let mut start = 0;
     for at in 0..jobs.len() {
-        let end = start + blocks_of(jobs[at]);
+        let end = start + block_count(jobs[at]);
         let needed = end + jobs.get(at + 1).map_or(0, |next| needed_to_start(next));
         let [r, pad, ..] = &stream.block(start).0;
         let mac = Poly1305::new(r, pad);
         if SEAL {
-            stream.apply(start + 1, jobs[at].text);
+            stream.xor_keystream(start + 1, jobs[at].text);
             *jobs[at].tag = stream.authenticate(jobs, jobs[at].text, mac, end, needed).to_le_bytes();
         } else {
             let tag = stream.authenticate(jobs, jobs[at].text, mac, start, needed);
             let job = &mut jobs[at];
             job.authentic = tag.ct_eq(&u128::from_le_bytes(*job.tag)).into();
             if job.authentic {
-                stream.apply(start + 1, job.text);
+                stream.xor_keystream(start + 1, job.text);
             }
         }
         start = end;

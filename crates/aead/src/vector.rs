@@ -1,7 +1,6 @@
-//! What a kernel provides: rows of 32-bit lanes, and ChaCha20 on them.
+//! The interface of a SIMD kernel: vectors of 32-bit lanes, called rows, and ChaCha20 on them.
 //!
-//! All code that is generic over [`Lanes`] is inlined into the kernel's entry point, to be compiled with its CPU
-//! features.
+//! Code that is generic over [`Lanes`] is always inlined into a kernel's entry point, to get its CPU features.
 
 use crate::poly1305::{Chunk, Poly1305};
 
@@ -20,7 +19,7 @@ pub(crate) struct Input<Row> {
 }
 
 impl<Row: Copy> Input<Row> {
-    /// All sixteen rows.
+    /// The initial ChaCha20 state, one row for each of its sixteen words (RFC 8439, section 2.3).
     #[inline(always)]
     #[rustfmt::skip]
     pub fn state(&self, cpu: impl Lanes<Row = Row>) -> [Row; 16] {
@@ -35,32 +34,32 @@ impl<Row: Copy> Input<Row> {
 }
 
 pub(crate) trait Lanes: Copy {
-    /// A power of two, up to 16.
+    /// The number of 32-bit lanes in a row: a power of two, up to 16.
     const LANES: usize;
-    /// How many chunks a double round absorbs.
+    /// How many Poly1305 chunks are absorbed during one ChaCha20 double round.
     const GROUP: usize;
     /// One 32-bit word in each lane. The methods named `wide` take each pair of lanes as one 64-bit number.
     type Row: Copy;
 
     fn splat(self, word: u32) -> Self::Row;
     /// `start`, `start + 1` and so on, wrapping.
-    fn count(self, start: u32) -> Self::Row;
+    fn sequence_from(self, start: u32) -> Self::Row;
     /// `old` in the lanes before `first`, and `new` from there on.
     fn replace_from(self, first: usize, old: Self::Row, new: Self::Row) -> Self::Row;
     fn and(self, left: Self::Row, right: Self::Row) -> Self::Row;
     fn or(self, left: Self::Row, right: Self::Row) -> Self::Row;
     fn xor(self, left: Self::Row, right: Self::Row) -> Self::Row;
-    /// All ones in the lanes that are zero, and a bit for each of them.
-    fn zeros(self, row: Self::Row) -> (Self::Row, u16);
+    /// Marks the lanes that are zero, in two forms: a row with all ones in them, and a mask with one bit for each.
+    fn zero_lanes(self, row: Self::Row) -> (Self::Row, u16);
 
     fn splat_wide(self, number: u64) -> Self::Row;
     fn add_wide(self, left: Self::Row, right: Self::Row) -> Self::Row;
-    /// The products of the low halves.
+    /// Multiplies the low 32 bits of each pair of 64-bit numbers.
     fn multiply_wide(self, left: Self::Row, right: Self::Row) -> Self::Row;
     fn shift_left_wide(self, row: Self::Row, bits: u64) -> Self::Row;
     fn shift_right_wide(self, row: Self::Row, bits: u64) -> Self::Row;
 
-    /// The four words of each lane's chunk.
+    /// Loads one chunk for each lane, transposed: row `n` holds word `n` of every chunk.
     fn gather(self, chunk_of: impl Fn(usize) -> Chunk) -> [Self::Row; 4];
     /// The reverse of `gather`.
     fn scatter(self, words: [Self::Row; 4], put: impl FnMut(usize, Chunk));
@@ -68,6 +67,6 @@ pub(crate) trait Lanes: Copy {
 
     /// Computes one block in each lane, and absorbs `chunks` meanwhile: at most [`DOUBLE_ROUNDS`] whole groups.
     fn pass(self, input: &Input<Self::Row>, mac: &mut Poly1305, chunks: &[Chunk]) -> [[Self::Row; 4]; 4];
-    /// Writes each lane's block.
+    /// Transposes the result of `pass`, and writes one block for each lane.
     fn store(self, blocks: [[Self::Row; 4]; 4], out: &mut [Block]);
 }

@@ -1,4 +1,4 @@
-//! What the x86 kernels share: Poly1305 as assembly, to go between their vector instructions.
+//! What the x86 SIMD kernels share, above all Poly1305 in assembly, to interleave with their vector instructions.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
@@ -48,12 +48,12 @@ macro_rules! multiply {
     "};
 }
 
-/// Methods of `Lanes` that are a few intrinsics each. The kernel's type must prove that the CPU has them.
+/// Defines methods of `Lanes` that are a few intrinsics each. Only CPU detection may create a value of `Self`.
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
         fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` proves the features, and these intrinsics touch no memory.
+            // SAFETY: `self` exists only if the CPU has these instructions, and they access no memory.
             unsafe { $body }
         }
     )*};
@@ -84,7 +84,7 @@ mod tests {
     use crate::avx2::Avx2;
     use crate::avx512::Avx512;
     use crate::poly1305::Poly1305;
-    use crate::poly1305::tests::{by_definition, near_a_carry};
+    use crate::poly1305::tests::{carry_edge_case, reference_mac};
     use crate::poly1305_lanes::Macs;
     use crate::vector::{DOUBLE_ROUNDS, Input, Lanes};
 
@@ -93,17 +93,17 @@ mod tests {
         let input = Input { key: [zero; 8], block: zero, nonce: [zero; 2] };
         let mut random = fastrand::Rng::with_seed(8439);
         for _ in 0..10_000 {
-            let (r, groups) = (near_a_carry(&mut random), random.usize(..=DOUBLE_ROUNDS));
-            let chunks: Vec<_> = (0..L::GROUP * groups).map(|_| near_a_carry(&mut random)).collect();
+            let (r, groups) = (carry_edge_case(&mut random), random.usize(..=DOUBLE_ROUNDS));
+            let chunks: Vec<_> = (0..L::GROUP * groups).map(|_| carry_edge_case(&mut random)).collect();
             let mut mac = Poly1305::new(&r, &[0; 16]);
             cpu.pass(&input, &mut mac, &chunks);
-            assert_eq!(mac.finish(), by_definition(&r, &chunks), "{r:?} {chunks:?}");
+            assert_eq!(mac.finish(), reference_mac(&r, &chunks), "{r:?} {chunks:?}");
         }
     }
 
     fn check_carries_in_lanes<L: Lanes>(cpu: L) {
         let mut random = fastrand::Rng::with_seed(26);
-        let mut row = || (0..L::LANES).map(|_| near_a_carry(&mut random)).collect::<Vec<_>>();
+        let mut row = || (0..L::LANES).map(|_| carry_edge_case(&mut random)).collect::<Vec<_>>();
         let mut cases: Vec<_> =
             (0..4000).map(|at| (row(), row(), (0..at % 10).map(|_| row()).collect())).collect();
         // With r = 1 these three chunks sum to 2^130 - 16 + the lane's number.
@@ -122,20 +122,20 @@ mod tests {
             cpu.scatter(macs.finish(cpu.gather(|lane| pad[lane])), |lane, tag| tags[lane] = tag);
             for (lane, tag) in tags.into_iter().enumerate() {
                 let chunks: Vec<_> = rows.iter().map(|row| row[lane]).collect();
-                let expected = by_definition(&r[lane], &chunks).wrapping_add(u128::from_le_bytes(pad[lane]));
+                let expected = reference_mac(&r[lane], &chunks).wrapping_add(u128::from_le_bytes(pad[lane]));
                 assert_eq!(u128::from_le_bytes(tag), expected, "{:?} {chunks:?}", r[lane]);
             }
         }
     }
 
     #[test]
-    fn the_poly1305_in_lanes_carries_like_the_definition() {
+    fn the_vector_poly1305_matches_the_definition_at_carries() {
         check_carries_in_lanes(Avx2::detect().expect("this test needs a CPU with AVX2"));
         Avx512::detect().into_iter().for_each(check_carries_in_lanes);
     }
 
     #[test]
-    fn the_interleaved_poly1305_carries_like_the_definition() {
+    fn the_interleaved_poly1305_matches_the_definition_at_carries() {
         check_carries(Avx2::detect().expect("this test needs a CPU with AVX2"));
         Avx512::detect().into_iter().for_each(check_carries);
     }

@@ -1,4 +1,4 @@
-//! Every kernel that this CPU runs, against `ring` and RustCrypto's `chacha20poly1305`.
+//! Compares every SIMD kernel that this CPU supports with `ring` and RustCrypto's `chacha20poly1305`.
 
 use chacha20poly1305::{AeadInOut, ChaCha20Poly1305, KeyInit};
 use fastrand::Rng;
@@ -16,31 +16,31 @@ fn key_bytes(key: usize) -> [u8; 32] {
 struct Packet {
     key: usize,
     counter: u64,
-    plain: Vec<u8>,
+    plaintext: Vec<u8>,
     sealed: Vec<u8>,
 }
 
 impl Packet {
-    fn new(key: usize, counter: u64, plain: Vec<u8>) -> Self {
+    fn new(key: usize, counter: u64, plaintext: Vec<u8>) -> Self {
         let mut nonce = [0; 12];
         nonce[4..].copy_from_slice(&counter.to_le_bytes());
-        let mut sealed = plain.clone();
+        let mut sealed = plaintext.clone();
         LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key_bytes(key)).unwrap())
             .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut sealed)
             .unwrap();
-        let mut second_opinion = plain.clone();
+        let mut by_rustcrypto = plaintext.clone();
         let tag = ChaCha20Poly1305::new(&key_bytes(key).into())
-            .encrypt_inout_detached(&nonce.into(), &[], second_opinion.as_mut_slice().into())
+            .encrypt_inout_detached(&nonce.into(), &[], by_rustcrypto.as_mut_slice().into())
             .unwrap();
-        second_opinion.extend(tag);
-        assert_eq!(sealed, second_opinion);
-        Self { key, counter, plain, sealed }
+        by_rustcrypto.extend(tag);
+        assert_eq!(sealed, by_rustcrypto);
+        Self { key, counter, plaintext, sealed }
     }
 
     fn random(random: &mut Rng, key: usize, len: usize) -> Self {
-        let mut plain = vec![0; len];
-        random.fill(&mut plain);
-        Self::new(key, random.u64(..), plain)
+        let mut plaintext = vec![0; len];
+        random.fill(&mut plaintext);
+        Self::new(key, random.u64(..), plaintext)
     }
 }
 
@@ -56,10 +56,15 @@ fn check_with_forgery(packets: &[Packet], forgery: Option<(usize, usize)>) {
     for kernel in Kernel::available() {
         let mut cipher = Cipher::new(kernel);
         let name = kernel.name();
-        let mut messages: Vec<_> = packets.iter().map(|it| [&it.plain[..], &[0; TAG_LEN]].concat()).collect();
+        let mut messages: Vec<_> =
+            packets.iter().map(|it| [&it.plaintext[..], &[0; TAG_LEN]].concat()).collect();
         cipher.seal(&mut jobs(&keys, packets, &mut messages));
         for (at, (packet, message)) in packets.iter().zip(&messages).enumerate() {
-            assert!(packet.sealed == *message, "{name} sealed packet {at} of {} bytes", packet.plain.len());
+            assert!(
+                packet.sealed == *message,
+                "{name} sealed packet {at} of {} bytes",
+                packet.plaintext.len()
+            );
         }
 
         if let Some((at, bit)) = forgery {
@@ -72,12 +77,12 @@ fn check_with_forgery(packets: &[Packet], forgery: Option<(usize, usize)>) {
         for (at, (packet, message)) in packets.iter().zip(&messages).enumerate() {
             let genuine = forgery.is_none_or(|(forged, _)| forged != at);
             assert_eq!(verdicts[at], genuine, "{name} judged packet {at}");
-            assert!(!genuine || message.starts_with(&packet.plain), "{name} opened packet {at}");
+            assert!(!genuine || message.starts_with(&packet.plaintext), "{name} opened packet {at}");
         }
-        // The library wipes a forgery instead.
-        let is_checked = name != "library";
+        // Our kernels leave a forgery unchanged, but `ring` zeroes it.
+        let keeps_forgeries = name != "library";
         assert!(
-            forged.is_none_or(|(at, sealed)| !is_checked || messages[at] == sealed),
+            forged.is_none_or(|(at, sealed)| !keeps_forgeries || messages[at] == sealed),
             "{name} touched a forgery"
         );
     }
@@ -94,7 +99,7 @@ fn the_vector_kernel_is_among_those_tested() {
 }
 
 #[test]
-fn every_length_alone_and_in_company() {
+fn every_length_alone_and_in_a_batch() {
     let mut random = Rng::with_seed(1);
     for len in 0..=2048 {
         let packets: Vec<_> = (0..9).map(|at| Packet::random(&mut random, at / 4, len)).collect();
@@ -169,17 +174,17 @@ fn every_bit_of_a_message_is_authenticated() {
 }
 
 #[test]
-fn ciphertexts_that_strain_the_carries() {
+fn ciphertexts_that_maximise_poly1305_carries() {
     let packets: Vec<_> = (0..1248)
         .map(|counter| {
-            // Sealing twice undoes itself, so this plaintext seals to the wanted bytes.
+            // Encryption is an XOR, so the ciphertext of `wanted` is the plaintext that encrypts to `wanted`.
             let wanted = vec![
                 [0xff, 0x00, 0xfe][counter % 3];
                 16 * if counter < 624 { counter / 48 } else { counter % 97 }
             ];
-            let mut plain = Packet::new(0, counter as u64, wanted.clone()).sealed;
-            plain.truncate(wanted.len());
-            let packet = Packet::new(0, counter as u64, plain);
+            let mut plaintext = Packet::new(0, counter as u64, wanted.clone()).sealed;
+            plaintext.truncate(wanted.len());
+            let packet = Packet::new(0, counter as u64, plaintext);
             assert!(packet.sealed.starts_with(&wanted));
             packet
         })
@@ -188,7 +193,7 @@ fn ciphertexts_that_strain_the_carries() {
 }
 
 #[test]
-fn a_message_too_short_for_a_tag_is_no_job() {
+fn a_message_too_short_for_a_tag_is_refused() {
     assert!(Job::new(&Key::new(&[0; 32]), 0, &mut [0; TAG_LEN - 1]).is_none());
 }
 
@@ -196,7 +201,7 @@ fn a_message_too_short_for_a_tag_is_no_job() {
 fn the_log_says_which_kernels_were_tested() {
     let names: Vec<_> = Kernel::available().iter().map(|kernel| kernel.name()).collect();
     let gap = if names.contains(&"avx512") { "" } else { "; NOT TESTED on this CPU: avx512" };
-    // Written past the harness, which hides what passing tests print.
+    // Written straight to stderr, because the test harness hides what a passing test prints.
     std::io::Write::write_all(&mut std::io::stderr(), format!("kernels tested: {names:?}{gap}\n").as_bytes())
         .unwrap();
     assert_eq!(names.last(), Some(&"library"));

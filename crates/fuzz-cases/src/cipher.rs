@@ -1,4 +1,4 @@
-//! Every kernel that this CPU has against two libraries, on batches of mixed and of equal lengths.
+//! Fuzzes every cipher kernel that this CPU supports against two libraries, on batches of mixed and of equal lengths.
 
 use chacha20poly1305::{AeadInOut, ChaCha20Poly1305, KeyInit};
 use lanegate_aead::{Cipher, Job, Kernel, Key, TAG_LEN};
@@ -9,7 +9,7 @@ use crate::support::choices::Choices;
 struct Message {
     key: usize,
     counter: u64,
-    plain: Vec<u8>,
+    plaintext: Vec<u8>,
     sealed: Vec<u8>,
     /// The bit of `sealed` to flip before it is opened.
     forged_bit: Option<usize>,
@@ -17,17 +17,17 @@ struct Message {
 
 pub fn run(bytes: &[u8]) {
     let choices = &mut Choices(bytes);
-    let secrets: [[u8; 32]; 3] = std::array::from_fn(|_| choices.filler(32).try_into().unwrap());
-    let keys = secrets.each_ref().map(Key::new);
-    // A kernel keeps its working memory from one batch to the next.
+    let key_bytes: [[u8; 32]; 3] = std::array::from_fn(|_| choices.filler(32).try_into().unwrap());
+    let keys = key_bytes.each_ref().map(Key::new);
+    // The ciphers serve both batches, because each keeps its keystream buffer from one batch to the next.
     let mut ciphers: Vec<_> = Kernel::available().into_iter().map(Cipher::new).collect();
     choices.steps(2, |choices| {
-        let batch = batch(&secrets, choices);
+        let batch = batch(&key_bytes, choices);
         ciphers.iter_mut().for_each(|cipher| check(cipher, &keys, &batch));
     });
 }
 
-fn batch(secrets: &[[u8; 32]], choices: &mut Choices) -> Vec<Message> {
+fn batch(key_bytes: &[[u8; 32]], choices: &mut Choices) -> Vec<Message> {
     let mut batch = Vec::new();
     for _ in 0..=choices.below(8) {
         let (len, count) = match choices.below(16) {
@@ -37,21 +37,22 @@ fn batch(secrets: &[[u8; 32]], choices: &mut Choices) -> Vec<Message> {
             _ => (choices.below(65_536) >> choices.below(4), 1),
         };
         for _ in 0..count {
-            let key = choices.below(secrets.len());
+            let key = choices.below(key_bytes.len());
             let counter =
                 choices.pick(&[0, u64::from(u32::MAX) - 9, u64::MAX - 255]) + u64::from(choices.byte());
-            let mut plain = choices.filler(len);
+            let mut plaintext = choices.filler(len);
             if choices.one_in(4) {
-                // The MAC sees the ciphertext, so this is how its carries get all ones and all zeros.
-                plain = seal(&secrets[key], counter, &plain)[..len].to_vec();
+                // This plaintext encrypts to the filler, so the MAC can get all ones or all zeros, which test its
+                // carries.
+                plaintext = seal(&key_bytes[key], counter, &plaintext)[..len].to_vec();
             }
-            let from_the_end = choices.one_in(5).then(|| choices.below(len + TAG_LEN) * 8 + choices.below(8));
-            let forged_bit = from_the_end.map(|bit| (len + TAG_LEN) * 8 - 1 - bit);
+            let bit_from_end = choices.one_in(5).then(|| choices.below(len + TAG_LEN) * 8 + choices.below(8));
+            let forged_bit = bit_from_end.map(|bit| (len + TAG_LEN) * 8 - 1 - bit);
             batch.push(Message {
                 key,
                 counter,
-                sealed: seal(&secrets[key], counter, &plain),
-                plain,
+                sealed: seal(&key_bytes[key], counter, &plaintext),
+                plaintext,
                 forged_bit,
             });
         }
@@ -63,21 +64,21 @@ fn batch(secrets: &[[u8; 32]], choices: &mut Choices) -> Vec<Message> {
     batch
 }
 
-fn seal(key: &[u8; 32], counter: u64, plain: &[u8]) -> Vec<u8> {
+fn seal(key: &[u8; 32], counter: u64, plaintext: &[u8]) -> Vec<u8> {
     let mut nonce = [0; 12];
     nonce[4..].copy_from_slice(&counter.to_le_bytes());
-    let (mut first, mut second) = (plain.to_vec(), plain.to_vec());
+    let (mut by_ring, mut by_rustcrypto) = (plaintext.to_vec(), plaintext.to_vec());
     LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, key).unwrap())
-        .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut first)
+        .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut by_ring)
         .unwrap();
     let tag = ChaCha20Poly1305::new(key.into()).encrypt_inout_detached(
         &nonce.into(),
         &[],
-        second.as_mut_slice().into(),
+        by_rustcrypto.as_mut_slice().into(),
     );
-    second.extend(tag.unwrap());
-    assert!(first == second, "the libraries disagree");
-    first
+    by_rustcrypto.extend(tag.unwrap());
+    assert!(by_ring == by_rustcrypto, "the libraries disagree");
+    by_ring
 }
 
 fn jobs<'a>(keys: &'a [Key], batch: &[Message], buffers: &'a mut [Vec<u8>]) -> Vec<Job<'a>> {
@@ -89,8 +90,8 @@ fn jobs<'a>(keys: &'a [Key], batch: &[Message], buffers: &'a mut [Vec<u8>]) -> V
 }
 
 fn check(cipher: &mut Cipher, keys: &[Key], batch: &[Message]) {
-    // Each is an allocation of its exact length, so that a sanitizer sees any access beyond it.
-    let mut buffers: Vec<_> = batch.iter().map(|it| [&it.plain[..], &[0; TAG_LEN]].concat()).collect();
+    // Each buffer is an allocation of its exact length, so that a sanitizer sees any access beyond it.
+    let mut buffers: Vec<_> = batch.iter().map(|it| [&it.plaintext[..], &[0; TAG_LEN]].concat()).collect();
     cipher.seal(&mut jobs(keys, batch, &mut buffers));
     for (at, (message, buffer)) in batch.iter().zip(&mut buffers).enumerate() {
         assert!(*buffer == message.sealed, "message {at} is sealed wrongly");
@@ -102,9 +103,9 @@ fn check(cipher: &mut Cipher, keys: &[Key], batch: &[Message]) {
     cipher.open(&mut opened);
     assert!(opened.iter().map(Job::is_authentic).eq(batch.iter().map(|it| it.forged_bit.is_none())));
     for (at, (message, buffer)) in batch.iter().zip(&buffers).enumerate() {
-        let text = &buffer[..message.plain.len()];
+        let text = &buffer[..message.plaintext.len()];
         match message.forged_bit {
-            None => assert!(text == message.plain, "message {at} is opened wrongly"),
+            None => assert!(text == message.plaintext, "message {at} is opened wrongly"),
             Some(_) => assert!(
                 *buffer == received[at] || text.iter().all(|it| *it == 0),
                 "forgery {at} is decrypted"

@@ -1,5 +1,5 @@
-//! The NAT against a model. What leaves must equal the packet as built afresh with its new end, so every
-//! patched checksum is held against a recomputed one.
+//! Fuzzes the NAT against a model. A translated packet must equal one built from scratch with the translated address
+//! and port, so every incrementally updated checksum is compared with a recomputed one.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -27,7 +27,7 @@ pub fn run(bytes: &[u8]) {
     });
 }
 
-/// For ICMP, the port of the inside and outside ends is the query's identifier.
+/// A flow in the model. For ICMP, the ports of `inside` and `outside` are the query's identifier.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Flow {
     peer: u8,
@@ -37,13 +37,13 @@ struct Flow {
     remote: SocketAddr,
 }
 
-/// All of a packet but its ends.
+/// Everything in a packet except its addresses and ports.
 #[derive(Clone)]
 struct Content {
     header: Tcp,
     data: Vec<u8>,
     has_checksum: bool,
-    frame: Packet,
+    ip_template: Packet,
 }
 
 impl Content {
@@ -51,14 +51,14 @@ impl Content {
         let flags = choices.pick(&[ACK, SYN, SYN | ACK, FIN | ACK, RST]);
         let sequence = u32::from(choices.byte()) << 22;
         let len = choices.len_like(&[0, 18, 1200]);
-        let mut frame = Packet::new(flow.inside.ip(), flow.remote.ip(), 0, Vec::new());
-        (frame.id, frame.may_fragment) = (choices.byte().into(), choices.one_in(2));
+        let mut ip_template = Packet::new(flow.inside.ip(), flow.remote.ip(), 0, Vec::new());
+        (ip_template.id, ip_template.may_fragment) = (choices.byte().into(), choices.one_in(2));
         if choices.one_in(8) {
-            frame.extend(choices);
-            frame.extensions.retain(|(_, bytes)| bytes.len() <= 16);
+            ip_template.add_extensions(choices);
+            ip_template.extensions.retain(|(_, bytes)| bytes.len() <= 16);
         }
         let header = Tcp { flags, sequence, acknowledged: sequence, ..Tcp::default() };
-        Self { header, data: choices.filler(len), has_checksum: !choices.one_in(8), frame }
+        Self { header, data: choices.filler(len), has_checksum: !choices.one_in(8), ip_template }
     }
 
     fn between(&self, protocol: u8, from: SocketAddr, to: SocketAddr, is_reply: bool, ttl: u8) -> Packet {
@@ -74,11 +74,11 @@ impl Content {
             packet.transport[6..8].fill(0xff);
         }
         let Packet { source, destination, protocol, transport, .. } = packet;
-        Packet { source, destination, protocol, transport, ttl, ..self.frame.clone() }
+        Packet { source, destination, protocol, transport, ttl, ..self.ip_template.clone() }
     }
 
-    /// Makes the packet's checksum come out as zero, which is where patching can go wrong.
-    fn aim_at_zero(&mut self, build: impl Fn(&Self) -> Packet) {
+    /// Adjusts the data so that the packet's checksum is zero, the edge case of incremental updates.
+    fn force_zero_checksum(&mut self, build: impl Fn(&Self) -> Packet) {
         if self.data.len() >= 2 {
             self.data[..2].fill(0);
             let Packet { source, destination, protocol, transport, .. } = build(self);
@@ -114,16 +114,16 @@ impl<'a> Case<'a> {
     fn step(&mut self, choices: &mut Choices) {
         let known = self.flows.get(choices.below(self.flows.len())).copied();
         match (choices.below(16), known) {
-            (0..4, _) | (_, None) => self.open(choices),
-            (4..7, Some(flow)) => self.pass(&flow, false, choices),
-            (7..10, Some(flow)) => self.pass(&flow, true, choices),
-            (10..14, Some(flow)) => self.report_error(&flow, choices.one_in(2), choices),
-            (14, Some(flow)) => self.intrude(flow, choices),
+            (0..4, _) | (_, None) => self.open_flow(choices),
+            (4..7, Some(flow)) => self.send_on_flow(&flow, false, choices),
+            (7..10, Some(flow)) => self.send_on_flow(&flow, true, choices),
+            (10..14, Some(flow)) => self.send_icmp_error(&flow, choices.one_in(2), choices),
+            (14, Some(flow)) => self.send_unsolicited(flow, choices),
             (_, Some(flow)) => self.end_flows(flow.peer, choices),
         }
     }
 
-    /// The packet has left once, or was counted once.
+    /// Sends a packet, and asserts that it either left once, at `to`, or was counted as one drop.
     fn send(&mut self, place: Place, bytes: &[u8], to: Place, choices: &mut Choices) -> Option<Vec<u8>> {
         let sent = self.gateway.send(choices.below(2), place, bytes);
         let mut passed: Vec<_> = sent.into_iter().filter(|(at, _)| *at != place).collect();
@@ -131,9 +131,10 @@ impl<'a> Case<'a> {
         passed.pop().inspect(|(at, _)| assert_eq!(*at, to)).map(|(_, bytes)| bytes)
     }
 
-    fn open(&mut self, choices: &mut Choices) {
-        let (peer, is_v6, protocol) =
-            (choices.pick(&[1, 2]), choices.one_in(2), choices.pick(&[UDP, TCP, ICMP]));
+    fn open_flow(&mut self, choices: &mut Choices) {
+        let peer = choices.pick(&[1, 2]);
+        let is_v6 = choices.one_in(2);
+        let protocol = choices.pick(&[UDP, TCP, ICMP]);
         let port = if choices.one_in(4) {
             choices.u16()
         } else {
@@ -145,10 +146,11 @@ impl<'a> Case<'a> {
         let mut flow = Flow { peer, protocol, inside, outside: inside, remote };
         let content = Content::new(&flow, choices);
         let packet = content.between(protocol, inside, remote, false, 64).bytes();
-        let sibling = self.flows.iter().find(|it| (it.protocol, it.inside) == (protocol, inside)).copied();
+        let same_source =
+            self.flows.iter().find(|it| (it.protocol, it.inside) == (protocol, inside)).copied();
         let Some(bytes) = self.send(Place::Peer(peer), &packet, WAN, choices) else {
             return assert!(
-                sibling.is_none() || content.header.flags == RST,
+                same_source.is_none() || content.header.flags == RST,
                 "{flow:?} has a port, and was refused"
             );
         };
@@ -173,8 +175,8 @@ impl<'a> Case<'a> {
         self.flows.push(flow);
     }
 
-    /// Where the flow's packets in one direction enter and leave, each with their ends there.
-    fn way(flow: &Flow, is_reply: bool) -> [(Place, SocketAddr, SocketAddr); 2] {
+    /// Where the flow's packets in one direction enter and leave, each with their source and destination there.
+    fn entry_and_exit(flow: &Flow, is_reply: bool) -> [(Place, SocketAddr, SocketAddr); 2] {
         let Flow { peer, inside, outside, remote, .. } = *flow;
         match is_reply {
             false => [(Place::Peer(peer), inside, remote), (WAN, outside, remote)],
@@ -182,23 +184,24 @@ impl<'a> Case<'a> {
         }
     }
 
-    fn pass(&mut self, flow: &Flow, is_reply: bool, choices: &mut Choices) {
-        let [entry, exit] = Self::way(flow, is_reply);
+    fn send_on_flow(&mut self, flow: &Flow, is_reply: bool, choices: &mut Choices) {
+        let [entry, exit] = Self::entry_and_exit(flow, is_reply);
         let before = |it: &Content| it.between(flow.protocol, entry.1, entry.2, is_reply, 64);
         let after = |it: &Content| it.between(flow.protocol, exit.1, exit.2, is_reply, 63);
         let mut content = Content::new(flow, choices);
         match choices.below(4) {
-            2 => content.aim_at_zero(before),
-            3 => content.aim_at_zero(after),
+            2 => content.force_zero_checksum(before),
+            3 => content.force_zero_checksum(after),
             _ => {}
         }
         let passed = self.send(entry.0, &before(&content).bytes(), exit.0, choices);
         assert_eq!(passed.map(|it| without_id(&it)), Some(without_id(&after(&content).bytes())), "{flow:?}");
     }
 
-    /// An error travels against the packet that it quotes.
-    fn report_error(&mut self, flow: &Flow, is_about_reply: bool, choices: &mut Choices) {
-        let ([exit, entry], content) = (Self::way(flow, is_about_reply), Content::new(flow, choices));
+    /// Sends an ICMP error, which travels in the opposite direction to the packet that it quotes.
+    fn send_icmp_error(&mut self, flow: &Flow, is_about_reply: bool, choices: &mut Choices) {
+        let [exit, entry] = Self::entry_and_exit(flow, is_about_reply);
+        let content = Content::new(flow, choices);
         let quote = |(_, from, to)| content.between(flow.protocol, from, to, is_about_reply, 9).bytes();
         let (mut before, mut after) = (quote(entry), quote(exit));
         let len = before
@@ -209,7 +212,7 @@ impl<'a> Case<'a> {
         let is_damaged = choices.one_in(3);
         if is_damaged {
             choices.damage(&mut before);
-            mend_header_checksum(&mut before);
+            fix_header_checksum(&mut before);
         }
         let kinds = choices.pick(&[[3, 1], [3, 2], [11, 3], [12, 4]]);
         let error = |(_, from, to): (_, SocketAddr, SocketAddr), quote: &[u8], ttl| {
@@ -228,13 +231,13 @@ impl<'a> Case<'a> {
             self.send(entry.0, &error(entry, &before, 64), exit.0, choices).expect("an error is lost");
         let packet = Parsed::of(&passed).filter(Parsed::is_intact).expect("a wrong checksum");
         assert_eq!((packet.source, packet.destination), (exit.2.ip(), exit.1.ip()));
-        // Half a checksum cannot be patched.
+        // A quote that ends in the middle of the TCP checksum keeps that half unchanged.
         let compared = len - usize::from(len == Parsed::of(&quote(exit)).unwrap().header().len() + 17);
         assert_eq!(packet.transport[8..][..compared], after[..compared], "{flow:?}");
     }
 
-    /// A packet that differs from a reply in one part must stay outside.
-    fn intrude(&mut self, mut flow: Flow, choices: &mut Choices) {
+    /// A packet that differs from a reply in one address or port must not reach a peer.
+    fn send_unsolicited(&mut self, mut flow: Flow, choices: &mut Choices) {
         match choices.below(3) {
             0 => flow.remote.set_ip(ip([203, 0, 113, choices.byte()], flow.remote.is_ipv6())),
             1 if flow.protocol != ICMP => flow.remote.set_port(choices.u16()),

@@ -1,4 +1,4 @@
-//! From Ethernet to ICMP: frames from ports, tunnels and the host, through a router with any settings.
+//! Fuzzes the router, in random configurations, with frames from ports, tunnels and the host.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
@@ -17,7 +17,7 @@ use crate::support::{take_drops, with_context};
 
 const ALICE: [u8; 4] = [10, 9, 1, 2];
 const BOB: [u8; 4] = [10, 9, 2, 2];
-/// On the inside link, with no fixed link address.
+/// A host on the inside port's network that has no static neighbour entry.
 const LAPTOP: [u8; 4] = [10, 1, 0, 9];
 const HOSTS: [[u8; 4]; 11] = [
     SERVER,
@@ -46,7 +46,7 @@ pub fn run(bytes: &[u8]) {
         let mut case = Case::new(&mut choices, context);
         choices.steps(100, |choices| case.step(choices));
         let sent = case.gateway.rest();
-        case.settle(&sent, true);
+        case.check_output(&sent, true);
         assert_eq!(case.waiting, 0, "packets have vanished uncounted");
     });
 }
@@ -54,12 +54,12 @@ pub fn run(bytes: &[u8]) {
 struct Case<'a> {
     gateway: Gateway<'a>,
     has_nat: bool,
-    narrowest_mtu: usize,
-    /// At least this many packets have neither left nor been dropped.
+    smallest_mtu: usize,
+    /// A lower bound on the packets that the router still holds: neither sent nor counted as dropped.
     waiting: usize,
     /// Whether a packet with a wrong checksum may be among those that wait.
     has_seen_damage: bool,
-    latest: Option<Vec<u8>>,
+    last_sent: Option<Vec<u8>>,
 }
 
 impl<'a> Case<'a> {
@@ -72,15 +72,15 @@ impl<'a> Case<'a> {
             device.kernel_link = choices.one_in(6).then_some(device.index as u32 + 2);
         }
         let tunnel_mtu = choices.pick(&[1420, 1420, 1280, 8920, 576, 68]);
-        let narrowest_mtu = ports.iter().map(|(config, _)| config.mtu).fold(tunnel_mtu, usize::min);
+        let smallest_mtu = ports.iter().map(|(config, _)| config.mtu).fold(tunnel_mtu, usize::min);
         let mut gateway = Gateway::new(ports, tunnel_mtu, choices.pick(&[1, 1, 2]), context);
         gateway.apply(RouterChange::Relay(choices.one_in(2)));
         let has_nat = choices.one_in(2);
         if has_nat {
             let forward =
                 |is_v6| Forward { protocol: UDP, port: 8080, target: (ip(BOB, is_v6), 2000).into() };
-            let (addresses, forwards) =
-                ([false, true].map(|it| ip(OUTSIDE, it)).into(), [false, true].map(forward).into());
+            let addresses = [false, true].map(|is_v6| ip(OUTSIDE, is_v6)).into();
+            let forwards = [false, true].map(forward).into();
             gateway.apply(RouterChange::Nat(Some(Box::new(NatConfig {
                 port: 0,
                 addresses,
@@ -97,21 +97,21 @@ impl<'a> Case<'a> {
             let policy = Policy { permit: rules(SERVER, 32), deny: rules(PRINTER, 32), bits_per_second };
             gateway.apply(RouterChange::Policy(choices.one_in(2).then_some(TunnelId(2)), Box::new(policy)));
         }
-        Self { gateway, has_nat, narrowest_mtu, waiting: 0, has_seen_damage: false, latest: None }
+        Self { gateway, has_nat, smallest_mtu, waiting: 0, has_seen_damage: false, last_sent: None }
     }
 
     fn step(&mut self, choices: &mut Choices) {
         let has_ports = !self.gateway.ports.is_empty();
         match choices.below(16) {
-            11 | 12 if has_ports => self.link_message(choices),
+            11 | 12 if has_ports => self.send_neighbour_message(choices),
             13 => self.send_datagram(choices),
             14 => {
                 let sent = self.gateway.wait(Duration::from_millis(choices.pick(&[1, 1100, 6000, 61_000])));
-                self.settle(&sent, true);
+                self.check_output(&sent, true);
             }
             15 if choices.one_in(4) => {
                 self.gateway.apply(RouterChange::Closed(TunnelId(choices.pick(&[1, 2]))));
-                self.settle(&[], true);
+                self.check_output(&[], true);
             }
             _ => self.send_packet(choices),
         }
@@ -125,24 +125,25 @@ impl<'a> Case<'a> {
             (WAN, SERVER),
             (LAN, PRINTER),
         ];
-        let (place, home) = choices.pick(&senders[..3 + self.gateway.ports.len()]);
+        let (place, usual_source) = choices.pick(&senders[..3 + self.gateway.ports.len()]);
         let is_v6 = choices.one_in(2);
-        let source = if choices.one_in(8) { address(choices, is_v6) } else { ip(home, is_v6) };
+        let source = if choices.one_in(8) { address(choices, is_v6) } else { ip(usual_source, is_v6) };
         let destination = address(choices, is_v6);
         let packet = self.packet(source, destination, choices);
-        let mut pieces = vec![packet.bytes()];
+        let mut fragments = vec![packet.bytes()];
         if choices.one_in(6) {
-            let (transport, step) = (packet.finished_transport(), choices.pick(&[1232, 8, 24, 512]));
+            let transport = packet.finished_transport();
+            let step = choices.pick(&[1232, 8, 24, 512]);
             let starts = (0..transport.len()).step_by(step).take(8);
-            pieces =
+            fragments =
                 starts.map(|at| packet.fragment(&transport, at..transport.len().min(at + step))).collect();
         }
-        for mut bytes in pieces {
+        for mut bytes in fragments {
             if choices.one_in(5) {
                 choices.damage(&mut bytes);
-                // The router takes the kernel's word for this checksum.
+                // The router trusts the IP header checksum of packets from the host, so theirs must be correct.
                 if place == Place::Host || !choices.one_in(8) {
-                    mend_header_checksum(&mut bytes);
+                    fix_header_checksum(&mut bytes);
                 }
             }
             self.send_ip(place, &bytes, choices);
@@ -150,27 +151,28 @@ impl<'a> Case<'a> {
     }
 
     fn packet(&self, source: IpAddr, destination: IpAddr, choices: &mut Choices) -> Packet {
-        let mut end =
+        let mut with_port =
             |ip| SocketAddr::new(ip, choices.pick(&[2000, 8080, LISTEN_PORT, LISTEN_TCP, 65_535, 0]));
-        let (from, to) = (end(source), end(destination));
+        let (from, to) = (with_port(source), with_port(destination));
         let len = choices.len_like(&[0, 1232, 1372, 1392, 1452, 1472, 3000]);
         let data = choices.filler(len);
-        let mut packet = match (choices.below(8), &self.latest) {
+        let mut packet = match (choices.below(8), &self.last_sent) {
             (0 | 1, _) => Packet::udp(from, to, &data),
             (2 | 3, _) => {
                 let flags = choices.byte_like(&[SYN, SYN | ACK, ACK, FIN | ACK, RST]);
                 Packet::tcp(from, to, &Tcp { flags, options: tcp_options(choices), ..Tcp::default() }, &data)
             }
-            (4 | 5, Some(latest)) => {
-                let mut quote = latest[..latest.len().min(choices.len_like(&[28, 48, 548, 1232]))].to_vec();
+            (4 | 5, Some(last_sent)) => {
+                let mut quote =
+                    last_sent[..last_sent.len().min(choices.len_like(&[28, 48, 548, 1232]))].to_vec();
                 let sender =
-                    Parsed::of(latest).map(|it| it.source).filter(|it| it.is_ipv4() == source.is_ipv4());
+                    Parsed::of(last_sent).map(|it| it.source).filter(|it| it.is_ipv4() == source.is_ipv4());
                 if choices.one_in(4) {
                     choices.damage(&mut quote);
-                    mend_header_checksum(&mut quote);
+                    fix_header_checksum(&mut quote);
                 }
-                let (kinds, mtu) =
-                    (choices.pick(&[[3, 2], [3, 1], [11, 3], [12, 4]]), choices.pick(&[1280, 1400, 0]));
+                let kinds = choices.pick(&[[3, 2], [3, 1], [11, 3], [12, 4]]);
+                let mtu = choices.pick(&[1280, 1400, 0]);
                 Packet::icmp(source, sender.unwrap_or(destination), kinds, mtu, &quote)
             }
             (6, _) => Packet::new(
@@ -189,7 +191,7 @@ impl<'a> Case<'a> {
             (packet.id, packet.may_fragment) = (choices.below(3) as u16, choices.one_in(2));
         }
         if choices.one_in(6) {
-            packet.extend(choices);
+            packet.add_extensions(choices);
         }
         packet
     }
@@ -197,8 +199,9 @@ impl<'a> Case<'a> {
     fn send_ip(&mut self, place: Place, bytes: &[u8], choices: &mut Choices) {
         let packet = Parsed::of(bytes);
         let is_intact = packet.as_ref().is_some_and(Parsed::is_intact);
-        // Fragments merge, and the link's messages are used up.
-        let may_be_absorbed = packet.as_ref().is_some_and(|it| it.piece.is_some() || it.protocol == ICMPV6);
+        // Reassembly merges fragments, and neighbour discovery consumes its messages, so neither need come out.
+        let may_be_absorbed =
+            packet.as_ref().is_some_and(|it| it.fragment.is_some() || it.protocol == ICMPV6);
         self.waiting += usize::from(!may_be_absorbed);
         self.has_seen_damage |= !is_intact;
         let mut wrapped = self.gateway.wrapped(place, bytes);
@@ -212,19 +215,20 @@ impl<'a> Case<'a> {
             (WAN, _) if !self.has_nat => {
                 assert!(
                     sent.iter().all(|(at, _)| matches!(*at, WAN | Place::Datagrams | Place::Streams)),
-                    "a stranger got in"
+                    "an unknown host got in"
                 )
             }
             _ => {}
         }
-        let dropped = self.settle(&sent, is_intact && !(may_be_absorbed && self.has_seen_damage));
+        let dropped = self.check_output(&sent, is_intact && !(may_be_absorbed && self.has_seen_damage));
         if dropped > 0 && packet.is_some_and(|it| it.is_icmp_error()) {
             assert_eq!(sent, [], "an error about an error");
         }
     }
 
-    fn link_message(&mut self, choices: &mut Choices) {
-        let (port, is_v6) = (choices.below(2), choices.one_in(2));
+    fn send_neighbour_message(&mut self, choices: &mut Choices) {
+        let port = choices.below(2);
+        let is_v6 = choices.one_in(2);
         let usual = [[UPSTREAM, OUTSIDE], [choices.pick(&[LAPTOP, PRINTER]), INSIDE]][port];
         let [sender, ours] =
             usual.map(|it| if choices.one_in(6) { address(choices, is_v6) } else { ip(it, is_v6) });
@@ -263,7 +267,7 @@ impl<'a> Case<'a> {
         self.gateway.routers[0].may_be_control(&mut frame, <[u8]>::is_empty);
         self.gateway.put(choices.below(2), Place::Port(port), &frame, 0);
         let sent = self.gateway.collect();
-        self.settle(&sent, !self.has_seen_damage);
+        self.check_output(&sent, !self.has_seen_damage);
     }
 
     fn send_datagram(&mut self, choices: &mut Choices) {
@@ -275,26 +279,26 @@ impl<'a> Case<'a> {
         self.gateway.routers[0].send_datagrams(&mut vec![datagram], self.gateway.context);
         self.waiting += 1;
         let sent = self.gateway.collect();
-        self.settle(&sent, true);
+        self.check_output(&sent, true);
     }
 
-    /// Checks what has left, and returns how many packets were dropped.
-    fn settle(&mut self, sent: &[(Place, Vec<u8>)], must_be_intact: bool) -> usize {
+    /// Checks the packets that the router sent, and returns how many it dropped.
+    fn check_output(&mut self, sent: &[(Place, Vec<u8>)], must_be_intact: bool) -> usize {
         let dropped = take_drops(self.gateway.context);
         self.waiting = self.waiting.saturating_sub(sent.len() + dropped);
         for (place, bytes) in sent.iter().filter(|(place, _)| *place != Place::Datagrams) {
             let packet = Parsed::of(bytes).unwrap();
             assert!(
-                !must_be_intact || packet.piece.is_some() || packet.is_intact(),
+                !must_be_intact || packet.fragment.is_some() || packet.is_intact(),
                 "{place:?} got {packet:?}"
             );
-            if let (Place::Peer(_), Some(size)) = (place, offered_segment_size(&packet)) {
+            if let (Place::Peer(_), Some(size)) = (place, offered_mss(&packet)) {
                 assert!(
-                    size + if packet.source.is_ipv4() { 40 } else { 60 } <= self.narrowest_mtu,
+                    size + if packet.source.is_ipv4() { 40 } else { 60 } <= self.smallest_mtu,
                     "{packet:?}"
                 );
             }
-            self.latest = Some(bytes.clone());
+            self.last_sent = Some(bytes.clone());
         }
         dropped
     }
@@ -307,9 +311,9 @@ fn address(choices: &mut Choices, is_v6: bool) -> IpAddr {
     }
 }
 
-/// `None` unless this is a whole SYN whose options are well formed and unsigned.
-fn offered_segment_size(packet: &Parsed) -> Option<usize> {
-    let is_tcp = packet.protocol == TCP && packet.piece.is_none();
+/// The MSS option. `None` unless this is an unfragmented SYN with well-formed options and no TCP-AO signature.
+fn offered_mss(packet: &Parsed) -> Option<usize> {
+    let is_tcp = packet.protocol == TCP && packet.fragment.is_none();
     let header = packet.transport.get(..20).filter(|header| is_tcp && header[13] & SYN != 0)?;
     let (mut options, mut size) = (packet.transport.get(20..usize::from(header[12] >> 4) * 4)?, None);
     loop {

@@ -1,4 +1,4 @@
-//! Each target on random bytes from fixed seeds.
+//! Runs each fuzz target as an ordinary test, on random bytes from fixed seeds.
 
 use std::panic::catch_unwind;
 

@@ -1,4 +1,4 @@
-//! A TUN device's offloads: any virtio header is split or refused, and splitting undoes coalescing.
+//! Fuzzes the TUN offloads: a read with any virtio header is split or refused, and splitting undoes coalescing.
 
 use std::io;
 use std::net::SocketAddr;
@@ -24,7 +24,7 @@ pub fn run(bytes: &[u8]) {
     });
 }
 
-fn cut_apart(read: &[u8], context: &mut Context) -> Option<Vec<Vec<u8>>> {
+fn split_read(read: &[u8], context: &mut Context) -> Option<Vec<Vec<u8>>> {
     let mut frames = Vec::new();
     let outcome = split(&mut read.to_vec(), &mut frames, &mut context.allocator);
     assert_eq!(outcome.is_ok(), !frames.is_empty());
@@ -32,7 +32,7 @@ fn cut_apart(read: &[u8], context: &mut Context) -> Option<Vec<Vec<u8>>> {
 }
 
 struct Sender {
-    ends: [SocketAddr; 2],
+    endpoints: [SocketAddr; 2],
     /// `None` for UDP.
     tcp: Option<Tcp>,
     id: u16,
@@ -42,11 +42,12 @@ struct Sender {
 
 impl Sender {
     fn new(choices: &mut Choices) -> Self {
-        let (is_v6, port) = (choices.one_in(2), choices.pick(&[1, 2]));
+        let is_v6 = choices.one_in(2);
+        let port = choices.pick(&[1, 2]);
         let tcp =
             Tcp { sequence: u32::MAX - 3000, flags: ACK, options: tcp_options(choices), ..Tcp::default() };
         Self {
-            ends: [SERVER, PRINTER].map(|host| (ip(host, is_v6), port).into()),
+            endpoints: [SERVER, PRINTER].map(|host| (ip(host, is_v6), port).into()),
             tcp: choices.one_in(2).then_some(tcp),
             id: 65_530,
             may_fragment: choices.one_in(2),
@@ -55,7 +56,7 @@ impl Sender {
     }
 
     fn next(&mut self, data: &[u8], flags: u8) -> Packet {
-        let [from, to] = self.ends;
+        let [from, to] = self.endpoints;
         self.id = self.id.wrapping_add(1);
         let packet = self.tcp.as_mut().map_or_else(
             || Packet::udp(from, to, data),
@@ -73,12 +74,13 @@ fn split_anything(choices: &mut Choices, context: &mut Context) {
     let len = choices.len_like(&[1400, 2800, 9000, 64_800]);
     let mut packet = Sender::new(choices).next(&choices.filler(len), choices.byte());
     if choices.one_in(4) {
-        packet.extend(choices);
+        packet.add_extensions(choices);
     }
     let mut bytes = packet.bytes();
     // Thousands of tiny segments would only make the run slow.
     let segment_len = choices.len_like(&[1400, 65_533]).max(len / 200);
-    let (start, offset) = (bytes.len() - packet.transport.len(), if packet.protocol == TCP { 16 } else { 6 });
+    let start = bytes.len() - packet.transport.len();
+    let offset = if packet.protocol == TCP { 16 } else { 6 };
     let mut header = vec![choices.byte_like(&[1, 0]), choices.byte_like(&[0, 1, 4, 5])];
     for field in [0, segment_len, start, offset] {
         let is_any = field != segment_len && choices.one_in(8);
@@ -89,7 +91,7 @@ fn split_anything(choices: &mut Choices, context: &mut Context) {
     if choices.one_in(3) {
         choices.damage(&mut bytes);
     }
-    let Some(segments) = cut_apart(&[&header[..], &bytes].concat(), context) else { return };
+    let Some(segments) = split_read(&[&header[..], &bytes].concat(), context) else { return };
     if header[1] == 0 {
         assert!(segments.len() == 1 && segments[0].len() == bytes.len());
         let changed = segments[0].iter().zip(&bytes).filter(|(after, before)| after != before).count();
@@ -123,7 +125,7 @@ fn split_anything(choices: &mut Choices, context: &mut Context) {
 
 fn coalesce(choices: &mut Choices, context: &mut Context) {
     let offloads = Offloads { tcp: !choices.one_in(8), udp: !choices.one_in(8) };
-    let refuses_joined = choices.one_in(8);
+    let refuses_merged = choices.one_in(8);
     let mut senders: Vec<_> = (0..=choices.below(4)).map(|_| Sender::new(choices)).collect();
     let mut packets = Vec::new();
     choices.steps(24, |choices| {
@@ -135,9 +137,9 @@ fn coalesce(choices: &mut Choices, context: &mut Context) {
             packets.push(sender.next(&data, ACK).bytes());
         }
         let mut packet = sender.next(&data, choices.byte_like(&[ACK, ACK, ACK | PSH]));
-        let fate = choices.below(12);
-        match fate {
-            // A change with right checksums, which only a comparison of the headers can notice.
+        let mutation = choices.below(12);
+        match mutation {
+            // A change that keeps the checksums correct, so that only a comparison of the headers can notice it.
             6 | 7 => {
                 let at = choices.below(packet.transport.len().min(32));
                 packet.transport[at] ^= 1 << choices.below(8);
@@ -146,13 +148,13 @@ fn coalesce(choices: &mut Choices, context: &mut Context) {
                 (packet.class, packet.ttl, packet.id) =
                     (choices.pick(&[0, 1]), choices.pick(&[64, 9]), choices.u16())
             }
-            9 => packet.extend(choices),
+            9 => packet.add_extensions(choices),
             _ => {}
         }
         let mut bytes = packet.bytes();
-        if fate == 10 {
+        if mutation == 10 {
             choices.damage(&mut bytes);
-            mend_header_checksum(&mut bytes);
+            fix_header_checksum(&mut bytes);
         }
         packets.push(bytes);
     });
@@ -160,7 +162,7 @@ fn coalesce(choices: &mut Choices, context: &mut Context) {
     let mut frames: Vec<_> = packets.iter().map(|packet| context.allocator.copy(packet).unwrap()).collect();
     let mut writes = Vec::new();
     let lost = Coalescer::new(offloads).write(&mut frames, |parts| {
-        if refuses_joined && parts[0][1] != 0 {
+        if refuses_merged && parts[0][1] != 0 {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         writes.push(parts.iter().map(|part| &**part).collect::<Vec<_>>().concat());
@@ -169,12 +171,12 @@ fn coalesce(choices: &mut Choices, context: &mut Context) {
     assert_eq!(lost, 0);
     let mut seen = Vec::new();
     for write in &writes {
-        let segments = cut_apart(write, context).expect("a write cannot be split");
+        let segments = split_read(write, context).expect("a write cannot be split");
         if write[1] != 0 {
             assert!(if write[1] == 5 { offloads.udp } else { offloads.tcp });
             assert!(segments.len() <= 64 && write.len() <= VIRTIO_LEN + 65_535);
-            // The kernel may also deliver it whole, and finish the checksum then.
-            let whole = cut_apart(&[&[write[0], 0], &write[2..]].concat(), context).unwrap();
+            // The kernel may also deliver the merged packet unsegmented, and complete its checksum then.
+            let whole = split_read(&[&[write[0], 0], &write[2..]].concat(), context).unwrap();
             assert!(Parsed::of(&whole[0]).is_some_and(|it| it.header_is_intact() && it.is_intact()));
         }
         seen.extend(segments);
@@ -182,13 +184,13 @@ fn coalesce(choices: &mut Choices, context: &mut Context) {
     assert!(by_flow(&seen) == by_flow(&packets), "a flow has changed");
 }
 
-/// Each flow's packets in their order, less the identifiers that have no meaning.
+/// Sorts packets by flow, keeping each flow's order, and zeroes the identifiers of unfragmentable IPv4 packets.
 fn by_flow(packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let is_atomic = |it: &[u8]| it.get(6..8) == Some(&[0x40, 0]);
     let mut packets: Vec<_> =
         packets.iter().map(|it| if is_atomic(it) { without_id(it) } else { it.clone() }).collect();
     packets.sort_by_cached_key(|bytes| {
-        let packet = Parsed::of(bytes).filter(|it| it.piece.is_none())?;
+        let packet = Parsed::of(bytes).filter(|it| it.fragment.is_none())?;
         Some((
             packet.source,
             packet.destination,

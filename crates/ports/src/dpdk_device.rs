@@ -1,4 +1,4 @@
-//! How a DPDK device is named. It needs no DPDK, so that any build can check a configuration.
+//! Parses DPDK device names and builds the EAL's arguments. It needs no DPDK, so any build can check a configuration.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,25 +10,21 @@ pub struct DpdkDevice {
     arguments: String,
 }
 
-/// In the long form, which DPDK uses as the port's name.
+/// Parses a PCI address into the long form `0000:03:00.0`, which DPDK uses as the port's name.
 fn pci_address(text: &str) -> Option<String> {
     let (rest, function) = text.split_once('.')?;
-    let hex = |part: &str, most: u32| {
-        let is_plain = part.bytes().all(|digit| digit.is_ascii_hexdigit());
-        u32::from_str_radix(part, 16).ok().filter(|value| is_plain && *value <= most)
+    let hex = |part: &str, max: u32| {
+        let is_all_digits = part.bytes().all(|digit| digit.is_ascii_hexdigit());
+        u32::from_str_radix(part, 16).ok().filter(|value| is_all_digits && *value <= max)
     };
     let (domain, bus, slot) = match *rest.split(':').collect::<Vec<_>>() {
         [bus, slot] => ("0", bus, slot),
         [domain, bus, slot] => (domain, bus, slot),
         _ => return None,
     };
-    Some(format!(
-        "{:04x}:{:02x}:{:02x}.{}",
-        hex(domain, u32::MAX)?,
-        hex(bus, 255)?,
-        hex(slot, 31)?,
-        hex(function, 7)?
-    ))
+    let [domain, bus, slot, function] =
+        [hex(domain, u32::MAX)?, hex(bus, 255)?, hex(slot, 31)?, hex(function, 7)?];
+    Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.{function}"))
 }
 
 impl DpdkDevice {
@@ -49,7 +45,7 @@ impl DpdkDevice {
         self.argument(key).any(|it| it == value)
     }
 
-    /// The file on which a virtual device listens. Without root, the driver cannot remove it when it closes.
+    /// The Unix socket on which a virtual device listens. Without root, the driver cannot remove it on closing.
     pub fn listening_socket(&self) -> Option<&str> {
         let key = match &self.name {
             name if name.contains("_vhost") && !self.has("client", "1") => "iface",
@@ -68,7 +64,7 @@ impl DpdkDevice {
         self.is_memif() && (self.has("role", "server") || self.has("role", "master"))
     }
 
-    /// A server ignores the argument.
+    /// Only a memif client can be zero-copy: a server ignores the argument.
     pub fn is_zero_copy_memif(&self) -> bool {
         self.is_memif() && self.has("zero-copy", "yes") && !self.is_memif_server()
     }
@@ -77,13 +73,13 @@ impl DpdkDevice {
         self.name.starts_with("net_bonding") && self.has("mode", "4")
     }
 
-    /// This driver has the MTU of the kernel's link, and refuses to set a larger one.
+    /// The af_packet driver takes the MTU of its kernel link, and refuses to set a larger one.
     pub fn is_af_packet(&self) -> bool {
         self.name.starts_with("net_af_packet")
     }
 
-    /// af_packet fixes its queues when it is made. It cuts off what does not fit its own ring's frames, so
-    /// for jumbo frames it gets larger ones.
+    /// Adds the arguments that af_packet needs for this MTU and number of queues, unless the user gave them. That
+    /// driver fixes its queues at creation, and truncates packets that exceed its ring's frame size.
     pub fn sized_for(&self, mtu: usize, buffer_len: usize, queues: u16) -> Self {
         let lacks = |key: &str| self.is_af_packet() && self.argument(key).next().is_none();
         let mut arguments = self.arguments.clone();
@@ -96,7 +92,7 @@ impl DpdkDevice {
         Self { name: self.name.clone(), arguments }
     }
 
-    /// The PCI devices that DPDK must take for this one, with their arguments: itself, or a bond's members.
+    /// The PCI devices that DPDK must claim for this device, with their arguments: itself, or a bond's members.
     pub fn pci_devices(&self) -> Vec<String> {
         match self.is_virtual() {
             true => self.argument("slave").chain(self.argument("member")).filter_map(pci_address).collect(),
@@ -113,13 +109,9 @@ impl FromStr for DpdkDevice {
         let name = parts.next().unwrap_or_default();
         let is_virtual =
             name.starts_with("net_") && name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
-        let name = pci_address(name)
-            .or_else(|| is_virtual.then(|| name.to_owned()))
-            .filter(|_| !text.contains('\0'));
-        Ok(Self {
-            name: name.ok_or(())?,
-            arguments: parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join(","),
-        })
+        let name = if is_virtual { name.to_owned() } else { pci_address(name).ok_or(())? };
+        let arguments = parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join(",");
+        if text.contains('\0') { Err(()) } else { Ok(Self { name, arguments }) }
     }
 }
 
@@ -129,7 +121,7 @@ impl fmt::Display for DpdkDevice {
     }
 }
 
-/// DPDK takes only the PCI devices named, and without any it needs neither the PCI bus nor huge pages.
+/// The arguments of `rte_eal_init`. DPDK claims only the named PCI devices, and without any it needs no huge pages.
 pub fn eal_arguments(devices: &[DpdkDevice], memory_megabytes: usize, extra: &[String]) -> Vec<String> {
     let mut arguments = vec!["--no-telemetry".to_owned(), "--log-level=*:error".to_owned()];
     let pci_devices: Vec<_> = devices.iter().flat_map(DpdkDevice::pci_devices).collect();

@@ -1,4 +1,5 @@
-//! Burst I/O. No call here blocks or waits for a batch to fill.
+//! Packet I/O in bursts: the port drivers (TUN, AF_XDP, DPDK, memory) and the UDP and TCP underlays. No call on the
+//! packet path blocks or waits for a batch to fill.
 //!
 //! This crate is a part of Lanegate, not a library: its items may change in any release.
 #![doc(hidden)]
@@ -26,40 +27,40 @@ pub trait Receive: Send {
     /// Called once on the thread that will use the queue.
     fn attach(&mut self) {}
 
-    /// Readable when there is something to receive. A queue without one must be polled.
+    /// A descriptor that is readable when packets are waiting. A queue without one must be busy-polled.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 
-    /// Appends what has arrived. An error means that the port is gone for good.
+    /// Appends the frames that have arrived. An error means that the port has failed permanently.
     fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()>;
 
-    /// Whether so much waits that the device is about to drop what comes, whatever it is.
+    /// Whether the queue is so full that the device will soon drop arriving packets, control traffic included.
     fn is_nearly_full(&self) -> bool {
         false
     }
 }
 
-/// One send queue.
+/// One transmit queue.
 pub trait Transmit: Send {
     /// Called once on the thread that will use the queue.
     fn attach(&mut self) {}
 
-    /// A frame of stale bytes that this queue can send without a copy.
+    /// Allocates a frame that this queue can send without a copy. Its bytes are not cleared.
     fn frame(&mut self, len: usize, context: &mut Context) -> Option<Frame> {
         context.allocator.frame(len)
     }
 
-    /// Takes all the frames, and counts those that it cannot send.
+    /// Drains `frames`. Those that cannot be sent are counted as drops.
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context);
 
-    /// Goes on with what the device could not take at once. Returns whether some still waits.
+    /// Continues sending frames that the device could not take at once. Returns whether some are still waiting.
     fn resume(&mut self) -> bool {
         false
     }
 }
 
-/// The two halves may serve different threads.
+/// A receive queue and a transmit queue of one port. Different threads may use the two.
 pub struct Queue {
     pub receiver: Box<dyn Receive>,
     pub sender: Box<dyn Transmit>,
@@ -71,25 +72,25 @@ impl Queue {
     }
 }
 
-/// What only the device knows.
+/// Counters and state that are read from the device itself.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct DeviceStats {
-    /// Frames that arrived and found no room.
+    /// Frames that the device dropped for lack of receive buffers or ring space.
     pub missed: u64,
     pub is_link_down: bool,
 }
 
-/// Reads a device from outside the packet threads, because a NIC may take milliseconds to answer.
+/// Reads a device's statistics. Call it outside the packet threads, as a NIC may take milliseconds to answer.
 pub type StatsReader = Box<dyn Fn() -> DeviceStats + Send>;
 
-/// A queue is crowded when it holds more than this.
+/// A queue of this capacity counts as nearly full when it holds more than the result.
 pub fn nearly_full_level(capacity: usize) -> usize {
     capacity / 4 * 3
 }
 
-/// Moves a frame from another driver's memory into the sender's own.
+/// Copies a frame from another driver's memory into a buffer that `sender` can transmit, and frees the original.
 #[inline(never)]
-fn adopt(sender: &mut impl Transmit, foreign: Frame, context: &mut Context) -> Option<Frame> {
+fn copy_for_sender(sender: &mut impl Transmit, foreign: Frame, context: &mut Context) -> Option<Frame> {
     let Some(mut frame) = sender.frame(foreign.len(), context) else {
         context.sink.discard(foreign, DropReason::NoBuffer);
         return None;
@@ -102,18 +103,18 @@ fn adopt(sender: &mut impl Transmit, foreign: Frame, context: &mut Context) -> O
 
 pub const MAX_UNDERLAY_DESCRIPTORS: usize = 2;
 
-/// Carries a tunnel's messages through the kernel.
+/// The outer UDP or TCP transport of a tunnel's messages, on kernel sockets.
 pub trait Underlay: Send {
     fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, MAX_UNDERLAY_DESCRIPTORS>;
 
-    /// Appends what has arrived on the descriptor at position `ready`.
+    /// Appends the datagrams that have arrived on `descriptors()[ready]`.
     fn receive(&mut self, ready: usize, datagrams: &mut Vec<Datagram>, context: &mut Context);
 
-    /// As [`Receive::is_nearly_full`], of the descriptor at this position.
+    /// Like [`Receive::is_nearly_full`], for `descriptors()[position]`.
     fn is_nearly_full(&self, _position: usize) -> bool {
         false
     }
 
-    /// Takes all the datagrams, and counts those that it cannot send.
+    /// Drains `datagrams`. Those that cannot be sent are counted as drops.
     fn send(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context);
 }

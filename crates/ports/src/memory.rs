@@ -9,26 +9,26 @@ use lanegate_packet::{BURST, DropReason, Frame};
 
 use crate::{Queue, Receive, Transmit};
 
-/// One direction of a cable.
+/// The frames in flight in one direction.
 #[derive(Clone)]
-struct Wire {
+struct SharedQueue {
     frames: Arc<Mutex<VecDeque<Frame>>>,
     capacity: usize,
 }
 
-impl Wire {
+impl SharedQueue {
     fn lock(&self) -> MutexGuard<'_, VecDeque<Frame>> {
         self.frames.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// The two ends of a cable. Like a NIC, each direction drops what exceeds `capacity` frames.
+/// Returns two ports connected back to back. Like a NIC's ring, each direction drops what exceeds `capacity` frames.
 pub fn cable(capacity: usize) -> [Queue; 2] {
-    let [there, back] = [(); 2].map(|()| Wire { frames: Arc::default(), capacity });
+    let [there, back] = [(); 2].map(|()| SharedQueue { frames: Arc::default(), capacity });
     [Queue::new(back.clone(), there.clone()), Queue::new(there, back)]
 }
 
-impl Receive for Wire {
+impl Receive for SharedQueue {
     fn receive(&mut self, frames: &mut Vec<Frame>, _: &mut Context) -> io::Result<()> {
         let mut waiting = self.lock();
         let count = waiting.len().min(BURST);
@@ -41,7 +41,7 @@ impl Receive for Wire {
     }
 }
 
-impl Transmit for Wire {
+impl Transmit for SharedQueue {
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
         let mut waiting = self.lock();
         let room = (self.capacity - waiting.len()).min(frames.len());

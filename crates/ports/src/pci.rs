@@ -1,6 +1,6 @@
-//! What keeps DPDK from using a PCI device, and the commands that mend it. This only ever reads the machine.
+//! Checks through sysfs whether the machine is ready for DPDK: devices, driver bindings, IOMMU, huge pages. Read-only.
 //!
-//! An obstacle is a line of prose and then its commands, indented. Run in order, they prepare the machine.
+//! Each obstacle is reported as a message, then the indented commands that remove it. Run in order, they all work.
 
 #[cfg(test)]
 mod tests;
@@ -15,12 +15,13 @@ const VFIO: &str = "vfio-pci";
 const UIO: &str = "uio_pci_generic";
 /// The base class of network controllers.
 const NETWORK_CLASS: &str = "0x02";
-/// The size of huge page that a running machine can most easily spare.
+/// The huge page size to recommend, because a running machine can most easily allocate it.
 const USUAL_PAGE_KB: usize = 2048;
 
 /// Everything that is missing for `devices` and `megabytes` of memory, on the machine whose `/` is `root`.
 pub fn obstacles(root: &Path, devices: &[DpdkDevice], megabytes: usize, eal: &[String]) -> Vec<String> {
-    let (mut found, mut nics) = (Vec::new(), Vec::<Function>::new());
+    let mut found: Vec<String> = Vec::new();
+    let mut nics: Vec<Function> = Vec::new();
     for device in devices {
         for function in functions(root, device) {
             let title = match device.is_virtual() {
@@ -39,15 +40,15 @@ pub fn obstacles(root: &Path, devices: &[DpdkDevice], megabytes: usize, eal: &[S
     if !eal_arguments(devices, megabytes, eal).iter().any(|argument| argument == "--no-huge") {
         let nodes: BTreeSet<_> = nics.iter().filter_map(Function::numa_node).collect();
         if nodes.is_empty() {
-            found.extend(huge_pages(root, None, megabytes));
+            found.extend(huge_page_obstacle(root, None, megabytes));
         }
-        found.extend(nodes.into_iter().filter_map(|node| huge_pages(root, Some(node), megabytes)));
+        found.extend(nodes.into_iter().filter_map(|node| huge_page_obstacle(root, Some(node), megabytes)));
     }
-    found.extend(bindings(root, &nics));
+    found.extend(binding_obstacles(root, &nics));
     found
 }
 
-/// For a bond, that of its first member that has one.
+/// The device's NUMA node. For a bond, it is that of the first member that has one.
 pub fn numa_node(root: &Path, device: &DpdkDevice) -> Option<usize> {
     functions(root, device).iter().find_map(Function::numa_node)
 }
@@ -61,7 +62,7 @@ fn read(file: PathBuf) -> String {
     std::fs::read_to_string(file).unwrap_or_default().trim().to_owned()
 }
 
-/// Sorted, and empty if there is no such folder.
+/// The names of a folder's entries, sorted. Empty if the folder does not exist.
 fn names_in(folder: PathBuf) -> Vec<String> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
@@ -69,8 +70,8 @@ fn names_in(folder: PathBuf) -> Vec<String> {
     names
 }
 
-fn with_commands(prose: String, commands: impl IntoIterator<Item = String>) -> String {
-    commands.into_iter().fold(prose, |text, command| format!("{text}\n    {command}"))
+fn with_commands(message: String, commands: impl IntoIterator<Item = String>) -> String {
+    commands.into_iter().fold(message, |text, command| format!("{text}\n    {command}"))
 }
 
 /// A PCI function, as sysfs shows it.
@@ -109,15 +110,15 @@ impl Function {
         self.read("numa_node").parse().ok()
     }
 
-    /// Virtio has a device of its own between the function and its link.
+    /// The kernel links of this function. For virtio, sysfs puts them below an intermediate `virtioN` device.
     fn links(&self) -> Vec<String> {
         let inner = names_in(self.folder.clone()).into_iter().filter(|name| name.starts_with("virtio"));
         let folders = inner.map(|name| self.folder.join(name)).chain([self.folder.clone()]);
         folders.flat_map(|folder| names_in(folder.join("net"))).collect()
     }
 
-    /// DPDK works through the kernel's driver on these NICs. Returns that driver and its RDMA module.
-    fn shared_driver(&self) -> Option<(&'static str, &'static str)> {
+    /// For a NIC that DPDK drives through its kernel driver, returns that driver and its RDMA module.
+    fn bifurcated_driver(&self) -> Option<(&'static str, &'static str)> {
         match (self.read("vendor").as_str(), self.read("device").as_str()) {
             ("0x15b3", "0x1003" | "0x1004" | "0x1007") => Some(("mlx4_core", "mlx4_ib")),
             ("0x15b3", _) => Some(("mlx5_core", "mlx5_ib")),
@@ -135,8 +136,8 @@ impl Function {
         }
     }
 
-    /// What the kernel loses with this function.
-    fn loss(&self) -> String {
+    /// Tells the user what the kernel loses when this function is unbound.
+    fn unbind_effect(&self) -> String {
         match self.links().join(", ") {
             links if links.is_empty() => "the kernel loses the device".to_owned(),
             links => format!("the kernel loses the link {links}, so reach this machine by another"),
@@ -167,7 +168,7 @@ fn list_nics(root: &Path) -> String {
     }
 }
 
-fn huge_pages(root: &Path, node: Option<usize>, megabytes: usize) -> Option<String> {
+fn huge_page_obstacle(root: &Path, node: Option<usize>, megabytes: usize) -> Option<String> {
     const MACHINE: &str = "sys/kernel/mm/hugepages";
     // A kernel without NUMA has no folders for nodes.
     let local = node.map(|node| (node, format!("sys/devices/system/node/node{node}/hugepages")));
@@ -184,96 +185,97 @@ fn huge_pages(root: &Path, node: Option<usize>, megabytes: usize) -> Option<Stri
         let file = root.join(format!("{folder}/hugepages-{size}kB/{what}_hugepages"));
         read(file).parse::<usize>().unwrap_or(0)
     };
-    // Pages that are promised to another process count as free, and the kernel may make more on demand.
+    // The kernel counts pages that another process has reserved as free, and may allocate more on demand.
     let available_kb = |&size: &usize| {
-        let unpromised = count(MACHINE, size, "free").saturating_sub(count(MACHINE, size, "resv"));
+        let unreserved = count(MACHINE, size, "free").saturating_sub(count(MACHINE, size, "resv"));
         let on_demand = count(MACHINE, size, "nr_overcommit").saturating_sub(count(MACHINE, size, "surplus"));
-        count(&folder, size, "free").min(unpromised).saturating_add(on_demand).saturating_mul(size)
+        count(&folder, size, "free").min(unreserved).saturating_add(on_demand).saturating_mul(size)
     };
     let free_kb = sizes.iter().map(available_kb).fold(0, usize::saturating_add);
     let missing = (megabytes * 1024).saturating_sub(free_kb).div_ceil(page_kb);
     let total = count(&folder, page_kb, "nr") + missing;
-    (missing > 0).then(|| {
-        with_commands(
-            format!("DPDK needs {megabytes} MB of huge pages{place}, and {} MB are free:", free_kb / 1024),
-            [format!("echo {total} > /{folder}/hugepages-{page_kb}kB/nr_hugepages")],
-        )
-    })
+    let message =
+        format!("DPDK needs {megabytes} MB of huge pages{place}, and {} MB are free:", free_kb / 1024);
+    let command = format!("echo {total} > /{folder}/hugepages-{page_kb}kB/nr_hugepages");
+    (missing > 0).then(|| with_commands(message, [command]))
 }
 
-fn bindings(root: &Path, nics: &[Function]) -> Vec<String> {
-    let mut found: Vec<_> = nics.iter().filter_map(shared_driver_obstacle).collect();
-    let exclusive: Vec<_> = nics.iter().filter(|nic| nic.shared_driver().is_none()).collect();
+fn binding_obstacles(root: &Path, nics: &[Function]) -> Vec<String> {
+    let mut found: Vec<_> = nics.iter().filter_map(bifurcated_driver_obstacle).collect();
+    let exclusive: Vec<_> = nics.iter().filter(|nic| nic.bifurcated_driver().is_none()).collect();
     let vfio_needs_iommu = read(root.join("sys/module/vfio/parameters/enable_unsafe_noiommu_mode")) != "Y";
     let best_driver =
         |nic: &Function| if nic.iommu_group().is_none() && vfio_needs_iommu { UIO } else { VFIO };
     let unready = exclusive.iter().filter(|nic| !nic.is_bound_for_dpdk());
-    let moves: Vec<_> = unready.map(|nic| (nic, best_driver(nic))).collect();
+    let rebinds: Vec<_> = unready.map(|nic| (nic, best_driver(nic))).collect();
 
-    let drivers: BTreeSet<_> = moves.iter().map(|(_, driver)| *driver).collect();
+    let drivers: BTreeSet<_> = rebinds.iter().map(|(_, driver)| *driver).collect();
     if drivers.contains(UIO) {
-        found.push(no_iommu(root));
+        found.push(no_iommu_obstacle(root));
     }
     for driver in drivers.iter().filter(|driver| !root.join("sys/bus/pci/drivers").join(driver).exists()) {
         found.push(with_commands(format!("{driver} is not loaded:"), [format!("modprobe {driver}")]));
     }
-    found.extend(moves.iter().map(|(nic, driver)| wrong_driver(nic, driver)));
+    found.extend(rebinds.iter().map(|(nic, driver)| wrong_driver_obstacle(nic, driver)));
 
     let mut groups = BTreeSet::new();
-    for nic in
-        exclusive.iter().filter(|nic| !nic.is_bound_for_dpdk() || nic.driver().as_deref() == Some(VFIO))
-    {
+    let may_use_vfio = |nic: &Function| !nic.is_bound_for_dpdk() || nic.driver().as_deref() == Some(VFIO);
+    for nic in exclusive.iter().filter(|nic| may_use_vfio(nic)) {
         if nic.iommu_group().is_some_and(|group| groups.insert(group)) {
-            let mates = names_in(nic.folder.join("iommu_group/devices"));
-            let others = mates.iter().filter(|mate| exclusive.iter().all(|ours| ours.address != **mate));
-            found.extend(others.filter_map(|mate| group_obstacle(nic, &Function::new(root, mate))));
+            let members = names_in(nic.folder.join("iommu_group/devices"));
+            let others =
+                members.iter().filter(|member| exclusive.iter().all(|ours| ours.address != **member));
+            found.extend(others.filter_map(|member| group_obstacle(nic, &Function::new(root, member))));
         }
     }
     found
 }
 
-fn shared_driver_obstacle(nic: &Function) -> Option<String> {
-    let ((driver, rdma), address) = (nic.shared_driver()?, &nic.address);
+fn bifurcated_driver_obstacle(nic: &Function) -> Option<String> {
+    let (driver, rdma) = nic.bifurcated_driver()?;
+    let address = &nic.address;
     let load = format!("modprobe -a {driver} {rdma} ib_uverbs");
     if nic.driver().as_deref() != Some(driver) {
-        // Binding works whether the driver is loaded already, or takes the device as it loads.
+        // In this order the commands work both if the driver is loaded already and if it claims the device on loading.
         let commands = nic.bind(driver).into_iter().chain([load]);
-        let prose = format!("{address} must be bound to {driver}, as DPDK works through that kernel driver:");
-        return Some(with_commands(prose, commands));
+        let message =
+            format!("{address} must be bound to {driver}, as DPDK works through that kernel driver:");
+        return Some(with_commands(message, commands));
     }
-    let prose = format!("{address} needs no binding, but DPDK reaches it through RDMA, which is not loaded:");
-    (!nic.folder.join("infiniband_verbs").exists()).then(|| with_commands(prose, [load]))
+    let message =
+        format!("{address} needs no binding, but DPDK reaches it through RDMA, which is not loaded:");
+    (!nic.folder.join("infiniband_verbs").exists()).then(|| with_commands(message, [load]))
 }
 
-fn wrong_driver(nic: &Function, wanted: &str) -> String {
+fn wrong_driver_obstacle(nic: &Function, wanted: &str) -> String {
     let state = match nic.driver().as_deref() {
         None => "no driver".to_owned(),
         Some(uio @ (UIO | "igb_uio")) => format!("{uio}, which cannot work while the IOMMU translates"),
-        Some(driver) => format!("the kernel's driver {driver}; if DPDK takes it, {}", nic.loss()),
+        Some(driver) => format!("the kernel's driver {driver}; if DPDK takes it, {}", nic.unbind_effect()),
     };
     let address = &nic.address;
-    let prose =
+    let message =
         format!("{address} is bound to {state}. Use `dpdk-devbind.py --bind {wanted} {address}`, or:");
-    with_commands(prose, nic.bind(wanted))
+    with_commands(message, nic.bind(wanted))
 }
 
-/// VFIO opens a group only if no driver in it may start DMA of its own.
-fn group_obstacle(nic: &Function, mate: &Function) -> Option<String> {
+/// VFIO opens an IOMMU group only if no other device in it is bound to a kernel driver that may do DMA.
+fn group_obstacle(nic: &Function, member: &Function) -> Option<String> {
     let is_harmless = |driver: &str| ["pcieport", "pci-stub"].contains(&driver) || driver.contains("vfio");
-    let driver = mate.driver().filter(|driver| !is_harmless(driver))?;
-    let prose = format!(
+    let driver = member.driver().filter(|driver| !is_harmless(driver))?;
+    let message = format!(
         "{} shares its IOMMU group with {}, which is bound to {driver}. Move the NIC to another slot, \
          or unbind that one too; then {}:",
         nic.address,
-        mate.address,
-        mate.loss()
+        member.address,
+        member.unbind_effect()
     );
-    Some(with_commands(prose, [mate.unbind()]))
+    Some(with_commands(message, [member.unbind()]))
 }
 
-fn no_iommu(root: &Path) -> String {
+fn no_iommu_obstacle(root: &Path) -> String {
     let cpu = read(root.join("proc/cpuinfo"));
-    let cure = if cpu.contains("GenuineIntel") {
+    let remedy = if cpu.contains("GenuineIntel") {
         "Turn on VT-d in the firmware, and boot with `intel_iommu=on iommu=pt` on the kernel's command line"
     } else if cpu.contains("AuthenticAMD") {
         "Turn on AMD-Vi in the firmware, and boot with `iommu=pt` and without `amd_iommu=off` on the \
@@ -282,7 +284,7 @@ fn no_iommu(root: &Path) -> String {
         "Turn it on in the firmware"
     };
     format!(
-        "there is no IOMMU, which {VFIO} needs. {cure}.\n\
+        "there is no IOMMU, which {VFIO} needs. {remedy}.\n\
          Where there can be none, as on most cloud machines, the commands below use {UIO}; some kernels \
          also offer `modprobe vfio enable_unsafe_noiommu_mode=1`. Either way nothing confines the NIC, so a \
          fault in it or in Lanegate can overwrite any memory."

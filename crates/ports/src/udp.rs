@@ -1,4 +1,4 @@
-//! The carrier over the kernel's UDP sockets.
+//! The UDP underlay on kernel sockets, with batched system calls, GSO and GRO.
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice};
@@ -11,7 +11,7 @@ use arrayvec::ArrayVec;
 use lanegate_packet::ip::DEFAULT_TTL;
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{Address, BURST, DropReason, Path, Time};
-use lanegate_sys::messages::{self, Envelope};
+use lanegate_sys::mmsg::{self, Metadata};
 use lanegate_sys::socket;
 use rustix::io::Errno;
 use socket2::{Domain, SockRef, Socket, Type};
@@ -21,24 +21,23 @@ use crate::{MAX_UNDERLAY_DESCRIPTORS, Underlay};
 const SOCKET_BUFFER_BYTES: i32 = 4 << 20;
 const SLOT_LEN: usize = 1 << 16;
 const MAX_SLOTS: usize = 32;
-/// What the oldest kernels with segmentation accept in one message.
+/// The most segments that the oldest kernels with UDP GSO accept in one message.
 const MAX_SEGMENTS: usize = 64;
 const MAX_MESSAGE_LEN: usize = 65_507;
 const DATAGRAMS_PER_CALL: usize = 256;
-/// A path that refused segmentation is tried again after this long, as its MTU may have grown.
-const REFUSAL_MEMORY: Duration = Duration::from_secs(600);
-/// When this many paths have refused, all are forgotten.
-const MAX_REFUSALS: usize = 16_384;
+/// After a path has refused GSO, it is tried again this much later, as its MTU may have grown.
+const GSO_RETRY_INTERVAL: Duration = Duration::from_secs(600);
+/// The bound on remembered refusals. On reaching it, all are forgotten.
+const MAX_GSO_REFUSALS: usize = 16_384;
 
-/// One socket for each IP version that the host has, IPv4 first, on one port.
+/// One socket for each IP version that the host has, IPv4 first, all on the same UDP port.
 pub struct Sockets(pub Vec<OwnedFd>);
 
 impl Sockets {
-    /// Port 0 picks a free one.
-    /// The kernel spreads the senders over the `queues` sets that this returns.
+    /// Returns `queues` sets of sockets, over which `SO_REUSEPORT` spreads the senders. UDP port 0 picks a free one.
     pub fn bind(port: u16, mark: u32, queues: usize) -> io::Result<Vec<Self>> {
         let open = |domain| Socket::new(domain, Type::DGRAM, None);
-        // The first set binds without sharing, so that a port that another program has is still refused.
+        // The first set binds without `SO_REUSEPORT`, so that binding fails if another program has the UDP port.
         let mut sets = vec![Self::bind_with(port, mark, open)?];
         let port = sets[0].port()?;
         for _ in 1..queues {
@@ -53,13 +52,13 @@ impl Sockets {
         let bind = |address: SocketAddr| {
             let socket = open(Domain::for_address(address))?;
             if address.is_ipv4() { socket::allow_fragments(&socket) } else { socket.set_only_v6(true) }?;
-            // The router knows our datagrams by this TTL when the host routes them back to us.
+            // The router recognises our own datagrams by this TTL if the host routes them back into the tunnel.
             let ttl = DEFAULT_TTL.into();
             if address.is_ipv4() { socket.set_ttl_v4(ttl) } else { socket.set_unicast_hops_v6(ttl) }?;
-            socket::report_arrival(&socket, address.is_ipv4())?;
+            socket::enable_packet_info(&socket, address.is_ipv4())?;
             socket::set_buffers(&socket, SOCKET_BUFFER_BYTES)?;
-            // Without it, datagrams arrive one by one.
-            let _ = socket::enable_coalescing(&socket);
+            // GRO is optional: without it, each message holds one datagram.
+            let _ = socket::enable_gro(&socket);
             if mark != 0 {
                 socket.set_mark(mark)?;
             }
@@ -89,7 +88,7 @@ impl Sockets {
 
     /// How many messages the kernel has dropped because we did not read them in time.
     pub fn missed(&self) -> u64 {
-        self.0.iter().filter_map(|it| socket::overflows(it).ok()).map(u64::from).sum()
+        self.0.iter().filter_map(|it| socket::receive_drops(it).ok()).map(u64::from).sum()
     }
 
     pub fn set_mark(&self, mark: u32) -> io::Result<()> {
@@ -97,44 +96,44 @@ impl Sockets {
     }
 }
 
-/// Datagrams in a row that can leave as one message.
-struct Run {
+/// Consecutive datagrams that can be sent as one GSO message.
+struct Message {
     range: Range<usize>,
-    envelope: Envelope,
+    metadata: Metadata,
 }
 
 pub struct UdpUnderlay {
     sockets: Sockets,
-    /// Untouched pages cost nothing, so only the slots in use count.
+    /// The receive buffer, with one slot for each message. Slots that are never used take no physical memory.
     memory: Vec<u8>,
-    /// Fewer while messages hold many datagrams each, so that a batch stays in the cache.
+    /// The slots offered to each receive call: fewer while GRO fills each with many datagrams, to stay in the cache.
     slots: usize,
-    has_segmentation: bool,
-    /// Until when each address gets its datagrams singly.
-    refusals: HashMap<Address, Time>,
+    has_gso: bool,
+    /// For each address whose path refused GSO, the time until which its datagrams are sent singly.
+    gso_refusals: HashMap<Address, Time>,
     has_logged_refusal: bool,
-    runs: Vec<Run>,
+    outgoing: Vec<Message>,
 }
 
 impl UdpUnderlay {
     pub fn new(sockets: Sockets) -> Self {
         Self {
-            has_segmentation: sockets.0.iter().all(socket::has_segmentation),
+            has_gso: sockets.0.iter().all(socket::has_gso),
             sockets,
             memory: vec![0; MAX_SLOTS * SLOT_LEN],
             slots: 2,
-            refusals: HashMap::new(),
+            gso_refusals: HashMap::new(),
             has_logged_refusal: false,
-            runs: Vec::new(),
+            outgoing: Vec::new(),
         }
     }
 
-    fn plan(&mut self, datagrams: &[Datagram], now: Time) {
+    fn group_into_messages(&mut self, datagrams: &[Datagram], now: Time) {
         let mut start = 0;
         while let Some(Datagram { frame, path, class }) = datagrams.get(start) {
             let may_segment =
-                self.has_segmentation && self.refusals.get(&path.remote).is_none_or(|until| now >= *until);
-            let most =
+                self.has_gso && self.gso_refusals.get(&path.remote).is_none_or(|until| now >= *until);
+            let max_count =
                 if may_segment { (MAX_MESSAGE_LEN / frame.len().max(1)).clamp(1, MAX_SEGMENTS) } else { 1 };
             // Only the last segment may be shorter.
             let joins = |pair: &&[Datagram]| {
@@ -142,94 +141,86 @@ impl UdpUnderlay {
                     pair[0].frame.len() == frame.len() && (1..=frame.len()).contains(&pair[1].frame.len());
                 fits && pair[1].path == *path && pair[1].class == *class
             };
-            let count = 1 + datagrams[start..].windows(2).take(most - 1).take_while(joins).count();
-            let envelope = Envelope {
+            let count = 1 + datagrams[start..].windows(2).take(max_count - 1).take_while(joins).count();
+            let metadata = Metadata {
                 remote: path.socket_address(),
                 local: (path.local != Address::UNSPECIFIED).then(|| path.local.ip()),
-                interface: 0,
+                link: 0,
                 class: *class,
                 segment_len: if count > 1 { frame.len() as u16 } else { 0 },
             };
-            self.runs.push(Run { range: start..start + count, envelope });
+            self.outgoing.push(Message { range: start..start + count, metadata });
             start += count;
         }
     }
 
     /// Returns how many datagrams could not be sent.
-    fn send_some(&mut self, datagrams: &[Datagram], now: Time) -> usize {
+    fn send_chunk(&mut self, datagrams: &[Datagram], now: Time) -> usize {
         let parts: ArrayVec<IoSlice, DATAGRAMS_PER_CALL> =
             datagrams.iter().map(|it| IoSlice::new(&it.frame)).collect();
-        self.plan(datagrams, now);
-        let mut runs = std::mem::take(&mut self.runs);
-        let (mut rest, mut lost) = (runs.as_slice(), 0);
+        self.group_into_messages(datagrams, now);
+        let mut outgoing = std::mem::take(&mut self.outgoing);
+        let mut rest = outgoing.as_slice();
+        let mut lost = 0;
         while let Some(first) = rest.first() {
-            let same_version = rest
-                .iter()
-                .take_while(|run| run.envelope.remote.is_ipv4() == first.envelope.remote.is_ipv4());
-            match self.send_messages(
-                &first.envelope,
-                same_version.map(|run| (run.envelope, &parts[run.range.clone()])),
-            ) {
+            let same_version =
+                rest.iter().take_while(|it| it.metadata.remote.is_ipv4() == first.metadata.remote.is_ipv4());
+            let messages = same_version.map(|it| (it.metadata, &parts[it.range.clone()]));
+            match self.send_messages(&first.metadata, messages) {
                 Ok(sent) => rest = &rest[sent.max(1)..],
                 Err(error) => {
-                    lost += first.range.len()
-                        - self.send_another_way(first.envelope, &parts[first.range.clone()], &error, now);
+                    let sent = self.resend(first.metadata, &parts[first.range.clone()], &error, now);
+                    lost += first.range.len() - sent;
                     rest = &rest[1..];
                 }
             }
         }
-        runs.clear();
-        self.runs = runs;
+        outgoing.clear();
+        self.outgoing = outgoing;
         lost
     }
 
     fn send_messages<'a>(
         &self,
-        like: &Envelope,
-        messages: impl Iterator<Item = (Envelope, &'a [IoSlice<'a>])>,
+        first: &Metadata,
+        messages: impl Iterator<Item = (Metadata, &'a [IoSlice<'a>])>,
     ) -> io::Result<usize> {
-        let socket = self.sockets.0.get(usize::from(like.remote.is_ipv6())).ok_or(Errno::AFNOSUPPORT)?;
-        messages::send(socket.as_fd(), messages)
+        let socket = self.sockets.0.get(usize::from(first.remote.is_ipv6())).ok_or(Errno::AFNOSUPPORT)?;
+        mmsg::send(socket.as_fd(), messages)
     }
 
-    /// The path may refuse segmentation, or our source address may be gone, and the error does not say
-    /// which. Returns how many datagrams left.
+    /// Retries a failed message without GSO, without its source address, then without both: the error does not tell
+    /// whether the path refuses GSO or the address is gone. Returns how many datagrams were sent.
     #[cold]
-    fn send_another_way(
-        &mut self,
-        envelope: Envelope,
-        parts: &[IoSlice],
-        error: &io::Error,
-        now: Time,
-    ) -> usize {
-        const CURABLE: [Errno; 6] =
+    fn resend(&mut self, metadata: Metadata, parts: &[IoSlice], error: &io::Error, now: Time) -> usize {
+        const RETRYABLE: [Errno; 6] =
             [Errno::INVAL, Errno::IO, Errno::MSGSIZE, Errno::NETUNREACH, Errno::ADDRNOTAVAIL, Errno::NODEV];
-        if !Errno::from_io_error(error).is_some_and(|errno| CURABLE.contains(&errno)) {
+        if !Errno::from_io_error(error).is_some_and(|errno| RETRYABLE.contains(&errno)) {
             return 0;
         }
-        let singly = |envelope: Envelope| {
-            let envelope = Envelope { segment_len: 0, ..envelope };
-            self.send_messages(&envelope, parts.chunks(1).map(|part| (envelope, part))).ok()
+        let singly = |metadata: Metadata| {
+            let metadata = Metadata { segment_len: 0, ..metadata };
+            self.send_messages(&metadata, parts.chunks(1).map(|part| (metadata, part))).ok()
         };
-        let mut sent = if parts.len() > 1 { singly(envelope) } else { None };
-        if sent.is_none() && envelope.local.is_some() {
-            let envelope = Envelope { local: None, ..envelope };
-            if self.send_messages(&envelope, std::iter::once((envelope, parts))).is_ok() {
+        let mut sent = if parts.len() > 1 { singly(metadata) } else { None };
+        if sent.is_none() && metadata.local.is_some() {
+            let metadata = Metadata { local: None, ..metadata };
+            if self.send_messages(&metadata, std::iter::once((metadata, parts))).is_ok() {
                 return parts.len();
             }
-            sent = if parts.len() > 1 { singly(envelope) } else { None };
+            sent = if parts.len() > 1 { singly(metadata) } else { None };
         }
         if sent.is_some() {
-            self.remember_refusal(envelope.remote, error, now);
+            self.remember_refusal(metadata.remote, error, now);
         }
         sent.unwrap_or(0)
     }
 
     fn remember_refusal(&mut self, remote: SocketAddr, error: &io::Error, now: Time) {
-        if self.refusals.len() >= MAX_REFUSALS {
-            self.refusals.clear();
+        if self.gso_refusals.len() >= MAX_GSO_REFUSALS {
+            self.gso_refusals.clear();
         }
-        self.refusals.insert(remote.ip().into(), now + REFUSAL_MEMORY);
+        self.gso_refusals.insert(remote.ip().into(), now + GSO_RETRY_INTERVAL);
         if !std::mem::replace(&mut self.has_logged_refusal, true) {
             tracing::warn!(
                 "the path to {remote} refuses UDP segmentation ({error}), so datagrams on it and on paths like it \
@@ -247,28 +238,25 @@ impl Underlay for UdpUnderlay {
     fn receive(&mut self, ready: usize, datagrams: &mut Vec<Datagram>, context: &mut Context) {
         let before = datagrams.len();
         let memory = &mut self.memory[..self.slots * SLOT_LEN];
-        let messages = messages::receive(self.sockets.0[ready].as_fd(), memory, SLOT_LEN, |message| {
-            let Some((envelope, bytes)) = message.filter(|(_, bytes)| !bytes.is_empty()) else {
+        let messages = mmsg::receive(self.sockets.0[ready].as_fd(), memory, SLOT_LEN, |message| {
+            let Some((metadata, bytes)) = message.filter(|(_, bytes)| !bytes.is_empty()) else {
                 return context.sink.drops.add(DropReason::Malformed, 1);
             };
-            let local = envelope.local.filter(|local| !local.is_multicast()).map(Address::from);
-            let path = Path {
-                local: local.unwrap_or_default(),
-                link: envelope.interface,
-                ..Path::to(envelope.remote)
-            };
+            let local = metadata.local.filter(|local| !local.is_multicast()).map(Address::from);
+            let path =
+                Path { local: local.unwrap_or_default(), link: metadata.link, ..Path::to(metadata.remote) };
             let segment_len =
-                if envelope.segment_len == 0 { bytes.len() } else { envelope.segment_len.into() };
+                if metadata.segment_len == 0 { bytes.len() } else { metadata.segment_len.into() };
             for segment in bytes.chunks(segment_len) {
                 match context.allocator.copy(segment) {
-                    Some(frame) => datagrams.push(Datagram { frame, path, class: envelope.class }),
+                    Some(frame) => datagrams.push(Datagram { frame, path, class: metadata.class }),
                     None => context.sink.drops.add(DropReason::NoBuffer, 1),
                 }
             }
         });
         if let Ok(messages @ 1..) = messages {
-            let for_a_batch = 2 * BURST * messages / (datagrams.len() - before).max(1);
-            self.slots = for_a_batch.min(2 * messages).clamp(2, MAX_SLOTS);
+            let slots_for_batch = 2 * BURST * messages / (datagrams.len() - before).max(1);
+            self.slots = slots_for_batch.min(2 * messages).clamp(2, MAX_SLOTS);
         }
     }
 
@@ -278,8 +266,8 @@ impl Underlay for UdpUnderlay {
     }
 
     fn send(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
-        for some in datagrams.chunks(DATAGRAMS_PER_CALL) {
-            context.sink.drops.add(DropReason::SendFailed, self.send_some(some, context.now));
+        for chunk in datagrams.chunks(DATAGRAMS_PER_CALL) {
+            context.sink.drops.add(DropReason::SendFailed, self.send_chunk(chunk, context.now));
         }
         datagrams.drain(..).for_each(|datagram| context.sink.recycle(datagram.frame));
     }

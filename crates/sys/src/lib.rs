@@ -7,7 +7,7 @@
 pub mod descriptor;
 pub mod ethtool;
 pub mod memory;
-pub mod messages;
+pub mod mmsg;
 pub mod socket;
 #[cfg(feature = "sodium")]
 pub mod sodium;
@@ -15,16 +15,17 @@ pub mod tun;
 
 use std::io;
 
-fn checked(result: libc::c_int) -> io::Result<usize> {
+/// Turns a system call's negative result into the error in `errno`.
+fn check(result: libc::c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
-/// The argument of an ioctl about this link, blank otherwise.
-fn request_for(link: &str) -> io::Result<libc::ifreq> {
+/// An `ifreq` that names `link` and is otherwise zero.
+fn ifreq_for(link: &str) -> io::Result<libc::ifreq> {
     if link.len() >= libc::IFNAMSIZ || link.contains('\0') {
         return Err(io::ErrorKind::InvalidInput.into());
     }
-    // SAFETY: all zeros is a valid `ifreq`.
+    // SAFETY: an `ifreq` holds only integers and raw pointers, for which zero is valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     request.ifr_name.iter_mut().zip(link.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
     Ok(request)

@@ -5,16 +5,17 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use libc::c_int;
 
-use crate::checked;
+use crate::check;
 
 fn set(socket: impl AsFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-    let (descriptor, len) = (socket.as_fd().as_raw_fd(), size_of::<c_int>() as libc::socklen_t);
-    // SAFETY: the kernel reads `len` bytes of `value`.
-    checked(unsafe { libc::setsockopt(descriptor, level, name, (&raw const value).cast(), len) }).map(drop)
+    let descriptor = socket.as_fd().as_raw_fd();
+    let len = size_of::<c_int>() as libc::socklen_t;
+    // SAFETY: the kernel only reads `len` bytes, which is the size of `value`.
+    check(unsafe { libc::setsockopt(descriptor, level, name, (&raw const value).cast(), len) }).map(drop)
 }
 
-/// Each received datagram then tells its destination address, its interface and its traffic class.
-pub fn report_arrival(socket: impl AsFd, is_v4: bool) -> io::Result<()> {
+/// Makes the kernel report each received datagram's destination address, link and traffic class.
+pub fn enable_packet_info(socket: impl AsFd, is_v4: bool) -> io::Result<()> {
     let (level, names) = match is_v4 {
         true => (libc::IPPROTO_IP, [libc::IP_PKTINFO, libc::IP_RECVTOS]),
         false => (libc::IPPROTO_IPV6, [libc::IPV6_RECVPKTINFO, libc::IPV6_RECVTCLASS]),
@@ -27,17 +28,17 @@ pub fn allow_fragments(socket: impl AsFd) -> io::Result<()> {
     set(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DONT)
 }
 
-/// One received message may then hold many datagrams.
-pub fn enable_coalescing(socket: impl AsFd) -> io::Result<()> {
+/// Turns on UDP GRO, so that one received message may hold many datagrams.
+pub fn enable_gro(socket: impl AsFd) -> io::Result<()> {
     set(socket, libc::SOL_UDP, libc::UDP_GRO, 1)
 }
 
-/// A kernel without it would ignore the request, and send many datagrams as one.
-pub fn has_segmentation(socket: impl AsFd) -> bool {
+/// Whether the kernel has UDP GSO. An older one would ignore the segment size, and send many datagrams as one.
+pub fn has_gso(socket: impl AsFd) -> bool {
     set(socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
 }
 
-/// Goes past the system's limit if we may, and up to it if not.
+/// Sets the size of both socket buffers. Without `CAP_NET_ADMIN`, the kernel caps it at `rmem_max` and `wmem_max`.
 pub fn set_buffers(socket: impl AsFd, bytes: c_int) -> io::Result<()> {
     [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
         .into_iter()
@@ -47,22 +48,23 @@ pub fn set_buffers(socket: impl AsFd, bytes: c_int) -> io::Result<()> {
         })
 }
 
-/// How many bytes of the receive buffer are in use, and how many it has.
+/// The bytes in use in the receive buffer, and the buffer's size.
 pub fn receive_buffer_use(socket: impl AsFd) -> io::Result<(usize, usize)> {
-    memory_counts(socket).map(|[used, size, ..]| (used as usize, size as usize))
+    meminfo(socket).map(|[used, size, ..]| (used as usize, size as usize))
 }
 
-/// How many messages have found the receive buffer full.
-pub fn overflows(socket: impl AsFd) -> io::Result<u32> {
-    memory_counts(socket).map(|[.., drops]| drops)
+/// How many messages the kernel has dropped because the receive buffer was full.
+pub fn receive_drops(socket: impl AsFd) -> io::Result<u32> {
+    meminfo(socket).map(|[.., drops]| drops)
 }
 
-/// In the order of the kernel's `SK_MEMINFO_*`.
-fn memory_counts(socket: impl AsFd) -> io::Result<[u32; 9]> {
+/// The socket's memory counters, in the order of the kernel's `SK_MEMINFO_*`.
+fn meminfo(socket: impl AsFd) -> io::Result<[u32; 9]> {
     let mut counts = [0u32; 9];
-    let (descriptor, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&counts) as libc::socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes.
-    checked(unsafe {
+    let descriptor = socket.as_fd().as_raw_fd();
+    let mut len = size_of_val(&counts) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes, which is the size of `counts`.
+    check(unsafe {
         libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_MEMINFO, counts.as_mut_ptr().cast(), &mut len)
     })?;
     Ok(counts)

@@ -6,29 +6,12 @@ use std::ptr::{null, null_mut};
 use libloading::Library;
 
 type Len = c_ulonglong;
-type Seal = unsafe extern "C" fn(
-    *mut u8,
-    *mut u8,
-    *mut Len,
-    *const u8,
-    Len,
-    *const u8,
-    Len,
-    *const u8,
-    *const u8,
-    *const u8,
-) -> c_int;
-type Open = unsafe extern "C" fn(
-    *mut u8,
-    *mut u8,
-    *const u8,
-    Len,
-    *const u8,
-    *const u8,
-    Len,
-    *const u8,
-    *const u8,
-) -> c_int;
+type In = *const u8;
+type Out = *mut u8;
+/// Takes the ciphertext, the tag, plaintext and associated data with their lengths, an unused pointer, nonce and key.
+type Seal = unsafe extern "C" fn(Out, Out, *mut Len, In, Len, In, Len, In, In, In) -> c_int;
+/// Takes the plaintext, an unused pointer, ciphertext and length, tag, associated data and length, nonce and key.
+type Open = unsafe extern "C" fn(Out, Out, In, Len, In, In, Len, In, In) -> c_int;
 
 pub struct Sodium {
     seal: Seal,
@@ -38,8 +21,8 @@ pub struct Sodium {
 
 impl Sodium {
     pub fn load() -> Result<Self, libloading::Error> {
-        // SAFETY: libsodium is safe to load, the types are those of its headers in both of these ABI
-        // versions, and the functions do not outlive the library.
+        // SAFETY: libsodium's initialisers have no preconditions, and the types above match its headers in both ABI
+        // versions. The function pointers are stored with the library, so they do not outlive it.
         unsafe {
             let library = Library::new("libsodium.so.26").or_else(|_| Library::new("libsodium.so.23"))?;
             library.get::<unsafe extern "C" fn() -> c_int>(b"sodium_init")?();
@@ -53,26 +36,16 @@ impl Sodium {
 
     pub fn seal(&self, key: &[u8; 32], nonce: &[u8; 12], text: &mut [u8], tag: &mut [u8; 16]) {
         let (len, text) = (text.len() as Len, text.as_mut_ptr());
-        // SAFETY: each buffer has the length that the function expects, and it may work in place.
+        let tag = tag.as_mut_ptr();
+        // SAFETY: each buffer has the length that libsodium expects, and libsodium allows in-place operation.
         unsafe {
-            (self.seal)(
-                text,
-                tag.as_mut_ptr(),
-                null_mut(),
-                text,
-                len,
-                null(),
-                0,
-                null(),
-                nonce.as_ptr(),
-                key.as_ptr(),
-            )
+            (self.seal)(text, tag, null_mut(), text, len, null(), 0, null(), nonce.as_ptr(), key.as_ptr())
         };
     }
 
     pub fn open(&self, key: &[u8; 32], nonce: &[u8; 12], text: &mut [u8], tag: &[u8; 16]) -> bool {
         let (len, text) = (text.len() as Len, text.as_mut_ptr());
-        // SAFETY: as in `seal`.
+        // SAFETY: each buffer has the length that libsodium expects, and libsodium allows in-place operation.
         unsafe {
             (self.open)(text, null_mut(), text, len, tag.as_ptr(), null(), 0, nonce.as_ptr(), key.as_ptr())
                 == 0

@@ -1,11 +1,11 @@
-//! A fuzzer's bytes as a series of decisions. Past their end, each is the first and plainest option.
+//! Reads a fuzzer's bytes as a series of decisions. Once they run out, each decision takes its first, simplest option.
 
 pub struct Choices<'a>(pub &'a [u8]);
 
 impl<'a> Choices<'a> {
-    /// Counts up to `most`, while there are bytes left to decide another step.
-    pub fn steps(&mut self, most: usize, mut step: impl FnMut(&mut Self)) {
-        for _ in 0..most {
+    /// Calls `step` up to `max` times, and stops early when the input runs out.
+    pub fn steps(&mut self, max: usize, mut step: impl FnMut(&mut Self)) {
+        for _ in 0..max {
             if self.0.is_empty() {
                 return;
             }
@@ -29,7 +29,7 @@ impl<'a> Choices<'a> {
         u32::from_be_bytes(self.array())
     }
 
-    /// `limit` is at most 65,536. Zero gives zero.
+    /// A number below `limit`, which is at most 65,536. A limit of zero gives zero.
     pub fn below(&mut self, limit: usize) -> usize {
         let number = if limit <= 256 { self.byte().into() } else { usize::from(self.u16()) };
         number % limit.max(1)
@@ -43,23 +43,23 @@ impl<'a> Choices<'a> {
         options[self.below(options.len())]
     }
 
-    /// One of the values that matter, or any.
+    /// Usually one of the `likely` values, and sometimes any byte.
     pub fn byte_like(&mut self, likely: &[u8]) -> u8 {
         if self.one_in(8) { self.byte() } else { self.pick(likely) }
     }
 
-    /// Near one of the lengths that matter, or short.
+    /// A length within two of one of the `edges`, or else below 100.
     pub fn len_like(&mut self, edges: &[usize]) -> usize {
         if self.one_in(3) { (self.pick(edges) + self.below(5)).saturating_sub(2) } else { self.below(100) }
     }
 
-    /// Up to `most` bytes as they are.
-    pub fn bytes(&mut self, most: usize) -> &'a [u8] {
-        let len = self.below(most + 1).min(self.0.len());
+    /// Up to `max` bytes, straight from the input.
+    pub fn bytes(&mut self, max: usize) -> &'a [u8] {
+        let len = self.below(max + 1).min(self.0.len());
         self.0.split_off(..len).unwrap_or_default()
     }
 
-    /// Many bytes for the price of one.
+    /// `len` bytes generated from one byte of input: all zeros, all ones, or pseudo-random.
     pub fn filler(&mut self, len: usize) -> Vec<u8> {
         let seed = self.byte();
         let mut bytes = vec![seed; len];
@@ -69,7 +69,7 @@ impl<'a> Choices<'a> {
         bytes
     }
 
-    /// A few changes, mostly where headers are.
+    /// Flips, replaces or inserts bytes or truncates, up to three times, mostly near the start, where the headers are.
     pub fn damage(&mut self, bytes: &mut Vec<u8>) {
         for _ in 0..=self.below(3) {
             let reach = self.pick(&[24, 64, 128, bytes.len()]);

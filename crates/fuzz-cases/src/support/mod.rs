@@ -1,4 +1,4 @@
-//! What several targets share.
+//! Helpers that several fuzz targets share.
 
 pub mod choices;
 pub mod gateway;
@@ -8,12 +8,12 @@ pub mod parsed;
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{Drops, Pool, Time};
 
-/// Runs a case, and checks that every frame has gone home after it.
+/// Runs a case, and checks that it has returned every frame to the pool.
 pub fn with_context(case: impl FnOnce(&mut Context)) {
     thread_local! {
-        // A pool lives for good, so all runs on a thread share one.
+        // A pool is never freed, so all runs on a thread share one.
         static POOL: &'static Pool = {
-            // Otherwise every run would clear megabytes of tables that it never touches.
+            // Large tables then come from fresh mappings. Otherwise each run would zero megabytes that it never uses.
             lanegate_sys::memory::return_large_blocks();
             Pool::new()
         };

@@ -1,4 +1,4 @@
-//! Builds IP packets with right lengths and checksums, whatever else is in them.
+//! Builds IP packets with correct lengths and checksums, whatever else is in them.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
@@ -17,14 +17,23 @@ pub struct Packet {
     pub may_fragment: bool,
     /// IPv6's extension headers with their types, or IPv4's options.
     pub extensions: Vec<(u8, Vec<u8>)>,
-    /// Its checksum is filled in later. A UDP header that has all ones there gets none.
+    /// The transport header and data. Its checksum is filled in later; all ones in a UDP header's field asks for none.
     pub transport: Vec<u8>,
 }
 
 impl Packet {
     pub fn new(source: IpAddr, destination: IpAddr, protocol: u8, transport: Vec<u8>) -> Self {
-        let (class, id, may_fragment, extensions) = Default::default();
-        Self { source, destination, protocol, class, ttl: 64, id, may_fragment, extensions, transport }
+        Self {
+            source,
+            destination,
+            protocol,
+            class: 0,
+            ttl: 64,
+            id: 0,
+            may_fragment: false,
+            extensions: Vec::new(),
+            transport,
+        }
     }
 
     fn with_ports(from: SocketAddr, to: SocketAddr, protocol: u8, rest: &[&[u8]]) -> Self {
@@ -48,14 +57,14 @@ impl Packet {
         )
     }
 
-    /// `kinds` has the type for IPv4, and the one for IPv6.
+    /// `kinds` holds the ICMP type to use for IPv4, then the one for IPv6.
     pub fn icmp(source: IpAddr, destination: IpAddr, kinds: [u8; 2], parameter: u32, body: &[u8]) -> Self {
         let (protocol, kind) = if source.is_ipv4() { (ICMP, kinds[0]) } else { (ICMPV6, kinds[1]) };
         Self::new(source, destination, protocol, [&[kind, 0, 0, 0], &parameter.to_be_bytes(), body].concat())
     }
 
     /// Adds options or extension headers.
-    pub fn extend(&mut self, choices: &mut Choices) {
+    pub fn add_extensions(&mut self, choices: &mut Choices) {
         for _ in 0..=choices.below(3) {
             let len = if self.source.is_ipv4() {
                 choices.pick(&[4, 8, 12])
@@ -71,7 +80,7 @@ impl Packet {
         }
     }
 
-    /// With its checksum.
+    /// The transport header and data, with the checksum filled in.
     pub fn finished_transport(&self) -> Vec<u8> {
         let mut transport = self.transport.clone();
         let at = match self.protocol {
@@ -93,42 +102,44 @@ impl Packet {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        self.around(&self.finished_transport(), None)
+        self.with_ip_headers(&self.finished_transport(), None)
     }
 
-    /// The fragment with this range of `finished_transport`.
+    /// The IP fragment that carries this range of `transport`, which comes from `finished_transport`.
     pub fn fragment(&self, transport: &[u8], range: Range<usize>) -> Vec<u8> {
-        let piece = Piece { id: self.id.into(), offset: range.start, more: range.end < transport.len() };
-        self.around(&transport[range], Some(piece))
+        let fragment =
+            FragmentInfo { id: self.id.into(), offset: range.start, more: range.end < transport.len() };
+        self.with_ip_headers(&transport[range], Some(fragment))
     }
 
-    pub fn around(&self, data: &[u8], piece: Option<Piece>) -> Vec<u8> {
+    /// Puts this packet's IP headers before `data`.
+    pub fn with_ip_headers(&self, data: &[u8], fragment: Option<FragmentInfo>) -> Vec<u8> {
         let addresses = [octets(self.source), octets(self.destination)].concat();
         let mut bytes = Vec::with_capacity(data.len() + 128);
         if self.source.is_ipv4() {
             let options: Vec<u8> = self.extensions.iter().flat_map(|(_, bytes)| bytes).copied().collect();
-            let flags = piece.map_or(0, |it| (it.offset / 8) as u16 | u16::from(it.more) << 13);
+            let flags = fragment.map_or(0, |it| (it.offset / 8) as u16 | u16::from(it.more) << 13);
             let flags = flags | u16::from(!self.may_fragment) << 14;
             bytes.extend([0x45 + options.len() as u8 / 4, self.class]);
             bytes.extend(
                 [(20 + options.len() + data.len()) as u16, self.id, flags].map(u16::to_be_bytes).concat(),
             );
             bytes.extend([&[self.ttl, self.protocol, 0, 0][..], &addresses, &options].concat());
-            mend_header_checksum(&mut bytes);
+            fix_header_checksum(&mut bytes);
         } else {
             bytes.extend([0x60 | self.class >> 4, self.class << 4, 0, 0, 0, 0, 0, self.ttl]);
             bytes.extend(addresses);
-            let fragment = piece.map(|it| {
-                let place = (it.offset as u32 & 0xfff8) | u32::from(it.more);
-                (FRAGMENT, [place.to_be_bytes(), it.id.to_be_bytes()].concat())
+            let fragment_header = fragment.map(|it| {
+                let offset_and_more = (it.offset as u32 & 0xfff8) | u32::from(it.more);
+                (FRAGMENT, [offset_and_more.to_be_bytes(), it.id.to_be_bytes()].concat())
             });
-            let mut name_at = 6;
-            for (kind, header) in self.extensions.iter().chain(&fragment) {
-                (bytes[name_at], name_at) = (*kind, bytes.len());
+            let mut next_header_at = 6;
+            for (kind, header) in self.extensions.iter().chain(&fragment_header) {
+                (bytes[next_header_at], next_header_at) = (*kind, bytes.len());
                 bytes.extend([0, (header.len() / 8 - 1) as u8]);
                 bytes.extend(&header[2..]);
             }
-            bytes[name_at] = self.protocol;
+            bytes[next_header_at] = self.protocol;
             let len = (bytes.len() - 40 + data.len()) as u16;
             bytes[4..6].copy_from_slice(&len.to_be_bytes());
         }

@@ -1,4 +1,4 @@
-//! Reads IP packets for the checks. It shares no code with what is checked.
+//! A separate IP parser and checksum for the targets' checks. It shares no code with the product.
 
 use std::net::IpAddr;
 
@@ -23,7 +23,7 @@ pub fn octets(ip: IpAddr) -> Vec<u8> {
     }
 }
 
-/// RFC 1071. It is zero over bytes that include their right checksum.
+/// The Internet checksum (RFC 1071). It is zero over bytes that include their correct checksum.
 pub fn checksum(parts: &[&[u8]]) -> u16 {
     let mut sum = 0u64;
     for part in parts {
@@ -45,8 +45,9 @@ pub fn transport_checksum(source: IpAddr, destination: IpAddr, protocol: u8, tra
     }
 }
 
+/// The fragmentation fields of an IPv4 header, or of an IPv6 fragment header.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Piece {
+pub struct FragmentInfo {
     pub id: u32,
     pub offset: usize,
     pub more: bool,
@@ -56,13 +57,13 @@ pub struct Piece {
 pub struct Parsed<'a> {
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// Up to the stated length.
+    /// The packet, cut to the length that its IP header states.
     pub bytes: &'a [u8],
-    /// 255 if the extension headers run past the end.
+    /// The transport protocol, or 255 if the extension headers run past the end.
     pub protocol: u8,
-    /// Of a fragment, all its data.
+    /// The transport header and data. For a fragment, it is all of the fragment's data.
     pub transport: &'a [u8],
-    pub piece: Option<Piece>,
+    pub fragment: Option<FragmentInfo>,
 }
 
 impl<'a> Parsed<'a> {
@@ -77,25 +78,28 @@ impl<'a> Parsed<'a> {
     fn v4(bytes: &'a [u8]) -> Option<Self> {
         let transport = bytes.get(usize::from(bytes.first()? & 15) * 4..)?;
         let (id, bits) = (word(bytes, 4).into(), word(bytes, 6));
-        let piece = Piece { id, offset: usize::from(bits & 0x1fff) * 8, more: bits & 0x2000 != 0 };
+        let fragment = FragmentInfo { id, offset: usize::from(bits & 0x1fff) * 8, more: bits & 0x2000 != 0 };
         let [source, destination] = [12, 16].map(|at| IpAddr::from(long(bytes, at).to_be_bytes()));
-        let piece = (bits & 0x3fff != 0).then_some(piece);
-        Some(Self { source, destination, bytes, protocol: bytes[9], transport, piece })
+        let fragment = (bits & 0x3fff != 0).then_some(fragment);
+        Some(Self { source, destination, bytes, protocol: bytes[9], transport, fragment })
     }
 
     fn v6(bytes: &'a [u8]) -> Option<Self> {
         let address = |at: usize| bytes[at..].first_chunk::<16>().copied().map(IpAddr::from);
-        let (mut protocol, mut transport, mut piece) = (bytes[6], &bytes[40..], None);
-        while piece.is_none() && matches!(protocol, 0 | 43 | FRAGMENT | 60) {
+        let mut protocol = bytes[6];
+        let mut transport = &bytes[40..];
+        let mut fragment: Option<FragmentInfo> = None;
+        while fragment.is_none() && matches!(protocol, 0 | 43 | FRAGMENT | 60) {
             let extra = transport.get(1).filter(|_| protocol != FRAGMENT).map_or(0, |it| usize::from(*it));
             let Some(header) = transport.split_off(..8 + 8 * extra) else {
                 protocol = 255;
                 break;
             };
             let (id, offset, more) = (long(header, 4), usize::from(word(header, 2) & !7), header[3] & 1 == 1);
-            (piece, protocol) = ((protocol == FRAGMENT).then_some(Piece { id, offset, more }), header[0]);
+            fragment = (protocol == FRAGMENT).then_some(FragmentInfo { id, offset, more });
+            protocol = header[0];
         }
-        Some(Self { source: address(8)?, destination: address(24)?, bytes, protocol, transport, piece })
+        Some(Self { source: address(8)?, destination: address(24)?, bytes, protocol, transport, fragment })
     }
 
     pub fn header(&self) -> &'a [u8] {
@@ -110,18 +114,18 @@ impl<'a> Parsed<'a> {
         self.protocol == if self.source.is_ipv4() { ICMP } else { ICMPV6 }
     }
 
-    /// Whether this is whole TCP, UDP or ICMP, whose checksum is right or, with UDP, left out.
+    /// Whether this is unfragmented TCP, UDP or ICMP with a correct checksum. UDP may also have none.
     pub fn is_intact(&self) -> bool {
         let is_known = matches!(self.protocol, TCP | UDP) || self.is_icmp();
         (is_known
-            && self.piece.is_none()
+            && self.fragment.is_none()
             && self.transport.len() >= if self.protocol == TCP { 20 } else { 8 })
             && ((self.protocol == UDP && word(self.transport, 6) == 0)
                 || transport_checksum(self.source, self.destination, self.protocol, self.transport) == 0)
     }
 
     pub fn icmp_type(&self) -> Option<u8> {
-        self.transport.first().copied().filter(|_| self.is_icmp() && self.piece.is_none())
+        self.transport.first().copied().filter(|_| self.is_icmp() && self.fragment.is_none())
     }
 
     pub fn is_icmp_error(&self) -> bool {
@@ -130,19 +134,19 @@ impl<'a> Parsed<'a> {
     }
 }
 
-/// Clears an IPv4 identifier, which routers may choose. The header's checksum becomes zero if it was right.
+/// Zeroes the IPv4 identifier, which routers may rewrite. The header checksum becomes zero if it was correct.
 pub fn without_id(packet: &[u8]) -> Vec<u8> {
     let mut bytes = packet.to_vec();
     if let Some(header) = v4_header(&mut bytes) {
-        let fault = checksum(&[header]);
+        let residue = checksum(&[header]);
         header[4..6].fill(0);
-        header[10..12].copy_from_slice(&fault.to_be_bytes());
+        header[10..12].copy_from_slice(&residue.to_be_bytes());
     }
     bytes
 }
 
-/// Without this, little that is damaged would get past the first check.
-pub fn mend_header_checksum(packet: &mut [u8]) {
+/// Recomputes an IPv4 header checksum, so that a mutated packet gets past the product's first check.
+pub fn fix_header_checksum(packet: &mut [u8]) {
     if let Some(header) = v4_header(packet) {
         header[10..12].fill(0);
         let sum = checksum(&[header]);

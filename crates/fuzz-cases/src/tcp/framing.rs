@@ -1,4 +1,4 @@
-//! However a stream is cut into reads, the same datagrams come out.
+//! Fuzzes the TCP framing: the same datagrams must come out however the stream is divided into reads.
 
 use lanegate_packet::Path;
 use lanegate_packet::tunnel::Context;
@@ -17,7 +17,8 @@ pub fn run(choices: &mut Choices, context: &mut Context) {
     }
     stream.extend(choices.bytes(64));
 
-    let (mut expected, mut rest) = (Vec::new(), stream.as_slice());
+    let mut expected: Vec<&[u8]> = Vec::new();
+    let mut rest = stream.as_slice();
     while let Some((prefix, after)) = rest.split_first_chunk()
         && let Some((datagram, after)) = after.split_at_checked(u16::from_be_bytes(*prefix).into())
     {
@@ -25,7 +26,9 @@ pub fn run(choices: &mut Choices, context: &mut Context) {
         rest = after;
     }
 
-    let (mut deframer, mut datagrams, mut rest) = (Deframer::default(), Vec::new(), stream.as_slice());
+    let mut deframer = Deframer::default();
+    let mut datagrams = Vec::new();
+    let mut rest = stream.as_slice();
     let path = Path::to(([192, 0, 2, 2], 5000).into());
     choices.steps(200, |choices| {
         let len = choices.len_like(&[0, 1, 1452, 65_535]).min(rest.len());

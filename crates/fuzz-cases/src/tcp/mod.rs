@@ -1,4 +1,4 @@
-//! The carrier over TCP: its framing, and the stack that serves it on bypass ports.
+//! Fuzzes the TCP underlay: its framing, and the user-space stack that serves it on AF_XDP and DPDK ports.
 
 mod framing;
 mod stack;

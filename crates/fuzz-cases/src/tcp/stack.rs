@@ -1,4 +1,4 @@
-//! Clients that follow the stack's sequence numbers, and send anything near or far from them.
+//! Fuzzes the user-space TCP stack, with clients that track its sequence numbers and send segments near or far off.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -19,20 +19,20 @@ const DISTANCES: [u32; 12] =
 
 struct Client {
     address: SocketAddr,
-    /// The stack opens the connection.
+    /// Whether the stack opens the connection, instead of the client.
     is_dialed: bool,
     first_sequence: u32,
-    /// Its stream is this datagram with its prefix, again and again.
-    unit: Vec<u8>,
-    /// All its segments so far were true to that stream, in whatever order.
-    is_truthful: bool,
-    /// What the stack last acknowledged of ours, and what we last acknowledged of its.
+    /// One datagram with its length prefix. The client's stream repeats it endlessly.
+    record: Vec<u8>,
+    /// Whether every segment so far carried the right bytes of that stream for its sequence number.
+    is_consistent: bool,
+    /// The next sequence number to send, which follows the stack's acknowledgements, and our last acknowledgement.
     sequence: u32,
     acknowledged: u32,
-    /// The end of what the stack has sent.
-    heard: u32,
-    /// Where its window ends, without the scale and with it.
-    edges: [u32; 2],
+    /// The sequence number after the last byte that the stack has sent.
+    received_up_to: u32,
+    /// The right edge of the stack's receive window, without and with window scaling.
+    window_edges: [u32; 2],
 }
 
 impl Client {
@@ -43,19 +43,19 @@ impl Client {
             address: (ip(SERVER, choices.one_in(2)), port).into(),
             is_dialed: choices.one_in(3),
             first_sequence,
-            unit: [&(len as u16).to_be_bytes()[..], &choices.filler(len)].concat(),
-            is_truthful: true,
+            record: [&(len as u16).to_be_bytes()[..], &choices.filler(len)].concat(),
+            is_consistent: true,
             sequence: first_sequence.wrapping_add(1),
             acknowledged: 0,
-            heard: 0,
-            edges: [0; 2],
+            received_up_to: 0,
+            window_edges: [0; 2],
         }
     }
 
     fn stream_at(&self, sequence: u32, len: usize) -> Vec<u8> {
         let start = sequence.wrapping_sub(self.first_sequence).wrapping_sub(1) as i32;
-        let start = start.rem_euclid(self.unit.len() as i32) as usize;
-        self.unit.repeat((start + len).div_ceil(self.unit.len()))[start..][..len].to_vec()
+        let start = start.rem_euclid(self.record.len() as i32) as usize;
+        self.record.repeat((start + len).div_ceil(self.record.len()))[start..][..len].to_vec()
     }
 
     fn packet(&self, header: &Tcp, data: &[u8]) -> Packet {
@@ -66,7 +66,7 @@ impl Client {
     fn syn(&self, options: Vec<u8>, window: u16) -> Vec<u8> {
         let flags = if self.is_dialed { SYN | ACK } else { SYN };
         self.packet(
-            &Tcp { sequence: self.first_sequence, acknowledged: self.heard, flags, window, options },
+            &Tcp { sequence: self.first_sequence, acknowledged: self.received_up_to, flags, window, options },
             &[],
         )
         .bytes()
@@ -93,7 +93,7 @@ impl Client {
             0..3 => 0,
             3..6 => choices.len_like(&[1400, 32_768]),
             _ => (choices
-                .pick(&self.edges)
+                .pick(&self.window_edges)
                 .wrapping_sub(sequence)
                 .wrapping_add_signed(choices.pick(&[0, 1, -1])) as usize)
                 .min(64_800),
@@ -103,18 +103,18 @@ impl Client {
         if sequence == self.sequence && choices.one_in(2) {
             self.sequence = sequence.wrapping_add(len as u32);
         }
-        let fate = choices.below(32);
-        self.is_truthful &= flags & !(ACK | PSH | RST) == 0 && fate < 30;
-        match fate {
-            28 => packet.extend(choices),
+        let mutation = choices.below(32);
+        self.is_consistent &= flags & !(ACK | PSH | RST) == 0 && mutation < 30;
+        match mutation {
+            28 => packet.add_extensions(choices),
             29 => packet.destination = ip([198, 51, 100, 3], self.address.is_ipv6()),
             30 => choices.damage(&mut packet.transport),
             _ => {}
         }
         let mut bytes = packet.bytes();
-        if fate == 31 {
+        if mutation == 31 {
             choices.damage(&mut bytes);
-            mend_header_checksum(&mut bytes);
+            fix_header_checksum(&mut bytes);
         }
         bytes
     }
@@ -125,7 +125,7 @@ fn window(choices: &mut Choices) -> u16 {
 }
 
 struct Case<'a> {
-    streams: UserTcp,
+    stack: UserTcp,
     context: &'a mut Context,
     mtu: usize,
     clients: Vec<Client>,
@@ -133,26 +133,25 @@ struct Case<'a> {
 }
 
 pub fn run(choices: &mut Choices, context: &mut Context) {
-    let mut streams = UserTcp::new(DIAL_PORT..=DIAL_PORT);
-    streams.listen_port = Some(LISTEN_TCP);
+    let mut stack = UserTcp::new(DIAL_PORT..=DIAL_PORT);
+    stack.listen_port = Some(LISTEN_TCP);
     let clients = (0..=choices.below(2) as u16).map(|at| Client::new(5000 + at, choices)).collect();
-    let mut case =
-        Case { streams, context, mtu: choices.pick(&[1500, 576, 9000]), clients, burst: Vec::new() };
+    let mut case = Case { stack, context, mtu: choices.pick(&[1500, 576, 9000]), clients, burst: Vec::new() };
     (0..case.clients.len()).for_each(|at| case.connect(at, choices));
     choices.steps(120, |choices| case.step(choices));
     case.deliver();
 
-    // Silence ends every connection, and the stack must not spin on the way.
+    // Every idle connection must time out, and the stack must not busy-loop meanwhile.
     case.wait(Duration::from_secs(300));
-    assert_eq!(case.streams.next_deadline(), None, "a connection lingers");
+    assert_eq!(case.stack.next_deadline(), None, "a connection lingers");
     let mut client = Client { is_dialed: false, address: case.clients[0].address, ..Client::new(0, choices) };
-    client.unit = [&[0, 32][..], &[9; 32]].concat();
+    client.record = [&[0, 32][..], &[9; 32]].concat();
     case.clients = vec![client];
     case.queue(&case.clients[0].syn(Vec::new(), 1000));
     case.deliver();
-    let Client { sequence, heard, unit, .. } = &case.clients[0];
-    let header = Tcp { sequence: *sequence, acknowledged: *heard, flags: ACK, ..Tcp::default() };
-    case.queue(&case.clients[0].packet(&header, unit).bytes());
+    let Client { sequence, received_up_to, record, .. } = &case.clients[0];
+    let header = Tcp { sequence: *sequence, acknowledged: *received_up_to, flags: ACK, ..Tcp::default() };
+    case.queue(&case.clients[0].packet(&header, record).bytes());
     assert_eq!(case.deliver(), 1, "the client is not served again");
 }
 
@@ -163,10 +162,10 @@ impl Case<'_> {
             0..10 => {
                 let client = &mut self.clients[at];
                 if choices.one_in(2) {
-                    client.acknowledged = client.heard;
+                    client.acknowledged = client.received_up_to;
                 }
                 let bytes = client.segment(choices);
-                // Three of a kind start a fast retransmission.
+                // Three duplicate acknowledgements trigger a fast retransmit.
                 (0..choices.pick(&[1, 1, 1, 4])).for_each(|_| self.queue(&bytes));
             }
             10..13 => self.send(at, 16 + choices.len_like(&[1400, 20_000, 65_515])),
@@ -186,19 +185,19 @@ impl Case<'_> {
         if !choices.one_in(8) {
             self.queue(&self.clients[at].syn(tcp_options(choices), window(choices)));
             self.deliver();
-            self.clients[at].acknowledged = self.clients[at].heard;
+            self.clients[at].acknowledged = self.clients[at].received_up_to;
         }
     }
 
     fn queue(&mut self, packet: &[u8]) {
-        // The router passes on nothing else.
-        let is_for_streams = |it: &Parsed| {
+        // The router gives the stack only unfragmented TCP from a unicast source to one of our addresses.
+        let is_for_stack = |it: &Parsed| {
             let is_ours = [OUTSIDE, [198, 51, 100, 3]]
                 .iter()
                 .any(|host| ip(*host, it.source.is_ipv6()) == it.destination);
-            is_ours && it.protocol == TCP && it.piece.is_none() && Address::from(it.source).is_unicast()
+            is_ours && it.protocol == TCP && it.fragment.is_none() && Address::from(it.source).is_unicast()
         };
-        if let Some(packet) = Parsed::of(packet).filter(is_for_streams) {
+        if let Some(packet) = Parsed::of(packet).filter(is_for_stack) {
             self.burst.push(self.context.allocator.copy(packet.bytes).unwrap());
         }
     }
@@ -210,14 +209,15 @@ impl Case<'_> {
 
     fn send(&mut self, at: usize, len: usize) {
         let via = if self.clients[at].is_dialed { Via::DialedTcp } else { Via::AcceptedTcp };
-        let (frame, path) =
-            (self.context.allocator.frame(len).unwrap(), Path { via, ..Path::to(self.clients[at].address) });
-        self.streams.send(&mut vec![Datagram { frame, path, class: 0 }], &mut self.route(), self.context);
+        let frame = self.context.allocator.frame(len).unwrap();
+        let path = Path { via, ..Path::to(self.clients[at].address) };
+        self.stack.send(&mut vec![Datagram { frame, path, class: 0 }], &mut self.route(), self.context);
     }
 
     fn wait(&mut self, span: Duration) {
-        let (end, mut wake_ups) = (self.context.now + span, 0);
-        while let Some(due) = self.streams.next_deadline().filter(|due| *due <= end) {
+        let end = self.context.now + span;
+        let mut wake_ups = 0;
+        while let Some(due) = self.stack.next_deadline().filter(|due| *due <= end) {
             self.context.now = self.context.now.max(due);
             self.deliver();
             wake_ups += 1;
@@ -228,36 +228,38 @@ impl Case<'_> {
 
     /// Returns how many datagrams came out.
     fn deliver(&mut self) -> usize {
-        let (mut datagrams, mut route) = (Vec::new(), self.route());
-        self.streams.receive(&mut self.burst, &mut route, self.context);
-        self.streams.advance(&mut datagrams, self.context);
+        let mut datagrams: Vec<Datagram> = Vec::new();
+        let mut route = self.route();
+        self.stack.receive(&mut self.burst, &mut route, self.context);
+        self.stack.advance(&mut datagrams, self.context);
         self.context.sink.flush();
         for Datagram { frame, path, .. } in &datagrams {
             let sender = self.clients.iter().find(|client| client.address == path.socket_address());
-            let is_truthful = self.clients.iter().all(|client| client.is_truthful);
+            let is_consistent = self.clients.iter().all(|client| client.is_consistent);
             assert!(
-                !is_truthful || sender.is_some_and(|it| it.unit[2..] == **frame),
+                !is_consistent || sender.is_some_and(|it| it.record[2..] == **frame),
                 "the stream has changed"
             );
         }
-        for frame in self.streams.segments.drain(..) {
+        for frame in self.stack.segments.drain(..) {
             let packet = Parsed::of(&frame)
                 .filter(|it| it.header_is_intact() && it.is_intact())
                 .expect("a bad packet");
             assert!(frame.len() <= self.mtu.max(1280), "{} bytes", frame.len());
-            let (segment, to) = (packet.transport, (packet.destination, word(packet.transport, 2)).into());
+            let segment = packet.transport;
+            let to = SocketAddr::new(packet.destination, word(segment, 2));
             let client =
                 self.clients.iter_mut().find(|client| packet.protocol == TCP && client.address == to);
             let Some(client) = client.filter(|_| segment[13] & RST == 0) else { continue };
             let len = segment.len() - usize::from(segment[12] >> 4) * 4
                 + usize::from(segment[13] & (SYN | FIN) != 0);
             let end = long(segment, 4).wrapping_add(len as u32);
-            if segment[13] & SYN != 0 || end.wrapping_sub(client.heard) as i32 > 0 {
-                client.heard = end;
+            if segment[13] & SYN != 0 || end.wrapping_sub(client.received_up_to) as i32 > 0 {
+                client.received_up_to = end;
             }
             client.sequence =
                 if segment[13] & ACK != 0 { long(segment, 8) } else { client.first_sequence.wrapping_add(1) };
-            client.edges =
+            client.window_edges =
                 [0, 1].map(|scale| client.sequence.wrapping_add(u32::from(word(segment, 14)) << scale));
         }
         datagrams.len()

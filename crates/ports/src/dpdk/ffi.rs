@@ -1,4 +1,4 @@
-//! The declarations of `shim.c`, and of the few DPDK functions that need no shim.
+//! Rust declarations for `shim.c`, and for the few DPDK functions that need no shim. Keep them in step with the C.
 
 use std::ffi::{c_char, c_int};
 use std::ptr::NonNull;
@@ -39,7 +39,7 @@ unsafe extern "C" {
         frames: *mut ShimFrame,
         unusable: &mut u16,
     ) -> u16;
-    pub fn lg_more_wait_than(port: u16, queue: u16, count: u16) -> bool;
+    pub fn lg_rx_backlog_exceeds(port: u16, queue: u16, count: u16) -> bool;
     pub fn lg_missed(port: u16) -> u64;
     pub fn lg_is_link_down(port: u16) -> bool;
     pub fn lg_send(port: u16, queue: u16, frames: *const ShimFrame, count: u16) -> u16;

@@ -1,4 +1,4 @@
-//! The two halves of a device's queue. DPDK lets different threads use them.
+//! Receiving and transmitting on one DPDK queue. DPDK lets different threads use the two directions.
 
 use std::io;
 use std::sync::Arc;
@@ -8,32 +8,33 @@ use lanegate_packet::tunnel::Context;
 use lanegate_packet::{BURST, Checksum, DropReason, Frame, RawFrame};
 
 use super::ffi::{self, ShimFrame};
-use super::{Mbufs, Started};
+use super::{MbufPool, StartedPort};
 use crate::{Queue, Receive, Transmit};
 
-/// Neither half can be cloned, so each ring has one user.
-struct Half {
-    port: Arc<Started>,
+/// One direction of a queue. It cannot be cloned, so each ring has a single user, as DPDK requires.
+struct QueueHandle {
+    port: Arc<StartedPort>,
     queue: u16,
-    mbufs: Mbufs,
+    mbufs: MbufPool,
     is_lacp_bond: bool,
 }
 
 struct Receiver {
-    half: Half,
+    handle: QueueHandle,
     ring_size: u16,
 }
 
 /// # Safety
 /// The port has this queue, and this is the only call for it.
-pub unsafe fn open(port: &Arc<Started>, queue: u16, ring_size: u16, mbufs: Mbufs) -> Queue {
-    let half = || Half { port: port.clone(), queue, mbufs, is_lacp_bond: port.device.is_lacp_bond() };
-    Queue::new(Receiver { half: half(), ring_size }, half())
+pub unsafe fn open(port: &Arc<StartedPort>, queue: u16, ring_size: u16, mbufs: MbufPool) -> Queue {
+    let handle =
+        || QueueHandle { port: port.clone(), queue, mbufs, is_lacp_bond: port.device.is_lacp_bond() };
+    Queue::new(Receiver { handle: handle(), ring_size }, handle())
 }
 
 fn register_thread() {
     thread_local! {
-        // SAFETY: DPDK has started. If it refuses, the thread only lacks a cache of mbufs.
+        // SAFETY: DPDK has started, since a queue exists. If registration fails, the thread only lacks an mbuf cache.
         static REGISTERED: i32 = unsafe { ffi::rte_thread_register() };
     }
     REGISTERED.with(|_| {});
@@ -46,14 +47,16 @@ impl Receive for Receiver {
 
     fn is_nearly_full(&self) -> bool {
         let threshold = crate::nearly_full_level(self.ring_size.into()) as u16;
-        // SAFETY: the port is started, and the receive queue is ours alone.
-        unsafe { ffi::lg_more_wait_than(self.half.port.id, self.half.queue, threshold) }
+        // SAFETY: the port is started, and only this value uses the receive queue.
+        unsafe { ffi::lg_rx_backlog_exceeds(self.handle.port.id, self.handle.queue, threshold) }
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()> {
-        let Half { port, queue, mbufs, .. } = &self.half;
-        let (mut received, mut unusable) = (ArrayVec::<ShimFrame, BURST>::new(), 0);
-        // SAFETY: the port is started, the queue is ours alone. The shim fills the number of frames that it returns.
+        let QueueHandle { port, queue, mbufs, .. } = &self.handle;
+        let mut received = ArrayVec::<ShimFrame, BURST>::new();
+        let mut unusable = 0;
+        // SAFETY: the port is started, and only this value uses the receive queue. `received` has room for `BURST`
+        // entries, and the shim initialises as many as it returns.
         unsafe {
             let count =
                 ffi::lg_receive(port.id, *queue, mbufs.pool.as_ptr(), received.as_mut_ptr(), &mut unusable);
@@ -61,8 +64,8 @@ impl Receive for Receiver {
         }
         context.sink.drops.add(DropReason::TooBig, unusable.into());
         frames.extend(received.iter().map(|&shim| {
-            // SAFETY: the driver has handed this mbuf over, and the shim has checked its pool.
-            let mut frame = unsafe { mbufs.own(shim) };
+            // SAFETY: the driver has handed this mbuf over, and the shim has checked its pool and its bounds.
+            let mut frame = unsafe { mbufs.make_frame(shim) };
             frame.set_checksum(if shim.offloaded { Checksum::Verified } else { Checksum::Unchecked });
             frame
         }));
@@ -70,7 +73,7 @@ impl Receive for Receiver {
     }
 }
 
-impl Transmit for Half {
+impl Transmit for QueueHandle {
     fn attach(&mut self) {
         register_thread();
     }
@@ -81,7 +84,7 @@ impl Transmit for Half {
 
     fn resume(&mut self) -> bool {
         if self.is_lacp_bond {
-            // SAFETY: the port is a started LACP bond, and the queue is ours alone.
+            // SAFETY: the port is a started LACP bond, and only this value uses the transmit queue.
             unsafe { ffi::lg_send_lacp(self.port.id, self.queue) }
         }
         false
@@ -92,27 +95,23 @@ impl Transmit for Half {
         while frames.len() > 0 {
             let mut burst = ArrayVec::<ShimFrame, BURST>::new();
             for frame in frames.by_ref().take(BURST) {
-                let frame = if frame.is_from(self.mbufs.home) {
+                let frame = if frame.is_from(self.mbufs.recycler) {
                     Some(frame)
                 } else {
-                    crate::adopt(self, frame, context)
+                    crate::copy_for_sender(self, frame, context)
                 };
                 let Some(frame) = frame else { continue };
                 let offloaded = frame.checksum() == Checksum::Unfinished;
                 let RawFrame { buffer, capacity, start, end, .. } = frame.into_raw();
-                burst.push(ShimFrame {
-                    buffer,
-                    capacity: capacity as u16,
-                    start: start as u16,
-                    end: end as u16,
-                    offloaded,
-                });
+                let [capacity, start, end] = [capacity as u16, start as u16, end as u16];
+                burst.push(ShimFrame { buffer, capacity, start, end, offloaded });
             }
-            // SAFETY: the port is started, the queue is ours alone, and these are at most BURST mbufs of ours.
+            // SAFETY: the port is started, and only this value uses the transmit queue. `burst` holds at most `BURST`
+            // mbufs of our pool, which no frame owns any more.
             let sent = unsafe { ffi::lg_send(self.port.id, self.queue, burst.as_ptr(), burst.len() as u16) };
             for &unsent in &burst[sent.into()..] {
-                // SAFETY: the driver did not take this one.
-                context.sink.discard(unsafe { self.mbufs.own(unsent) }, DropReason::SendFailed);
+                // SAFETY: the driver did not take this mbuf, so we still own it, with the bounds of its old frame.
+                context.sink.discard(unsafe { self.mbufs.make_frame(unsent) }, DropReason::SendFailed);
             }
         }
     }

@@ -1,4 +1,4 @@
-/* DPDK's inline functions and structures, behind plain calls. mod.rs declares the same types. */
+/* Wraps DPDK's inline functions and structures in ordinary functions that Rust can call. ffi.rs declares them. */
 #include <errno.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -26,10 +26,10 @@ struct lg_frame {
 struct lg_device {
 	uint8_t mac[RTE_ETHER_ADDR_LEN];
 	bool finishes_checksums;
-	/* How many were asked for, and then how many it has. */
+	/* In: the number of queues wanted. Out: the number configured. */
 	uint16_t queues;
 	uint16_t ring_size;
-	/* What was being done, if starting failed. */
+	/* The step that failed, worded to follow "DPDK cannot". */
 	const char *step;
 };
 
@@ -65,7 +65,7 @@ struct file_search {
 	int lowest;
 };
 
-static int consider_file(const struct rte_memseg_list *list, const struct rte_memseg *segment, void *argument)
+static int visit_segment(const struct rte_memseg_list *list, const struct rte_memseg *segment, void *argument)
 {
 	struct file_search *search = argument;
 	int file = list->external ? -1 : rte_memseg_get_fd_thread_unsafe(segment);
@@ -74,11 +74,11 @@ static int consider_file(const struct rte_memseg_list *list, const struct rte_me
 	return 0;
 }
 
-/* The lowest descriptor above this one among the files that hold DPDK's memory, or -1. */
+/* The lowest descriptor greater than `above` among the files that back DPDK's memory, or -1. */
 int lg_next_memory_file(int above)
 {
 	struct file_search search = {.above = above, .lowest = -1};
-	(void)rte_memseg_walk(consider_file, &search);
+	(void)rte_memseg_walk(visit_segment, &search);
 	return search.lowest;
 }
 
@@ -92,17 +92,18 @@ static int configure(uint16_t port, uint16_t mtu, struct lg_device *device)
 
 	struct rte_eth_conf conf;
 	memset(&conf, 0, sizeof(conf));
-	/* Here it would mean that the other end may leave checksums unfinished, and we forward them as they are. */
+	/* On virtio and vhost, this offload lets the other side send partial checksums, which we would forward
+	 * unfinished. */
 	if (strstr(info.driver_name, "virtio") == NULL && strstr(info.driver_name, "vhost") == NULL)
 		conf.rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_CHECKSUM;
 	conf.txmode.offloads = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_UDP_CKSUM;
 	device->finishes_checksums = conf.txmode.offloads != 0;
-	int most = RTE_MIN(info.max_rx_queues, info.max_tx_queues);
-	if (device->queues > most)
-		device->queues = (uint16_t)most;
+	int max_queues = RTE_MIN(info.max_rx_queues, info.max_tx_queues);
+	if (device->queues > max_queues)
+		device->queues = (uint16_t)max_queues;
 	if (device->queues == 0)
 		device->queues = 1;
-	/* Peers behind one address differ only in their ports. */
+	/* RSS must hash UDP and TCP ports too, because peers behind one NAT address differ only in those. */
 	uint64_t hashed = info.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP | RTE_ETH_RSS_TCP);
 	if (device->queues > 1 && hashed != 0) {
 		conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
@@ -140,7 +141,7 @@ int lg_port_start(uint16_t port, struct rte_mempool *pool, uint16_t mtu, struct 
 	if ((result = rte_eth_dev_start(port)) < 0 || (result = rte_eth_macaddr_get(port, &mac)) < 0)
 		return result;
 	memcpy(device->mac, mac.addr_bytes, sizeof(device->mac));
-	/* For neighbour discovery. A device without this filter passes multicast anyway. */
+	/* IPv6 neighbour discovery needs multicast. A device that lacks this setting passes multicast anyway. */
 	(void)rte_eth_allmulticast_enable(port);
 	return 0;
 }
@@ -164,8 +165,8 @@ uint16_t lg_receive(uint16_t port, uint16_t queue, const struct rte_mempool *poo
 	return kept;
 }
 
-/* False if the driver cannot tell. */
-bool lg_more_wait_than(uint16_t port, uint16_t queue, uint16_t count)
+/* Whether more than `count` packets wait in the receive ring. False if the driver cannot tell. */
+bool lg_rx_backlog_exceeds(uint16_t port, uint16_t queue, uint16_t count)
 {
 	return rte_eth_rx_descriptor_status(port, queue, count) == RTE_ETH_RX_DESC_DONE;
 }
@@ -185,7 +186,7 @@ bool lg_is_link_down(uint16_t port)
 
 #define SHORTEST_UDP_FRAME (sizeof(struct rte_ether_hdr) + sizeof(struct rte_ipv4_hdr) + sizeof(struct rte_udp_hdr))
 
-static void ask_for_udp_checksum(struct rte_mbuf *mbuf)
+static void request_udp_checksum(struct rte_mbuf *mbuf)
 {
 	const struct rte_ether_hdr *ethernet = rte_pktmbuf_mtod(mbuf, const struct rte_ether_hdr *);
 	bool is_tagged = ethernet->ether_type == RTE_BE16(RTE_ETHER_TYPE_VLAN);
@@ -196,7 +197,7 @@ static void ask_for_udp_checksum(struct rte_mbuf *mbuf)
 	mbuf->l4_len = sizeof(struct rte_udp_hdr);
 }
 
-/* Takes up to BURST frames, and returns how many of the first were sent. The others stay the caller's. */
+/* Sends up to BURST frames in order, and returns how many the driver took. The caller still owns the rest. */
 uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, uint16_t count)
 {
 	struct rte_mbuf *mbufs[BURST];
@@ -207,7 +208,7 @@ uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, u
 		mbuf->pkt_len = mbuf->data_len = (uint16_t)(frames[at].end - frames[at].start);
 		mbuf->ol_flags = 0;
 		if (frames[at].offloaded && mbuf->data_len >= SHORTEST_UDP_FRAME) {
-			ask_for_udp_checksum(mbuf);
+			request_udp_checksum(mbuf);
 			any_offloaded = true;
 		}
 	}
@@ -223,7 +224,7 @@ uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, u
 	return sent;
 }
 
-/* An LACP bond sends its own frames only in a burst, which it needs every 100 ms. It bears an empty one. */
+/* A bond sends its LACP frames only within a transmit burst, and needs one every 100 ms. It accepts an empty one. */
 void lg_send_lacp(uint16_t port, uint16_t queue)
 {
 	struct rte_mbuf *none = NULL;

@@ -1,36 +1,36 @@
-//! On connecting, a zero-copy memif port closes the descriptors of DPDK's memory, which are not its own. The next
-//! such port would send its server whatever has those numbers by then, and close that too. So these ports
-//! connect one at a time, and the descriptors are put back after each.
+//! Works around a bug in DPDK's memif driver: on connecting, a zero-copy port closes the descriptors of DPDK's memory
+//! files, which it does not own. The next such port would send its server whatever files have those numbers by then,
+//! and close them too. So these ports connect one at a time, and the descriptors are restored after each.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use super::{Started, ffi};
+use super::{StartedPort, ffi};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The numbers by which DPDK knows them, each with our copy.
+/// The descriptor numbers that DPDK has for its memory files, each with our duplicate of the file.
 pub struct MemoryFiles(Vec<(RawFd, OwnedFd)>);
 
 impl MemoryFiles {
     /// # Safety
     /// DPDK has started, and the descriptors of its memory are open.
-    pub unsafe fn keep() -> io::Result<Self> {
-        // SAFETY: the caller's promise.
+    pub unsafe fn duplicate() -> io::Result<Self> {
+        // SAFETY: the caller guarantees that DPDK has started, so its memory lists can be walked.
         let next = |above: &RawFd| Some(unsafe { ffi::lg_next_memory_file(*above) }).filter(|it| *it >= 0);
-        // SAFETY: the caller's promise.
+        // SAFETY: `number` is a descriptor of DPDK's memory, and the caller guarantees that those are open.
         let copy =
             |number: RawFd| Ok((number, unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()?));
         std::iter::successors(next(&-1), next).map(copy).collect::<io::Result<_>>().map(Self)
     }
 
-    pub fn restore_once_connected(self, port: &Started) -> io::Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+    pub fn restore_once_connected(self, port: &StartedPort) -> io::Result<()> {
+        let deadline = Instant::now() + CONNECT_TIMEOUT;
         // SAFETY: the port is started, and no other thread of ours knows it yet.
         while unsafe { ffi::lg_is_link_down(port.id) } {
             if Instant::now() > deadline {
-                let seconds = PATIENCE.as_secs();
+                let seconds = CONNECT_TIMEOUT.as_secs();
                 return Err(io::Error::other(format!(
                     "its server has not accepted it within {seconds} s; check that both have the same id and secret"
                 )));
@@ -41,14 +41,14 @@ impl MemoryFiles {
     }
 }
 
-/// Not by `dup2`, which would close whatever has taken the number meanwhile.
+/// Reopens descriptor `number` as `copy`. It avoids `dup2`, which would close a file that has taken the number since.
 fn restore(number: RawFd, copy: &OwnedFd) -> io::Result<()> {
     let lowest_free = rustix::io::fcntl_dupfd_cloexec(copy, number)?;
     if lowest_free.as_raw_fd() == number {
         let _owned_by_dpdk = lowest_free.into_raw_fd();
         return Ok(());
     }
-    // A driver without the fault has left it open.
+    // A driver without the bug has left the same file open there.
     let identity = |number: RawFd| {
         rustix::fs::stat(format!("/proc/self/fd/{number}")).map(|file| (file.st_dev, file.st_ino))
     };
@@ -67,7 +67,7 @@ mod tests {
     #[test]
     fn a_number_gets_its_file_back_unless_another_file_has_it() {
         let [ours, other] = ["/dev/null", "/dev/zero"].map(|path| OwnedFd::from(File::open(path).unwrap()));
-        // Far above what other tests open meanwhile.
+        // Far above the descriptors that concurrent tests open.
         let number = 900;
         restore(number, &ours).unwrap();
         restore(number, &ours).unwrap();

@@ -1,3 +1,5 @@
+//! The readiness checks, against a fake sysfs in a temporary folder.
+
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -12,7 +14,7 @@ const PAGES: &str = "sys/kernel/mm/hugepages";
 struct Machine(TempDir);
 
 impl Machine {
-    /// Has all that [`NIC`] needs for 64 MB.
+    /// A machine with all that [`NIC`] and 64 MB of huge pages need.
     fn ready() -> Self {
         let machine = Self(tempfile::tempdir().unwrap());
         machine.write("sys/bus/pci/drivers/vfio-pci/bind", "");
@@ -54,15 +56,15 @@ impl Machine {
         }
     }
 
-    fn ask(&self, devices: &[&str], eal: &[&str]) -> Vec<String> {
+    fn obstacles_for(&self, devices: &[&str], eal: &[&str]) -> Vec<String> {
         let devices: Vec<_> = devices.iter().map(|device| device.parse().unwrap()).collect();
         obstacles(self.0.path(), &devices, 64, &eal.iter().map(|it| it.to_string()).collect::<Vec<_>>())
     }
 
-    /// [`NIC`] has one obstacle for each of `expected`, which contains it.
+    /// Asserts that [`NIC`] has one obstacle for each text in `expected`, and that it contains that text.
     #[track_caller]
     fn expect(&self, expected: &[&str]) -> Vec<String> {
-        let found = self.ask(&[NIC], &[]);
+        let found = self.obstacles_for(&[NIC], &[]);
         assert_says(&found, expected);
         found
     }
@@ -80,7 +82,7 @@ fn commands(obstacles: &[String]) -> Vec<&str> {
 
 #[test]
 fn a_prepared_machine_has_no_obstacles() {
-    assert_says(&Machine::ready().ask(&["03:00.0,x=1", "net_tap0"], &[]), &[]);
+    assert_says(&Machine::ready().obstacles_for(&["03:00.0,x=1", "net_tap0"], &[]), &[]);
 }
 
 #[test]
@@ -114,11 +116,11 @@ fn a_wrong_address_gets_a_list_of_nics_and_no_commands() {
         "0000:09:00.0 is no PCI device of this machine; the network devices are 0000:03:00.0 (eth0)",
         "0000:03:00.1 is not a network device; the network devices are 0000:03:00.0 (eth0)",
     ];
-    assert_eq!(machine.ask(&["09:00.0", OTHER], &[]), expected);
+    assert_eq!(machine.obstacles_for(&["09:00.0", OTHER], &[]), expected);
 }
 
 #[test]
-fn a_free_device_is_not_unbound() {
+fn a_device_without_a_driver_gets_no_unbind_command() {
     let machine = Machine::ready();
     machine.add(NIC, "0x020000", None, Some(7));
     let found = machine.expect(&["no driver. Use `dpdk-devbind.py --bind vfio-pci 0000:03:00.0`"]);
@@ -145,12 +147,13 @@ fn some_nics_stay_with_the_kernels_driver() {
 }
 
 #[test]
-fn without_an_iommu_there_is_a_cure_and_a_way_out() {
+fn without_an_iommu_the_advice_is_to_enable_it_or_use_uio() {
     let machine = Machine::ready();
     machine.add(NIC, "0x020000", Some("ena"), None);
-    for (vendor, cure) in [("GenuineIntel", "intel_iommu=on"), ("AuthenticAMD", "AMD-Vi"), ("", "firmware")] {
+    for (vendor, remedy) in [("GenuineIntel", "intel_iommu=on"), ("AuthenticAMD", "AMD-Vi"), ("", "firmware")]
+    {
         machine.write("proc/cpuinfo", &format!("vendor_id\t: {vendor}"));
-        let found = machine.expect(&[cure, "modprobe uio_pci_generic", "echo uio_pci_generic >"]);
+        let found = machine.expect(&[remedy, "modprobe uio_pci_generic", "echo uio_pci_generic >"]);
         assert!(found[0].contains("overwrite any memory"));
     }
     machine.write("sys/module/vfio/parameters/enable_unsafe_noiommu_mode", "Y");
@@ -158,7 +161,7 @@ fn without_an_iommu_there_is_a_cure_and_a_way_out() {
 }
 
 #[test]
-fn uio_will_do_unless_an_iommu_translates() {
+fn uio_is_accepted_unless_an_iommu_translates() {
     let machine = Machine::ready();
     machine.add(NIC, "0x020000", Some(UIO), None);
     machine.expect(&[]);
@@ -171,7 +174,7 @@ fn uio_will_do_unless_an_iommu_translates() {
 }
 
 #[test]
-fn the_rest_of_the_group_must_leave_the_kernel() {
+fn other_devices_in_the_iommu_group_must_be_unbound() {
     let machine = Machine::ready();
     machine.add("0000:00:01.0", "0x060400", Some("pcieport"), Some(7));
     machine.add("0000:03:00.2", "0x020000", None, Some(7));
@@ -181,9 +184,12 @@ fn the_rest_of_the_group_must_leave_the_kernel() {
     let found = machine.expect(&["with 0000:03:00.1, which is bound to ixgbe"]);
     assert!(found[0].contains("loses the link eth1"));
     assert_eq!(commands(&found), ["echo 0000:03:00.1 > /sys/bus/pci/devices/0000:03:00.1/driver/unbind"]);
-    // A second unbinding would fail.
-    assert_says(&machine.ask(&[NIC, OTHER], &[]), &["0000:03:00.1 is bound to the kernel's driver ixgbe"]);
-    assert_says(&machine.ask(&[NIC, "03:00.2"], &[]), &["no driver", "shares its IOMMU group"]);
+    // A group member that DPDK takes too is unbound only once, because a second unbind would fail.
+    assert_says(
+        &machine.obstacles_for(&[NIC, OTHER], &[]),
+        &["0000:03:00.1 is bound to the kernel's driver ixgbe"],
+    );
+    assert_says(&machine.obstacles_for(&[NIC, "03:00.2"], &[]), &["no driver", "shares its IOMMU group"]);
 }
 
 #[test]
@@ -201,7 +207,7 @@ fn huge_pages_count_on_the_devices_node_and_in_any_size() {
 }
 
 #[test]
-fn promised_pages_do_not_count_and_those_made_on_demand_do() {
+fn reserved_pages_do_not_count_and_overcommitted_ones_do() {
     let machine = Machine::ready();
     machine.write(&format!("{PAGES}/hugepages-2048kB/resv_hugepages"), "1");
     machine.expect(&["echo 33 >"]);
@@ -214,17 +220,17 @@ fn huge_pages_are_needed_only_if_dpdk_will_use_them() {
     let machine = Machine::ready();
     fs::remove_dir_all(machine.path(PAGES)).unwrap();
     machine.expect(&["CONFIG_HUGETLBFS"]);
-    assert_says(&machine.ask(&[NIC], &["--no-huge"]), &[]);
-    assert_says(&machine.ask(&["net_tap0"], &[]), &[]);
-    assert_says(&machine.ask(&["net_tap0"], &["--in-memory"]), &["no huge pages"]);
+    assert_says(&machine.obstacles_for(&[NIC], &["--no-huge"]), &[]);
+    assert_says(&machine.obstacles_for(&["net_tap0"], &[]), &[]);
+    assert_says(&machine.obstacles_for(&["net_tap0"], &["--in-memory"]), &["no huge pages"]);
 }
 
 #[test]
-fn a_bond_stands_for_its_members() {
+fn a_bond_is_checked_through_its_members() {
     let (machine, bond) = (Machine::ready(), "net_bonding0,slave=03:00.0,member=03:00.1,member=09:00.0");
     machine.add(OTHER, "0x020000", Some("ice"), Some(8));
     let expected = ["0000:09:00.0, a member of net_bonding0, is no PCI device", "0000:03:00.1 is bound to"];
-    assert_says(&machine.ask(&[bond], &[]), &expected);
+    assert_says(&machine.obstacles_for(&[bond], &[]), &expected);
     machine.set(OTHER, "numa_node", "1");
     let nodes = [bond, OTHER, NIC, "net_tap0"].map(|it| numa_node(machine.0.path(), &it.parse().unwrap()));
     assert_eq!(nodes, [Some(1), Some(1), None, None]);

@@ -1,4 +1,4 @@
-//! From a stream of bytes to datagrams.
+//! The length-prefix framing that carries datagrams in a TCP stream.
 
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{DropReason, Path};
@@ -11,40 +11,40 @@ pub fn prefix(datagram: &[u8]) -> Option<[u8; PREFIX_LEN]> {
     (datagram.len() <= MAX_DATAGRAM_LEN).then(|| (datagram.len() as u16).to_be_bytes())
 }
 
-/// Holds at most one unfinished datagram.
+/// Splits a stream into datagrams, and buffers at most one that is incomplete.
 #[derive(Default)]
 pub struct Deframer {
-    unfinished: Vec<u8>,
+    partial: Vec<u8>,
 }
 
-/// With its prefix, or just the prefix until that is known.
-fn frame_len(start: &[u8]) -> usize {
+/// The length of the prefix and datagram that begin at `start`, or of the prefix alone while that is incomplete.
+fn record_len(start: &[u8]) -> usize {
     PREFIX_LEN + start.first_chunk().map_or(0, |prefix| usize::from(u16::from_be_bytes(*prefix)))
 }
 
 impl Deframer {
     fn split(&mut self, mut bytes: &[u8], mut each: impl FnMut(&[u8])) {
         while !bytes.is_empty() {
-            if self.unfinished.is_empty()
-                && let Some(frame) = bytes.split_off(..frame_len(bytes))
+            if self.partial.is_empty()
+                && let Some(record) = bytes.split_off(..record_len(bytes))
             {
-                each(&frame[PREFIX_LEN..]);
+                each(&record[PREFIX_LEN..]);
                 continue;
             }
             let (part, rest) =
-                bytes.split_at(bytes.len().min(frame_len(&self.unfinished) - self.unfinished.len()));
-            self.unfinished.extend_from_slice(part);
+                bytes.split_at(bytes.len().min(record_len(&self.partial) - self.partial.len()));
+            self.partial.extend_from_slice(part);
             bytes = rest;
-            if self.unfinished.len() == frame_len(&self.unfinished) {
-                each(&self.unfinished[PREFIX_LEN..]);
-                self.unfinished.clear();
+            if self.partial.len() == record_len(&self.partial) {
+                each(&self.partial[PREFIX_LEN..]);
+                self.partial.clear();
             }
         }
     }
 
     pub fn feed(&mut self, bytes: &[u8], path: Path, datagrams: &mut Vec<Datagram>, context: &mut Context) {
         self.split(bytes, |datagram| {
-            // No protocol has messages this short, and a read full of them would drain the pool.
+            // No tunnel protocol has messages this short, and one read full of them would exhaust the frame pool.
             let frame = if datagram.len() < 16 {
                 Err(DropReason::Malformed)
             } else {
@@ -78,7 +78,7 @@ mod tests {
                 let Some(part) = rest.split_off(..rest.len().min(*cut)).filter(|part| !part.is_empty()) else { break };
                 deframer.split(part, |datagram| received.push(datagram.to_vec()));
             }
-            prop_assert!(received == sent && deframer.unfinished.is_empty());
+            prop_assert!(received == sent && deframer.partial.is_empty());
         }
     }
 

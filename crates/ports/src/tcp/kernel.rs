@@ -1,4 +1,4 @@
-//! The TCP carrier on the kernel's sockets. None of them blocks, and each gets one read a turn.
+//! The TCP underlay on non-blocking kernel sockets. Each call of `receive` reads each connection at most once.
 
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
@@ -17,14 +17,15 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::connections::{Connections, Entry, Id};
 use super::framing::{self, Deframer};
-use super::{BUFFER_LEN, PROBE_TIME, SocketSupply};
+use super::{BUFFER_LEN, KEEPALIVE_TIME, SocketSupply};
 use crate::{MAX_UNDERLAY_DESCRIPTORS, Underlay};
 
 const MAX_CONNECTIONS: u64 = 4096;
-/// For all else that the process has open.
+/// The descriptors reserved for everything else that the process has open.
 const OTHER_DESCRIPTORS: u64 = 64;
-const LISTENERS: Id = 0;
-const EVENTS_PER_TURN: usize = 16;
+/// The epoll token of all listening sockets. A connection's token is its identifier, which is never 0.
+const LISTENER_TOKEN: Id = 0;
+const EVENTS_PER_CALL: usize = 16;
 
 /// One listening socket for each IP version that the host has.
 pub fn listen(port: u16) -> io::Result<Vec<OwnedFd>> {
@@ -44,13 +45,13 @@ pub fn listen(port: u16) -> io::Result<Vec<OwnedFd>> {
     }
 }
 
-/// The connections that it accepts inherit the mark.
+/// Sets the listener's firewall mark, which the connections that it accepts inherit.
 pub fn set_mark(listener: &OwnedFd, mark: u32) -> io::Result<()> {
     let listener = SockRef::from(listener);
     if listener.mark()? == mark { Ok(()) } else { listener.set_mark(mark) }
 }
 
-/// Makes room for all connections, as far as the hard limit allows.
+/// Raises `RLIMIT_NOFILE` to fit the most connections, as far as the hard limit allows.
 pub fn raise_descriptor_limit() -> io::Result<()> {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + OTHER_DESCRIPTORS);
@@ -61,44 +62,45 @@ struct Connection {
     socket: Socket,
     deframer: Deframer,
     unsent: Vec<u8>,
-    awaits_room: bool,
+    /// The socket did not take all of `unsent`, so epoll watches for it to become writable.
+    is_blocked: bool,
 }
 
 pub struct KernelTcp {
     epoll: OwnedFd,
     listeners: Vec<Socket>,
-    stock: SocketSupply,
+    supply: SocketSupply,
     connections: Connections<Connection>,
     buffer: Vec<u8>,
-    written_to: Vec<Id>,
+    to_flush: Vec<Id>,
 }
 
 impl KernelTcp {
-    pub fn new(listeners: Vec<OwnedFd>, stock: SocketSupply) -> io::Result<Self> {
+    pub fn new(listeners: Vec<OwnedFd>, supply: SocketSupply) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         let listeners: Vec<_> = listeners.into_iter().map(Socket::from).collect();
         for listener in &listeners {
-            epoll::add(&epoll, listener, EventData::new_u64(LISTENERS), EventFlags::IN)?;
+            epoll::add(&epoll, listener, EventData::new_u64(LISTENER_TOKEN), EventFlags::IN)?;
         }
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let descriptors = descriptors.min(MAX_CONNECTIONS + OTHER_DESCRIPTORS);
         let connections = Connections::new(descriptors.saturating_sub(OTHER_DESCRIPTORS) as usize);
-        Ok(Self { epoll, listeners, stock, connections, buffer: vec![0; BUFFER_LEN], written_to: Vec::new() })
+        Ok(Self { epoll, listeners, supply, connections, buffer: vec![0; BUFFER_LEN], to_flush: Vec::new() })
     }
 
-    fn adopt(&mut self, socket: Socket, path: Path) -> io::Result<Id> {
+    fn register(&mut self, socket: Socket, path: Path) -> io::Result<Id> {
         socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_TIME).with_interval(PROBE_TIME / 4))?;
-        socket.set_tcp_user_timeout(Some(2 * PROBE_TIME))?;
-        // What waits in the kernel only adds delay to the connections inside the tunnel.
+        let keepalive = TcpKeepalive::new().with_time(KEEPALIVE_TIME).with_interval(KEEPALIVE_TIME / 4);
+        socket.set_tcp_keepalive(&keepalive)?;
+        socket.set_tcp_user_timeout(Some(2 * KEEPALIVE_TIME))?;
+        // Data queued in the kernel only adds latency for the flows inside the tunnel, so keep that queue short.
         socket.set_tcp_notsent_lowat(BUFFER_LEN as u32)?;
         let connection =
-            Connection { socket, deframer: Deframer::default(), unsent: Vec::new(), awaits_room: false };
+            Connection { socket, deframer: Deframer::default(), unsent: Vec::new(), is_blocked: false };
         let id = self.connections.insert(path, connection);
         let entry = self.connections.get(id).ok_or(Errno::NOENT)?;
-        if let Err(errno) =
-            epoll::add(&self.epoll, &entry.connection.socket, EventData::new_u64(id), EventFlags::IN)
-        {
+        let socket = &entry.connection.socket;
+        if let Err(errno) = epoll::add(&self.epoll, socket, EventData::new_u64(id), EventFlags::IN) {
             self.connections.remove(id);
             return Err(errno.into());
         }
@@ -112,17 +114,17 @@ impl KernelTcp {
                 && socket.set_nonblocking(true).is_ok()
                 && self.connections.make_room(now)
             {
-                // The client sees its connection close.
-                let _ = self.adopt(socket, Path { via: Via::AcceptedTcp, ..Path::to(remote) });
+                // On failure the socket is dropped, so the client sees its connection close.
+                let _ = self.register(socket, Path { via: Via::AcceptedTcp, ..Path::to(remote) });
             }
         }
     }
 
     fn dial(&mut self, path: &Path) -> io::Result<Id> {
-        let socket = self.stock.take(path.remote.is_v4())?;
+        let socket = self.supply.take(path.remote.is_v4())?;
         match socket.connect(&path.socket_address().into()) {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
-            _ => self.adopt(socket, path.without_source()),
+            _ => self.register(socket, path.without_source()),
         }
     }
 
@@ -136,31 +138,28 @@ impl KernelTcp {
     }
 
     fn flush(&mut self, id: Id) {
-        let Some(Entry { connection, .. }) =
-            self.connections.get(id).filter(|it| !it.connection.unsent.is_empty())
-        else {
-            return;
-        };
+        let entry = self.connections.get(id).filter(|it| !it.connection.unsent.is_empty());
+        let Some(Entry { connection, .. }) = entry else { return };
         let flushed = match rustix::net::send(&connection.socket, &connection.unsent, SendFlags::NOSIGNAL) {
             Ok(sent) => Ok(sent),
             Err(Errno::AGAIN) => Ok(0),
             Err(errno) => Err(errno),
         };
-        let watched = flushed.and_then(|sent| {
+        let result = flushed.and_then(|sent| {
             connection.unsent.drain(..sent);
-            let awaits_room = !connection.unsent.is_empty();
-            if std::mem::replace(&mut connection.awaits_room, awaits_room) == awaits_room {
+            let is_blocked = !connection.unsent.is_empty();
+            if std::mem::replace(&mut connection.is_blocked, is_blocked) == is_blocked {
                 return Ok(());
             }
-            let events = if awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+            let events = if is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
             epoll::modify(&self.epoll, &connection.socket, EventData::new_u64(id), events)
         });
-        if watched.is_err() {
+        if result.is_err() {
             self.connections.remove(id);
         }
     }
 
-    fn queue(&mut self, Datagram { frame, path, .. }: &Datagram, now: Time) -> Option<()> {
+    fn enqueue(&mut self, Datagram { frame, path, .. }: &Datagram, now: Time) -> Option<()> {
         let id = match self.connections.find(path.remote, path.port) {
             None if path.via == Via::DialedTcp && self.connections.may_dial(path, now) => {
                 self.dial(path).ok()?
@@ -168,13 +167,12 @@ impl KernelTcp {
             id => id?,
         };
         let has_room = |it: &Connection| it.unsent.len() + framing::PREFIX_LEN + frame.len() <= BUFFER_LEN;
-        if self.connections.get(id).is_some_and(|it| !has_room(&it.connection) && !it.connection.awaits_room)
-        {
+        if self.connections.get(id).is_some_and(|it| !has_room(&it.connection) && !it.connection.is_blocked) {
             self.flush(id);
         }
         let connection = Some(&mut self.connections.get(id)?.connection).filter(|it| has_room(it))?;
         if connection.unsent.is_empty() {
-            self.written_to.push(id);
+            self.to_flush.push(id);
         }
         connection.unsent.extend(framing::prefix(frame)?);
         connection.unsent.extend_from_slice(frame);
@@ -188,18 +186,18 @@ impl Underlay for KernelTcp {
     }
 
     fn receive(&mut self, _: usize, datagrams: &mut Vec<Datagram>, context: &mut Context) {
-        let mut events = [MaybeUninit::uninit(); EVENTS_PER_TURN];
+        let mut events = [MaybeUninit::uninit(); EVENTS_PER_CALL];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) else {
             return;
         };
         for &mut epoll::Event { flags, data, .. } in events {
             match data.u64() {
-                LISTENERS => self.accept(context.now),
+                LISTENER_TOKEN => self.accept(context.now),
                 id => {
                     if flags.contains(EventFlags::OUT) {
                         self.flush(id);
                     }
-                    // Those passed over stay ready.
+                    // epoll is level-triggered, so a connection that is skipped here is reported again.
                     if flags != EventFlags::OUT && datagrams.len() < 16 * BURST {
                         self.read(id, datagrams, context);
                     }
@@ -210,13 +208,13 @@ impl Underlay for KernelTcp {
 
     fn send(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
         for datagram in datagrams.drain(..) {
-            match self.queue(&datagram, context.now) {
+            match self.enqueue(&datagram, context.now) {
                 Some(()) => context.sink.recycle(datagram.frame),
                 None => context.sink.discard_datagram(datagram, DropReason::SendFailed),
             }
         }
-        while let Some(id) = self.written_to.pop() {
-            self.connections.on_answered(id, context.now);
+        while let Some(id) = self.to_flush.pop() {
+            self.connections.on_sent(id, context.now);
             self.flush(id);
         }
     }

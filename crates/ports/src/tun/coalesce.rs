@@ -1,7 +1,7 @@
-//! Joins packets of one flow into one write, where the kernel could cut them apart again unchanged.
+//! Software GRO for writes to a TUN device: merges packets of one flow, if segmenting would restore them unchanged.
 //!
-//! The frames are never altered, so they can still be written singly. The kernel trusts the checksum of a
-//! joined packet, so only segments whose checksum we have verified are joined.
+//! The frames are never altered, so they can still be written singly. The kernel trusts the checksum of a merged
+//! packet, so only segments whose checksum we have verified are merged.
 
 use std::io::{self, IoSlice};
 use std::mem::offset_of;
@@ -16,12 +16,12 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::virtio::{self, VirtioHeader};
 
-/// What the oldest kernels with UDP segmentation accept.
+/// The most segments that the oldest kernels with UDP GSO accept in one packet.
 const MAX_SEGMENTS: usize = 64;
 const MAX_PACKET_LEN: usize = 65_535;
-/// IPv6, and TCP with all its options.
+/// An IPv6 header, and a TCP header with the most options.
 const MAX_HEADERS_LEN: usize = 100;
-/// How many of the latest runs are searched for a packet's flow.
+/// How many of the most recent groups are searched for a packet's flow.
 const SEARCH_DEPTH: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,9 +43,9 @@ struct Segment {
 
 enum Kind {
     Segment(Segment),
-    /// It belongs to no flow that is joined.
+    /// Neither TCP nor UDP, so its order against merged flows does not matter.
     Unrelated,
-    /// It may belong to any flow, so nothing may overtake it.
+    /// A fragment, or a packet with IP options or bad headers. It may belong to any flow, so nothing may overtake it.
     Unknown,
 }
 
@@ -53,7 +53,8 @@ fn classify(frame: &mut [u8]) -> Kind {
     let len = frame.len();
     let Ok(packet) = IpView::parse(frame) else { return Kind::Unknown };
     let Some(upper) = packet.upper() else { return Kind::Unknown };
-    let (transport, ip_len) = (packet.payload(&upper), IpHeader::len_for(packet.source()));
+    let transport = packet.payload(&upper);
+    let ip_len = IpHeader::len_for(packet.source());
     let header_len = match upper.protocol {
         ip::TCP => TcpHeader::ref_from_prefix(transport)
             .ok()
@@ -62,23 +63,15 @@ fn classify(frame: &mut [u8]) -> Kind {
         ip::UDP => Some(UDP_HEADER_LEN),
         _ => return Kind::Unrelated,
     };
-    let is_plain = upper.offset == ip_len && upper.fragment.is_none() && packet.total_len() == len;
+    let is_simple = upper.offset == ip_len && upper.fragment.is_none() && packet.total_len() == len;
     match (header_len, transport.first_chunk()) {
         (Some(header_len), Some(&ports))
-            if is_plain && header_len <= transport.len() && packet.header_checksum_is_valid() =>
+            if is_simple && header_len <= transport.len() && packet.header_checksum_is_valid() =>
         {
-            let flow = Flow {
-                ports,
-                protocol: upper.protocol,
-                source: packet.source(),
-                destination: packet.destination(),
-            };
-            Kind::Segment(Segment {
-                flow,
-                ip_len,
-                headers_len: ip_len + header_len,
-                data_len: transport.len() - header_len,
-            })
+            let (source, destination) = (packet.source(), packet.destination());
+            let flow = Flow { ports, protocol: upper.protocol, source, destination };
+            let data_len = transport.len() - header_len;
+            Kind::Segment(Segment { flow, ip_len, headers_len: ip_len + header_len, data_len })
         }
         _ => Kind::Unknown,
     }
@@ -90,24 +83,25 @@ impl Segment {
         header.filter(|_| self.flow.protocol == ip::TCP).map(|(header, _)| header)
     }
 
-    fn is_intact(&self, frame: &[u8]) -> bool {
-        let (Flow { source, destination, protocol, .. }, transport) = (self.flow, &frame[self.ip_len..]);
-        let is_plain_udp =
+    fn has_valid_checksum(&self, frame: &[u8]) -> bool {
+        let Flow { source, destination, protocol, .. } = self.flow;
+        let transport = &frame[self.ip_len..];
+        let is_complete_udp =
             |(udp, _): (&UdpHeader, _)| udp.checksum != 0 && usize::from(udp.len.get()) == transport.len();
-        (protocol == ip::TCP || UdpHeader::ref_from_prefix(transport).is_ok_and(is_plain_udp))
+        (protocol == ip::TCP || UdpHeader::ref_from_prefix(transport).is_ok_and(is_complete_udp))
             && ip::transport_sum(source, destination, protocol, transport).is_valid()
     }
 }
 
-/// Frames that go in one write.
-struct Run {
+/// Frames that are merged into one write.
+struct Group {
     first: Option<Segment>,
     members: ArrayVec<u32, MAX_SEGMENTS>,
     data_len: usize,
     is_open: bool,
 }
 
-impl Run {
+impl Group {
     fn try_extend(&mut self, next: &Segment, at: usize, frames: &[Frame]) -> bool {
         let Some(first) = self.first.filter(|_| self.is_open) else { return false };
         let (head, frame) = (&frames[self.members[0] as usize], &frames[at]);
@@ -126,8 +120,9 @@ impl Run {
             }
             _ => true,
         };
-        if !(fits && follows() && next.is_intact(frame) && (self.members.len() > 1 || first.is_intact(head)))
-        {
+        let are_valid =
+            || next.has_valid_checksum(frame) && (self.members.len() > 1 || first.has_valid_checksum(head));
+        if !(fits && follows() && are_valid()) {
             return false;
         }
         self.members.push(at as u32);
@@ -137,81 +132,83 @@ impl Run {
         true
     }
 
-    /// The virtio header and the packet's own headers, for all the members together.
-    fn joined_headers(&self, frames: &[Frame]) -> Option<(VirtioHeader, ArrayVec<u8, MAX_HEADERS_LEN>)> {
-        let (first, last) =
-            (self.first.filter(|_| self.members.len() > 1)?, &frames[*self.members.last()? as usize]);
+    /// The virtio, IP and transport headers of the merged packet. `None` if the group has only one frame.
+    fn merged_headers(&self, frames: &[Frame]) -> Option<(VirtioHeader, ArrayVec<u8, MAX_HEADERS_LEN>)> {
+        let first = self.first.filter(|_| self.members.len() > 1)?;
+        let last = &frames[*self.members.last()? as usize];
         let Flow { source, destination, protocol, .. } = first.flow;
         let mut headers = ArrayVec::try_from(&frames[self.members[0] as usize][..first.headers_len]).ok()?;
         ip::resize(&mut headers, first.headers_len + self.data_len, 0)?;
         let transport_len = first.headers_len - first.ip_len + self.data_len;
         let pseudo_header = Sum::pseudo_header(source, destination, protocol, transport_len).fold().into();
-        let (segmentation, checksum_offset) = if let Some(last) = first.tcp(last) {
+        let (gso_type, checksum_offset) = if let Some(last) = first.tcp(last) {
             let (tcp, _) = TcpHeader::mut_from_prefix(&mut headers[first.ip_len..]).ok()?;
             (tcp.flags, tcp.checksum) = (last.flags, pseudo_header);
-            (if source.is_v4() { virtio::TCP_V4 } else { virtio::TCP_V6 }, offset_of!(TcpHeader, checksum))
+            let gso_type = if source.is_v4() { virtio::GSO_TCPV4 } else { virtio::GSO_TCPV6 };
+            (gso_type, offset_of!(TcpHeader, checksum))
         } else {
             let (udp, _) = UdpHeader::mut_from_prefix(&mut headers[first.ip_len..]).ok()?;
             (udp.len, udp.checksum) = ((transport_len as u16).into(), pseudo_header);
-            (virtio::UDP, offset_of!(UdpHeader, checksum))
+            (virtio::GSO_UDP_L4, offset_of!(UdpHeader, checksum))
         };
         let [headers_len, segment_len, checksum_start, checksum_offset] =
             [first.headers_len, first.data_len, first.ip_len, checksum_offset].map(|len| (len as u16).into());
         let flags = virtio::NEEDS_CHECKSUM;
-        Some((
-            VirtioHeader { flags, segmentation, headers_len, segment_len, checksum_start, checksum_offset },
-            headers,
-        ))
+        let virtio =
+            VirtioHeader { flags, gso_type, headers_len, segment_len, checksum_start, checksum_offset };
+        Some((virtio, headers))
     }
 }
 
 pub struct Coalescer {
     offloads: Offloads,
-    runs: Vec<Run>,
+    groups: Vec<Group>,
 }
 
 impl Coalescer {
     pub fn new(offloads: Offloads) -> Self {
-        Self { offloads, runs: Vec::new() }
+        Self { offloads, groups: Vec::new() }
     }
 
-    fn plan(&mut self, frames: &mut [Frame]) {
+    fn form_groups(&mut self, frames: &mut [Frame]) {
         let mut barrier = 0;
         for at in 0..frames.len() {
             let first = match classify(&mut frames[at]) {
                 Kind::Segment(segment) => Some(segment),
                 Kind::Unrelated => None,
                 Kind::Unknown => {
-                    barrier = self.runs.len();
+                    barrier = self.groups.len();
                     None
                 }
             };
             let first = first
                 .filter(|it| if it.flow.protocol == ip::TCP { self.offloads.tcp } else { self.offloads.udp });
             if let Some(segment) = &first {
-                // Only the flow's latest run may grow, which keeps the flow's order.
-                let mut latest = self.runs[barrier..].iter_mut().rev().take(SEARCH_DEPTH);
-                let own = latest.find(|run| run.first.is_some_and(|first| first.flow == segment.flow));
-                if own.is_some_and(|run| run.try_extend(segment, at, frames)) {
+                // Only the flow's latest group may grow, which keeps the flow's packets in order.
+                let mut latest = self.groups[barrier..].iter_mut().rev().take(SEARCH_DEPTH);
+                let same_flow =
+                    latest.find(|group| group.first.is_some_and(|first| first.flow == segment.flow));
+                if same_flow.is_some_and(|group| group.try_extend(segment, at, frames)) {
                     continue;
                 }
             }
-            let (members, data_len) = ([at as u32].into_iter().collect(), first.map_or(0, |it| it.data_len));
-            self.runs.push(Run { first, members, data_len, is_open: true });
+            let members = [at as u32].into_iter().collect();
+            let data_len = first.map_or(0, |it| it.data_len);
+            self.groups.push(Group { first, members, data_len, is_open: true });
         }
     }
 
-    /// Returns how many frames could not be written.
+    /// Merges what it can and calls `write` for each result. Returns how many frames could not be written.
     pub fn write(
         &mut self,
         frames: &mut [Frame],
         mut write: impl FnMut(&[IoSlice]) -> io::Result<usize>,
     ) -> usize {
-        self.plan(frames);
+        self.form_groups(frames);
         let mut lost = 0;
-        for run in &self.runs {
-            let members = || run.members.iter().map(|&at| &frames[at as usize]);
-            if let Some((virtio, headers)) = run.joined_headers(frames) {
+        for group in &self.groups {
+            let members = || group.members.iter().map(|&at| &frames[at as usize]);
+            if let Some((virtio, headers)) = group.merged_headers(frames) {
                 let mut parts = ArrayVec::<IoSlice, { MAX_SEGMENTS + 2 }>::new();
                 parts.extend([virtio.as_bytes(), &headers].map(IoSlice::new));
                 parts.extend(members().map(|frame| IoSlice::new(&frame[headers.len()..])));
@@ -219,12 +216,12 @@ impl Coalescer {
                     continue;
                 }
             }
-            let plain = VirtioHeader::default();
+            let no_offload = VirtioHeader::default();
             lost += members()
-                .filter(|frame| write(&[plain.as_bytes(), frame].map(IoSlice::new)).is_err())
+                .filter(|frame| write(&[no_offload.as_bytes(), frame].map(IoSlice::new)).is_err())
                 .count();
         }
-        self.runs.clear();
+        self.groups.clear();
         lost
     }
 }

@@ -1,4 +1,4 @@
-//! The host as a port: a TUN device, with segmentation offloads where the kernel has them.
+//! The TUN port driver, which exchanges IP packets with the host, with segmentation offloads where the kernel has them.
 
 pub mod coalesce;
 pub mod split;
@@ -31,12 +31,13 @@ struct Writer {
     coalescer: Option<Coalescer>,
 }
 
-/// `device` is one queue of the link.
+/// Opens one queue of a TUN device, given its descriptor.
 pub fn open(device: OwnedFd) -> io::Result<Queue> {
     rustix::io::ioctl_fionbio(&device, true)?;
     let has_header = tun::describe(&device)?.has_virtio_header;
     let coalescer = has_header.then(|| Coalescer::new(tun::enable_offloads(device.as_fd())));
-    let (device, buffer) = (Arc::new(device), vec![0; virtio::HEADER_LEN + MAX_FRAME_LEN]);
+    let device = Arc::new(device);
+    let buffer = vec![0; virtio::HEADER_LEN + MAX_FRAME_LEN];
     Ok(Queue::new(Reader { device: device.clone(), has_header, buffer }, Writer { device, coalescer }))
 }
 
@@ -50,7 +51,7 @@ impl Receive for Reader {
             let read = match rustix::io::read(&self.device, self.buffer.as_mut_slice()) {
                 Ok(len) => &mut self.buffer[..len],
                 Err(Errno::AGAIN | Errno::INTR) => break,
-                // The kernel had a packet that it could not describe to us, and dropped it.
+                // The kernel dropped a packet that a virtio header cannot describe. An empty read counts that drop.
                 Err(Errno::INVAL) => &mut [],
                 Err(errno) => return Err(errno.into()),
             };

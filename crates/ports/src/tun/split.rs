@@ -1,4 +1,4 @@
-//! Turns what an offloading kernel hands over into packets as they would be on a wire.
+//! Software GSO for reads from a TUN device: splits oversized packets into segments, and completes partial checksums.
 
 use lanegate_packet::checksum::Sum;
 use lanegate_packet::ip::{self, IpView};
@@ -12,21 +12,21 @@ const MALFORMED: DropReason = DropReason::Malformed;
 
 pub fn split(read: &mut [u8], frames: &mut Vec<Frame>, allocator: &mut Allocator) -> Result<(), DropReason> {
     let (header, packet) = VirtioHeader::mut_from_prefix(read).map_err(|_| MALFORMED)?;
-    match header.segmentation {
-        virtio::WHOLE => {
+    match header.gso_type {
+        virtio::GSO_NONE => {
             if header.flags & virtio::NEEDS_CHECKSUM != 0 {
                 finish_checksum(header, packet).ok_or(MALFORMED)?;
             }
             frames.push(allocator.copy(packet).ok_or(DropReason::NoBuffer)?);
             Ok(())
         }
-        virtio::TCP_V4 | virtio::TCP_V6 => segment(header, packet, ip::TCP, frames, allocator),
-        virtio::UDP => segment(header, packet, ip::UDP, frames, allocator),
+        virtio::GSO_TCPV4 | virtio::GSO_TCPV6 => segment(header, packet, ip::TCP, frames, allocator),
+        virtio::GSO_UDP_L4 => segment(header, packet, ip::UDP, frames, allocator),
         _ => Err(MALFORMED),
     }
 }
 
-/// The field holds the sum of the pseudo-header.
+/// Completes a partial checksum, whose field already holds the sum of the pseudo-header.
 fn finish_checksum(header: &VirtioHeader, packet: &mut [u8]) -> Option<()> {
     let covered = packet.get_mut(header.checksum_start.get().into()..)?;
     let checksum = Sum::of(covered).finish_nonzero();
@@ -61,11 +61,11 @@ fn segment(
         return Err(MALFORMED);
     }
 
-    for (place, part) in data.chunks(segment_len).enumerate() {
+    for (index, part) in data.chunks(segment_len).enumerate() {
         let mut frame = allocator.frame(headers_len + part.len()).ok_or(DropReason::NoBuffer)?;
         frame[..headers_len].copy_from_slice(headers);
         frame[headers_len..].copy_from_slice(part);
-        ip::resize(&mut frame, headers_len + part.len(), place as u16).ok_or(MALFORMED)?;
+        ip::resize(&mut frame, headers_len + part.len(), index as u16).ok_or(MALFORMED)?;
         let transport = &mut frame[upper.offset..];
         let len = transport.len();
         let checksum = |transport: &[u8]| ip::transport_sum(source, destination, protocol, transport);
@@ -74,12 +74,13 @@ fn segment(
             (udp.len, udp.checksum) = ((len as u16).into(), 0.into());
             udp_header(transport)?.checksum = checksum(transport).finish_nonzero().into();
         } else {
-            let (tcp, sent) = (tcp_header(transport)?, place * segment_len);
-            (tcp.sequence, tcp.checksum) = (tcp.sequence.get().wrapping_add(sent as u32).into(), 0.into());
-            if place > 0 {
+            let tcp = tcp_header(transport)?;
+            let offset = index * segment_len;
+            (tcp.sequence, tcp.checksum) = (tcp.sequence.get().wrapping_add(offset as u32).into(), 0.into());
+            if index > 0 {
                 tcp.flags &= !tcp::CWR;
             }
-            if sent + part.len() < data.len() {
+            if offset + part.len() < data.len() {
                 tcp.flags &= !(tcp::FIN | tcp::PSH);
             }
             tcp_header(transport)?.checksum = checksum(transport).finish().into();

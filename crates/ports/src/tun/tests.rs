@@ -1,4 +1,4 @@
-//! Joining and splitting undo each other, on packets that `etherparse` built.
+//! Coalescing and splitting undo each other, on packets that `etherparse` built.
 
 use std::io::IoSlice;
 use std::sync::LazyLock;
@@ -55,13 +55,13 @@ impl Sender {
     }
 }
 
-/// What a kernel would be given.
-fn writes(packets: &[Vec<u8>], offloads: Offloads, refuses_joined: bool) -> Vec<Vec<u8>> {
+/// The writes that the coalescer makes for `packets`, each with its virtio header.
+fn writes(packets: &[Vec<u8>], offloads: Offloads, refuses_merged: bool) -> Vec<Vec<u8>> {
     let mut allocator = POOL.allocator();
     let mut frames: Vec<_> = packets.iter().map(|packet| allocator.copy(packet).unwrap()).collect();
     let mut writes = Vec::new();
     let lost = Coalescer::new(offloads).write(&mut frames, |parts: &[IoSlice]| {
-        if refuses_joined && parts[0][1] != virtio::WHOLE {
+        if refuses_merged && parts[0][1] != virtio::GSO_NONE {
             return Err(rustix::io::Errno::INVAL.into());
         }
         writes.push(parts.iter().flat_map(|part| part.iter().copied()).collect::<Vec<u8>>());
@@ -71,7 +71,7 @@ fn writes(packets: &[Vec<u8>], offloads: Offloads, refuses_joined: bool) -> Vec<
     writes
 }
 
-fn cut_apart(writes: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+fn split_all(writes: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
     let (mut frames, mut allocator) = (Vec::new(), POOL.allocator());
     for mut write in writes {
         split(&mut write, &mut frames, &mut allocator).unwrap();
@@ -86,9 +86,9 @@ proptest! {
     ) {
         let mut sender = Sender::new();
         let mut packets = Vec::new();
-        for (flow, len, fate) in plan {
-            let mut packet = sender.packet(flow, len, fate == 0);
-            match fate {
+        for (flow, len, mutation) in plan {
+            let mut packet = sender.packet(flow, len, mutation == 0);
+            match mutation {
                 1 => continue,
                 2 => packet[27] ^= 0x10,
                 3 => packet[1] ^= 0x10,
@@ -96,12 +96,12 @@ proptest! {
             }
             packets.push(packet);
         }
-        let mut seen = cut_apart(writes(&packets, ALL, false));
+        let mut seen = split_all(writes(&packets, ALL, false));
         // Damage to an IPv6 address makes a flow of its own.
         let flow = |packet: &Vec<u8>| (packet[packet.len() - 1], (packet[0] >> 4 == 6).then(|| packet[27]));
         seen.sort_by_key(flow);
         packets.sort_by_key(flow);
-        // A joined packet renumbers identifiers that have no meaning.
+        // Merging may renumber the IPv4 identifiers of unfragmentable packets, which have no meaning (RFC 6864).
         for packet in seen.iter_mut().chain(&mut packets).filter(|packet| packet[0] >> 4 == 4) {
             let is_valid = lanegate_packet::checksum::Sum::of(&packet[..20]).is_valid();
             packet[4..6].fill(0);
@@ -121,11 +121,11 @@ proptest! {
 }
 
 #[test]
-fn a_run_is_one_write_where_the_kernel_offers_it() {
+fn consecutive_segments_are_one_write_if_the_kernel_has_the_offload() {
     for flow in 0..4 {
         let packets = Sender::packets(flow, &[1200, 1200, 10]);
         assert_eq!(writes(&packets, ALL, false).len(), 1);
-        assert_eq!(cut_apart(writes(&packets, ALL, false)), packets);
+        assert_eq!(split_all(writes(&packets, ALL, false)), packets);
         assert_eq!(
             writes(&packets, Offloads { tcp: true, udp: false }, false).len(),
             if flow < 2 { 1 } else { 3 }
@@ -145,23 +145,23 @@ fn a_refused_write_is_repeated_singly_and_in_order() {
 }
 
 #[test]
-fn a_corrupt_segment_is_neither_joined_nor_repaired() {
+fn a_corrupt_segment_is_neither_merged_nor_repaired() {
     for (flow, corrupt) in (0..4).flat_map(|flow| (0..3).map(move |corrupt| (flow, corrupt))) {
         let mut packets = Sender::packets(flow, &[1200; 3]);
         packets[corrupt][500] ^= 1;
         let writes = writes(&packets, ALL, false);
         assert!(writes.contains(&[&[0; virtio::HEADER_LEN][..], &packets[corrupt]].concat()));
-        assert_eq!(cut_apart(writes), packets);
+        assert_eq!(split_all(writes), packets);
     }
 }
 
 #[test]
-fn an_unfinished_checksum_is_finished() {
+fn a_partial_checksum_is_completed() {
     let packet = Sender::packets(2, &[33]).remove(0);
     let mut read =
         [&[virtio::NEEDS_CHECKSUM, 0, 0, 0, 0, 0][..], &20u16.to_ne_bytes(), &6u16.to_ne_bytes(), &packet]
             .concat();
     // 10.0.0.1 + 10.0.0.2 + UDP + its length.
     read[36..38].copy_from_slice(&(0x0a01u16 + 0x0a02 + 17 + 41).to_be_bytes());
-    assert_eq!(cut_apart(vec![read]), [packet]);
+    assert_eq!(split_all(vec![read]), [packet]);
 }

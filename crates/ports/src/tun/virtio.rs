@@ -7,17 +7,17 @@ pub const HEADER_LEN: usize = size_of::<VirtioHeader>();
 
 pub const NEEDS_CHECKSUM: u8 = 1;
 
-pub const WHOLE: u8 = 0;
-pub const TCP_V4: u8 = 1;
-pub const TCP_V6: u8 = 4;
-pub const UDP: u8 = 5;
+pub const GSO_NONE: u8 = 0;
+pub const GSO_TCPV4: u8 = 1;
+pub const GSO_TCPV6: u8 = 4;
+pub const GSO_UDP_L4: u8 = 5;
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct VirtioHeader {
     pub flags: u8,
-    pub segmentation: u8,
-    /// Only a hint when the kernel writes it.
+    pub gso_type: u8,
+    /// The length of the IP and transport headers. In packets from the kernel it is only a hint.
     pub headers_len: U16,
     pub segment_len: U16,
     pub checksum_start: U16,

@@ -1,9 +1,11 @@
+//! The UDP underlay, between two sets of sockets on the loopback link.
+
 use lanegate_packet::Pool;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::*;
 
-/// The sockets listen on every address, so they are confined to the loopback device.
+/// The sockets listen on every address, so they are confined to the loopback link.
 fn on_loopback(domain: Domain) -> io::Result<Socket> {
     let socket = Socket::new(domain, Type::DGRAM, None)?;
     socket.bind_device(Some(b"lo")).map(|()| socket)
@@ -27,7 +29,7 @@ impl Pair {
     }
 
     /// Checks that datagrams of these lengths arrive whole and in order.
-    fn carry(&mut self, path: Path, class: u8, lens: &[usize]) -> Vec<Datagram> {
+    fn transfer(&mut self, path: Path, class: u8, lens: &[usize]) -> Vec<Datagram> {
         let sent: Vec<_> = lens.iter().enumerate().map(|(mark, &len)| vec![mark as u8; len]).collect();
         let datagram =
             |bytes: &Vec<u8>| Datagram { frame: self.context.allocator.copy(bytes).unwrap(), path, class };
@@ -56,11 +58,11 @@ fn mixed_sizes_keep_their_order_and_their_class() {
     let mut pair = Pair::new();
     for ip in ["127.0.0.1", "::1"] {
         let path = pair.path(ip);
-        for datagram in pair.carry(path, 0x8a, &lens) {
+        for datagram in pair.transfer(path, 0x8a, &lens) {
             assert_eq!((datagram.class, datagram.path.local), (0x8a, path.remote));
         }
     }
-    assert!(pair.sender.has_segmentation && pair.sender.refusals.is_empty());
+    assert!(pair.sender.has_gso && pair.sender.gso_refusals.is_empty());
 }
 
 #[test]
@@ -68,26 +70,26 @@ fn the_source_address_is_kept_until_it_is_gone() {
     let mut pair = Pair::new();
     for (sticky, seen) in [([127, 0, 0, 9], [127, 0, 0, 9]), ([192, 0, 2, 77], [127, 0, 0, 1])] {
         let path = Path { local: Ipv4Addr::from(sticky).into(), ..pair.path("127.0.0.1") };
-        assert_eq!(pair.carry(path, 0, &[100; 3])[2].path.remote, Ipv4Addr::from(seen).into());
+        assert_eq!(pair.transfer(path, 0, &[100; 3])[2].path.remote, Ipv4Addr::from(seen).into());
     }
-    assert!(pair.sender.refusals.is_empty());
+    assert!(pair.sender.gso_refusals.is_empty());
 }
 
 #[test]
-fn refused_segments_leave_singly_whatever_the_error() {
+fn datagrams_are_sent_singly_after_any_gso_error() {
     for errno in [Errno::IO, Errno::INVAL, Errno::MSGSIZE] {
         let mut pair = Pair::new();
         let path = pair.path("127.0.0.1");
-        let envelope =
-            Envelope { remote: path.socket_address(), local: None, interface: 0, class: 0, segment_len: 9 };
+        let metadata =
+            Metadata { remote: path.socket_address(), local: None, link: 0, class: 0, segment_len: 9 };
         let parts = [IoSlice::new(&[0; 9]); 5];
-        assert_eq!(pair.sender.send_another_way(envelope, &parts, &errno.into(), Time(1)), 5);
+        assert_eq!(pair.sender.resend(metadata, &parts, &errno.into(), Time(1)), 5);
 
         let datagram = |_| Datagram { frame: pair.context.allocator.frame(9).unwrap(), path, class: 0 };
         let datagrams: Vec<_> = (0..5).map(datagram).collect();
-        for (now, messages) in [(Time(2), 5), (Time(1) + REFUSAL_MEMORY, 1)] {
-            pair.sender.plan(&datagrams, now);
-            assert_eq!(pair.sender.runs.drain(..).len(), messages);
+        for (now, messages) in [(Time(2), 5), (Time(1) + GSO_RETRY_INTERVAL, 1)] {
+            pair.sender.group_into_messages(&datagrams, now);
+            assert_eq!(pair.sender.outgoing.drain(..).len(), messages);
         }
     }
 }
@@ -101,5 +103,5 @@ fn a_host_without_ipv6_runs_on_ipv4() {
     let unsendable = Datagram { frame, path: pair.path("::1"), class: 0 };
     pair.sender.send(&mut vec![unsendable], &mut pair.context);
     assert_eq!(pair.context.sink.drops.get(DropReason::SendFailed), 1);
-    pair.carry(pair.path("127.0.0.1"), 0, &[32]);
+    pair.transfer(pair.path("127.0.0.1"), 0, &[32]);
 }

@@ -1,14 +1,14 @@
-//! Ports through AF_XDP, on links that the kernel keeps. The supervisor holds the [`Program`] that chooses our
-//! packets, and the packet process opens a socket for each receive queue.
+//! The AF_XDP port driver, for links that the kernel keeps using too. The supervisor holds the XDP [`Program`] that
+//! selects our packets, and the packet process opens a socket for each receive queue.
 
+mod partial_checksum;
 mod program;
 mod queue;
 mod ring;
 mod umem;
-mod unfinished;
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use aya::maps::{Map, MapData, XskMap};
@@ -20,14 +20,14 @@ use rustix::net::xdp::{
 use serde::{Deserialize, Serialize};
 
 pub use self::program::{PortEntry, Program, class};
-use self::queue::{Sizes, Socket};
+use self::queue::{RingSizes, Socket};
 use self::umem::Umem;
 pub use self::umem::{MAX_MTU, mtu_served};
 use crate::{DeviceStats, Queue, StatsReader};
 
 pub const MAX_QUEUES: u16 = 256;
-/// The kernel frees a queue some time after its last socket has closed, as in a restart.
-const RELEASE_TIME: Duration = Duration::from_secs(3);
+/// How long to retry a busy queue. The kernel frees a queue only some time after its socket closes, as in a restart.
+const BIND_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
@@ -35,11 +35,11 @@ pub struct Request {
     pub link: u32,
     pub mtu: usize,
     pub queues: u16,
-    /// The place of the first queue in the program's table of sockets.
+    /// The index of the port's first queue in the program's map of sockets.
     pub first_socket: u16,
     pub is_native: bool,
     pub is_bridge: bool,
-    /// The slots of each of the NIC's own receive rings, or 0.
+    /// The size of each of the NIC's own receive rings, or 0.
     pub device_ring: u32,
 }
 
@@ -53,11 +53,11 @@ pub struct Opened {
 pub enum XdpError {
     #[error("there is no memory for the frames of the XDP ports: {0}")]
     Memory(io::Error),
-    #[error("cannot open queue {queue} of {link} with AF_XDP: {cause}{}", cure(cause))]
+    #[error("cannot open queue {queue} of {link} with AF_XDP: {cause}{}", remedy(cause))]
     Queue { link: String, queue: u16, cause: io::Error },
 }
 
-fn cure(cause: &io::Error) -> &'static str {
+fn remedy(cause: &io::Error) -> &'static str {
     match Errno::from_io_error(cause) {
         Some(Errno::AFNOSUPPORT) => "; the kernel needs CONFIG_XDP_SOCKETS",
         Some(Errno::BUSY) => "; another program has this queue",
@@ -68,31 +68,31 @@ fn cure(cause: &io::Error) -> &'static str {
     }
 }
 
-/// `sockets` is the program's table of them. The caller sends on up to `senders` queues of each port, and may
-/// hold up to `held_frames` at once.
+/// Opens a socket for each queue of each port, and enters it in `sockets`, the program's XSKMAP. The caller sends on up
+/// to `senders` queues of each port, and may hold up to `held_frames` at once.
 pub fn open(
     ports: &[Request],
     sockets: OwnedFd,
     senders: usize,
     held_frames: usize,
 ) -> Result<Vec<Opened>, XdpError> {
-    let chunks = ports.iter().map(|port| (usize::from(port.queues), Sizes::of(port).chunks as usize));
+    let chunks = ports.iter().map(|port| (usize::from(port.queues), RingSizes::of(port).chunks as usize));
     let chunks: usize =
-        chunks.map(|(queues, each)| queues * each + queues.min(senders) * queue::CHUNKS_TO_SEND).sum();
+        chunks.map(|(queues, each)| queues * each + queues.min(senders) * queue::TX_CHUNKS).sum();
     let mtu = ports.iter().map(|port| port.mtu).max().unwrap_or(0);
     let umem = Umem::new(chunks + held_frames, mtu).map_err(XdpError::Memory)?;
     let table = MapData::from_fd(sockets).and_then(|table| XskMap::try_from(Map::XskMap(table)));
     let mut table = table.map_err(|error| XdpError::Memory(io::Error::other(error)))?;
     let open_port = |port: &Request| {
-        let (mut sockets, mut is_zero_copy) = (Vec::<Socket>::new(), false);
+        let mut sockets: Vec<Socket> = Vec::new();
+        let mut is_zero_copy = false;
         for queue in 0..port.queues {
             let mut open_queue = || {
                 let socket = bind(port, queue, umem, sockets.first().map(Socket::descriptor))?;
                 is_zero_copy =
                     xdp_options(socket.descriptor())?.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
-                table
-                    .set((port.first_socket + queue).into(), socket.descriptor(), 0)
-                    .map_err(io::Error::other)?;
+                let index = u32::from(port.first_socket + queue);
+                table.set(index, socket.descriptor(), 0).map_err(io::Error::other)?;
                 Ok(socket)
             };
             let socket =
@@ -102,32 +102,26 @@ pub fn open(
         let counters: Vec<_> = sockets.iter().map(Socket::missed_counter).collect();
         let read =
             move || DeviceStats { missed: counters.iter().map(|count| count()).sum(), is_link_down: false };
-        Ok(Opened {
-            read_stats: Box::new(read),
-            queues: sockets.into_iter().map(|it| it.into_queue(is_zero_copy)).collect(),
-            is_zero_copy,
-        })
+        let queues = sockets.into_iter().map(|it| it.into_queue(is_zero_copy)).collect();
+        Ok(Opened { queues, is_zero_copy, read_stats: Box::new(read) })
     };
     ports.iter().map(open_port).collect()
 }
 
-/// A link's further sockets share the memory and the mode of its `first`.
+/// Opens and binds the socket of one queue. A link's later sockets share the UMEM and the mode of its `first`.
 fn bind(port: &Request, queue: u16, umem: Umem, first: Option<BorrowedFd>) -> io::Result<Socket> {
-    let (socket, deadline) =
-        (Socket::new(umem, Sizes::of(port), first.is_none())?, Instant::now() + RELEASE_TIME);
+    let socket = Socket::new(umem, RingSizes::of(port), first.is_none())?;
+    let deadline = Instant::now() + BIND_TIMEOUT;
     let address = |flags| SocketAddrXdp::new(flags, port.link, queue.into());
     // Given neither mode, the kernel tries zero-copy and falls back.
     let mode = if port.is_native { Flags::empty() } else { Flags::XDP_COPY };
     loop {
         let bound = match first {
             None => rustix::net::bind(socket.descriptor(), &address(mode | Flags::XDP_USE_NEED_WAKEUP)),
-            Some(first) => rustix::net::bind(
-                socket.descriptor(),
-                &SocketAddrXdpWithSharedUmem {
-                    addr: address(Flags::XDP_SHARED_UMEM),
-                    shared_umem_fd: first.as_fd(),
-                },
-            ),
+            Some(shared_umem_fd) => {
+                let addr = address(Flags::XDP_SHARED_UMEM);
+                rustix::net::bind(socket.descriptor(), &SocketAddrXdpWithSharedUmem { addr, shared_umem_fd })
+            }
         };
         match bound {
             Err(Errno::BUSY) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(20)),

@@ -1,4 +1,4 @@
-//! Loads the XDP program, attaches it, and fills its tables. `steer.c` declares the same types.
+//! Loads the XDP program `steer.c`, attaches it to links and fills its maps. The layouts here must match those there.
 
 use std::io;
 use std::net::IpAddr;
@@ -12,14 +12,15 @@ use aya::programs::{ProgramError, Xdp, XdpMode};
 use aya::{Ebpf, EbpfLoader};
 use ipnet::IpNet;
 use lanegate_packet::ethernet::Mac;
+use zerocopy::IntoBytes;
 
-/// What a destination is. These combine; with none it is the kernel's.
+/// Flags that classify a destination prefix. Packets to a destination with none go to the kernel.
 pub mod class {
     pub const KERNEL: u8 = 0;
     pub const TUNNEL: u8 = 1;
     pub const OWN: u8 = 2;
     pub const NAT: u8 = 4;
-    /// The forwarded ports are this address's.
+    /// The NAT's port forwards apply to this address.
     pub const FORWARDS: u8 = 8;
 }
 
@@ -36,15 +37,15 @@ pub struct PortEntry {
 
 pub struct Program {
     ebpf: Ebpf,
-    /// The kernel takes the program off a link when this closes, however the process ends.
-    links: Vec<FdLink>,
+    /// The BPF attachments. Closing one detaches the program, so a crash detaches it too.
+    attachments: Vec<FdLink>,
     ports: HashMap<MapData, u32, [u16; 11]>,
     destinations: LpmTrie<MapData, [u8; 20], u8>,
     forwards: HashMap<MapData, u32, u8>,
 }
 
-/// Keeps the system's error where there is one, so that the caller can tell the cause.
-fn explain(error: impl std::error::Error + 'static) -> io::Error {
+/// Keeps the OS error code if the chain of causes has one, so that the caller can match on it.
+fn to_io_error(error: impl std::error::Error + 'static) -> io::Error {
     let causes = || std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
     let code = causes().find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
     let text = || causes().map(ToString::to_string).collect::<Vec<_>>().join(": ");
@@ -55,7 +56,7 @@ fn take_map<M: TryFrom<Map, Error: std::error::Error + 'static>>(
     ebpf: &mut Ebpf,
     name: &str,
 ) -> io::Result<M> {
-    M::try_from(ebpf.take_map(name).expect("steer.c has this table")).map_err(explain)
+    M::try_from(ebpf.take_map(name).expect("steer.c has this table")).map_err(to_io_error)
 }
 
 fn xdp(ebpf: &mut Ebpf) -> &mut Xdp {
@@ -63,37 +64,38 @@ fn xdp(ebpf: &mut Ebpf) -> &mut Xdp {
 }
 
 impl Program {
-    /// Until a link has its [`PortEntry`], all that arrives there goes to the kernel.
+    /// Loads the program into the kernel. It passes all of a link's packets on until that link has a [`PortEntry`].
     pub fn load() -> io::Result<Self> {
         let object = aya::include_bytes_aligned!("steer.o");
-        let mut ebpf = EbpfLoader::new().btf(None).load(object).map_err(explain)?;
+        let mut ebpf = EbpfLoader::new().btf(None).load(object).map_err(to_io_error)?;
         xdp(&mut ebpf).load().map_err(|error| match error {
             ProgramError::LoadError { io_error, verifier_log } => {
                 tracing::debug!("{verifier_log}");
                 io_error
             }
-            other => explain(other),
+            other => to_io_error(other),
         })?;
         Ok(Self {
             ports: take_map(&mut ebpf, "ports")?,
             destinations: take_map(&mut ebpf, "destinations")?,
             forwards: take_map(&mut ebpf, "forwards")?,
-            links: Vec::new(),
+            attachments: Vec::new(),
             ebpf,
         })
     }
 
-    /// `natively` means in the driver, before the kernel has spent anything on a packet.
-    pub fn attach(&mut self, link: u32, natively: bool) -> io::Result<()> {
+    /// In native mode the program runs in the driver, before the kernel allocates an skb. Otherwise it is generic XDP.
+    pub fn attach(&mut self, link: u32, is_native: bool) -> io::Result<()> {
         let program = xdp(&mut self.ebpf);
-        let mode = if natively { XdpMode::Driver } else { XdpMode::Skb };
-        let id = program.attach_to_if_index(link, mode).map_err(explain)?;
-        let attached = FdLink::try_from(program.take_link(id).map_err(explain)?);
-        self.links.push(attached.map_err(|_| io::Error::other("this kernel has no BPF links for XDP"))?);
+        let mode = if is_native { XdpMode::Driver } else { XdpMode::Skb };
+        let id = program.attach_to_if_index(link, mode).map_err(to_io_error)?;
+        let attached = FdLink::try_from(program.take_link(id).map_err(to_io_error)?);
+        let attached = attached.map_err(|_| io::Error::other("this kernel has no BPF links for XDP"))?;
+        self.attachments.push(attached);
         Ok(())
     }
 
-    /// For [`super::open`]: the table of sockets, and that of ICMP identifiers.
+    /// The maps that the packet process needs: the sockets, for [`super::open`], and the NAT's ICMP identifiers.
     pub fn shared_tables(&self) -> [BorrowedFd<'_>; 2] {
         ["sockets", "echo_ids"].map(|name| match self.ebpf.map(name) {
             Some(Map::XskMap(table) | Map::Array(table)) => table.fd().as_fd(),
@@ -102,27 +104,18 @@ impl Program {
     }
 
     pub fn set_port(&mut self, link: u32, port: &PortEntry) -> io::Result<()> {
-        let mac = |at: usize| u16::from_ne_bytes([port.mac.0[at], port.mac.0[at + 1]]);
-        let (first, last) = port.nat_ports.clone().map_or((0, 0), RangeInclusive::into_inner);
-        let PortEntry { first_socket, queues, listen_udp, listen_tcp, .. } = *port;
+        let PortEntry { mac, first_socket, queues, listen_udp, listen_tcp, is_bridge, .. } = *port;
         let has_nat = port.nat_ports.is_some().into();
-        let entry = [
-            mac(0),
-            mac(2),
-            mac(4),
-            first_socket,
-            queues,
-            listen_udp,
-            listen_tcp,
-            has_nat,
-            first,
-            last,
-            port.is_bridge.into(),
-        ];
-        self.ports.insert(link, entry, 0).map_err(explain)
+        let (first, last) = port.nat_ports.clone().map_or((0, 0), RangeInclusive::into_inner);
+        // `struct port` is a MAC address and then these 16-bit fields.
+        let fields = [first_socket, queues, listen_udp, listen_tcp, has_nat, first, last, is_bridge.into()];
+        let mut entry = [0u16; 11];
+        entry[..3].as_mut_bytes().copy_from_slice(&mac.0);
+        entry[3..].copy_from_slice(&fields);
+        self.ports.insert(link, entry, 0).map_err(to_io_error)
     }
 
-    /// The longest prefix decides. `None` removes one that was set.
+    /// Sets the [`class`] of a prefix, or with `None` removes one that was set. The longest matching prefix applies.
     pub fn set_destination(&mut self, prefix: IpNet, class: Option<u8>) -> io::Result<()> {
         let mut bytes = [0; 20];
         let (version, address) = match prefix.network() {
@@ -136,7 +129,7 @@ impl Program {
             Some(class) => self.destinations.insert(&key, class, 0),
             None => self.destinations.remove(&key),
         }
-        .map_err(explain)
+        .map_err(to_io_error)
     }
 
     pub fn set_forward(
@@ -148,6 +141,6 @@ impl Program {
     ) -> io::Result<()> {
         let key = if is_v4 { 4 } else { 6 } << 24 | u32::from(protocol) << 16 | u32::from(port);
         if is_forwarded { self.forwards.insert(key, 1, 0) } else { self.forwards.remove(&key) }
-            .map_err(explain)
+            .map_err(to_io_error)
     }
 }

@@ -1,5 +1,4 @@
-//! One AF_XDP socket, in two halves. The receiving one has the fill and receive rings, the sending one the
-//! send and completion rings.
+//! One AF_XDP socket, split into a receiver with the fill and RX rings and a sender with the TX and completion rings.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -16,35 +15,36 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 
 use super::ring::Ring;
 use super::umem::{KERNEL_HEADROOM, Umem};
-use super::{Request, unfinished};
+use super::{Request, partial_checksum};
 use crate::{Queue, Receive, Transmit};
 
-const SEND_SLOTS: u32 = 2048;
-/// What a kernel that copies sends for one call.
-const FRAMES_A_CALL: usize = 32;
-/// A kernel that copies counts each frame against this until the NIC has sent it.
+const TX_RING_SIZE: u32 = 2048;
+/// The most frames that the kernel sends for one system call in copy mode.
+const FRAMES_PER_KICK: usize = 32;
+/// In copy mode, the kernel charges each frame to the socket's send buffer until the NIC has sent it.
 const SEND_BUFFER_BYTES: i32 = 4 << 20;
-/// A full send ring, and some for the batches in progress.
-pub const CHUNKS_TO_SEND: usize = SEND_SLOTS as usize + 4 * BURST;
+/// The chunks that a sender needs: a full TX ring, and some for the batches in progress.
+pub const TX_CHUNKS: usize = TX_RING_SIZE as usize + 4 * BURST;
 
 #[derive(Clone, Copy)]
-pub struct Sizes {
-    receive_slots: u32,
-    /// What the kernel is given to receive into.
+pub struct RingSizes {
+    rx_ring_size: u32,
+    /// How many chunks the kernel gets to receive into.
     pub chunks: u32,
 }
 
-impl Sizes {
-    /// The kernel keeps a note of every chunk for every socket, so many queues get short rings. Without a copy
-    /// the NIC's own ring takes chunks too, and must not run dry when ours is full: the host's traffic needs it.
+impl RingSizes {
+    /// The kernel keeps metadata for every chunk for every socket, so a port with many queues gets short rings. In
+    /// zero-copy mode the NIC's own ring holds chunks too. It must not run out when our RX ring is full, because the
+    /// host's traffic arrives through it.
     pub fn of(port: &Request) -> Self {
-        let receive_slots = if port.queues > 8 { 512 } else { 2048 };
+        let rx_ring_size = if port.queues > 8 { 512 } else { 2048 };
         let for_device = if port.device_ring > 0 { port.device_ring + 4 * BURST as u32 } else { 0 };
-        Self { receive_slots, chunks: receive_slots + for_device }
+        Self { rx_ring_size, chunks: rx_ring_size + for_device }
     }
 }
 
-/// A socket with its rings, which is not bound yet.
+/// A socket with its four rings, before it is split into a [`Queue`].
 pub struct Socket {
     receiver: Receiver,
     sender: Sender,
@@ -54,84 +54,79 @@ struct Receiver {
     socket: Arc<OwnedFd>,
     umem: Umem,
     fill: Ring<u64>,
-    arrived: Ring<XdpDesc>,
-    sizes: Sizes,
-    /// How many more chunks the kernel should have.
-    owed: usize,
-    /// A neighbour on the same machine may leave its checksums to a NIC that the packet never passes.
-    may_be_unfinished: bool,
+    rx: Ring<XdpDesc>,
+    sizes: RingSizes,
+    /// How many chunks the kernel is short of `sizes.chunks`.
+    to_refill: usize,
+    /// Only in copy mode can a packet come from this machine without passing a NIC, and so have a partial checksum.
+    is_copy_mode: bool,
 }
 
 struct Sender {
     socket: Arc<OwnedFd>,
     umem: Umem,
-    leaving: Ring<XdpDesc>,
-    completed: Ring<u64>,
-    /// Chunks that the kernel has not given back.
-    under_way: usize,
+    tx: Ring<XdpDesc>,
+    completion: Ring<u64>,
+    /// How many chunks were put on the TX ring and have not come back on the completion ring.
+    in_flight: usize,
     spare: Vec<Frame>,
 }
 
 impl Socket {
-    /// Without `registers`, it must be bound as sharing the memory of one that has.
-    pub fn new(umem: Umem, sizes: Sizes, registers: bool) -> io::Result<Self> {
-        let socket = Arc::new(rustix::net::socket_with(
-            AddressFamily::XDP,
-            SocketType::RAW,
-            SocketFlags::CLOEXEC,
-            None,
-        )?);
+    /// Unless `registers_umem`, the socket must be bound with `XDP_SHARED_UMEM` to one that did register it.
+    pub fn new(umem: Umem, sizes: RingSizes, registers_umem: bool) -> io::Result<Self> {
+        let socket =
+            rustix::net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+        let socket = Arc::new(socket);
         let descriptor = socket.as_fd();
-        if registers {
+        if registers_umem {
             umem.register(descriptor)?;
         }
-        let (fill_slots, receive_slots) = (sizes.chunks.next_power_of_two(), sizes.receive_slots);
+        let fill_ring_size = sizes.chunks.next_power_of_two();
         lanegate_sys::socket::set_buffers(descriptor, SEND_BUFFER_BYTES)?;
-        sockopt::set_xdp_umem_fill_ring_size(descriptor, fill_slots)?;
-        sockopt::set_xdp_rx_ring_size(descriptor, receive_slots)?;
-        sockopt::set_xdp_tx_ring_size(descriptor, SEND_SLOTS)?;
-        sockopt::set_xdp_umem_completion_ring_size(descriptor, SEND_SLOTS)?;
+        sockopt::set_xdp_umem_fill_ring_size(descriptor, fill_ring_size)?;
+        sockopt::set_xdp_rx_ring_size(descriptor, sizes.rx_ring_size)?;
+        sockopt::set_xdp_tx_ring_size(descriptor, TX_RING_SIZE)?;
+        sockopt::set_xdp_umem_completion_ring_size(descriptor, TX_RING_SIZE)?;
         let offsets = sockopt::xdp_mmap_offsets(descriptor)?;
-        // SAFETY: the rings were just made with these sizes, and the types are the kernel's for each. Each is
-        // mapped only here. We only push to `fill` and `leaving`, and only pop from the other two.
-        let (fill, arrived, leaving, completed) = unsafe {
+        // SAFETY: the rings were just made with these sizes, all powers of two, and the entry types are the kernel's.
+        // Each is mapped only here. We only push to `fill` and `tx`, and only pop from the other two.
+        let (fill, rx, tx, completion) = unsafe {
             (
-                Ring::map(descriptor, xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fill_slots)?,
-                Ring::map(descriptor, xdp::XDP_PGOFF_RX_RING, offsets.rx, receive_slots)?,
-                Ring::map(descriptor, xdp::XDP_PGOFF_TX_RING, offsets.tx, SEND_SLOTS)?,
-                Ring::map(descriptor, xdp::XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, SEND_SLOTS)?,
+                Ring::map(descriptor, xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fill_ring_size)?,
+                Ring::map(descriptor, xdp::XDP_PGOFF_RX_RING, offsets.rx, sizes.rx_ring_size)?,
+                Ring::map(descriptor, xdp::XDP_PGOFF_TX_RING, offsets.tx, TX_RING_SIZE)?,
+                Ring::map(descriptor, xdp::XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, TX_RING_SIZE)?,
             )
         };
-        let owed = sizes.chunks as usize;
+        let to_refill = sizes.chunks as usize;
         let mut receiver =
-            Receiver { socket: socket.clone(), umem, fill, arrived, sizes, owed, may_be_unfinished: false };
+            Receiver { socket: socket.clone(), umem, fill, rx, sizes, to_refill, is_copy_mode: false };
         receiver.refill();
-        Ok(Self {
-            receiver,
-            sender: Sender { socket, umem, leaving, completed, under_way: 0, spare: Vec::new() },
-        })
+        let sender = Sender { socket, umem, tx, completion, in_flight: 0, spare: Vec::new() };
+        Ok(Self { receiver, sender })
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.sender.socket.as_fd()
     }
 
-    /// Counts the frames that found no chunk, or the receive ring full.
+    /// Returns a function that reads how many frames the kernel dropped for an empty fill ring or a full RX ring.
     pub fn missed_counter(&self) -> impl Fn() -> u64 + Send + use<> {
         let socket = self.sender.socket.clone();
         move || sockopt::xdp_statistics(&socket).map_or(0, |it| it.rx_dropped + it.rx_ring_full.unwrap_or(0))
     }
 
     pub fn into_queue(self, is_zero_copy: bool) -> Queue {
-        Queue::new(Receiver { may_be_unfinished: !is_zero_copy, ..self.receiver }, self.sender)
+        Queue::new(Receiver { is_copy_mode: !is_zero_copy, ..self.receiver }, self.sender)
     }
 }
 
 impl Receiver {
     #[inline]
     fn refill(&mut self) {
-        self.umem.take(self.owed.min(self.fill.room()), |chunks| {
-            self.owed -= chunks.len();
+        self.umem.take(self.to_refill.min(self.fill.room()), |chunks| {
+            self.to_refill -= chunks.len();
             self.fill.push(chunks);
         });
     }
@@ -139,61 +134,60 @@ impl Receiver {
 
 impl Receive for Receiver {
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        // With no chunk to receive into, it would never become readable.
-        (self.owed < self.sizes.chunks as usize).then(|| self.socket.as_fd())
+        // With no chunk to receive into, the socket would never become readable, so it must be busy-polled.
+        (self.to_refill < self.sizes.chunks as usize).then(|| self.socket.as_fd())
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, _: &mut Context) -> io::Result<()> {
         let before = frames.len();
-        self.owed += self.arrived.pop(BURST, |XdpDesc { addr, len, .. }| {
-            // SAFETY: we gave this chunk to the kernel, which now gives it back.
+        self.to_refill += self.rx.pop(BURST, |XdpDesc { addr, len, .. }| {
+            // SAFETY: we gave this chunk to the kernel on the fill ring, and the RX ring returns it to us once.
             frames.push(unsafe { self.umem.frame(addr, len as usize) });
         });
-        if self.owed > 0 {
+        if self.to_refill > 0 {
             self.refill();
         }
         if self.fill.needs_wakeup() {
             let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&Timespec::default()));
         }
-        if self.may_be_unfinished {
-            frames[before..].iter_mut().for_each(unfinished::finish);
+        if self.is_copy_mode {
+            frames[before..].iter_mut().for_each(partial_checksum::finish);
         }
         Ok(())
     }
 
     fn is_nearly_full(&self) -> bool {
-        self.arrived.len() > crate::nearly_full_level(self.sizes.receive_slots as usize)
+        self.rx.len() > crate::nearly_full_level(self.sizes.rx_ring_size as usize)
     }
 }
 
 impl Sender {
     #[inline]
     fn reclaim(&mut self, context: &mut Context) {
-        self.under_way -= self.completed.pop(self.under_way, |address| {
-            // SAFETY: we gave this chunk to the kernel, which now gives it back.
+        self.in_flight -= self.completion.pop(self.in_flight, |address| {
+            // SAFETY: we gave this chunk to the kernel on the TX ring, and the completion ring returns it to us once.
             context.sink.recycle(unsafe { self.umem.frame(address, 0) });
         });
     }
 
-    /// Returns whether some frames are left. Older kernels do not show their progress until all have gone.
+    /// Asks the kernel to transmit, and returns whether frames are left on the TX ring. The calls are counted in
+    /// advance, because older kernels update the consumer index only once the ring is empty.
     fn kick(&mut self) -> bool {
-        let calls = self.leaving.len().div_ceil(FRAMES_A_CALL);
-        for _ in (0..=calls).take_while(|_| self.leaving.len() > 0 && self.leaving.needs_wakeup()) {
-            if !matches!(
-                rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT),
-                Err(Errno::AGAIN | Errno::BUSY)
-            ) {
+        let calls = self.tx.len().div_ceil(FRAMES_PER_KICK);
+        for _ in (0..=calls).take_while(|_| self.tx.len() > 0 && self.tx.needs_wakeup()) {
+            let result = rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT);
+            if !matches!(result, Err(Errno::AGAIN | Errno::BUSY)) {
                 break;
             }
         }
-        self.leaving.len() > 0
+        self.tx.len() > 0
     }
 }
 
 impl Transmit for Sender {
     fn frame(&mut self, len: usize, _: &mut Context) -> Option<Frame> {
         if self.spare.is_empty() {
-            // SAFETY: `take` has made the chunks ours.
+            // SAFETY: `take` has removed the chunk from the free list, so nothing else owns it.
             let frame = |chunk: u64| unsafe { self.umem.frame(chunk + KERNEL_HEADROOM as u64, 0) };
             self.umem.take(BURST, |chunks| self.spare.extend(chunks.map(frame)));
         }
@@ -204,23 +198,24 @@ impl Transmit for Sender {
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
         self.reclaim(context);
         let umem = self.umem;
-        if !frames.iter().all(|frame| frame.is_from(umem.home)) {
-            let own =
-                |it: Frame| if it.is_from(umem.home) { Some(it) } else { crate::adopt(self, it, context) };
-            *frames = std::mem::take(frames).into_iter().filter_map(own).collect();
+        if !frames.iter().all(|frame| frame.is_from(umem.recycler)) {
+            let into_umem = |it: Frame| {
+                if it.is_from(umem.recycler) { Some(it) } else { crate::copy_for_sender(self, it, context) }
+            };
+            *frames = std::mem::take(frames).into_iter().filter_map(into_umem).collect();
         }
-        let count = frames.len().min(SEND_SLOTS as usize - self.under_way).min(self.leaving.room());
+        let count = frames.len().min(TX_RING_SIZE as usize - self.in_flight).min(self.tx.room());
         frames.drain(count..).for_each(|frame| context.sink.discard(frame, DropReason::SendFailed));
-        self.leaving.push(frames.drain(..).map(|frame| {
-            let (addr, len) = umem.give_up(frame);
+        self.tx.push(frames.drain(..).map(|frame| {
+            let (addr, len) = umem.release(frame);
             XdpDesc { addr, len, options: XdpDescOptions::empty() }
         }));
-        self.under_way += count;
+        self.in_flight += count;
         self.kick();
         self.reclaim(context);
     }
 
     fn resume(&mut self) -> bool {
-        self.under_way > 0 && self.kick()
+        self.in_flight > 0 && self.kick()
     }
 }

@@ -1,5 +1,5 @@
-//! One of the four rings that an AF_XDP socket shares with the kernel. Each has one producer and one
-//! consumer, whose counters run freely and wrap.
+//! The rings that an AF_XDP socket shares with the kernel: fill, RX, TX and completion. Each has one producer and one
+//! consumer, whose indices only increase, wrapping at 2^32.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -21,20 +21,21 @@ pub struct Ring<T> {
     size: u32,
 }
 
-// SAFETY: the mapping is this value's own, and is tied to no thread.
+// SAFETY: this value alone owns the mapping, and any thread may use or unmap it.
 unsafe impl<T: Send> Send for Ring<T> {}
 
 impl<T: Copy> Ring<T> {
     /// # Safety
-    /// The socket has a ring of `size` entries of `T` at `page`, laid out as `offsets` says, and this is its
-    /// only mapping. The caller uses `push` or `pop`, whichever is its side's.
+    /// The socket has a ring of `size` entries of `T` at `page`, laid out as `offsets` says, and this is its only
+    /// mapping. `size` is a power of two. The caller only pushes if the kernel consumes the ring, and else only pops.
     pub unsafe fn map(socket: BorrowedFd, page: u64, offsets: XdpRingOffset, size: u32) -> io::Result<Self> {
         let flags = offsets.flags.ok_or(io::ErrorKind::Unsupported)?;
         let len = offsets.desc as usize + size as usize * size_of::<T>();
-        let (access, kind) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
-        // SAFETY: the kernel chooses the place, and by the caller's promise all offsets lie within it.
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused, non-null address. The caller guarantees that the offsets are in bounds.
         unsafe {
-            let start = mmap(std::ptr::null_mut(), len, access, kind, socket, page)?;
+            let start =
+                mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED | MapFlags::POPULATE, socket, page)?;
             let at = |offset: u64| NonNull::new_unchecked(start.byte_add(offset as usize));
             Ok(Self {
                 mapping: (start, len),
@@ -48,15 +49,15 @@ impl<T: Copy> Ring<T> {
     }
 
     #[inline]
-    fn counters(&self) -> (&AtomicU32, &AtomicU32) {
+    fn indices(&self) -> (&AtomicU32, &AtomicU32) {
         // SAFETY: both are aligned words of the mapping, which the kernel too accesses atomically.
         unsafe { (self.producer.as_ref(), self.consumer.as_ref()) }
     }
 
-    /// Produced and not yet consumed.
+    /// How many entries have been produced and not yet consumed.
     #[inline]
     pub fn len(&self) -> usize {
-        let (producer, consumer) = self.counters();
+        let (producer, consumer) = self.indices();
         producer.load(Acquire).wrapping_sub(consumer.load(Acquire)).min(self.size) as usize
     }
 
@@ -65,20 +66,21 @@ impl<T: Copy> Ring<T> {
         self.size as usize - self.len()
     }
 
-    /// The kernel will not look at the ring until a system call asks it to.
+    /// Whether the kernel has stopped polling the ring, and needs a system call to resume.
     #[inline]
     pub fn needs_wakeup(&self) -> bool {
-        // SAFETY: as for the counters.
+        // SAFETY: `flags` is an aligned word of the mapping, which lives as long as `self`. We only load it atomically.
         unsafe { self.flags.as_ref() }.load(Relaxed) & XdpRingFlags::XDP_RING_NEED_WAKEUP.bits() != 0
     }
 
-    /// Takes no more entries than there is room for.
+    /// Produces as many of `entries` as there is room for.
     #[inline]
     pub fn push(&mut self, entries: impl Iterator<Item = T>) {
-        let (room, (producer, _)) = (self.room(), self.counters());
+        let room = self.room();
+        let (producer, _) = self.indices();
         let mut next = producer.load(Relaxed);
         for entry in entries.take(room) {
-            // SAFETY: the place is within the ring, and the kernel is done with it.
+            // SAFETY: the mask keeps the index in bounds, and `room` shows that the kernel has consumed this slot.
             unsafe { self.entries.add((next & (self.size - 1)) as usize).write(entry) };
             next = next.wrapping_add(1);
         }
@@ -86,12 +88,13 @@ impl<T: Copy> Ring<T> {
     }
 
     #[inline]
-    pub fn pop(&mut self, most: usize, mut each: impl FnMut(T)) -> usize {
-        let (count, (_, consumer)) = (self.len().min(most) as u32, self.counters());
+    pub fn pop(&mut self, max: usize, mut each: impl FnMut(T)) -> usize {
+        let count = self.len().min(max) as u32;
+        let (_, consumer) = self.indices();
         if count > 0 {
             let first = consumer.load(Relaxed);
             for at in (0..count).map(|offset| first.wrapping_add(offset) & (self.size - 1)) {
-                // SAFETY: the place is within the ring, and the kernel has published it.
+                // SAFETY: the mask keeps the index in bounds, and `len` acquired the kernel's write of this slot.
                 each(unsafe { self.entries.add(at as usize).read() });
             }
             consumer.store(first.wrapping_add(count), Release);
@@ -102,7 +105,7 @@ impl<T: Copy> Ring<T> {
 
 impl<T> Drop for Ring<T> {
     fn drop(&mut self) {
-        // SAFETY: nothing refers to the mapping any more.
+        // SAFETY: this is the range that `map` mapped, and no pointer into it outlives `self`.
         let _ = unsafe { munmap(self.mapping.0, self.mapping.1) };
     }
 }

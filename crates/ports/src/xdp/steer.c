@@ -1,5 +1,5 @@
-/* The XDP program. It gives Lanegate the tunnel's datagrams, packets bound for a tunnel and what belongs to
- * the NAT. All else goes to the kernel. program.rs declares the same types.
+/* The XDP program. It redirects to Lanegate's AF_XDP sockets the underlay's datagrams, packets routed into a tunnel and
+ * the NAT's inbound packets. All else goes to the kernel. The map layouts must match program.rs.
  *
  * Its object is checked in, so that installing needs no clang: run scripts/build-xdp.sh after a change. */
 #include <stdbool.h>
@@ -13,16 +13,17 @@
 
 #define SECTION(name) __attribute__((section(name), used))
 #define INLINE static inline __attribute__((always_inline))
-#define SWAPPED(word) __builtin_bswap16(word)
+#define BSWAP16(word) __builtin_bswap16(word)
 
 static void *(*const lookup)(const void *, const void *) = (void *)BPF_FUNC_map_lookup_elem;
 static long (*const update)(const void *, const void *, const void *, __u64) = (void *)BPF_FUNC_map_update_elem;
-static long (*const forget)(const void *, const void *) = (void *)BPF_FUNC_map_delete_elem;
+static long (*const delete)(const void *, const void *) = (void *)BPF_FUNC_map_delete_elem;
 static long (*const redirect)(const void *, __u64, __u64) = (void *)BPF_FUNC_redirect_map;
 
 #define DHCP_CLIENT_OFFSET 28
 
-/* What a destination is. With none of these it is the kernel's. */
+/* Flags that classify a destination: routed into a tunnel, a port's own address, a NAT address, the address that port
+ * forwards apply to. Packets to a destination with none go to the kernel. */
 enum { TUNNEL = 1, OWN = 2, NAT = 4, FORWARDS = 8 };
 
 struct port {
@@ -33,7 +34,7 @@ struct port {
 	__u16 is_bridge;
 };
 
-/* The version is part of the prefix, so that ::/0 does not cover IPv4. */
+/* The key of `destinations`. The IP version is part of the prefix, so that ::/0 does not cover IPv4. */
 struct destination {
 	__u32 prefix_len;
 	__u32 version;
@@ -52,15 +53,15 @@ struct map ports SECTION("maps") = { BPF_MAP_TYPE_HASH, 4, sizeof(struct port), 
 struct map sockets SECTION("maps") = { BPF_MAP_TYPE_XSKMAP, 4, 4, 8192, 0 };
 struct map destinations SECTION("maps") = { BPF_MAP_TYPE_LPM_TRIE, sizeof(struct destination), 1, 1 << 23,
 					    BPF_F_NO_PREALLOC };
-/* By version << 24 | protocol << 16 | port. */
+/* The NAT's port forwards, keyed by IP version << 24 | protocol << 16 | TCP or UDP port. */
 struct map forwards SECTION("maps") = { BPF_MAP_TYPE_HASH, 4, 1, 8192, BPF_F_NO_PREALLOC };
-/* The packet threads count the NAT's ICMP identifiers here. The host's ping may use any other. */
+/* A use count for each ICMP identifier, kept by the NAT. Replies with an unused one are for the host's ping. */
 struct map echo_ids SECTION("maps") = { BPF_MAP_TYPE_ARRAY, 4, 2 << 16, 1, BPF_F_MMAPABLE };
-/* The packets whose first fragment was the NAT's. Later fragments have no port to go by. */
+/* The packets whose first fragment went to the NAT. Later fragments have no transport header to classify by. */
 struct map fragments SECTION("maps") = { BPF_MAP_TYPE_LRU_HASH, sizeof(struct fragment_key), 1, 4096, 0 };
 
 /* The start of a UDP, TCP or ICMP header. */
-union upper {
+union transport_header {
 	struct {
 		__be16 source, destination;
 	};
@@ -71,14 +72,14 @@ union upper {
 };
 
 struct packet {
-	const union upper *upper;
+	const union transport_header *transport;
 	const void *end;
 	__u32 version, protocol;
 	bool is_fragment, is_later_fragment;
 	struct fragment_key key;
 };
 
-struct tag {
+struct vlan_tag {
 	__be16 id, type;
 };
 
@@ -94,9 +95,9 @@ INLINE bool parse_v4(const struct iphdr *ip, struct packet *packet)
 		return false;
 	packet->key = (struct fragment_key){ { ip->saddr }, { ip->daddr }, (__u32)ip->protocol << 16 | ip->id };
 	packet->protocol = ip->protocol;
-	packet->is_fragment = ip->frag_off & SWAPPED(0x3fff);
-	packet->is_later_fragment = ip->frag_off & SWAPPED(0x1fff);
-	packet->upper = (const void *)((const __u8 *)ip + ip->ihl * 4);
+	packet->is_fragment = ip->frag_off & BSWAP16(0x3fff);
+	packet->is_later_fragment = ip->frag_off & BSWAP16(0x1fff);
+	packet->transport = (const void *)((const __u8 *)ip + ip->ihl * 4);
 	return true;
 }
 
@@ -107,7 +108,7 @@ INLINE bool parse_v6(const struct ipv6hdr *ip, struct packet *packet)
 	__builtin_memcpy(packet->key.source, &ip->saddr, sizeof(ip->saddr));
 	__builtin_memcpy(packet->key.destination, &ip->daddr, sizeof(ip->daddr));
 	packet->protocol = ip->nexthdr;
-	packet->upper = (const void *)(ip + 1);
+	packet->transport = (const void *)(ip + 1);
 	if (ip->nexthdr != IPPROTO_FRAGMENT)
 		return true;
 
@@ -117,8 +118,8 @@ INLINE bool parse_v6(const struct ipv6hdr *ip, struct packet *packet)
 	packet->key.id = fragment->id;
 	packet->protocol = fragment->next;
 	packet->is_fragment = true;
-	packet->is_later_fragment = fragment->offset_and_more & SWAPPED(0xfff8);
-	packet->upper = (const void *)(fragment + 1);
+	packet->is_later_fragment = fragment->offset_and_more & BSWAP16(0xfff8);
+	packet->transport = (const void *)(fragment + 1);
 	return true;
 }
 
@@ -127,7 +128,7 @@ INLINE bool parse(const void *ip, struct packet *packet)
 	return packet->version == 4 ? parse_v4(ip, packet) : parse_v6(ip, packet);
 }
 
-INLINE bool is_our_mac(const struct port *port, const __u8 *mac)
+INLINE bool is_port_mac(const struct port *port, const __u8 *mac)
 {
 	__u8 difference = 0;
 	for (int at = 0; at < ETH_ALEN; at++)
@@ -156,61 +157,62 @@ INLINE bool is_nat_port(const struct port *port, __u8 class, const struct packet
 
 INLINE bool is_nat_id(__u8 class, __u16 id)
 {
-	__u32 only = 0;
-	const __u16 *counts = lookup(&echo_ids, &only);
+	__u32 index = 0;
+	const __u16 *counts = lookup(&echo_ids, &index);
 	return (class & NAT) && counts && counts[id] > 0;
 }
 
-/* An error is for whoever sent the packet that it quotes. The kernel's path MTU is of no use to our datagrams. */
-INLINE bool is_our_error(const struct port *port, __u8 class, const struct packet *error)
+/* An ICMP error goes to the sender of the packet that it quotes. Packet Too Big about an underlay datagram goes to
+ * Lanegate, because those datagrams bypass the kernel and its path MTU cache. */
+INLINE bool is_error_for_lanegate(const struct port *port, __u8 class, const struct packet *error)
 {
 	struct packet quoted = { .end = error->end, .version = error->version };
-	if (!parse(error->upper + 1, &quoted) || quoted.is_later_fragment ||
-	    (const void *)(quoted.upper + 1) > quoted.end)
+	if (!parse(error->transport + 1, &quoted) || quoted.is_later_fragment ||
+	    (const void *)(quoted.transport + 1) > quoted.end)
 		return false;
 	if (!has_ports(&quoted))
-		return is_icmp(&quoted) && is_nat_id(class, SWAPPED(quoted.upper->id));
-	__u16 number = SWAPPED(quoted.upper->source);
-	bool is_too_big = error->version == 6 && error->upper->type == 2;
+		return is_icmp(&quoted) && is_nat_id(class, BSWAP16(quoted.transport->id));
+	__u16 number = BSWAP16(quoted.transport->source);
+	bool is_too_big = error->version == 6 && error->transport->type == 2;
 	return (is_too_big && quoted.protocol == IPPROTO_UDP && number == port->listen_udp) ||
 	       is_nat_port(port, class, &quoted, number);
 }
 
-/* For a packet to one of the ports' addresses, or its first fragment. */
-INLINE bool is_ours(const struct port *port, __u8 class, const struct packet *packet)
+/* Classifies a packet to a port's address by its transport header. It may be a first fragment. */
+INLINE bool is_for_lanegate(const struct port *port, __u8 class, const struct packet *packet)
 {
-	if ((const void *)(packet->upper + 1) > packet->end)
+	if ((const void *)(packet->transport + 1) > packet->end)
 		return false;
 	if (has_ports(packet)) {
-		__u16 number = SWAPPED(packet->upper->destination);
-		/* The kernel puts a datagram's fragments together, in any order, and passes it to our socket. */
+		__u16 number = BSWAP16(packet->transport->destination);
+		/* Fragmented underlay datagrams go to the kernel, which reassembles them for our UDP socket. */
 		return (packet->protocol == IPPROTO_UDP && number == port->listen_udp && !packet->is_fragment) ||
 		       is_nat_port(port, class, packet, number);
 	}
 	if (!is_icmp(packet))
 		return false;
-	__u8 type = packet->upper->type;
+	__u8 type = packet->transport->type;
 	if (packet->version == 4 ? type == 0 || type == 14 : type == 129)
-		return is_nat_id(class, SWAPPED(packet->upper->id));
+		return is_nat_id(class, BSWAP16(packet->transport->id));
 	bool is_error = packet->version == 4 ? type == 3 || type == 11 || type == 12 : type >= 1 && type <= 4;
-	return is_error && is_our_error(port, class, packet);
+	return is_error && is_error_for_lanegate(port, class, packet);
 }
 
-/* A lease is offered to an address that the host does not have yet, and that a peer's prefix may cover. */
-INLINE bool is_our_lease(const struct port *port, const struct packet *packet)
+/* A DHCP reply goes to an address that the host does not have yet, and that a peer's prefix may cover. */
+INLINE bool is_dhcp_reply_for_host(const struct port *port, const struct packet *packet)
 {
-	const __u8 *client = (const __u8 *)(packet->upper + 1) + DHCP_CLIENT_OFFSET;
+	const __u8 *client = (const __u8 *)(packet->transport + 1) + DHCP_CLIENT_OFFSET;
 	return packet->version == 4 && packet->protocol == IPPROTO_UDP && !packet->is_fragment &&
-	       (const void *)(client + ETH_ALEN) <= packet->end && packet->upper->source == SWAPPED(67) &&
-	       packet->upper->destination == SWAPPED(68) && is_our_mac(port, client);
+	       (const void *)(client + ETH_ALEN) <= packet->end && packet->transport->source == BSWAP16(67) &&
+	       packet->transport->destination == BSWAP16(68) && is_port_mac(port, client);
 }
 
-/* So that the kernel cannot forward the packet. RFC 1624 has the sum. */
-INLINE void make_last_hop(struct iphdr *ip)
+/* Keeps the kernel from forwarding the packet. The checksum is updated as in RFC 1624. */
+INLINE void set_ttl_to_one(struct iphdr *ip)
 {
-	__u32 sum = (__u32)(__u16)~SWAPPED(ip->check) + (__u16)~(ip->ttl << 8) + (1 << 8);
+	__u32 sum = (__u32)(__u16)~BSWAP16(ip->check) + (__u16)~(ip->ttl << 8) + (1 << 8);
 	sum = (sum & 0xffff) + (sum >> 16);
-	ip->check = SWAPPED((__u16)~(sum + (sum >> 16)));
+	ip->check = BSWAP16((__u16)~(sum + (sum >> 16)));
 	ip->ttl = 1;
 }
 
@@ -222,8 +224,8 @@ INLINE __u8 class_of(const struct packet *packet)
 	return found ? *found : 0;
 }
 
-/* For a packet to one of the ports' addresses, or any of its fragments. */
-INLINE bool takes(const struct port *port, __u8 class, const struct packet *packet)
+/* Decides on a packet to a port's address. Later fragments follow the decision on their first fragment. */
+INLINE bool should_redirect(const struct port *port, __u8 class, const struct packet *packet)
 {
 	if (!port->has_nat)
 		class = OWN;
@@ -231,17 +233,17 @@ INLINE bool takes(const struct port *port, __u8 class, const struct packet *pack
 	struct fragment_key key = packet->key;
 	if (packet->is_later_fragment)
 		return (class & NAT) && lookup(&fragments, &key);
-	bool taken = is_ours(port, class, packet);
-	if (packet->is_fragment && taken)
+	bool is_redirected = is_for_lanegate(port, class, packet);
+	if (packet->is_fragment && is_redirected)
 		update(&fragments, &key, &class, BPF_ANY);
 	else if (packet->is_fragment)
-		forget(&fragments, &key);
-	return taken;
+		delete(&fragments, &key);
+	return is_redirected;
 }
 
-INLINE bool is_tag(__be16 type)
+INLINE bool is_vlan_type(__be16 type)
 {
-	return type == SWAPPED(ETH_P_8021Q) || type == SWAPPED(ETH_P_8021AD);
+	return type == BSWAP16(ETH_P_8021Q) || type == BSWAP16(ETH_P_8021AD);
 }
 
 SECTION("xdp") int lanegate(const struct xdp_md *context)
@@ -250,39 +252,41 @@ SECTION("xdp") int lanegate(const struct xdp_md *context)
 	const struct port *port = lookup(&ports, &link);
 	struct ethhdr *ethernet = (void *)(long)context->data;
 	struct packet packet = { .end = (const void *)(long)context->data_end };
-	struct tag *next = (void *)(ethernet + 1);
+	struct vlan_tag *next = (void *)(ethernet + 1);
 	if (!port || (const void *)(next + 1) > packet.end)
 		return XDP_PASS;
-	/* A bridge would also forward what is sent to the address of one of its members. */
-	bool is_for_port = is_our_mac(port, ethernet->h_dest);
+	/* A bridge also routes frames sent to a member's MAC address, so its other unicast frames are checked too. */
+	bool is_for_port = is_port_mac(port, ethernet->h_dest);
 	if (!is_for_port && (!port->is_bridge || (ethernet->h_dest[0] & 1)))
 		return XDP_PASS;
 
-	/* A VLAN's frames are the kernel's. A tag of zero names no VLAN, and the kernel would skip any number. */
+	/* Tagged frames go to the kernel, but VLAN 0 is only a priority tag. The kernel would strip any number of
+	 * those, so a frame that has another tag behind one is dropped. */
 	__be16 type = ethernet->h_proto;
-	if (is_tag(type) && !(next->id & SWAPPED(0xfff))) {
+	if (is_vlan_type(type) && !(next->id & BSWAP16(0xfff))) {
 		type = (next++)->type;
-		if (is_tag(type))
+		if (is_vlan_type(type))
 			return XDP_DROP;
 	}
-	packet.version = type == SWAPPED(ETH_P_IP) ? 4 : 6;
-	if ((type != SWAPPED(ETH_P_IP) && type != SWAPPED(ETH_P_IPV6)) || !parse(next, &packet))
+	packet.version = type == BSWAP16(ETH_P_IP) ? 4 : 6;
+	if ((type != BSWAP16(ETH_P_IP) && type != BSWAP16(ETH_P_IPV6)) || !parse(next, &packet))
 		return XDP_PASS;
 
 	__u8 class = class_of(&packet);
 	if (!is_for_port)
 		return class & TUNNEL ? XDP_DROP : XDP_PASS;
-	if ((class & TUNNEL) && is_our_lease(port, &packet) && (const void *)((struct iphdr *)next + 1) <= packet.end) {
-		make_last_hop((struct iphdr *)next);
+	if ((class & TUNNEL) && is_dhcp_reply_for_host(port, &packet) &&
+	    (const void *)((struct iphdr *)next + 1) <= packet.end) {
+		set_ttl_to_one((struct iphdr *)next);
 		return XDP_PASS;
 	}
-	if (!(class & TUNNEL) && !((class & OWN) && takes(port, class, &packet)))
+	if (!(class & TUNNEL) && !((class & OWN) && should_redirect(port, class, &packet)))
 		return XDP_PASS;
-	/* Given the packet, the kernel might forward it into the tunnel, whoever sent it. */
-	__u32 otherwise = class & TUNNEL ? XDP_DROP : XDP_PASS;
-	return (int)(queue < port->queues ? redirect(&sockets, port->first_socket + queue, otherwise) : otherwise);
+	/* Without a socket, drop a packet bound for a tunnel: the kernel might forward it there, whoever sent it. */
+	__u32 fallback = class & TUNNEL ? XDP_DROP : XDP_PASS;
+	return (int)(queue < port->queues ? redirect(&sockets, port->first_socket + queue, fallback) : fallback);
 }
 
 const char licence[] SECTION("license") = "MIT";
-/* Lets the linter tell that the object is of this source. */
+/* Lets scripts/build-xdp.sh check that the object was built from this source. */
 const char source_hash[] SECTION(".comment.source") = SOURCE_HASH;

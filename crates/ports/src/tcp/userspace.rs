@@ -1,7 +1,7 @@
-//! The TCP carrier on bypass ports, through smoltcp. It does no I/O: IP packets go in and come out.
+//! The TCP underlay on AF_XDP and DPDK ports, by the user-space stack smoltcp. It takes and returns IP packets.
 //!
-//! smoltcp looks at every socket for every packet, so each connection has an interface to itself, and we
-//! find it by its remote end.
+//! A smoltcp interface scans all its sockets for every packet. So each connection has an interface of its own, which we
+//! look up by the remote address and TCP port.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
@@ -21,22 +21,29 @@ use zerocopy::FromBytes;
 
 use super::connections::{Connections, Entry, Id};
 use super::framing::{self, Deframer};
-use super::{BUFFER_LEN, PROBE_TIME};
+use super::{BUFFER_LEN, KEEPALIVE_TIME};
 
 const MAX_CONNECTIONS: usize = 1024;
-/// Each SYN from a stranger costs this much credit, so that a flood takes a bounded share of the thread.
-const SYN_COST: Duration = Duration::from_micros(200);
-const SYN_CREDIT: Duration = Duration::from_millis(200);
+/// A rate limit on segments that match no connection, so that a SYN flood takes a bounded share of the thread's time:
+/// one in each `SYN_INTERVAL` on average, and `SYN_BURST / SYN_INTERVAL` in a burst.
+const SYN_INTERVAL: Duration = Duration::from_micros(200);
+const SYN_BURST: Duration = Duration::from_millis(200);
 
-/// Our address towards a remote one, and the MTU on the way.
+/// Looks up our source address and the MTU for a path.
 pub type FindRoute<'a> = &'a mut dyn FnMut(&Path) -> Option<(Address, usize)>;
 
-/// smoltcp's view of the network for one call.
-struct Wire<'a> {
+/// What smoltcp takes for its network during one call: at most one packet in, any number out.
+struct PacketIo<'a> {
     incoming: Option<&'a [u8]>,
     outgoing: &'a mut Vec<Frame>,
     allocator: &'a mut Allocator,
     mtu: usize,
+}
+
+impl<'a> PacketIo<'a> {
+    fn new(outgoing: &'a mut Vec<Frame>, allocator: &'a mut Allocator, mtu: usize) -> Self {
+        Self { incoming: None, outgoing, allocator, mtu }
+    }
 }
 
 struct Incoming<'a>(&'a [u8]);
@@ -57,7 +64,7 @@ impl phy::TxToken for Outgoing<'_> {
     }
 }
 
-impl phy::Device for Wire<'_> {
+impl phy::Device for PacketIo<'_> {
     type RxToken<'a>
         = Incoming<'a>
     where
@@ -96,11 +103,11 @@ struct Connection {
     handle: SocketHandle,
     mtu: usize,
     deframer: Deframer,
-    /// The sequence number up to which we have read, near enough.
+    /// The approximate sequence number up to which we have read, for `may_deliver`.
     read_up_to: u32,
     scheduled: Option<Time>,
-    /// The newest datagram from before the connection was open.
-    early: Vec<u8>,
+    /// The latest datagram, with its prefix, that was queued before the TCP handshake completed.
+    pending: Vec<u8>,
 }
 
 impl Connection {
@@ -108,9 +115,9 @@ impl Connection {
         self.sockets.get_mut(self.handle)
     }
 
-    /// smoltcp can panic on a sequence number half the circle away, and reuses old state if a reset has sent
-    /// its socket back to listening. So it gets to see neither.
-    fn may_see(&mut self, sequence: u32, is_new: bool) -> bool {
+    /// Whether smoltcp may be given this segment. It can panic on a sequence number about 2^31 from its window, and it
+    /// reuses old state once a reset has returned its socket to `Listen`. Both cases are filtered out here.
+    fn may_deliver(&mut self, sequence: u32, is_new: bool) -> bool {
         match self.socket().state() {
             State::Listen if !is_new => false,
             State::Listen | State::SynSent => {
@@ -128,35 +135,35 @@ pub struct UserTcp {
     pub segments: Vec<Frame>,
     dial_ports: RangeInclusive<u16>,
     connections: Connections<Connection>,
-    /// It may name connections that are gone, for as long as a timeout lasts.
+    /// Each connection's next timer. An entry may outlive its connection, until the timer is due.
     schedule: BTreeSet<(Time, Id)>,
-    touched: Vec<Id>,
-    syns_paid_until: Time,
-    seeds: (RandomState, u64),
+    to_poll: Vec<Id>,
+    next_syn_due: Time,
+    random_key: RandomState,
+    random_counter: u64,
 }
 
 impl UserTcp {
     pub fn new(dial_ports: RangeInclusive<u16>) -> Self {
-        let (segments, schedule, touched, syns_paid_until, seeds) = Default::default();
-        let connections = Connections::new(MAX_CONNECTIONS);
         Self {
             listen_port: None,
-            segments,
+            segments: Vec::new(),
             dial_ports,
-            connections,
-            schedule,
-            touched,
-            syns_paid_until,
-            seeds,
+            connections: Connections::new(MAX_CONNECTIONS),
+            schedule: BTreeSet::new(),
+            to_poll: Vec::new(),
+            next_syn_due: Time::default(),
+            random_key: RandomState::new(),
+            random_counter: 0,
         }
     }
 
     fn random(&mut self) -> u64 {
-        self.seeds.1 += 1;
-        self.seeds.0.hash_one(self.seeds.1)
+        self.random_counter += 1;
+        self.random_key.hash_one(self.random_counter)
     }
 
-    fn connection(
+    fn new_connection(
         &mut self,
         local: Address,
         mtu: usize,
@@ -165,10 +172,9 @@ impl UserTcp {
     ) -> Connection {
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = self.random();
-        let mut wire =
-            Wire { incoming: None, outgoing: &mut self.segments, allocator: &mut context.allocator, mtu };
-        let mut interface = Interface::new(config, &mut wire, instant(context.now));
-        // With a prefix of length zero, every remote address is on the link. The router does the routing.
+        let mut io = PacketIo::new(&mut self.segments, &mut context.allocator, mtu);
+        let mut interface = Interface::new(config, &mut io, instant(context.now));
+        // A zero-length prefix makes every remote address on-link for smoltcp. Our router does the routing.
         interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(ip_address(local), 0)]));
         // Right after the handshake smoltcp accepts 65,535 bytes times the window scale. That fits the buffer
         // only if its length is just below a power of two.
@@ -177,8 +183,8 @@ impl UserTcp {
         let mut socket = Socket::new(incoming, outgoing);
         socket.set_nagle_enabled(false);
         socket.set_congestion_control(CongestionControl::Cubic);
-        socket.set_keep_alive(Some(PROBE_TIME.into()));
-        socket.set_timeout(Some((2 * PROBE_TIME).into()));
+        socket.set_keep_alive(Some(KEEPALIVE_TIME.into()));
+        socket.set_timeout(Some((2 * KEEPALIVE_TIME).into()));
         let mut sockets = SocketSet::new(Vec::new());
         Connection {
             interface,
@@ -188,11 +194,11 @@ impl UserTcp {
             deframer: Deframer::default(),
             read_up_to: 0,
             scheduled: None,
-            early: Vec::new(),
+            pending: Vec::new(),
         }
     }
 
-    /// Takes TCP packets for our addresses.
+    /// Consumes TCP packets that are addressed to the gateway.
     pub fn receive(&mut self, frames: &mut Vec<Frame>, route: FindRoute, context: &mut Context) {
         for mut frame in frames.drain(..) {
             match self.receive_one(&mut frame, route, context) {
@@ -204,24 +210,22 @@ impl UserTcp {
 
     fn receive_one(&mut self, bytes: &mut [u8], route: FindRoute, context: &mut Context) -> Option<()> {
         let packet = IpView::parse(bytes).ok()?;
-        let ends = packet.flow_tuple()?;
-        let (header, _) = TcpHeader::read_from_prefix(packet.payload(&ends.upper)).ok()?;
+        let flow = packet.flow_tuple()?;
+        let (header, _) = TcpHeader::read_from_prefix(packet.payload(&flow.upper)).ok()?;
         let is_syn = header.flags & (tcp::SYN | tcp::ACK | tcp::RST) == tcp::SYN;
-        let (remote, local) = (ends.source, ends.destination);
-        let mut unknown = None;
+        let (remote, local) = (flow.source, flow.destination);
+        let mut resetter = None;
         let known = self.connections.find(remote.address, remote.port);
         let connection = match known {
             Some(id) => {
-                self.touched.push(id);
+                self.to_poll.push(id);
                 &mut self.connections.get(id)?.connection
             }
-            None if self.listen_port != Some(local.port)
-                || self.syns_paid_until > context.now + SYN_CREDIT =>
-            {
+            None if self.listen_port != Some(local.port) || self.next_syn_due > context.now + SYN_BURST => {
                 return None;
             }
             None => {
-                self.syns_paid_until = context.now.max(self.syns_paid_until) + SYN_COST;
+                self.next_syn_due = context.now.max(self.next_syn_due) + SYN_INTERVAL;
                 let path = Path {
                     remote: remote.address,
                     local: local.address,
@@ -231,56 +235,53 @@ impl UserTcp {
                 };
                 let (_, mtu) = route(&path)?;
                 if is_syn
-                    && packet.transport_sum(&ends.upper).is_valid()
+                    && packet.transport_sum(&flow.upper).is_valid()
                     && self.connections.make_room(context.now)
                 {
-                    let mut connection = self.connection(local.address, mtu, BUFFER_LEN, context);
+                    let mut connection = self.new_connection(local.address, mtu, BUFFER_LEN, context);
                     connection.socket().listen(local.port).ok()?;
                     let id = self.connections.insert(path, connection);
-                    self.touched.push(id);
+                    self.to_poll.push(id);
                     &mut self.connections.get(id)?.connection
                 } else {
-                    // Its socket is closed, so it answers with a reset, as after a restart it should.
-                    unknown.insert(self.connection(local.address, mtu, 0, context))
+                    // A closed socket answers with a reset, so that a client from before a restart reconnects.
+                    resetter.insert(self.new_connection(local.address, mtu, 0, context))
                 }
             }
         };
         if known.is_some() || is_syn {
-            connection.may_see(header.sequence.get(), known.is_none()).then_some(())?;
+            connection.may_deliver(header.sequence.get(), known.is_none()).then_some(())?;
         }
-        let mut wire = Wire {
-            incoming: Some(bytes),
-            outgoing: &mut self.segments,
-            allocator: &mut context.allocator,
-            mtu: connection.mtu,
-        };
-        connection.interface.poll_ingress_single(instant(context.now), &mut wire, &mut connection.sockets);
-        unknown.is_none().then_some(())
+        let mut io = PacketIo::new(&mut self.segments, &mut context.allocator, connection.mtu);
+        io.incoming = Some(bytes);
+        connection.interface.poll_ingress_single(instant(context.now), &mut io, &mut connection.sockets);
+        resetter.is_none().then_some(())
     }
 
     pub fn send(&mut self, datagrams: &mut Vec<Datagram>, route: FindRoute, context: &mut Context) {
         for Datagram { frame, path, .. } in datagrams.drain(..) {
-            match self.queue(&frame, &path, route, context) {
+            match self.write(&frame, &path, route, context) {
                 Some(()) => context.sink.recycle(frame),
                 None => context.sink.discard(frame, DropReason::SendFailed),
             }
         }
     }
 
-    fn queue(&mut self, datagram: &[u8], path: &Path, route: FindRoute, context: &mut Context) -> Option<()> {
+    fn write(&mut self, datagram: &[u8], path: &Path, route: FindRoute, context: &mut Context) -> Option<()> {
         let id = match self.connections.find(path.remote, path.port) {
             None if path.via == Via::DialedTcp && self.connections.may_dial(path, context.now) => {
                 self.dial(path, route, context)?
             }
             id => id?,
         };
-        self.connections.on_answered(id, context.now);
-        self.touched.push(id);
-        let Connection { sockets, handle, early, .. } = &mut self.connections.get(id)?.connection;
-        let (socket, prefix) = (sockets.get_mut::<Socket>(*handle), framing::prefix(datagram)?);
+        self.connections.on_sent(id, context.now);
+        self.to_poll.push(id);
+        let Connection { sockets, handle, pending, .. } = &mut self.connections.get(id)?.connection;
+        let socket = sockets.get_mut::<Socket>(*handle);
+        let prefix = framing::prefix(datagram)?;
         if socket.state() == State::SynSent {
-            // smoltcp takes no data yet, and losing the first message would cost a handshake's timeout.
-            *early = [&prefix[..], datagram].concat();
+            // smoltcp accepts no data yet, and losing this datagram would cost a tunnel handshake's timeout.
+            *pending = [&prefix[..], datagram].concat();
             return Some(());
         }
         let has_room = socket.send_capacity() - socket.send_queue() >= prefix.len() + datagram.len();
@@ -290,15 +291,10 @@ impl UserTcp {
     fn dial(&mut self, path: &Path, route: FindRoute, context: &mut Context) -> Option<Id> {
         let (local, mtu) = route(path)?;
         let local_port = self.dial_ports.clone().nth(self.random() as usize % self.dial_ports.len())?;
-        let mut connection = self.connection(local, mtu, BUFFER_LEN, context);
+        let mut connection = self.new_connection(local, mtu, BUFFER_LEN, context);
         let socket = connection.sockets.get_mut::<Socket>(connection.handle);
-        socket
-            .connect(
-                connection.interface.context(),
-                (ip_address(path.remote), path.port),
-                (ip_address(local), local_port),
-            )
-            .ok()?;
+        let remote = (ip_address(path.remote), path.port);
+        socket.connect(connection.interface.context(), remote, (ip_address(local), local_port)).ok()?;
         Some(self.connections.insert(path.without_source(), connection))
     }
 
@@ -306,16 +302,17 @@ impl UserTcp {
         self.schedule.first().map(|(deadline, _)| *deadline)
     }
 
-    /// Reads from, and sends for, each connection that had a packet or a datagram, or whose timer is due.
+    /// Polls each connection that got a segment or a datagram, or whose timer is due. Datagrams that have arrived are
+    /// appended to `datagrams`, and packets to send to `self.segments`.
     pub fn advance(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
         while self.next_deadline().is_some_and(|deadline| deadline <= context.now) {
-            self.touched.extend(self.schedule.pop_first().map(|(_, id)| id));
+            self.to_poll.extend(self.schedule.pop_first().map(|(_, id)| id));
         }
-        self.touched.sort_unstable();
-        self.touched.dedup();
-        while let Some(id) = self.touched.pop() {
+        self.to_poll.sort_unstable();
+        self.to_poll.dedup();
+        while let Some(id) = self.to_poll.pop() {
             let Some(Entry { connection, path, .. }) = self.connections.get(id) else { continue };
-            let Connection { interface, sockets, handle, mtu, deframer, read_up_to, scheduled, early } =
+            let Connection { interface, sockets, handle, mtu, deframer, read_up_to, scheduled, pending } =
                 connection;
             let socket = sockets.get_mut::<Socket>(*handle);
             *read_up_to = read_up_to.wrapping_add(socket.recv_queue() as u32);
@@ -323,26 +320,22 @@ impl UserTcp {
                 && socket.recv(|bytes| (bytes.len(), deframer.feed(bytes, *path, datagrams, context))).is_ok()
             {
             }
-            if socket.may_send() && socket.send_slice(&std::mem::take(early)).is_ok() && !socket.may_recv() {
+            if socket.may_send() && socket.send_slice(&std::mem::take(pending)).is_ok() && !socket.may_recv()
+            {
                 socket.close();
             }
-            let mut wire = Wire {
-                incoming: None,
-                outgoing: &mut self.segments,
-                allocator: &mut context.allocator,
-                mtu: *mtu,
-            };
-            interface.poll(instant(context.now), &mut wire, sockets);
+            let mut io = PacketIo::new(&mut self.segments, &mut context.allocator, *mtu);
+            interface.poll(instant(context.now), &mut io, sockets);
 
-            let is_over = !sockets.get::<Socket>(*handle).is_active();
-            let deadline = interface.poll_at(instant(context.now), sockets).filter(|_| !is_over);
+            let is_closed = !sockets.get::<Socket>(*handle).is_active();
+            let deadline = interface.poll_at(instant(context.now), sockets).filter(|_| !is_closed);
             let deadline = deadline
                 .map(|at| Time(at.total_micros() as u64 * 1000).max(context.now + Duration::from_micros(50)));
             if let Some(earlier) = std::mem::replace(scheduled, deadline) {
                 self.schedule.remove(&(earlier, id));
             }
             self.schedule.extend(deadline.map(|deadline| (deadline, id)));
-            if is_over {
+            if is_closed {
                 self.connections.remove(id);
             }
         }

@@ -1,14 +1,14 @@
-//! Segments that no honest client sends must not stop the stack.
+//! Malformed and out-of-window segments must not panic the user-space stack, or stop it from serving the client.
 
 use etherparse::{PacketBuilder, SlicedPacket, TcpOptionElement, TransportSlice};
 use lanegate_packet::Pool;
 
 use super::*;
 
-const HALF_CIRCLE: u32 = 1 << 31;
+const HALF_SEQUENCE_SPACE: u32 = 1 << 31;
 
 struct Client {
-    streams: UserTcp,
+    stack: UserTcp,
     context: Context,
     burst: Vec<Frame>,
     /// The next sequence numbers of the client and of the gateway, as the gateway last stated them.
@@ -17,11 +17,11 @@ struct Client {
 }
 
 impl Client {
-    /// It has sent a SYN, and has the answer.
+    /// A client that has sent its SYN and received the SYN-ACK.
     fn new(pool: &'static Pool) -> Self {
-        let streams = UserTcp { listen_port: Some(443), ..UserTcp::new(1..=1) };
+        let stack = UserTcp { listen_port: Some(443), ..UserTcp::new(1..=1) };
         let mut client = Self {
-            streams,
+            stack,
             context: Context::new(pool.allocator()),
             burst: vec![],
             next: [77, 0],
@@ -55,9 +55,9 @@ impl Client {
     }
 
     fn deliver(&mut self) {
-        self.streams.receive(&mut self.burst, &mut |path| Some((path.local, 1500)), &mut self.context);
-        self.streams.advance(&mut self.datagrams, &mut self.context);
-        for frame in self.streams.segments.drain(..) {
+        self.stack.receive(&mut self.burst, &mut |path| Some((path.local, 1500)), &mut self.context);
+        self.stack.advance(&mut self.datagrams, &mut self.context);
+        for frame in self.stack.segments.drain(..) {
             let Some(TransportSlice::Tcp(segment)) = SlicedPacket::from_ip(&frame).unwrap().transport else {
                 panic!("not TCP")
             };
@@ -67,10 +67,10 @@ impl Client {
         self.context.sink.flush();
     }
 
-    /// From the same port, after whatever came before has timed out.
+    /// Lets any earlier connection time out, then asserts that a new one from the same TCP port delivers a datagram.
     fn assert_is_served_again(mut self) {
         for _ in 0..8 {
-            self.context.now = self.context.now + 2 * PROBE_TIME;
+            self.context.now = self.context.now + 2 * KEEPALIVE_TIME;
             self.deliver();
         }
         self.datagrams.clear();
@@ -95,7 +95,7 @@ fn data_past_the_buffer_is_not_taken() {
 #[test]
 fn a_reset_connection_is_not_revived_within_a_burst() {
     let mut client = Client::new(Pool::new());
-    for (flags, offset) in [(tcp::RST, 0), (tcp::SYN, 999_999), (tcp::RST, 1_000_000 + HALF_CIRCLE)] {
+    for (flags, offset) in [(tcp::RST, 0), (tcp::SYN, 999_999), (tcp::RST, 1_000_000 + HALF_SEQUENCE_SPACE)] {
         client.queue(flags, [offset, 0], &[]);
     }
     client.deliver();
@@ -105,8 +105,22 @@ fn a_reset_connection_is_not_revived_within_a_burst() {
 #[test]
 fn random_segments_near_every_edge_cause_no_panic() {
     let (mut random, pool) = (fastrand::Rng::with_seed(793), Pool::new());
-    let edges =
-        [0, 0, 0, 0, 0, 0, 1, 32_768, 65_535, 98_304, 131_070, 1 << 29, HALF_CIRCLE, HALF_CIRCLE + 131_070];
+    let edges = [
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        1,
+        32_768,
+        65_535,
+        98_304,
+        131_070,
+        1 << 29,
+        HALF_SEQUENCE_SPACE,
+        HALF_SEQUENCE_SPACE + 131_070,
+    ];
     let flags =
         [tcp::ACK, tcp::ACK, tcp::ACK, tcp::ACK, tcp::ACK, tcp::ACK | tcp::FIN, tcp::SYN, tcp::RST, 0x17];
     for _ in 0..3000 {
@@ -121,7 +135,7 @@ fn random_segments_near_every_edge_cause_no_panic() {
                 client.deliver();
                 let path = Path { via: Via::AcceptedTcp, ..Path::to(([192, 0, 2, 2], 5000).into()) };
                 let frame = client.context.allocator.frame(random.usize(32..3000)).unwrap();
-                client.streams.send(
+                client.stack.send(
                     &mut vec![Datagram { frame, path, class: 0 }],
                     &mut |_| None,
                     &mut client.context,

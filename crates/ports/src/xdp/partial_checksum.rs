@@ -1,7 +1,7 @@
-//! Finishes the checksums that a neighbour on the same machine has left to a NIC.
+//! Completes partial checksums, which a sender on the same machine (over veth, say) leaves for a NIC to offload.
 //!
-//! XDP is not told of them, but the field then holds exactly the sum of the pseudo-header. In a finished
-//! packet that happens once in 65,536, and computing the checksum again changes nothing.
+//! XDP has no flag for them, but the field then holds exactly the sum of the pseudo-header. A complete checksum has
+//! that value once in 65,536 packets, and computing it again then changes nothing.
 
 use std::mem::offset_of;
 
@@ -43,17 +43,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_unfinished_checksum_is_replaced() {
+    fn only_a_partial_checksum_is_replaced() {
         let (mut udp, mut tcp) = (Vec::new(), Vec::new());
         PacketBuilder::ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64).udp(1, 2).write(&mut udp, b"odd").unwrap();
         PacketBuilder::ipv6([0x20; 16], [0x21; 16], 64).tcp(1, 2, 3, 4).write(&mut tcp, b"even").unwrap();
-        for (right, start, field) in [(udp, 20, 26), (tcp, 40, 56)] {
-            let mut packet = right.clone();
+        for (correct, start, field) in [(udp, 20, 26), (tcp, 40, 56)] {
+            let mut packet = correct.clone();
             let view = IpView::parse(&mut packet).unwrap();
-            let (protocol, len) = (view.upper().unwrap().protocol, right.len() - start);
+            let (protocol, len) = (view.upper().unwrap().protocol, correct.len() - start);
             let partial = Sum::pseudo_header(view.source(), view.destination(), protocol, len).fold();
             packet[field..field + 2].copy_from_slice(&partial.to_be_bytes());
-            assert!(finish_packet(&mut packet).is_some() && packet == right);
+            assert!(finish_packet(&mut packet).is_some() && packet == correct);
 
             *packet.last_mut().unwrap() ^= 1;
             let damaged = packet.clone();
