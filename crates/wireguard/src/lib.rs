@@ -9,8 +9,6 @@
 #![forbid(unsafe_code)]
 
 mod activity;
-#[cfg(feature = "classic-locks")]
-mod classic;
 mod control;
 mod data;
 mod key;
@@ -21,8 +19,6 @@ mod replay;
 mod session;
 mod staged;
 
-#[cfg(feature = "classic-locks")]
-pub use classic::ClassicLock;
 pub use control::{
     Entropy, HandshakeFailure, PeerStatus, SavedPeer, Stranger, Strangers, Timestamps, WireGuardControl,
 };

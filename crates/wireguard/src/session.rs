@@ -36,8 +36,6 @@ pub struct Session {
     born: Time,
     /// The last of what [`Session::prefetch`] loads.
     pub keys: SessionKeys,
-    #[cfg(feature = "classic-locks")]
-    locks: crate::classic::Locks,
 }
 
 impl Session {
@@ -52,8 +50,6 @@ impl Session {
             barred: AtomicBool::new(false),
             retired: AtomicBool::new(false),
             made_last_call: AtomicBool::new(false),
-            #[cfg(feature = "classic-locks")]
-            locks: Default::default(),
             window: Mutex::default(),
         })
     }
@@ -83,16 +79,6 @@ impl Session {
     pub fn reserve(&self, count: u64) -> Option<u64> {
         let advance = |first: u64| first.checked_add(count).filter(|end| *end <= REJECT_AFTER_MESSAGES);
         self.next_counter.fetch_update(Relaxed, Relaxed, advance).ok()
-    }
-
-    /// No one may use [`Session::reserve`] or the other kind of lock beside this.
-    #[cfg(feature = "classic-locks")]
-    pub fn reserve_under(&self, lock: crate::ClassicLock) -> Option<u64> {
-        self.locks.hold(lock, || {
-            let counter = Some(self.next_counter.load(Relaxed)).filter(|it| *it < REJECT_AFTER_MESSAGES)?;
-            self.next_counter.store(counter + 1, Relaxed);
-            Some(counter)
-        })
     }
 
     #[inline]

@@ -66,7 +66,7 @@ pub struct Arguments {
     /// For `workers` and `pipeline`
     #[arg(long, value_delimiter = ',', default_value = "2", value_parser = count(MAX_THREADS))]
     threads: Vec<usize>,
-    /// How packets get their counters, with the drivers `memory` and `filled`
+    /// A lock to take for each packet that is encrypted, with the drivers `memory` and `filled`
     #[arg(long, value_delimiter = ',', default_value = "none")]
     locks: Vec<Lock>,
     /// `on` or `off`

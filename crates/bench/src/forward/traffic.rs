@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
+use lanegate_packet::ethernet::HEADER_LEN;
 use lanegate_wireguard::PublicKey;
 
 use super::network::*;
@@ -30,6 +31,12 @@ const PEER_BITS: u32 = 20;
 
 pub fn peer_of_index(index: [u8; 4]) -> usize {
     u32::from_le_bytes(index) as usize & ((1 << PEER_BITS) - 1)
+}
+
+/// The peer that the gateway's data message in `frame` is for. Fixed offsets, as this runs within the timing.
+pub fn receiving_peer(frame: &[u8]) -> Option<usize> {
+    let message = frame.get(HEADER_LEN + UDP_AND_IP_LEN..)?.strip_prefix(&[4, 0, 0, 0])?;
+    Some(peer_of_index(*message.first_chunk()?)).filter(|_| frame[12..14] == [8, 0])
 }
 
 pub fn udp_payload(frame: &[u8]) -> Option<&[u8]> {

@@ -111,9 +111,6 @@ pub struct WireGuardData {
     /// Tells a device's data planes apart.
     plane: u32,
     planes_made: Arc<AtomicU32>,
-    /// Set it before making siblings.
-    #[cfg(feature = "classic-locks")]
-    pub classic_lock: Option<crate::ClassicLock>,
     views: Vec<Option<View>>,
     indices: IndexTable,
     /// Peers whose staged packets may be able to leave.
@@ -127,8 +124,6 @@ impl WireGuardData {
         let planes_made = Arc::new(AtomicU32::new(1));
         Self {
             plane: 0,
-            #[cfg(feature = "classic-locks")]
-            classic_lock: None,
             planes_made,
             views: Vec::new(),
             indices,
@@ -157,13 +152,7 @@ impl DataPlane for WireGuardData {
     fn for_another_worker(&self) -> Self {
         let (plane, planes_made) =
             (self.planes_made.fetch_add(1, Ordering::Relaxed), self.planes_made.clone());
-        Self {
-            plane,
-            planes_made,
-            #[cfg(feature = "classic-locks")]
-            classic_lock: self.classic_lock,
-            ..Self::new(self.indices.clone(), self.budget.clone())
-        }
+        Self { plane, planes_made, ..Self::new(self.indices.clone(), self.budget.clone()) }
     }
 
     fn apply(&mut self, Command(change): Command) {

@@ -150,18 +150,11 @@ impl WireGuardData {
     }
 
     pub(super) fn assign_counters(&mut self, batch: &mut Batch, Context { now, sink, .. }: &mut Context) {
-        #[cfg(feature = "classic-locks")]
-        if let Some(lock) = self.classic_lock {
-            self.note_sending(batch, *now);
-            return batch.assign_nonces(sink, |group| group.session.reserve_under(lock));
-        }
         for group in batch.groups.iter_mut().filter(|group| group.packets > 0) {
             group.next_counter = group.session.reserve(group.packets as u64);
         }
         self.note_sending(batch, *now);
-        batch.assign_nonces(sink, |group| {
-            group.next_counter.as_mut().map(|next| std::mem::replace(next, *next + 1))
-        });
+        batch.assign_nonces(sink);
     }
 
     #[inline]
@@ -181,9 +174,10 @@ impl WireGuardData {
 impl Batch {
     /// A packet for which there is no counter is dropped.
     #[inline]
-    fn assign_nonces(&mut self, sink: &mut DropSink, mut next: impl FnMut(&mut Group) -> Option<u64>) {
+    fn assign_nonces(&mut self, sink: &mut DropSink) {
         let unnumbered = self.packets.extract_if(.., |packet| {
-            next(&mut self.groups[packet.group as usize]).map(|counter| packet.counter = counter).is_none()
+            let next = self.groups[packet.group as usize].next_counter.as_mut();
+            next.map(|next| packet.counter = std::mem::replace(next, *next + 1)).is_none()
         });
         unnumbered.for_each(|packet| sink.discard(packet.frame, DropReason::SessionExpired));
     }

@@ -9,10 +9,11 @@ use lanegate_packet::Pool;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_ports::Queue;
 use lanegate_router::{NatConfig, PortConfig, Role, Route, RouterChange};
-use lanegate_wireguard::{ClassicLock, Entropy, WireGuardControl};
+use lanegate_wireguard::{Entropy, WireGuardControl};
 
+use super::locks;
 use crate::forward::network::{self, *};
-use crate::forward::setup::{Case, Lock, Setup};
+use crate::forward::setup::{Case, Setup};
 
 fn port(side: usize, setup: &Setup) -> (PortConfig, lanegate_router::DeviceInfo) {
     let (macs, neighbour) = (Macs::default(), LOAD_ADDRESSES[side].into());
@@ -37,30 +38,26 @@ fn port(side: usize, setup: &Setup) -> (PortConfig, lanegate_router::DeviceInfo)
     )
 }
 
-/// `devices` are by side. Only what the setup's role needs is turned on.
+/// Starts the control thread. Only what the setup's role needs is turned on.
 pub fn start(
     setup: &Setup,
-    devices: [Vec<Queue>; 2],
+    [inside, outside]: [Vec<Queue>; 2],
     pool: &'static Pool,
 ) -> Result<(EngineHandle<WireGuardControl>, Threads<WireGuardControl>)> {
+    let peers = network::peers(setup.peers)?;
     let layout = EngineConfig {
         plan: setup.plan,
         host: Vec::new(),
         ports: [INSIDE, OUTSIDE].map(|side| port(side, setup)).into(),
-        devices: devices.into(),
+        devices: vec![inside, locks::add(setup.lock, peers.len(), outside)],
         xdp_support: None,
         tunnel_mtu: setup.tunnel_mtu,
         pool,
     };
-    let (device, mut transport) =
+    let (device, transport) =
         WireGuardControl::new(Entropy::new(|bytes| getrandom::fill(bytes).expect("random bytes")));
-    transport.classic_lock = match setup.lock {
-        Lock::None => None,
-        Lock::Mutex => Some(ClassicLock::Mutex),
-        Lock::Spin => Some(ClassicLock::Spin),
-    };
     let (control, threads) = lanegate_engine::start(device, transport, layout)?;
-    let (peers, role) = (network::peers(setup.peers)?, setup.role);
+    let role = setup.role;
     control.call(move |device, now, orders| {
         device.set_private_key(&gateway_key(), now.time);
         device.set_up(true, now.time);

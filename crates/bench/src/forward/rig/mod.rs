@@ -4,6 +4,7 @@ mod engine;
 mod filled;
 mod flood;
 mod live;
+mod locks;
 mod memory;
 pub mod programs;
 
