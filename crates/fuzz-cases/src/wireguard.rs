@@ -1,5 +1,5 @@
-//! Two WireGuard devices, and between them someone who may drop, repeat, reorder, change and invent messages,
-//! and who knows the public keys.
+//! Two WireGuard nodes, and between them an attacker who knows their public keys, and may drop, repeat, reorder, change
+//! and invent messages.
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
@@ -42,30 +42,38 @@ pub fn run(bytes: &[u8]) {
 }
 
 struct Node {
-    device: WireGuardControl,
-    transport: WireGuardData,
+    control: WireGuardControl,
+    data: WireGuardData,
     cipher: <WireGuardData as DataPlane>::Cipher,
-    is_crowded: bool,
-    /// All its messages, and how many of them the network has passed on or lost.
+    is_overloaded: bool,
+    /// Every message that the node has sent.
     messages: Vec<Vec<u8>>,
-    carried: usize,
-    /// The packets that it was given. Each starts with its place here, and is taken out when it arrives.
+    /// How many of `messages` the network has forwarded or lost.
+    forwarded: usize,
+    /// The packets that the node was given to send. Each starts with its index here, and is taken out on arrival.
     packets: Vec<Option<Vec<u8>>>,
 }
 
 impl Node {
     fn new(side: usize, context: &Context) -> Self {
         let mut random = fastrand::Rng::with_seed(side as u64);
-        let (mut device, transport) = WireGuardControl::new(Entropy::new(move |bytes| random.fill(bytes)));
-        device.set_private_key(&private_key(side), context.now);
-        device.set_up(true, context.now);
-        device.add_peer(PEER, PUBLIC_KEYS[1 - side]);
-        device.set_endpoint(PEER, path_to(1 - side), context.now);
-        let (cipher, is_crowded, messages, carried, packets) = Default::default();
-        Self { device, transport, cipher, is_crowded, messages, carried, packets }
+        let (mut control, data) = WireGuardControl::new(Entropy::new(move |bytes| random.fill(bytes)));
+        control.set_private_key(&private_key(side), context.now);
+        control.set_up(true, context.now);
+        control.add_peer(PEER, PUBLIC_KEYS[1 - side]);
+        control.set_endpoint(PEER, path_to(1 - side), context.now);
+        Self {
+            control,
+            data,
+            cipher: Default::default(),
+            is_overloaded: false,
+            messages: Vec::new(),
+            forwarded: 0,
+            packets: Vec::new(),
+        }
     }
 
-    /// Runs both planes until neither has work, and returns the packets that came out of the tunnel.
+    /// Runs the control plane and the data plane until neither has work. Returns the packets that were decrypted.
     fn turn(
         &mut self,
         mut datagrams: Vec<Datagram>,
@@ -73,29 +81,31 @@ impl Node {
         context: &mut Context,
     ) -> Vec<Inner> {
         let now = Now { time: context.now, wall: Duration::from_nanos(context.now.0) };
-        let (Self { device, transport, cipher, messages, is_crowded, .. }, mut opened) = (self, Vec::new());
+        let Self { control, data, cipher, messages, is_overloaded, .. } = self;
+        let mut decrypted = Vec::new();
         loop {
-            for output in device.outputs().drain(..) {
+            for output in control.outputs().drain(..) {
                 match output {
-                    ControlOutput::Command(command) => transport.apply(command),
+                    ControlOutput::Command(command) => data.apply(command),
                     ControlOutput::Send { message, .. } => messages.push(message),
                 }
             }
-            let (mut inbound, mut outbound) = Default::default();
-            transport.look_up_keys(&mut datagrams, &mut inbound, context);
+            let mut inbound = <WireGuardData as DataPlane>::Inbound::default();
+            let mut outbound = <WireGuardData as DataPlane>::Outbound::default();
+            data.look_up_keys(&mut datagrams, &mut inbound, context);
             WireGuardData::decrypt(cipher, &mut inbound);
-            transport.check_replay(&mut inbound, &mut opened, context);
-            transport.assign_nonces(&mut packets, MTU, &mut outbound, context);
+            data.check_replay(&mut inbound, &mut decrypted, context);
+            data.assign_nonces(&mut packets, MTU, &mut outbound, context);
             WireGuardData::encrypt(cipher, &mut outbound);
             WireGuardData::emit(&mut outbound, &mut datagrams);
             messages.extend(datagrams.drain(..).map(|it| it.frame.to_vec()));
-            transport.punted().events.drain(..).for_each(|event| device.on_event(now, event));
-            transport.punted().messages.drain(..).for_each(|it| device.on_message(now, it, *is_crowded));
-            while device.next_deadline().is_some_and(|due| due <= now.time) {
-                device.on_deadline(now);
+            data.punted().events.drain(..).for_each(|event| control.on_event(now, event));
+            data.punted().messages.drain(..).for_each(|it| control.on_message(now, it, *is_overloaded));
+            while control.next_deadline().is_some_and(|due| due <= now.time) {
+                control.on_deadline(now);
             }
-            if device.outputs().is_empty() && !transport.has_backlog() {
-                return opened;
+            if control.outputs().is_empty() && !data.has_backlog() {
+                return decrypted;
             }
         }
     }
@@ -110,19 +120,19 @@ impl Case<'_> {
     fn step(&mut self, choices: &mut Choices) {
         let side = choices.below(2);
         match choices.below(16) {
-            0..5 => drop(self.carry(side)),
+            0..5 => drop(self.forward(side)),
             5 | 6 => self.send(side, choices.pick(&[1, 1, 3, 9, 130]), choices),
             7..12 => self.inject(side, choices),
-            12 => self.nodes[side].carried = self.nodes[side].messages.len(),
+            12 => self.nodes[side].forwarded = self.nodes[side].messages.len(),
             13 | 14 => self.wait(Duration::from_millis(
                 choices.pick(&[21, 1100, 5400, 11_000, 121_000, 166_000, 541_000]),
             )),
             _ => {
                 let (node, now) = (&mut self.nodes[side], self.context.now);
                 match choices.below(4) {
-                    0 => [false, true].into_iter().for_each(|up| node.device.set_up(up, now)),
-                    1 => node.device.set_persistent_keepalive(PEER, choices.pick(&[25, 0]), now),
-                    _ => node.is_crowded ^= true,
+                    0 => [false, true].into_iter().for_each(|up| node.control.set_up(up, now)),
+                    1 => node.control.set_persistent_keepalive(PEER, choices.pick(&[25, 0]), now),
+                    _ => node.is_overloaded ^= true,
                 }
                 node.turn(Vec::new(), Vec::new(), self.context);
             }
@@ -130,7 +140,8 @@ impl Case<'_> {
     }
 
     fn send(&mut self, side: usize, count: usize, choices: &mut Choices) {
-        let (node, len) = (&mut self.nodes[side], choices.len_like(&[MTU - 6]));
+        let node = &mut self.nodes[side];
+        let len = choices.len_like(&[MTU - 6]);
         let data = choices.filler(len);
         let mut packets = Vec::new();
         for _ in 0..count {
@@ -146,30 +157,30 @@ impl Case<'_> {
         self.nodes.iter_mut().for_each(|node| drop(node.turn(Vec::new(), Vec::new(), self.context)));
     }
 
-    /// Passes on what `side` has sent since the last time.
-    fn carry(&mut self, side: usize) -> usize {
+    /// Delivers what `side` has sent since the last call. Returns how many packets came out of the tunnel.
+    fn forward(&mut self, side: usize) -> usize {
         let node = &mut self.nodes[side];
-        let messages = node.messages[std::mem::replace(&mut node.carried, node.messages.len())..].to_vec();
+        let messages = node.messages[std::mem::replace(&mut node.forwarded, node.messages.len())..].to_vec();
         self.deliver(1 - side, &messages, path_to(side), 0)
     }
 
-    /// Returns how many packets came out. Each is one that the other side was given, and comes only once.
+    /// Returns how many packets came out. Asserts that the other side sent each, and that none comes twice.
     fn deliver(&mut self, to: usize, messages: &[Vec<u8>], path: Path, class: u8) -> usize {
         let datagram =
             |it: &Vec<u8>| Datagram { frame: self.context.allocator.copy(it).unwrap(), path, class };
         let datagrams = messages.iter().map(datagram).collect();
-        let opened = self.nodes[to].turn(datagrams, Vec::new(), self.context);
-        for Inner { frame, tunnel, .. } in &opened {
+        let decrypted = self.nodes[to].turn(datagrams, Vec::new(), self.context);
+        for Inner { frame, tunnel, .. } in &decrypted {
             let number = u32::from_be_bytes(*frame.first_chunk().unwrap()) as usize;
             let packet = self.nodes[1 - to].packets[number].take().expect("a packet has come twice");
             let padding = frame.strip_prefix(packet.as_slice()).expect("a packet has changed");
             assert!(*tunnel == PEER && padding.len() < 16 && padding.iter().all(|byte| *byte == 0));
         }
-        opened.len()
+        decrypted.len()
     }
 
     fn message_for(&self, to: usize, choices: &mut Choices) -> Vec<u8> {
-        // A node's own message is reflected.
+        // Sometimes a node gets one of its own messages back.
         let log = &self.nodes[if choices.one_in(8) { to } else { 1 - to }].messages;
         let mut message = match (choices.below(8), log.iter().rev().nth(choices.below(log.len()))) {
             (0, _) | (_, None) => {
@@ -183,7 +194,7 @@ impl Case<'_> {
         };
         match choices.below(4) {
             0 if message.len() >= 12 => {
-                // An index that is in use, as the sender's or the receiver's.
+                // Put in an index that is in use, as the sender's or the receiver's.
                 let own = self.nodes[to].messages.iter().rfind(|it| it[0] < COOKIE_REPLY);
                 own.inspect(|own| message[choices.pick(&[4, 8])..][..4].copy_from_slice(&own[4..8]));
             }
@@ -199,7 +210,7 @@ impl Case<'_> {
         message
     }
 
-    /// A forgery is counted, changes nothing, and gets at most a cookie.
+    /// Delivers the attacker's messages. Forgeries must be counted as drops, change nothing, and get at most a cookie.
     fn inject(&mut self, to: usize, choices: &mut Choices) {
         let messages: Vec<_> = (0..=choices.below(3)).map(|_| self.message_for(to, choices)).collect();
         let path =
@@ -209,11 +220,14 @@ impl Case<'_> {
         let are_forged = messages.iter().all(|it| !genuine.contains(authenticated_part(it)));
         let now = self.context.now;
         let state = |node: &Node| {
-            node.device.status(PEER, now).map(|it| (it.endpoint, it.last_handshake, it.rx_bytes, it.tx_bytes))
+            node.control
+                .status(PEER, now)
+                .map(|it| (it.endpoint, it.last_handshake, it.rx_bytes, it.tx_bytes))
         };
         let node = &self.nodes[to];
-        let (before, sent_before, dropped_before) =
-            (state(node), node.messages.len(), total(node.device.drops()));
+        let before = state(node);
+        let sent_before = node.messages.len();
+        let dropped_before = total(node.control.drops());
         take_drops(self.context);
 
         let delivered = self.deliver(to, &messages, path, choices.byte());
@@ -221,7 +235,7 @@ impl Case<'_> {
         if are_forged {
             assert_eq!((delivered, state(node)), (0, before));
             assert_eq!(
-                take_drops(self.context) + total(node.device.drops()) - dropped_before,
+                take_drops(self.context) + total(node.control.drops()) - dropped_before,
                 messages.len()
             );
             let answers = &node.messages[sent_before..];
@@ -229,17 +243,17 @@ impl Case<'_> {
         }
     }
 
-    /// Once the network is honest, the tunnel works again, even under load.
+    /// Once the attacker stops, the tunnel must work again, even under load.
     fn assert_recovery(&mut self) {
-        self.nodes.iter_mut().for_each(|node| node.carried = node.messages.len());
+        self.nodes.iter_mut().for_each(|node| node.forwarded = node.messages.len());
         let end = self.context.now + Duration::from_secs(60);
         while self.context.now < end {
             self.send(0, 1, &mut Choices(&[]));
-            if [0, 1, 0].map(|side| self.carry(side)).iter().any(|delivered| *delivered > 0) {
+            if [0, 1, 0].map(|side| self.forward(side)).iter().any(|delivered| *delivered > 0) {
                 return;
             }
-            // Coarser steps would hide the jitter that parts two initiations which keep crossing.
-            let deadlines = self.nodes.iter().filter_map(|node| node.device.next_deadline());
+            // Coarser steps would hide the jitter that separates two sides whose initiations keep crossing.
+            let deadlines = self.nodes.iter().filter_map(|node| node.control.next_deadline());
             let pause =
                 deadlines.map(|due| due.since(self.context.now)).fold(Duration::from_secs(1), Duration::min);
             self.wait(pause);
@@ -248,7 +262,7 @@ impl Case<'_> {
     }
 }
 
-/// No secret protects a message's indices, or the MACs of a handshake.
+/// The bytes that only a key's holder can make. No secret protects a message's indices, or a handshake's MACs.
 fn authenticated_part(message: &[u8]) -> &[u8] {
     match (message, message.len()) {
         ([1, 0, 0, 0, ..], 148) => &message[8..116],

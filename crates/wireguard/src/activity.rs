@@ -1,7 +1,7 @@
-//! The facts that a peer's timers follow from. Packet threads record them once a batch.
+//! A peer's traffic as its timers need to know it. Workers record it once a batch.
 //!
-//! They do not wake the control plane for each. A timer that they start runs for ten seconds or more, so
-//! while one is running the control plane looks at least that often ("watches"), and misses no other.
+//! A worker does not wake the control plane for every timer that it starts. These timers run for ten seconds or more,
+//! so while one is running the control plane polls at least that often, and finds any other in time.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -9,21 +9,21 @@ use std::time::Duration;
 
 use lanegate_packet::Time;
 
-/// Traffic for a peer without a key asks for a handshake at most this often.
-const WISH_GAP: Duration = Duration::from_millis(100);
-const WISH_PENDING: u64 = u64::MAX;
+/// Traffic for a peer without a session requests a handshake at most this often.
+const REQUEST_GAP: Duration = Duration::from_millis(100);
+const REQUEST_PENDING: u64 = u64::MAX;
 
-/// A time, or none.
+/// When a timer was started, if it is running.
 #[derive(Default)]
-pub struct Moment(AtomicU64);
+pub struct TimerStart(AtomicU64);
 
-impl Moment {
+impl TimerStart {
     #[inline]
     pub fn get(&self) -> Option<Time> {
         Some(self.0.load(SeqCst)).filter(|nanos| *nanos != 0).map(Time)
     }
 
-    /// False if it was set already.
+    /// Returns false, and changes nothing, if the timer is running already.
     #[inline]
     pub fn start(&self, now: Time) -> bool {
         self.get().is_none() && self.0.compare_exchange(0, now.0.max(1), SeqCst, SeqCst).is_ok()
@@ -40,25 +40,24 @@ impl Moment {
 pub struct Activity {
     pub rx_bytes: AtomicU64,
     pub tx_bytes: AtomicU64,
-    /// Data came in, and nothing has gone out since.
-    pub owed_reply: Moment,
-    /// Data went out, and nothing has come in since.
-    pub awaited_reply: Moment,
-    /// More data came in while a reply was owed.
+    /// Runs while data has been received and nothing sent since. It leads to a passive keepalive.
+    pub owed_reply: TimerStart,
+    /// Runs while data has been sent and nothing received since. It leads to a new handshake.
+    pub awaited_reply: TimerStart,
+    /// More data came in while `owed_reply` was running, which takes a second keepalive.
     pub owed_another: AtomicBool,
-    watched: AtomicBool,
+    is_polled: AtomicBool,
     last_traffic: AtomicU64,
-    next_wish: AtomicU64,
-    /// Set from when the endpoint changes until the operator has heard of it, so that one signal is enough.
+    next_request: AtomicU64,
+    /// Set from a change of the endpoint until the next status report, so that one event covers all changes between.
     pub has_roamed: AtomicBool,
 }
 
 impl Activity {
-    /// The part that every packet needs.
-    pub const HOT_LEN: usize = std::mem::offset_of!(Self, next_wish);
+    /// How many leading bytes of the struct every packet touches.
+    pub const HOT_LEN: usize = std::mem::offset_of!(Self, next_request);
 
-    /// Returns whether the control plane must be told to watch. For messages other than data, the control
-    /// plane has settled the owed reply itself.
+    /// Returns whether the control plane must start polling. Without data, it has cancelled `owed_reply` itself.
     #[inline]
     pub fn on_sent(&self, now: Time, bytes: usize, has_data: bool) -> bool {
         self.tx_bytes.fetch_add(bytes as u64, Relaxed);
@@ -66,10 +65,10 @@ impl Activity {
         if has_data {
             self.owed_reply.cancel();
         }
-        has_data && self.awaited_reply.start(now) && self.needs_watching()
+        has_data && self.awaited_reply.start(now) && self.start_polling()
     }
 
-    /// Returns whether the control plane must be told to watch.
+    /// Returns whether the control plane must start polling.
     #[inline]
     pub fn on_received(&self, now: Time, bytes: usize, data_packets: usize) -> bool {
         self.rx_bytes.fetch_add(bytes as u64, Relaxed);
@@ -79,21 +78,21 @@ impl Activity {
         if data_packets > usize::from(started) {
             self.owed_another.store(true, Relaxed);
         }
-        started && self.needs_watching()
+        started && self.start_polling()
     }
 
     #[inline]
-    fn needs_watching(&self) -> bool {
-        !self.watched.load(SeqCst) && !self.watched.swap(true, SeqCst)
+    fn start_polling(&self) -> bool {
+        !self.is_polled.load(SeqCst) && !self.is_polled.swap(true, SeqCst)
     }
 
-    /// Whether the control plane must look again. If not, the next timer to start will tell it: either
-    /// this sees that timer, or its starter sees the cleared flag.
-    pub fn keep_watching(&self) -> bool {
-        self.watched.store(false, SeqCst);
+    /// Whether the control plane must poll again. If not, the next timer to start sends it an event. No timer is missed
+    /// in a race: either this function sees the timer, or the worker that starts it sees the cleared flag.
+    pub fn keep_polling(&self) -> bool {
+        self.is_polled.store(false, SeqCst);
         let running = self.owed_reply.get().or(self.awaited_reply.get()).is_some();
         if running {
-            self.watched.store(true, SeqCst);
+            self.is_polled.store(true, SeqCst);
         }
         running
     }
@@ -102,19 +101,20 @@ impl Activity {
         Time(self.last_traffic.load(Relaxed))
     }
 
-    /// Whether to ask for a handshake. One wish at most is on its way.
+    /// Whether a worker may request a handshake. At most one request is pending, which bounds the event queue.
     #[inline]
-    pub fn may_wish(&self, now: Time) -> bool {
-        let claim = |next: u64| (next <= now.0).then_some(WISH_PENDING);
-        self.next_wish.fetch_update(Relaxed, Relaxed, claim).is_ok()
+    pub fn may_request_handshake(&self, now: Time) -> bool {
+        let claim = |next: u64| (next <= now.0).then_some(REQUEST_PENDING);
+        self.next_request.fetch_update(Relaxed, Relaxed, claim).is_ok()
     }
 
-    pub fn on_wish_heard(&self, now: Time) {
-        self.next_wish.store((now + WISH_GAP).0, Relaxed);
+    pub fn on_handshake_request(&self, now: Time) {
+        self.next_request.store((now + REQUEST_GAP).0, Relaxed);
     }
 
-    /// Lets the next wish through at once, because it may now succeed.
-    pub fn reset_wish_gap(&self) {
-        let _ = self.next_wish.fetch_update(Relaxed, Relaxed, |next| (next != WISH_PENDING).then_some(0));
+    /// Allows the next handshake request at once, after a change that may let it succeed.
+    pub fn reset_request_gap(&self) {
+        let _ =
+            self.next_request.fetch_update(Relaxed, Relaxed, |next| (next != REQUEST_PENDING).then_some(0));
     }
 }

@@ -1,4 +1,4 @@
-//! Keys as users handle them.
+//! Public, private and preshared keys, and their base64 form.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
 
-/// Says what is wrong without repeating any of the key.
+/// Why a text is not a key. The message never quotes the text, which may be a secret.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum KeyError {
     #[error("it has {0} characters, and a key has 44, the last being `=`")]
@@ -73,7 +73,7 @@ impl SecretKey {
         Zeroizing::new(STANDARD.encode(self.expose()))
     }
 
-    /// As a private key is stored. No key stays no key: clamped, zeros would be a key that everyone knows.
+    /// Clamps a private key for X25519. An unset key stays unset: clamped zeros would be a key that everyone knows.
     pub fn clamped(mut self) -> Self {
         if self.is_set()
             && let Some(bytes) = &mut self.0

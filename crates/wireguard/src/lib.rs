@@ -1,8 +1,8 @@
 //! The WireGuard protocol, with no I/O, no clock and no random source of its own.
 //!
 //! [`WireGuardControl`] is the control plane: configuration, handshakes and timers. [`WireGuardData`] is the data plane
-//! of one packet thread. They share a `Link` for each peer. Which addresses a peer owns is the router's
-//! business, so this crate never looks inside a packet.
+//! of one worker thread. They meet in a `SharedPeer` for each peer. The router holds the allowed IPs, so this crate
+//! never looks inside a packet.
 //!
 //! This crate is a part of Lanegate, not a library: its items may change in any release.
 #![doc(hidden)]
@@ -13,10 +13,10 @@ mod control;
 mod data;
 mod key;
 mod limits;
-mod link;
 mod message;
 mod replay;
 mod session;
+mod shared_peer;
 mod staged;
 
 pub use control::{

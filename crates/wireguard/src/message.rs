@@ -1,4 +1,4 @@
-//! The four messages on the wire.
+//! The layout of WireGuard's four messages (section 5.4 of the paper).
 
 use lanegate_packet::Path;
 use zerocopy::little_endian::{U32, U64};
@@ -63,7 +63,7 @@ pub enum Body {
     CookieReply(CookieReply),
 }
 
-/// A copy of a message for the control plane, so that it holds no receive buffer while it waits.
+/// A handshake message for the control plane. It is a copy, so it holds no receive buffer while it is queued.
 pub struct HandshakeMessage {
     pub(crate) body: Body,
     pub(crate) path: Path,

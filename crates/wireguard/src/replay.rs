@@ -1,14 +1,14 @@
-//! The window of counters already received: a ring of bits, as in RFC 6479.
+//! The replay window: which counters a session has received, as a ring of bits (RFC 6479).
 
 use crate::limits::REJECT_AFTER_MESSAGES;
 
 const WORDS: u64 = 128;
-/// One word of the ring is always partly ahead of the highest counter.
-const REACH: u64 = (WORDS - 1) * 64;
+/// How far a counter may lag the highest. One word of the ring is always partly ahead, and does not count.
+const WINDOW_LEN: u64 = (WORDS - 1) * 64;
 
 pub struct ReplayWindow {
     highest: u64,
-    /// The word of `highest`, kept out of the ring so that packets in order touch only these two fields.
+    /// The word that holds the bit of `highest`. It is outside the ring, so packets in order never touch the ring.
     newest: u64,
     older: Box<[u64; WORDS as usize]>,
 }
@@ -28,18 +28,18 @@ impl ReplayWindow {
     /// Records the counter of an authentic message. False if it was seen before, or is too old to tell.
     #[inline]
     pub fn accept(&mut self, counter: u64) -> bool {
-        if counter >= REJECT_AFTER_MESSAGES || counter + REACH < self.highest {
+        if counter >= REJECT_AFTER_MESSAGES || counter + WINDOW_LEN < self.highest {
             return false;
         }
-        let (its_word, newest_word) = (counter / 64, self.highest / 64);
-        if its_word > newest_word {
+        let (counter_word, newest_word) = (counter / 64, self.highest / 64);
+        if counter_word > newest_word {
             self.older[slot(newest_word)] = std::mem::take(&mut self.newest);
-            (newest_word + 1..its_word)
-                .take(WORDS as usize)
-                .for_each(|skipped| self.older[slot(skipped)] = 0);
+            let skipped = (newest_word + 1..counter_word).take(WORDS as usize);
+            skipped.for_each(|word| self.older[slot(word)] = 0);
         }
         self.highest = self.highest.max(counter);
-        let word = if its_word < newest_word { &mut self.older[slot(its_word)] } else { &mut self.newest };
+        let word =
+            if counter_word < newest_word { &mut self.older[slot(counter_word)] } else { &mut self.newest };
         let bit = 1 << (counter % 64);
         let fresh = *word & bit == 0;
         *word |= bit;
@@ -58,7 +58,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn it_behaves_as_a_set_with_a_floor(
+        fn the_window_accepts_each_recent_counter_once(
             start in prop_oneof![Just(0), Just(u64::from(u32::MAX)), Just(REJECT_AFTER_MESSAGES - 20_000)],
             steps in vec(prop_oneof![-70i64..70, -8200i64..-8100, 8100i64..8300, -30_000i64..30_000], 0..400),
         ) {

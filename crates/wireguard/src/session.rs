@@ -1,4 +1,4 @@
-//! A keypair with its one counter and its one replay window, and the three that a peer may hold.
+//! A session (a keypair with its send counter and replay window), and the rotation of a peer's three sessions.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -22,39 +22,39 @@ pub struct SessionKeys {
     pub receive: Key,
 }
 
-/// It cannot be cloned: two counters under one key would repeat nonces.
+/// A session is not `Clone`: two send counters under one key would repeat nonces.
 #[repr(C)]
 pub struct Session {
     pub local_index: u32,
     pub remote_index: u32,
     role: Role,
-    barred: AtomicBool,
-    retired: AtomicBool,
-    made_last_call: AtomicBool,
+    send_disabled: AtomicBool,
+    is_revoked: AtomicBool,
+    requested_rekey: AtomicBool,
     window: Mutex<ReplayWindow>,
     next_counter: AtomicU64,
-    born: Time,
-    /// The last of what [`Session::prefetch`] loads.
+    created: Time,
+    /// Keep this field last: [`Session::prefetch`] loads up to its end.
     pub keys: SessionKeys,
 }
 
 impl Session {
-    pub fn new(keys: SessionKeys, role: Role, local_index: u32, remote_index: u32, born: Time) -> Arc<Self> {
+    pub fn new(keys: SessionKeys, role: Role, local_index: u32, remote_index: u32, now: Time) -> Arc<Self> {
         Arc::new(Self {
             keys,
             local_index,
             remote_index,
-            born,
+            created: now,
             next_counter: AtomicU64::new(0),
             role,
-            barred: AtomicBool::new(false),
-            retired: AtomicBool::new(false),
-            made_last_call: AtomicBool::new(false),
+            send_disabled: AtomicBool::new(false),
+            is_revoked: AtomicBool::new(false),
+            requested_rekey: AtomicBool::new(false),
             window: Mutex::default(),
         })
     }
 
-    /// All that a packet in order touches, from the `Arc`'s counts on.
+    /// Prefetches all that an in-order packet touches, starting at the reference counts of the session's `Arc`.
     #[inline(always)]
     pub fn prefetch(&self) {
         const COUNTS: usize = 2 * size_of::<usize>();
@@ -64,17 +64,17 @@ impl Session {
 
     #[inline]
     pub fn can_receive(&self, now: Time) -> bool {
-        now < self.born + REJECT_AFTER_TIME && !self.retired.load(Acquire)
+        now < self.created + REJECT_AFTER_TIME && !self.is_revoked.load(Acquire)
     }
 
     #[inline]
     pub fn can_send(&self, now: Time) -> bool {
-        // The margin holds any batch, so packets wait for a new key instead of failing in `reserve`.
+        // The margin exceeds any batch, so packets are staged for a new session instead of failing in `reserve`.
         let has_counters = self.next_counter.load(Relaxed) < REJECT_AFTER_MESSAGES - (1 << 20);
-        self.can_receive(now) && has_counters && !self.barred.load(Relaxed)
+        self.can_receive(now) && has_counters && !self.send_disabled.load(Relaxed)
     }
 
-    /// The first of `count` counters that no one else will get.
+    /// Reserves `count` consecutive counters and returns the first, or `None` if too few are left.
     #[inline]
     pub fn reserve(&self, count: u64) -> Option<u64> {
         let advance = |first: u64| first.checked_add(count).filter(|end| *end <= REJECT_AFTER_MESSAGES);
@@ -87,17 +87,17 @@ impl Session {
     }
 
     #[inline]
-    pub fn is_worn_after_sending(&self, now: Time) -> bool {
+    pub fn needs_rekey_after_sending(&self, now: Time) -> bool {
         self.next_counter.load(Relaxed) > REKEY_AFTER_MESSAGES
-            || (self.role == Role::Initiator && now >= self.born + REKEY_AFTER_TIME)
+            || (self.role == Role::Initiator && now >= self.created + REKEY_AFTER_TIME)
     }
 
-    /// True at most once.
+    /// Returns true at most once for a session.
     #[inline]
-    pub fn is_worn_after_receiving(&self, now: Time) -> bool {
+    pub fn needs_rekey_after_receiving(&self, now: Time) -> bool {
         self.role == Role::Initiator
-            && now >= self.born + LAST_CALL_TIME
-            && !self.made_last_call.swap(true, Relaxed)
+            && now >= self.created + REKEY_AFTER_TIME_RECEIVING
+            && !self.requested_rekey.swap(true, Relaxed)
     }
 }
 
@@ -105,14 +105,14 @@ impl Session {
 pub struct Keypairs {
     previous: Option<Arc<Session>>,
     pub current: Option<Arc<Session>>,
-    /// Derived as the responder, and not yet used by the initiator.
+    /// A session that we derived as the responder. It sends nothing until the initiator has used it.
     next: Option<Arc<Session>>,
 }
 
-/// Batches in flight may still point to a session that has left its peer; this stops them.
-fn retire(session: Option<Arc<Session>>) {
+/// Batches in flight may still hold a session that its peer has dropped. This makes them stop using it.
+fn revoke(session: Option<Arc<Session>>) {
     if let Some(session) = session {
-        session.retired.store(true, Release);
+        session.is_revoked.store(true, Release);
     }
 }
 
@@ -123,13 +123,13 @@ impl Keypairs {
     }
 
     pub fn install(&mut self, session: Arc<Session>) {
-        retire(self.previous.take());
+        revoke(self.previous.take());
         match session.role {
-            Role::Responder => retire(self.next.replace(session)),
+            Role::Responder => revoke(self.next.replace(session)),
             Role::Initiator => {
                 self.previous = self.current.replace(session);
                 if self.next.is_some() {
-                    retire(std::mem::replace(&mut self.previous, self.next.take()));
+                    revoke(std::mem::replace(&mut self.previous, self.next.take()));
                 }
             }
         }
@@ -140,22 +140,22 @@ impl Keypairs {
         self.next.as_ref().is_some_and(|next| Arc::ptr_eq(next, session))
     }
 
-    /// The initiator has used `session`. True if that made it current.
+    /// Notes that the initiator has used `session`. Returns whether that promoted it from next to current.
     pub fn confirm(&mut self, session: &Arc<Session>) -> bool {
         let promoted = self.is_next(session);
         if promoted {
-            retire(self.previous.take());
+            revoke(self.previous.take());
             self.previous = std::mem::replace(&mut self.current, self.next.take());
         }
         promoted
     }
 
-    pub fn bar_from_sending(&self) {
-        self.iter().for_each(|session| session.barred.store(true, Relaxed));
+    pub fn disable_sending(&self) {
+        self.iter().for_each(|session| session.send_disabled.store(true, Relaxed));
     }
 
     pub fn clear(&mut self) {
-        [self.previous.take(), self.current.take(), self.next.take()].into_iter().for_each(retire);
+        [self.previous.take(), self.current.take(), self.next.take()].into_iter().for_each(revoke);
     }
 }
 
@@ -174,7 +174,7 @@ mod tests {
     }
 
     #[test]
-    fn keypairs_rotate_and_retire_what_leaves() {
+    fn sessions_rotate_and_a_dropped_one_is_revoked() {
         use Role::*;
         let roles = [Initiator, Initiator, Responder, Responder, Responder, Initiator];
         let sessions: Vec<_> = roles.into_iter().zip(1..).map(|(role, index)| session(role, index)).collect();
@@ -207,9 +207,9 @@ mod tests {
     fn counters_ask_for_a_new_key_and_never_wrap() {
         let session = session(Role::Responder, 1);
         assert_eq!(session.reserve(REKEY_AFTER_MESSAGES), Some(0));
-        assert!(!session.is_worn_after_sending(Time(1)));
+        assert!(!session.needs_rekey_after_sending(Time(1)));
         assert_eq!(session.reserve(1), Some(REKEY_AFTER_MESSAGES));
-        assert!(session.is_worn_after_sending(Time(1)) && session.can_send(Time(1)));
+        assert!(session.needs_rekey_after_sending(Time(1)) && session.can_send(Time(1)));
         session.reserve(REJECT_AFTER_MESSAGES - REKEY_AFTER_MESSAGES - 2).unwrap();
         assert!(!session.can_send(Time(1)));
         assert_eq!(

@@ -1,18 +1,18 @@
-//! Packets that wait for a handshake. They are copies, so they pin no receive buffer.
+//! Staged packets: those that wait for a handshake. They are copies, so they hold no receive buffer.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Beyond this many for one peer, the oldest is dropped.
+/// The limit for one peer. Beyond it, the oldest packet is dropped.
 const MAX_PACKETS: usize = 128;
-/// Beyond this many bytes for all peers together, a peer's older packets make room or the new one is dropped.
+/// The limit for all peers together. Beyond it, a peer's older packets make room, or the new one is dropped.
 const MAX_BYTES: usize = 32 << 20;
 /// What a packet costs besides its bytes, roughly.
 const OVERHEAD: usize = 64;
 
-/// The bytes staged for all of a device's peers.
+/// Counts the bytes staged for all peers, against [`MAX_BYTES`].
 #[derive(Clone, Default)]
 pub struct Budget(Arc<AtomicUsize>);
 
@@ -20,14 +20,14 @@ pub struct StagedPacket {
     /// Empty for a keepalive.
     pub bytes: Box<[u8]>,
     pub ecn: u8,
-    /// The data plane that staged it, and alone sends it, so that its later packets cannot overtake.
-    sender: Option<u32>,
+    /// Only the worker that staged a packet sends it, so that its later packets cannot overtake. `None` is any worker.
+    worker: Option<u32>,
     budget: Budget,
 }
 
 impl StagedPacket {
-    fn waits_for(&self, plane: u32) -> bool {
-        self.sender.is_none_or(|sender| sender == plane)
+    fn waits_for(&self, worker: u32) -> bool {
+        self.worker.is_none_or(|stager| stager == worker)
     }
 }
 
@@ -42,7 +42,7 @@ pub struct Staged(VecDeque<StagedPacket>);
 
 impl Staged {
     /// Returns how many packets were lost to make room. A keepalive always finds room.
-    pub fn push(&mut self, bytes: &[u8], ecn: u8, sender: Option<u32>, budget: &Budget) -> usize {
+    pub fn push(&mut self, bytes: &[u8], ecn: u8, worker: Option<u32>, budget: &Budget) -> usize {
         let mut lost = 0;
         let over_budget = || !bytes.is_empty() && budget.0.load(Relaxed) + bytes.len() > MAX_BYTES;
         while self.0.len() >= MAX_PACKETS || over_budget() {
@@ -52,7 +52,7 @@ impl Staged {
             }
         }
         budget.0.fetch_add(bytes.len() + OVERHEAD, Relaxed);
-        self.0.push_back(StagedPacket { bytes: bytes.into(), ecn, sender, budget: budget.clone() });
+        self.0.push_back(StagedPacket { bytes: bytes.into(), ecn, worker, budget: budget.clone() });
         lost
     }
 
@@ -60,13 +60,13 @@ impl Staged {
         self.0.is_empty()
     }
 
-    pub fn waits_for(&self, plane: u32) -> bool {
-        self.0.iter().any(|packet| packet.waits_for(plane))
+    pub fn waits_for(&self, worker: u32) -> bool {
+        self.0.iter().any(|packet| packet.waits_for(worker))
     }
 
-    pub fn take(&mut self, plane: u32) -> VecDeque<StagedPacket> {
+    pub fn take(&mut self, worker: u32) -> VecDeque<StagedPacket> {
         let taken;
-        (taken, self.0) = std::mem::take(&mut self.0).into_iter().partition(|it| it.waits_for(plane));
+        (taken, self.0) = std::mem::take(&mut self.0).into_iter().partition(|it| it.waits_for(worker));
         taken
     }
 

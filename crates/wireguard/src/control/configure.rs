@@ -1,24 +1,22 @@
-//! Changes that the operator makes to a device.
+//! Changes to the configuration: the private key, the interface's state, and the peers.
 
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, Path, Time};
 
-use super::cookie::Doorkeeper;
+use super::cookie::CookieChecker;
 use super::noise::Identity;
 use super::peer::Peer;
 use super::{IndexTable, WireGuardControl, peer_mut};
-use crate::data::Change;
+use crate::data::Command;
 use crate::key::{PublicKey, SecretKey};
 
 impl WireGuardControl {
     fn tunnels(&self) -> Vec<TunnelId> {
-        (0..self.peers.len() as u32)
-            .map(TunnelId)
-            .filter(|tunnel| self.peers[tunnel.index()].is_some())
-            .collect()
+        let slots = (0..self.peers.len() as u32).map(TunnelId);
+        slots.filter(|tunnel| self.peers[tunnel.index()].is_some()).collect()
     }
 
-    /// In a frame of its own, which the caller can wipe.
+    /// Never inlined, so that copies of the key stay in a stack frame that the caller can wipe.
     #[inline(never)]
     pub fn set_private_key(&mut self, private: &SecretKey, now: Time) {
         let identity = Identity::new(private);
@@ -26,21 +24,21 @@ impl WireGuardControl {
             return;
         }
         self.identity = identity.map(|identity| {
-            let doorkeeper = Doorkeeper::new(&identity.public);
-            (identity, doorkeeper)
+            let checker = CookieChecker::new(&identity.public);
+            (identity, checker)
         });
         self.peers.iter_mut().flatten().for_each(|peer| peer.on_new_identity());
         self.tunnels().into_iter().for_each(|tunnel| self.resume(tunnel, now));
     }
 
-    /// A device starts down. Going down erases all keys but the configured ones.
+    /// The interface starts down. Going down erases all keys but the configured ones.
     pub fn set_up(&mut self, up: bool, now: Time) {
         if std::mem::replace(&mut self.up, up) == up {
             return;
         }
         for tunnel in self.tunnels() {
             if !up && let Some(peer) = peer_mut(&mut self.peers, tunnel) {
-                peer.timers.stop(&peer.link.activity);
+                peer.timers.stop(&peer.shared.activity);
                 self.wipe(tunnel);
             }
             self.resume(tunnel, now);
@@ -50,24 +48,24 @@ impl WireGuardControl {
     /// After a change that may let us reach the peer: sends what was waiting to be sent.
     pub(super) fn resume(&mut self, tunnel: TunnelId, now: Time) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
-        peer.link.activity.reset_wish_gap();
-        if self.up && self.identity.is_some() && std::mem::take(&mut peer.needs_call) {
-            peer.timers.call = Some(now);
+        peer.shared.activity.reset_request_gap();
+        if self.up && self.identity.is_some() && std::mem::take(&mut peer.needs_handshake) {
+            peer.timers.reconnect = Some(now);
         }
-        if peer.timers.persistent_seconds > 0 || !peer.link.lock().staged.is_empty() {
+        if peer.timers.persistent_seconds > 0 || !peer.shared.lock().staged.is_empty() {
             self.send_keepalive(tunnel, now);
         }
         self.reschedule(tunnel, now);
     }
 
-    /// The caller chooses `tunnel`, and gives no two peers one key.
+    /// The caller chooses `tunnel`, and must not give two peers the same key.
     pub fn add_peer(&mut self, tunnel: TunnelId, public: PublicKey) {
         self.remove_peer(tunnel);
         if self.peers.len() <= tunnel.index() {
             self.peers.resize_with(tunnel.index() + 1, || None);
         }
         let peer = Box::new(Peer::new(public));
-        self.command(Change::Peer(tunnel, Some(peer.link.clone())));
+        self.command(Command::SetPeer(tunnel, Some(peer.shared.clone())));
         self.peers[tunnel.index()] = Some(peer);
         self.by_key.insert(public, tunnel);
         if !self.indices.has_room_for(self.peers.len()) {
@@ -81,7 +79,7 @@ impl WireGuardControl {
             let indices = peer.iter().flat_map(|peer| peer.indices());
             indices.for_each(|index| self.indices.assign(index, tunnel));
         }
-        self.command(Change::Indices(self.indices.clone()));
+        self.command(Command::SetIndices(self.indices.clone()));
     }
 
     pub fn remove_peer(&mut self, tunnel: TunnelId) {
@@ -91,7 +89,7 @@ impl WireGuardControl {
         if let Some(deadline) = peer.scheduled {
             self.schedule.remove(&(deadline, tunnel));
         }
-        self.command(Change::Peer(tunnel, None));
+        self.command(Command::SetPeer(tunnel, None));
     }
 
     pub fn set_preshared_key(&mut self, tunnel: TunnelId, preshared: &SecretKey) {
@@ -104,7 +102,7 @@ impl WireGuardControl {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         peer.fallback = None;
         self.changed.insert(tunnel);
-        if peer.link.update(|shared| shared.endpoint.replace(self.sources.complete(path))).is_none() {
+        if peer.shared.update(|snapshot| snapshot.endpoint.replace(self.sources.fill_in(path))).is_none() {
             self.resume(tunnel, now);
         }
     }
@@ -117,15 +115,15 @@ impl WireGuardControl {
         self.reschedule(tunnel, now);
     }
 
-    /// Lets the routes choose our address towards the peer again.
+    /// Forgets the local address that was used towards the peer, so that it is chosen anew.
     pub fn forget_source(&mut self, tunnel: TunnelId) {
         if let Some(peer) = peer_mut(&mut self.peers, tunnel) {
-            let renewed = |path: Path| self.sources.complete(path.without_source());
-            peer.link.update(|shared| shared.endpoint = shared.endpoint.map(renewed));
+            let renewed = |path: Path| self.sources.fill_in(path.without_source());
+            peer.shared.update(|snapshot| snapshot.endpoint = snapshot.endpoint.map(renewed));
         }
     }
 
-    /// From now on these addresses take the place of the routes' choice.
+    /// Sets the local addresses to send from, in place of those that the routes would choose.
     pub fn set_sources(&mut self, sources: Vec<Address>) {
         self.sources.0 = sources;
         self.tunnels().into_iter().for_each(|tunnel| self.forget_source(tunnel));

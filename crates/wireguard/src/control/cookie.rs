@@ -1,4 +1,4 @@
-//! mac1, mac2 and cookies: cheap proof that a sender knows our key and owns its address.
+//! mac1, mac2 and cookies: cheap proof that a sender knows our public key and owns its address (paper, section 5.3).
 
 use std::time::Duration;
 
@@ -14,10 +14,10 @@ use crate::key::PublicKey;
 use crate::message::{COOKIE_REPLY, CookieReply, Mac};
 
 const SECRET_LIFE: Duration = Duration::from_secs(120);
-/// Shorter than the secret's, to allow for the way here and back.
+/// Shorter than the issuer's secret lives, to allow for the round trip.
 const COOKIE_LIFE: Duration = Duration::from_secs(115);
-/// Drawn at once, as a call for each would be a large part of a reply's cost.
-const NONCE_STOCK: usize = 128;
+/// How many nonces are drawn at once. A call to the random source for each would be much of a cookie reply's cost.
+const NONCE_BATCH: usize = 128;
 
 fn mac1_key(recipient: &PublicKey) -> [u8; 32] {
     hash(b"mac1----", &recipient.0)
@@ -27,17 +27,15 @@ fn cookie_key(issuer: &PublicKey) -> [u8; 32] {
     hash(b"cookie--", &issuer.0)
 }
 
-/// XChaCha20-Poly1305, on `ring`. A flood asks for this with every message, and the crate that opens cookies
-/// takes several times as long over so short a text.
+/// XChaCha20-Poly1305, built on `ring`. A flood needs this for every message, and the `chacha20poly1305` crate, which
+/// decrypts cookies, takes several times as long for so short a text.
 fn seal(key: &[u8; 32], nonce: &[u8; 24], mac1: &Mac, cookie: &mut Mac) -> [u8; 16] {
-    let (for_key, mut rest) = (nonce.first_chunk::<16>().expect("it is longer"), [0; 12]);
+    let for_key = nonce.first_chunk::<16>().expect("the nonce has 24 bytes");
+    let mut rest = [0; 12];
     rest[4..].copy_from_slice(&nonce[16..]);
     let key = UnboundKey::new(&CHACHA20_POLY1305, &hchacha::<R20>(key.into(), for_key.into()));
-    let tag = LessSafeKey::new(key.expect("the key has 32 bytes")).seal_in_place_separate_tag(
-        Nonce::assume_unique_for_key(rest),
-        Aad::from(mac1),
-        cookie,
-    );
+    let key = LessSafeKey::new(key.expect("the key has 32 bytes"));
+    let tag = key.seal_in_place_separate_tag(Nonce::assume_unique_for_key(rest), Aad::from(mac1), cookie);
     tag.expect("the text is short").as_ref().try_into().expect("a tag has 16 bytes")
 }
 
@@ -47,7 +45,7 @@ fn ends_with_mac(key: &[u8], message: &[u8]) -> bool {
 }
 
 /// Checks the MACs on messages to us, and issues cookies.
-pub struct Doorkeeper {
+pub struct CookieChecker {
     mac1_key: [u8; 32],
     cookie_key: [u8; 32],
     nonces: Vec<[u8; 24]>,
@@ -55,7 +53,7 @@ pub struct Doorkeeper {
     secret_expiry: Time,
 }
 
-impl Doorkeeper {
+impl CookieChecker {
     pub fn new(us: &PublicKey) -> Self {
         Self {
             mac1_key: mac1_key(us),
@@ -70,14 +68,8 @@ impl Doorkeeper {
         ends_with_mac(&self.mac1_key, &message[..message.len() - size_of::<Mac>()])
     }
 
-    /// The cookie that the sender lacks, if its mac2 is not valid.
-    pub fn missing_cookie(
-        &mut self,
-        message: &[u8],
-        from: &Path,
-        now: Time,
-        entropy: &mut Entropy,
-    ) -> Option<Mac> {
+    /// If the message's mac2 is not valid, returns the cookie that the sender should have used.
+    pub fn check_mac2(&mut self, bytes: &[u8], from: &Path, now: Time, entropy: &mut Entropy) -> Option<Mac> {
         if now >= self.secret_expiry {
             entropy.fill(self.secret.as_mut_slice());
             self.secret_expiry = now + SECRET_LIFE;
@@ -85,29 +77,29 @@ impl Doorkeeper {
         let mut source = [0; 18];
         source[..16].copy_from_slice(&from.remote.bits().to_be_bytes());
         source[16..].copy_from_slice(&from.port.to_be_bytes());
-        Some(mac(self.secret.as_slice(), &source)).filter(|cookie| !ends_with_mac(cookie, message))
+        Some(mac(self.secret.as_slice(), &source)).filter(|cookie| !ends_with_mac(cookie, bytes))
     }
 
     pub fn reply(&mut self, mut cookie: Mac, sender: u32, mac1: &Mac, entropy: &mut Entropy) -> CookieReply {
         if self.nonces.is_empty() {
-            self.nonces.resize(NONCE_STOCK, [0; _]);
+            self.nonces.resize(NONCE_BATCH, [0; _]);
             entropy.fill(self.nonces.as_flattened_mut());
         }
-        let nonce = self.nonces.pop().expect("the stock was just filled");
+        let nonce = self.nonces.pop().expect("nonces were just drawn");
         let tag = seal(&self.cookie_key, &nonce, mac1, &mut cookie);
         CookieReply { kind: COOKIE_REPLY.into(), receiver: sender.into(), nonce, cookie, tag }
     }
 }
 
-/// Puts the MACs on messages to one peer, and keeps its cookie.
+/// Writes mac1 and mac2 on handshake messages to one peer, and keeps the cookie that this peer has issued.
 #[derive(Default)]
-pub struct CookieJar {
+pub struct PeerCookie {
     last_mac1: Option<Mac>,
     cookie: Option<(Mac, Time)>,
 }
 
-impl CookieJar {
-    pub fn sign(&mut self, message: &mut [u8], peer: &PublicKey, now: Time) {
+impl PeerCookie {
+    pub fn write_macs(&mut self, message: &mut [u8], peer: &PublicKey, now: Time) {
         let (mac1_at, mac2_at) = (message.len() - 32, message.len() - 16);
         let mac1 = mac(&mac1_key(peer), &message[..mac1_at]);
         message[mac1_at..mac2_at].copy_from_slice(&mac1);
@@ -118,7 +110,7 @@ impl CookieJar {
         }
     }
 
-    /// Accepts one reply to the last message signed.
+    /// Stores the cookie. Only one reply is accepted, and only to the last message sent.
     pub fn store(&mut self, reply: &CookieReply, peer: &PublicKey, now: Time) -> Option<()> {
         let (mut cookie, mac1) = (reply.cookie, self.last_mac1?);
         let buffer = cookie.as_mut_slice().into();
@@ -139,13 +131,13 @@ mod tests {
     #[test]
     fn each_reply_has_a_nonce_of_its_own_and_opens_with_the_other_library() {
         let (us, mac1) = (PublicKey([7; 32]), [9; 16]);
-        let (mut doorkeeper, mut entropy) = (Doorkeeper::new(&us), Entropy::new(fastrand::fill));
+        let (mut checker, mut entropy) = (CookieChecker::new(&us), Entropy::new(fastrand::fill));
         let mut nonces = HashSet::new();
-        for number in 0..3 * NONCE_STOCK as u128 {
-            let reply = doorkeeper.reply(number.to_le_bytes(), 1, &mac1, &mut entropy);
-            let mut jar = CookieJar { last_mac1: Some(mac1), cookie: None };
-            jar.store(&reply, &us, Time(0));
-            assert_eq!(jar.cookie, Some((number.to_le_bytes(), Time(0))));
+        for number in 0..3 * NONCE_BATCH as u128 {
+            let reply = checker.reply(number.to_le_bytes(), 1, &mac1, &mut entropy);
+            let mut stored = PeerCookie { last_mac1: Some(mac1), cookie: None };
+            stored.store(&reply, &us, Time(0));
+            assert_eq!(stored.cookie, Some((number.to_le_bytes(), Time(0))));
             assert!(nonces.insert(reply.nonce));
         }
     }

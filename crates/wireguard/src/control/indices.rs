@@ -1,7 +1,7 @@
-//! From a receiver index to the peer that may own it.
+//! The table from a receiver index to the peer that may own it.
 //!
-//! We draw our own indices, so we draw until one falls on a free slot: a lookup is then one load. Slots
-//! are never cleared. A stale one names a peer that no longer has the index, which callers check anyway.
+//! We choose our own indices, so we draw until one falls on a free slot: a lookup is then one load. Slots are never
+//! cleared. A stale slot names a peer that no longer has the index, which callers check anyway.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -26,7 +26,7 @@ impl IndexTable {
         peers * SLOTS_PER_PEER <= self.0.len()
     }
 
-    /// Indices in different slots stay so in any larger table.
+    /// Indices that have different slots also have different slots in any larger table.
     #[inline]
     pub fn slot(&self, index: u32) -> usize {
         index as usize & (self.0.len() - 1)

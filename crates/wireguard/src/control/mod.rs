@@ -1,15 +1,15 @@
-//! The control plane: one device's peers, handshakes and timers.
+//! The control plane: holds the peers, and acts on handshake messages, the workers' events and timers.
 
 mod configure;
 mod cookie;
 mod entropy;
 mod handshake;
 mod indices;
-mod memory;
 mod noise;
 mod peer;
 mod primitives;
 mod rate_limit;
+mod restore;
 mod sources;
 mod status;
 mod timers;
@@ -22,28 +22,29 @@ use lanegate_packet::tap::{Disposition, Layer, Tap};
 use lanegate_packet::tunnel::{ControlOutput, ControlPlane, TunnelId};
 use lanegate_packet::{DropReason, Drops, Now, Time};
 
-use self::cookie::Doorkeeper;
+use self::cookie::CookieChecker;
 pub use self::entropy::Entropy;
 pub(crate) use self::indices::IndexTable;
-pub use self::memory::{SavedPeer, Timestamps};
 use self::noise::Identity;
 use self::peer::Peer;
 use self::rate_limit::RateLimiter;
-use self::sources::Sources;
+pub use self::restore::{SavedPeer, Timestamps};
+use self::sources::SourceAddresses;
 pub use self::status::{HandshakeFailure, PeerStatus, Stranger, Strangers};
 use self::timers::Due;
-use crate::data::{Change, Command, Event, Fact, WireGuardData};
+use crate::data::{Command, Event, EventKind, WireGuardData};
 use crate::key::PublicKey;
+use crate::limits::UNDER_LOAD_TIME;
 use crate::message::HandshakeMessage;
 use crate::staged::Budget;
 
 pub struct WireGuardControl {
-    identity: Option<(Identity, Doorkeeper)>,
+    identity: Option<(Identity, CookieChecker)>,
     up: bool,
     peers: Vec<Option<Box<Peer>>>,
     by_key: HashMap<PublicKey, TunnelId>,
     indices: IndexTable,
-    /// At most one entry for each peer: the next time to look at its timers.
+    /// When each peer's timers must next be checked. A peer has at most one entry.
     schedule: BTreeSet<(Time, TunnelId)>,
     under_load_until: Time,
     limiter: RateLimiter,
@@ -51,11 +52,11 @@ pub struct WireGuardControl {
     entropy: Entropy,
     outputs: Vec<ControlOutput<Command>>,
     drops: Drops,
-    sources: Sources,
-    /// The peers that the operator has yet to hear about.
+    sources: SourceAddresses,
+    /// The peers to report in the next [`Self::take_changed_peers`].
     changed: BTreeSet<TunnelId>,
     strangers: Strangers,
-    /// Sees the handshake messages that are refused.
+    /// The packet capture, which gets the handshake messages that are dropped.
     pub tap: Option<Arc<dyn Tap>>,
 }
 
@@ -64,9 +65,9 @@ fn peer_mut(peers: &mut [Option<Box<Peer>>], tunnel: TunnelId) -> Option<&mut Pe
 }
 
 impl WireGuardControl {
-    /// The data plane must get every command that the device puts out.
+    /// Also returns the first data plane. Every data plane must get every command of the control plane.
     pub fn new(entropy: Entropy) -> (Self, WireGuardData) {
-        let device = Self {
+        let control = Self {
             identity: None,
             up: false,
             peers: Vec::new(),
@@ -79,26 +80,26 @@ impl WireGuardControl {
             entropy,
             outputs: Vec::new(),
             drops: Drops::default(),
-            sources: Sources::default(),
+            sources: SourceAddresses::default(),
             changed: BTreeSet::new(),
             strangers: Strangers::default(),
             tap: None,
         };
-        let transport = WireGuardData::new(device.indices.clone(), device.budget.clone());
-        (device, transport)
+        let data = WireGuardData::new(control.indices.clone(), control.budget.clone());
+        (control, data)
     }
 
     pub fn drops(&self) -> &Drops {
         &self.drops
     }
 
-    fn command(&mut self, change: Change) {
-        self.outputs.push(ControlOutput::Command(Command(change)));
+    fn command(&mut self, command: Command) {
+        self.outputs.push(ControlOutput::Command(command));
     }
 
     fn reschedule(&mut self, tunnel: TunnelId, now: Time) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
-        let deadline = peer.timers.next_deadline(&peer.link.activity, now).filter(|_| self.up);
+        let deadline = peer.timers.next_deadline(&peer.shared.activity, now).filter(|_| self.up);
         if let Some(old) = std::mem::replace(&mut peer.scheduled, deadline) {
             self.schedule.remove(&(old, tunnel));
         }
@@ -107,14 +108,14 @@ impl WireGuardControl {
 
     fn send_keepalive(&mut self, tunnel: TunnelId, now: Time) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel).filter(|_| self.up) else { return };
-        peer.timers.on_keepalive_staged(&peer.link.activity, now);
+        peer.timers.on_keepalive_staged(&peer.shared.activity, now);
         self.stage_keepalive(tunnel);
     }
 
-    /// Whatever is staged serves as well as an empty packet. Without a key, this starts a handshake.
+    /// Stages an empty packet, unless others wait that serve as well. Without a session, this starts a handshake.
     fn stage_keepalive(&mut self, tunnel: TunnelId) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
-        let mut state = peer.link.lock();
+        let mut state = peer.shared.lock();
         if self.identity.is_none() || state.snapshot.endpoint.is_none() {
             return;
         }
@@ -122,23 +123,26 @@ impl WireGuardControl {
             state.staged.push(&[], 0, None, &self.budget);
         }
         drop(state);
-        self.command(Change::Flush(tunnel));
+        self.command(Command::Flush(tunnel));
     }
 
     fn wipe(&mut self, tunnel: TunnelId) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         self.drops.add(DropReason::NoSession, peer.wipe());
         self.changed.insert(tunnel);
-        // The packet threads' snapshots hold the last references to the keys.
-        self.command(Change::Flush(tunnel));
+        // The workers' snapshots hold the last references to the keys, and a flush replaces those.
+        self.command(Command::Flush(tunnel));
     }
 }
 
 impl ControlPlane for WireGuardControl {
     type Data = WireGuardData;
 
-    fn on_message(&mut self, now: Now, message: HandshakeMessage, crowded: bool) {
-        if let Err(reason) = self.receive(now, &message, crowded) {
+    fn on_message(&mut self, now: Now, message: HandshakeMessage, is_overloaded: bool) {
+        if is_overloaded {
+            self.under_load_until = now.time + UNDER_LOAD_TIME;
+        }
+        if let Err(reason) = self.receive(now, &message) {
             self.drops.add(reason, 1);
             if reason == DropReason::BadMac1 {
                 self.strangers.misaddressed = Some(Stranger { path: message.path, seen: now.wall });
@@ -149,25 +153,26 @@ impl ControlPlane for WireGuardControl {
         }
     }
 
-    fn on_event(&mut self, now: Now, Event { tunnel, fact }: Event) {
+    fn on_event(&mut self, now: Now, Event { tunnel, kind }: Event) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
-        match fact {
-            Fact::TimerStarted => {}
-            Fact::Roamed => drop(self.changed.insert(tunnel)),
-            Fact::Confirmed(index) => {
-                if peer.indices().any(|held| held == index) {
+        match kind {
+            EventKind::TimerStarted => {}
+            EventKind::Roamed => drop(self.changed.insert(tunnel)),
+            EventKind::Confirmed(index) => {
+                if peer.has_index(index) {
                     peer.on_handshake_complete(now.wall);
                     self.changed.insert(tunnel);
                 }
-                // Another data plane may have packets that waited for this key.
-                if !peer.link.lock().staged.is_empty() {
-                    self.command(Change::Flush(tunnel));
+                // Another worker may have staged packets that waited for this session.
+                if !peer.shared.lock().staged.is_empty() {
+                    self.command(Command::Flush(tunnel));
                 }
             }
-            Fact::WantsHandshake => {
-                peer.link.activity.on_wish_heard(now.time);
-                peer.timers.on_handshake_wanted();
-                // Only a retry gives up a silent path. Steady traffic would always beat its jitter.
+            EventKind::HandshakeRequest => {
+                peer.shared.activity.on_handshake_request(now.time);
+                peer.timers.reset_retries();
+                // Leave a pending handshake to the retry timer, which alone gives up a silent endpoint or source
+                // address. Under steady traffic a request would always come before the timer, which has jitter.
                 if peer.pending.is_none() || !peer.timers.will_retry() {
                     self.initiate(tunnel, now);
                 }
@@ -185,19 +190,19 @@ impl ControlPlane for WireGuardControl {
             return;
         };
         while let Some(peer) = peer_mut(&mut self.peers, tunnel)
-            && let Some(due) = peer.timers.pop_due(&peer.link.activity, now.time)
+            && let Some(due) = peer.timers.pop_due(&peer.shared.activity, now.time)
         {
             match due {
                 Due::Initiate => {
                     if let Some(path) = peer.fallback.take() {
-                        peer.fallback =
-                            peer.link.update(|shared| shared.endpoint.replace(*path)).map(Box::new);
+                        let silent = peer.shared.update(|snapshot| snapshot.endpoint.replace(*path));
+                        peer.fallback = silent.map(Box::new);
                     }
                     self.forget_source(tunnel);
                     self.initiate(tunnel, now);
                 }
-                Due::Call => drop(self.initiate(tunnel, now)),
-                Due::GiveUp => self.drops.add(DropReason::NoSession, peer.link.lock().staged.clear()),
+                Due::Reconnect => drop(self.initiate(tunnel, now)),
+                Due::GiveUp => self.drops.add(DropReason::NoSession, peer.shared.lock().staged.clear()),
                 Due::Keepalive => self.stage_keepalive(tunnel),
                 Due::Wipe => self.wipe(tunnel),
             }

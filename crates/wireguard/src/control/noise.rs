@@ -13,7 +13,7 @@ use crate::key::{PublicKey, SecretKey};
 use crate::message::{INITIATION, Initiation, RESPONSE, Response};
 use crate::session::SessionKeys;
 
-/// Our static key.
+/// Our static key pair.
 pub struct Identity {
     secret: StaticSecret,
     pub public: PublicKey,
@@ -29,53 +29,57 @@ impl Identity {
     }
 }
 
+/// Noise's symmetric state: the paper's chaining key C and hash H.
 #[derive(Clone)]
-struct Transcript {
-    chain: Secret,
+struct SymmetricState {
+    chaining_key: Secret,
     hash: [u8; 32],
 }
 
-impl Transcript {
+impl SymmetricState {
     fn new(responder: &PublicKey) -> Self {
-        static START: LazyLock<Transcript> = LazyLock::new(|| {
-            let chain = hash(b"Noise_IKpsk2_25519_ChaChaPoly_BLAKE2s", &[]);
-            Transcript { chain: chain.into(), hash: hash(&chain, b"WireGuard v1 zx2c4 Jason@zx2c4.com") }
+        static START: LazyLock<SymmetricState> = LazyLock::new(|| {
+            let chaining_key = hash(b"Noise_IKpsk2_25519_ChaChaPoly_BLAKE2s", &[]);
+            SymmetricState {
+                chaining_key: chaining_key.into(),
+                hash: hash(&chaining_key, b"WireGuard v1 zx2c4 Jason@zx2c4.com"),
+            }
         });
-        let mut transcript = START.clone();
-        transcript.mix_hash(&responder.0);
-        transcript
+        let mut state = START.clone();
+        state.mix_hash(&responder.0);
+        state
     }
 
     fn mix_hash(&mut self, bytes: &[u8]) {
         self.hash = hash(&self.hash, bytes);
     }
 
-    fn mix_chain(&mut self, input: &[u8; 32]) {
-        [self.chain] = kdf(&self.chain, input);
+    fn mix_chaining_key(&mut self, input: &[u8; 32]) {
+        [self.chaining_key] = kdf(&self.chaining_key, input);
     }
 
     fn mix_ephemeral(&mut self, public: &[u8; 32]) {
-        self.mix_chain(public);
+        self.mix_chaining_key(public);
         self.mix_hash(public);
     }
 
     fn mix_key(&mut self, shared: &[u8; 32]) -> ChaCha20Poly1305 {
-        let [chain, key] = kdf(&self.chain, shared);
-        self.chain = chain;
+        let [chaining_key, key] = kdf(&self.chaining_key, shared);
+        self.chaining_key = chaining_key;
         ChaCha20Poly1305::new((&*key).into())
     }
 
     fn mix_preshared(&mut self, preshared: &SecretKey) -> ChaCha20Poly1305 {
-        let [chain, mixed, key] = kdf(&self.chain, preshared.expose());
-        self.chain = chain;
+        let [chaining_key, mixed, key] = kdf(&self.chaining_key, preshared.expose());
+        self.chaining_key = chaining_key;
         self.mix_hash(mixed.as_slice());
         ChaCha20Poly1305::new((&*key).into())
     }
 
-    /// Takes the cipher, because its one nonce is zero.
-    fn seal(&mut self, cipher: ChaCha20Poly1305, plain: &[u8], sealed: &mut [u8]) {
-        let (text, tag) = sealed.split_at_mut(plain.len());
-        text.copy_from_slice(plain);
+    /// Consumes the cipher: the nonce is always zero, so its key must not be used again.
+    fn seal(&mut self, cipher: ChaCha20Poly1305, plaintext: &[u8], sealed: &mut [u8]) {
+        let (text, tag) = sealed.split_at_mut(plaintext.len());
+        text.copy_from_slice(plaintext);
         let computed = cipher.encrypt_inout_detached(&Nonce::default(), &self.hash, text.into());
         tag.copy_from_slice(&computed.expect("the text is short"));
         self.mix_hash(sealed);
@@ -83,28 +87,28 @@ impl Transcript {
 
     fn open<const N: usize>(&mut self, cipher: ChaCha20Poly1305, sealed: &[u8]) -> Option<[u8; N]> {
         let (text, tag) = sealed.split_last_chunk::<TAG_LEN>()?;
-        let mut plain: [u8; N] = text.try_into().ok()?;
-        let buffer = plain.as_mut_slice().into();
+        let mut plaintext: [u8; N] = text.try_into().ok()?;
+        let buffer = plaintext.as_mut_slice().into();
         cipher.decrypt_inout_detached(&Nonce::default(), &self.hash, buffer, &Tag::from(*tag)).ok()?;
         self.mix_hash(sealed);
-        Some(plain)
+        Some(plaintext)
     }
 
-    /// The initiator's sending key, then the responder's.
+    /// Derives the session's keys: the initiator's sending key, then the responder's.
     fn split(self) -> [Key; 2] {
-        kdf::<2>(&self.chain, &[]).each_ref().map(|key| Key::new(key))
+        kdf::<2>(&self.chaining_key, &[]).each_ref().map(|key| Key::new(key))
     }
 }
 
-/// We have sent an initiation, and await the response.
+/// A handshake in which we have sent the initiation, and await the response.
 pub struct Pending {
     pub index: u32,
     ephemeral: StaticSecret,
-    transcript: Transcript,
+    state: SymmetricState,
 }
 
 impl Pending {
-    /// The message's MACs are left for the caller.
+    /// The caller must still write the message's mac1 and mac2.
     pub fn initiate(
         us: &Identity,
         peer: &PublicKey,
@@ -116,74 +120,74 @@ impl Pending {
         let mut message = Initiation::new_zeroed();
         (message.kind, message.sender) = (INITIATION.into(), index.into());
         message.ephemeral = x25519_dalek::PublicKey::from(&ephemeral).to_bytes();
-        let mut transcript = Transcript::new(peer);
-        transcript.mix_ephemeral(&message.ephemeral);
-        let cipher = transcript.mix_key(&*agree(&ephemeral, &peer.0)?);
-        transcript.seal(cipher, &us.public.0, &mut message.sealed_static);
-        let cipher = transcript.mix_key(static_secret);
-        transcript.seal(cipher, &timestamp.0, &mut message.sealed_timestamp);
-        Some((Self { index, ephemeral, transcript }, message))
+        let mut state = SymmetricState::new(peer);
+        state.mix_ephemeral(&message.ephemeral);
+        let cipher = state.mix_key(&*agree(&ephemeral, &peer.0)?);
+        state.seal(cipher, &us.public.0, &mut message.sealed_static);
+        let cipher = state.mix_key(static_secret);
+        state.seal(cipher, &timestamp.0, &mut message.sealed_timestamp);
+        Some((Self { index, ephemeral, state }, message))
     }
 
     pub fn complete(&self, us: &Identity, preshared: &SecretKey, response: &Response) -> Option<SessionKeys> {
-        let mut transcript = self.transcript.clone();
-        transcript.mix_ephemeral(&response.ephemeral);
-        transcript.mix_chain(&*agree(&self.ephemeral, &response.ephemeral)?);
-        transcript.mix_chain(&*agree(&us.secret, &response.ephemeral)?);
-        let cipher = transcript.mix_preshared(preshared);
-        transcript.open::<0>(cipher, &response.sealed_nothing)?;
-        let [send, receive] = transcript.split();
+        let mut state = self.state.clone();
+        state.mix_ephemeral(&response.ephemeral);
+        state.mix_chaining_key(&*agree(&self.ephemeral, &response.ephemeral)?);
+        state.mix_chaining_key(&*agree(&us.secret, &response.ephemeral)?);
+        let cipher = state.mix_preshared(preshared);
+        state.open::<0>(cipher, &response.sealed_nothing)?;
+        let [send, receive] = state.split();
         Some(SessionKeys { send, receive })
     }
 }
 
-/// An initiation that names its sender. Anyone can make one in any name.
-pub struct Claimed<'a> {
+/// An initiation whose static key has been decrypted. That proves nothing yet: anyone can put any key there.
+pub struct UnverifiedInitiation<'a> {
     pub peer: PublicKey,
     message: &'a Initiation,
-    transcript: Transcript,
+    state: SymmetricState,
 }
 
-/// An initiation that its sender really made, though perhaps long ago.
-pub struct Proven<'a> {
+/// An initiation that the holder of its static key really made. It may still be a replay.
+pub struct VerifiedInitiation<'a> {
     pub timestamp: Timestamp,
-    claim: Claimed<'a>,
+    unverified: UnverifiedInitiation<'a>,
 }
 
-impl<'a> Claimed<'a> {
+impl<'a> UnverifiedInitiation<'a> {
     pub fn read(us: &Identity, message: &'a Initiation) -> Option<Self> {
-        let mut transcript = Transcript::new(&us.public);
-        transcript.mix_ephemeral(&message.ephemeral);
-        let cipher = transcript.mix_key(&*agree(&us.secret, &message.ephemeral)?);
-        let peer = PublicKey(transcript.open(cipher, &message.sealed_static)?);
-        Some(Self { peer, message, transcript })
+        let mut state = SymmetricState::new(&us.public);
+        state.mix_ephemeral(&message.ephemeral);
+        let cipher = state.mix_key(&*agree(&us.secret, &message.ephemeral)?);
+        let peer = PublicKey(state.open(cipher, &message.sealed_static)?);
+        Some(Self { peer, message, state })
     }
 
-    pub fn prove(mut self, static_secret: &Secret) -> Option<Proven<'a>> {
-        let cipher = self.transcript.mix_key(static_secret);
-        let timestamp = Timestamp(self.transcript.open(cipher, &self.message.sealed_timestamp)?);
-        Some(Proven { timestamp, claim: self })
+    pub fn verify(mut self, static_secret: &Secret) -> Option<VerifiedInitiation<'a>> {
+        let cipher = self.state.mix_key(static_secret);
+        let timestamp = Timestamp(self.state.open(cipher, &self.message.sealed_timestamp)?);
+        Some(VerifiedInitiation { timestamp, unverified: self })
     }
 }
 
-impl Proven<'_> {
-    /// The message's MACs are left for the caller.
+impl VerifiedInitiation<'_> {
+    /// The caller must still write the message's mac1 and mac2.
     pub fn respond(
         self,
         preshared: &SecretKey,
         ephemeral: StaticSecret,
         index: u32,
     ) -> Option<(SessionKeys, Response)> {
-        let Claimed { peer, message: initiation, mut transcript } = self.claim;
+        let UnverifiedInitiation { peer, message: initiation, mut state } = self.unverified;
         let mut message = Response::new_zeroed();
         (message.kind, message.sender, message.receiver) = (RESPONSE.into(), index.into(), initiation.sender);
         message.ephemeral = x25519_dalek::PublicKey::from(&ephemeral).to_bytes();
-        transcript.mix_ephemeral(&message.ephemeral);
-        transcript.mix_chain(&*agree(&ephemeral, &initiation.ephemeral)?);
-        transcript.mix_chain(&*agree(&ephemeral, &peer.0)?);
-        let cipher = transcript.mix_preshared(preshared);
-        transcript.seal(cipher, &[], &mut message.sealed_nothing);
-        let [receive, send] = transcript.split();
+        state.mix_ephemeral(&message.ephemeral);
+        state.mix_chaining_key(&*agree(&ephemeral, &initiation.ephemeral)?);
+        state.mix_chaining_key(&*agree(&ephemeral, &peer.0)?);
+        let cipher = state.mix_preshared(preshared);
+        state.seal(cipher, &[], &mut message.sealed_nothing);
+        let [receive, send] = state.split();
         Some((SessionKeys { send, receive }, message))
     }
 }

@@ -1,4 +1,4 @@
-//! What only the control plane knows about a peer.
+//! The state of one peer that only the control plane uses.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,37 +6,37 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use lanegate_packet::{Path, Time};
 
-use super::cookie::CookieJar;
+use super::cookie::PeerCookie;
 use super::noise::{Identity, Pending};
 use super::primitives::Secret;
 use super::status::HandshakeFailure;
 use super::timers::Timers;
 use super::timestamp::{RisingClock, Timestamp};
 use crate::key::{PublicKey, SecretKey};
-use crate::link::Link;
+use crate::shared_peer::SharedPeer;
 
 pub struct Peer {
     pub public: PublicKey,
     pub preshared: SecretKey,
-    pub link: Arc<Link>,
-    /// The agreement of the two static keys, computed at first use so that loading peers is cheap.
+    pub shared: Arc<SharedPeer>,
+    /// The Diffie-Hellman result of the two static keys, computed at first use so that loading many peers is cheap.
     static_secret: Option<Secret>,
     pub pending: Option<Box<Pending>>,
-    pub cookies: CookieJar,
+    pub cookie: PeerCookie,
     pub clock: RisingClock,
     pub newest_timestamp: Timestamp,
-    pub next_initiation_allowed: Time,
+    pub accept_from: Time,
     pub timers: Timers,
-    /// Where the peer stands in the device's schedule.
+    /// The time of this peer's entry in the control plane's schedule.
     pub scheduled: Option<Time>,
     pub last_handshake: Option<Duration>,
-    /// These two count from the last complete handshake.
+    /// Why a handshake has failed since the last complete one. That also resets `unconfirmed_responses`.
     pub refusal: Option<HandshakeFailure>,
     pub unconfirmed_responses: u32,
-    /// After a recall, the other endpoint to try. Each retry swaps the two.
+    /// After a saved endpoint was restored, the other endpoint to try. Each retry swaps the two.
     pub fallback: Option<Box<Path>>,
-    /// As soon as the device is up and has a key.
-    pub needs_call: bool,
+    /// Start a handshake as soon as the interface is up and has a private key.
+    pub needs_handshake: bool,
 }
 
 impl Peer {
@@ -44,20 +44,20 @@ impl Peer {
         Self {
             public,
             preshared: SecretKey::default(),
-            link: Arc::default(),
+            shared: Arc::default(),
             static_secret: None,
             pending: None,
-            cookies: CookieJar::default(),
+            cookie: PeerCookie::default(),
             clock: RisingClock::default(),
             newest_timestamp: Timestamp::default(),
-            next_initiation_allowed: Time::default(),
+            accept_from: Time::default(),
             timers: Timers::default(),
             scheduled: None,
             last_handshake: None,
             refusal: None,
             unconfirmed_responses: 0,
             fallback: None,
-            needs_call: false,
+            needs_handshake: false,
         }
     }
 
@@ -70,18 +70,20 @@ impl Peer {
 
     pub fn on_new_identity(&mut self) {
         (self.static_secret, self.pending) = (None, None);
-        self.link.lock().snapshot.keypairs.bar_from_sending();
-        self.timers.open_gate();
+        self.shared.lock().snapshot.keypairs.disable_sending();
+        self.timers.allow_initiation();
     }
 
-    /// The indices of ours that are in use for this peer.
+    /// Our indices for this peer's sessions and its pending handshake.
     pub fn indices(&self) -> impl Iterator<Item = u32> + use<> {
-        let state = self.link.lock();
+        let state = self.shared.lock();
         let sessions = state.snapshot.keypairs.iter().map(|session| session.local_index);
-        sessions
-            .chain(self.pending.as_ref().map(|pending| pending.index))
-            .collect::<ArrayVec<u32, 4>>()
-            .into_iter()
+        let pending = self.pending.as_ref().map(|pending| pending.index);
+        sessions.chain(pending).collect::<ArrayVec<u32, 4>>().into_iter()
+    }
+
+    pub fn has_index(&self, index: u32) -> bool {
+        self.indices().any(|held| held == index)
     }
 
     pub fn on_handshake_complete(&mut self, wall: Duration) {
@@ -89,10 +91,10 @@ impl Peer {
         (self.last_handshake, self.refusal, self.unconfirmed_responses) = (Some(wall), None, 0);
     }
 
-    /// Returns how many staged packets went with the keys.
+    /// Erases the sessions, the pending handshake and the staged packets. Returns how many packets were lost.
     pub fn wipe(&mut self) -> usize {
         self.pending = None;
-        self.link.update(|shared| shared.keypairs.clear());
-        self.link.lock().staged.clear()
+        self.shared.update(|snapshot| snapshot.keypairs.clear());
+        self.shared.lock().staged.clear()
     }
 }

@@ -26,8 +26,8 @@ fn hmac(key: &[u8; 32], first: &[u8], second: &[u8]) -> Secret {
 }
 
 /// HKDF with `N` outputs.
-pub fn kdf<const N: usize>(chain: &[u8; 32], input: &[u8]) -> [Secret; N] {
-    let extracted = hmac(chain, input, &[]);
+pub fn kdf<const N: usize>(chaining_key: &[u8; 32], input: &[u8]) -> [Secret; N] {
+    let extracted = hmac(chaining_key, input, &[]);
     let mut outputs: [Secret; N] = std::array::from_fn(|_| Secret::default());
     for at in 0..N {
         let previous: &[u8] = if at == 0 { &[] } else { outputs[at - 1].as_slice() };
@@ -36,7 +36,7 @@ pub fn kdf<const N: usize>(chain: &[u8; 32], input: &[u8]) -> [Secret; N] {
     outputs
 }
 
-/// `None` for a public key of low order, which would make the result known to all.
+/// X25519. `None` for a public key of low order, which would make the result known to everyone.
 pub fn agree(secret: &StaticSecret, public: &[u8; 32]) -> Option<Secret> {
     let shared = secret.diffie_hellman(&(*public).into());
     shared.was_contributory().then(|| Zeroizing::new(shared.to_bytes()))

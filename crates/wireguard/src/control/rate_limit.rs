@@ -1,14 +1,14 @@
-//! Under load, how many handshakes one source address may ask for.
+//! Limits the handshake messages of each source address while the gateway is under load.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use lanegate_packet::{Address, Time, TokenBucket};
 
-/// Twenty a second.
+/// Allows twenty messages a second.
 const COST: Duration = Duration::from_millis(50);
 const BURST: u32 = 5;
-/// While this many sources are known, new ones are refused.
+/// While the table holds this many source addresses, new ones are refused.
 const MAX_SOURCES: usize = 65_536;
 const SWEEP_GAP: Duration = Duration::from_secs(1);
 

@@ -1,15 +1,16 @@
-//! The addresses to send from while a peer has not chosen one of ours.
+//! The local addresses to send from, until a peer's own packets show which of ours it uses.
 
 use lanegate_packet::{Address, Path, Via};
 
-/// For an IP version without one, the routes choose.
+/// For an IP version that has no address here, the routes choose.
 #[derive(Default)]
-pub struct Sources(pub Vec<Address>);
+pub struct SourceAddresses(pub Vec<Address>);
 
-impl Sources {
-    pub fn complete(&self, path: Path) -> Path {
-        let is_open = path.local == Address::UNSPECIFIED && path.via == Via::Udp && path.remote.is_routable();
-        let source = self.0.iter().find(|source| is_open && source.is_v4() == path.remote.is_v4());
+impl SourceAddresses {
+    /// Gives a UDP path that has no local address the first one of its IP version.
+    pub fn fill_in(&self, path: Path) -> Path {
+        let lacks = path.local == Address::UNSPECIFIED && path.via == Via::Udp && path.remote.is_routable();
+        let source = self.0.iter().find(|source| lacks && source.is_v4() == path.remote.is_v4());
         source.map_or(path, |&local| Path { local, ..path })
     }
 }

@@ -1,4 +1,4 @@
-//! What the operator may know about peers and strangers.
+//! What the control plane reports about peers, and about senders that it could not authenticate.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -11,17 +11,17 @@ use super::peer::Peer;
 use super::{Timestamps, WireGuardControl, peer_mut};
 use crate::key::PublicKey;
 
-/// One may just be on its way.
-const WORRYING_ATTEMPTS: u32 = 2;
+/// How many handshakes must be incomplete to count as a failure. A single one may still be in flight.
+const FAILED_ATTEMPTS: u32 = 2;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PeerStatus {
     pub endpoint: Option<Path>,
     /// Since the Unix epoch.
     pub last_handshake: Option<Duration>,
-    /// It has a session, and has not stopped answering.
+    /// The peer has a session, and has not stopped answering.
     pub is_connected: bool,
-    /// Never set while it is connected.
+    /// Never set while the peer is connected.
     pub failure: Option<HandshakeFailure>,
     pub unanswered_initiations: u32,
     pub timestamps: Timestamps,
@@ -32,13 +32,13 @@ pub struct PeerStatus {
 /// Why handshakes with a peer fail.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HandshakeFailure {
-    /// Its initiation was no newer than an earlier one.
+    /// The peer's initiation was no newer than an earlier one.
     StaleTimestamp,
     /// A response to our initiation did not decrypt.
     BadResponse,
-    /// Its public key is one of the few with which no secret can be agreed.
+    /// The peer's public key has low order, so no secret can be agreed with it.
     WeakKey,
-    /// We answer its initiations, and it never uses the sessions.
+    /// We answer the peer's initiations, but it never uses the sessions.
     Unconfirmed,
     Unanswered,
 }
@@ -50,23 +50,24 @@ pub struct Stranger {
     pub seen: Duration,
 }
 
-/// Only the last of each kind is kept, because anyone can cause them.
+/// Unauthenticated senders of handshakes. Only the last of each kind is kept, because anyone can add to them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Strangers {
-    /// Its handshake was meant for another public key than ours.
+    /// A sender whose mac1 was wrong: its handshake was meant for another public key than ours.
     pub misaddressed: Option<Stranger>,
-    /// Its initiation named this key, which is no peer's.
+    /// A sender whose initiation named this static key, which belongs to no peer.
     pub unknown: Option<(Stranger, PublicKey)>,
 }
 
 impl Peer {
     fn status(&self, now: Time) -> PeerStatus {
-        let (state, unanswered) = (self.link.lock(), self.timers.unanswered);
+        let state = self.shared.lock();
+        let unanswered = self.timers.unanswered;
         let has_session = state.snapshot.keypairs.current.as_ref().is_some_and(|it| it.can_send(now));
-        let is_connected = has_session && unanswered < WORRYING_ATTEMPTS;
+        let is_connected = has_session && unanswered < FAILED_ATTEMPTS;
         let failure = (self.refusal)
-            .or((self.unconfirmed_responses >= WORRYING_ATTEMPTS).then_some(HandshakeFailure::Unconfirmed))
-            .or((unanswered >= WORRYING_ATTEMPTS).then_some(HandshakeFailure::Unanswered));
+            .or((self.unconfirmed_responses >= FAILED_ATTEMPTS).then_some(HandshakeFailure::Unconfirmed))
+            .or((unanswered >= FAILED_ATTEMPTS).then_some(HandshakeFailure::Unanswered));
         PeerStatus {
             endpoint: state.snapshot.endpoint,
             last_handshake: self.last_handshake,
@@ -74,8 +75,8 @@ impl Peer {
             failure: failure.filter(|_| !is_connected),
             unanswered_initiations: unanswered,
             timestamps: Timestamps { theirs: self.newest_timestamp.0, ours: self.clock.earliest },
-            rx_bytes: self.link.activity.rx_bytes.load(Relaxed),
-            tx_bytes: self.link.activity.tx_bytes.load(Relaxed),
+            rx_bytes: self.shared.activity.rx_bytes.load(Relaxed),
+            tx_bytes: self.shared.activity.tx_bytes.load(Relaxed),
         }
     }
 }
@@ -93,13 +94,13 @@ impl WireGuardControl {
     pub fn take_changed_peers(&mut self, now: Time) -> Vec<(TunnelId, PeerStatus)> {
         let describe = |tunnel: TunnelId| {
             let peer = peer_mut(&mut self.peers, tunnel)?;
-            peer.link.activity.has_roamed.store(false, SeqCst);
+            peer.shared.activity.has_roamed.store(false, SeqCst);
             Some((tunnel, peer.status(now)))
         };
         std::mem::take(&mut self.changed).into_iter().filter_map(describe).collect()
     }
 
-    /// Anyone can repeat an old message, so only the first refusal of a kind is news.
+    /// Anyone can replay an old message, so the peer counts as changed only if the kind of failure is new.
     pub(super) fn note_refusal(&mut self, tunnel: TunnelId, failure: HandshakeFailure) {
         if peer_mut(&mut self.peers, tunnel).is_some_and(|it| it.refusal.replace(failure) != Some(failure)) {
             self.changed.insert(tunnel);

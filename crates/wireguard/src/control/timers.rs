@@ -1,4 +1,4 @@
-//! One peer's five timers. Others report what happened; only this module decides what follows.
+//! One peer's timers (paper, section 6). Other modules report what happened; only this one decides what follows.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -9,8 +9,9 @@ use crate::activity::Activity;
 use crate::limits::*;
 
 pub enum Due {
-    /// The first initiation to a peer that we knew in an earlier run.
-    Call,
+    /// Send the first initiation to a peer that was restored from an earlier run.
+    Reconnect,
+    /// The peer is silent: send an initiation again.
     Initiate,
     GiveUp,
     Keepalive,
@@ -20,39 +21,39 @@ pub enum Due {
 #[derive(Default)]
 pub struct Timers {
     pub persistent_seconds: u16,
-    pub call: Option<Time>,
+    pub reconnect: Option<Time>,
     retry: Option<Time>,
     retries: u8,
     /// Initiations sent since the last complete handshake.
     pub unanswered: u32,
     wipe: Option<Time>,
-    /// No initiation leaves before this.
-    gate: Time,
-    /// A keepalive counts from when it was asked for, as it may never leave.
+    /// No initiation is sent before this time, which is REKEY_TIMEOUT after our last handshake message.
+    next_initiation: Time,
+    /// When a keepalive was last staged. The next is timed from then, as this one may never be sent.
     last_keepalive: Time,
     /// Drawn anew with each handshake message.
     jitter: Duration,
 }
 
 impl Timers {
-    /// Whether an initiation may leave. If so, the gate closes.
-    pub fn pass_gate(&mut self, now: Time) -> bool {
-        let open = now >= self.gate;
-        if open {
-            self.gate = now + REKEY_TIMEOUT;
+    /// Whether an initiation may be sent now. If so, the next must wait for REKEY_TIMEOUT.
+    pub fn try_initiate(&mut self, now: Time) -> bool {
+        let is_allowed = now >= self.next_initiation;
+        if is_allowed {
+            self.next_initiation = now + REKEY_TIMEOUT;
         }
-        open
+        is_allowed
     }
 
-    pub fn open_gate(&mut self) {
-        self.gate = Time::default();
+    pub fn allow_initiation(&mut self) {
+        self.next_initiation = Time::default();
     }
 
     pub fn will_retry(&self) -> bool {
         self.retry.is_some()
     }
 
-    pub fn on_handshake_wanted(&mut self) {
+    pub fn reset_retries(&mut self) {
         self.retries = 0;
     }
 
@@ -64,7 +65,7 @@ impl Timers {
 
     pub fn on_response_sent(&mut self, now: Time, jitter: Duration) {
         self.jitter = jitter;
-        self.gate = now + REKEY_TIMEOUT;
+        self.next_initiation = now + REKEY_TIMEOUT;
     }
 
     pub fn on_keypair_derived(&mut self, now: Time) {
@@ -101,10 +102,10 @@ impl Timers {
     }
 
     pub fn next_deadline(&self, activity: &Activity, now: Time) -> Option<Time> {
-        let look_again = activity.keep_watching().then(|| now + KEEPALIVE_TIMEOUT);
+        let next_poll = activity.keep_polling().then(|| now + KEEPALIVE_TIMEOUT);
         let from_traffic =
             [Self::passive_keepalive(activity), self.no_reply(activity), self.persistent_keepalive(activity)];
-        [self.call, self.retry, self.wipe, look_again].into_iter().chain(from_traffic).flatten().min()
+        [self.reconnect, self.retry, self.wipe, next_poll].into_iter().chain(from_traffic).flatten().min()
     }
 
     /// Stops one timer that has run out, and says what to do.
@@ -113,9 +114,9 @@ impl Timers {
         if is_due(self.wipe) {
             self.wipe = None;
             Some(Due::Wipe)
-        } else if is_due(self.call) {
-            self.call = None;
-            Some(Due::Call)
+        } else if is_due(self.reconnect) {
+            self.reconnect = None;
+            Some(Due::Reconnect)
         } else if is_due(self.retry) && self.retries < MAX_RETRIES {
             (self.retry, self.retries) = (None, self.retries + 1);
             Some(Due::Initiate)
@@ -126,7 +127,7 @@ impl Timers {
             Some(Due::GiveUp)
         } else if is_due(self.no_reply(activity)) {
             activity.awaited_reply.cancel();
-            self.on_handshake_wanted();
+            self.reset_retries();
             Some(Due::Initiate)
         } else if is_due(Self::passive_keepalive(activity)) {
             self.on_keepalive_staged(activity, now);

@@ -1,4 +1,4 @@
-//! TAI64N, which orders a peer's initiations.
+//! The TAI64N timestamps in initiations, by which a responder tells a new one from a replay.
 
 use std::time::Duration;
 
@@ -7,10 +7,10 @@ use std::time::Duration;
 pub struct Timestamp(pub [u8; 12]);
 
 const UNIX_EPOCH_LABEL: u64 = 0x4000_0000_0000_000a;
-/// Finer time would tell the peer too much about our clock.
+/// Timestamps are rounded down to this step, as a finer time would tell the peer too much about our clock.
 const STEP_NANOS: u32 = 1 << 24;
 
-/// Makes one peer's timestamps rise even when the wall clock steps back; it would refuse us otherwise.
+/// Makes the timestamps for one peer rise even when the wall clock steps back. The peer would refuse them otherwise.
 #[derive(Default)]
 pub struct RisingClock {
     pub earliest: Duration,

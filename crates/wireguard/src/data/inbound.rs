@@ -1,4 +1,5 @@
-//! Receiving, in the protocol's order: index, key age, tag, replay, and only then roaming and timers.
+//! Receives data messages. The checks keep the protocol's order: receiver index, session age, tag, replay. Only a
+//! message that passes them all moves the endpoint and the timers.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -10,10 +11,11 @@ use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
 use lanegate_packet::{DropReason, DropSink, Time};
 use zerocopy::FromBytes;
 
-use super::{CIPHER_BATCH, Event, Fact, WireGuardData};
+use super::{CIPHER_BATCH, Event, EventKind, WireGuardData};
 use crate::message::{Body, DATA, DATA_HEADER_LEN, DataHeader, HandshakeMessage, KEEPALIVE_LEN};
 use crate::session::Session;
 
+/// Ends a group's linked list of packets.
 const END: u32 = u32::MAX;
 
 struct Packet {
@@ -26,16 +28,17 @@ struct Packet {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Verdict {
-    Forged,
+    /// Every packet starts so, until its tag has verified.
+    BadTag,
     Authentic,
     Replayed,
     Accepted,
 }
 
-/// The packets of one session. Shared state is touched once for all of them.
+/// A batch's packets of one session. The state shared with other threads is touched once for all of them.
 struct Group {
     session: Arc<Session>,
-    receiver_index: u32,
+    receiver: u32,
     tunnel: TunnelId,
     first: u32,
     last: u32,
@@ -49,7 +52,7 @@ pub struct Batch {
 
 /// What a group's accepted packets add up to.
 #[derive(Default)]
-struct Tally {
+struct Totals {
     last: Option<usize>,
     bytes: usize,
     data_packets: usize,
@@ -58,7 +61,7 @@ struct Tally {
 
 impl WireGuardData {
     #[inline]
-    pub(super) fn admit_one(&mut self, datagram: Datagram, batch: &mut Batch, context: &mut Context) {
+    pub(super) fn look_up_key(&mut self, datagram: Datagram, batch: &mut Batch, context: &mut Context) {
         let header = match DataHeader::read_from_prefix(&datagram.frame) {
             Ok((header, sealed)) if header.kind == DATA && sealed.len() >= TAG_LEN => header,
             _ => return self.punt_handshake(datagram, &mut context.sink),
@@ -72,14 +75,8 @@ impl WireGuardData {
         if let Some(before) = batch.packets.get_mut(before as usize) {
             before.next_in_group = at;
         }
-        let verdict = Verdict::Forged;
-        batch.packets.push(Packet {
-            datagram,
-            counter: header.counter.get(),
-            group,
-            next_in_group: END,
-            verdict,
-        });
+        let counter = header.counter.get();
+        batch.packets.push(Packet { datagram, counter, group, next_in_group: END, verdict: Verdict::BadTag });
     }
 
     #[cold]
@@ -93,33 +90,28 @@ impl WireGuardData {
     }
 
     #[inline]
-    fn inbound_group(
-        &mut self,
-        receiver_index: u32,
-        batch: &mut Batch,
-        now: Time,
-    ) -> Result<u32, DropReason> {
-        let matches = |group: &Group| group.receiver_index == receiver_index;
+    fn inbound_group(&mut self, receiver: u32, batch: &mut Batch, now: Time) -> Result<u32, DropReason> {
+        let matches = |group: &Group| group.receiver == receiver;
         if batch.groups.last().is_some_and(matches) {
             return Ok(batch.groups.len() as u32 - 1);
         }
-        let tunnel = self.indices.owner(receiver_index);
-        let Some(Some(view)) = self.views.get_mut(tunnel.index()) else {
+        let tunnel = self.indices.owner(receiver);
+        let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else {
             return Err(DropReason::UnknownSession);
         };
-        if batch.groups.get(view.inbound_group as usize).is_some_and(matches) {
-            return Ok(view.inbound_group);
+        if batch.groups.get(peer.inbound_group as usize).is_some_and(matches) {
+            return Ok(peer.inbound_group);
         }
-        view.refresh_if_stale();
-        let session = view.snapshot.keypairs.iter().find(|session| session.local_index == receiver_index);
+        peer.refresh_if_stale();
+        let session = peer.snapshot.keypairs.iter().find(|session| session.local_index == receiver);
         let session = session.ok_or(DropReason::UnknownSession)?;
         if !session.can_receive(now) {
             return Err(DropReason::SessionExpired);
         }
-        view.inbound_group = batch.groups.len() as u32;
+        peer.inbound_group = batch.groups.len() as u32;
         let first = batch.packets.len() as u32;
-        batch.groups.push(Group { session: session.clone(), receiver_index, tunnel, first, last: END });
-        Ok(view.inbound_group)
+        batch.groups.push(Group { session: session.clone(), receiver, tunnel, first, last: END });
+        Ok(peer.inbound_group)
     }
 
     pub(super) fn check_groups(&mut self, batch: &mut Batch, now: Time) {
@@ -128,76 +120,71 @@ impl WireGuardData {
             if !group.session.can_receive(now) {
                 continue;
             }
-            let tally = group.check_replay(&mut batch.packets);
-            if let Some(last) = tally.last {
-                self.on_accepted(group, &tally, &batch.packets[last].datagram, now);
+            let totals = group.check_replay(&mut batch.packets);
+            if let Some(last) = totals.last {
+                self.on_accepted(group, &totals, &batch.packets[last].datagram, now);
             }
         }
     }
 
-    fn on_accepted(
-        &mut self,
-        Group { session, tunnel, .. }: &Group,
-        tally: &Tally,
-        last: &Datagram,
-        now: Time,
-    ) {
-        let Some(Some(view)) = self.views.get_mut(tunnel.index()) else { return };
-        let (tunnel, events) = (*tunnel, &mut self.punted.events);
-        view.refresh_if_stale();
-        let uses_ecn = tally.classes & ecn::MASK != ecn::NOT_ECT;
-        if view.snapshot.endpoint != Some(last.path) || (uses_ecn && !view.snapshot.knows_ecn) {
-            view.link.update(|shared| {
-                shared.endpoint = Some(last.path);
-                shared.knows_ecn |= uses_ecn;
+    fn on_accepted(&mut self, group: &Group, totals: &Totals, last: &Datagram, now: Time) {
+        let Group { ref session, tunnel, .. } = *group;
+        let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else { return };
+        let events = &mut self.punted.events;
+        peer.refresh_if_stale();
+        let uses_ecn = totals.classes & ecn::MASK != ecn::NOT_ECT;
+        if peer.snapshot.endpoint != Some(last.path) || (uses_ecn && !peer.snapshot.supports_ecn) {
+            peer.shared.update(|snapshot| {
+                snapshot.endpoint = Some(last.path);
+                snapshot.supports_ecn |= uses_ecn;
             });
-            if !view.link.activity.has_roamed.swap(true, SeqCst) {
-                events.push(Event { tunnel, fact: Fact::Roamed });
+            if !peer.shared.activity.has_roamed.swap(true, SeqCst) {
+                events.push(Event { tunnel, kind: EventKind::Roamed });
             }
         }
-        if view.snapshot.keypairs.is_next(session)
-            && view.link.update(|shared| shared.keypairs.confirm(session))
+        if peer.snapshot.keypairs.is_next(session)
+            && peer.shared.update(|snapshot| snapshot.keypairs.confirm(session))
         {
-            events.push(Event { tunnel, fact: Fact::Confirmed(session.local_index) });
-            view.join_backlog(tunnel, &mut self.backlog);
+            events.push(Event { tunnel, kind: EventKind::Confirmed(session.local_index) });
+            peer.join_backlog(tunnel, &mut self.backlog);
         }
-        if view.link.activity.on_received(now, tally.bytes, tally.data_packets) {
-            events.push(Event { tunnel, fact: Fact::TimerStarted });
+        if peer.shared.activity.on_received(now, totals.bytes, totals.data_packets) {
+            events.push(Event { tunnel, kind: EventKind::TimerStarted });
         }
-        view.refresh_if_stale();
-        if view.snapshot.keypairs.current.as_ref().is_some_and(|current| current.is_worn_after_receiving(now))
-        {
-            view.want_handshake(tunnel, now, events);
+        peer.refresh_if_stale();
+        let current = peer.snapshot.keypairs.current.as_ref();
+        if current.is_some_and(|current| current.needs_rekey_after_receiving(now)) {
+            peer.request_handshake(tunnel, now, events);
         }
     }
 }
 
 impl Group {
     #[inline]
-    fn check_replay(&self, packets: &mut [Packet]) -> Tally {
-        let mut tally = Tally::default();
+    fn check_replay(&self, packets: &mut [Packet]) -> Totals {
+        let mut totals = Totals::default();
         let mut window = self.session.window();
         let mut at = self.first as usize;
         while let Some(packet) = packets.get_mut(at) {
             if packet.verdict == Verdict::Authentic {
                 if window.accept(packet.counter) {
                     packet.verdict = Verdict::Accepted;
-                    tally.last = Some(at);
-                    tally.bytes += packet.datagram.frame.len();
-                    tally.data_packets += usize::from(packet.datagram.frame.len() > KEEPALIVE_LEN);
-                    tally.classes |= packet.datagram.class;
+                    totals.last = Some(at);
+                    totals.bytes += packet.datagram.frame.len();
+                    totals.data_packets += usize::from(packet.datagram.frame.len() > KEEPALIVE_LEN);
+                    totals.classes |= packet.datagram.class;
                 } else {
                     packet.verdict = Verdict::Replayed;
                 }
             }
             at = packet.next_in_group as usize;
         }
-        tally
+        totals
     }
 }
 
 impl Batch {
-    pub(super) fn open(&mut self, cipher: &mut Cipher) {
+    pub(super) fn decrypt(&mut self, cipher: &mut Cipher) {
         for packets in self.packets.chunks_mut(CIPHER_BATCH) {
             let mut jobs = ArrayVec::<Job, CIPHER_BATCH>::new();
             let mut verdicts = ArrayVec::<&mut Verdict, CIPHER_BATCH>::new();
@@ -227,9 +214,9 @@ impl Batch {
             match verdict {
                 Verdict::Accepted if datagram.frame.len() == KEEPALIVE_LEN => sink.recycle(datagram.frame),
                 Verdict::Accepted => out.push(unwrapped(datagram)),
-                Verdict::Forged => sink.discard_datagram(datagram, DropReason::BadTag),
+                Verdict::BadTag => sink.discard_datagram(datagram, DropReason::BadTag),
                 Verdict::Replayed => sink.discard_inner(unwrapped(datagram), DropReason::Replayed),
-                // Its session ended before the replay check.
+                // The session ended between decryption and the replay check.
                 Verdict::Authentic => sink.discard_inner(unwrapped(datagram), DropReason::SessionExpired),
             }
         }

@@ -1,8 +1,8 @@
-//! The data plane of one packet thread.
+//! The data plane of one worker: its cache of the peers, and the stages that the engine calls for each batch.
 
 mod inbound;
 mod outbound;
-mod warm;
+mod prefetch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,78 +13,75 @@ use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Punted, Tunne
 use lanegate_packet::{Path, Time};
 
 use crate::control::IndexTable;
-use crate::link::{Link, Snapshot};
 use crate::message::{HandshakeMessage, KEEPALIVE_LEN};
+use crate::shared_peer::{SharedPeer, Snapshot};
 use crate::staged::Budget;
 
 /// How many packets go to the cipher in one call.
 const CIPHER_BATCH: usize = 64;
 
+/// From the control plane to every worker.
 #[derive(Clone)]
-pub struct Command(pub(crate) Change);
-
-#[derive(Clone)]
-pub(crate) enum Change {
-    Peer(TunnelId, Option<Arc<Link>>),
-    Indices(IndexTable),
+pub enum Command {
+    SetPeer(TunnelId, Option<Arc<SharedPeer>>),
+    SetIndices(IndexTable),
     /// Take a new snapshot of this peer, and send what is staged for it.
     Flush(TunnelId),
 }
 
 pub struct Event {
     pub(crate) tunnel: TunnelId,
-    pub(crate) fact: Fact,
+    pub(crate) kind: EventKind,
 }
 
-pub(crate) enum Fact {
-    WantsHandshake,
+pub(crate) enum EventKind {
+    HandshakeRequest,
     TimerStarted,
     Roamed,
     /// The initiator has used the session with this index.
     Confirmed(u32),
 }
 
-/// One thread's picture of a peer.
-struct View {
-    link: Arc<Link>,
-    plane: u32,
+/// One worker's cached copy of a peer's shared state.
+struct CachedPeer {
+    shared: Arc<SharedPeer>,
+    worker: u32,
     version: u32,
     has_staged: bool,
     in_backlog: bool,
-    /// Where the peer's groups were in the latest batches: hints, checked before use.
+    /// The positions of the peer's groups in the latest batches. They may be stale, so they are checked before use.
     inbound_group: u32,
     outbound_group: u32,
     snapshot: Snapshot,
 }
 
-impl View {
-    fn new(link: Arc<Link>, plane: u32) -> Self {
-        let snapshot = Snapshot::default();
-        let mut view = Self {
-            link,
-            plane,
+impl CachedPeer {
+    fn new(shared: Arc<SharedPeer>, worker: u32) -> Self {
+        let mut peer = Self {
+            shared,
+            worker,
             version: 0,
             has_staged: false,
             in_backlog: false,
             inbound_group: 0,
             outbound_group: 0,
-            snapshot,
+            snapshot: Snapshot::default(),
         };
-        view.refresh();
-        view
+        peer.refresh();
+        peer
     }
 
     #[cold]
     fn refresh(&mut self) {
-        let state = self.link.lock();
-        self.version = self.link.version();
+        let state = self.shared.lock();
+        self.version = self.shared.version();
         self.snapshot = state.snapshot.clone();
-        self.has_staged = state.staged.waits_for(self.plane);
+        self.has_staged = state.staged.waits_for(self.worker);
     }
 
     #[inline]
     fn is_stale(&self) -> bool {
-        self.version != self.link.version()
+        self.version != self.shared.version()
     }
 
     #[inline]
@@ -94,9 +91,9 @@ impl View {
         }
     }
 
-    fn want_handshake(&self, tunnel: TunnelId, now: Time, events: &mut Vec<Event>) {
-        if self.link.activity.may_wish(now) {
-            events.push(Event { tunnel, fact: Fact::WantsHandshake });
+    fn request_handshake(&self, tunnel: TunnelId, now: Time, events: &mut Vec<Event>) {
+        if self.shared.activity.may_request_handshake(now) {
+            events.push(Event { tunnel, kind: EventKind::HandshakeRequest });
         }
     }
 
@@ -108,12 +105,12 @@ impl View {
 }
 
 pub struct WireGuardData {
-    /// Tells a device's data planes apart.
-    plane: u32,
-    planes_made: Arc<AtomicU32>,
-    views: Vec<Option<View>>,
+    /// Differs for each worker. It marks the packets that this one has staged.
+    worker: u32,
+    next_worker: Arc<AtomicU32>,
+    peers: Vec<Option<CachedPeer>>,
     indices: IndexTable,
-    /// Peers whose staged packets may be able to leave.
+    /// Peers whose staged packets may have a session now.
     backlog: VecDeque<TunnelId>,
     budget: Budget,
     punted: Punted<HandshakeMessage, Event>,
@@ -121,11 +118,10 @@ pub struct WireGuardData {
 
 impl WireGuardData {
     pub(crate) fn new(indices: IndexTable, budget: Budget) -> Self {
-        let planes_made = Arc::new(AtomicU32::new(1));
         Self {
-            plane: 0,
-            planes_made,
-            views: Vec::new(),
+            worker: 0,
+            next_worker: Arc::new(AtomicU32::new(1)),
+            peers: Vec::new(),
             indices,
             backlog: VecDeque::new(),
             budget,
@@ -150,24 +146,26 @@ impl DataPlane for WireGuardData {
     }
 
     fn for_another_worker(&self) -> Self {
-        let (plane, planes_made) =
-            (self.planes_made.fetch_add(1, Ordering::Relaxed), self.planes_made.clone());
-        Self { plane, planes_made, ..Self::new(self.indices.clone(), self.budget.clone()) }
+        Self {
+            worker: self.next_worker.fetch_add(1, Ordering::Relaxed),
+            next_worker: self.next_worker.clone(),
+            ..Self::new(self.indices.clone(), self.budget.clone())
+        }
     }
 
-    fn apply(&mut self, Command(change): Command) {
-        match change {
-            Change::Peer(tunnel, link) => {
-                if self.views.len() <= tunnel.index() {
-                    self.views.resize_with(tunnel.index() + 1, || None);
+    fn apply(&mut self, command: Command) {
+        match command {
+            Command::SetPeer(tunnel, shared) => {
+                if self.peers.len() <= tunnel.index() {
+                    self.peers.resize_with(tunnel.index() + 1, || None);
                 }
-                self.views[tunnel.index()] = link.map(|link| View::new(link, self.plane));
+                self.peers[tunnel.index()] = shared.map(|shared| CachedPeer::new(shared, self.worker));
             }
-            Change::Indices(indices) => self.indices = indices,
-            Change::Flush(tunnel) => {
-                if let Some(Some(view)) = self.views.get_mut(tunnel.index()) {
-                    view.refresh();
-                    view.join_backlog(tunnel, &mut self.backlog);
+            Command::SetIndices(indices) => self.indices = indices,
+            Command::Flush(tunnel) => {
+                if let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) {
+                    peer.refresh();
+                    peer.join_backlog(tunnel, &mut self.backlog);
                 }
             }
         }
@@ -185,13 +183,13 @@ impl DataPlane for WireGuardData {
     ) {
         let upcoming = self.upcoming_inbound(datagrams);
         for (at, datagram) in datagrams.drain(..).enumerate() {
-            self.warm(&upcoming, at);
-            self.admit_one(datagram, batch, context);
+            self.prefetch_ahead(&upcoming, at);
+            self.look_up_key(datagram, batch, context);
         }
     }
 
     fn decrypt(cipher: &mut Cipher, batch: &mut inbound::Batch) {
-        batch.open(cipher);
+        batch.decrypt(cipher);
     }
 
     fn check_replay(&mut self, batch: &mut inbound::Batch, packets: &mut Vec<Inner>, context: &mut Context) {
@@ -200,7 +198,7 @@ impl DataPlane for WireGuardData {
     }
 
     fn endpoint(&self, tunnel: TunnelId) -> Option<Path> {
-        self.views.get(tunnel.index())?.as_ref()?.link.lock().snapshot.endpoint
+        self.peers.get(tunnel.index())?.as_ref()?.shared.lock().snapshot.endpoint
     }
 
     fn has_backlog(&self) -> bool {
@@ -214,12 +212,12 @@ impl DataPlane for WireGuardData {
         batch: &mut outbound::Batch,
         context: &mut Context,
     ) {
-        self.gather(packets, mtu, batch, context);
+        self.group_by_peer(packets, mtu, batch, context);
         self.assign_counters(batch, context);
     }
 
     fn encrypt(cipher: &mut Cipher, batch: &mut outbound::Batch) {
-        batch.seal(cipher);
+        batch.encrypt(cipher);
     }
 
     fn emit(batch: &mut outbound::Batch, datagrams: &mut Vec<Datagram>) {

@@ -1,4 +1,4 @@
-//! Sending: choose the session, pad, reserve one range of counters per peer, seal.
+//! Sends data messages: chooses the session, pads, reserves one range of counters for each peer, and encrypts.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
 use lanegate_packet::{BURST, DropReason, DropSink, Frame, Path, Time};
 use zerocopy::IntoBytes;
 
-use super::{CIPHER_BATCH, Event, Fact, WireGuardData};
+use super::{CIPHER_BATCH, Event, EventKind, WireGuardData};
 use crate::message::{DATA, DATA_HEADER_LEN, DataHeader, KEEPALIVE_LEN};
 use crate::session::Session;
 
@@ -19,15 +19,15 @@ struct Packet {
     ecn: u8,
 }
 
-/// The packets for one peer. Shared state is touched once for all of them.
+/// A batch's packets for one peer. The state shared with other threads is touched once for all of them.
 struct Group {
     session: Arc<Session>,
     path: Path,
     tunnel: TunnelId,
-    knows_ecn: bool,
+    supports_ecn: bool,
     packets: usize,
     bytes: usize,
-    /// `None` until reserved, and if the session has run out.
+    /// `None` until the counters are reserved, and also if the session has too few left.
     next_counter: Option<u64>,
 }
 
@@ -42,7 +42,7 @@ enum Blocked {
     AwaitingHandshake,
 }
 
-/// Up to a multiple of 16, but never past the MTU.
+/// How many zeros pad a packet of `len` bytes: up to a multiple of 16, but never past the MTU. An MTU of 0 is no limit.
 #[inline]
 fn padding(len: usize, mtu: usize) -> usize {
     if mtu == 0 {
@@ -53,7 +53,7 @@ fn padding(len: usize, mtu: usize) -> usize {
 }
 
 impl WireGuardData {
-    pub(super) fn gather(
+    pub(super) fn group_by_peer(
         &mut self,
         packets: &mut Vec<Inner>,
         mtu: usize,
@@ -67,7 +67,7 @@ impl WireGuardData {
         }
         let upcoming = self.upcoming_outbound(packets);
         for (at, Inner { frame, tunnel, ecn }) in packets.drain(..).enumerate() {
-            self.warm(&upcoming, at);
+            self.prefetch_ahead(&upcoming, at);
             let newest =
                 batch.groups.last().filter(|it| it.tunnel == tunnel).map(|_| batch.groups.len() as u32 - 1);
             match newest.map_or_else(|| self.outbound_group(tunnel, mtu, batch, context), Ok) {
@@ -81,18 +81,18 @@ impl WireGuardData {
     }
 
     fn flush(&mut self, tunnel: TunnelId, mtu: usize, batch: &mut Batch, context: &mut Context) {
-        let Some(Some(view)) = self.views.get_mut(tunnel.index()) else { return };
-        view.in_backlog = false;
-        view.refresh_if_stale();
-        if view.has_staged
+        let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else { return };
+        peer.in_backlog = false;
+        peer.refresh_if_stale();
+        if peer.has_staged
             && let Err(Blocked::AwaitingHandshake) = self.outbound_group(tunnel, mtu, batch, context)
-            && let Some(view) = &self.views[tunnel.index()]
+            && let Some(peer) = &self.peers[tunnel.index()]
         {
-            view.want_handshake(tunnel, context.now, &mut self.punted.events);
+            peer.request_handshake(tunnel, context.now, &mut self.punted.events);
         }
     }
 
-    /// A new group starts with the peer's staged packets, so that they keep their place in the order.
+    /// Finds or starts the peer's group. A new group begins with the staged packets, which keeps the packets in order.
     #[inline(never)]
     fn outbound_group(
         &mut self,
@@ -101,51 +101,51 @@ impl WireGuardData {
         batch: &mut Batch,
         context: &mut Context,
     ) -> Result<u32, Blocked> {
-        let Some(Some(view)) = self.views.get_mut(tunnel.index()) else {
+        let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else {
             return Err(Blocked::Unreachable(DropReason::NoRoute));
         };
-        if batch.groups.get(view.outbound_group as usize).is_some_and(|group| group.tunnel == tunnel) {
-            return Ok(view.outbound_group);
+        if batch.groups.get(peer.outbound_group as usize).is_some_and(|group| group.tunnel == tunnel) {
+            return Ok(peer.outbound_group);
         }
-        view.refresh_if_stale();
-        let path = view.snapshot.endpoint.ok_or(Blocked::Unreachable(DropReason::NoEndpoint))?;
-        let session = view.snapshot.keypairs.current.as_ref().filter(|session| session.can_send(context.now));
+        peer.refresh_if_stale();
+        let path = peer.snapshot.endpoint.ok_or(Blocked::Unreachable(DropReason::NoEndpoint))?;
+        let session = peer.snapshot.keypairs.current.as_ref().filter(|session| session.can_send(context.now));
         let session = session.ok_or(Blocked::AwaitingHandshake)?.clone();
-        let knows_ecn = view.snapshot.knows_ecn;
-        view.outbound_group = batch.groups.len() as u32;
+        let supports_ecn = peer.snapshot.supports_ecn;
+        peer.outbound_group = batch.groups.len() as u32;
         batch.groups.push(Group {
             session,
             path,
             tunnel,
-            knows_ecn,
+            supports_ecn,
             packets: 0,
             bytes: 0,
             next_counter: None,
         });
-        if std::mem::take(&mut view.has_staged) {
-            let staged = view.link.lock().staged.take(view.plane);
+        if std::mem::take(&mut peer.has_staged) {
+            let staged = peer.shared.lock().staged.take(peer.worker);
             for packet in staged {
                 match context.allocator.copy(&packet.bytes) {
-                    Some(frame) => batch.push(view.outbound_group, frame, packet.ecn, mtu, &mut context.sink),
+                    Some(frame) => batch.push(peer.outbound_group, frame, packet.ecn, mtu, &mut context.sink),
                     None => context.sink.drops.add(DropReason::NoBuffer, 1),
                 }
             }
         }
-        Ok(view.outbound_group)
+        Ok(peer.outbound_group)
     }
 
     #[cold]
     fn stage(&mut self, Inner { frame, tunnel, ecn }: Inner, context: &mut Context) {
-        let Some(Some(view)) = self.views.get_mut(tunnel.index()) else { return };
-        let lost = view.link.lock().staged.push(&frame, ecn, Some(view.plane), &self.budget);
+        let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else { return };
+        let lost = peer.shared.lock().staged.push(&frame, ecn, Some(peer.worker), &self.budget);
         context.sink.drops.add(DropReason::NoSession, lost);
         context.sink.recycle(frame);
-        view.has_staged = true;
-        if view.is_stale() {
-            // A key may have arrived just now, and its flush may have come too early for this packet.
-            view.join_backlog(tunnel, &mut self.backlog);
+        peer.has_staged = true;
+        if peer.is_stale() {
+            // A session may have arrived just now, and its flush may have come too early for this packet.
+            peer.join_backlog(tunnel, &mut self.backlog);
         } else {
-            view.want_handshake(tunnel, context.now, &mut self.punted.events);
+            peer.request_handshake(tunnel, context.now, &mut self.punted.events);
         }
     }
 
@@ -153,19 +153,19 @@ impl WireGuardData {
         for group in batch.groups.iter_mut().filter(|group| group.packets > 0) {
             group.next_counter = group.session.reserve(group.packets as u64);
         }
-        self.note_sending(batch, *now);
+        self.record_sending(batch, *now);
         batch.assign_nonces(sink);
     }
 
     #[inline]
-    fn note_sending(&mut self, batch: &Batch, now: Time) {
+    fn record_sending(&mut self, batch: &Batch, now: Time) {
         for group in batch.groups.iter().filter(|group| group.packets > 0) {
-            let Some(view) = &self.views[group.tunnel.index()] else { continue };
-            if view.link.activity.on_sent(now, group.bytes, group.bytes > group.packets * KEEPALIVE_LEN) {
-                self.punted.events.push(Event { tunnel: group.tunnel, fact: Fact::TimerStarted });
+            let Some(peer) = &self.peers[group.tunnel.index()] else { continue };
+            if peer.shared.activity.on_sent(now, group.bytes, group.bytes > group.packets * KEEPALIVE_LEN) {
+                self.punted.events.push(Event { tunnel: group.tunnel, kind: EventKind::TimerStarted });
             }
-            if group.session.is_worn_after_sending(now) {
-                view.want_handshake(group.tunnel, now, &mut self.punted.events);
+            if group.session.needs_rekey_after_sending(now) {
+                peer.request_handshake(group.tunnel, now, &mut self.punted.events);
             }
         }
     }
@@ -175,11 +175,11 @@ impl Batch {
     /// A packet for which there is no counter is dropped.
     #[inline]
     fn assign_nonces(&mut self, sink: &mut DropSink) {
-        let unnumbered = self.packets.extract_if(.., |packet| {
+        let without_nonce = self.packets.extract_if(.., |packet| {
             let next = self.groups[packet.group as usize].next_counter.as_mut();
             next.map(|next| packet.counter = std::mem::replace(next, *next + 1)).is_none()
         });
-        unnumbered.for_each(|packet| sink.discard(packet.frame, DropReason::SessionExpired));
+        without_nonce.for_each(|packet| sink.discard(packet.frame, DropReason::SessionExpired));
     }
 
     #[inline(always)]
@@ -196,10 +196,15 @@ impl Batch {
         let totals = &mut self.groups[group as usize];
         totals.packets += 1;
         totals.bytes += frame.len();
-        self.packets.push(Packet { frame, counter: 0, group, ecn: if totals.knows_ecn { ecn } else { 0 } });
+        self.packets.push(Packet {
+            frame,
+            counter: 0,
+            group,
+            ecn: if totals.supports_ecn { ecn } else { 0 },
+        });
     }
 
-    pub(super) fn seal(&mut self, cipher: &mut Cipher) {
+    pub(super) fn encrypt(&mut self, cipher: &mut Cipher) {
         for packets in self.packets.chunks_mut(CIPHER_BATCH) {
             let mut jobs = ArrayVec::<Job, CIPHER_BATCH>::new();
             for Packet { frame, counter, group, .. } in packets {
@@ -207,9 +212,8 @@ impl Batch {
                 let (header, message) = frame.split_at_mut(DATA_HEADER_LEN);
                 let (kind, receiver) = (DATA.into(), session.remote_index.into());
                 header.copy_from_slice(DataHeader { kind, receiver, counter: (*counter).into() }.as_bytes());
-                jobs.push(
-                    Job::new(&session.keys.send, *counter, message).expect("`push` made room for the tag"),
-                );
+                let job = Job::new(&session.keys.send, *counter, message);
+                jobs.push(job.expect("`push` made room for the tag"));
             }
             cipher.seal(&mut jobs);
         }

@@ -1,3 +1,5 @@
+//! Data messages: padding, staging, roaming, forgeries and ECN.
+
 use lanegate_packet::DropReason;
 
 use crate::network::*;
@@ -40,7 +42,7 @@ fn the_newest_staged_packets_leave_in_order() {
 }
 
 #[test]
-fn without_an_endpoint_nothing_waits() {
+fn without_an_endpoint_nothing_is_staged() {
     let mut network = Network::new(1);
     network.send(1, &[vec![1; 16]]);
     assert_eq!(network.nodes[1].drops(DropReason::NoEndpoint), 1);
@@ -49,13 +51,13 @@ fn without_an_endpoint_nothing_waits() {
 #[test]
 fn only_a_fresh_authentic_packet_moves_the_endpoint() {
     let mut network = Network::connected();
-    let (home, elsewhere) = (network.nodes[0].address, "[2001:db8::7]:9".parse().unwrap());
+    let (original, elsewhere) = (network.nodes[0].address, "[2001:db8::7]:9".parse().unwrap());
     let endpoint = |network: &Network| network.nodes[1].status().endpoint.unwrap().socket_address();
     let [first, second] = [(); 2].map(|()| network.intercept(0));
     let mut forged = Sent { from: elsewhere, ..second.clone() };
     forged.bytes[20] ^= 1;
     network.inject(1, &[first.clone(), Sent { from: elsewhere, ..first }, forged]);
-    assert_eq!(endpoint(&network), home);
+    assert_eq!(endpoint(&network), original);
     assert_eq!(
         [DropReason::Replayed, DropReason::BadTag].map(|reason| network.nodes[1].drops(reason)),
         [1, 1]
@@ -82,15 +84,15 @@ fn no_damaged_data_message_is_delivered() {
 }
 
 #[test]
-fn congestion_marks_are_invited_only_from_a_peer_that_passes_them_on() {
+fn the_outer_header_is_ecn_capable_only_for_a_peer_that_supports_ecn() {
     assert_eq!(Network::connected().intercept(0).class, 2);
 
     let mut network = Network::new(1);
-    network.bleaches = true;
+    network.clears_class = true;
     network.send(0, &[vec![1; 16]]);
     network.run(secs(1.0));
-    let plain = network.intercept(0);
-    assert_eq!((plain.class, network.intercept(1).class), (0, 0));
-    network.inject(1, &[Sent { class: 2, ..plain }]);
+    let unmarked = network.intercept(0);
+    assert_eq!((unmarked.class, network.intercept(1).class), (0, 0));
+    network.inject(1, &[Sent { class: 2, ..unmarked }]);
     assert_eq!(network.intercept(1).class, 2);
 }

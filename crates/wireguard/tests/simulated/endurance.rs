@@ -1,3 +1,5 @@
+//! Hours of simulated traffic, across many rekeys.
+
 use std::collections::HashSet;
 
 use lanegate_packet::DropReason;
@@ -5,7 +7,7 @@ use lanegate_packet::DropReason;
 use crate::network::*;
 
 /// Sends numbered packets both ways for `hours`, with some long silences. Returns how many each side sent.
-fn chat(network: &mut Network, hours: f64, with_silences: bool) -> [usize; 2] {
+fn exchange_packets(network: &mut Network, hours: f64, with_silences: bool) -> [usize; 2] {
     let mut sent = [0usize; 2];
     while network.elapsed() < secs(hours * 3600.0) {
         let side = network.random.usize(..2);
@@ -50,16 +52,16 @@ fn assert_delivered_once(node: &Node) -> usize {
 }
 
 #[test]
-fn hours_on_a_bad_link_repeat_no_nonce_and_no_packet() {
+fn hours_on_a_bad_network_repeat_no_nonce_and_no_packet() {
     for seed in 0..3 {
         let mut network = Network::new(seed);
         (network.loss, network.repetition, network.jitter) = (0.15, 0.2, secs(0.8));
-        let sent = chat(&mut network, 8.0, true);
+        let sent = exchange_packets(&mut network, 8.0, true);
         assert!(assert_no_nonce_repeats(&network) > 150);
         for (side, sent) in sent.into_iter().enumerate() {
             let receiver = &network.nodes[1 - side];
             let share = assert_delivered_once(receiver) as f64 / sent as f64;
-            // The link alone delivers 87.6%.
+            // The network alone delivers 87.6%.
             assert!(share > 0.86, "only {share} arrived");
             assert!(receiver.drops(DropReason::Replayed) > 1000);
         }
@@ -70,10 +72,10 @@ fn hours_on_a_bad_link_repeat_no_nonce_and_no_packet() {
 }
 
 #[test]
-fn rekeying_loses_nothing_on_a_link_that_only_repeats_and_reorders() {
+fn rekeying_loses_nothing_on_a_network_that_only_repeats_and_reorders() {
     let mut network = Network::connected();
     (network.repetition, network.jitter) = (0.2, secs(0.5));
-    let sent = chat(&mut network, 3.0, false);
+    let sent = exchange_packets(&mut network, 3.0, false);
     assert!(assert_no_nonce_repeats(&network) > 85);
     assert_eq!([1, 0].map(|side| assert_delivered_once(&network.nodes[side])), sent);
 }

@@ -1,3 +1,5 @@
+//! Handshakes, cookies, and changes of keys and peers.
+
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{DropReason, Path};
 use lanegate_wireguard::{PublicKey, SecretKey};
@@ -18,11 +20,11 @@ fn gets_through(network: &mut Network, side: usize, within: f64) -> bool {
 #[test]
 fn preshared_keys_must_match() {
     let mut network = Network::new(1);
-    network.nodes[0].device.set_preshared_key(PEER, &SecretKey::new(&[9; 32]));
+    network.nodes[0].control.set_preshared_key(PEER, &SecretKey::new(&[9; 32]));
     assert!(!gets_through(&mut network, 0, 1.0));
     assert_eq!(network.nodes[0].drops(DropReason::BadHandshake), 1);
     assert!(network.nodes.iter().all(|node| node.status().last_handshake.is_none()));
-    network.nodes[1].device.set_preshared_key(PEER, &SecretKey::new(&[9; 32]));
+    network.nodes[1].control.set_preshared_key(PEER, &SecretKey::new(&[9; 32]));
     assert!(gets_through(&mut network, 0, 5.0));
 }
 
@@ -48,7 +50,7 @@ fn a_damaged_handshake_message_gets_no_answer_and_spoils_nothing() {
 }
 
 #[test]
-fn strangers_and_replays_get_no_answer() {
+fn unknown_peers_and_replays_get_no_answer() {
     let mut network = Network::new(1);
     let initiation = network.intercept(0);
     network.inject(1, std::slice::from_ref(&initiation));
@@ -57,7 +59,7 @@ fn strangers_and_replays_get_no_answer() {
     network.inject(1, &[Sent { from: "203.0.113.1:1".parse().unwrap(), ..initiation.clone() }]);
     assert_eq!(network.nodes[1].drops(DropReason::StaleTimestamp), 1);
     assert_eq!(network.nodes[1].status().endpoint.unwrap().socket_address(), initiation.from);
-    network.nodes[1].device.remove_peer(PEER);
+    network.nodes[1].control.remove_peer(PEER);
     network.inject(1, &[initiation]);
     assert_eq!(network.nodes[1].drops(DropReason::UnknownPeer), 1);
     assert!(network.log.is_empty());
@@ -78,11 +80,11 @@ fn the_responder_sends_only_once_the_initiator_has() {
 }
 
 #[test]
-fn crossed_handshakes_untangle() {
+fn simultaneous_initiations_still_connect() {
     for seed in 0..20 {
         let mut network = Network::new(seed);
         let path = Path::to(network.nodes[0].address);
-        network.nodes[1].device.set_endpoint(PEER, path, network.now);
+        network.nodes[1].control.set_endpoint(PEER, path, network.now);
         network.send(0, &[vec![1; 16]]);
         network.send(1, &[vec![2; 16]]);
         network.run(secs(20.0));
@@ -93,21 +95,21 @@ fn crossed_handshakes_untangle() {
 #[test]
 fn under_load_either_role_asks_for_a_cookie_first() {
     let mut network = Network::new(1);
-    network.nodes[1].crowded = true;
+    network.nodes[1].is_overloaded = true;
     assert!(gets_through(&mut network, 0, 6.0));
     assert_eq!(kinds(&network), [INITIATION, COOKIE_REPLY, INITIATION, RESPONSE, DATA]);
     assert_eq!(network.nodes[1].status().tx_bytes, 92);
 
     let mut network = Network::new(1);
-    network.nodes[0].crowded = true;
+    network.nodes[0].is_overloaded = true;
     assert!(gets_through(&mut network, 0, 6.0));
     assert_eq!(kinds(&network), [INITIATION, RESPONSE, COOKIE_REPLY, INITIATION, RESPONSE, DATA]);
 }
 
 #[test]
-fn a_cookie_holds_for_one_address_a_few_handshakes_and_two_minutes() {
+fn a_cookie_is_valid_for_one_address_a_few_handshakes_and_two_minutes() {
     let mut network = Network::new(1);
-    network.nodes[1].crowded = true;
+    network.nodes[1].is_overloaded = true;
     assert!(gets_through(&mut network, 0, 6.0));
     let with_cookie = network.log[2].clone();
     network.inject(1, &vec![with_cookie.clone(); 100]);
@@ -139,10 +141,10 @@ fn a_restarted_peer_is_found_again() {
 #[test]
 fn a_new_private_key_takes_effect_at_once() {
     let mut network = Network::connected();
-    network.nodes[0].device.set_private_key(&private_key(0), network.now);
+    network.nodes[0].control.set_private_key(&private_key(0), network.now);
     assert!(gets_through(&mut network, 0, 0.1));
-    network.nodes[0].device.set_private_key(&private_key(7), network.now);
-    network.nodes[1].device.add_peer(PEER, private_key(7).public_key().unwrap());
+    network.nodes[0].control.set_private_key(&private_key(7), network.now);
+    network.nodes[1].control.add_peer(PEER, private_key(7).public_key().unwrap());
     assert!(gets_through(&mut network, 0, 0.1));
     assert_eq!(kinds(&network), [DATA, INITIATION, RESPONSE, DATA]);
 }
@@ -151,8 +153,8 @@ fn a_new_private_key_takes_effect_at_once() {
 fn nothing_is_sent_to_a_key_of_low_order() {
     let mut network = Network::new(1);
     let path = Path::to(network.nodes[1].address);
-    network.nodes[0].device.add_peer(PEER, PublicKey([0; 32]));
-    network.nodes[0].device.set_endpoint(PEER, path, network.now);
+    network.nodes[0].control.add_peer(PEER, PublicKey([0; 32]));
+    network.nodes[0].control.set_endpoint(PEER, path, network.now);
     assert!(!gets_through(&mut network, 0, 60.0));
     assert!(network.log.is_empty());
 }
@@ -163,7 +165,7 @@ fn a_session_outlives_the_growth_of_the_tables() {
     for id in 10..5000u32 {
         let mut key = [9; 32];
         key[..4].copy_from_slice(&id.to_le_bytes());
-        network.nodes[1].device.add_peer(TunnelId(id), PublicKey(key));
+        network.nodes[1].control.add_peer(TunnelId(id), PublicKey(key));
     }
     assert!(gets_through(&mut network, 0, 0.1));
     assert_eq!(kinds(&network), [DATA]);
@@ -173,12 +175,12 @@ fn a_session_outlives_the_growth_of_the_tables() {
 fn going_down_or_removing_the_peer_ends_its_session() {
     for remove in [false, true] {
         let mut network = Network::connected();
-        let device = &mut network.nodes[1].device;
+        let control = &mut network.nodes[1].control;
         if remove {
-            device.remove_peer(PEER);
+            control.remove_peer(PEER);
         } else {
-            device.set_up(false, network.now);
-            device.set_up(true, network.now);
+            control.set_up(false, network.now);
+            control.set_up(true, network.now);
         }
         assert!(!gets_through(&mut network, 0, 1.0));
         assert_eq!(network.nodes[1].drops(DropReason::UnknownSession), 1);

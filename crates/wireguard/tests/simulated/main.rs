@@ -1,4 +1,4 @@
-//! The protocol's behaviour, on a simulated clock and link.
+//! The protocol's behaviour, on a simulated clock and network.
 
 mod data;
 mod endurance;

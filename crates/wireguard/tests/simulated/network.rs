@@ -1,4 +1,4 @@
-//! Two cores on a pretend clock, joined by a link that can lose, repeat and reorder.
+//! Two WireGuard nodes on a simulated clock, joined by a network that can lose, repeat and reorder datagrams.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -35,12 +35,12 @@ pub struct Sent {
 }
 
 pub struct Node {
-    pub device: WireGuardControl,
+    pub control: WireGuardControl,
     pub address: SocketAddr,
-    pub crowded: bool,
+    pub is_overloaded: bool,
     pub wall_start: Duration,
     pub delivered: Vec<Vec<u8>>,
-    transport: WireGuardData,
+    data: WireGuardData,
     cipher: <WireGuardData as DataPlane>::Cipher,
     context: Context,
 }
@@ -48,72 +48,73 @@ pub struct Node {
 impl Node {
     pub fn new(side: usize, seed: u64, pool: &'static Pool) -> Self {
         let mut random = Rng::with_seed(seed * 2 + side as u64);
-        let (mut device, transport) = WireGuardControl::new(Entropy::new(move |bytes| random.fill(bytes)));
-        device.set_private_key(&private_key(side), START);
-        device.set_up(true, START);
-        device.add_peer(PEER, private_key(1 - side).public_key().unwrap());
+        let (mut control, data) = WireGuardControl::new(Entropy::new(move |bytes| random.fill(bytes)));
+        control.set_private_key(&private_key(side), START);
+        control.set_up(true, START);
+        control.add_peer(PEER, private_key(1 - side).public_key().unwrap());
         Self {
-            device,
+            control,
             address: SocketAddr::from(([192, 0, 2, side as u8 + 1], 51820)),
-            crowded: false,
+            is_overloaded: false,
             wall_start: Duration::from_secs(1_800_000_000),
             delivered: Vec::new(),
-            transport,
+            data,
             cipher: Default::default(),
             context: Context::new(pool.allocator()),
         }
     }
 
     pub fn drops(&self, reason: DropReason) -> u64 {
-        self.context.sink.drops.get(reason) + self.device.drops().get(reason)
+        self.context.sink.drops.get(reason) + self.control.drops().get(reason)
     }
 
     pub fn status(&self) -> PeerStatus {
-        self.device.status(PEER, self.context.now).unwrap()
+        self.control.status(PEER, self.context.now).unwrap()
     }
 
-    /// Runs both planes until neither has work, and returns what they sent.
+    /// Runs the control plane and the data plane until neither has work, and returns what they sent.
     fn turn(&mut self, time: Time, arrived: &[Sent], packets: &[Vec<u8>]) -> Vec<(Path, u8, Vec<u8>)> {
         let now = Now { time, wall: self.wall_start + time.since(START) };
-        let Self { device, transport, cipher, context, .. } = self;
+        let Self { control, data, cipher, context, .. } = self;
         context.now = time;
         let mut frame = |bytes: &[u8]| context.allocator.copy(bytes).unwrap();
-        let heard = |sent: &Sent| Path { local: sent.path.remote, ..Path::to(sent.from) };
+        let arrival_path = |sent: &Sent| Path { local: sent.path.remote, ..Path::to(sent.from) };
         let mut datagrams: Vec<_> = arrived
             .iter()
-            .map(|it| Datagram { frame: frame(&it.bytes), path: heard(it), class: it.class })
+            .map(|it| Datagram { frame: frame(&it.bytes), path: arrival_path(it), class: it.class })
             .collect();
         let mut packets: Vec<_> =
             packets.iter().map(|it| Inner { frame: frame(it), tunnel: PEER, ecn: 2 }).collect();
         let mut sent = Vec::new();
         loop {
-            for output in device.outputs().drain(..) {
+            for output in control.outputs().drain(..) {
                 match output {
-                    ControlOutput::Command(command) => transport.apply(command),
+                    ControlOutput::Command(command) => data.apply(command),
                     ControlOutput::Send { message, path, class, .. } => sent.push((path, class, message)),
                 }
             }
-            let (mut inbound, mut outbound, mut opened) = Default::default();
-            transport.look_up_keys(&mut datagrams, &mut inbound, context);
+            let mut inbound = <WireGuardData as DataPlane>::Inbound::default();
+            let mut outbound = <WireGuardData as DataPlane>::Outbound::default();
+            let mut decrypted = Vec::new();
+            data.look_up_keys(&mut datagrams, &mut inbound, context);
             WireGuardData::decrypt(cipher, &mut inbound);
-            transport.check_replay(&mut inbound, &mut opened, context);
-            self.delivered.extend(opened.iter().map(|inner| inner.frame.to_vec()));
-            transport.assign_nonces(&mut packets, 1420, &mut outbound, context);
+            data.check_replay(&mut inbound, &mut decrypted, context);
+            self.delivered.extend(decrypted.iter().map(|inner| inner.frame.to_vec()));
+            data.assign_nonces(&mut packets, 1420, &mut outbound, context);
             WireGuardData::encrypt(cipher, &mut outbound);
             WireGuardData::emit(&mut outbound, &mut datagrams);
             sent.extend(datagrams.drain(..).map(|it| (it.path, it.class, it.frame.to_vec())));
             context.sink.flush();
 
-            transport.punted().events.drain(..).for_each(|event| device.on_event(now, event));
-            transport
-                .punted()
+            data.punted().events.drain(..).for_each(|event| control.on_event(now, event));
+            data.punted()
                 .messages
                 .drain(..)
-                .for_each(|message| device.on_message(now, message, self.crowded));
-            while device.next_deadline().is_some_and(|deadline| deadline <= time) {
-                device.on_deadline(now);
+                .for_each(|message| control.on_message(now, message, self.is_overloaded));
+            while control.next_deadline().is_some_and(|deadline| deadline <= time) {
+                control.on_deadline(now);
             }
-            if device.outputs().is_empty() && !transport.has_backlog() {
+            if control.outputs().is_empty() && !data.has_backlog() {
                 return sent;
             }
         }
@@ -129,18 +130,18 @@ pub struct Network {
     pub repetition: f64,
     /// Each copy takes a millisecond, and up to this much more.
     pub jitter: Duration,
-    /// The link clears the traffic class.
-    pub bleaches: bool,
+    /// The network clears the traffic class.
+    pub clears_class: bool,
     pub random: Rng,
     in_flight: BTreeMap<(Time, u64), Sent>,
 }
 
 impl Network {
-    /// Side 0 knows where side 1 is.
+    /// Only side 0 is given the other's endpoint.
     pub fn new(seed: u64) -> Self {
         let pool = Pool::new();
         let mut nodes = [0, 1].map(|side| Node::new(side, seed, pool));
-        nodes[0].device.set_endpoint(PEER, Path::to(nodes[1].address), START);
+        nodes[0].control.set_endpoint(PEER, Path::to(nodes[1].address), START);
         Self {
             nodes,
             now: START,
@@ -149,13 +150,13 @@ impl Network {
             loss: 0.0,
             repetition: 0.0,
             jitter: Duration::ZERO,
-            bleaches: false,
+            clears_class: false,
             random: Rng::with_seed(seed),
             in_flight: BTreeMap::new(),
         }
     }
 
-    /// After a handshake that side 0 began, with every timer but the wipe at rest and the log empty.
+    /// A network after a handshake that side 0 began. Only the timer that erases keys runs, and the log is empty.
     pub fn connected() -> Self {
         let mut network = Self::new(1);
         network.send(0, &[vec![1; 16]]);
@@ -177,7 +178,7 @@ impl Network {
         self.turn(side, datagrams, &[]);
     }
 
-    /// Seals one packet and keeps it off the link.
+    /// Has `side` send one packet, and returns the resulting datagram instead of delivering it.
     pub fn intercept(&mut self, side: usize) -> Sent {
         let loss = std::mem::replace(&mut self.loss, 1.0);
         self.send(side, &[vec![7; 32]]);
@@ -192,7 +193,7 @@ impl Network {
             for _ in 0..copies {
                 if self.random.f64() >= self.loss {
                     let arrival = self.now + secs(0.001) + self.jitter.mul_f64(self.random.f64());
-                    let class = if self.bleaches { 0 } else { class };
+                    let class = if self.clears_class { 0 } else { class };
                     let place = (self.log.len() * 2 + copies) as u64;
                     self.in_flight.insert((arrival, place), Sent { class, ..sent.clone() });
                 }
@@ -214,7 +215,7 @@ impl Network {
             if self.now == end {
                 return;
             }
-            let deadlines = self.nodes.iter().filter_map(|node| node.device.next_deadline());
+            let deadlines = self.nodes.iter().filter_map(|node| node.control.next_deadline());
             self.now = deadlines.chain(self.in_flight.keys().next().map(|key| key.0)).fold(end, Time::min);
         }
     }

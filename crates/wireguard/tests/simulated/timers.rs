@@ -1,3 +1,5 @@
+//! When retries, keepalives and rekeys happen, and when keys expire.
+
 use lanegate_packet::tunnel::ControlPlane;
 use lanegate_packet::{Address, DropReason, Path};
 use lanegate_wireguard::{SavedPeer, SecretKey};
@@ -25,7 +27,7 @@ fn an_unanswered_handshake_is_tried_twenty_times() {
     assert!(gaps.iter().any(|gap| *gap > 5.1), "no jitter in {gaps:?}");
     assert_times(gaps, &[5.0; 19], 0.334);
     assert_eq!(network.nodes[0].drops(DropReason::NoSession), 1);
-    assert_eq!(network.nodes[0].device.next_deadline(), None);
+    assert_eq!(network.nodes[0].control.next_deadline(), None);
 }
 
 #[test]
@@ -41,12 +43,12 @@ fn ongoing_traffic_retries_for_ever_but_no_faster() {
 }
 
 #[test]
-fn ongoing_traffic_does_not_keep_a_remembered_path_that_is_silent() {
+fn ongoing_traffic_does_not_keep_a_saved_endpoint_that_is_silent() {
     for seed in 0..20 {
         let mut network = Network::new(seed);
         let stale = Path::to("192.0.2.99:4000".parse().unwrap());
-        let memory = SavedPeer { endpoint: Some(stale), needs_call: true, ..SavedPeer::default() };
-        network.nodes[0].device.restore_peer(PEER, &memory, network.now);
+        let saved = SavedPeer { endpoint: Some(stale), needs_call: true, ..SavedPeer::default() };
+        network.nodes[0].control.restore_peer(PEER, &saved, network.now);
         for _ in 0..600 {
             network.send(0, &packet());
             network.run(secs(0.01));
@@ -57,12 +59,12 @@ fn ongoing_traffic_does_not_keep_a_remembered_path_that_is_silent() {
 }
 
 #[test]
-fn a_remembered_path_outlives_a_lost_initiation() {
+fn a_saved_endpoint_outlives_a_lost_initiation() {
     let mut network = Network::new(1);
     let (right, stale) = (Path::to(network.nodes[1].address), Path::to("192.0.2.99:4000".parse().unwrap()));
-    network.nodes[0].device.set_endpoint(PEER, stale, network.now);
-    let memory = SavedPeer { endpoint: Some(right), needs_call: true, ..SavedPeer::default() };
-    network.nodes[0].device.restore_peer(PEER, &memory, network.now);
+    network.nodes[0].control.set_endpoint(PEER, stale, network.now);
+    let saved = SavedPeer { endpoint: Some(right), needs_call: true, ..SavedPeer::default() };
+    network.nodes[0].control.restore_peer(PEER, &saved, network.now);
     network.loss = 1.0;
     network.send(0, &packet());
     network.run(secs(1.0));
@@ -136,7 +138,7 @@ fn the_initiator_alone_rekeys_after_two_minutes() {
 }
 
 #[test]
-fn an_initiator_that_only_receives_rekeys_at_the_last_call() {
+fn an_initiator_that_only_receives_rekeys_after_165_seconds() {
     let mut network = Network::connected();
     network.run(secs(153.0));
     for _ in 0..3 {
@@ -162,11 +164,11 @@ fn a_key_is_refused_after_three_minutes_and_erased_after_nine() {
 #[test]
 fn persistent_keepalives_fill_silences() {
     let mut network = Network::connected();
-    network.nodes[0].device.set_persistent_keepalive(PEER, 25, network.now);
+    network.nodes[0].control.set_persistent_keepalive(PEER, 25, network.now);
     network.run(secs(55.0));
     network.send(1, &packet());
     network.run(secs(40.0));
-    network.nodes[0].device.set_persistent_keepalive(PEER, 0, network.now);
+    network.nodes[0].control.set_persistent_keepalive(PEER, 0, network.now);
     network.run(secs(100.0));
     assert_times(network.times(0, DATA), &[11.0, 36.0, 61.0, 76.0, 101.0], 0.01);
 }
@@ -175,16 +177,16 @@ fn persistent_keepalives_fill_silences() {
 fn persistent_keepalives_wait_for_a_key_and_for_the_link() {
     for key_comes_last in [false, true] {
         let mut network = Network::new(1);
-        let device = &mut network.nodes[0].device;
+        let control = &mut network.nodes[0].control;
         match key_comes_last {
-            true => device.set_private_key(&SecretKey::default(), network.now),
-            false => device.set_up(false, network.now),
+            true => control.set_private_key(&SecretKey::default(), network.now),
+            false => control.set_up(false, network.now),
         }
-        device.set_persistent_keepalive(PEER, 25, network.now);
+        control.set_persistent_keepalive(PEER, 25, network.now);
         network.run(secs(60.0));
         assert!(network.log.is_empty());
-        network.nodes[0].device.set_private_key(&private_key(0), network.now);
-        network.nodes[0].device.set_up(true, network.now);
+        network.nodes[0].control.set_private_key(&private_key(0), network.now);
+        network.nodes[0].control.set_up(true, network.now);
         network.run(secs(0.1));
         assert!(network.nodes[1].status().last_handshake.is_some());
     }
@@ -193,9 +195,9 @@ fn persistent_keepalives_wait_for_a_key_and_for_the_link() {
 #[test]
 fn a_packet_just_before_link_up_starts_the_handshake_at_link_up() {
     let mut network = Network::new(1);
-    network.nodes[0].device.set_up(false, network.now);
+    network.nodes[0].control.set_up(false, network.now);
     network.send(0, &packet());
-    network.nodes[0].device.set_up(true, network.now);
+    network.nodes[0].control.set_up(true, network.now);
     network.run(secs(0.05));
     assert_eq!(network.nodes[1].delivered, packet());
 }

@@ -1,0 +1,45 @@
+//! Restores what an earlier run of the gateway saved about a peer. That never includes a key or a counter.
+
+use std::time::Duration;
+
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{Path, Time};
+use serde::{Deserialize, Serialize};
+
+use super::timestamp::Timestamp;
+use super::{WireGuardControl, peer_mut};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Timestamps {
+    /// The timestamp of the peer's newest initiation, in TAI64N. Older initiations are replays.
+    pub theirs: [u8; 12],
+    /// The earliest timestamp that our next initiation may carry, since the Unix epoch.
+    pub ours: Duration,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SavedPeer {
+    pub timestamps: Timestamps,
+    /// This endpoint is tried first, and then in turn with the configured one, until one of them answers.
+    pub endpoint: Option<Path>,
+    /// Start a handshake: the peer may still use a session that we have lost, and would notice only after 15 seconds.
+    pub needs_call: bool,
+}
+
+impl WireGuardControl {
+    pub fn restore_peer(&mut self, tunnel: TunnelId, saved: &SavedPeer, now: Time) {
+        let endpoint = saved.endpoint.map(|path| self.sources.fill_in(path));
+        let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
+        peer.newest_timestamp = peer.newest_timestamp.max(Timestamp(saved.timestamps.theirs));
+        peer.clock.earliest = peer.clock.earliest.max(saved.timestamps.ours);
+        if peer.shared.lock().snapshot.keypairs.iter().next().is_some() {
+            return;
+        }
+        if let Some(path) = endpoint {
+            let earlier = peer.shared.update(|snapshot| snapshot.endpoint.replace(path));
+            peer.fallback = peer.fallback.take().or(earlier.map(Box::new));
+        }
+        peer.needs_handshake |= saved.needs_call;
+        self.resume(tunnel, now);
+    }
+}

@@ -1,0 +1,63 @@
+//! The state of one peer that the control plane and the workers share.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use lanegate_packet::Path;
+use lanegate_packet::cache::prefetch;
+
+use crate::activity::Activity;
+use crate::session::Keypairs;
+use crate::staged::Staged;
+
+/// The part that each worker caches, so that it takes the lock only after a change.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub keypairs: Keypairs,
+    pub endpoint: Option<Path>,
+    /// The peer has shown that it propagates ECN congestion marks. Until then the outer header must not be ECN-capable,
+    /// because the marks would be lost (RFC 6040, section 4.3).
+    pub supports_ecn: bool,
+}
+
+#[derive(Default)]
+pub struct LockedState {
+    pub snapshot: Snapshot,
+    pub staged: Staged,
+}
+
+/// The fields that a packet touches come first, for [`SharedPeer::prefetch`].
+#[derive(Default)]
+#[repr(C)]
+pub struct SharedPeer {
+    version: AtomicU32,
+    pub activity: Activity,
+    state: Mutex<LockedState>,
+}
+
+impl SharedPeer {
+    /// For reading, and for staging packets. Change the snapshot only through [`SharedPeer::update`].
+    pub fn lock(&self) -> MutexGuard<'_, LockedState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn update<T>(&self, change: impl FnOnce(&mut Snapshot) -> T) -> T {
+        let mut state = self.lock();
+        self.version.fetch_add(1, Release);
+        change(&mut state.snapshot)
+    }
+
+    /// Prefetches the fields that a packet touches.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        const LEN: usize = std::mem::offset_of!(SharedPeer, activity) + Activity::HOT_LEN;
+        prefetch::<LEN>(std::ptr::from_ref(self).cast());
+    }
+
+    /// Counts the updates of the snapshot. It does not change while the lock is held.
+    #[inline]
+    pub fn version(&self) -> u32 {
+        self.version.load(Acquire)
+    }
+}
