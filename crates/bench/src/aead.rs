@@ -1,4 +1,4 @@
-//! The cipher alone. Each contender seals a batch and opens it again, and must agree with `ring`.
+//! Times the cipher alone. Each implementation seals a batch and opens it again, and must agree with `ring`.
 
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::measure::{Rounds, median, nanos_each, nonce_bytes, ring_key, ring_open, ring_seal};
 use crate::mix::Mix;
+use crate::table::Table;
 
 const KEY: [u8; 32] = [0x5a; 32];
 
@@ -32,7 +33,7 @@ pub struct Figures {
     pub in_r: [f64; 2],
 }
 
-enum Contender {
+enum Implementation {
     Lanegate(Cipher, Key),
     Ring(Box<LessSafeKey>),
     Sodium(Sodium),
@@ -44,7 +45,7 @@ fn jobs<'a>(key: &'a Key, messages: &'a mut [Vec<u8>]) -> Vec<Job<'a>> {
     jobs
 }
 
-impl Contender {
+impl Implementation {
     fn seal(&mut self, messages: &mut [Vec<u8>]) {
         match self {
             Self::Lanegate(cipher, key) => cipher.seal(&mut jobs(key, messages)),
@@ -52,16 +53,15 @@ impl Contender {
                 (0..).zip(messages).for_each(|(counter, message)| ring_seal(key, counter, message))
             }
             Self::Sodium(sodium) => {
-                for (counter, (text, tag)) in
-                    (0..).zip(messages.iter_mut().filter_map(|it| it.split_last_chunk_mut()))
-                {
+                let parts = messages.iter_mut().filter_map(|it| it.split_last_chunk_mut());
+                for (counter, (text, tag)) in (0..).zip(parts) {
                     sodium.seal(&KEY, &nonce_bytes(counter), text, tag);
                 }
             }
         }
     }
 
-    /// Whether all were authentic.
+    /// Returns whether all messages were authentic.
     fn open(&mut self, messages: &mut [Vec<u8>]) -> bool {
         match self {
             Self::Lanegate(cipher, key) => {
@@ -73,9 +73,8 @@ impl Contender {
                 (0..).zip(messages).all(|(counter, message)| ring_open(key, counter, message).is_some())
             }
             Self::Sodium(sodium) => (0..).zip(messages).all(|(counter, message)| {
-                message
-                    .split_last_chunk_mut()
-                    .is_some_and(|(text, tag)| sodium.open(&KEY, &nonce_bytes(counter), text, tag))
+                let parts = message.split_last_chunk_mut();
+                parts.is_some_and(|(text, tag)| sodium.open(&KEY, &nonce_bytes(counter), text, tag))
             }),
         }
     }
@@ -90,7 +89,8 @@ impl Contender {
         let mut messages: Vec<_> = lens.into_iter().enumerate().map(message).collect();
         let mut expected = messages.clone();
         Self::Ring(ring_key(&KEY).into()).seal(&mut expected);
-        let (repeats, mut times) = (1 + 120_000 / (frames.mean_frame() as usize + 300), [Duration::ZERO; 2]);
+        let repeats = 1 + 120_000 / (frames.mean_frame() as usize + 300);
+        let mut times = [Duration::ZERO; 2];
         for repeat in 0..repeats {
             let start = Instant::now();
             self.seal(&mut messages);
@@ -105,24 +105,24 @@ impl Contender {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
-    let mut contenders = vec![
-        ("lanegate", Contender::Lanegate(Cipher::default(), Key::new(&KEY))),
-        ("ring", Contender::Ring(ring_key(&KEY).into())),
+    let mut ciphers = vec![
+        ("lanegate", Implementation::Lanegate(Cipher::default(), Key::new(&KEY))),
+        ("ring", Implementation::Ring(ring_key(&KEY).into())),
     ];
     match Sodium::load() {
-        Ok(sodium) => contenders.push(("libsodium", Contender::Sodium(sodium))),
+        Ok(sodium) => ciphers.push(("libsodium", Implementation::Sodium(sodium))),
         Err(error) => eprintln!("libsodium is left out, as it does not load: {error}"),
     }
-    let mut rounds = vec![vec![Vec::new(); contenders.len()]; arguments.frames.len()];
+    let mut rounds = vec![vec![Vec::new(); ciphers.len()]; arguments.frames.len()];
     for _ in 0..arguments.rounds.rounds {
         for (frames, rounds) in arguments.frames.iter().zip(&mut rounds) {
-            for ((_, contender), rounds) in contenders.iter_mut().zip(rounds) {
-                rounds.push((contender.round(frames)?, frames.yardstick()));
+            for ((_, cipher), rounds) in ciphers.iter_mut().zip(rounds) {
+                rounds.push((cipher.round(frames)?, frames.reference_time()));
             }
         }
     }
     let all = arguments.frames.iter().zip(&rounds).flat_map(|(frames, rounds)| {
-        contenders.iter().zip(rounds).map(|((name, _), rounds)| Figures {
+        ciphers.iter().zip(rounds).map(|((name, _), rounds)| Figures {
             cipher: name.to_string(),
             frames: frames.clone(),
             nanos: [0, 1].map(|step| median(rounds.iter().map(|it| it.0[step]))),
@@ -132,11 +132,10 @@ pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
     Ok(all.collect())
 }
 
-pub fn cells(rows: &[Figures]) -> Vec<Vec<String>> {
+pub fn table(rows: &[Figures]) -> Table {
     let row = |Figures { cipher, frames, nanos, in_r }: &Figures| {
         let times = [0, 1].map(|step| [format!("{:.1}", nanos[step]), format!("{:.2}", in_r[step])]);
         [&[frames.to_string(), cipher.clone()], times.as_flattened()].concat()
     };
-    let headings = ["frames", "cipher", "seal ns", "in R", "open ns", "in R"].map(String::from).into();
-    [headings].into_iter().chain(rows.iter().map(row)).collect()
+    Table::new("", &["frames", "cipher", "seal ns", "in R", "open ns", "in R"], rows.iter().map(row))
 }

@@ -1,5 +1,5 @@
-//! A network namespace with no way out, and the programs in it. It has no name, and its programs end with
-//! ours, so nothing stays behind however the benchmark ends.
+//! An isolated network namespace, and the programs that run in it. The namespace has no name, and its programs end with
+//! this process, so nothing stays behind however the benchmark ends.
 
 use std::fs::File;
 use std::io::Write;
@@ -15,24 +15,26 @@ use lanegate_packet::ethernet::Mac;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Ours are beside this program, and the rivals that `scripts/install.sh` builds are near it.
+/// Where to find programs. `lanegate` is beside this one, and `scripts/install.sh` puts the rivals in `../tools/bin`.
 fn search_path() -> Vec<PathBuf> {
     let folder =
         std::env::current_exe().ok().and_then(|it| Some(it.parent()?.to_owned())).unwrap_or_default();
     let inherited = std::env::var_os("PATH").unwrap_or_default();
     let system = ["/usr/sbin", "/sbin", "/usr/lib/ipsec"].map(PathBuf::from);
-    [folder.clone(), folder.join("../tools/bin")]
-        .into_iter()
-        .chain(std::env::split_paths(&inherited))
-        .chain(system)
-        .collect()
+    let built = [folder.clone(), folder.join("../tools/bin")];
+    built.into_iter().chain(std::env::split_paths(&inherited)).chain(system).collect()
 }
 
 pub fn require(program: &str) -> Result<()> {
     ensure!(search_path().iter().any(|folder| folder.join(program).is_file()), "{program} is not installed");
     Ok(())
+}
+
+/// What goes before a command to pin it to a list of CPUs.
+pub fn taskset(cpus: Option<&str>) -> String {
+    cpus.map(|cpus| format!("taskset --cpu-list {cpus}")).unwrap_or_default()
 }
 
 /// Control sockets are shared by all namespaces, so a tunnel's link needs a name that no other has.
@@ -43,7 +45,7 @@ pub fn fresh_link_name() -> String {
 
 pub struct Host {
     namespace: File,
-    /// Where its programs run, and Lanegate saves its state.
+    /// The working directory of the programs, where Lanegate also saves its state.
     folder: TempDir,
     children: Vec<Child>,
 }
@@ -95,19 +97,16 @@ impl Host {
         let output = self.command(script)?.output().context("cannot run `nsenter`")?;
         let [out, error] =
             [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).trim().to_owned());
-        ensure!(
-            output.status.success(),
-            "`{script}` has failed: {}",
-            if error.is_empty() { out } else { error }
-        );
+        let cause = if error.is_empty() { &out } else { &error };
+        ensure!(output.status.success(), "`{script}` has failed: {cause}");
         Ok(out)
     }
 
-    /// Runs one command until the host goes.
+    /// Starts a command that runs until the host is dropped.
     pub fn spawn(&mut self, command: &str) -> Result<()> {
         let log = File::options().create(true).append(true).open(self.folder().join("log"))?;
-        self.children
-            .push(self.command(&format!("exec {command}"))?.stdout(log.try_clone()?).stderr(log).spawn()?);
+        let child = self.command(&format!("exec {command}"))?.stdout(log.try_clone()?).stderr(log).spawn()?;
+        self.children.push(child);
         Ok(())
     }
 
@@ -116,32 +115,29 @@ impl Host {
         std::fs::read_to_string(self.folder().join("log")).unwrap_or_default()
     }
 
-    /// The cause of a crash is seldom in the very last line.
-    fn last_words(&self) -> String {
+    /// The log's last ten lines, because the cause of a crash is seldom in the very last.
+    fn log_tail(&self) -> String {
         let log = self.log();
         let lines: Vec<_> = log.lines().collect();
-        if lines.is_empty() {
-            "nothing was printed".into()
-        } else {
-            lines[lines.len().saturating_sub(10)..].join("; ")
-        }
+        let tail = &lines[lines.len().saturating_sub(10)..];
+        if tail.is_empty() { "nothing was printed".into() } else { tail.join("; ") }
     }
 
-    /// Gives up early if a spawned command has failed.
-    pub fn wait_until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) -> Result<()> {
-        let deadline = Instant::now() + PATIENCE;
-        while !holds(self) {
+    /// Polls until `is_done` is true. Gives up early if a spawned command has failed.
+    pub fn wait_until(&mut self, what: &str, mut is_done: impl FnMut(&Self) -> bool) -> Result<()> {
+        let deadline = Instant::now() + TIMEOUT;
+        while !is_done(self) {
             let has_failed =
                 |child: &mut Child| child.try_wait().is_ok_and(|it| it.is_some_and(|it| !it.success()));
             if Instant::now() > deadline || self.children.iter_mut().any(has_failed) {
-                bail!("waited in vain until {what}: {}", self.last_words());
+                bail!("waited in vain until {what}: {}", self.log_tail());
             }
             std::thread::sleep(Duration::from_millis(2));
         }
         Ok(())
     }
 
-    /// Sockets made in `work` stay in the namespace.
+    /// Runs `work` on a thread inside the namespace. Sockets that it makes stay there.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let inside = || {
             rustix::thread::move_into_link_name_space(self.namespace.as_fd(), None)?;
@@ -151,12 +147,11 @@ impl Host {
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    /// A veth pair, up at both ends.
+    /// Joins this host to `other` with a veth pair, up at both ends.
     pub fn connect(&self, link: &str, other: &Host, other_link: &str, mtu: usize) -> Result<()> {
         let far = other.namespace_path();
-        self.sh(&format!(
-            "ip link add {link} up mtu {mtu} type veth peer name {other_link} mtu {mtu} netns {far}"
-        ))?;
+        let peer = format!("peer name {other_link} mtu {mtu} netns {far}");
+        self.sh(&format!("ip link add {link} up mtu {mtu} type veth {peer}"))?;
         other.sh(&format!("ip link set {other_link} up")).map(drop)
     }
 
@@ -164,7 +159,7 @@ impl Host {
         self.sh(&format!("ip link set {link} address {mac}")).map(drop)
     }
 
-    /// All that run in the namespace, which only we have started.
+    /// The processes in the namespace. All of them were started by us or by our children.
     pub fn processes(&self) -> Vec<Pid> {
         let ours = self.namespace.metadata().map(|it| it.ino()).ok();
         let inside = |entry: std::fs::DirEntry| {
@@ -176,7 +171,7 @@ impl Host {
 
     pub fn signal(&self, signal: Signal) {
         for pid in self.processes() {
-            // It may have ended meanwhile.
+            // The process may have ended meanwhile.
             let _ = kill_process(pid, signal);
         }
     }

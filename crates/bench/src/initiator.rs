@@ -12,9 +12,10 @@ use chacha20poly1305::{AeadInOut, XChaCha20Poly1305};
 use ring::aead::LessSafeKey;
 use snow::HandshakeState;
 
+use crate::keys;
 use crate::measure::{nonce_bytes, ring_key, ring_open, ring_seal};
 
-/// How long a stock client waits for a response before it tries again.
+/// How long a standard client waits for a response before it tries again.
 pub const REKEY_TIMEOUT: Duration = Duration::from_secs(5);
 pub const INITIATION_LEN: usize = 148;
 pub const RESPONSE_LEN: usize = 92;
@@ -26,8 +27,8 @@ const TAI64_EPOCH: u64 = (1 << 62) + 10;
 
 pub type Cookie = [u8; 16];
 
-fn labelled_key(label: &[u8], responder: &[u8; 32]) -> [u8; 32] {
-    Blake2s256::new().chain_update(label).chain_update(responder).finalize().into()
+fn labelled_key(label: &[u8]) -> [u8; 32] {
+    Blake2s256::new().chain_update(label).chain_update(keys::GATEWAY.0).finalize().into()
 }
 
 fn write_mac(initiation: &mut [u8], at: usize, key: &[u8]) -> Result<()> {
@@ -36,8 +37,8 @@ fn write_mac(initiation: &mut [u8], at: usize, key: &[u8]) -> Result<()> {
     Ok(())
 }
 
-pub fn write_mac1(initiation: &mut [u8], responder: &[u8; 32]) -> Result<()> {
-    write_mac(initiation, MAC1_AT, &labelled_key(b"mac1----", responder))
+pub fn write_mac1(initiation: &mut [u8]) -> Result<()> {
+    write_mac(initiation, MAC1_AT, &labelled_key(b"mac1----"))
 }
 
 pub fn write_mac2(initiation: &mut [u8], cookie: &Cookie) -> Result<()> {
@@ -52,17 +53,17 @@ pub fn receiver_index(message: &[u8]) -> Option<u32> {
 
 pub struct Initiator {
     noise: HandshakeState,
-    responder: [u8; 32],
     mac1: [u8; 16],
 }
 
 impl Initiator {
-    /// Also returns the initiation to send.
-    pub fn new(private: &[u8; 32], responder: &[u8; 32], index: u32) -> Result<(Self, Vec<u8>)> {
+    /// Starts a handshake of the numbered `peer` with the gateway. Also returns the initiation to send.
+    pub fn new(peer: u32, index: u32) -> Result<(Self, Vec<u8>)> {
+        let private = keys::secret("peer", peer);
         let mut noise = snow::Builder::new("Noise_IKpsk2_25519_ChaChaPoly_BLAKE2s".parse()?)
             .prologue(b"WireGuard v1 zx2c4 Jason@zx2c4.com")?
-            .local_private_key(private)?
-            .remote_public_key(responder)?
+            .local_private_key(private.expose())?
+            .remote_public_key(&keys::GATEWAY.0)?
             .psk(2, &[0; 32])?
             .build_initiator()?;
         let now = SystemTime::UNIX_EPOCH.elapsed()?;
@@ -72,8 +73,8 @@ impl Initiator {
         let len = noise.write_message(&timestamp, &mut body)?;
         let mut message = [&1u32.to_le_bytes(), &index.to_le_bytes(), &body[..len]].concat();
         message.resize(INITIATION_LEN, 0);
-        write_mac1(&mut message, responder)?;
-        Ok((Self { noise, responder: *responder, mac1: message[MAC1_AT..MAC2_AT].try_into()? }, message))
+        write_mac1(&mut message)?;
+        Ok((Self { noise, mac1: message[MAC1_AT..MAC2_AT].try_into()? }, message))
     }
 
     /// `None` unless `reply` is an authentic cookie reply to this initiation.
@@ -81,16 +82,15 @@ impl Initiator {
         let (nonce, sealed) = reply.strip_prefix(&3u32.to_le_bytes())?.get(4..)?.split_first_chunk::<24>()?;
         let (cookie, tag) = sealed.split_first_chunk()?;
         let (mut cookie, tag): (Cookie, [u8; TAG_LEN]) = (*cookie, tag.try_into().ok()?);
-        XChaCha20Poly1305::new(&labelled_key(b"cookie--", &self.responder).into())
+        XChaCha20Poly1305::new(&labelled_key(b"cookie--").into())
             .decrypt_inout_detached(&(*nonce).into(), &self.mac1, cookie.as_mut_slice().into(), &tag.into())
             .ok()?;
         Some(cookie)
     }
 
     pub fn finish(mut self, response: &[u8; RESPONSE_LEN]) -> Result<Session> {
-        self.noise
-            .read_message(&response[12..60], &mut [])
-            .context("the gateway's response is not authentic")?;
+        let read = self.noise.read_message(&response[12..60], &mut []);
+        read.context("the gateway's response is not authentic")?;
         let (send, receive) = self.noise.dangerously_get_raw_split();
         Ok(Session {
             send: ring_key(&send),
@@ -136,7 +136,7 @@ impl Session {
         Some(text)
     }
 
-    /// The packet with its padding.
+    /// Checks and decrypts a data message. Returns the packet with its padding.
     pub fn open(&self, message: &[u8]) -> Option<Vec<u8>> {
         let (header, sealed) =
             message.split_first_chunk::<HEADER_LEN>().filter(|(header, _)| header[..4] == [4, 0, 0, 0])?;

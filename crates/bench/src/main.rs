@@ -7,6 +7,7 @@ mod flood;
 mod forward;
 mod host;
 mod initiator;
+mod keys;
 mod measure;
 mod mix;
 mod model;
@@ -15,6 +16,7 @@ mod quick;
 mod report;
 mod results;
 mod soak;
+mod table;
 mod wireguard;
 
 use std::path::{Path, PathBuf};
@@ -69,6 +71,11 @@ enum Command {
     Peers(peers::Command),
 }
 
+/// Reads the arguments of a command that another one runs. `line` starts with the command's name.
+fn parse_line<T: Parser>(line: &str) -> Result<T> {
+    Ok(T::try_parse_from(line.split_whitespace())?)
+}
+
 fn write(path: &Path, text: &str) -> Result<()> {
     std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     eprintln!("Wrote {}", path.display());
@@ -78,12 +85,13 @@ fn write(path: &Path, text: &str) -> Result<()> {
 fn main() -> Result<()> {
     lanegate_sys::memory::return_large_blocks();
     let Arguments { command, mut json, mut html } = Arguments::parse();
-    // Not only after an hour of measuring.
+    // Check the paths now, rather than fail after an hour of measuring.
     for path in json.iter().chain(&html) {
         let has_place = std::path::absolute(path)?.parent().is_some_and(Path::is_dir) && !path.is_dir();
         ensure!(has_place, "cannot write {}: name a file in a folder that exists", path.display());
     }
-    let (mut results, mut verdict) = (Results::new()?, Ok(()));
+    let mut results = Results::new()?;
+    let mut verdict = Ok(());
     match command {
         None => {
             quick::run(&mut results)?;
@@ -92,7 +100,8 @@ fn main() -> Result<()> {
         }
         Some(Command::Aead(arguments)) => results.aead = aead::run(&arguments)?,
         Some(Command::Forward(arguments)) if arguments.print_setup => {
-            return arguments.external_setup().map(|setup| print!("{setup}"));
+            print!("{}", arguments.external_setup());
+            return Ok(());
         }
         Some(Command::Forward(arguments)) => results.forward.push(forward::run(&[*arguments])?),
         Some(Command::Flood(arguments)) => results.flood.push(flood::run(&arguments)?),

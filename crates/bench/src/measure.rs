@@ -1,6 +1,5 @@
-//! The yardstick R, and what every measurement shares.
+//! What all measurements share: the reference time R, medians, and the use of CPUs and memory.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -29,11 +28,8 @@ pub fn nonce_bytes(counter: u64) -> [u8; 12] {
 /// `message` ends in room for the tag.
 pub fn ring_seal(key: &LessSafeKey, counter: u64, message: &mut [u8]) {
     let (text, tag) = message.split_at_mut(message.len() - TAG_LEN);
-    let computed = key.seal_in_place_separate_tag(
-        Nonce::assume_unique_for_key(nonce_bytes(counter)),
-        Aad::empty(),
-        text,
-    );
+    let nonce = Nonce::assume_unique_for_key(nonce_bytes(counter));
+    let computed = key.seal_in_place_separate_tag(nonce, Aad::empty(), text);
     tag.copy_from_slice(computed.expect("the packet is short").as_ref());
 }
 
@@ -46,14 +42,15 @@ pub fn nanos_each(time: Duration, packets: usize) -> f64 {
 }
 
 /// R: nanoseconds for `ring` to seal `len` bytes in place, with its key ready and the packet in the cache.
-pub fn yardstick(len: usize) -> f64 {
-    let (key, mut messages) = (ring_key(&[7; 32]), vec![vec![0; len + TAG_LEN]; 8]);
+pub fn reference_time(len: usize) -> f64 {
+    let key = ring_key(&[7; 32]);
+    let mut messages = vec![vec![0; len + TAG_LEN]; 8];
     let repeats = 1 + 1_000_000 / (len + 300);
     let start = Instant::now();
     for counter in 0..repeats {
-        messages
-            .iter_mut()
-            .for_each(|message| ring_seal(&key, counter as u64, std::hint::black_box(message)));
+        for message in &mut messages {
+            ring_seal(&key, counter as u64, std::hint::black_box(message));
+        }
     }
     nanos_each(start.elapsed(), repeats * messages.len())
 }
@@ -80,50 +77,25 @@ pub fn cpu_busy_times() -> Result<Vec<Duration>> {
     Ok(std::fs::read_to_string("/proc/stat")?.lines().filter_map(busy).collect())
 }
 
-/// As it is written on the command line.
+/// The name of a flag's value, as it is written on the command line.
 pub fn name<T: clap::ValueEnum>(value: T) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
-/// It shows only on a terminal, and is drawn only between rounds.
+/// The bar shows only on a terminal, and is drawn only between rounds, so it disturbs no timing.
 pub fn progress_bar(title: &'static str, steps: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix:8} {wide_bar} {percent:>3}% {eta:>4} {msg}");
     let bar = ProgressBar::new(steps as u64).with_prefix(title).with_finish(ProgressFinish::AndClear);
     bar.with_style(style.expect("the template is valid"))
 }
 
-/// The first row has the headings.
-pub fn print_table(rows: &[Vec<String>]) {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    for row in rows {
-        let cells = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column)));
-        println!("{}", cells.collect::<Vec<_>>().join("  ").trim_end());
-    }
-}
-
 pub fn resident_bytes() -> Result<usize> {
     memory_bytes("self", "VmRSS:")
 }
 
-/// A `field` of `/proc/PROCESS/status`.
+/// Reads a `field` of `/proc/PROCESS/status` that is in kB.
 pub fn memory_bytes(process: impl std::fmt::Display, field: &str) -> Result<usize> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
     Ok(kibibytes.unwrap_or_default().parse::<usize>()? << 10)
-}
-
-/// A table with a row for each figure.
-pub fn figure_cells(rows: impl IntoIterator<Item = (&'static str, String)>) -> Vec<Vec<String>> {
-    let rows = [("figure", "value".into())].into_iter().chain(rows);
-    rows.map(|(name, value)| vec![name.into(), value]).collect()
-}
-
-/// Leaves out those that are zero.
-pub fn list_counts(counts: &BTreeMap<String, u64>) -> String {
-    let listed: Vec<_> = counts
-        .iter()
-        .filter(|(_, count)| **count > 0)
-        .map(|(name, count)| format!("{name} {count}"))
-        .collect();
-    if listed.is_empty() { "none".into() } else { listed.join(", ") }
 }

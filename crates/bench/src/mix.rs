@@ -15,7 +15,7 @@ const IMIX: &str = "64x7+594x4+1438";
 #[serde(try_from = "String", into = "String")]
 pub struct Mix {
     name: String,
-    /// Each as often as its share says.
+    /// The frame sizes, each repeated as often as its share says.
     frames: Vec<usize>,
 }
 
@@ -73,17 +73,17 @@ impl Mix {
         mpps * self.mean_frame() * 8e-3
     }
 
-    /// Of what is sealed.
+    /// The mean length of the plaintext: the IP packet, padded to 16 bytes.
     pub fn mean_padded_len(&self) -> f64 {
-        self.packet_lens().map(|len| len.next_multiple_of(16)).sum::<usize>() as f64
-            / self.frames.len() as f64
+        let total: usize = self.packet_lens().map(|len| len.next_multiple_of(16)).sum();
+        total as f64 / self.frames.len() as f64
     }
 
-    /// R: the mean over the mix, of packets padded to 16 bytes.
-    pub fn yardstick(&self) -> f64 {
+    /// Measures R, as the mean over the mix's padded packets.
+    pub fn reference_time(&self) -> f64 {
         let same = self.frames.chunk_by(|one, other| one == other);
-        let times = same
-            .map(|it| it.len() as f64 * measure::yardstick((it[0] - FRAME_OVERHEAD).next_multiple_of(16)));
+        let padded = |frame: usize| (frame - FRAME_OVERHEAD).next_multiple_of(16);
+        let times = same.map(|it| it.len() as f64 * measure::reference_time(padded(it[0])));
         times.sum::<f64>() / self.frames.len() as f64
     }
 }

@@ -1,4 +1,4 @@
-//! Many peers for one gateway. Their keys follow from their numbers, so they are no secret.
+//! The command `peers`: a configuration with many peers, and a first handshake and ping from each of them.
 
 use std::collections::HashMap;
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -6,17 +6,16 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use blake2::{Blake2s256, Digest};
 use etherparse::PacketBuilder;
-use lanegate_wireguard::{PublicKey, SecretKey};
 
-use crate::forward::network::LISTEN_PORT;
-use crate::initiator::{Initiator, Session};
+use crate::forward::network::interface_lines;
+use crate::initiator::{Initiator, Session, receiver_index};
+use crate::keys;
 
-/// In the tunnel. The peers' addresses follow it.
+/// The gateway's address in the tunnel. The peers' addresses follow it.
 const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 pub const MTU: usize = 1420;
-/// Few enough that the gateway does not count as under load and ask for cookies.
+/// Handshakes in flight at once: few enough that the gateway does not count as under load and ask for cookies.
 pub const WINDOW: usize = 8;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const MAX_TRIES: u32 = 10;
@@ -56,39 +55,25 @@ pub fn run(command: &Command) -> Result<()> {
     }
 }
 
-pub fn key(purpose: &str, number: u32) -> SecretKey {
-    SecretKey::new(
-        &Blake2s256::new().chain_update(purpose).chain_update(number.to_le_bytes()).finalize().into(),
-    )
-}
-
-pub fn public(private: &SecretKey) -> Result<PublicKey> {
-    private.public_key().context("a key is all zeros")
-}
-
 pub fn address(peer: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(GATEWAY_ADDRESS.to_bits() + 1 + peer)
 }
 
 pub fn interface_section() -> String {
-    let private = key("gateway", 0).expose_base64();
-    format!(
-        "[Interface]\nPrivateKey = {}\nListenPort = {LISTEN_PORT}\nAddress = {GATEWAY_ADDRESS}/8\n",
-        *private
-    )
+    format!("{}Address = {GATEWAY_ADDRESS}/8\n", interface_lines(&keys::gateway_secret()))
 }
 
-pub fn peer_section(peer: u32) -> Result<String> {
-    Ok(format!("\n[Peer]\nPublicKey = {}\nAllowedIPs = {}/32\n", public(&key("peer", peer))?, address(peer)))
+pub fn peer_section(peer: u32) -> String {
+    format!("\n[Peer]\nPublicKey = {}\nAllowedIPs = {}/32\n", keys::public("peer", peer), address(peer))
 }
 
 fn print_config(count: u32, preshared_keys: bool) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     write!(out, "{}", interface_section())?;
     for peer in 0..count {
-        write!(out, "{}", peer_section(peer)?)?;
+        write!(out, "{}", peer_section(peer))?;
         if preshared_keys {
-            writeln!(out, "PresharedKey = {}", *key("preshared", peer).expose_base64())?;
+            writeln!(out, "PresharedKey = {}", *keys::secret("preshared", peer).expose_base64())?;
         }
     }
     Ok(out.flush()?)
@@ -106,11 +91,10 @@ struct Attempt {
     awaiting: Awaiting,
 }
 
-struct Crowd {
+struct Connector {
     socket: UdpSocket,
-    gateway: PublicKey,
     /// By the index that the gateway's messages are addressed to.
-    attempts: HashMap<[u8; 4], Attempt>,
+    attempts: HashMap<u32, Attempt>,
     retries: usize,
 }
 
@@ -120,39 +104,39 @@ fn connect(count: u32, gateway: SocketAddr) -> Result<()> {
     let socket = UdpSocket::bind((any, 0))?;
     socket.connect(gateway)?;
     socket.set_read_timeout(Some(RETRY_AFTER / 10))?;
-    let mut crowd =
-        Crowd { socket, gateway: public(&key("gateway", 0))?, attempts: HashMap::new(), retries: 0 };
-    let (started, mut waiting, mut buffer) = (Instant::now(), 0..count, [0; 256]);
+    let mut connector = Connector { socket, attempts: HashMap::new(), retries: 0 };
+    let started = Instant::now();
+    let mut waiting = 0..count;
+    let mut buffer = [0; 256];
     loop {
-        for peer in waiting.by_ref().take(WINDOW - crowd.attempts.len()) {
-            crowd.initiate(peer, 1)?;
+        for peer in waiting.by_ref().take(WINDOW - connector.attempts.len()) {
+            connector.initiate(peer, 1)?;
         }
-        if crowd.attempts.is_empty() {
+        if connector.attempts.is_empty() {
             break;
         }
-        match crowd.socket.recv(&mut buffer) {
-            Ok(len) => crowd.receive(&buffer[..len])?,
+        match connector.socket.recv(&mut buffer) {
+            Ok(len) => connector.receive(&buffer[..len])?,
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             Err(error) => return Err(error.into()),
         }
-        crowd.retry_overdue()?;
+        connector.retry_overdue()?;
     }
-    println!("{count} connected in {:.1} s, with {} retries", started.elapsed().as_secs_f64(), crowd.retries);
+    println!(
+        "{count} connected in {:.1} s, with {} retries",
+        started.elapsed().as_secs_f64(),
+        connector.retries
+    );
     Ok(())
 }
 
-fn index_at(message: &[u8], offset: usize) -> Option<[u8; 4]> {
-    message.get(offset..)?.first_chunk().copied()
-}
-
-impl Crowd {
+impl Connector {
     fn initiate(&mut self, peer: u32, tries: u32) -> Result<()> {
-        let (initiator, initiation) =
-            Initiator::new(key("peer", peer).expose(), &self.gateway.0, fastrand::u32(..))?;
-        let index = index_at(&initiation, 4).context("the initiation is too short")?;
+        let index = fastrand::u32(..);
         if self.attempts.contains_key(&index) {
             return self.initiate(peer, tries);
         }
+        let (initiator, initiation) = Initiator::new(peer, index)?;
         self.socket.send(&initiation)?;
         let awaiting = Awaiting::Response(Box::new(initiator));
         self.attempts.insert(index, Attempt { peer, tries, started: Instant::now(), awaiting });
@@ -162,7 +146,7 @@ impl Crowd {
     /// Ignores what no attempt waits for, such as a late answer to an earlier try.
     fn receive(&mut self, message: &[u8]) -> Result<()> {
         let response = message.try_into().ok().filter(|_| message[0] == 2);
-        let index = index_at(message, if response.is_some() { 8 } else { 4 });
+        let index = receiver_index(message);
         let Some((index, mut attempt)) = index.and_then(|index| self.attempts.remove_entry(&index)) else {
             return Ok(());
         };

@@ -1,10 +1,9 @@
 //! What runs without a command: a little of everything, in about two minutes.
 
 use anyhow::Result;
-use clap::Parser;
 
 use crate::results::Results;
-use crate::{aead, compare, forward, model};
+use crate::{aead, compare, forward, model, parse_line};
 
 const FORWARD: [&str; 4] = [
     "--rounds 3 --architectures pipeline --threads 4",
@@ -17,17 +16,17 @@ const COMPARE: &str = "compare --rounds 3 --seconds 1 --scenarios site --udp-siz
     lanegate-kernel,lanegate-xdp,wireguard-go,boringtun,gotatun,kernel-wireguard,openvpn-aes-128-gcm,strongswan-aes-128-gcm";
 
 pub fn run(results: &mut Results) -> Result<()> {
-    results.aead = aead::run(&Parser::try_parse_from(["aead"])?)?;
+    results.aead = aead::run(&parse_line("aead")?)?;
     for line in FORWARD {
-        results.forward.push(forward::run(&[forward::Arguments::from_line(line)?])?);
+        results.forward.push(forward::run(&[parse_line(&format!("forward {line}"))?])?);
     }
     if results.machine.cpus > 1 {
-        let (outcome, rows) = model::run(&Parser::try_parse_from(MODEL.split(' '))?, &results.machine)?;
+        let (outcome, rows) = model::run(&parse_line(MODEL)?, &results.machine)?;
         results.model = Some(outcome);
         results.forward.push(rows);
     }
-    match compare::obstacle() {
-        Ok(()) => results.compare = compare::run(&Parser::try_parse_from(COMPARE.split(' '))?)?,
+    match compare::check_requirements() {
+        Ok(()) => results.compare = compare::run(&parse_line(COMPARE)?)?,
         Err(error) => eprintln!("No other gateway is measured: {error}"),
     }
     Ok(())

@@ -11,11 +11,11 @@ use crate::{aead, compare, flood, forward, measure, model, soak};
 /// Fields may be added under the same version, and only with a default.
 const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Machine {
     pub cpu: String,
     pub cpus: usize,
-    /// As the kernel reports it. A CPU that boosts runs faster.
+    /// The clock as the kernel reports it. A CPU that boosts runs faster.
     pub gigahertz: f64,
     pub kernel: String,
     pub cipher_kernel: String,
@@ -23,13 +23,13 @@ pub struct Machine {
     pub debug_build: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Results {
     version: u32,
     pub machine: Machine,
     pub commands: Vec<String>,
     pub aead: Vec<aead::Figures>,
-    /// One table for each run, as only the rows of one are comparable.
+    /// One table for each run, because only the rows of one run are comparable.
     pub forward: Vec<Vec<forward::Figures>>,
     pub compare: Vec<compare::Entry>,
     pub model: Option<model::Outcome>,
@@ -43,19 +43,12 @@ impl Machine {
     pub fn this() -> Result<Self> {
         let about = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let field = |name: &str| {
-            about
-                .lines()
-                .filter_map(|line| line.split_once(": "))
-                .find(|it| it.0.trim() == name)
-                .map_or("?", |it| it.1)
+            let mut fields = about.lines().filter_map(|line| line.split_once(": "));
+            fields.find(|(key, _)| key.trim() == name).map_or("?", |(_, value)| value)
         };
+        let [name, family, model] = ["model name", "cpu family", "model"].map(field);
         Ok(Self {
-            cpu: format!(
-                "{} (family {}, model {})",
-                field("model name"),
-                field("cpu family"),
-                field("model")
-            ),
+            cpu: format!("{name} (family {family}, model {model})"),
             cpus: measure::allowed_cpus()?.len(),
             gigahertz: field("cpu MHz").parse().map_or(0.0, |megahertz: f64| megahertz / 1e3),
             kernel: std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into(),
@@ -79,18 +72,7 @@ impl Results {
     pub fn new() -> Result<Self> {
         let arguments = std::env::args_os().skip(1).map(|it| format!(" {}", it.to_string_lossy()));
         let commands = vec![format!("lanegate-bench{}", arguments.collect::<String>())];
-        let (aead, forward, compare, model, flood, soak) = Default::default();
-        Ok(Self {
-            version: VERSION,
-            machine: Machine::this()?,
-            commands,
-            aead,
-            forward,
-            compare,
-            model,
-            flood,
-            soak,
-        })
+        Ok(Self { version: VERSION, machine: Machine::this()?, commands, ..Self::default() })
     }
 
     pub fn load(path: &Path) -> Result<Self> {

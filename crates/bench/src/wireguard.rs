@@ -1,31 +1,30 @@
-//! Starts any implementation that `wg` can configure.
+//! Starts Lanegate, or any other WireGuard implementation that `wg` can configure, in a network namespace.
+
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
 
-use crate::host::{Host, fresh_link_name, require};
+use crate::host::{Host, fresh_link_name, require, taskset};
 
-/// The name for Linux's own.
+/// The `program` that stands for the kernel's own WireGuard.
 pub const IN_KERNEL: &str = "linux";
 
-/// Returns the link, which is still down. `config` is for `wg setconf`, and `cpus` a list for `taskset`.
+/// Returns the tunnel's link, which is still down. `config` is for `wg setconf`, and `cpus` a list for `taskset`.
 pub fn start(host: &mut Host, program: &str, config: &str, cpus: Option<&str>) -> Result<String> {
     require("wg")?;
     let link = fresh_link_name();
     if program == IN_KERNEL {
-        host.sh(&format!("ip link add {link} type wireguard"))
-            .ok()
-            .context("this kernel has no WireGuard")?;
+        let added = host.sh(&format!("ip link add {link} type wireguard"));
+        added.ok().context("this kernel has no WireGuard")?;
     } else {
         require(program)?;
         let options =
             if ["boringtun-cli", "gotatun"].contains(&program) { "--disable-drop-privileges" } else { "" };
-        let pinning = cpus.map(|cpus| format!("taskset --cpu-list {cpus}")).unwrap_or_default();
+        let pinning = taskset(cpus);
         host.spawn(&format!("{pinning} '{}' {options} --foreground {link}", program.replace('\'', r"'\''")))?;
-        // Not by trying `wg`, which removes a socket that is bound but does not listen yet.
+        // Do not poll with `wg`: it removes a socket that is bound but does not listen yet.
         let socket = format!("/var/run/wireguard/{link}.sock");
-        host.wait_until(&format!("{program} listens"), |_| {
-            std::os::unix::net::UnixStream::connect(&socket).is_ok()
-        })?;
+        host.wait_until(&format!("{program} listens"), |_| UnixStream::connect(&socket).is_ok())?;
     }
     host.write(&format!("{link}.wg"), config)?;
     host.sh(&format!("wg setconf {link} {link}.wg")).map(|_| link)

@@ -1,4 +1,4 @@
-//! The benchmark runs to its end, which takes a real handshake and right packets. Its times are not judged.
+//! Each command runs to its end, which takes real handshakes and correct packets. The times are not judged.
 
 use std::process::Command;
 
@@ -78,7 +78,7 @@ fn a_comparison_carries_traffic_in_each_scenario() {
     assert!(rows.iter().all(|row| first_figure(row).is_some_and(|it| it > 0.0)), "{rows:?}");
 }
 
-/// What the command stores of its one run under its own name.
+/// Runs `command`, and returns what its JSON holds under the command's name.
 fn stored(command: &str, arguments: &str) -> serde_json::Value {
     let file = tempfile::NamedTempFile::new().unwrap();
     let shown =
@@ -100,7 +100,7 @@ fn a_peer_connects_through_a_flood_and_no_established_packet_is_lost() {
     }
 }
 
-/// Its exit code says that nothing was lost and that every frame came back.
+/// The soak's exit code says that no packet was lost and that every frame went back to its pool.
 #[test]
 fn a_short_soak_rekeys_and_reloads_without_a_loss() {
     let outcome = stored("soak", "--seconds 3 --peers 20 --rate 100 --rekey-seconds 1 --reload-seconds 1");

@@ -1,4 +1,4 @@
-//! The network that every contender gets. The same program runs on the hub and on both edges.
+//! The network that every VPN runs in. The same program runs on the hub and on both edges.
 //!
 //! ```text
 //! client ── lan  edge  wan ═══ edge0  hub  site ── server of the other site
@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use crate::host::Host;
 
 pub const TUNNEL_MTU: usize = 1420;
-/// Between the gateways: enough that no protocol has to fragment.
-pub const CARRIER_MTU: usize = 1600;
+/// The MTU between the gateways: enough that no protocol has to fragment.
+pub const UNDERLAY_MTU: usize = 1600;
 pub const SITE: &str = "10.3.0.0/24";
 pub const OUTSIDE: &str = "203.0.113.0/24";
 
@@ -43,12 +43,12 @@ impl Scenario {
 pub struct Link {
     pub name: String,
     pub address: String,
-    pub is_carrier: bool,
+    pub is_underlay: bool,
 }
 
 pub struct Gateway {
     pub host: Host,
-    /// They have no addresses until a contender gives them some.
+    /// The links have no addresses until a VPN assigns them.
     pub links: Vec<Link>,
 }
 
@@ -59,13 +59,14 @@ impl Gateway {
         Ok(Self { host, links: Vec::new() })
     }
 
-    /// A host at `.2` of `network`, with this gateway at `.1`.
+    /// Adds a host at `.2` of `network`, with this gateway at `.1`.
     fn serve(&mut self, name: &str, network: &str, has_route: bool) -> Result<Host> {
-        let (far, network) = (Host::new()?, network.trim_end_matches(".0/24"));
+        let far = Host::new()?;
+        let network = network.trim_end_matches(".0/24");
         self.host.connect(name, &far, "eth0", TUNNEL_MTU)?;
         let route = if has_route { format!("ip route add default via {network}.1") } else { String::new() };
         far.sh(&format!("ip address add {network}.2/24 dev eth0; {route}"))?;
-        self.links.push(Link { name: name.into(), address: format!("{network}.1/24"), is_carrier: false });
+        self.links.push(Link { name: name.into(), address: format!("{network}.1/24"), is_underlay: false });
         Ok(far)
     }
 
@@ -86,8 +87,14 @@ pub fn beyond(edge: usize) -> [String; 3] {
     [behind(1 - edge), SITE.into(), OUTSIDE.into()]
 }
 
+/// The commands that send an edge's traffic, on the hub or on the edge itself, to `next_hop`.
+pub fn routes(edge: usize, is_hub: bool, next_hop: &str) -> String {
+    let prefixes = if is_hub { vec![behind(edge)] } else { beyond(edge).to_vec() };
+    prefixes.iter().map(|prefix| format!("ip route add {prefix} {next_hop}\n")).collect()
+}
+
 /// The hub's address and the edge's, on the link between them.
-pub fn carrier(edge: usize) -> [String; 2] {
+pub fn underlay(edge: usize) -> [String; 2] {
     [1, 2].map(|end| format!("198.51.100.{}", 4 * edge + end))
 }
 
@@ -101,13 +108,14 @@ pub struct Network {
 
 impl Network {
     pub fn new() -> Result<Self> {
-        let (mut hub, mut edges) = (Gateway::new()?, [Gateway::new()?, Gateway::new()?]);
+        let mut hub = Gateway::new()?;
+        let mut edges = [Gateway::new()?, Gateway::new()?];
         for (at, edge) in edges.iter_mut().enumerate() {
-            let (name, [near, far]) =
-                (format!("edge{at}"), carrier(at).map(|address| format!("{address}/30")));
-            hub.host.connect(&name, &edge.host, "wan", CARRIER_MTU)?;
-            hub.links.push(Link { name, address: near, is_carrier: true });
-            edge.links.push(Link { name: "wan".into(), address: far, is_carrier: true });
+            let name = format!("edge{at}");
+            let [near, far] = underlay(at).map(|address| format!("{address}/30"));
+            hub.host.connect(&name, &edge.host, "wan", UNDERLAY_MTU)?;
+            hub.links.push(Link { name, address: near, is_underlay: true });
+            edge.links.push(Link { name: "wan".into(), address: far, is_underlay: true });
         }
         let client = edges[0].serve("lan", &behind(0), true)?;
         let servers = [
@@ -122,13 +130,11 @@ impl Network {
         [&self.hub, &self.edges[0], &self.edges[1]]
     }
 
-    /// For a contender that leaves routing and NAT to the kernel.
+    /// Sets up addresses, forwarding and NAT, for a VPN that leaves these to the kernel.
     pub fn give_all_to_kernel(&self) -> Result<()> {
         self.gateways().into_iter().try_for_each(Gateway::give_links_to_kernel)?;
         let chain = "add chain ip nat out { type nat hook postrouting priority srcnat; }";
-        self.hub
-            .host
-            .sh(&format!("nft 'add table ip nat; {chain}; add rule ip nat out oifname out masquerade'"))
-            .map(drop)
+        let rule = "add rule ip nat out oifname out masquerade";
+        self.hub.host.sh(&format!("nft 'add table ip nat; {chain}; {rule}'")).map(drop)
     }
 }

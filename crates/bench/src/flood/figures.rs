@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::forward::Case;
 use crate::measure::{self, median};
 use crate::mix::Mix;
+use crate::table::{Table, list_counts};
 
 /// Part of the results' format. Rates of the flood are in initiations a second.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,19 +24,20 @@ pub struct Figures {
     pub flooded_mpps: f64,
     /// Each flooded round's rate over that of the quiet round before it.
     pub kept_shares: Vec<f64>,
-    /// Of the established traffic, in all rounds.
+    /// Packets of the established traffic that were lost, in all rounds.
     pub lost_packets: usize,
     pub callers: usize,
-    /// Of the callers that have connected.
+    /// How long each new peer that has connected took.
     pub connect_seconds: Vec<f64>,
     pub most_tries: usize,
     pub drops: BTreeMap<String, u64>,
 }
 
 impl Figures {
-    pub fn table(&self) -> (String, Vec<Vec<String>>) {
+    pub fn table(&self) -> Table {
         let Self { frames, architecture, threads, kept_shares, connect_seconds, .. } = self;
-        let (case, mac1) = (measure::name(self.case), if self.valid_mac1 { "a valid" } else { "a wrong" });
+        let case = measure::name(self.case);
+        let mac1 = if self.valid_mac1 { "a valid" } else { "a wrong" };
         let title = format!("With {mac1} mac1, beside {case} of {frames} on {architecture} x{threads}");
         let connected = format!("{} of {}", connect_seconds.len(), self.callers);
         let time = match connect_seconds.iter().copied().reduce(f64::max) {
@@ -61,8 +63,8 @@ impl Figures {
             ("packets lost", self.lost_packets.to_string()),
             ("peers connected", connected),
             ("time to connect", time),
-            ("gateway's drops", measure::list_counts(&self.drops)),
+            ("gateway's drops", list_counts(&self.drops)),
         ];
-        (title, measure::figure_cells(rows))
+        Table::of_figures(&title, rows)
     }
 }

@@ -1,7 +1,7 @@
-//! A gateway at its peak between ports in memory, while strangers flood it with initiations.
+//! The command `flood`: a gateway forwards at its peak while unauthenticated senders flood it with initiations.
 
-mod caller;
 mod figures;
+mod new_peer;
 
 use std::net::SocketAddrV4;
 use std::time::{Duration, Instant};
@@ -9,22 +9,21 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use lanegate_engine::{Architecture, MAX_THREADS, ThreadPlan, clock, pin_to_cpus};
 
-use self::caller::Caller;
 pub use self::figures::Figures;
-use crate::forward::network::{Macs, STRANGERS, VISITORS, gateway_key};
+use self::new_peer::NewPeer;
+use crate::forward::network::{FLOOD_SOURCES, Macs, PROBE_PEERS};
 use crate::forward::record::Record;
-use crate::forward::rig::{FilledRig, Rig};
 use crate::forward::setup::{Setup, Workload};
-use crate::forward::traffic::{Stock, Traffic, udp_payload};
+use crate::forward::testbed::{FilledTestbed, Testbed};
+use crate::forward::traffic::{RoundInput, Traffic, udp_payload};
 use crate::forward::{Case, Driver, Lock, architecture, count};
 use crate::initiator::{INITIATION_LEN, write_mac1};
 use crate::measure::{self, Rounds, median};
 use crate::mix::Mix;
-use crate::peers::public;
 
-/// A caller gives up when it has made this many in vain.
+/// A new peer gives up after this many unanswered initiations.
 const MAX_TRIES: usize = 4;
-/// A flood runs at least this long before a timing, so that the gateway's queue is no longer a place to hide work.
+/// A flood runs this long before a timing, so that the handshake queue has filled and can no longer hide work.
 const LEAD_TIME: Duration = Duration::from_millis(100);
 const FLOWS: usize = 1024;
 
@@ -48,64 +47,68 @@ pub struct Arguments {
     #[arg(long, default_value = "2", value_parser = count(MAX_THREADS))]
     threads: usize,
     /// How many honest peers connect during the flood
-    #[arg(long, default_value_t = VISITORS, value_parser = count(VISITORS))]
+    #[arg(long, default_value_t = PROBE_PEERS, value_parser = count(PROBE_PEERS))]
     callers: usize,
     #[command(flatten)]
     rounds: Rounds,
 }
 
-/// One from each stranger. Only a key agreement can tell that their content is noise.
+/// An initiation from each of the flood's addresses. Only a key agreement can tell that their content is random.
 fn initiations(has_valid_mac1: bool) -> Result<Vec<Vec<u8>>> {
-    let gateway = public(&gateway_key())?;
     let frame = |address| {
-        let (mut message, mut frame) = ([0; INITIATION_LEN], Vec::new());
+        let mut message = [0; INITIATION_LEN];
         message[0] = 1;
         fastrand::fill(&mut message[4..]);
         if has_valid_mac1 {
-            write_mac1(&mut message, &gateway.0)?;
+            write_mac1(&mut message)?;
         }
-        Macs::default().carry(SocketAddrV4::new(address, fastrand::u16(1024..)), &message, &mut frame)?;
+        let mut frame = Vec::new();
+        Macs::default().encapsulate(
+            SocketAddrV4::new(address, fastrand::u16(1024..)),
+            &message,
+            &mut frame,
+        )?;
         Ok(frame)
     };
-    let mut frames = STRANGERS.hosts().map(frame).collect::<Result<Vec<_>>>()?;
+    let mut frames = FLOOD_SOURCES.hosts().map(frame).collect::<Result<Vec<_>>>()?;
     fastrand::shuffle(&mut frames);
     Ok(frames)
 }
 
-struct Stand {
-    rig: FilledRig,
+struct Fixture {
+    testbed: FilledTestbed,
     traffic: Traffic,
     workload: Workload,
-    stock: Stock,
+    input: RoundInput,
     lost_packets: usize,
-    /// Of all floods that have ended.
+    /// The total time of the floods that have ended.
     flooded_time: Duration,
 }
 
-impl Stand {
+impl Fixture {
     /// Makes the next round's frames.
     fn prepare(&mut self) -> Result<()> {
-        self.traffic.greet(&mut self.rig)?;
-        let count = self.rig.round_len(self.workload.frames.mean_frame() as usize);
-        self.traffic.restock(&mut self.stock, &self.workload, count, false)
+        self.traffic.refresh_sessions(&mut self.testbed)?;
+        let count = self.testbed.round_len(self.workload.frames.mean_frame() as usize);
+        self.traffic.generate(&mut self.input, &self.workload, count, false)
     }
 
-    /// Returns the rate in Mpps, and how many of the stock's visits were made.
-    fn carry(&mut self) -> Result<(f64, usize)> {
-        let mut record = Record::new(self.workload.case, self.stock.items.len());
-        let run = self.rig.run(&self.stock, None, &mut record)?;
-        let delivered = record.audit(&self.traffic, &self.stock)?.delivered;
+    /// Runs the prepared round. Returns the rate in Mpps, and how many of its initiations were sent.
+    fn run_round(&mut self) -> Result<(f64, usize)> {
+        let mut record = Record::new(self.workload.case, self.input.items.len());
+        let run = self.testbed.run(&self.input, None, &mut record)?;
+        let delivered = record.audit(&self.traffic, &self.input)?.delivered;
         ensure!(delivered > 0, "nothing came out of the gateway");
         self.lost_packets += run.offered - delivered;
-        Ok((1e3 / measure::nanos_each(run.time, delivered), run.visits))
+        Ok((1e3 / measure::nanos_each(run.time, delivered), run.probes))
     }
 
     fn flooded<T>(&mut self, rate: u32, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let start = Instant::now();
-        self.rig.set_flood(Some(rate.into()))?;
+        self.testbed.set_flood(Some(rate.into()))?;
         std::thread::sleep(LEAD_TIME);
         let outcome = work(self);
-        self.rig.set_flood(None)?;
+        self.testbed.set_flood(None)?;
         if rate > 0 {
             self.flooded_time += start.elapsed();
         }
@@ -113,23 +116,24 @@ impl Stand {
     }
 
     /// Each try arrives within a round, so it meets the established traffic as well as the flood.
-    fn connect(&mut self, callers: &mut [Caller]) -> Result<()> {
-        let has_ended = |it: &Caller| {
+    fn connect(&mut self, new_peers: &mut [NewPeer]) -> Result<()> {
+        let has_ended = |it: &NewPeer| {
             it.connected_after.is_some() || (it.tries() == MAX_TRIES && it.is_due(clock::time()))
         };
-        while !callers.iter().all(has_ended) {
+        while !new_peers.iter().all(has_ended) {
             self.prepare()?;
-            for (frame, time) in self.rig.take_callers_mail() {
+            for (frame, time) in self.testbed.take_new_peer_replies() {
                 let message = udp_payload(&frame).unwrap_or_default();
-                callers.iter_mut().try_for_each(|caller| caller.hear(message, time))?;
+                new_peers.iter_mut().try_for_each(|new_peer| new_peer.on_message(message, time))?;
             }
-            // One more begins in each round, so that they do not share their luck.
-            let (now, begun) = (clock::time(), callers.iter().filter(|it| it.tries() > 0).count());
-            let is_due = |it: &&mut Caller| it.is_due(now) && it.tries() < MAX_TRIES;
-            let mut due: Vec<_> = callers.iter_mut().take(begun + 1).filter(is_due).collect();
-            self.stock.visits = due.iter_mut().map(|caller| caller.initiate()).collect::<Result<_>>()?;
-            let (_, made) = self.carry()?;
-            due.into_iter().take(made).for_each(|caller| caller.on_sent(now));
+            // One more peer begins in each round, so that their tries do not all meet the same state of the queue.
+            let now = clock::time();
+            let begun = new_peers.iter().filter(|it| it.tries() > 0).count();
+            let is_due = |it: &&mut NewPeer| it.is_due(now) && it.tries() < MAX_TRIES;
+            let mut due: Vec<_> = new_peers.iter_mut().take(begun + 1).filter(is_due).collect();
+            self.input.probes = due.iter_mut().map(|new_peer| new_peer.initiate()).collect::<Result<_>>()?;
+            let (_, made) = self.run_round()?;
+            due.into_iter().take(made).for_each(|new_peer| new_peer.on_sent(now));
         }
         Ok(())
     }
@@ -138,7 +142,8 @@ impl Stand {
 pub fn run(arguments: &Arguments) -> Result<Figures> {
     let &Arguments { rate, case, wrong_mac1, .. } = arguments;
     ensure!(case != Case::NatMillion, "`flood` has no million flows; use `--case nat`");
-    let (plan, cpus) = (ThreadPlan::new(arguments.architecture, arguments.threads), measure::allowed_cpus()?);
+    let plan = ThreadPlan::new(arguments.architecture, arguments.threads);
+    let cpus = measure::allowed_cpus()?;
     let setup = Setup {
         driver: Driver::Filled,
         program: "lanegate".into(),
@@ -149,35 +154,35 @@ pub fn run(arguments: &Arguments) -> Result<Figures> {
         peers: plan.queues(),
         tunnel_mtu: 1500,
     };
-    let mut stand = Stand {
-        rig: FilledRig::with_flood(&setup, &cpus, &initiations(!wrong_mac1)?)?,
-        traffic: Traffic::new(&setup, Macs::default())?,
+    let mut fixture = Fixture {
+        testbed: FilledTestbed::new(&setup, &cpus, &initiations(!wrong_mac1)?)?,
+        traffic: Traffic::new(&setup, Macs::default()),
         workload: Workload { case, frames: arguments.frames.clone(), flows: FLOWS },
-        stock: Stock::default(),
+        input: RoundInput::default(),
         lost_packets: 0,
         flooded_time: Duration::ZERO,
     };
     let progress = measure::progress_bar("flood", 1 + usize::from(arguments.rounds.rounds));
     pin_to_cpus(&cpus[..1])?;
-    // It fills the pools and the caches.
-    stand.prepare().and_then(|()| stand.carry())?;
+    // A first round fills the pools and the caches.
+    fixture.prepare().and_then(|()| fixture.run_round())?;
 
-    // First, while the established peers' sessions are young: those peers know no cookies.
-    let mut callers: Vec<_> = (0..arguments.callers).map(Caller::new).collect();
-    stand.flooded(rate, |stand| stand.connect(&mut callers))?;
+    // The new peers go first, while the established peers need no rekey: those cannot answer a cookie reply.
+    let mut new_peers: Vec<_> = (0..arguments.callers as u32).map(NewPeer::new).collect();
+    fixture.flooded(rate, |fixture| fixture.connect(&mut new_peers))?;
     let mut pairs = Vec::new();
     for _ in 0..arguments.rounds.rounds {
         progress.inc(1);
-        stand.prepare()?;
-        // A flood of nothing keeps the gateway awake too. A CPU that has slept starts slowly, which would
-        // flatter the flooded round.
-        let (quiet, _) = stand.flooded(0, Stand::carry)?;
-        stand.prepare()?;
-        pairs.push((quiet, stand.flooded(rate, Stand::carry)?.0));
+        fixture.prepare()?;
+        // A flood at rate 0 keeps the gateway awake in the quiet round too. A CPU that has slept starts slowly, which
+        // would make the flooded round look better than it is.
+        let (quiet, _) = fixture.flooded(0, Fixture::run_round)?;
+        fixture.prepare()?;
+        pairs.push((quiet, fixture.flooded(rate, Fixture::run_round)?.0));
     }
     pin_to_cpus(&cpus)?;
 
-    let (tally, seconds) = (stand.rig.flood_tally(), stand.flooded_time.as_secs_f64());
+    let seconds = fixture.flooded_time.as_secs_f64();
     Ok(Figures {
         case,
         frames: arguments.frames.clone(),
@@ -185,15 +190,15 @@ pub fn run(arguments: &Arguments) -> Result<Figures> {
         threads: plan.threads(),
         valid_mac1: !wrong_mac1,
         offered_rate: rate.into(),
-        delivered_rate: tally.delivered as f64 / seconds,
-        cookie_reply_rate: tally.answered as f64 / seconds,
+        delivered_rate: fixture.testbed.flood_total(|it| it.delivered) as f64 / seconds,
+        cookie_reply_rate: fixture.testbed.flood_total(|it| it.answered) as f64 / seconds,
         quiet_mpps: median(pairs.iter().map(|(quiet, _)| *quiet)),
         flooded_mpps: median(pairs.iter().map(|(_, flooded)| *flooded)),
         kept_shares: pairs.iter().map(|(quiet, flooded)| flooded / quiet).collect(),
-        lost_packets: stand.lost_packets,
-        callers: callers.len(),
-        connect_seconds: callers.iter().filter_map(|it| Some(it.connected_after?.as_secs_f64())).collect(),
-        most_tries: callers.iter().map(Caller::tries).max().unwrap_or(0),
-        drops: stand.rig.drops().iter().map(|(reason, count)| (reason.name().into(), count)).collect(),
+        lost_packets: fixture.lost_packets,
+        callers: new_peers.len(),
+        connect_seconds: new_peers.iter().filter_map(|it| Some(it.connected_after?.as_secs_f64())).collect(),
+        most_tries: new_peers.iter().map(NewPeer::tries).max().unwrap_or(0),
+        drops: fixture.testbed.drops().iter().map(|(reason, count)| (reason.name().into(), count)).collect(),
     })
 }

@@ -1,11 +1,11 @@
 //! A gateway between two ports, under load from independent WireGuard peers.
 
+pub mod columns;
 pub mod network;
 pub mod record;
-pub mod rig;
 mod row;
 pub mod setup;
-pub mod table;
+pub mod testbed;
 pub mod traffic;
 
 use anyhow::{Context, Result, ensure};
@@ -14,15 +14,16 @@ use lanegate_engine::{Architecture, MAX_THREADS, ThreadPlan, pin_to_cpus};
 use lanegate_packet::ethernet::Mac;
 
 use self::network::{Macs, TUNNEL_ADDRESS};
-use self::rig::{FilledRig, LiveRig, MemoryRig, Rig, open_devices, programs};
 pub use self::row::{Figures, PERCENTILES};
-use self::row::{Row, Stand};
+use self::row::{Fixture, Row};
 pub use self::setup::{Case, Driver, Lock};
 use self::setup::{Setup, Workload};
-use self::traffic::{Stock, Traffic};
+use self::testbed::{FilledTestbed, LiveTestbed, MemoryTestbed, Testbed, open_devices, programs};
+use self::traffic::{RoundInput, Traffic};
 use crate::measure::{self, Rounds};
 use crate::mix::Mix;
 
+/// Parses a number from 1 to `most`.
 pub fn count(most: usize) -> RangedU64ValueParser<usize> {
     (1..=most as u64).into()
 }
@@ -95,7 +96,7 @@ pub struct Arguments {
     pub rounds: Rounds,
 }
 
-/// Each of `earlier` with each of `values`.
+/// Every combination of an item of `earlier` with one of `values`, which `set` writes into the item.
 fn vary<T: Clone, V: Clone>(earlier: Vec<T>, values: &[V], set: impl Fn(&mut T, V)) -> Vec<T> {
     let with = |mut item: T, value: &V| {
         set(&mut item, value.clone());
@@ -105,10 +106,6 @@ fn vary<T: Clone, V: Clone>(earlier: Vec<T>, values: &[V], set: impl Fn(&mut T, 
 }
 
 impl Arguments {
-    pub fn from_line(line: &str) -> Result<Self> {
-        Ok(<Self as clap::Parser>::try_parse_from(["forward"].into_iter().chain(line.split_whitespace()))?)
-    }
-
     fn tunnel_mtu(&self) -> usize {
         if self.frames.iter().flat_map(Mix::packet_lens).all(|len| len <= 1420) { 1420 } else { 1500 }
     }
@@ -124,16 +121,14 @@ impl Arguments {
             peers: 1,
             tunnel_mtu: self.tunnel_mtu(),
         };
-        let plans: Vec<_> = self
-            .architectures
-            .iter()
-            .flat_map(|it| self.threads.iter().map(|threads| ThreadPlan::new(*it, *threads)))
-            .collect();
+        let plans_of = |it: Architecture| self.threads.iter().map(move |count| ThreadPlan::new(it, *count));
+        let plans: Vec<_> = self.architectures.iter().copied().flat_map(plans_of).collect();
         let mut all =
             vec![(setup, Workload { case: Case::Encrypt, frames: self.frames[0].clone(), flows: 1 })];
         all = vary(all, &self.frames, |(_, workload), frames| workload.frames = frames);
         all = vary(all, &self.cases, |(setup, workload), case| {
-            (setup.role, workload.case) = (case.role(), case)
+            setup.role = case.role();
+            workload.case = case;
         });
         all = vary(all, &self.drivers, |(setup, _), driver| setup.driver = driver);
         all = vary(all, &self.programs, |(setup, _), program| {
@@ -164,104 +159,99 @@ impl Arguments {
             self.drivers.iter().all(|it| it.is_in_process()) || self.locks == [Lock::None],
             "only `memory` and `filled` have --locks"
         );
-        ensure!(
-            has(Driver::External) != self.devices.is_empty(),
-            "`--drivers external` and --devices go together"
-        );
+        let is_external = has(Driver::External);
+        ensure!(is_external != self.devices.is_empty(), "`--drivers external` and --devices go together");
         ensure!(self.devices.len() == self.gateway_macs.len(), "--devices and --gateway-macs go together");
         ensure!(
-            !has(Driver::External) || setups.len() == 1,
+            !is_external || setups.len() == 1,
             "an external gateway is measured alone, in one role and with one number of peers"
         );
         Ok(())
     }
 
-    pub fn external_setup(&self) -> Result<String> {
-        let commands = programs::host_commands(["INSIDE", "OUTSIDE"], &Macs::default());
-        let commands = Macs::default()
-            .load
-            .iter()
-            .fold(commands, |text, mac| text.replace(&mac.to_string(), "LOAD_MAC"));
-        let (mtu, commands) = (self.tunnel_mtu(), commands.replace('\n', "\n# "));
-        let around = format!(
-            "# The tunnel has the address {TUNNEL_ADDRESS} and an MTU of {mtu}. On Linux, also:\n# {commands}\n"
-        );
-        Ok(around + &network::wg_config(self.peers[0], "")?)
+    pub fn external_setup(&self) -> String {
+        let macs = Macs::default();
+        let mut commands = programs::host_commands(["INSIDE", "OUTSIDE"], &macs).replace('\n', "\n# ");
+        for mac in macs.load {
+            commands = commands.replace(&mac.to_string(), "LOAD_MAC");
+        }
+        let mtu = self.tunnel_mtu();
+        let config = network::wg_config(self.peers[0], "");
+        format!(
+            "# The tunnel has the address {TUNNEL_ADDRESS} and an MTU of {mtu}. On Linux, also:\n# {commands}\n{config}"
+        )
     }
 
-    fn build(&self, setups: Vec<Setup>, cpus: &[usize], folder: &std::path::Path) -> Result<Vec<Stand>> {
-        let (socket, mtu) = (folder.join("memif"), setups[0].link_mtu());
+    fn build(&self, setups: Vec<Setup>, cpus: &[usize], folder: &std::path::Path) -> Result<Vec<Fixture>> {
+        let socket = folder.join("memif");
         let memif_count = setups.iter().filter(|setup| setup.driver == Driver::Memif).count();
         let names: Vec<_> = (0..2 * memif_count).map(|id| programs::memif(&socket, id, false)).collect();
-        let mut devices =
-            open_devices(if names.is_empty() { &self.devices } else { &names }, mtu)?.into_iter();
-        let stand = |setup: Setup| {
-            let (mut macs, first_id) = (Macs::default(), names.len().saturating_sub(devices.len()));
+        let to_open = if names.is_empty() { &self.devices } else { &names };
+        let mut devices = open_devices(to_open, setups[0].link_mtu())?.into_iter();
+        let fixture = |setup: Setup| {
+            let mut macs = Macs::default();
+            let first_id = names.len().saturating_sub(devices.len());
             let mut pair =
                 || devices.next().zip(devices.next()).map(<[_; 2]>::from).context("two devices were opened");
-            let mut rig: Box<dyn Rig> = match setup.driver {
-                Driver::Memory => Box::new(MemoryRig::new(&setup)?),
-                Driver::Filled => Box::new(FilledRig::new(&setup, cpus)?),
+            let mut testbed: Box<dyn Testbed> = match setup.driver {
+                Driver::Memory => Box::new(MemoryTestbed::new(&setup)?),
+                Driver::Filled => Box::new(FilledTestbed::new(&setup, cpus, &[])?),
                 Driver::Memif => Box::new(programs::on_memif(&setup, pair()?, &socket, first_id, cpus)?),
                 Driver::Xdp | Driver::Kernel => Box::new(programs::on_veth(&setup, cpus)?),
                 Driver::External => {
                     let pair = pair()?;
-                    macs = Macs {
-                        gateway: self.gateway_macs[..].try_into()?,
-                        load: pair.each_ref().map(|it| it.mac),
-                    };
-                    Box::new(LiveRig::new(pair, Vec::new(), programs::VETH_WINDOW))
+                    macs.gateway = self.gateway_macs[..].try_into()?;
+                    macs.load = pair.each_ref().map(|it| it.mac);
+                    Box::new(LiveTestbed::new(pair, Vec::new(), programs::VETH_WINDOW))
                 }
             };
-            rig.set_paused(true);
-            Ok(Stand {
-                traffic: Traffic::new(&setup, macs)?,
-                setup,
-                rig,
-                has_visitors: !self.loads.is_empty(),
-            })
+            testbed.set_paused(true);
+            let traffic = Traffic::new(&setup, macs);
+            Ok(Fixture { setup, testbed, traffic, sends_probes: !self.loads.is_empty() })
         };
-        setups.into_iter().map(stand).collect()
+        setups.into_iter().map(fixture).collect()
     }
 }
 
 /// The first arguments say how to measure. Further ones only add their rows.
 pub fn run(all: &[Arguments]) -> Result<Vec<Figures>> {
-    run_beside(all, |_| Ok(()))
+    run_interleaved(all, |_| Ok(()))
 }
 
-/// `other` gets the CPUs and a turn in each round, so that it meets the same spells of the machine.
-pub fn run_beside(all: &[Arguments], mut other: impl FnMut(&[usize]) -> Result<()>) -> Result<Vec<Figures>> {
+/// Like [`run`], but also calls `other` with the CPUs in each round, so that the machine's drift affects both alike.
+pub fn run_interleaved(
+    all: &[Arguments],
+    mut other: impl FnMut(&[usize]) -> Result<()>,
+) -> Result<Vec<Figures>> {
     let arguments = &all[0];
-    let (mut setups, mut rows) = (Vec::new(), Vec::new());
+    let mut setups: Vec<Setup> = Vec::new();
+    let mut rows: Vec<Row> = Vec::new();
     for (setup, workload) in all.iter().flat_map(Arguments::combinations) {
         let known = setups.iter().position(|known| *known == setup);
         rows.push(Row::new(known.unwrap_or(setups.len()), workload, &arguments.loads));
         setups.extend(known.is_none().then_some(setup));
     }
     arguments.check(&setups)?;
-    let (cpus, folder, mut stock) = (measure::allowed_cpus()?, tempfile::tempdir()?, Stock::default());
-    let mut stands = arguments.build(setups, &cpus, folder.path())?;
+    let cpus = measure::allowed_cpus()?;
+    let folder = tempfile::tempdir()?;
+    let mut input = RoundInput::default();
+    let mut fixtures = arguments.build(setups, &cpus, folder.path())?;
 
-    type Step = fn(&mut Row, &mut Stand, &mut Stock) -> Result<()>;
+    type Step = fn(&mut Row, &mut Fixture, &mut RoundInput) -> Result<()>;
     let mut steps: Vec<Step> = vec![Row::warm_up];
-    steps.extend(std::iter::repeat_n::<Step>(Row::take_turn, arguments.rounds.rounds.into()));
+    steps.extend(std::iter::repeat_n::<Step>(Row::run_round, arguments.rounds.rounds.into()));
     steps.extend(arguments.zero_loss.then_some::<Step>(Row::find_zero_loss));
     let progress = measure::progress_bar("forward", steps.len() * rows.len());
-    // The rows take turns, so that a slow spell of the machine meets them all.
+    // The rows take turns, so that the machine's drift affects them all alike.
     for step in steps {
         for row in &mut rows {
-            let stand = &mut stands[row.stand];
-            pin_to_cpus(if stand.setup.driver == Driver::Memory {
-                &cpus[cpus.len() - 1..]
-            } else {
-                &cpus[..1]
-            })?;
-            stand.rig.set_paused(false);
-            step(row, stand, &mut stock).with_context(|| {
-                format!("{} on {}", stand.setup.program, measure::name(stand.setup.driver))
-            })?;
-            stand.rig.set_paused(true);
+            let fixture = &mut fixtures[row.fixture];
+            let driver = fixture.setup.driver;
+            pin_to_cpus(if driver == Driver::Memory { &cpus[cpus.len() - 1..] } else { &cpus[..1] })?;
+            fixture.testbed.set_paused(false);
+            let stepped = step(row, fixture, &mut input);
+            stepped.with_context(|| format!("{} on {}", fixture.setup.program, measure::name(driver)))?;
+            fixture.testbed.set_paused(true);
             progress.inc(1);
         }
         other(&cpus)?;
@@ -269,17 +259,15 @@ pub fn run_beside(all: &[Arguments], mut other: impl FnMut(&[usize]) -> Result<(
     pin_to_cpus(&cpus)?;
 
     let figures = |row: &Row| {
-        let (setup, Workload { case, frames, .. }) = (&stands[row.stand].setup, &row.workload);
+        let setup = &fixtures[row.fixture].setup;
+        let Workload { case, frames, .. } = &row.workload;
         let alike = || rows.iter().filter(|other| other.workload.frames == *frames);
-        let is_twin =
-            |other: &&Row| Setup { role: setup.role, ..stands[other.stand].setup.clone() } == *setup;
-        let decrypt = alike().filter(is_twin).find(|other| other.workload.case == Case::Decrypt);
+        let has_same_setup =
+            |other: &&Row| Setup { role: setup.role, ..fixtures[other.fixture].setup.clone() } == *setup;
+        let decrypt = alike().filter(has_same_setup).find(|other| other.workload.case == Case::Decrypt);
         let is_role = !matches!(case, Case::Encrypt | Case::Decrypt);
-        row.figures(
-            setup,
-            alike().find(|other| other.workload.case == *case).unwrap_or(row),
-            decrypt.filter(|_| is_role),
-        )
+        let first = alike().find(|other| other.workload.case == *case).unwrap_or(row);
+        row.figures(setup, first, decrypt.filter(|_| is_role))
     };
     Ok(rows.iter().flat_map(figures).collect())
 }

@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::record::{Audit, Record};
-use super::rig::{Rig, Run};
 use super::setup::{Case, Driver, Lock, Setup, Workload};
-use super::traffic::{Stock, Traffic};
+use super::testbed::{Run, Testbed};
+use super::traffic::{RoundInput, Traffic};
 use crate::measure::{self, median, nanos_each};
 use crate::mix::Mix;
 
@@ -17,21 +17,22 @@ const LATENCY_SAMPLE: usize = 4096;
 /// Halvings in the search for the rate without loss, which ends within 1% of the peak.
 const SEARCH_STEPS: usize = 7;
 
-/// A gateway with its peers.
-pub struct Stand {
+/// A gateway under test, with the peers that load it.
+pub struct Fixture {
     pub setup: Setup,
-    pub rig: Box<dyn Rig>,
+    pub testbed: Box<dyn Testbed>,
     pub traffic: Traffic,
-    /// In all rounds or none, so that the peak and the loads differ in nothing else.
-    pub has_visitors: bool,
+    /// Whether handshakes are sent during a round. In all rounds or none, so that peak and loads differ in nothing
+    /// else.
+    pub sends_probes: bool,
 }
 
 struct Round {
     run: Run,
     audit: Audit,
-    visits_answered: usize,
-    /// R, measured right after it.
-    yardstick: f64,
+    probes_answered: usize,
+    /// R, measured right after the round.
+    reference_time: f64,
     resident_bytes: usize,
 }
 
@@ -41,27 +42,28 @@ impl Round {
     }
 }
 
-impl Stand {
-    fn round(&mut self, stock: &mut Stock, workload: &Workload, rate: Option<f64>) -> Result<Round> {
-        let count = self.rig.round_len(workload.frames.mean_frame() as usize);
-        self.traffic.greet(&mut *self.rig)?;
-        self.traffic.restock(stock, workload, count, self.has_visitors)?;
+impl Fixture {
+    fn round(&mut self, input: &mut RoundInput, workload: &Workload, rate: Option<f64>) -> Result<Round> {
+        let count = self.testbed.round_len(workload.frames.mean_frame() as usize);
+        self.traffic.refresh_sessions(&mut *self.testbed)?;
+        self.traffic.generate(input, workload, count, self.sends_probes)?;
         let mut record = Record::new(workload.case, count);
-        let run = self.rig.run(stock, rate, &mut record)?;
-        let (yardstick, visits_answered) = (workload.frames.yardstick(), record.visits_answered);
-        let mut audit = record.audit(&self.traffic, stock)?;
-        // A fair sample, so that the load's own memory stays flat.
+        let run = self.testbed.run(input, rate, &mut record)?;
+        let reference_time = workload.frames.reference_time();
+        let probes_answered = record.probes_answered;
+        let mut audit = record.audit(&self.traffic, input)?;
+        // Keep only a random sample, so that the load generator's own memory stays flat.
         audit.latencies = fastrand::choose_multiple(audit.latencies, LATENCY_SAMPLE);
         ensure!(audit.delivered > 0, "nothing came out of the gateway");
-        Ok(Round { run, audit, visits_answered, yardstick, resident_bytes: measure::resident_bytes()? })
+        Ok(Round { run, audit, probes_answered, reference_time, resident_bytes: measure::resident_bytes()? })
     }
 }
 
 pub struct Row {
-    pub stand: usize,
+    pub fixture: usize,
     pub workload: Workload,
     peak: Vec<Round>,
-    /// Each with its multiple of the peak.
+    /// For each of `--loads`: the multiple of the peak, and its rounds.
     loaded: Vec<(f64, Vec<Round>)>,
     zero_loss: Option<f64>,
     bytes_a_mapping: Option<f64>,
@@ -80,7 +82,7 @@ pub struct Figures {
     pub threads: usize,
     pub lock: Lock,
     pub pinned: bool,
-    /// The offered rate, in peaks. `None` for the peak itself.
+    /// The offered rate, as a multiple of the peak. `None` for the peak itself.
     pub load: Option<f64>,
     pub offered_mpps: f64,
     pub mpps: f64,
@@ -97,14 +99,14 @@ pub struct Figures {
     pub zero_loss_mpps: Option<f64>,
     /// At each of [`PERCENTILES`].
     pub latency_micros: Option<Vec<f64>>,
-    /// Offered, and answered.
+    /// How many handshakes were offered, and how many answered.
     pub handshakes: Option<(usize, usize)>,
     pub handshakes_missed_by_port: usize,
-    /// Of the entrance, the cipher and the exit, in R.
+    /// The times of a pipeline's entrance, cipher and exit, in R.
     pub stages_in_r: Option<[f64; 3]>,
-    /// For each packet thread or, for a gateway in another process, each CPU.
+    /// The share of the time that each packet thread was busy or, for a gateway in another process, each CPU.
     pub busy_shares: Vec<f64>,
-    /// While it worked, in all rounds but the first.
+    /// How much the gateway's memory grew while it forwarded, in all rounds but the first.
     pub memory_growth_megabytes: Option<f64>,
     pub bytes_a_mapping: Option<f64>,
     pub limited_by_load: bool,
@@ -115,9 +117,9 @@ fn median_ratio(these: &[Round], those: &[Round]) -> f64 {
 }
 
 impl Row {
-    pub fn new(stand: usize, workload: Workload, loads: &[f64]) -> Self {
+    pub fn new(fixture: usize, workload: Workload, loads: &[f64]) -> Self {
         let loaded = loads.iter().map(|load| (*load, Vec::new())).collect();
-        Self { stand, workload, peak: Vec::new(), loaded, zero_loss: None, bytes_a_mapping: None }
+        Self { fixture, workload, peak: Vec::new(), loaded, zero_loss: None, bytes_a_mapping: None }
     }
 
     fn peak_rate(&self) -> f64 {
@@ -125,41 +127,42 @@ impl Row {
     }
 
     /// Fills the pools, the caches and the NAT.
-    pub fn warm_up(&mut self, stand: &mut Stand, stock: &mut Stock) -> Result<()> {
-        let first = stand.round(stock, &self.workload, None)?;
-        let (mut last, unseen) = (None, self.workload.flows.saturating_sub(first.run.offered));
-        while !stand.traffic.has_seen_all(&self.workload) {
-            last = Some(stand.round(stock, &self.workload, None)?.resident_bytes);
+    pub fn warm_up(&mut self, fixture: &mut Fixture, input: &mut RoundInput) -> Result<()> {
+        let first = fixture.round(input, &self.workload, None)?;
+        let unseen = self.workload.flows.saturating_sub(first.run.offered);
+        let mut last = None;
+        while !fixture.traffic.has_seen_all(&self.workload) {
+            last = Some(fixture.round(input, &self.workload, None)?.resident_bytes);
         }
         let growth = last.map(|last| last.saturating_sub(first.resident_bytes) as f64 / unseen as f64);
         self.bytes_a_mapping =
-            growth.filter(|_| stand.setup.driver.is_in_process() && self.workload.case.is_nat());
+            growth.filter(|_| fixture.setup.driver.is_in_process() && self.workload.case.is_nat());
         Ok(())
     }
 
-    pub fn take_turn(&mut self, stand: &mut Stand, stock: &mut Stock) -> Result<()> {
-        self.peak.push(stand.round(stock, &self.workload, None)?);
+    pub fn run_round(&mut self, fixture: &mut Fixture, input: &mut RoundInput) -> Result<()> {
+        self.peak.push(fixture.round(input, &self.workload, None)?);
         let peak = self.peak_rate();
         for (load, rounds) in &mut self.loaded {
-            rounds.push(stand.round(stock, &self.workload, Some(*load * peak))?);
+            rounds.push(fixture.round(input, &self.workload, Some(*load * peak))?);
         }
         Ok(())
     }
 
     /// The search of RFC 2544, section 26.1, with trials as long as a round.
-    pub fn find_zero_loss(&mut self, stand: &mut Stand, stock: &mut Stock) -> Result<()> {
+    pub fn find_zero_loss(&mut self, fixture: &mut Fixture, input: &mut RoundInput) -> Result<()> {
         let (mut good, mut bad) = (0.0, 1.1 * self.peak_rate());
         for _ in 0..SEARCH_STEPS {
             let rate = f64::midpoint(good, bad);
-            let Round { run, audit, .. } = stand.round(stock, &self.workload, Some(rate))?;
-            *(if audit.delivered == run.offered && !run.is_limited_by_load { &mut good } else { &mut bad }) =
-                rate;
+            let Round { run, audit, .. } = fixture.round(input, &self.workload, Some(rate))?;
+            let is_lossless = audit.delivered == run.offered && !run.is_limited_by_load;
+            (good, bad) = if is_lossless { (rate, bad) } else { (good, rate) };
         }
         self.zero_loss = Some(good / 1e6);
         Ok(())
     }
 
-    /// For the peak, and then for each load.
+    /// The figures at the peak, and then at each load. `first` and `decrypt` are the rows to compare the peak with.
     pub fn figures(&self, setup: &Setup, first: &Row, decrypt: Option<&Row>) -> Vec<Figures> {
         let peak = Figures {
             relative_rate: median_ratio(&first.peak, &self.peak),
@@ -179,11 +182,10 @@ impl Row {
         latencies.sort_unstable();
         let percentile =
             |share: f64| f64::from(latencies[((latencies.len() - 1) as f64 * share / 100.0) as usize]) / 1e3;
-        let stage = |at: usize| {
-            of(&|it| {
-                nanos_each(it.run.stage_times.unwrap_or_default()[at], it.audit.delivered) / it.yardstick
-            })
+        let stage_nanos = |it: &Round, at: usize| {
+            nanos_each(it.run.stage_times.unwrap_or_default()[at], it.audit.delivered)
         };
+        let stage = |at: usize| of(&|it| stage_nanos(it, at) / it.reference_time);
         let total = |time: &dyn Fn(&Round) -> Duration| rounds.iter().map(time).sum::<Duration>();
         let busy_share =
             |at: usize| total(&|it| it.run.busy_times[at]).div_duration_f64(total(&|it| it.run.time));
@@ -203,16 +205,16 @@ impl Row {
             offered_mpps: load.unwrap_or(1.0) * self.peak_rate() / 1e6,
             mpps: 1e3 / of(&Round::nanos),
             nanos: of(&Round::nanos),
-            r_nanos: of(&|it| it.yardstick),
-            in_r: of(&|it| it.nanos() / it.yardstick),
+            r_nanos: of(&|it| it.reference_time),
+            in_r: of(&|it| it.nanos() / it.reference_time),
             relative_rate: median_ratio(&self.peak, rounds),
             in_decrypts: None,
             lost_share: 1.0 - sum(|it| it.audit.delivered) as f64 / sum(|it| it.run.offered) as f64,
             reordered: sum(|it| it.audit.reordered),
             zero_loss_mpps: None,
             latency_micros: (!latencies.is_empty()).then(|| PERCENTILES.map(percentile).into()),
-            handshakes: load.map(|_| (sum(|it| it.run.visits), sum(|it| it.visits_answered))),
-            handshakes_missed_by_port: sum(|it| it.run.visits_missed),
+            handshakes: load.map(|_| (sum(|it| it.run.probes), sum(|it| it.probes_answered))),
+            handshakes_missed_by_port: sum(|it| it.run.probes_missed),
             stages_in_r: rounds[0].run.stage_times.map(|_| [0, 1, 2].map(stage)),
             busy_shares: (0..rounds[0].run.busy_times.len()).map(busy_share).collect(),
             memory_growth_megabytes: load.and(rounds[0].run.memory_growth).map(|_| growth as f64 / 1e6),

@@ -49,7 +49,7 @@ impl Case {
         matches!(self, Self::Nat | Self::NatMillion)
     }
 
-    /// The case whose gateway serves this one too.
+    /// The case that the gateway is set up for. Encrypting and decrypting need the same gateway.
     pub fn role(self) -> Self {
         if self == Self::Decrypt { Self::Encrypt } else { self }
     }

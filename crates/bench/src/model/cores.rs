@@ -8,11 +8,11 @@ use anyhow::Result;
 use lanegate_engine::pin_to_cpus;
 use lanegate_packet::BURST;
 
-use super::formula::Line;
+use super::formula::LinearCost;
 use crate::measure::{median, nanos_each};
 
 const TURNS: u64 = 2000;
-/// A frame's headers, and its place in a batch.
+/// The cache lines that every packet has, whatever its length: its headers, and its entry in a batch.
 const FIXED_LINES: usize = 3;
 const LINE_LEN: usize = 64;
 const LONG_LEN: usize = 1408;
@@ -42,9 +42,9 @@ fn turn_nanos(cpus: [usize; 2], work: impl Fn() + Sync) -> Result<f64> {
     })
 }
 
-/// In nanoseconds: one cache line's move, and a packet's share of a batch's.
-pub fn transfer_and_message(cpus: [usize; 2]) -> Result<(f64, Line)> {
-    // At the distances of frames in a pool, which defeat the prefetcher as those do.
+/// In nanoseconds: what moving one cache line to another core costs, and what moving a batch costs for each packet.
+pub fn transfer_and_message(cpus: [usize; 2]) -> Result<(f64, LinearCost)> {
+    // The frames are as far apart as in a pool, so that they defeat the hardware prefetcher in the same way.
     let batch = Mutex::new(vec![[0u8; 27 * LINE_LEN]; BURST]);
     let transfer = turn_nanos(cpus, || {})?;
     let each = |len: usize| {
@@ -57,12 +57,13 @@ pub fn transfer_and_message(cpus: [usize; 2]) -> Result<(f64, Line)> {
         anyhow::Ok((turn_nanos(cpus, touch)? - transfer).max(0.0) / BURST as f64)
     };
     let (fixed, long) = (each(0)?, each(LONG_LEN)?);
-    Ok((transfer, Line { fixed, per_byte: (long - fixed).max(0.0) / LONG_LEN as f64 }))
+    Ok((transfer, LinearCost { fixed, per_byte: (long - fixed).max(0.0) / LONG_LEN as f64 }))
 }
 
 pub fn free_lock_nanos() -> f64 {
     const TIMES: usize = 100_000;
-    let (lock, start) = (Mutex::new(0u64), Instant::now());
+    let lock = Mutex::new(0u64);
+    let start = Instant::now();
     (0..TIMES).for_each(|_| *std::hint::black_box(&lock).lock().unwrap_or_else(PoisonError::into_inner) += 1);
     nanos_each(start.elapsed(), TIMES)
 }

@@ -1,25 +1,25 @@
-//! cost = driver + cipher + synchronisation, and rate = useful cores ÷ cost, up to the ceilings.
+//! The cost model: cost = driver + cipher + synchronisation, and rate = useful cores ÷ cost, up to the ceilings.
 
 use serde::{Deserialize, Serialize};
 
 use crate::forward::Case;
 use crate::mix::Mix;
 
-/// Ethernet's header, check sequence, preamble and gap, and the carrier's and WireGuard's headers and tag.
+/// Ethernet's header, check sequence, preamble and gap; the underlay's IP and UDP headers; WireGuard's header and tag.
 const WIRE_OVERHEAD: f64 = 38.0 + 28.0 + 32.0;
-/// As in the engine: from this many threads on a pipeline has two serial stages, and later its entrance leaves
-/// the cipher to the others.
+/// As in the engine: from this many threads on, a pipeline's entrance and exit are separate threads.
 const SPLIT_FROM: usize = 4;
-const DEVOTED_FROM: usize = 8;
+/// From this many threads on, the entrance does no cipher work.
+const DEDICATED_FROM: usize = 8;
 
-/// Nanoseconds for a packet, by the bytes that are sealed.
+/// A packet's cost in nanoseconds, as a linear function of its plaintext's length.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Line {
+pub struct LinearCost {
     pub fixed: f64,
     pub per_byte: f64,
 }
 
-impl Line {
+impl LinearCost {
     /// Least squares of the relative errors, so that a small packet counts as much as a large one.
     pub fn fit(points: &[(f64, f64)]) -> Self {
         let sum = |term: fn(f64, f64) -> f64| points.iter().map(|&(x, y)| term(x, y) / (y * y)).sum::<f64>();
@@ -28,7 +28,7 @@ impl Line {
         Self { fixed: (y - per_byte * x) / weight, per_byte }
     }
 
-    /// The part and the rest. Noise can make a part seem larger than its whole, but the rest is never negative.
+    /// Splits this cost into `part` and the rest. Noise can make a part exceed the whole, so it is capped.
     pub fn split(self, part: Self) -> (Self, Self) {
         let part = Self { fixed: part.fixed.min(self.fixed), per_byte: part.per_byte.min(self.per_byte) };
         (part, Self { fixed: self.fixed - part.fixed, per_byte: self.per_byte - part.per_byte })
@@ -42,8 +42,8 @@ impl Line {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Direction {
     /// All but the cipher: the port, and the engine's own stages.
-    pub driver: Line,
-    pub cipher: Line,
+    pub driver: LinearCost,
+    pub cipher: LinearCost,
     /// The part of `driver` that the busier of a pipeline's two serial stages has.
     pub serial_share: f64,
 }
@@ -54,23 +54,23 @@ pub struct Model {
     pub gigahertz: f64,
     pub encrypt: Direction,
     pub decrypt: Direction,
-    /// For each packet that another core takes over.
+    /// The cost of handing a packet to another core.
     pub message: f64,
-    /// Results without it count none.
+    /// Zero in stored results that lack it.
     #[serde(default)]
     pub message_per_byte: f64,
-    /// For each packet and extra stage.
+    /// The cost of the job ring, for each packet and each extra stage.
     pub ring: f64,
-    /// For taking and freeing a lock that no one else wants.
+    /// The cost of taking and freeing an uncontended lock.
     pub lock: f64,
-    /// For a cache line to move to another core.
+    /// The cost of moving a cache line to another core.
     pub transfer: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Design {
-    /// With enough peers to spread evenly.
+    /// Workers with enough peers to share the load evenly.
     Workers,
     Pipeline,
     /// Workers that share one peer, and take its lock for each packet.
@@ -106,7 +106,8 @@ impl Model {
     /// Million packets a second, and what keeps it from being more.
     pub fn predict(&self, target: &Target, case: Case, design: Design, cores: usize) -> (f64, Limit) {
         let direction = if case == Case::Encrypt { &self.encrypt } else { &self.decrypt };
-        let (driver, cipher) = (direction.driver.at(&target.frames), direction.cipher.at(&target.frames));
+        let driver = direction.driver.at(&target.frames);
+        let cipher = direction.cipher.at(&target.frames);
         let (count, others) = (cores as f64, cores as f64 - 1.0);
         let (rate, ceiling) = match design {
             _ if cores == 1 => (1.0 / (driver + cipher), None),
@@ -120,10 +121,10 @@ impl Model {
                 let (stages, share) =
                     if cores < SPLIT_FROM { (1.0, 1.0) } else { (2.0, direction.serial_share) };
                 let message =
-                    Line { fixed: self.message, per_byte: self.message_per_byte }.at(&target.frames);
-                let (cost, serial) =
-                    (driver + cipher + message + stages * self.ring, share * (driver + self.ring));
-                let rate = match cores < DEVOTED_FROM {
+                    LinearCost { fixed: self.message, per_byte: self.message_per_byte }.at(&target.frames);
+                let cost = driver + cipher + message + stages * self.ring;
+                let serial = share * (driver + self.ring);
+                let rate = match cores < DEDICATED_FROM {
                     true => count / cost,
                     false => (count / cost).min(others / (cost - (1.0 - share) * driver)),
                 };
@@ -135,10 +136,8 @@ impl Model {
             target.link_gigabits.map(|it| it * 1e3 / 8.0 / (target.frames.mean_padded_len() + WIRE_OVERHEAD));
         let limits =
             [ceiling.map(|(nanos, limit)| (speed / nanos, limit)), link.map(|rate| (rate, Limit::Link))];
-        limits
-            .into_iter()
-            .flatten()
-            .fold((speed * rate, Limit::Cores), |low, it| if it.0 < low.0 { it } else { low })
+        let by_cores = (speed * rate, Limit::Cores);
+        limits.into_iter().flatten().fold(by_cores, |low, it| if it.0 < low.0 { it } else { low })
     }
 }
 
@@ -147,21 +146,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_line_is_found_again() {
-        let Line { fixed, per_byte } = Line::fit(&[48.0, 500.0, 1424.0].map(|x| (x, 70.0 + 0.5 * x)));
+    fn the_fit_recovers_a_linear_cost() {
+        let LinearCost { fixed, per_byte } =
+            LinearCost::fit(&[48.0, 500.0, 1424.0].map(|x| (x, 70.0 + 0.5 * x)));
         assert!((fixed - 70.0).abs() < 1e-6 && (per_byte - 0.5).abs() < 1e-9);
     }
 
     #[test]
     fn a_noisy_cipher_leaves_the_driver_no_negative_cost() {
         let (cipher, driver) =
-            Line { fixed: 200.0, per_byte: 0.4 }.split(Line { fixed: 80.0, per_byte: 0.5 });
+            LinearCost { fixed: 200.0, per_byte: 0.4 }.split(LinearCost { fixed: 80.0, per_byte: 0.5 });
         assert_eq!([cipher.fixed, cipher.per_byte, driver.fixed, driver.per_byte], [80.0, 0.4, 120.0, 0.0]);
     }
 
     #[test]
     fn each_design_meets_its_own_ceiling() {
-        let line = |fixed| Line { fixed, per_byte: 0.0 };
+        let line = |fixed| LinearCost { fixed, per_byte: 0.0 };
         let encrypt = Direction { driver: line(100.0), cipher: line(900.0), serial_share: 0.5 };
         let model = Model {
             gigahertz: 2.0,

@@ -8,11 +8,13 @@ use clap::Parser;
 use lanegate_engine::MAX_THREADS;
 use serde::{Deserialize, Serialize};
 
-use self::formula::{Design, Direction, Limit, Line, Model, Target};
+use self::formula::{Design, Direction, Limit, LinearCost, Model, Target};
 use crate::forward::{self, Case, Driver, Figures};
 use crate::measure::{self, Rounds, name};
 use crate::mix::Mix;
+use crate::parse_line;
 use crate::results::Machine;
+use crate::table::Table;
 
 const FITTED: &str = "64,594,1438";
 const CHECKED: &str = "160,1024,imix,64+1438";
@@ -45,7 +47,7 @@ pub struct Arguments {
     rounds: Rounds,
 }
 
-/// These three are part of the results' format.
+/// Part of the results' format, as are [`Check`] and [`Prediction`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
     pub driver: Driver,
@@ -60,7 +62,7 @@ pub struct Outcome {
 pub struct Check {
     pub case: Case,
     pub frames: Mix,
-    /// More than one is a pipeline.
+    /// More than one core means a pipeline.
     pub cores: usize,
     pub fitted: bool,
     pub measured_mpps: f64,
@@ -86,18 +88,17 @@ fn steady_nanos(row: &Figures, rows: &[Figures]) -> f64 {
     row.in_r * measure::median(rows.iter().filter(|it| it.frames == row.frames).map(|it| it.r_nanos))
 }
 
-/// `moves` are the rounds' measurements between two cores.
-fn fit(arguments: &Arguments, rows: &[Figures], moves: &[(f64, Line)], machine: &Machine) -> Result<Model> {
+/// `moves` has each round's result of [`cores::transfer_and_message`].
+fn fit(
+    arguments: &Arguments,
+    rows: &[Figures],
+    moves: &[(f64, LinearCost)],
+    machine: &Machine,
+) -> Result<Model> {
     let rounds = arguments.rounds.rounds;
-    let cipher = crate::aead::run(&Parser::try_parse_from([
-        "aead",
-        "--frames",
-        FITTED,
-        "--rounds",
-        &rounds.to_string(),
-    ])?)?;
-    let line = format!("--frames 64 --architectures single,pipeline --threads 4 --rounds {rounds}");
-    let stepped = forward::run(&[forward::Arguments::from_line(&line)?])?;
+    let cipher = crate::aead::run(&parse_line(&format!("aead --frames {FITTED} --rounds {rounds}"))?)?;
+    let line = format!("forward --frames 64 --architectures single,pipeline --threads 4 --rounds {rounds}");
+    let stepped = forward::run(&[parse_line(&line)?])?;
     let split = || stepped.iter().filter_map(|row| Some((row, row.stages_in_r?)));
     let direction = |case: Case| {
         let own = || rows.iter().filter(|row| row.case == case && is_fitted(row));
@@ -107,27 +108,23 @@ fn fit(arguments: &Arguments, rows: &[Figures], moves: &[(f64, Line)], machine: 
             let in_r = alone.in_r[usize::from(case == Case::Decrypt)];
             (row.frames.mean_padded_len(), steady_nanos(row, rows) * in_r / row.in_r)
         });
-        let (cipher, driver) = Line::fit(&whole).split(Line::fit(&sealing.collect::<Vec<_>>()));
+        let (cipher, driver) = LinearCost::fit(&whole).split(LinearCost::fit(&sealing.collect::<Vec<_>>()));
         let (_, [entrance, _, exit]) =
             split().find(|(row, _)| row.case == case).context("the stages were timed")?;
         anyhow::Ok(Direction { driver, cipher, serial_share: entrance.max(exit) / (entrance + exit) })
     };
     let ring =
         measure::median(split().map(|(row, _)| (row.nanos * (1.0 - row.relative_rate) / 2.0).max(0.0)));
-    let usual = |part: fn(&(f64, Line)) -> f64| measure::median(moves.iter().map(part));
-    let (transfer, message, message_per_byte) =
-        (usual(|it| it.0), usual(|it| it.1.fixed), usual(|it| it.1.per_byte));
-    let (encrypt, decrypt, lock) =
-        (direction(Case::Encrypt)?, direction(Case::Decrypt)?, cores::free_lock_nanos());
+    let usual = |part: fn(&(f64, LinearCost)) -> f64| measure::median(moves.iter().map(part));
     Ok(Model {
         gigahertz: machine.gigahertz,
-        encrypt,
-        decrypt,
-        message,
-        message_per_byte,
+        encrypt: direction(Case::Encrypt)?,
+        decrypt: direction(Case::Decrypt)?,
+        message: usual(|(_, message)| message.fixed),
+        message_per_byte: usual(|(_, message)| message.per_byte),
         ring,
-        lock,
-        transfer,
+        lock: cores::free_lock_nanos(),
+        transfer: usual(|(transfer, _)| *transfer),
     })
 }
 
@@ -135,35 +132,29 @@ fn fit(arguments: &Arguments, rows: &[Figures], moves: &[(f64, Line)], machine: 
 pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Figures>)> {
     ensure!(machine.cpus >= 2, "the model needs two CPUs, to measure what moving between them costs");
     ensure!(arguments.driver != Driver::External, "the model is of Lanegate; choose another driver");
-    ensure!(
-        machine.gigahertz > 0.0 || arguments.clock.is_none(),
-        "--clock needs this machine's, which is unknown"
-    );
-    let common = format!("--drivers {} --rounds {}", name(arguments.driver), arguments.rounds.rounds);
-    let mut lines = vec![format!("{common} --frames {FITTED},{CHECKED}")];
-    lines.extend(
-        (arguments.driver == Driver::Filled)
-            .then(|| format!("{common} --frames {CHECKED_ON_TWO} --architectures pipeline")),
-    );
-    let all = lines.iter().map(|line| forward::Arguments::from_line(line)).collect::<Result<Vec<_>>>()?;
-    // A virtual machine's cores may be near each other in one minute, and far in the next.
+    let can_scale = machine.gigahertz > 0.0;
+    ensure!(can_scale || arguments.clock.is_none(), "--clock needs this machine's, which is unknown");
+    let common = format!("forward --drivers {} --rounds {}", name(arguments.driver), arguments.rounds.rounds);
+    let mut all = vec![parse_line(&format!("{common} --frames {FITTED},{CHECKED}"))?];
+    if arguments.driver == Driver::Filled {
+        all.push(parse_line(&format!("{common} --frames {CHECKED_ON_TWO} --architectures pipeline"))?);
+    }
+    // Measured in every round: a virtual machine's cores may be near each other in one minute, and far in the next.
     let mut moves = Vec::new();
-    let rows = forward::run_beside(&all, |cpus| {
+    let rows = forward::run_interleaved(&all, |cpus| {
         cores::transfer_and_message([cpus[0], cpus[cpus.len() - 1]]).map(|it| moves.push(it))
     })?;
     let model = fit(arguments, &rows, &moves, machine)?;
 
     let check = |row: &Figures| {
         let here = Target { frames: row.frames.clone(), gigahertz: model.gigahertz, link_gigabits: None };
-        let (predicted_mpps, _) = model.predict(&here, row.case, Design::Pipeline, row.threads);
-        let (measured_mpps, fitted) = (1e3 / steady_nanos(row, &rows), is_fitted(row));
         Check {
             case: row.case,
-            frames: here.frames,
+            frames: row.frames.clone(),
             cores: row.threads,
-            fitted,
-            measured_mpps,
-            predicted_mpps,
+            fitted: is_fitted(row),
+            measured_mpps: 1e3 / steady_nanos(row, &rows),
+            predicted_mpps: model.predict(&here, row.case, Design::Pipeline, row.threads).0,
         }
     };
     let gigahertz = arguments.clock.unwrap_or(model.gigahertz);
@@ -181,16 +172,16 @@ pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Fig
     };
     let cases = [Case::Encrypt, Case::Decrypt].into_iter();
     let predictions = cases.flat_map(|case| Design::ALL.map(|(design, _)| predict(case, design))).collect();
-    let (checks, gigabits) = (rows.iter().map(check).collect(), arguments.gigabits);
-    Ok((Outcome { driver: arguments.driver, model, checks, target, gigabits, predictions }, rows))
+    let checks = rows.iter().map(check).collect();
+    let &Arguments { driver, gigabits, .. } = arguments;
+    Ok((Outcome { driver, model, checks, target, gigabits, predictions }, rows))
 }
 
 impl Outcome {
-    /// Each with its title.
-    pub fn tables(&self) -> Vec<(String, Vec<Vec<String>>)> {
+    pub fn tables(&self) -> [Table; 3] {
         let Model { encrypt, decrypt, message, message_per_byte, ring, lock, transfer, gigahertz } =
             &self.model;
-        let line = |line: Line| format!("{:.0} {:+.3} a byte", line.fixed, line.per_byte);
+        let line = |line: LinearCost| format!("{:.0} {:+.3} a byte", line.fixed, line.per_byte);
         let costs = |case: Case, it: &Direction| {
             vec![name(case), line(it.driver), line(it.cipher), format!("{:.0}%", 100.0 * it.serial_share)]
         };
@@ -209,33 +200,21 @@ impl Outcome {
             };
             vec![name(it.case), Design::ALL[it.design as usize].1.into(), answer]
         };
-        let table = |headings: &[&str], rows: Vec<Vec<String>>| {
-            [vec![headings.iter().map(|it| it.to_string()).collect()], rows].concat()
-        };
-        let (frames, clock) = (&self.target.frames, self.target.gigahertz);
-        vec![
-            (
-                format!(
-                    "Fitted on one core with the driver {}, in ns at {gigahertz:.2} GHz; message {message:.1} \
-                     {message_per_byte:+.3} a byte, ring {ring:.1}, free lock {lock:.1}, a line between cores {transfer:.0}",
-                    name(self.driver)
-                ),
-                table(
-                    &["case", "driver", "cipher", "busier stage"],
-                    vec![costs(Case::Encrypt, encrypt), costs(Case::Decrypt, decrypt)],
-                ),
-            ),
-            (
-                "The model against measurements".into(),
-                table(
-                    &["case", "frames", "cores", "fitted", "measured Mpps", "predicted Mpps", "error"],
-                    self.checks.iter().map(check).collect(),
-                ),
-            ),
-            (
-                format!("Prediction: cores for {} Gbit/s of {frames} at {clock:.2} GHz", self.gigabits),
-                table(&["case", "design", "predicted"], self.predictions.iter().map(answer).collect()),
-            ),
+        let fit_title = format!(
+            "Fitted on one core with the driver {}, in ns at {gigahertz:.2} GHz; message {message:.1} \
+             {message_per_byte:+.3} a byte, ring {ring:.1}, free lock {lock:.1}, a line between cores {transfer:.0}",
+            name(self.driver)
+        );
+        let fit_rows = [costs(Case::Encrypt, encrypt), costs(Case::Decrypt, decrypt)];
+        let check_headings =
+            ["case", "frames", "cores", "fitted", "measured Mpps", "predicted Mpps", "error"];
+        let Target { frames, gigahertz: clock, .. } = &self.target;
+        let question =
+            format!("Prediction: cores for {} Gbit/s of {frames} at {clock:.2} GHz", self.gigabits);
+        [
+            Table::new(&fit_title, &["case", "driver", "cipher", "busier stage"], fit_rows),
+            Table::new("The model against measurements", &check_headings, self.checks.iter().map(check)),
+            Table::new(&question, &["case", "design", "predicted"], self.predictions.iter().map(answer)),
         ]
     }
 }

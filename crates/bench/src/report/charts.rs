@@ -2,23 +2,16 @@
 
 use anyhow::Result;
 
+use super::plot::Axis::{Linear, Log};
 use super::plot::{self, Axis, Bar, COLOURS, Series};
 use crate::compare::figures::{Metric, metrics};
 use crate::compare::{Entry, Scenario, TCP_GOODPUT};
-use crate::forward::{Case, Figures, PERCENTILES, table};
+use crate::forward::{Case, Figures, PERCENTILES, columns::labels};
 use crate::measure::name;
 use crate::model::Outcome;
 use crate::model::formula::Design;
 
 const GREY: usize = COLOURS.len() - 1;
-
-fn linear(title: &'static str) -> Axis {
-    Axis { title, is_log: false }
-}
-
-fn log(title: &'static str) -> Axis {
-    Axis { title, is_log: true }
-}
 
 /// TCP goodput and the packet rate of the smallest datagrams, best first.
 pub fn comparison(entries: &[Entry], scenario: Scenario) -> Result<Option<String>> {
@@ -28,12 +21,9 @@ pub fn comparison(entries: &[Entry], scenario: Scenario) -> Result<Option<String
         [own.iter().find(|it| it.name == TCP_GOODPUT), own.iter().find(|it| it.name.ends_with("kpps"))];
     let panel = |metric: &&Metric| {
         let bar = |entry: &Entry| {
-            let (figure, colour) = (entry.figure(metric)?, if entry.is_ours() { 0 } else { GREY });
-            Some(Bar {
-                name: entry.contender.clone(),
-                parts: vec![(figure.mean(), colour)],
-                margin: figure.margin(),
-            })
+            let figure = entry.figure(metric)?;
+            let parts = vec![(figure.mean(), if entry.is_ours() { 0 } else { GREY })];
+            Some(Bar { name: entry.contender.clone(), parts, margin: figure.margin() })
         };
         let mut bars: Vec<_> =
             entries.iter().filter(|it| it.is_ours() || it.is_rival()).filter_map(bar).collect();
@@ -44,21 +34,21 @@ pub fn comparison(entries: &[Entry], scenario: Scenario) -> Result<Option<String
     (!panels.is_empty()).then(|| plot::bars(&panels, &[])).transpose()
 }
 
-/// The columns that stand for one thing, its axis, and each row's place on that.
-type Dimension = (&'static [&'static str], fn() -> Axis, fn(&Figures) -> Option<f64>);
+/// Something that rows vary in: the table's columns that show it, its axis, and each row's value on that axis.
+type Dimension = (&'static [&'static str], Axis, fn(&Figures) -> Option<f64>);
 
 const DIMENSIONS: [Dimension; 5] = [
-    (&["load"], || log("offered load, in peaks"), |row| row.load),
-    (&["frames"], || linear("mean frame, in bytes"), |row| Some(row.frames.mean_frame())),
-    (&["flows"], || log("flows"), |row| Some(row.flows as f64)),
-    (&["peers", "flows"], || log("peers"), |row| Some(row.peers as f64)),
-    (&["threads"], || linear("threads"), |row| Some(row.threads as f64)),
+    (&["load"], Log("offered load, in peaks"), |row| row.load),
+    (&["frames"], Linear("mean frame, in bytes"), |row| Some(row.frames.mean_frame())),
+    (&["flows"], Log("flows"), |row| Some(row.flows as f64)),
+    (&["peers", "flows"], Log("peers"), |row| Some(row.peers as f64)),
+    (&["threads"], Linear("threads"), |row| Some(row.threads as f64)),
 ];
 
 /// A series for each set of rows that differ only in the dimension.
 fn series_along(rows: &[Figures], (columns, _, place): Dimension) -> Vec<Series> {
     let mut all: Vec<Series> = Vec::new();
-    for (row, name) in rows.iter().zip(table::labels(rows, columns)) {
+    for (row, name) in rows.iter().zip(labels(rows, columns)) {
         let Some(x) = place(row).filter(|_| row.load.is_none() || columns == ["load"]) else { continue };
         match all.iter_mut().find(|series| series.name == name) {
             Some(series) => series.points.push((x, row.mpps)),
@@ -73,38 +63,27 @@ fn series_along(rows: &[Figures], (columns, _, place): Dimension) -> Vec<Series>
 pub fn forward(rows: &[Figures]) -> Result<Vec<String>> {
     let mut charts = Vec::new();
     for dimension @ (columns, axis, _) in DIMENSIONS {
+        let title = format!("Rate against {}", columns[0]);
         for series in series_along(rows, dimension).chunks(COLOURS.len()) {
-            charts.push(plot::lines(
-                &format!("Rate against {}", columns[0]),
-                [axis(), linear("Mpps")],
-                series,
-            )?);
+            charts.push(plot::lines(&title, [axis, Linear("Mpps")], series)?);
         }
     }
-    let labelled = || rows.iter().zip(table::labels(rows, &[]));
+    let labelled = || rows.iter().zip(labels(rows, &[]));
     let stages = labelled().filter_map(|(row, name)| {
         Some(Bar { name, parts: row.stages_in_r?.into_iter().zip(0..).collect(), margin: None })
     });
     let bars: Vec<_> = stages.collect();
     if !bars.is_empty() {
-        charts.push(plot::bars(
-            &[("Where the time goes, in R".into(), bars)],
-            &["entrance", "cipher", "exit"],
-        )?);
+        let panel = ("Where the time goes, in R".into(), bars);
+        charts.push(plot::bars(&[panel], &["entrance", "cipher", "exit"])?);
     }
     let latencies = labelled().filter_map(|(row, name)| {
-        Some(Series {
-            name,
-            points: row.latency_micros.as_ref()?.iter().copied().zip(PERCENTILES).collect(),
-            is_line: true,
-        })
+        let points = row.latency_micros.as_ref()?.iter().copied().zip(PERCENTILES).collect();
+        Some(Series { name, points, is_line: true })
     });
     for series in latencies.collect::<Vec<_>>().chunks(COLOURS.len()) {
-        charts.push(plot::lines(
-            "Latency",
-            [log("microseconds"), linear("% of packets that took less")],
-            series,
-        )?);
+        let axes = [Log("microseconds"), Linear("% of packets that took less")];
+        charts.push(plot::lines("Latency", axes, series)?);
     }
     Ok(charts)
 }
@@ -112,11 +91,8 @@ pub fn forward(rows: &[Figures]) -> Result<Vec<String>> {
 pub fn model(outcome: &Outcome) -> Result<Vec<String>> {
     let checks = |name: &str, belongs: fn(bool, usize) -> bool| {
         let own = outcome.checks.iter().filter(|check| belongs(check.fitted, check.cores));
-        Series {
-            name: name.into(),
-            points: own.map(|it| (it.measured_mpps, it.predicted_mpps)).collect(),
-            is_line: false,
-        }
+        let points = own.map(|it| (it.measured_mpps, it.predicted_mpps)).collect();
+        Series { name: name.into(), points, is_line: false }
     };
     let most = outcome.checks.iter().map(|check| check.measured_mpps).fold(0.0, f64::max);
     let mut against = vec![
@@ -130,22 +106,13 @@ pub fn model(outcome: &Outcome) -> Result<Vec<String>> {
     let scaling = Design::ALL.map(|(design, name)| {
         let rate =
             |cores| frames.gigabits(outcome.model.predict(&outcome.target, Case::Encrypt, design, cores).0);
-        Series {
-            name: name.into(),
-            points: (1..=32).map(|cores| (cores as f64, rate(cores))).collect(),
-            is_line: true,
-        }
+        let points = (1..=32).map(|cores| (cores as f64, rate(cores))).collect();
+        Series { name: name.into(), points, is_line: true }
     });
+    let rates = [Linear("measured Mpps"), Linear("predicted Mpps")];
+    let cores = [Linear("cores"), Linear("predicted Gbit/s")];
     Ok(vec![
-        plot::lines(
-            "Model against measurement",
-            [linear("measured Mpps"), linear("predicted Mpps")],
-            &against,
-        )?,
-        plot::lines(
-            &format!("Prediction: encrypting {frames}"),
-            [linear("cores"), linear("predicted Gbit/s")],
-            &scaling,
-        )?,
+        plot::lines("Model against measurement", rates, &against)?,
+        plot::lines(&format!("Prediction: encrypting {frames}"), cores, &scaling)?,
     ])
 }

@@ -8,7 +8,8 @@ use clap::ValueEnum;
 
 use crate::compare::{Scenario, figures};
 use crate::results::Results;
-use crate::{aead, forward, measure, model};
+use crate::table::Table;
+use crate::{aead, forward, model};
 
 const STYLE: &str = "body{font:15px/1.45 system-ui,sans-serif;margin:2em auto;max-width:1180px;padding:0 1em;color:#222}\
     svg{vertical-align:top;margin:.6em 0}div{overflow-x:auto}table{border-collapse:collapse;font-size:13px}\
@@ -21,13 +22,12 @@ enum Part {
     Heading(String),
     Text(String),
     List(String, Vec<String>),
-    Table(String, Vec<Vec<String>>),
+    Table(Table),
     Charts(Vec<String>),
 }
 
 fn parts(results: &Results) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
-    let titled = |(title, cells)| Part::Table(title, cells);
     if !results.compare.is_empty() {
         let entries = &results.compare;
         let charts =
@@ -37,7 +37,7 @@ fn parts(results: &Results) -> Result<Vec<Part>> {
             Part::Text("Means with 95% confidence intervals. All gateways and both ends of the traffic share this machine.".into()),
             Part::Charts(charts.collect::<Result<_>>()?),
         ]);
-        parts.extend(figures::tables(entries).into_iter().map(titled));
+        parts.extend(figures::tables(entries).into_iter().map(Part::Table));
         parts.push(Part::List("Where Lanegate does not lead".into(), figures::losses(entries)));
         parts.push(Part::List("Left out".into(), figures::failures(entries)));
     }
@@ -45,28 +45,24 @@ fn parts(results: &Results) -> Result<Vec<Part>> {
         parts.extend([Part::Heading("Forwarding".into()), Part::Text(format!("Medians. {R_MEANS}"))]);
     }
     for rows in results.forward.iter().filter(|rows| !rows.is_empty()) {
-        parts.extend([
-            Part::Charts(charts::forward(rows)?),
-            Part::Table(String::new(), forward::table::cells(rows)),
-        ]);
+        parts.extend([Part::Charts(charts::forward(rows)?), Part::Table(forward::columns::table(rows))]);
     }
     for figures in &results.flood {
-        parts.extend([Part::Heading("Under a flood of handshakes".into()), titled(figures.table())]);
+        parts.extend([Part::Heading("Under a flood of handshakes".into()), Part::Table(figures.table())]);
     }
     for outcome in &results.soak {
         parts.push(Part::Heading("Soak".into()));
-        parts.extend(outcome.tables().map(titled));
+        parts.extend(outcome.tables().map(Part::Table));
     }
     if let Some(outcome) = &results.model {
         parts.extend([Part::Heading("The cost model".into()), Part::Charts(charts::model(outcome)?)]);
-        parts.extend(outcome.tables().into_iter().map(titled).chain([Part::Text(model::CAVEAT.into())]));
+        parts.extend(outcome.tables().map(Part::Table));
+        parts.push(Part::Text(model::CAVEAT.into()));
     }
     if !results.aead.is_empty() {
-        parts.extend([
-            Part::Heading("The cipher alone".into()),
-            Part::Text(format!("Medians, in batches. {R_MEANS}")),
-        ]);
-        parts.push(Part::Table(String::new(), aead::cells(&results.aead)));
+        parts.push(Part::Heading("The cipher alone".into()));
+        parts.push(Part::Text(format!("Medians, in batches. {R_MEANS}")));
+        parts.push(Part::Table(aead::table(&results.aead)));
     }
     parts.retain(|part| !matches!(part, Part::List(_, items) if items.is_empty()));
     Ok(parts)
@@ -79,10 +75,7 @@ pub fn print(results: &Results) -> Result<()> {
             Part::Heading(text) => println!("\n== {text}"),
             Part::Text(text) => println!("{text}"),
             Part::List(title, items) => println!("\n{title}:\n- {}", items.join("\n- ")),
-            Part::Table(title, cells) => {
-                println!("{}{title}", if title.is_empty() { "" } else { "\n" });
-                measure::print_table(&cells);
-            }
+            Part::Table(table) => table.print(),
             Part::Charts(_) => {}
         }
     }
@@ -107,16 +100,14 @@ pub fn page(results: &Results) -> Result<String> {
             Part::Heading(text) => tagged("h2", &text),
             Part::Text(text) => tagged("p", &text),
             Part::List(title, items) => tagged("h3", &title) + &list(&items),
-            Part::Table(title, cells) => {
+            Part::Table(Table { title, rows }) => {
                 let row = |(at, cells): (usize, &Vec<String>)| {
                     let cells = cells.iter().map(|cell| tagged(if at == 0 { "th" } else { "td" }, cell));
                     format!("<tr>{}</tr>\n", cells.collect::<String>())
                 };
-                let rows: String = cells.iter().enumerate().map(row).collect();
-                format!(
-                    "{}<div><table>{rows}</table></div>",
-                    if title.is_empty() { title } else { tagged("h3", &title) }
-                )
+                let rows: String = rows.iter().enumerate().map(row).collect();
+                let title = if title.is_empty() { title } else { tagged("h3", &title) };
+                format!("{title}<div><table>{rows}</table></div>")
             }
             Part::Charts(charts) => format!("<div>{}</div>", charts.concat()),
         };

@@ -8,7 +8,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 const FONT: &str = "sans-serif";
 const WIDTH: u32 = 560;
 const GRID: RGBColor = RGBColor(228, 228, 228);
-/// Told apart by the colour-blind too.
+/// Colours that colour-blind readers can tell apart too.
 pub const COLOURS: [RGBColor; 8] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
@@ -51,36 +51,42 @@ fn legend<'a>(area: &Area, names: impl Iterator<Item = &'a str>) -> Result<()> {
 pub struct Series {
     pub name: String,
     pub points: Vec<(f64, f64)>,
-    /// Otherwise only its points are drawn.
+    /// Whether to join the points with a line.
     pub is_line: bool,
 }
 
-pub struct Axis {
-    pub title: &'static str,
-    pub is_log: bool,
+/// An axis with its title.
+#[derive(Clone, Copy)]
+pub enum Axis {
+    Linear(&'static str),
+    Log(&'static str),
 }
 
 impl Axis {
+    fn is_log(&self) -> bool {
+        matches!(self, Self::Log(_))
+    }
+
     fn place(&self, value: f64) -> f64 {
-        if self.is_log { value.max(1e-3).log10() } else { value }
+        if self.is_log() { value.max(1e-3).log10() } else { value }
     }
 
     fn range(&self, values: impl Iterator<Item = f64> + Clone) -> std::ops::Range<f64> {
         let places = values.map(|value| self.place(value));
         let (low, high) = (places.clone().fold(f64::MAX, f64::min), places.fold(f64::MIN, f64::max));
-        if self.is_log { (low - 0.02).floor()..(high + 0.02).ceil() } else { 0.0..(1.06 * high).max(1e-3) }
+        if self.is_log() { (low - 0.02).floor()..(high + 0.02).ceil() } else { 0.0..(1.06 * high).max(1e-3) }
     }
 
     fn label(&self, place: f64) -> String {
-        short(if self.is_log { 10f64.powf(place) } else { place })
+        short(if self.is_log() { 10f64.powf(place) } else { place })
     }
 
     fn ticks(&self, range: &std::ops::Range<f64>) -> usize {
-        if self.is_log { (range.end - range.start) as usize + 1 } else { 8 }
+        if self.is_log() { (range.end - range.start) as usize + 1 } else { 8 }
     }
 }
 
-/// It has room for as many series as there are colours.
+/// Draws a line chart, of at most as many series as there are colours.
 pub fn lines(title: &str, [x, y]: [Axis; 2], series: &[Series]) -> Result<String> {
     const HEIGHT: u32 = 330;
     draw((WIDTH, HEIGHT + ROW_HEIGHT * series.len() as u32), |area| {
@@ -89,17 +95,14 @@ pub fn lines(title: &str, [x, y]: [Axis; 2], series: &[Series]) -> Result<String
         let (across, up) = (x.range(points().map(|it| it.0)), y.range(points().map(|it| it.1)));
         let (x_ticks, y_ticks) = (x.ticks(&across), y.ticks(&up));
         let mut builder = ChartBuilder::on(&plot);
-        builder
-            .caption(title, (FONT, 19))
-            .margin(10)
-            .margin_right(24)
-            .x_label_area_size(40)
-            .y_label_area_size(56);
+        builder.caption(title, (FONT, 19)).margin(10).margin_right(24);
+        builder.x_label_area_size(40).y_label_area_size(56);
         let mut chart = builder.build_cartesian_2d(across, up)?;
         let (x_label, y_label) = (|it: &f64| x.label(*it), |it: &f64| y.label(*it));
         let mut mesh = chart.configure_mesh();
-        mesh.x_desc(x.title).x_labels(x_ticks).x_label_formatter(&x_label);
-        mesh.y_desc(y.title).y_labels(y_ticks).y_label_formatter(&y_label);
+        let [x_title, y_title] = [x, y].map(|(Axis::Linear(title) | Axis::Log(title))| title);
+        mesh.x_desc(x_title).x_labels(x_ticks).x_label_formatter(&x_label);
+        mesh.y_desc(y_title).y_labels(y_ticks).y_label_formatter(&y_label);
         mesh.label_style((FONT, 15)).max_light_lines(0).bold_line_style(GRID).draw()?;
         for (series, colour) in series.iter().zip(COLOURS) {
             let placed = || series.points.iter().map(|point| (x.place(point.0), y.place(point.1)));
@@ -115,7 +118,7 @@ pub fn lines(title: &str, [x, y]: [Axis; 2], series: &[Series]) -> Result<String
 
 pub struct Bar {
     pub name: String,
-    /// Side by side, each with its colour's place.
+    /// The stacked parts: each a value, and an index into [`COLOURS`].
     pub parts: Vec<(f64, usize)>,
     pub margin: Option<f64>,
 }
@@ -126,7 +129,7 @@ impl Bar {
     }
 }
 
-/// Panels side by side, each with its title. `key` names the colours.
+/// Draws bar charts side by side, each with its title. `key` names the colours.
 pub fn bars(panels: &[(String, Vec<Bar>)], key: &[&str]) -> Result<String> {
     const TOP: u32 = 40;
     const START: i32 = 215;
@@ -140,7 +143,8 @@ pub fn bars(panels: &[(String, Vec<Bar>)], key: &[&str]) -> Result<String> {
             let largest = bars.iter().map(Bar::total).fold(f64::MIN_POSITIVE, f64::max);
             let at = |value: f64| START + (value.clamp(0.0, 1.08 * largest) / largest * LONGEST) as i32;
             for (bar, row) in bars.iter().zip(0..) {
-                let (middle, mut reached) = ((TOP + ROW_HEIGHT * row + ROW_HEIGHT / 2) as i32, 0.0);
+                let middle = (TOP + ROW_HEIGHT * row + ROW_HEIGHT / 2) as i32;
+                let mut reached = 0.0;
                 panel.draw_text(&bar.name, &text(HPos::Right), (START - 8, middle))?;
                 for (value, colour) in &bar.parts {
                     let corners = [(at(reached), middle - 7), (at(reached + value), middle + 7)];
@@ -148,10 +152,8 @@ pub fn bars(panels: &[(String, Vec<Bar>)], key: &[&str]) -> Result<String> {
                     reached += value;
                 }
                 let margin = bar.margin.unwrap_or(0.0);
-                panel.draw(&PathElement::new(
-                    [(at(reached - margin), middle), (at(reached + margin), middle)],
-                    BLACK,
-                ))?;
+                let error_bar = [(at(reached - margin), middle), (at(reached + margin), middle)];
+                panel.draw(&PathElement::new(error_bar, BLACK))?;
                 panel.draw_text(&short(reached), &text(HPos::Left), (at(reached + margin) + 6, middle))?;
             }
         }

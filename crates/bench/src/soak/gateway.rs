@@ -1,4 +1,4 @@
-//! The real program between two more namespaces, and what its operator does to it.
+//! The `lanegate` program between two other namespaces, and how the soak reloads and inspects it.
 //!
 //! ```text
 //! peers ──────────── wan  gateway  lan ──────────── server
@@ -14,12 +14,12 @@ use serde::Deserialize;
 use super::Driver;
 use crate::forward::network::{GATEWAY_ADDRESSES, LISTEN_PORT, LOAD_ADDRESSES, OUTSIDE};
 use crate::host::Host;
-use crate::peers::{interface_section, key, peer_section, public};
-use crate::{measure, wireguard};
+use crate::peers::{interface_section, peer_section};
+use crate::{keys, measure, wireguard};
 
 pub const SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 168, 0, 2), 7000);
 const LAN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 168, 0, 1);
-/// Each file gives one in this many of the talking peers a further prefix.
+/// Each version of the file gives one in this many of the permanent peers a further prefix.
 const CHANGED_ONE_IN: u32 = 16;
 const MAX_GUESTS: u32 = 32;
 
@@ -33,28 +33,29 @@ pub struct Status {
 
 pub struct Gateway {
     host: Host,
-    /// The peers' and the server's.
+    /// The peers' namespace and the server's.
     neighbours: [Host; 2],
     link: String,
-    /// The parts of the file that stay.
+    /// The parts of the configuration file that are the same in every version.
     head: String,
     peer_sections: Vec<String>,
 }
 
-/// Outside the tunnel's subnet, so that the host's routes change too.
-fn passing_prefix(number: u32) -> String {
+/// A prefix that is in one version only. It is outside the tunnel's subnet, so that the host's routes change too.
+fn temporary_prefix(number: u32) -> String {
     let address = Ipv4Addr::from_bits(Ipv4Addr::new(172, 16, 0, 0).to_bits() + number % (1 << 20));
     format!("AllowedIPs = {address}/32\n")
 }
 
-/// Peers that are in one file only.
-fn guests(edition: u32) -> u32 {
-    1 + edition * 7 % MAX_GUESTS
+/// How many guests this version of the file has: peers that are in no other version.
+fn guests(version: u32) -> u32 {
+    1 + version * 7 % MAX_GUESTS
 }
 
 impl Gateway {
     pub fn start(driver: Driver, threads: usize, peers: u32) -> Result<Self> {
-        let (host, neighbours) = (Host::new()?, [Host::new()?, Host::new()?]);
+        let host = Host::new()?;
+        let neighbours = [Host::new()?, Host::new()?];
         let links = [
             ("wan", GATEWAY_ADDRESSES[OUTSIDE], LOAD_ADDRESSES[OUTSIDE]),
             ("lan", LAN_ADDRESS, *SERVER.ip()),
@@ -72,14 +73,14 @@ impl Gateway {
                     "[Port]\nDriver = xdp\nDevice = lan\n[Port]\nDriver = xdp\nDevice = wan\nRole = outside\n"
             }
         }
-        let peer_sections = (0..peers).map(peer_section).collect::<Result<_>>()?;
+        let peer_sections = (0..peers).map(peer_section).collect();
         let mut gateway = Self { host, neighbours, link: String::new(), head, peer_sections };
-        let file = gateway.file(0)?;
+        let file = gateway.file(0);
         gateway.link = wireguard::start_lanegate(&mut gateway.host, &file)?;
         Ok(gateway)
     }
 
-    /// The peers' and the server's.
+    /// The peers' socket and the server's.
     pub fn sockets(&self) -> Result<[UdpSocket; 2]> {
         let outside = self.neighbours[0].enter(|| Ok(UdpSocket::bind((LOAD_ADDRESSES[OUTSIDE], 0))?))?;
         outside.connect((GATEWAY_ADDRESSES[OUTSIDE], LISTEN_PORT))?;
@@ -87,27 +88,25 @@ impl Gateway {
     }
 
     /// No guest's key comes twice, so whatever the gateway keeps of removed peers adds up.
-    fn file(&self, edition: u32) -> Result<String> {
+    fn file(&self, version: u32) -> String {
         let mut file = self.head.clone();
-        let mut prefixes = (edition.wrapping_mul(1 << 12)..).map(passing_prefix);
+        let mut prefixes = (version.wrapping_mul(1 << 12)..).map(temporary_prefix);
         for (peer, section) in (0..).zip(&self.peer_sections) {
             file += section;
-            file.extend(prefixes.by_ref().take((peer % CHANGED_ONE_IN == edition % CHANGED_ONE_IN).into()));
+            file.extend(prefixes.by_ref().take((peer % CHANGED_ONE_IN == version % CHANGED_ONE_IN).into()));
         }
-        for (guest, prefix) in (0..guests(edition)).zip(prefixes) {
-            file += &format!(
-                "\n[Peer]\nPublicKey = {}\n{prefix}",
-                public(&key("guest", edition * MAX_GUESTS + guest))?
-            );
+        for (guest, prefix) in (0..guests(version)).zip(prefixes) {
+            let key = keys::public("guest", version * MAX_GUESTS + guest);
+            file += &format!("\n[Peer]\nPublicKey = {key}\n{prefix}");
         }
-        Ok(file)
+        file
     }
 
-    pub fn reload(&self, edition: u32) -> Result<()> {
-        self.host.write(&format!("{}.conf", self.link), &self.file(edition)?)?;
+    pub fn reload(&self, version: u32) -> Result<()> {
+        self.host.write(&format!("{}.conf", self.link), &self.file(version))?;
         self.host.sh(&format!("lanegate reload {}", self.link))?;
-        let (running, wanted) =
-            (self.status()?.peers.len(), self.peer_sections.len() + guests(edition) as usize);
+        let running = self.status()?.peers.len();
+        let wanted = self.peer_sections.len() + guests(version) as usize;
         ensure!(running == wanted, "after a reload the gateway has {running} peers, and its file {wanted}");
         Ok(())
     }
@@ -117,7 +116,7 @@ impl Gateway {
         serde_json::from_str(&text).context("cannot read the gateway's status")
     }
 
-    /// In bytes, by its `field` in `/proc`: the supervisor's, and the packet process's.
+    /// The memory of the supervisor and of the packet process, in bytes, from this `field` of their status in `/proc`.
     pub fn memory(&self, field: &str) -> Result<[usize; 2]> {
         let processes = self.host.processes();
         let of = |argument: &str| {

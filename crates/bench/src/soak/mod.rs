@@ -1,9 +1,9 @@
-//! The real program for a long time below its capacity, while peers rekey and the file is reloaded.
+//! The command `soak`: runs `lanegate` for a long time below its capacity, while peers rekey and the file is reloaded.
 
-mod crowd;
 mod gateway;
-mod ledger;
+mod generator;
 mod outcome;
+mod tracker;
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
@@ -12,15 +12,15 @@ use anyhow::{Result, ensure};
 use clap::value_parser;
 use lanegate_engine::MAX_THREADS;
 
-use self::crowd::Crowd;
 use self::gateway::{Gateway, Status};
+use self::generator::Generator;
 pub use self::outcome::Outcome;
 use self::outcome::Sample;
 use crate::forward::count;
 use crate::measure;
 
 const MIN_WARM_UP_SECONDS: u32 = 60;
-/// A peer that is silent for much longer makes the gateway doubt its session.
+/// If a peer is silent for much longer, the gateway takes the session for lost and starts a handshake.
 const MAX_SILENT_SECONDS: u32 = 5;
 const TIME_TO_REST: Duration = Duration::from_secs(3);
 
@@ -53,22 +53,23 @@ pub struct Arguments {
 }
 
 /// Reloads until the sender of `end` is dropped. Returns the memory after each reload.
-fn operate(
+fn keep_reloading(
     gateway: &Gateway,
     arguments: &Arguments,
     start: Instant,
     end: Receiver<()>,
 ) -> Result<Vec<Sample>> {
-    let (progress, mut samples) = (measure::progress_bar("soak", arguments.seconds as usize), Vec::new());
-    for edition in 1.. {
-        gateway.reload(edition)?;
+    let progress = measure::progress_bar("soak", arguments.seconds as usize);
+    let mut samples = Vec::new();
+    for version in 1.. {
+        gateway.reload(version)?;
         samples.push(Sample {
             seconds: start.elapsed().as_secs_f64(),
             resident_bytes: gateway.memory("VmRSS:")?,
             anonymous_bytes: gateway.memory("RssAnon:")?,
         });
         progress.set_position(start.elapsed().as_secs());
-        let next = Duration::from_secs((edition * arguments.reload_seconds).into());
+        let next = Duration::from_secs((version * arguments.reload_seconds).into());
         if end.recv_timeout(next.saturating_sub(start.elapsed())) != Err(RecvTimeoutError::Timeout) {
             break;
         }
@@ -76,7 +77,7 @@ fn operate(
     Ok(samples)
 }
 
-/// A keepalive or the like may have a frame just when we look, so a higher count gets time to go.
+/// A keepalive may hold a frame just when we look, so this waits a while for the count to return to its first value.
 fn status_at_rest(gateway: &Gateway, frames_before: u64) -> Result<Status> {
     let deadline = Instant::now() + TIME_TO_REST;
     loop {
@@ -94,18 +95,18 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     ensure!(rate >= least_rate, "{peers} peers need a --rate of at least {least_rate}");
     let gateway = Gateway::start(driver, threads, peers)?;
     let frames_before = gateway.status()?.frames_in_use;
-    let mut crowd = Crowd::new(gateway.sockets()?, peers, Duration::from_secs(rekey_seconds.into()))?;
-    crowd.connect()?;
+    let mut generator = Generator::new(gateway.sockets()?, peers, Duration::from_secs(rekey_seconds.into()))?;
+    generator.connect()?;
 
     let start = Instant::now();
     let memory = std::thread::scope(|scope| {
         let (running, end) = channel();
-        let operator = scope.spawn(|| operate(&gateway, arguments, start, end));
-        let talked =
-            crowd.talk(rate, || start.elapsed().as_secs() < seconds.into() && !operator.is_finished());
+        let reloader = scope.spawn(|| keep_reloading(&gateway, arguments, start, end));
+        let exchanged = generator
+            .exchange(rate, || start.elapsed().as_secs() < seconds.into() && !reloader.is_finished());
         drop(running);
-        let memory = operator.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        talked.map(|()| memory)
+        let memory = reloader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        exchanged.map(|()| memory)
     })?;
     let Status { frames_in_use, drops, .. } = status_at_rest(&gateway, frames_before)?;
     Ok(Outcome {
@@ -115,11 +116,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         seconds,
         // By then every peer has had a session dropped for a newer one.
         warm_up_seconds: MIN_WARM_UP_SECONDS.max(2 * rekey_seconds),
-        to_server: crowd.to_server.counts(start),
-        to_peers: crowd.to_peers.counts(start),
-        on_old_session: crowd.on_old_session,
-        initiations: crowd.initiations,
-        handshakes: crowd.handshakes,
+        to_server: generator.to_server.counts(start),
+        to_peers: generator.to_peers.counts(start),
+        on_old_session: generator.on_old_session,
+        initiations: generator.initiations,
+        handshakes: generator.handshakes,
         reloads: memory.len() as u32,
         frames_in_use: [frames_before, frames_in_use],
         drops,

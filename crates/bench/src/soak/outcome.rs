@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger::Counts;
-use crate::measure::{self, median};
+use super::tracker::Counts;
+use crate::measure::median;
+use crate::table::{Table, list_counts};
 
 const PROCESSES: [&str; 2] = ["supervisor", "packet process"];
 /// In bytes. Pools and heaps keep the size of their busiest moment, which may come late.
@@ -15,9 +16,10 @@ const SHOWN_SAMPLES: usize = 15;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sample {
     pub seconds: f64,
-    /// Of the supervisor, and of the packet process.
+    /// The supervisor's, and the packet process's.
     pub resident_bytes: [usize; 2],
-    /// The part that is judged. The kernel takes pages of the program's files away as it likes, which could hide a leak.
+    /// Only this part is judged. The kernel may evict pages of the program's files at any time, which could hide a
+    /// leak.
     pub anonymous_bytes: [usize; 2],
 }
 
@@ -35,7 +37,7 @@ pub struct Outcome {
     pub initiations: u64,
     pub handshakes: u64,
     pub reloads: u32,
-    /// Before, and after.
+    /// The gateway's count before the run, and after it.
     pub frames_in_use: [u64; 2],
     pub drops: BTreeMap<String, u64>,
     pub memory: Vec<Sample>,
@@ -46,45 +48,43 @@ impl Outcome {
         [("peers to server", self.to_server), ("server to peers", self.to_peers)]
     }
 
-    /// For each process, from the first quarter of the time after the warm-up to the last. `None` if the
-    /// run was too short to tell.
+    /// How much each process grew from the first quarter of the time after the warm-up to the last quarter. `None` if
+    /// the run was too short to tell.
     fn growth(&self) -> Option<[f64; 2]> {
-        let warm = &self.memory[self.memory.partition_point(|it| it.seconds < self.warm_up_seconds.into())..];
-        let quarter = Some(warm.len() / 4).filter(|len| *len > 0)?;
+        let settled =
+            &self.memory[self.memory.partition_point(|it| it.seconds < self.warm_up_seconds.into())..];
+        let quarter = Some(settled.len() / 4).filter(|len| *len > 0)?;
         let level = |part: &[Sample], process: usize| {
             median(part.iter().map(|it| it.anonymous_bytes[process] as f64))
         };
-        Some(
-            [0, 1].map(|process| {
-                level(&warm[warm.len() - quarter..], process) - level(&warm[..quarter], process)
-            }),
-        )
+        let (first, last) = (&settled[..quarter], &settled[settled.len() - quarter..]);
+        Some([0, 1].map(|process| level(last, process) - level(first, process)))
     }
 
     pub fn faults(&self) -> Vec<String> {
         let mut faults = Vec::new();
         for (direction, Counts { sent, received, wrong, first_loss }) in self.directions() {
             let lost = sent - received;
-            faults.extend(
-                first_loss.map(|time| format!("{lost} lost from {direction}, the first at {time:.1} s")),
-            );
+            if let Some(time) = first_loss {
+                faults.push(format!("{lost} lost from {direction}, the first at {time:.1} s"));
+            }
             faults.extend((wrong > 0).then(|| format!("{wrong} wrong or repeated from {direction}")));
         }
         let unanswered = self.initiations - self.handshakes;
         faults.extend((unanswered > 0).then(|| format!("{unanswered} initiations had no response")));
         for (process, growth) in PROCESSES.into_iter().zip(self.growth().unwrap_or_default()) {
-            faults.extend(
-                (growth > ALLOWED_GROWTH).then(|| format!("the {process} grew by {:.0} kB", growth / 1e3)),
-            );
+            if growth > ALLOWED_GROWTH {
+                faults.push(format!("the {process} grew by {:.0} kB", growth / 1e3));
+            }
         }
         let [before, after] = self.frames_in_use;
-        faults.extend(
-            (before != after).then(|| format!("{before} frames were in use before, and {after} after")),
-        );
+        if before != after {
+            faults.push(format!("{before} frames were in use before, and {after} after"));
+        }
         faults
     }
 
-    pub fn tables(&self) -> [(String, Vec<Vec<String>>); 2] {
+    pub fn tables(&self) -> [Table; 2] {
         let Self { driver, threads, peers, seconds, frames_in_use: [before, after], .. } = self;
         let growth = match self.growth() {
             Some([supervisor, packets]) => {
@@ -100,7 +100,7 @@ impl Outcome {
             ("reloads", self.reloads.to_string()),
             ("frames in use", format!("{before} before, {after} after")),
             ("growth after warm-up", growth),
-            ("gateway's drops", measure::list_counts(&self.drops)),
+            ("gateway's drops", list_counts(&self.drops)),
         ]);
         let row = |Sample { seconds, resident_bytes, anonymous_bytes }: &Sample| {
             let megabytes = [0, 1].map(|process| {
@@ -109,17 +109,11 @@ impl Outcome {
             });
             [format!("{seconds:.0}")].into_iter().chain(megabytes).collect()
         };
-        let headings = ["second"].into_iter().chain(PROCESSES).map(String::from).collect();
+        let headings = ["second", PROCESSES[0], PROCESSES[1]];
         let shown = self.memory.iter().rev().step_by(self.memory.len().div_ceil(SHOWN_SAMPLES).max(1)).rev();
         [
-            (
-                format!("{peers} peers for {seconds} s, on {driver} x{threads}"),
-                measure::figure_cells(figures),
-            ),
-            (
-                "Resident memory in MB, and its anonymous part".into(),
-                [headings].into_iter().chain(shown.map(row)).collect(),
-            ),
+            Table::of_figures(&format!("{peers} peers for {seconds} s, on {driver} x{threads}"), figures),
+            Table::new("Resident memory in MB, and its anonymous part", &headings, shown.map(row)),
         ]
     }
 }

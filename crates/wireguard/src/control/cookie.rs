@@ -112,7 +112,8 @@ impl PeerCookie {
 
     /// Stores the cookie. Only one reply is accepted, and only to the last message sent.
     pub fn store(&mut self, reply: &CookieReply, peer: &PublicKey, now: Time) -> Option<()> {
-        let (mut cookie, mac1) = (reply.cookie, self.last_mac1?);
+        let mac1 = self.last_mac1?;
+        let mut cookie = reply.cookie;
         let buffer = cookie.as_mut_slice().into();
         XChaCha20Poly1305::new(&cookie_key(peer).into())
             .decrypt_inout_detached(&reply.nonce.into(), &mac1, buffer, &reply.tag.into())
@@ -130,8 +131,10 @@ mod tests {
 
     #[test]
     fn each_reply_has_a_nonce_of_its_own_and_opens_with_the_other_library() {
-        let (us, mac1) = (PublicKey([7; 32]), [9; 16]);
-        let (mut checker, mut entropy) = (CookieChecker::new(&us), Entropy::new(fastrand::fill));
+        let us = PublicKey([7; 32]);
+        let mac1 = [9; 16];
+        let mut checker = CookieChecker::new(&us);
+        let mut entropy = Entropy::new(fastrand::fill);
         let mut nonces = HashSet::new();
         for number in 0..3 * NONCE_BATCH as u128 {
             let reply = checker.reply(number.to_le_bytes(), 1, &mac1, &mut entropy);

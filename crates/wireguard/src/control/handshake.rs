@@ -24,7 +24,8 @@ impl WireGuardControl {
         }
         peer.pending = None;
         let index = self.draw_index(tunnel);
-        let (peer, (us, _)) = (peer_mut(&mut self.peers, tunnel)?, self.identity.as_ref()?);
+        let peer = peer_mut(&mut self.peers, tunnel)?;
+        let (us, _) = self.identity.as_ref()?;
         let Some(static_secret) = peer.static_secret(us) else {
             self.note_refusal(tunnel, HandshakeFailure::WeakKey);
             return None;
@@ -120,7 +121,8 @@ impl WireGuardControl {
         if now < peer.accept_from {
             return Err(DropReason::HandshakeRateLimited);
         }
-        (peer.newest_timestamp, peer.accept_from) = (verified.timestamp, now + MIN_INITIATION_GAP);
+        peer.newest_timestamp = verified.timestamp;
+        peer.accept_from = now + MIN_INITIATION_GAP;
         peer.pending = None;
 
         let index = self.draw_index(tunnel);
@@ -130,7 +132,8 @@ impl WireGuardControl {
             .ok_or(DropReason::BadHandshake)?;
         let session = Session::new(keys, Role::Responder, index, body.sender.get(), now);
         install(peer, session, message, size_of::<Initiation>(), now);
-        (peer.refusal, peer.unconfirmed_responses) = (None, peer.unconfirmed_responses.saturating_add(1));
+        peer.refusal = None;
+        peer.unconfirmed_responses = peer.unconfirmed_responses.saturating_add(1);
         peer.timers.on_response_sent(now, self.entropy.jitter());
         self.outputs.push(finish_message(peer, response.as_mut_bytes(), message.path, now));
         Ok(tunnel)
@@ -169,6 +172,7 @@ impl WireGuardControl {
     }
 }
 
+/// Writes the MACs on an initiation or a response, and counts it as sent.
 fn finish_message<Command>(
     peer: &mut Peer,
     message: &mut [u8],
@@ -181,6 +185,7 @@ fn finish_message<Command>(
     ControlOutput::Send { message: message.to_vec(), path, class: HANDSHAKE_CLASS, is_expendable: false }
 }
 
+/// Gives the peer the session that `message`, of `len` bytes, has completed, and counts that message as received.
 fn install(peer: &mut Peer, session: Arc<Session>, message: &HandshakeMessage, len: usize, now: Time) {
     peer.shared.update(|snapshot| {
         snapshot.keypairs.install(session);

@@ -118,7 +118,8 @@ impl Pending {
         index: u32,
     ) -> Option<(Self, Initiation)> {
         let mut message = Initiation::new_zeroed();
-        (message.kind, message.sender) = (INITIATION.into(), index.into());
+        message.kind = INITIATION.into();
+        message.sender = index.into();
         message.ephemeral = x25519_dalek::PublicKey::from(&ephemeral).to_bytes();
         let mut state = SymmetricState::new(peer);
         state.mix_ephemeral(&message.ephemeral);
@@ -180,7 +181,9 @@ impl VerifiedInitiation<'_> {
     ) -> Option<(SessionKeys, Response)> {
         let UnverifiedInitiation { peer, message: initiation, mut state } = self.unverified;
         let mut message = Response::new_zeroed();
-        (message.kind, message.sender, message.receiver) = (RESPONSE.into(), index.into(), initiation.sender);
+        message.kind = RESPONSE.into();
+        message.sender = index.into();
+        message.receiver = initiation.sender;
         message.ephemeral = x25519_dalek::PublicKey::from(&ephemeral).to_bytes();
         state.mix_ephemeral(&message.ephemeral);
         state.mix_chaining_key(&*agree(&ephemeral, &initiation.ephemeral)?);

@@ -25,6 +25,7 @@ pub struct Peer {
     pub cookie: PeerCookie,
     pub clock: RisingClock,
     pub newest_timestamp: Timestamp,
+    /// The peer's initiations are dropped until this time, which limits how fast it can start handshakes.
     pub accept_from: Time,
     pub timers: Timers,
     /// The time of this peer's entry in the control plane's schedule.
@@ -69,7 +70,8 @@ impl Peer {
     }
 
     pub fn on_new_identity(&mut self) {
-        (self.static_secret, self.pending) = (None, None);
+        self.static_secret = None;
+        self.pending = None;
         self.shared.lock().snapshot.keypairs.disable_sending();
         self.timers.allow_initiation();
     }
@@ -88,7 +90,9 @@ impl Peer {
 
     pub fn on_handshake_complete(&mut self, wall: Duration) {
         self.timers.on_handshake_complete();
-        (self.last_handshake, self.refusal, self.unconfirmed_responses) = (Some(wall), None, 0);
+        self.last_handshake = Some(wall);
+        self.refusal = None;
+        self.unconfirmed_responses = 0;
     }
 
     /// Erases the sessions, the pending handshake and the staged packets. Returns how many packets were lost.

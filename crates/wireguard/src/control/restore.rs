@@ -20,7 +20,7 @@ pub struct Timestamps {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedPeer {
     pub timestamps: Timestamps,
-    /// This endpoint is tried first, and then in turn with the configured one, until one of them answers.
+    /// This endpoint is tried first, and then in turn with the one that the peer has already, until one answers.
     pub endpoint: Option<Path>,
     /// Start a handshake: the peer may still use a session that we have lost, and would notice only after 15 seconds.
     pub needs_call: bool,

@@ -9,8 +9,10 @@ pub struct SourceAddresses(pub Vec<Address>);
 impl SourceAddresses {
     /// Gives a UDP path that has no local address the first one of its IP version.
     pub fn fill_in(&self, path: Path) -> Path {
-        let lacks = path.local == Address::UNSPECIFIED && path.via == Via::Udp && path.remote.is_routable();
-        let source = self.0.iter().find(|source| lacks && source.is_v4() == path.remote.is_v4());
+        if path.local != Address::UNSPECIFIED || path.via != Via::Udp || !path.remote.is_routable() {
+            return path;
+        }
+        let source = self.0.iter().find(|source| source.is_v4() == path.remote.is_v4());
         source.map_or(path, |&local| Path { local, ..path })
     }
 }

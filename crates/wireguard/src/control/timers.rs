@@ -73,7 +73,9 @@ impl Timers {
     }
 
     pub fn on_handshake_complete(&mut self) {
-        (self.retry, self.retries, self.unanswered) = (None, 0, 0);
+        self.retry = None;
+        self.retries = 0;
+        self.unanswered = 0;
     }
 
     pub fn on_keepalive_staged(&mut self, activity: &Activity, now: Time) {
@@ -118,7 +120,8 @@ impl Timers {
             self.reconnect = None;
             Some(Due::Reconnect)
         } else if is_due(self.retry) && self.retries < MAX_RETRIES {
-            (self.retry, self.retries) = (None, self.retries + 1);
+            self.retry = None;
+            self.retries += 1;
             Some(Due::Initiate)
         } else if is_due(self.retry) {
             self.retry = None;

@@ -1,4 +1,4 @@
-//! A gateway in another process or another machine. The load runs beside it, on a core of its own.
+//! The testbed for a gateway in another process or machine. The load generator runs beside it, on a core of its own.
 
 use std::time::Duration;
 
@@ -11,35 +11,34 @@ use lanegate_ports::Queue;
 use lanegate_ports::xdp::{self, PortEntry, Program, class};
 use rustix::process::Signal;
 
-use super::{Rig, Run, VISIT_GAP};
+use super::{PROBE_GAP, Run, Testbed};
 use crate::forward::network::OUTSIDE;
 use crate::forward::record::Record;
-use crate::forward::traffic::Stock;
+use crate::forward::traffic::RoundInput;
 use crate::host::Host;
 use crate::measure;
 
 /// Frames that take longer count as lost.
-const PATIENCE: Duration = Duration::from_millis(100);
-/// Within the window a lossless link drops nothing, so silence there means that the machine has stalled.
-const LOSSLESS_PATIENCE: Duration = Duration::from_secs(2);
+const LOSS_TIMEOUT: Duration = Duration::from_millis(100);
+/// A lossless link drops nothing within the window, so a silence there only means that the machine has stalled.
+const LOSSLESS_TIMEOUT: Duration = Duration::from_secs(2);
 /// If the load has had to wait for less than this share of the time, the gateway could have taken more.
 const MIN_WAITING_SHARE: f64 = 0.05;
 
-/// The load's end of one link.
+/// The load generator's NIC or virtual NIC on one side.
 pub struct Device {
     queues: Vec<Queue>,
     pub mac: Mac,
     _program: Option<Program>,
 }
 
-/// Takes all IPv4 that comes for the link's own address, on every queue.
+/// Opens a kernel link with AF_XDP. It takes all IPv4 frames for the link's own MAC address, on every queue.
 fn open_link(name: &str, mtu: usize) -> Result<Device> {
     let output = std::process::Command::new("ip").args(["-json", "link", "show", "dev", name]).output()?;
     let about: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
     let found = about[0]["ifindex"].as_u64().zip(about[0]["address"].as_str().and_then(|it| it.parse().ok()));
-    let (link, mac) = found
-        .map(|(link, mac)| (link as u32, mac))
-        .with_context(|| format!("there is no Ethernet link {name}"))?;
+    let (link, mac) = found.with_context(|| format!("there is no Ethernet link {name}"))?;
+    let link = link as u32;
     let driver = lanegate_sys::ethtool::describe(name);
     let queues = driver.receive_queues.map_or(1, |(now, _)| now as u16);
     let mut program = Program::load().context("cannot load the XDP program")?;
@@ -78,7 +77,7 @@ fn open_dpdk(_: Vec<lanegate_ports::dpdk_device::DpdkDevice>, _: usize) -> Resul
     anyhow::bail!("this needs DPDK; build with `make build`, or with `--features dpdk`")
 }
 
-/// The names are all of DPDK devices, which a process can open once, or all of the kernel's links.
+/// Either all names are DPDK devices, which a process can open only once, or all are kernel links.
 pub fn open_devices(names: &[String], mtu: usize) -> Result<Vec<Device>> {
     match names.iter().map(|name| name.parse()).collect() {
         Ok(devices) if !names.is_empty() => open_dpdk(devices, mtu),
@@ -86,19 +85,19 @@ pub fn open_devices(names: &[String], mtu: usize) -> Result<Vec<Device>> {
     }
 }
 
-pub struct LiveRig {
-    /// The gateway's first, if we have started it.
+pub struct LiveTestbed {
+    /// The namespaces that we have made, if any. The gateway's is the first.
     hosts: Vec<Host>,
     /// By side.
     devices: [Device; 2],
-    /// So many frames are kept under way: enough that the gateway never waits, too few to overflow a queue.
+    /// How many frames are kept in flight: enough that the gateway never waits, too few to overflow a queue.
     window: usize,
     is_lossless: bool,
     context: Context,
     frames: Vec<Frame>,
 }
 
-impl LiveRig {
+impl LiveTestbed {
     pub fn new(mut devices: [Device; 2], hosts: Vec<Host>, window: usize) -> Self {
         devices.iter_mut().flat_map(|device| &mut device.queues).for_each(|queue| queue.receiver.attach());
         let context = Context::new(Pool::new().allocator());
@@ -136,44 +135,52 @@ impl LiveRig {
     }
 }
 
-impl Rig for LiveRig {
+impl Testbed for LiveTestbed {
     fn exchange(&mut self, frames: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
         self.offer(OUTSIDE, frames.iter().map(Vec::as_slice))?;
         std::thread::sleep(Duration::from_micros(100 + 10 * frames.len() as u64));
-        let (mut answers, mut earlier) = (Vec::new(), usize::MAX);
+        let mut answers = Vec::new();
+        let mut earlier = usize::MAX;
         while std::mem::replace(&mut earlier, answers.len()) != answers.len() {
             self.collect(|_, frame| answers.push(frame.to_vec()))?;
         }
         Ok(answers)
     }
 
-    fn run(&mut self, stock: &Stock, rate: Option<f64>, record: &mut Record) -> Result<Run> {
-        let count = stock.items.len();
+    fn run(&mut self, input: &RoundInput, rate: Option<f64>, record: &mut Record) -> Result<Run> {
+        let count = input.items.len();
         record.offered_at.reserve(count);
-        let (busy_before, start) = (measure::cpu_busy_times()?, clock::time());
-        let (mut offered, mut visits, mut waiting) = (0, 0, Duration::ZERO);
-        let (mut now, mut last_progress, mut last_offer, mut written_off) = (start, start, start, 0);
-        let patience = if self.is_lossless && rate.is_none() { LOSSLESS_PATIENCE } else { PATIENCE };
-        while record.len() < count && (offered < count || now.since(last_progress) < patience) {
-            if now.since(last_progress) >= patience {
-                (written_off, last_progress) = (offered.saturating_sub(record.len()), now);
+        let busy_before = measure::cpu_busy_times()?;
+        let start = clock::time();
+        let mut now = start;
+        let mut last_progress = start;
+        let mut last_offer = start;
+        let mut offered = 0;
+        let mut probes = 0;
+        // Frames that have timed out, and so no longer count against the window.
+        let mut written_off = 0;
+        let mut waiting = Duration::ZERO;
+        let timeout = if self.is_lossless && rate.is_none() { LOSSLESS_TIMEOUT } else { LOSS_TIMEOUT };
+        while record.len() < count && (offered < count || now.since(last_progress) < timeout) {
+            if now.since(last_progress) >= timeout {
+                written_off = offered.saturating_sub(record.len());
+                last_progress = now;
             }
             let more = match rate {
                 Some(rate) => ((now.since(start).as_secs_f64() * rate) as usize + 1).saturating_sub(offered),
                 None => usize::from(offered + BURST <= record.len() + written_off + self.window) * BURST,
             };
-            let (more, collected) = (more.min(BURST).min(count - offered), record.len());
+            let more = more.min(BURST).min(count - offered);
+            let collected = record.len();
             if more > 0 {
-                self.offer(stock.side, (offered..offered + more).map(|number| stock.frame(number)))?;
+                self.offer(input.side, (offered..offered + more).map(|number| input.frame(number)))?;
                 record.offered_at.extend(std::iter::repeat_n(now, more).filter(|_| rate.is_some()));
-                (offered, last_offer, last_progress) = (offered + more, now, now);
-                if let Some(visit) = stock
-                    .visits
-                    .get(visits)
-                    .filter(|_| now >= start + VISIT_GAP * visits as u32 + VISIT_GAP / 2)
-                {
-                    self.offer(OUTSIDE, [visit.as_slice()].into_iter())?;
-                    visits += 1;
+                offered += more;
+                (last_offer, last_progress) = (now, now);
+                let probe_time = start + PROBE_GAP * probes as u32 + PROBE_GAP / 2;
+                if let Some(probe) = input.probes.get(probes).filter(|_| now >= probe_time) {
+                    self.offer(OUTSIDE, [probe.as_slice()].into_iter())?;
+                    probes += 1;
                 }
             }
             let before = std::mem::replace(&mut now, clock::time());
@@ -192,19 +199,15 @@ impl Rig for LiveRig {
             Some(rate) => offering > count as f64 / rate * (1.0 + MIN_WAITING_SHARE),
             None => waiting.as_secs_f64() < offering * MIN_WAITING_SHARE,
         };
-        let busy_times = measure::cpu_busy_times()?
-            .into_iter()
-            .zip(busy_before)
-            .map(|(now, then)| now.saturating_sub(then));
         let time = record.end().unwrap_or(start).since(start);
-        // The wait for stragglers is not the round's.
-        let busy_times = busy_times.map(|busy| busy.min(time)).collect();
-        Ok(Run { time, offered: count, visits, busy_times, is_limited_by_load, ..Run::default() })
+        // The final wait for late frames is no part of the round, so no CPU counts as busy for longer than `time`.
+        let busy = measure::cpu_busy_times()?.into_iter().zip(busy_before);
+        let busy_times = busy.map(|(now, then)| now.saturating_sub(then).min(time)).collect();
+        Ok(Run { time, offered: count, probes, busy_times, is_limited_by_load, ..Run::default() })
     }
 
     fn set_paused(&mut self, is_paused: bool) {
-        self.hosts
-            .first()
-            .inspect(|gateway| gateway.signal(if is_paused { Signal::STOP } else { Signal::CONT }));
+        let signal = if is_paused { Signal::STOP } else { Signal::CONT };
+        self.hosts.first().inspect(|gateway| gateway.signal(signal));
     }
 }

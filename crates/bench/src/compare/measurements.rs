@@ -1,4 +1,4 @@
-//! The measurements that every contender gets. Traffic is bounded by time, and stays in the namespaces.
+//! What is measured of every VPN. Traffic is bounded by time, and stays in the namespaces.
 
 use std::io::ErrorKind;
 use std::net::UdpSocket;
@@ -13,10 +13,10 @@ use crate::measure;
 
 const ECHO_PORT: u16 = 7;
 const CONNECT_TIME: Duration = Duration::from_secs(20);
-const ASK_GAP: Duration = Duration::from_micros(500);
+const PING_GAP: Duration = Duration::from_micros(500);
 const PINGS: usize = 300;
 
-/// Both ends of a conversation, held by one thread so that it never waits for another to wake.
+/// A UDP echo client and its server. One thread holds both, so that no thread's wake-up is in the round trip.
 pub struct Echo {
     client: UdpSocket,
     server: UdpSocket,
@@ -30,46 +30,46 @@ impl Echo {
         Ok(Self { client, server })
     }
 
-    /// `None` if either way takes longer than `patience`. With `is_any`, the answer to an earlier question counts.
-    fn round_trip(&self, number: u32, patience: Duration, is_any: bool) -> Result<Option<Duration>> {
-        let (start, mut heard) = (Instant::now(), [0; 4]);
-        let mut hear = |socket: &UdpSocket| loop {
-            socket.set_read_timeout(Some(patience))?;
-            match socket.recv_from(&mut heard) {
-                Ok((_, sender)) if is_any || heard == number.to_be_bytes() => {
-                    return Ok(Some((heard, sender)));
+    /// `None` if either direction takes longer than `timeout`. With `accepts_any`, a reply to an earlier ping counts.
+    fn round_trip(&self, number: u32, timeout: Duration, accepts_any: bool) -> Result<Option<Duration>> {
+        let start = Instant::now();
+        let mut payload = [0; 4];
+        let mut receive = |socket: &UdpSocket| loop {
+            socket.set_read_timeout(Some(timeout))?;
+            match socket.recv_from(&mut payload) {
+                Ok((_, sender)) if accepts_any || payload == number.to_be_bytes() => {
+                    return Ok(Some((payload, sender)));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return anyhow::Ok(None),
                 _ => {}
             }
         };
         self.client.send_to(&number.to_be_bytes(), self.server.local_addr()?)?;
-        let question = hear(&self.server)?;
-        if let Some((question, sender)) = question {
-            self.server.send_to(&question, sender)?;
+        let ping = receive(&self.server)?;
+        if let Some((ping, sender)) = ping {
+            self.server.send_to(&ping, sender)?;
         }
-        Ok(if question.is_some() || is_any { hear(&self.client)?.map(|_| start.elapsed()) } else { None })
+        Ok(if ping.is_some() || accepts_any { receive(&self.client)?.map(|_| start.elapsed()) } else { None })
     }
 
-    /// Asks until an answer comes.
-    pub fn await_answer(&self) -> Result<()> {
+    /// Pings until a reply comes.
+    pub fn await_reply(&self) -> Result<()> {
         let deadline = Instant::now() + CONNECT_TIME;
         self.client.set_nonblocking(true).and(self.server.set_nonblocking(true))?;
-        while self.round_trip(0, ASK_GAP, true)?.is_none() {
+        while self.round_trip(0, PING_GAP, true)?.is_none() {
             ensure!(Instant::now() < deadline, "no packet has come back in {} s", CONNECT_TIME.as_secs());
-            std::thread::sleep(ASK_GAP);
+            std::thread::sleep(PING_GAP);
         }
         Ok(self.client.set_nonblocking(false).and(self.server.set_nonblocking(false))?)
     }
 
-    /// In microseconds: the median, the 99th percentile, and the mean change from one to the next.
+    /// Round-trip times in microseconds: the median, the 99th percentile, and the mean change from one to the next.
     pub fn round_trips(&self) -> Result<[f64; 3]> {
         let mut times = Vec::new();
         for number in 1..=PINGS as u32 {
-            std::thread::sleep(2 * ASK_GAP);
-            times.extend(
-                self.round_trip(number, Duration::from_millis(50), false)?.map(|it| it.as_secs_f64() * 1e6),
-            );
+            std::thread::sleep(2 * PING_GAP);
+            let time = self.round_trip(number, Duration::from_millis(50), false)?;
+            times.extend(time.map(|it| it.as_secs_f64() * 1e6));
         }
         ensure!(times.len() > PINGS / 2, "most pings were lost");
         let jitter =
@@ -87,14 +87,15 @@ pub struct Transfer {
 pub struct Outcome {
     pub gigabits_a_second: f64,
     pub retransmissions: f64,
-    /// Of all CPUs together, with the sender's and the receiver's.
+    /// The time of all CPUs together, including that of iperf3's sender and receiver.
     pub cpu_seconds_a_gigabit: f64,
 }
 
 impl Transfer {
-    /// UDP is sent as fast as it can be, in packets of `udp_len` bytes of data. What arrives is counted.
+    /// Runs iperf3 over TCP or, given `udp_len`, over UDP at full speed with that payload. What arrives is counted.
     pub fn run(&self, network: &mut Network, scenario: Scenario, udp_len: Option<usize>) -> Result<Outcome> {
-        let (server, Self { seconds, streams }) = (&mut network.servers[scenario as usize], self);
+        let Self { seconds, streams } = self;
+        let server = &mut network.servers[scenario as usize];
         // Each transfer has a port of its own, so that one that hangs does not hold up the next.
         let port = fastrand::u16(10_000..30_000);
         server.spawn(&format!("timeout {} iperf3 --server --one-off --port {port}", seconds + 30))?;
@@ -109,7 +110,8 @@ impl Transfer {
             seconds + 20,
             scenario.target()
         ))?;
-        let (busy, report) = (busy()? - before, serde_json::from_str::<Value>(&report)?);
+        let busy = busy()? - before;
+        let report: Value = serde_json::from_str(&report)?;
         let figure = |sum: &str, name: &str| report["end"][sum][name].as_f64();
         let received =
             figure("sum_received", "bytes").zip(figure("sum_received", "seconds")).filter(|it| it.0 > 0.0);
@@ -123,13 +125,8 @@ impl Transfer {
     }
 }
 
-/// The peak of all the host's processes together. What the kernel holds for them is not counted.
+/// The peak memory of all the host's processes together. What the kernel holds for them is not counted.
 pub fn peak_megabytes(host: &Host) -> f64 {
-    let kibibytes = |pid: &rustix::process::Pid| {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())).ok()?;
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u32>().ok())
-    };
-    f64::from(host.processes().iter().filter_map(kibibytes).sum::<u32>()) * 1024e-6
+    let peak = |pid: rustix::process::Pid| measure::memory_bytes(pid.as_raw_pid(), "VmHWM:").ok();
+    host.processes().into_iter().filter_map(peak).sum::<usize>() as f64 / 1e6
 }

@@ -1,8 +1,9 @@
-//! `forward`'s figures as text.
+//! The columns of `forward`'s table, and the labels of its rows in charts.
 
 use super::row::Figures;
 use super::setup::Lock;
 use crate::measure::name;
+use crate::table::Table;
 
 type Column = (&'static str, fn(&Figures) -> String);
 
@@ -39,10 +40,8 @@ const MEASURED: [Column; 12] = [
         it.stages_in_r.map(|all| all.map(|it| format!("{it:.3}")).join("/")).unwrap_or_default()
     }),
     ("p50/p99/p99.9 us", |it| {
-        it.latency_micros
-            .as_ref()
-            .map(|all| format!("{:.0}/{:.0}/{:.0}", all[2], all[4], all[5]))
-            .unwrap_or_default()
+        let show = |all: &Vec<f64>| format!("{:.0}/{:.0}/{:.0}", all[2], all[4], all[5]);
+        it.latency_micros.as_ref().map(show).unwrap_or_default()
     }),
     ("busy %", |it| {
         it.busy_shares.iter().map(|share| format!("{:.0}", 100.0 * share)).collect::<Vec<_>>().join("/")
@@ -65,16 +64,12 @@ fn notes(row: &Figures) -> String {
     notes.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-/// The headings, and then each row's cells.
-pub fn cells(rows: &[Figures]) -> Vec<Vec<String>> {
+pub fn table(rows: &[Figures]) -> Table {
     let varied = VARIED.iter().filter(|(_, cell)| rows.iter().any(|row| cell(row) != cell(&rows[0])));
     let measured = MEASURED.iter().filter(|(_, cell)| rows.iter().any(|row| !cell(row).is_empty()));
     let columns: Vec<_> = ALWAYS.iter().chain(varied).chain(measured).collect();
-    let headings = columns.iter().map(|(heading, _)| heading.to_string()).collect();
-    [headings]
-        .into_iter()
-        .chain(rows.iter().map(|row| columns.iter().map(|(_, cell)| cell(row)).collect()))
-        .collect()
+    let headings: Vec<_> = columns.iter().map(|(heading, _)| *heading).collect();
+    Table::new("", &headings, rows.iter().map(|row| columns.iter().map(|(_, cell)| cell(row)).collect()))
 }
 
 /// For each row, what sets it apart from the others, leaving out the columns `except`.
@@ -87,9 +82,8 @@ pub fn labels(rows: &[Figures], except: &[&str]) -> Vec<String> {
             "threads" | "peers" | "flows" | "pinned" | "lock" => format!("{heading} {}", cell(row)),
             _ => cell(row),
         });
-        Some(parts.collect::<Vec<_>>().join(", "))
-            .filter(|it| !it.is_empty())
-            .unwrap_or_else(|| name(row.case))
+        let label = parts.collect::<Vec<_>>().join(", ");
+        if label.is_empty() { name(row.case) } else { label }
     };
     rows.iter().map(label).collect()
 }

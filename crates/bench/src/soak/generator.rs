@@ -1,4 +1,4 @@
-//! The soak's peers and the server that they talk to, all on one thread.
+//! The soak's traffic generator: the peers and the server that they exchange packets with, all on one thread.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::ErrorKind;
@@ -7,44 +7,42 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
-use lanegate_wireguard::PublicKey;
 
 use super::gateway::SERVER;
-use super::ledger::Ledger;
+use super::tracker::Tracker;
 use crate::initiator::{Initiator, REKEY_TIMEOUT, Session, receiver_index};
-use crate::peers::{MTU, WINDOW, address, key, public};
+use crate::peers::{MTU, WINDOW, address};
 
 const TICK: Duration = Duration::from_millis(1);
-/// After a longer pause of ours the rest is not made up for, as such a burst would be above any capacity.
-const MAX_ARREARS: Duration = Duration::from_millis(20);
-/// For a step that should take a moment.
-const PATIENCE: Duration = Duration::from_secs(12);
+/// After a longer stall of this thread, the packets due are skipped: a burst of them all would overflow any queue.
+const MAX_LAG: Duration = Duration::from_millis(20);
+/// How long to wait for a step that should take a moment.
+const TIMEOUT: Duration = Duration::from_secs(12);
 
 #[derive(Default)]
 struct Peer {
-    /// These three have their index with them.
+    /// The pending handshake and the two sessions, each with our index for it.
     attempt: Option<(u32, Box<Initiator>)>,
     current: Option<(u32, Session)>,
     previous: Option<(u32, Session)>,
     next_initiation: Option<Instant>,
 }
 
-pub struct Crowd {
-    /// The peers share it. It is connected to the gateway.
+pub struct Generator {
+    /// The socket that all peers share. It is connected to the gateway.
     outside: UdpSocket,
     server: UdpSocket,
-    gateway: PublicKey,
     peers: Vec<Peer>,
-    /// Of the indices that are in use.
+    /// The peer of each index that is in use.
     owners: HashMap<u32, u32>,
     last_index: u32,
     schedule: BTreeSet<(Instant, u32)>,
     rekey_gap: Duration,
-    pub to_server: Ledger,
-    pub to_peers: Ledger,
+    pub to_server: Tracker,
+    pub to_peers: Tracker,
     pub initiations: u64,
     pub handshakes: u64,
-    /// Packets, either way, of a session that its peer had replaced by then.
+    /// Packets, in either direction, on a session that their peer had already replaced.
     pub on_old_session: u64,
 }
 
@@ -56,7 +54,7 @@ fn try_receive<'a>(socket: &UdpSocket, buffer: &'a mut [u8]) -> Result<Option<(&
     }
 }
 
-impl Crowd {
+impl Generator {
     pub fn new([outside, server]: [UdpSocket; 2], count: u32, rekey_gap: Duration) -> Result<Self> {
         for socket in [&outside, &server] {
             socket.set_nonblocking(true)?;
@@ -65,14 +63,13 @@ impl Crowd {
         Ok(Self {
             outside,
             server,
-            gateway: public(&key("gateway", 0))?,
             peers: (0..count).map(|_| Peer::default()).collect(),
             owners: HashMap::new(),
             last_index: 0,
             schedule: BTreeSet::new(),
             rekey_gap,
-            to_server: Ledger::default(),
-            to_peers: Ledger::default(),
+            to_server: Tracker::default(),
+            to_peers: Tracker::default(),
             initiations: 0,
             handshakes: 0,
             on_old_session: 0,
@@ -85,42 +82,45 @@ impl Crowd {
         for some in all.chunks(WINDOW) {
             some.iter().try_for_each(|peer| self.initiate(*peer))?;
             let is_done =
-                |crowd: &Self| some.iter().all(|peer| crowd.peers[*peer as usize].current.is_some());
+                |generator: &Self| some.iter().all(|peer| generator.peers[*peer as usize].current.is_some());
             ensure!(self.serve_until(is_done)?, "the gateway does not answer the handshake");
         }
         Ok(())
     }
 
-    /// Sends `rate` packets a second each way, to and from each peer in turn, for as long as `goes_on`.
-    pub fn talk(&mut self, rate: u32, goes_on: impl Fn() -> bool) -> Result<()> {
-        let (start, count) = (Instant::now(), self.peers.len() as u32);
-        (0..count).for_each(|peer| self.plan(peer, start + self.rekey_gap * peer / count));
-        let (mut next_packet, mut peer) = (start, 0);
-        while goes_on() {
+    /// Sends `rate` packets a second each way, to and from each peer in turn, for as long as `keep_going`.
+    pub fn exchange(&mut self, rate: u32, keep_going: impl Fn() -> bool) -> Result<()> {
+        let start = Instant::now();
+        let count = self.peers.len() as u32;
+        (0..count).for_each(|peer| self.schedule_initiation(peer, start + self.rekey_gap * peer / count));
+        let mut next_packet = start;
+        let mut peer = 0;
+        while keep_going() {
             let now = Instant::now();
-            next_packet = next_packet.max(now - MAX_ARREARS);
+            next_packet = next_packet.max(now - MAX_LAG);
             while next_packet <= now {
                 let message = self.seal_for_server(peer)?;
                 self.outside.send(&message)?;
                 self.send_to_peer(peer)?;
-                (next_packet, peer) = (next_packet + Duration::from_secs(1) / rate, (peer + 1) % count);
+                next_packet += Duration::from_secs(1) / rate;
+                peer = (peer + 1) % count;
             }
             self.serve()?;
         }
-        // No more rekeys, and what is under way gets its time.
-        self.rekey_gap = 2 * PATIENCE;
+        // Stop rekeying, and wait for what is still in flight.
+        self.rekey_gap = 2 * TIMEOUT;
         self.schedule.clear();
-        let is_settled = |crowd: &Self| {
-            crowd.to_server.is_settled()
-                && crowd.to_peers.is_settled()
-                && crowd.peers.iter().all(|peer| peer.attempt.is_none())
+        let is_complete = |generator: &Self| {
+            generator.to_server.is_complete()
+                && generator.to_peers.is_complete()
+                && generator.peers.iter().all(|peer| peer.attempt.is_none())
         };
-        self.serve_until(is_settled).map(drop)
+        self.serve_until(is_complete).map(drop)
     }
 
-    /// Returns whether it has come true in time.
+    /// Returns whether `holds` came true before the timeout.
     fn serve_until(&mut self, holds: impl Fn(&Self) -> bool) -> Result<bool> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !holds(self) && Instant::now() < deadline {
             self.serve()?;
         }
@@ -144,7 +144,7 @@ impl Crowd {
         }
     }
 
-    fn plan(&mut self, peer: u32, time: Instant) {
+    fn schedule_initiation(&mut self, peer: u32, time: Instant) {
         if let Some(old) = self.peers[peer as usize].next_initiation.replace(time) {
             self.schedule.remove(&(old, peer));
         }
@@ -153,14 +153,13 @@ impl Crowd {
 
     fn initiate(&mut self, peer: u32) -> Result<()> {
         self.last_index += 1;
-        let (initiator, message) =
-            Initiator::new(key("peer", peer).expose(), &self.gateway.0, self.last_index)?;
-        if let Some((old, _)) = self.peers[peer as usize].attempt.replace((self.last_index, initiator.into()))
-        {
+        let (initiator, message) = Initiator::new(peer, self.last_index)?;
+        let attempt = &mut self.peers[peer as usize].attempt;
+        if let Some((old, _)) = attempt.replace((self.last_index, initiator.into())) {
             self.owners.remove(&old);
         }
         self.owners.insert(self.last_index, peer);
-        self.plan(peer, Instant::now() + REKEY_TIMEOUT);
+        self.schedule_initiation(peer, Instant::now() + REKEY_TIMEOUT);
         self.initiations += 1;
         Ok(self.outside.send(&message).map(drop)?)
     }
@@ -169,20 +168,18 @@ impl Crowd {
         let mut packet = Vec::new();
         PacketBuilder::ipv4(address(peer).octets(), SERVER.ip().octets(), 64)
             .udp(SERVER.port(), SERVER.port())
-            .write(&mut packet, &self.to_server.issue(peer))?;
+            .write(&mut packet, &self.to_server.send(peer))?;
         let (_, session) = self.peers[peer as usize].current.as_mut().context("there is no session")?;
         Ok(session.seal(&packet, MTU))
     }
 
     fn send_to_peer(&mut self, peer: u32) -> Result<()> {
-        Ok(self.server.send_to(&self.to_peers.issue(peer), (address(peer), SERVER.port())).map(drop)?)
+        Ok(self.server.send_to(&self.to_peers.send(peer), (address(peer), SERVER.port())).map(drop)?)
     }
 
     fn on_message(&mut self, message: &[u8]) -> Result<()> {
-        let Some((&index, &peer)) = receiver_index(message).and_then(|it| self.owners.get_key_value(&it))
-        else {
-            return Ok(());
-        };
+        let owner = receiver_index(message).and_then(|it| self.owners.get_key_value(&it));
+        let Some((&index, &peer)) = owner else { return Ok(()) };
         let Peer { attempt, current, previous, .. } = &mut self.peers[peer as usize];
         if let Ok(response) = message.try_into()
             && let Some((_, initiator)) = attempt.take_if(|it| it.0 == index)
@@ -205,15 +202,16 @@ impl Crowd {
         Ok(())
     }
 
-    /// At a modest rate a rekey would seldom meet a packet, so each is made to cross one in either direction.
+    /// Starts using a new session. A rekey would seldom meet a packet by chance, so one is sent each way on the old
+    /// one.
     fn switch_session(&mut self, peer: u32, index: u32, mut session: Session) -> Result<()> {
-        let mut straggler = None;
+        let mut late_packet = None;
         if self.peers[peer as usize].current.is_some() {
-            straggler = Some(self.seal_for_server(peer)?);
+            late_packet = Some(self.seal_for_server(peer)?);
             self.send_to_peer(peer)?;
             self.on_old_session += 1;
         }
-        for message in [session.seal(&[], MTU)].into_iter().chain(straggler) {
+        for message in [session.seal(&[], MTU)].into_iter().chain(late_packet) {
             self.outside.send(&message)?;
         }
         let Peer { current, previous, .. } = &mut self.peers[peer as usize];
@@ -221,7 +219,7 @@ impl Crowd {
             self.owners.remove(&oldest);
         }
         self.handshakes += 1;
-        self.plan(peer, Instant::now() + self.rekey_gap);
+        self.schedule_initiation(peer, Instant::now() + self.rekey_gap);
         Ok(())
     }
 }

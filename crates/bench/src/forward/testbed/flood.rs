@@ -3,7 +3,6 @@
 //! This runs on the gateway's thread, so the copy of each frame counts against the gateway.
 
 use std::net::Ipv4Addr;
-use std::ops::Add;
 
 use lanegate_engine::clock;
 use lanegate_packet::ethernet::HEADER_LEN;
@@ -11,37 +10,26 @@ use lanegate_packet::tunnel::Context;
 use lanegate_packet::{BURST, Frame, Time};
 
 use super::RING_LEN;
-use crate::forward::network::{CALLERS, STRANGERS};
-
-#[derive(Clone, Copy, Default)]
-pub struct Tally {
-    pub delivered: usize,
-    pub answered: usize,
-}
-
-impl Add for Tally {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { delivered: self.delivered + other.delivered, answered: self.answered + other.answered }
-    }
-}
+use crate::forward::network::{FLOOD_SOURCES, NEW_PEER_ADDRESSES};
 
 struct Pace {
     start: Time,
     rate: f64,
-    /// Delivered, or missed by a full ring.
+    /// How many frames have been delivered, or missed by a full ring.
     passed: usize,
 }
 
+#[derive(Default)]
 pub struct Flood {
-    /// All of one length, end to end.
+    /// The frames to repeat, all of one length and stored back to back.
     frames: Vec<u8>,
     frame_len: usize,
     pace: Option<Pace>,
-    pub tally: Tally,
-    /// Kept apart from a round's frames, as an answer may leave after the round.
-    pub callers_mail: Vec<(Vec<u8>, Time)>,
+    pub delivered: usize,
+    /// How many of the flood's initiations the gateway has answered.
+    pub answered: usize,
+    /// The gateway's replies to new peers. They are kept apart from a round's frames, as one may come after the round.
+    pub new_peer_replies: Vec<(Vec<u8>, Time)>,
 }
 
 fn destination(frame: &[u8]) -> Option<Ipv4Addr> {
@@ -51,8 +39,7 @@ fn destination(frame: &[u8]) -> Option<Ipv4Addr> {
 
 impl Flood {
     pub(super) fn new(frames: &[Vec<u8>]) -> Self {
-        let (pace, tally, callers_mail) = Default::default();
-        Self { frames: frames.concat(), frame_len: frames[0].len(), pace, tally, callers_mail }
+        Self { frames: frames.concat(), frame_len: frames[0].len(), ..Self::default() }
     }
 
     pub(super) fn set_rate(&mut self, rate: Option<f64>) {
@@ -65,24 +52,26 @@ impl Flood {
         let due = (context.now.since(*start).as_secs_f64() * *rate) as usize;
         *passed = due.saturating_sub(RING_LEN).max(*passed);
         for _ in 0..due.saturating_sub(*passed).min(BURST) {
-            let at = self.tally.delivered * self.frame_len % self.frames.len();
+            let at = self.delivered * self.frame_len % self.frames.len();
             let Some(frame) = context.allocator.copy(&self.frames[at..][..self.frame_len]) else { break };
             frames.push(frame);
             *passed += 1;
-            self.tally.delivered += 1;
+            self.delivered += 1;
         }
         true
     }
 
-    /// Takes what is for the strangers or the callers out of `frames`.
+    /// Takes the replies to the flood and to the new peers out of `frames`.
     pub(super) fn take_answers(&mut self, frames: &mut Vec<Frame>, now: Time, context: &mut Context) {
         let is_for =
             |frame: &[u8], whom: ipnet::Ipv4Net| destination(frame).is_some_and(|it| whom.contains(&it));
-        for frame in frames.extract_if(.., |frame| is_for(frame, STRANGERS) || is_for(frame, CALLERS)) {
-            if is_for(&frame, CALLERS) {
-                self.callers_mail.push((frame.to_vec(), now));
+        for frame in
+            frames.extract_if(.., |frame| is_for(frame, FLOOD_SOURCES) || is_for(frame, NEW_PEER_ADDRESSES))
+        {
+            if is_for(&frame, NEW_PEER_ADDRESSES) {
+                self.new_peer_replies.push((frame.to_vec(), now));
             } else {
-                self.tally.answered += 1;
+                self.answered += 1;
             }
             context.sink.recycle(frame);
         }

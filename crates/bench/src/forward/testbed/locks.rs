@@ -83,7 +83,7 @@ mod tests {
     fn frame(kind: u8, peer: u8) -> Vec<u8> {
         let message = [&[kind, 0, 0, 0, peer, 0, 0, 0xff][..], &[0; 24]].concat();
         let mut frame = Vec::new();
-        Macs::default().carry(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1), &message, &mut frame).unwrap();
+        Macs::default().encapsulate(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1), &message, &mut frame).unwrap();
         frame
     }
 

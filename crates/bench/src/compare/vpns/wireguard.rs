@@ -2,26 +2,24 @@
 
 use anyhow::Result;
 
-use super::{Contender, Pinning, Trigger, pinned};
+use super::{Pinning, Trigger, Vpn, pinned};
 use crate::compare::network::*;
-use crate::peers::{key, public};
-use crate::wireguard;
+use crate::forward::network::{LISTEN_PORT, interface_lines};
+use crate::{keys, wireguard};
 
 const HUB: usize = 2;
 
-/// For `wg setconf`, with `more` after its `[Interface]` lines. Edges are 0 and 1.
-fn config(own: usize, more: &str) -> Result<String> {
-    let key_of = |gateway: usize| key("compared", gateway as u32);
-    let mut text =
-        format!("[Interface]\nPrivateKey = {}\nListenPort = 51820\n{more}", *key_of(own).expose_base64());
+/// A gateway's file for `wg setconf`, with `more` after its `[Interface]` lines. `own` is an edge, 0 or 1, or [`HUB`].
+fn config(own: usize, more: &str) -> String {
+    let mut text = interface_lines(&keys::secret("compared", own as u32)) + more;
     for peer in if own == HUB { 0..HUB } else { HUB..HUB + 1 } {
-        text += &format!("[Peer]\nPublicKey = {}\n", public(&key_of(peer))?);
-        text += &match peer {
-            HUB => format!("AllowedIPs = {}\nEndpoint = {}:51820\n", beyond(own).join(","), carrier(own)[0]),
-            _ => format!("AllowedIPs = {}\nEndpoint = {}:51820\n", behind(peer), carrier(peer)[1]),
-        };
+        let key = keys::public("compared", peer as u32);
+        let allowed = if peer == HUB { beyond(own).join(",") } else { behind(peer) };
+        let host = if peer == HUB { &underlay(own)[0] } else { &underlay(peer)[1] };
+        text +=
+            &format!("[Peer]\nPublicKey = {key}\nAllowedIPs = {allowed}\nEndpoint = {host}:{LISTEN_PORT}\n");
     }
-    Ok(text)
+    text
 }
 
 fn gateway(network: &mut Network, which: usize) -> &mut Gateway {
@@ -33,15 +31,14 @@ pub struct Program(pub &'static str);
 impl Program {
     fn start(&self, network: &mut Network, which: usize, pinning: &Pinning) -> Result<()> {
         let host = &mut gateway(network, which).host;
-        let link = wireguard::start(host, self.0, &config(which, "")?, pinned(pinning, which == HUB))?;
-        let prefixes = if which == HUB { [0, 1].map(behind).to_vec() } else { beyond(which).to_vec() };
-        let routes: String =
-            prefixes.iter().map(|prefix| format!("ip route add {prefix} dev {link}\n")).collect();
+        let link = wireguard::start(host, self.0, &config(which, ""), pinned(pinning, which == HUB))?;
+        let edges = if which == HUB { 0..HUB } else { which..which + 1 };
+        let routes: String = edges.map(|edge| routes(edge, which == HUB, &format!("dev {link}"))).collect();
         host.sh(&format!("ip link set {link} mtu {TUNNEL_MTU} up\n{routes}")).map(drop)
     }
 }
 
-impl Contender for Program {
+impl Vpn for Program {
     fn prepare(&mut self, network: &mut Network, pinning: &Pinning) -> Result<()> {
         network.give_all_to_kernel()?;
         [HUB, 1].into_iter().try_for_each(|which| self.start(network, which, pinning))
@@ -62,9 +59,9 @@ pub enum Ports {
 pub struct Lanegate(pub Ports);
 
 impl Lanegate {
-    fn port(&self, Link { name, address, is_carrier }: &Link) -> String {
-        let role = if *is_carrier || name == "out" { "outside" } else { "inside" };
-        let mtu = if *is_carrier { CARRIER_MTU } else { TUNNEL_MTU };
+    fn port(&self, Link { name, address, is_underlay }: &Link) -> String {
+        let role = if *is_underlay || name == "out" { "outside" } else { "inside" };
+        let mtu = if *is_underlay { UNDERLAY_MTU } else { TUNNEL_MTU };
         match self.0 {
             Ports::None => String::new(),
             Ports::Xdp => format!("[Port]\nDriver = xdp\nDevice = {name}\nRole = {role}\n"),
@@ -81,11 +78,11 @@ impl Lanegate {
         more.extend(pinned(pinning, which == HUB).map(|cpus| format!("CPUs = {cpus}\n")));
         more.extend((which == HUB).then_some("Relay = on\nNAT = out\n"));
         more.extend(links.iter().map(|link| self.port(link)));
-        wireguard::start_lanegate(host, &config(which, &more)?).map(drop)
+        wireguard::start_lanegate(host, &config(which, &more)).map(drop)
     }
 }
 
-impl Contender for Lanegate {
+impl Vpn for Lanegate {
     fn prepare(&mut self, network: &mut Network, pinning: &Pinning) -> Result<()> {
         if self.0 == Ports::Dpdk {
             for host in network.servers.iter().chain([&network.client]) {

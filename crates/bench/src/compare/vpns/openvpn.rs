@@ -5,17 +5,17 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
 
-use super::{Contender, Pinning, Trigger, taskset};
+use super::{Pinning, Trigger, Vpn, pinned};
 use crate::compare::network::*;
-use crate::host::{Host, require};
+use crate::host::{Host, require, taskset};
 
-/// The settings for speed in its manual. Its own clamp of the MSS is off, as the links have room.
+/// The settings for speed from OpenVPN's manual. Its MSS clamp is off, as the underlay's MTU has room.
 const TUNING: &str = "--fast-io --sndbuf 4194304 --rcvbuf 4194304 --txqueuelen 1000 --mssfix 0";
 
 pub struct OpenVpn {
     cipher: &'static str,
     instances: usize,
-    /// Both ends use this one.
+    /// The options that name the key and the certificate, which both ends share.
     credentials: String,
 }
 
@@ -24,9 +24,10 @@ impl OpenVpn {
         Self { cipher, instances, credentials: String::new() }
     }
 
-    /// One end of the tunnels to or from an edge, and the routes that spread flows over them.
+    /// Starts one end of the tunnels between the hub and an edge, with routes that spread flows over them.
     fn start(&self, host: &mut Host, edge: usize, is_hub: bool, pinning: &Pinning) -> Result<()> {
-        let ([hub, own], cipher) = (carrier(edge), self.cipher);
+        let [hub, own] = underlay(edge);
+        let Self { cipher, credentials, .. } = self;
         let links: Vec<_> = (0..self.instances).map(|instance| format!("tun{edge}x{instance}")).collect();
         for (port, link) in (1194 + 100 * edge..).zip(&links) {
             let role = match (is_hub, edge) {
@@ -41,15 +42,13 @@ impl OpenVpn {
                 "ip tuntap add {link} mode tun; ip link set {link} mtu {TUNNEL_MTU} txqueuelen 1000 up"
             ))?;
             host.spawn(&format!(
-                "{} openvpn --dev {link} --port {port} {role} {} --data-ciphers {cipher} --auth SHA256 \
+                "{} openvpn --dev {link} --port {port} {role} {credentials} --data-ciphers {cipher} --auth SHA256 \
                  --tun-mtu {TUNNEL_MTU} {TUNING} --verb 1",
-                taskset(pinning, is_hub),
-                self.credentials
+                taskset(pinned(pinning, is_hub))
             ))?;
         }
         let hops: String = links.iter().map(|link| format!(" nexthop dev {link}")).collect();
-        let prefixes = if is_hub { vec![behind(edge)] } else { beyond(edge).to_vec() };
-        let routes: String = prefixes.iter().map(|prefix| format!("ip route add {prefix}{hops}\n")).collect();
+        let routes = routes(edge, is_hub, &hops);
         host.sh(&format!(
             "cd /proc/sys/net/ipv4; echo 1 > fib_multipath_hash_policy; echo 0 | tee conf/*/rp_filter\n{routes}"
         ))
@@ -57,7 +56,11 @@ impl OpenVpn {
     }
 }
 
-impl Contender for OpenVpn {
+fn await_line(console: &UnixStream, start: &str) {
+    BufReader::new(console).lines().map_while(Result::ok).find(|line| line.starts_with(start));
+}
+
+impl Vpn for OpenVpn {
     fn prepare(&mut self, network: &mut Network, pinning: &Pinning) -> Result<()> {
         require("openvpn").and(require("openssl"))?;
         network.give_all_to_kernel()?;
@@ -75,29 +78,26 @@ impl Contender for OpenVpn {
     }
 
     fn start_edge(&mut self, network: &mut Network, pinning: &Pinning) -> Result<Trigger> {
-        let (host, mut consoles) = (&mut network.edges[0].host, Vec::new());
+        let host = &mut network.edges[0].host;
+        let mut consoles = Vec::new();
         self.start(host, 0, false, pinning)?;
         for instance in 0..self.instances {
-            let (socket, mut console) = (host.folder().join(format!("tun0x{instance}.sock")), None);
+            let socket = host.folder().join(format!("tun0x{instance}.sock"));
+            let mut console = None;
             host.wait_until("OpenVPN waits for its order", |_| {
                 console = UnixStream::connect(&socket).ok();
                 console.is_some()
             })?;
             let console = console.context("it has connected")?;
-            BufReader::new(&console).lines().map_while(Result::ok).find(|line| line.starts_with(">HOLD"));
+            await_line(&console, ">HOLD");
             consoles.push(console);
         }
         Ok(Box::new(move |_| {
             for mut console in &consoles {
                 console.write_all(b"hold release\n")?;
             }
-            // It would not see an order whose sender has gone.
-            for console in &consoles {
-                BufReader::new(console)
-                    .lines()
-                    .map_while(Result::ok)
-                    .find(|line| line.starts_with("SUCCESS"));
-            }
+            // Wait for the replies: OpenVPN would miss a command whose sender has closed the connection.
+            consoles.iter().for_each(|console| await_line(console, "SUCCESS"));
             Ok(())
         }))
     }

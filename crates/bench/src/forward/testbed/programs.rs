@@ -1,26 +1,26 @@
-//! Starts a real gateway in a network namespace, for a live rig.
+//! Starts a real gateway program in a network namespace, on memif or veth links, and returns its testbed.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::live::{Device, LiveRig, open_devices};
+use super::live::{Device, LiveTestbed, open_devices};
 use crate::forward::network::{self, *};
 use crate::forward::setup::{Case, Driver, Setup};
 use crate::host::{Host, fresh_link_name};
 use crate::wireguard;
 
-/// A TUN device queues 500 packets, and a memif 1,024.
+/// Frames in flight. A TUN device queues 500 packets, and a memif 1,024.
 pub const VETH_WINDOW: usize = 448;
 const MEMIF_WINDOW: usize = 768;
 
-/// The gateway is the zero-copy end, so as with a NIC the other side writes into its buffers.
+/// A memif's DPDK device string. The gateway is the zero-copy end, so as with a NIC the other side fills its buffers.
 pub fn memif(socket: &Path, id: usize, is_gateway: bool) -> String {
     let role = if is_gateway { "client,zero-copy=yes" } else { "server" };
     format!("net_memif{id},id={id},role={role},socket-abstract=no,socket={}", socket.display())
 }
 
-/// The last CPUs, as the load has the first.
+/// The gateway gets the last CPUs, as the load generator has the first.
 fn gateway_cpus(setup: &Setup, cpus: &[usize]) -> String {
     let others = cpus.iter().skip(usize::from(cpus.len() > 1)).rev().take(setup.plan.threads());
     others.map(usize::to_string).collect::<Vec<_>>().join(",")
@@ -28,9 +28,8 @@ fn gateway_cpus(setup: &Setup, cpus: &[usize]) -> String {
 
 fn start_lanegate(host: &mut Host, setup: &Setup, wan: &str, ports: &str, cpus: &[usize]) -> Result<()> {
     let mut lines = format!(
-        "MTU = {}\nAddress = {}\nArchitecture = {}\nThreads = {}\n",
+        "MTU = {}\nAddress = {TUNNEL_ADDRESS}\nArchitecture = {}\nThreads = {}\n",
         setup.tunnel_mtu,
-        TUNNEL_ADDRESS,
         setup.plan.architecture().name(),
         setup.plan.threads()
     );
@@ -39,19 +38,20 @@ fn start_lanegate(host: &mut Host, setup: &Setup, wan: &str, ports: &str, cpus: 
     let nat_ports = if setup.driver == Driver::Xdp { "1024-40000" } else { "1024-65535" };
     let nat = format!("NAT = {wan}\nNATAddress = {NAT_ADDRESSES}\nNATPorts = {nat_ports}\n");
     lines.extend(setup.role.is_nat().then_some(nat));
-    wireguard::start_lanegate(host, &network::wg_config(setup.peers, &(lines + ports))?).map(drop)
+    wireguard::start_lanegate(host, &network::wg_config(setup.peers, &(lines + ports))).map(drop)
 }
 
-/// `load` are the other ends of the memif links numbered from `first_id`.
+/// `load` has the load generator's ends of the two memifs, which are numbered from `first_id`.
 pub fn on_memif(
     setup: &Setup,
     load: [Device; 2],
     socket: &Path,
     first_id: usize,
     cpus: &[usize],
-) -> Result<LiveRig> {
-    let (mut gateway, macs, mut ports) =
-        (Host::new()?, Macs::default(), "EAL = --single-file-segments\n".to_owned());
+) -> Result<LiveTestbed> {
+    let mut gateway = Host::new()?;
+    let macs = Macs::default();
+    let mut ports = "EAL = --single-file-segments\n".to_owned();
     for side in [INSIDE, OUTSIDE] {
         ports += &format!(
             "[Port]\nName = {}\nDriver = dpdk\nDevice = {},mac={}\nQueues = 1\nMTU = {}\nAddress = {}/24\nNeighbor = {} {}\n",
@@ -64,31 +64,22 @@ pub fn on_memif(
             macs.load[side]
         );
     }
-    start_lanegate(
-        &mut gateway,
-        setup,
-        "wan",
-        &format!("{ports}Gateway = {}\n", LOAD_ADDRESSES[OUTSIDE]),
-        cpus,
-    )?;
-    Ok(LiveRig::new(load, vec![gateway], MEMIF_WINDOW).lossless())
+    ports += &format!("Gateway = {}\n", LOAD_ADDRESSES[OUTSIDE]);
+    start_lanegate(&mut gateway, setup, "wan", &ports, cpus)?;
+    Ok(LiveTestbed::new(load, vec![gateway], MEMIF_WINDOW).lossless())
 }
 
 /// What a Linux gateway needs around its tunnel, given its two links.
 pub fn host_commands(links: [&str; 2], macs: &Macs) -> String {
-    let side = |side: usize| {
-        let (link, own, load) = (links[side], GATEWAY_ADDRESSES[side], LOAD_ADDRESSES[side]);
-        format!(
-            "ip address add {own}/24 dev {link}\nip neighbour add {load} lladdr {} dev {link}\n",
-            macs.load[side]
-        )
-    };
-    format!(
-        "{}{}ip route add {SERVER} via {2}\nip route add {ENDPOINTS} via {2}\necho 1 > /proc/sys/net/ipv4/ip_forward\n",
-        side(INSIDE),
-        side(OUTSIDE),
-        LOAD_ADDRESSES[OUTSIDE]
-    )
+    let mut commands = String::new();
+    for (side, link) in links.into_iter().enumerate() {
+        commands += &format!("ip address add {}/24 dev {link}\n", GATEWAY_ADDRESSES[side]);
+        let neighbour = LOAD_ADDRESSES[side];
+        commands += &format!("ip neighbour add {neighbour} lladdr {} dev {link}\n", macs.load[side]);
+    }
+    let next_hop = LOAD_ADDRESSES[OUTSIDE];
+    commands += &format!("ip route add {SERVER} via {next_hop}\nip route add {ENDPOINTS} via {next_hop}\n");
+    commands + "echo 1 > /proc/sys/net/ipv4/ip_forward\n"
 }
 
 /// A veth receives on the CPU of whoever sends, so each end would do the other's work. This gives the link a
@@ -104,9 +95,10 @@ fn receive_on(host: &Host, link: &str, cpus: &str) -> Result<()> {
     .context("veth links need Linux 5.13 or later here")
 }
 
-pub fn on_veth(setup: &Setup, cpus: &[usize]) -> Result<LiveRig> {
-    let (mut gateway, load, macs) = (Host::new()?, Host::new()?, Macs::default());
-    // By side. The kernel's threads are found by these names.
+pub fn on_veth(setup: &Setup, cpus: &[usize]) -> Result<LiveTestbed> {
+    let [mut gateway, load] = [Host::new()?, Host::new()?];
+    let macs = Macs::default();
+    // The links' names, by side. They must be unique, because `receive_on` finds the kernel's threads by them.
     let [near, far] = [(); 2].map(|()| [(); 2].map(|()| fresh_link_name()));
     for (side, (near, far)) in near.iter().zip(&far).enumerate() {
         gateway.connect(near, &load, far, setup.link_mtu())?;
@@ -128,12 +120,8 @@ pub fn on_veth(setup: &Setup, cpus: &[usize]) -> Result<LiveRig> {
     } else {
         ensure!(!setup.role.is_nat(), "{} has no NAT of its own", setup.program);
         let pinned = setup.is_pinned.then(|| gateway_cpus(setup, cpus));
-        let link = wireguard::start(
-            &mut gateway,
-            &setup.program,
-            &network::wg_config(setup.peers, "")?,
-            pinned.as_deref(),
-        )?;
+        let config = network::wg_config(setup.peers, "");
+        let link = wireguard::start(&mut gateway, &setup.program, &config, pinned.as_deref())?;
         gateway.sh(&format!(
             "echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects
              ip link set {link} mtu {} up; ip address add {TUNNEL_ADDRESS} dev {link}",
@@ -141,15 +129,9 @@ pub fn on_veth(setup: &Setup, cpus: &[usize]) -> Result<LiveRig> {
         ))?;
     }
     for (near, far) in near.iter().zip(&far) {
-        receive_on(&gateway, near, &gateway_cpus(setup, cpus)).and(receive_on(
-            &load,
-            far,
-            &cpus[0].to_string(),
-        ))?;
+        receive_on(&gateway, near, &gateway_cpus(setup, cpus))?;
+        receive_on(&load, far, &cpus[0].to_string())?;
     }
-    Ok(LiveRig::new(
-        devices.try_into().ok().context("two links were opened")?,
-        vec![gateway, load],
-        VETH_WINDOW,
-    ))
+    let devices = devices.try_into().ok().context("two links were opened")?;
+    Ok(LiveTestbed::new(devices, vec![gateway, load], VETH_WINDOW))
 }

@@ -1,5 +1,5 @@
-//! The engine without a driver, on the load's own thread. The load works outside the timing, and each of a
-//! pipeline's stages is timed alone.
+//! The driver `memory`: the engine without I/O, stepped on the load generator's own thread. The generator works outside
+//! the timing, and each of a pipeline's stages is timed alone.
 
 use std::time::{Duration, Instant};
 
@@ -11,43 +11,38 @@ use lanegate_ports::Queue;
 use lanegate_ports::memory::cable;
 use lanegate_wireguard::WireGuardControl;
 
-use super::{Rig, Run, engine};
+use super::{Run, Testbed, engine};
 use crate::forward::network::OUTSIDE;
 use crate::forward::record::Record;
 use crate::forward::setup::Setup;
-use crate::forward::traffic::Stock;
+use crate::forward::traffic::RoundInput;
 
-/// As many frames as wait in a busy NIC's ring.
+/// How many frames are offered at once: as many as wait in a busy NIC's ring.
 const SLICE: usize = 256;
 const ENTRANCE: usize = 0;
 const CIPHER: usize = 1;
 const EXIT: usize = 2;
 
-pub struct MemoryRig {
+pub struct MemoryTestbed {
     threads: Threads<WireGuardControl>,
-    _control: EngineHandle<WireGuardControl>,
+    _engine: EngineHandle<WireGuardControl>,
     is_pipeline: bool,
-    /// By side.
+    /// The load generator's ends of the two ports, by side.
     ends: [Queue; 2],
     context: Context,
     frames: Vec<Frame>,
 }
 
-impl MemoryRig {
+impl MemoryTestbed {
     pub fn new(setup: &Setup) -> Result<Self> {
-        let (pool, [[inside, far_inside], [outside, far_outside]]) =
-            (Pool::new(), [(); 2].map(|()| cable(8 * SLICE)));
-        let (_control, threads) = engine::start(setup, [vec![inside], vec![outside]], pool)?;
-        let (context, is_pipeline) =
-            (Context::new(pool.allocator()), setup.plan.architecture() == Architecture::Pipeline);
-        Ok(Self {
-            threads,
-            _control,
-            is_pipeline,
-            ends: [far_inside, far_outside],
-            context,
-            frames: Vec::new(),
-        })
+        let pool = Pool::new();
+        let [inside, far_inside] = cable(8 * SLICE);
+        let [outside, far_outside] = cable(8 * SLICE);
+        let (_engine, threads) = engine::start(setup, [vec![inside], vec![outside]], pool)?;
+        let is_pipeline = setup.plan.architecture() == Architecture::Pipeline;
+        let ends = [far_inside, far_outside];
+        let context = Context::new(pool.allocator());
+        Ok(Self { threads, _engine, is_pipeline, ends, context, frames: Vec::new() })
     }
 
     fn offer<'a>(&mut self, side: usize, frames: impl Iterator<Item = &'a [u8]>) -> Result<()> {
@@ -86,11 +81,8 @@ impl MemoryRig {
 
     fn collect(&mut self, mut each: impl FnMut(usize, &[u8])) -> Result<()> {
         for (side, end) in self.ends.iter_mut().enumerate() {
-            while end
-                .receiver
-                .receive(&mut self.frames, &mut self.context)
-                .map(|()| !self.frames.is_empty())?
-            {
+            let receiver = &mut end.receiver;
+            while receiver.receive(&mut self.frames, &mut self.context).map(|()| !self.frames.is_empty())? {
                 self.frames.iter().for_each(|frame| each(side, frame));
                 Frame::recycle(&mut self.frames);
             }
@@ -100,7 +92,7 @@ impl MemoryRig {
     }
 }
 
-impl Rig for MemoryRig {
+impl Testbed for MemoryTestbed {
     fn exchange(&mut self, frames: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
         self.offer(OUTSIDE, frames.iter().map(Vec::as_slice))?;
         self.work(&mut Default::default())?;
@@ -109,10 +101,11 @@ impl Rig for MemoryRig {
         self.collect(|_, frame| answers.push(frame.to_vec())).map(|()| answers)
     }
 
-    fn run(&mut self, stock: &Stock, _: Option<f64>, record: &mut Record) -> Result<Run> {
-        let (count, mut times) = (stock.items.len(), [Duration::ZERO; 3]);
+    fn run(&mut self, input: &RoundInput, _: Option<f64>, record: &mut Record) -> Result<Run> {
+        let count = input.items.len();
+        let mut times = [Duration::ZERO; 3];
         for first in (0..count).step_by(SLICE) {
-            self.offer(stock.side, (first..count.min(first + SLICE)).map(|number| stock.frame(number)))?;
+            self.offer(input.side, (first..count.min(first + SLICE)).map(|number| input.frame(number)))?;
             self.work(&mut times)?;
             self.collect(|side, frame| record.note(side, frame, Time::default()))?;
         }
