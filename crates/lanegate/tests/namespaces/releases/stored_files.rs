@@ -154,7 +154,10 @@ impl Crash {
     /// Sorted lines, without the link indices and the route metrics made from them, which differ from start to start.
     fn host_state(&self) -> Vec<String> {
         let gateway = &self.replay.gateway;
-        let state = gateway.state() + "\n" + &gateway.sh("cat dns /proc/sys/net/ipv6/conf/eth0/accept_ra");
+        // `state` has most of these settings too, but without the names that tell them apart once they are sorted.
+        let more = "cat dns; sysctl net.ipv4.{ip_forward,conf.all.src_valid_mark}
+                    sysctl net.ipv6.conf.{all.forwarding,eth0.accept_ra}";
+        let state = gateway.state() + "\n" + &gateway.sh(more);
         let is_stable =
             |word: &&str| !word.starts_with("400000") && word.strip_suffix(':').is_none_or(|it| it.len() > 3);
         let mut lines: Vec<_> = state
