@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Packs target/release/lanegate as target/lanegate_VERSION_ARCHITECTURE.deb, and prints that path.
+# Packages target/release/lanegate as target/lanegate_VERSION_ARCHITECTURE.deb, and prints that path.
 # An argument replaces the package's version.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -13,7 +13,7 @@ trap 'rm -rf "$work"' EXIT
 root=$work/debian/lanegate
 share=$root/usr/share
 
-# put FILE... FOLDER
+# put FILE... FOLDER: installs the files with mode 644, and creates the folder if needed.
 put() {
   install -D -m 644 -t "${!#}" "${@:1:$#-1}"
 }
@@ -23,7 +23,9 @@ put packaging/lanegate@.service "$root/lib/systemd/system"
 install -D -m 644 packaging/lanegate.sysusers "$root/usr/lib/sysusers.d/lanegate.conf"
 
 $PROGRAM --write-manuals "$work/manuals"
-gzip -9n "$work"/manuals/*.8
+cp packaging/lanegate.conf.5 "$work/manuals"
+gzip -9n "$work"/manuals/*.[58]
+put "$work"/manuals/*.5.gz "$share/man/man5"
 put "$work"/manuals/*.8.gz "$share/man/man8"
 install -D -m 644 "$work/manuals/lanegate.bash" "$share/bash-completion/completions/lanegate"
 put "$work/manuals/lanegate.fish" "$share/fish/vendor_completions.d"

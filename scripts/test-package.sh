@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs, runs, upgrades and removes the Debian package under a systemd of its own. That runs in a container with
-# no way out, on a throw-away layer over this machine's files. Needs root.
+# Installs, runs, upgrades and removes the Debian package under a separate systemd. That runs in a container
+# without network access, on a temporary overlay of this machine's root file system. Needs root.
 set -Eeuo pipefail
 cd "$(dirname "$0")/.."
 
@@ -52,8 +52,9 @@ main_pid() {
 dpkg -i /mnt/old.deb
 systemd-analyze verify $UNIT.service
 systemd-analyze security $UNIT.service | tail -1
-for page in lanegate lanegate-status lanegate-peer-add; do
-  dpkg --contents /mnt/new.deb | grep -c "man8/$page.8.gz" >/dev/null
+# A minimal system may tell dpkg to skip man pages, so look for them in the package.
+for page in man8/lanegate{,-status,-peer-add}.8 man5/lanegate.conf.5; do
+  dpkg --contents /mnt/new.deb | grep -c "/usr/share/man/$page.gz" >/dev/null
 done
 bash -c '. /usr/share/bash-completion/completions/lanegate; complete -p lanegate'
 

@@ -1,131 +1,349 @@
-//! The sections, and the keys that each takes.
+//! Every configuration key, and the field that holds its value. To add a key, change only this file.
+//!
+//! Reading, printing, `strip`, the restart check of `reload` and the reference manual all follow from the tables
+//! below, whose form [`keys!`] describes. Keys are printed in table order. After a change, regenerate the manual:
+//! `UPDATE_REFERENCE=1 cargo test --package lanegate --lib reference`.
 
-use super::problem::quoted;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Section {
-    Interface,
-    Port,
-    Peer,
+use ipnet::IpNet;
+use lanegate_engine::{Architecture, MAX_THREADS};
+use lanegate_packet::ethernet::Mac;
+use lanegate_ports::dpdk_device::DpdkDevice;
+use lanegate_router::{Forward, Policy, PortConfig, Role, Route};
+use lanegate_wireguard::{PublicKey, SecretKey};
+
+use super::reader::PeerDraft;
+use super::schema::Property::*;
+use super::schema::keys;
+use super::values::{self, Endpoint, Parsed, Table, choice, number};
+use super::{Hook, MIN_MTU, Stage, role_values, strip};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Interface {
+    pub private_key: SecretKey,
+    /// 0 lets the kernel pick a free UDP port.
+    pub listen_port: u16,
+    pub fwmark: u32,
+    pub addresses: Vec<IpNet>,
+    pub dns_servers: Vec<IpAddr>,
+    pub dns_domains: Vec<String>,
+    pub mtu: Option<u16>,
+    pub table: Table,
+    pub hooks: Vec<Hook>,
+    pub save_config: bool,
+    pub cpus: BTreeSet<usize>,
+    pub threads: Option<usize>,
+    /// `None` means `auto`.
+    pub architecture: Option<Architecture>,
+    pub relays: bool,
+    pub nat: Nat,
+    /// The default for peers. Each of `Permit`, `Deny` and `RateLimit` applies to the peers that do not set it.
+    pub policy: Policy,
+    pub listen_tcp: Option<u16>,
+    pub metrics: Option<SocketAddr>,
+    pub failover_addresses: BTreeSet<IpAddr>,
+    pub bypasses_firewall: bool,
+    pub eal: Vec<String>,
 }
 
-macro_rules! keys {
-    ($($key:ident)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq)]
-        #[allow(clippy::upper_case_acronyms, clippy::enum_variant_names, reason = "these are the file's spellings")]
-        pub enum Key { $($key,)* }
-
-        impl Key {
-            pub fn name(self) -> &'static str {
-                match self { $(Self::$key => stringify!($key),)* }
-            }
-        }
-    };
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Nat {
+    /// The name of the egress port or, in a file without ports, of the egress link. `None` means no NAT.
+    pub exit: Option<String>,
+    pub addresses: Vec<IpNet>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub forwards: Vec<Forward>,
 }
 
 keys! {
-    PrivateKey ListenPort FwMark Address DNS MTU Table PreUp PostUp PreDown PostDown SaveConfig
-    CPUs Threads Architecture HostFirewall EAL
-    Relay NAT NATAddress NATPorts Forward Permit Deny RateLimit ListenTCP Metrics FailoverAddress
-    Name Driver Device Gateway Role VLAN Queues Route Neighbor
-    PublicKey PresharedKey AllowedIPs Endpoint PersistentKeepalive
+    Interface: read(draft: Interface, value, line), print(it, out);
+
+    /// The gateway's private key, from `wg genkey`. Without one, no peer can connect until `wg set` gives one.
+    PrivateKey = "KEY", default "none", [WgQuick];
+        read: draft.private_key = values::key(value)?;
+        print: out.secret(&it.private_key);
+        strip: strip::key(value);
+    /// The UDP port on which the gateway receives tunnel traffic. 0 picks a free one.
+    ListenPort = "PORT", default "`0`", [WgQuick];
+        read: draft.listen_port = values::udp_port(value)?;
+        print: out.list((it.listen_port != 0).then_some(it.listen_port));
+    /// The firewall mark of the encrypted packets that are sent through the kernel: 32 bits, decimal or `0x` hex.
+    FwMark = "NUMBER|off", default "`off`", [WgQuick];
+        read: draft.fwmark = values::fwmark(value)?;
+        print: out.list((it.fwmark != 0).then(|| format!("{:#x}", it.fwmark)));
+        strip: strip::number(value).to_lowercase();
+    /// The gateway's own addresses inside the tunnel, each with the prefix length of its subnet.
+    Address = "PREFIX, ...", default "none", [WgQuick, Repeats];
+        read: values::add_addresses(&mut draft.addresses, value)?;
+        print: out.list(&it.addresses);
+        strip: strip::joined(values::spaced_list(value, strip::prefix));
+    /// Name servers and search domains for the host to use while the tunnel is up. Needs resolvconf(8).
+    DNS = "ADDRESS|DOMAIN, ...", default "none", [WgQuick, Repeats, FreeText];
+        read: values::add_dns(&mut draft.dns_servers, &mut draft.dns_domains, value)?;
+        print: out.names(it.dns_servers.iter().map(IpAddr::to_string).chain(it.dns_domains.clone()));
+        strip: strip::joined(values::spaced_list(value, strip::dns));
+    /// The MTU of the tunnel's link: 68 to 65535, and at least 1280 with an IPv6 `Address`.
+    MTU = "NUMBER", default "80 less than the smallest MTU towards the peers", [WgQuick, MayBeEmpty];
+        read: draft.mtu = (!value.is_empty()).then(|| number(value, MIN_MTU..=u16::MAX)).transpose()?;
+        print: out.list(it.mtu);
+    /// The routing table that gets a [route](#routes) for each prefix in `AllowedIPs`. `off` adds no routes.
+    Table = "auto|off|NUMBER|NAME", default "`auto`", [WgQuick, MayBeEmpty];
+        read: draft.table = values::table(value)?;
+        print: match it.table { Table::Auto => Ok(()), Table::Off => out.list(["off"]), Table::Id(id) => out.list([id]) };
+        strip: strip::table(value);
+    /// A hook that runs before the tunnel is set up.
+    PreUp = "COMMAND", default "none", [WgQuick, Repeats, Command];
+        read: draft.hooks.extend(values::hook(Stage::PreUp, line.entry)?);
+        print: out.texts(it.commands(Stage::PreUp));
+    /// A hook that runs after the tunnel is set up.
+    PostUp = "COMMAND", default "none", [WgQuick, Repeats, Command];
+        read: draft.hooks.extend(values::hook(Stage::PostUp, line.entry)?);
+        print: out.texts(it.commands(Stage::PostUp));
+    /// A hook that runs before the tunnel is taken down.
+    PreDown = "COMMAND", default "none", [WgQuick, Repeats, Command];
+        read: draft.hooks.extend(values::hook(Stage::PreDown, line.entry)?);
+        print: out.texts(it.commands(Stage::PreDown));
+    /// A hook that runs after the tunnel is taken down.
+    PostDown = "COMMAND", default "none", [WgQuick, Repeats, Command];
+        read: draft.hooks.extend(values::hook(Stage::PostDown, line.entry)?);
+        print: out.texts(it.commands(Stage::PostDown));
+    /// With `true`, stopping the gateway replaces the file with the running state, changes by `wg set` included.
+    SaveConfig = "true|false", default "`false`", [WgQuick];
+        read: draft.save_config = choice(value, &[("true", true), ("false", false)])?;
+        print: out.list(it.save_config.then_some("true"));
+        strip: strip::number(value).trim_end_matches('.').to_owned();
+    /// The CPUs to which the [packet threads](#threads) are pinned, such as `2-5, 8`.
+    CPUs = "RANGE, ...", default "not pinned", [Repeats, NeedsRestart];
+        read: draft.cpus.extend(values::cpus(value)?);
+        print: out.list(&it.cpus);
+    /// The number of packet threads, from 1 to 64.
+    Threads = "NUMBER", default "one for each of `CPUs`; else half of the usable CPUs, at most 8", [NeedsRestart];
+        read: draft.threads = Some(number(value, 1..=MAX_THREADS)?);
+        print: out.list(it.threads);
+    /// How the packet threads [share the work](#threads).
+    Architecture = "auto|single|workers|pipeline", default "`auto`", [NeedsRestart];
+        read: draft.architecture = values::architecture(value)?;
+        print: out.list(it.architecture.map(Architecture::name));
+    /// With `on`, Lanegate itself forwards packets from peer to peer, past the host's routes and firewall.
+    Relay = "on|off", default "`off`", [];
+        read: draft.relays = choice(value, &[("on", true), ("off", false)])?;
+        print: out.list(it.relays.then_some("on"));
+    /// Turns on [source NAT](nat-and-policy.md) on this link, such as `eth0`, or on the `[Port]` with this `Name`.
+    NAT = "NAME", default "no NAT", [FreeText];
+        read: draft.nat.exit = Some(values::name(value)?);
+        print: out.texts(&it.nat.exit);
+    /// NAT translates to every address in these prefixes, 256 at most.
+    NATAddress = "PREFIX, ...", default "the address of the NAT's link or port", [Repeats];
+        read: draft.nat.addresses.extend(role_values::nat_addresses(value)?);
+        print: out.list(&it.nat.addresses);
+    /// The TCP and UDP source ports that NAT translates to, such as `61000-65535`.
+    NATPorts = "RANGE", default "all above 1023; on an XDP port, those above the host's ephemeral ports", [];
+        read: draft.nat.ports = Some(values::range(value, 1..=u16::MAX)?);
+        print: out.list(it.nat.ports.as_ref().map(role_values::show_range));
+    /// Forwards a TCP or UDP port of the first NAT address to a peer, as in `tcp 8080 10.9.0.2:80`. Needs `NAT`.
+    Forward = "tcp|udp PORT ADDRESS:PORT", default "none", [Repeats];
+        read: role_values::add_forward(&mut draft.nat.forwards, value)?;
+        print: out.lines(it.nat.forwards.iter().map(role_values::show_forward));
+    /// The `Permit` rules of each peer that has none of its own.
+    Permit = "RULE", default "none", [Repeats];
+        read: role_values::add_rules(&mut draft.policy.permit, value)?;
+        print: out.lines(it.policy.permit.iter().map(role_values::show_rule));
+    /// The `Deny` rules of each peer that has none of its own.
+    Deny = "RULE", default "none", [Repeats];
+        read: role_values::add_rules(&mut draft.policy.deny, value)?;
+        print: out.lines(it.policy.deny.iter().map(role_values::show_rule));
+    /// The `RateLimit` of each peer that has none of its own.
+    RateLimit = "RATE", default "no limit", [];
+        read: draft.policy.bits_per_second = Some(role_values::rate(value)?);
+        print: out.list(it.policy.bits_per_second.map(role_values::show_rate));
+    /// The gateway also accepts [the tunnel over TCP](#the-tunnel-over-tcp) on this TCP port.
+    ListenTCP = "NUMBER", default "UDP only", [];
+        read: draft.listen_tcp = Some(number(value, 1..=u16::MAX)?);
+        print: out.list(it.listen_tcp);
+    /// Serves [Prometheus metrics](monitoring.md#metrics) over HTTP at this address, such as `127.0.0.1:9586`.
+    Metrics = "ADDRESS:PORT|off", default "`off`", [];
+        read: draft.metrics = values::listen_address(value)?;
+        print: out.list(it.metrics);
+    /// The gateway is a silent [standby](how-to/failover.md) while the host has none of these addresses.
+    FailoverAddress = "ADDRESS, ...", default "always active", [Repeats, NeedsRestart];
+        read: draft.failover_addresses.extend(values::spaced_list(value, values::own_address)?);
+        print: out.list(&it.failover_addresses);
+    /// Confirms that relayed packets, and those on ports, may bypass the firewall rules that [hooks](#hooks) set.
+    HostFirewall = "bypass", default "not confirmed", [];
+        read: draft.bypasses_firewall = choice(value, &[("bypass", true)])?;
+        print: out.list(it.bypasses_firewall.then_some("bypass"));
+    /// Further arguments for DPDK's Environment Abstraction Layer, such as `--single-file-segments`.
+    EAL = "ARGUMENT ...", default "none", [Repeats, NeedsRestart, FreeText];
+        read: draft.eal.extend(values::words(&line.entry.value).into_iter().map(str::to_owned));
+        print: out.texts((!it.eal.is_empty()).then(|| it.eal.join(" ")));
 }
 
-impl Section {
-    const ALL: [Self; 3] = [Self::Interface, Self::Port, Self::Peer];
+#[derive(Clone, Debug, PartialEq)]
+pub struct Peer {
+    pub public_key: PublicKey,
+    pub name: Option<Box<str>>,
+    /// The name from a `# Name = ...` comment, which keeps the file readable for wg-quick.
+    pub noted_name: Option<Box<str>>,
+    pub preshared_key: SecretKey,
+    /// These prefixes have no host bits, and each belongs to only one peer.
+    pub allowed_ips: Vec<IpNet>,
+    pub endpoint: Option<Endpoint>,
+    pub policy: Option<Box<Policy>>,
+    pub persistent_keepalive: u16,
+}
 
-    pub fn named(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|section| format!("{section:?}").eq_ignore_ascii_case(name));
-        found.ok_or_else(|| format!("{} is no section; write [Interface], [Peer] or [Port]", quoted(name)))
-    }
-
-    /// Those that wg-quick knows.
-    pub fn stock_keys(self) -> &'static [Key] {
-        use Key::*;
-        match self {
-            Self::Interface => &[
-                PrivateKey, ListenPort, FwMark, Address, DNS, MTU, Table, PreUp, PostUp, PreDown, PostDown,
-                SaveConfig,
-            ],
-            Self::Port => &[],
-            Self::Peer => &[PublicKey, AllowedIPs, PresharedKey, Endpoint, PersistentKeepalive],
+impl Peer {
+    pub fn new(public_key: PublicKey) -> Self {
+        Self {
+            public_key,
+            name: None,
+            noted_name: None,
+            preshared_key: SecretKey::default(),
+            allowed_ips: Vec::new(),
+            endpoint: None,
+            policy: None,
+            persistent_keepalive: 0,
         }
     }
+}
 
-    fn keys(self) -> impl Iterator<Item = Key> {
-        use Key::*;
-        let own: &[Key] = match self {
-            Self::Interface => &[
-                CPUs,
-                Threads,
-                Architecture,
-                HostFirewall,
-                EAL,
-                Relay,
-                NAT,
-                NATAddress,
-                NATPorts,
-                Forward,
-                Permit,
-                Deny,
-                RateLimit,
-                ListenTCP,
-                Metrics,
-                FailoverAddress,
-            ],
-            Self::Port => &[Name, Driver, Device, Address, Gateway, Role, MTU, VLAN, Queues, Route, Neighbor],
-            Self::Peer => &[Name, Permit, Deny, RateLimit],
+keys! {
+    Peer: read(draft: PeerDraft, value, line), print(it, out);
+
+    /// The peer's name in the status, logs and metrics, and for `lanegate peer remove`. It may be a [note](#notes).
+    Name = "NAME", default "the public key", [FreeText];
+        read: draft.peer.name = Some(values::name(value)?.into());
+        print: out.texts(it.name.as_deref());
+    /// The peer's public key, from `wg pubkey`. It identifies the peer.
+    PublicKey = "KEY", default "required", [WgQuick];
+        read: draft.public_key = Some(values::key(value)?);
+        print: out.list([it.public_key]);
+        strip: strip::key(value);
+    /// A secret from `wg genpsk` that both ends mix into the handshake, as a defence against quantum computers.
+    PresharedKey = "KEY", default "none", [WgQuick];
+        read: draft.peer.preshared_key = values::key(value)?;
+        print: out.secret(&it.preshared_key);
+        strip: strip::key(value);
+    /// Packets for these prefixes go to this peer, and the peer may send only from them. `0.0.0.0/0, ::/0` is all.
+    AllowedIPs = "PREFIX, ...", default "none", [WgQuick, Repeats];
+        read: draft.add_allowed_ips(value, line)?;
+        print: out.list(&it.allowed_ips);
+        strip: strip::joined(values::list(value, strip::prefix));
+    /// Where to reach the peer until it roams. `tcp://` selects [the tunnel over TCP](#the-tunnel-over-tcp).
+    Endpoint = "[tcp://]HOST:PORT", default "the peer must connect first", [WgQuick, FreeText];
+        read: draft.peer.endpoint = Some(value.parse()?);
+        print: out.list(&it.endpoint);
+    /// Destinations to which the peer may open connections. With any `Permit`, what matches no rule is refused.
+    Permit = "RULE", default "as in `[Interface]`", [Repeats];
+        read: role_values::add_rules(&mut draft.peer.policy.get_or_insert_default().permit, value)?;
+        print: out.lines(it.policy.iter().flat_map(|policy| &policy.permit).map(role_values::show_rule));
+    /// Destinations to which the peer may not open connections. The longest prefix decides; `Deny` wins a tie.
+    Deny = "RULE", default "as in `[Interface]`", [Repeats];
+        read: role_values::add_rules(&mut draft.peer.policy.get_or_insert_default().deny, value)?;
+        print: out.lines(it.policy.iter().flat_map(|policy| &policy.deny).map(role_values::show_rule));
+    /// The peer's bandwidth in each direction, counted on the packets inside the tunnel. The excess is dropped.
+    RateLimit = "RATE", default "as in `[Interface]`", [];
+        read: draft.peer.policy.get_or_insert_default().bits_per_second = Some(role_values::rate(value)?);
+        print: out.list(it.policy.iter().filter_map(|policy| policy.bits_per_second).map(role_values::show_rate));
+    /// Sends a keepalive after this many idle seconds, to hold open a NAT or firewall on the path. 25 suits most.
+    PersistentKeepalive = "NUMBER|off", default "`off`", [WgQuick];
+        read: draft.peer.persistent_keepalive = values::keepalive(value)?;
+        print: out.list((it.persistent_keepalive != 0).then_some(it.persistent_keepalive));
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    pub name: String,
+    pub driver: Driver,
+}
+
+/// An XDP port has few settings, as it takes its addresses, routes, neighbours and MTU from the kernel.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Driver {
+    Dpdk { device: DpdkDevice, queues: Option<u16>, router: PortConfig },
+    Xdp { link: String, role: Option<Role> },
+}
+
+/// A `[Port]` while it is read. `Driver` decides what the other keys mean, and may be the section's last line.
+#[derive(Default)]
+pub struct PortDraft {
+    pub name: Option<String>,
+    pub is_xdp: Option<bool>,
+    pub device: Option<String>,
+    pub queues: Option<u16>,
+    pub addresses: Vec<IpNet>,
+    pub role: Option<Role>,
+    pub mtu: Option<usize>,
+    pub vlan: Option<u16>,
+    pub routes: Vec<Route>,
+    pub neighbours: Vec<(IpAddr, Mac)>,
+}
+
+impl PortDraft {
+    /// Applies the defaults. It fails only if `device` does not suit the driver.
+    pub fn into_driver(self, device: &str) -> Parsed<Driver> {
+        let Self { is_xdp, queues, addresses, role, mtu, vlan, routes, neighbours, .. } = self;
+        if is_xdp == Some(true) {
+            return Ok(Driver::Xdp { link: values::link_name(device)?, role });
+        }
+        let has_default_route = routes.iter().any(|route| route.prefix.prefix_len() == 0);
+        let role = role.unwrap_or(if has_default_route { Role::Outside } else { Role::Inside });
+        let router = PortConfig { role, mtu: mtu.unwrap_or(1500), vlan, addresses, routes, neighbours };
+        Ok(Driver::Dpdk { device: values::dpdk_device(device)?, queues, router })
+    }
+}
+
+keys! {
+    Port: read(draft: PortDraft, value, _line), print(it, out);
+
+    /// The port's name in the status, logs and metrics, and for `NAT`.
+    Name = "NAME", default "an XDP port's link; else `port0`, `port1` and so on", [FreeText];
+        read: draft.name = Some(values::name(value)?);
+        print: out.texts([&it.name]);
+    /// `xdp` shares a link with the kernel, by AF_XDP. `dpdk` takes a device for Lanegate alone.
+    Driver = "xdp|dpdk", default "required", [];
+        read: draft.is_xdp = Some(choice(value, &[("dpdk", false), ("xdp", true)])?);
+        print: out.list([if it.kernel_link().is_some() { "xdp" } else { "dpdk" }]);
+    /// For XDP, a link such as `eth0`. For DPDK, a [PCI address or virtual device](#dpdk-devices).
+    Device = "DEVICE", default "required", [FreeText];
+        read: draft.device = Some(value.to_owned());
+        print: match &it.driver {
+            Driver::Xdp { link, .. } => out.list([link]),
+            Driver::Dpdk { device, .. } => out.texts([device.to_string()]),
         };
-        self.stock_keys().iter().chain(own).copied()
-    }
-
-    pub fn key(self, name: &str) -> Option<Key> {
-        self.keys().find(|key| key.name().eq_ignore_ascii_case(name))
-    }
-
-    /// Why `name` is no key here, and what to write instead.
-    pub fn explain_unknown(self, name: &str) -> String {
-        if let Some((section, key)) =
-            Self::ALL.into_iter().find_map(|section| Some((section, section.key(name)?)))
-        {
-            return format!("{} does not belong in [{self:?}]; move it under [{section:?}]", key.name());
-        }
-        let start: String = name.chars().take(40).collect::<String>().to_lowercase();
-        let distance = |key: &Key| strsim::damerau_levenshtein(&key.name().to_lowercase(), &start);
-        match self.keys().min_by_key(distance).filter(|key| distance(key) <= key.name().len() / 3) {
-            Some(key) => format!("{} is no key of [{self:?}]; did you mean {}?", quoted(name), key.name()),
-            None => format!(
-                "{} is no key of [{self:?}]; remove the line, or start it with # if it is a comment",
-                quoted(name)
-            ),
-        }
-    }
-}
-
-impl Key {
-    /// Its lines add up. Of any other key, the last line counts.
-    pub fn repeats(self) -> bool {
-        use Key::*;
-        self.is_hook()
-            || matches!(
-                self,
-                Address
-                    | DNS
-                    | CPUs
-                    | EAL
-                    | Gateway
-                    | Route
-                    | Neighbor
-                    | AllowedIPs
-                    | NATAddress
-                    | FailoverAddress
-                    | Forward
-                    | Permit
-                    | Deny
-            )
-    }
-
-    pub fn is_hook(self) -> bool {
-        matches!(self, Self::PreUp | Self::PostUp | Self::PreDown | Self::PostDown)
-    }
+    /// The number of receive and transmit queues, from 1 to 64.
+    Queues = "NUMBER", default "one for each thread under `workers`; else one", [DpdkOnly("ethtool -L")];
+        read: draft.queues = Some(number(value, 1..=MAX_THREADS as u16)?);
+        print: out.list(if let Driver::Dpdk { queues, .. } = it.driver { queues } else { None });
+    /// The port's own addresses, each with the prefix length of its subnet.
+    Address = "PREFIX, ...", default "required", [Repeats, DpdkOnly("ip address")];
+        read: draft.addresses.extend(values::port_addresses(value)?);
+        print: out.list(it.router().iter().flat_map(|router| &router.addresses));
+    /// Whether hosts on this port are [trusted](#roles) to send into the tunnels (`inside`) or not (`outside`).
+    Role = "inside|outside", default "`outside` if the port has a default route; else `inside`", [];
+        read: draft.role = Some(choice(value, &[("inside", Role::Inside), ("outside", Role::Outside)])?);
+        print: out.list(it.role().map(|role| if role == Role::Inside { "inside" } else { "outside" }));
+    /// The largest IP packet on this port, from 576 to 16000 bytes.
+    MTU = "NUMBER", default "`1500`", [MayBeEmpty, DpdkOnly("ip link")];
+        read: draft.mtu = Some(number(value, 576..=16_000)?);
+        print: out.list(it.router().map(|router| router.mtu));
+    /// The port's 802.1Q tag, from 1 to 4094. Ports with different tags may share a `Device`.
+    VLAN = "NUMBER", default "untagged", [DpdkOnly("ip link add ... type vlan")];
+        read: draft.vlan = Some(number(value, 1..=4094)?);
+        print: out.list(it.router().and_then(|router| router.vlan));
+    /// The next hop of the default route, one for each IP version.
+    Gateway = "ADDRESS, ...", default "none", [Repeats, DpdkOnly("ip route")];
+        read: draft.routes.extend(values::list(value, values::default_route)?);
+        print: out.lines(None::<&str>); // `Route` prints the default routes too, so that all routes keep their order.
+    /// A static route, such as `10.20.0.0/16 via 198.51.100.9`. Without `via`, the network is directly attached.
+    Route = "PREFIX [via ADDRESS]", default "none", [Repeats, DpdkOnly("ip route")];
+        read: draft.routes.push(values::route(value)?);
+        print: it.router().iter().flat_map(|router| &router.routes).try_for_each(|route| out.route(route));
+    /// A static ARP or IPv6 neighbour entry, such as `198.51.100.9 02:00:00:00:00:09`.
+    Neighbor = "ADDRESS MAC", default "none", [Repeats, DpdkOnly("ip neighbour")];
+        read: draft.neighbours.push(values::neighbour(value)?);
+        print: out.lines(it.router().iter().flat_map(|it| &it.neighbours).map(|(ip, mac)| format!("{ip} {mac}")));
 }

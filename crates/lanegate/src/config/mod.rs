@@ -1,4 +1,4 @@
-//! The configuration file: every wg(8) and wg-quick file, and Lanegate's own keys on top.
+//! The configuration file: the format of wg(8) and wg-quick(8), plus Lanegate's own keys. `keys.rs` declares them all.
 
 mod consistency;
 pub mod edit;
@@ -7,33 +7,33 @@ mod problem;
 mod reader;
 pub mod render;
 pub mod role_values;
+mod schema;
+mod strip;
 mod syntax;
 #[cfg(test)]
 mod tests;
 mod text;
 pub mod values;
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
-use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
-use lanegate_engine::Architecture;
-use lanegate_ports::dpdk_device::DpdkDevice;
-use lanegate_router::{Forward, Policy, PortConfig, Role};
-use lanegate_wireguard::{PublicKey, SecretKey};
+use lanegate_router::{PortConfig, Role};
 use zeroize::Zeroizing;
 
-pub use self::reader::MIN_MTU;
-pub use self::values::Endpoint;
+pub use self::keys::{Driver, Interface, Nat, Peer, Port};
+use self::render::{Secrets, Writer};
+use self::schema::{Key, Property};
+pub use self::values::{Endpoint, Table};
 use crate::link_name::LinkName;
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
+/// The smallest MTU that IPv4 allows.
+pub const MIN_MTU: u16 = 68;
 pub const MAX_PREFIXES: usize = 1 << 22;
 pub use lanegate_wireguard::MAX_PEERS;
 
@@ -42,52 +42,6 @@ pub struct Config {
     pub interface: Interface,
     pub ports: Vec<Port>,
     pub peers: Vec<Peer>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Interface {
-    pub private_key: SecretKey,
-    /// 0 picks one.
-    pub listen_port: u16,
-    pub fwmark: u32,
-    pub addresses: Vec<IpNet>,
-    pub dns_servers: Vec<IpAddr>,
-    pub dns_domains: Vec<String>,
-    pub mtu: Option<u16>,
-    pub table: Table,
-    pub hooks: Vec<Hook>,
-    pub save_config: bool,
-    pub cpus: BTreeSet<usize>,
-    pub threads: Option<usize>,
-    /// `None` means `auto`.
-    pub architecture: Option<Architecture>,
-    pub bypasses_firewall: bool,
-    pub eal: Vec<String>,
-    pub relays: bool,
-    pub nat: Nat,
-    /// For each peer, where it lacks a key of its own.
-    pub policy: Policy,
-    pub listen_tcp: Option<u16>,
-    pub metrics: Option<SocketAddr>,
-    /// If there are any, the gateway is a standby while the host has none of them.
-    pub failover_addresses: BTreeSet<IpAddr>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Nat {
-    /// A port's name or, without ports, a link of the host. `None` means no NAT.
-    pub exit: Option<String>,
-    pub addresses: Vec<IpNet>,
-    pub ports: Option<RangeInclusive<u16>>,
-    pub forwards: Vec<Forward>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Table {
-    #[default]
-    Auto,
-    Off,
-    Id(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -101,32 +55,18 @@ pub enum Stage {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hook {
     pub stage: Stage,
-    /// As in the file, whatever its encoding.
+    /// The bytes from the file, which need not be UTF-8.
     pub command: Vec<u8>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Port {
-    pub name: String,
-    pub driver: Driver,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Driver {
-    Dpdk {
-        device: DpdkDevice,
-        queues: Option<u16>,
-        router: PortConfig,
-    },
-    /// All else about it is as the kernel has it.
-    Xdp {
-        link: String,
-        role: Option<Role>,
-    },
+impl Interface {
+    fn commands(&self, stage: Stage) -> impl Iterator<Item = &[u8]> {
+        self.hooks.iter().filter(move |hook| hook.stage == stage).map(|hook| &hook.command[..])
+    }
 }
 
 impl Port {
-    /// `None` for a port that follows the kernel.
+    /// `None` for an XDP port, which takes these settings from the kernel.
     pub fn router(&self) -> Option<&PortConfig> {
         if let Driver::Dpdk { router, .. } = &self.driver { Some(router) } else { None }
     }
@@ -134,43 +74,20 @@ impl Port {
     pub fn kernel_link(&self) -> Option<&str> {
         if let Driver::Xdp { link, .. } = &self.driver { Some(link) } else { None }
     }
-}
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Peer {
-    pub public_key: PublicKey,
-    pub name: Option<Box<str>>,
-    /// From a comment, in a file that wg-quick can still read.
-    pub noted_name: Option<Box<str>>,
-    pub preshared_key: SecretKey,
-    /// Without host bits. No other peer has any of them.
-    pub allowed_ips: Vec<IpNet>,
-    pub endpoint: Option<Endpoint>,
-    pub persistent_keepalive: u16,
-    pub policy: Option<Box<Policy>>,
+    fn role(&self) -> Option<Role> {
+        match &self.driver {
+            Driver::Dpdk { router, .. } => Some(router.role),
+            Driver::Xdp { role, .. } => *role,
+        }
+    }
 }
 
 impl Peer {
-    pub fn new(public_key: PublicKey) -> Self {
-        let (preshared_key, allowed_ips) = Default::default();
-        Self {
-            public_key,
-            name: None,
-            noted_name: None,
-            preshared_key,
-            allowed_ips,
-            endpoint: None,
-            persistent_keepalive: 0,
-            policy: None,
-        }
-    }
-
-    /// A key that was pasted into the wrong line must not reach a log or a metric.
+    /// The peer's name, unless it looks like a key: a pasted secret must not reach a log or a metric.
     pub fn shown_name(&self) -> Option<&str> {
-        self.name
-            .as_deref()
-            .or(self.noted_name.as_deref())
-            .filter(|name| !problem::may_hold_key(name.as_bytes()))
+        let name = self.name.as_deref().or(self.noted_name.as_deref());
+        name.filter(|name| !problem::may_hold_key(name.as_bytes()))
     }
 
     pub fn label(&self) -> String {
@@ -178,7 +95,7 @@ impl Peer {
     }
 }
 
-/// NAME means the file of that name in wg-quick's folder; anything else is a path.
+/// The file that a command's argument means: `/etc/wireguard/NAME.conf` for a link's name, or else that path.
 pub fn locate(argument: &Path) -> PathBuf {
     match argument.to_str().filter(|text| !text.ends_with(".conf")).map(str::parse::<LinkName>) {
         Some(Ok(name)) => format!("/etc/wireguard/{name}.conf").into(),
@@ -186,7 +103,7 @@ pub fn locate(argument: &Path) -> PathBuf {
     }
 }
 
-/// A file's text, in UTF-8 unless it was in an 8-bit encoding.
+/// A configuration file's text. UTF-16 and UTF-32 are converted to UTF-8; 8-bit encodings are left as they are.
 pub struct Source {
     pub path: PathBuf,
     text: Zeroizing<Vec<u8>>,
@@ -197,7 +114,7 @@ impl Source {
         let context = || format!("cannot read {}", path.display());
         let file = File::open(path).with_context(context)?;
         let metadata = file.metadata().with_context(context)?;
-        // With the exact capacity, no copy of a key is left behind in freed memory.
+        // A buffer of the exact size never reallocates, so no copy of a key is left behind in freed memory.
         let mut bytes = Zeroizing::new(Vec::new());
         if metadata.len() <= MAX_FILE_BYTES {
             bytes.reserve_exact(metadata.len() as usize + 1);
@@ -217,11 +134,7 @@ impl Source {
     /// The configuration and its warnings, or an error that lists every problem with its line.
     pub fn parse(&self) -> Result<(Config, Vec<String>)> {
         let (config, problems) = reader::read(&self.text);
-        let (has_errors, lines) = (problems.has_errors(), problems.describe(&self.path));
-        if has_errors {
-            bail!("{} is not usable:\n{}", self.path.display(), lines.join("\n"));
-        }
-        Ok((config, lines))
+        Ok((config, problems.into_result(&self.path)?))
     }
 }
 
@@ -229,14 +142,15 @@ impl Config {
     /// Reads the file, and returns its warnings too.
     pub fn load(path: &Path) -> Result<(Self, Vec<String>)> {
         let source = Source::read(path)?;
-        let ((mut config, mut warnings), names) = (source.parse()?, source.noted_names());
+        let (mut config, mut warnings) = source.parse()?;
+        let names = source.noted_names();
         for peer in &mut config.peers {
             peer.noted_name =
                 names.get(&peer.public_key).and_then(|name| values::name(name).ok()).map(Into::into);
         }
-        let is_open = |path: &Path| path.metadata().is_ok_and(|it| it.mode() & 0o007 != 0);
+        let is_public = |path: &Path| path.metadata().is_ok_and(|it| it.mode() & 0o007 != 0);
         let folder = std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
-        if path.is_file() && is_open(path) && folder.is_none_or(|folder| is_open(&folder)) {
+        if path.is_file() && is_public(path) && folder.is_none_or(|folder| is_public(&folder)) {
             warnings.push(format!("{0}: every user can open this file; run `chmod 600 {0}`", path.display()));
         }
         Ok((config, warnings))
@@ -245,19 +159,17 @@ impl Config {
     /// The names of the keys and sections that differ in `new`, and that a reload cannot apply.
     #[allow(dead_code)]
     pub fn changes_needing_restart(&self, new: &Config) -> Vec<&'static str> {
-        let (old_interface, new_interface) = (&self.interface, &new.interface);
-        let differences = [
-            ("[Port]", self.ports != new.ports),
-            ("CPUs", old_interface.cpus != new_interface.cpus),
-            ("Threads", old_interface.threads != new_interface.threads),
-            ("Architecture", old_interface.architecture != new_interface.architecture),
-            ("FailoverAddress", old_interface.failover_addresses != new_interface.failover_addresses),
-            ("EAL", old_interface.eal != new_interface.eal),
-        ];
-        differences.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+        let printed = |config: &Config, key: &Key| {
+            let mut writer = Writer { out: Vec::new(), secrets: Secrets::Shown };
+            Interface::print(&config.interface, &mut writer.key(key)).expect("a vector takes any write");
+            Zeroizing::new(writer.out)
+        };
+        let keys = Interface::KEYS.iter().filter(|key| key.has(Property::NeedsRestart));
+        let changed = keys.filter(|key| printed(self, key) != printed(new, key)).map(|key| key.name);
+        (self.ports != new.ports).then_some("[Port]").into_iter().chain(changed).collect()
     }
 
-    /// The port by which NAT leaves, and its position.
+    /// The port that `NAT` names, and its index in `ports`.
     pub fn nat_port(&self) -> Option<(usize, &Port)> {
         self.ports.iter().enumerate().find(|(_, port)| Some(&port.name) == self.interface.nat.exit.as_ref())
     }

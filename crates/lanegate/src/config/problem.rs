@@ -1,10 +1,12 @@
-//! Errors and warnings about a file. They never show a key.
+//! Errors and warnings about a file. They never show text that may be a secret key.
 
 use std::path::Path;
 
+use anyhow::{Result, bail};
+
 /// A file with more problems than this is probably no configuration at all.
 const MAX_SHOWN: usize = 100;
-/// A run of this many base64 digits could be part of a key.
+/// A run of this many base64 digits could be part of a key; one of `CERTAIN_RUN` is taken to be.
 const SUSPICIOUS_RUN: usize = 20;
 const CERTAIN_RUN: usize = 32;
 const LONGEST_QUOTE: usize = 80;
@@ -13,7 +15,7 @@ pub fn is_base64(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || matches!(letter, '+' | '/')
 }
 
-/// Whether `len` or more base64 digits in a row mix their cases as a key's do, and words and paths do not.
+/// Whether `len` or more base64 digits in a row mix upper and lower case. Keys do that; words and paths do not.
 fn has_mixed_run(text: &[u8], len: usize) -> bool {
     let is_mixed = |run: &[u8]| {
         run.iter().filter(|it| it.is_ascii_uppercase()).count() > 3 && run.iter().any(u8::is_ascii_lowercase)
@@ -21,19 +23,19 @@ fn has_mixed_run(text: &[u8], len: usize) -> bool {
     text.split(|byte| !is_base64(char::from(*byte))).any(|run| run.len() >= len && is_mixed(run))
 }
 
-/// Sure enough to refuse a value: most of a key, or the end of one.
+/// Whether the text holds most of a key, or the end of one. That is certain enough to refuse the value.
 pub fn holds_key(text: &[u8]) -> bool {
     let is_tail = |part: &[u8]| part.ends_with(b"=") && has_mixed_run(part, SUSPICIOUS_RUN / 2);
     has_mixed_run(text, CERTAIN_RUN) || text.split_inclusive(|it| !is_base64(char::from(*it))).any(is_tail)
 }
 
-/// Sure enough not to show it.
+/// A looser test than [`holds_key`]: such text is accepted, but never shown.
 pub fn may_hold_key(text: &[u8]) -> bool {
     holds_key(text) || has_mixed_run(text, SUSPICIOUS_RUN)
 }
 
-/// The user's text for a message, unless it may hold a key.
-pub fn quoted(text: &str) -> String {
+/// Quotes text from the file for a message, unless it may hold a key.
+fn quoted(text: &str) -> String {
     let squeezed = super::syntax::squeeze(text);
     if squeezed.split(|letter| !is_base64(letter)).any(|run| run.len() >= SUSPICIOUS_RUN)
         || squeezed.contains('=')
@@ -46,16 +48,23 @@ pub fn quoted(text: &str) -> String {
     format!("`{shown}{}`", if text.chars().nth(LONGEST_QUOTE).is_some() { "…" } else { "" })
 }
 
+/// A message about text from the file, such as "`10.9.0` is no IP address".
+pub fn complaint(text: &str, fault: &str) -> String {
+    format!("{} {fault}", quoted(text))
+}
+
 #[derive(Default)]
 pub struct Problems {
     errors: Vec<(usize, String)>,
     warnings: Vec<(usize, String)>,
     unshown_warnings: usize,
+    /// The file has too many peers or prefixes, so the rest of it is not read.
+    pub is_over_limit: bool,
 }
 
 impl Problems {
     pub fn error(&mut self, line: usize, message: impl Into<String>) {
-        if !self.is_hopeless() {
+        if self.errors.len() < MAX_SHOWN {
             self.errors.push((line, message.into()));
         }
     }
@@ -67,25 +76,23 @@ impl Problems {
         }
     }
 
-    pub fn has_errors(&self) -> bool {
-        !self.errors.is_empty()
+    pub fn must_stop(&self) -> bool {
+        self.is_over_limit || self.errors.len() >= MAX_SHOWN
     }
 
-    pub fn is_hopeless(&self) -> bool {
-        self.errors.len() >= MAX_SHOWN
-    }
-
-    /// The errors, or else the warnings.
-    pub fn describe(self, path: &Path) -> Vec<String> {
-        let ending = match (self.is_hopeless(), self.has_errors(), self.unshown_warnings) {
-            (true, ..) => Some("further errors are not shown".to_owned()),
-            (_, false, more @ 1..) => Some(format!("{more} more warnings are not shown")),
-            _ => None,
+    /// One line for each warning, or an error that has one line for each error.
+    pub fn into_result(self, path: &Path) -> Result<Vec<String>> {
+        let path = path.display();
+        let describe = |mut problems: Vec<(usize, String)>, ending: Option<String>| -> Vec<String> {
+            problems.sort_by_key(|(line, _)| *line);
+            let lines = problems.into_iter().map(|(line, message)| format!("{path}:{line}: {message}"));
+            lines.chain(ending.map(|ending| format!("{path}: {ending}"))).collect()
         };
-        let mut problems = if self.has_errors() { self.errors } else { self.warnings };
-        problems.sort_by_key(|(line, _)| *line);
-        let lines =
-            problems.into_iter().map(|(line, message)| format!("{}:{line}: {message}", path.display()));
-        lines.chain(ending.map(|ending| format!("{}: {ending}", path.display()))).collect()
+        if !self.errors.is_empty() {
+            let ending = (self.errors.len() == MAX_SHOWN).then(|| "further errors are not shown".to_owned());
+            bail!("{path} is not usable:\n{}", describe(self.errors, ending).join("\n"));
+        }
+        let more = self.unshown_warnings;
+        Ok(describe(self.warnings, (more > 0).then(|| format!("{more} more warnings are not shown"))))
     }
 }

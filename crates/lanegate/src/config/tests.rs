@@ -1,4 +1,4 @@
-//! The reader, on files as people save, type and damage them.
+//! Reading, printing and stripping, on files as people save, type and damage them.
 
 use std::fmt::Write as _;
 
@@ -10,14 +10,15 @@ use proptest::test_runner::RngSeed;
 use super::render::{Secrets, Writer};
 use super::*;
 
-mod roles;
+mod nat_and_policy;
+mod reference;
 
 const PRIVATE: &str = "iGjgA8N9xNnPp42PAsfXCLEJfAjZD0lHi+d2l1WhjF8=";
 const PRESHARED: &str = "qKiaVKw3Fu93K7vqM6JPkFKSnMXNFf05zoCyW7GNvHU=";
 const BERLIN: &str = "4L5rrkBJFGHMu/VGztf65lGl8yZKMJZx546yLqbHKkI=";
 const PARIS: &str = "mAcGEs2kGykLA1QWs/p94/Jw8FYJb2EVWf5yu5v/D18=";
 
-/// In canonical form.
+/// A valid file, written exactly as `check` prints it.
 fn clean() -> String {
     format!(
         "[Interface]\nPrivateKey = {PRIVATE}\nListenPort = 51820\nAddress = 10.9.0.1/24, fd09::1/64\n\
@@ -28,7 +29,7 @@ fn clean() -> String {
     )
 }
 
-/// Each secret follows a line of free text, to which damage may join it.
+/// A file with many kinds of key. Each secret follows a line of free text, so a lost line break joins it to that.
 fn elaborate() -> String {
     format!(
         "[Interface]\nPostUp = echo 'a#b' %i\nEAL = --no-telemetry\nPrivateKey = {PRIVATE}\nFwMark = 0xca6c\n\
@@ -65,7 +66,7 @@ fn render(config: &Config, secrets: Secrets) -> String {
     String::from_utf8_lossy(&writer.out).into_owned()
 }
 
-/// All that `check` prints.
+/// Everything that `lanegate check` would print for the file.
 fn checked(bytes: impl AsRef<[u8]>) -> String {
     parse(bytes)
         .map_or_else(|error| error, |(config, notes)| notes.join("\n") + &render(&config, Secrets::Hidden))
@@ -83,8 +84,8 @@ fn nets(list: &str) -> Vec<IpNet> {
     list.split_whitespace().map(|net| net.parse().unwrap()).collect()
 }
 
-/// The clean file with one slip each.
-fn slips() -> Vec<String> {
+/// Copies of the clean file, each with one kind of typing or pasting error that the reader forgives.
+fn sloppy_files() -> Vec<String> {
     let replacements = [
         ("\n", "\r\n"),
         ("\n", "\r"),
@@ -144,7 +145,7 @@ fn the_clean_file_means_what_it_says() {
 
 #[test]
 fn endings_spacing_and_pasted_punctuation_read_as_the_clean_file() {
-    for text in slips() {
+    for text in sloppy_files() {
         assert_eq!(render(&read(&text), Secrets::Shown), clean(), "{text:?}");
     }
 }
@@ -247,7 +248,7 @@ fn a_prefix_on_two_peers_goes_to_the_later_with_a_warning() {
 }
 
 #[test]
-fn what_is_ambiguous_gets_its_line_cause_and_cure() {
+fn what_is_ambiguous_gets_its_line_cause_and_advice() {
     let cases = [
         (interface("Adress = 10.9.0.1"), "no key of", "did you mean Address"),
         (interface("Endpoint = a.example:1"), "does not belong", "under [Peer]"),
@@ -279,10 +280,10 @@ fn what_is_ambiguous_gets_its_line_cause_and_cure() {
         (peer(&PRESHARED[30..]), "looks like a key", "join it"),
         ("\n\nMTU = 1400".into(), "before any section", "put [Interface]"),
     ];
-    for (text, cause, cure) in cases {
+    for (text, cause, advice) in cases {
         let said = checked(&text);
         assert!(parse(&text).is_err(), "{said}");
-        assert!(["wg0.conf:3: ", cause, cure].iter().all(|part| said.contains(part)), "{text}\n{said}");
+        assert!(["wg0.conf:3: ", cause, advice].iter().all(|part| said.contains(part)), "{text}\n{said}");
     }
 }
 
@@ -311,7 +312,7 @@ fn a_secret_pasted_into_any_line_is_not_shown() {
             for secret in [PRIVATE, PRESHARED, &PRIVATE[..43], &PRESHARED[..43], &PRESHARED[..32]] {
                 let pasted =
                     [format!("{name} = {secret}"), format!("{line} {secret}"), format!("{secret}{line}")];
-                // With its own line gone, nothing tells that a key is a secret.
+                // A secret's own line is not replaced: without it, nothing shows that the pasted key is a secret.
                 for pasted in pasted.iter().filter(|_| !name.ends_with("Key") || name == "PublicKey") {
                     let said = checked([&lines[..at], &[pasted], &lines[at + 1..]].concat().join("\n"));
                     assert_eq!(shown_part_of_secret(&said), None, "{pasted}\n{said}");
@@ -357,7 +358,7 @@ proptest! {
         let mut text = if is_elaborate { elaborate() } else { clean() }.into_bytes();
         damages.into_iter().for_each(|it| damage(&mut text, it));
         let (said, shown) = (checked(&text), String::from_utf8_lossy(&text));
-        // A cut can leave a secret as a well-formed public key, which no reader could notice.
+        // Deleting text can turn a secret into the value of a `PublicKey`, which no reader could notice.
         let said = said.split_inclusive('\n').filter(|it| !it.starts_with("PublicKey")).collect::<String>();
         prop_assert_eq!(shown_part_of_secret(&said), None, "{}\n{}", shown, said);
         if let Ok((config, _)) = parse(&text) {
@@ -407,10 +408,10 @@ fn reading_stops_at_the_limit_on_peers() {
 
 #[test]
 fn a_stripped_file_has_only_what_wg_quick_knows() {
-    let stock = read(clean().replace("Name = berlin\n", ""));
-    for text in slips() {
+    let expected = read(clean().replace("Name = berlin\n", ""));
+    for text in sloppy_files() {
         let (stripped, removed) = source(&text).unwrap().for_wg_quick();
-        assert_eq!((read(&*stripped), removed), (stock.clone(), vec!["Name"]), "{text:?}");
+        assert_eq!((read(&*stripped), removed), (expected.clone(), vec!["Name"]), "{text:?}");
     }
     let (_, removed) = source(elaborate()).unwrap().for_wg_quick();
     assert_eq!(removed, ["Architecture", "CPUs", "EAL", "HostFirewall", "Name", "Threads", "[Port]"]);
@@ -463,4 +464,27 @@ fn threads_and_xdp_ports_are_checked() {
         assert!(error.contains(fault), "{error}");
     }
     assert!(read("[Interface]\nNAT = eth0\n[Port]\nDriver = xdp\nDevice = eth0").nat_port().is_some());
+}
+
+#[test]
+fn a_repeated_peer_keeps_what_the_later_section_does_not_set() {
+    let first =
+        format!("Name = a\nPresharedKey = {PRESHARED}\nPermit = 10.1.0.0/16\nPersistentKeepalive = 5");
+    let later = format!("[Peer]\nPermit = 10.2.0.0/16\nPersistentKeepalive = off\nPublicKey = {BERLIN}\n");
+    let merged = format!("Name = a\nPresharedKey = {PRESHARED}\nPermit = 10.1.0.0/16, 10.2.0.0/16");
+    assert_eq!(read(peer(&first) + &later), read(peer(&merged)));
+}
+
+#[test]
+fn only_ports_and_the_keys_declared_so_need_a_restart() {
+    let old = read(interface(""));
+    let reloadable = interface("ListenPort = 1\nRelay = on\nMetrics = [::1]:1") + &peer("");
+    assert_eq!(old.changes_needing_restart(&read(reloadable)), [""; 0]);
+    let new = read(interface(
+        "EAL = -v\nFailoverAddress = 192.0.2.1\nArchitecture = workers\nThreads = 2\nCPUs = 1\n\
+         [Port]\nDriver = xdp\nDevice = eth0",
+    ));
+    let all = ["[Port]", "CPUs", "Threads", "Architecture", "FailoverAddress", "EAL"];
+    assert_eq!(old.changes_needing_restart(&new), all);
+    assert_eq!(new.changes_needing_restart(&new), [""; 0]);
 }

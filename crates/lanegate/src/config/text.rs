@@ -1,15 +1,15 @@
-//! From a file's bytes to lines, whichever editor saved it.
+//! Decodes a file's bytes and splits them into lines, whichever editor saved it.
 
 use std::borrow::Cow;
 
 use anyhow::{Result, bail};
 use zeroize::Zeroizing;
 
-const END_OF_FILE_MARK: u8 = 0x1a;
+const DOS_END_OF_FILE: u8 = 0x1a;
 
-/// Turns UTF-16 and UTF-32 into UTF-8, and removes what editors put before and after the text.
+/// Turns UTF-16 and UTF-32 into UTF-8, and removes a byte-order mark and any padding after the text.
 pub fn decode(mut bytes: Zeroizing<Vec<u8>>) -> Result<Zeroizing<Vec<u8>>> {
-    // Without a byte-order mark, the zeros around the first character, which is ASCII, tell.
+    // Without a byte-order mark, the zero bytes around the first character, which is ASCII, show the encoding.
     let wide = match **bytes {
         [0xff, 0xfe, 0, 0, ..] | [1..=255, 0, 0, 0, ..] => Some((4, false)),
         [0, 0, 0xfe, 0xff, ..] | [0, 0, 0, 1..=255, ..] => Some((4, true)),
@@ -26,12 +26,11 @@ pub fn decode(mut bytes: Zeroizing<Vec<u8>>) -> Result<Zeroizing<Vec<u8>>> {
     if bytes.starts_with("\u{feff}".as_bytes()) {
         bytes.drain(..3);
     }
-    while bytes.pop_if(|last| matches!(*last, 0 | END_OF_FILE_MARK)).is_some() {}
+    while bytes.pop_if(|last| matches!(*last, 0 | DOS_END_OF_FILE)).is_some() {}
     if let Some(at) = bytes.iter().position(|byte| *byte == 0) {
         let line = lines(&bytes[..=at]).count();
-        bail!(
-            "line {line} has a zero byte, so this is not plain text in one encoding; save it again as UTF-8"
-        );
+        let advice = "save it again as UTF-8";
+        bail!("line {line} has a zero byte, so this is not plain text in one encoding; {advice}");
     }
     if bytes.starts_with(br"{\rtf") {
         bail!("it is rich text; save it again as plain text");
@@ -40,20 +39,16 @@ pub fn decode(mut bytes: Zeroizing<Vec<u8>>) -> Result<Zeroizing<Vec<u8>>> {
 }
 
 fn from_wide(bytes: &[u8], width: usize, is_big_endian: bool) -> Option<Zeroizing<Vec<u8>>> {
-    if !bytes.len().is_multiple_of(width) {
-        return None;
-    }
     let shift_in = |unit: u32, byte: &u8| unit << 8 | u32::from(*byte);
     let units = bytes
         .chunks(width)
         .map(|it| if is_big_endian { it.iter().fold(0, shift_in) } else { it.iter().rfold(0, shift_in) });
-    let mut text = Zeroizing::new(Vec::with_capacity(bytes.len() * 3 / 2));
-    let mut push = |letter: Option<char>| letter.map(|it| text.extend(it.encode_utf8(&mut [0; 4]).bytes()));
-    match width {
-        2 => char::decode_utf16(units.map(|unit| unit as u16)).try_for_each(|letter| push(letter.ok()))?,
-        _ => units.map(char::from_u32).try_for_each(push)?,
-    }
-    Some(text)
+    let text: Option<String> = match width {
+        _ if !bytes.len().is_multiple_of(width) => None,
+        2 => char::decode_utf16(units.map(|unit| unit as u16)).map(Result::ok).collect(),
+        _ => units.map(char::from_u32).collect(),
+    };
+    text.map(|text| Zeroizing::new(text.into_bytes()))
 }
 
 /// Each line with its ending, which is LF, CR LF, or CR in a file without any LF.
@@ -62,7 +57,7 @@ pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split_inclusive(move |byte| *byte == ending)
 }
 
-/// A line that is not UTF-8 is taken as Windows-1252, as far as its punctuation goes.
+/// A line that is not UTF-8 is read as Latin-1, plus the quotes and dashes of Windows-1252.
 pub fn as_str(line: &[u8]) -> Cow<'_, str> {
     let letter = |byte: &u8| match *byte {
         0x91 | 0x92 => '\'',
@@ -73,14 +68,14 @@ pub fn as_str(line: &[u8]) -> Cow<'_, str> {
     str::from_utf8(line).map_or_else(|_| line.iter().map(letter).collect(), Cow::Borrowed)
 }
 
-/// White space, and the marks of no width that come along when text is pasted.
+/// White space, and the zero-width characters that come along when text is pasted.
 pub fn is_blank(letter: char) -> bool {
     letter.is_whitespace()
         || matches!(letter, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
 }
 
-/// The ASCII that a word processor or an input method replaced.
-pub fn plain(letter: char) -> char {
+/// Restores the ASCII character that a word processor or an input method replaced. Others stay as they are.
+pub fn to_ascii(letter: char) -> char {
     match letter {
         '\u{ff01}'..='\u{ff5e}' => char::from((u32::from(letter) - 0xfee0) as u8),
         '\u{2010}'..='\u{2015}' | '\u{2212}' => '-',

@@ -7,25 +7,29 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use lanegate_engine::Architecture;
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::{Address, Path, Via};
+use lanegate_ports::dpdk_device::DpdkDevice;
 use lanegate_router::Route;
 use lanegate_wireguard::KeyError;
 
-use super::Table;
-use super::problem::quoted;
-use super::syntax::{bare, squeeze};
-use super::text::{is_blank, plain};
+use super::problem::complaint;
+use super::syntax::{Entry, bare, squeeze};
+use super::text::{is_blank, to_ascii};
+use super::{Hook, Stage};
+use crate::link_name::LinkName;
 
 pub type Parsed<T> = Result<T, String>;
 
-const MAX_CPU: usize = 1023;
+const MAX_ADDRESSES: usize = 4096;
+const MAX_CPU: u16 = 1023;
 const MAX_NAME_LEN: usize = 64;
 
 pub fn key<K: FromStr<Err = KeyError>>(text: &str) -> Parsed<K> {
     let text = squeeze(text);
-    let cure = "copy the whole key again, on one line";
-    bare(text.trim_end_matches('.')).parse().map_err(|error| format!("this is no key: {error}; {cure}"))
+    let advice = "copy the whole key again, on one line";
+    bare(text.trim_end_matches('.')).parse().map_err(|error| format!("this is no key: {error}; {advice}"))
 }
 
 fn digits<N: TryFrom<u64>>(text: &str) -> Option<N> {
@@ -34,22 +38,31 @@ fn digits<N: TryFrom<u64>>(text: &str) -> Option<N> {
 
 pub fn number<N: TryFrom<u64> + PartialOrd + Display>(text: &str, range: RangeInclusive<N>) -> Parsed<N> {
     digits(squeeze(text).trim_start_matches('+')).filter(|number| range.contains(number)).ok_or_else(|| {
-        format!(
-            "{} is not a whole number from {} to {}; write only its digits",
-            quoted(text),
-            range.start(),
-            range.end()
-        )
+        let (min, max) = range.into_inner();
+        complaint(text, &format!("is not a whole number from {min} to {max}; write only its digits"))
     })
 }
 
+/// `FIRST-LAST`, or one number.
+pub fn range(text: &str, allowed: RangeInclusive<u16>) -> Parsed<RangeInclusive<u16>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let first = number(first, allowed.clone())?;
+    Ok(first..=number(last, first..=*allowed.end())?)
+}
+
 pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
-    let found =
-        choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(squeeze(text).trim_end_matches('.')));
+    let written = squeeze(text);
+    let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(written.trim_end_matches('.')));
     found.map(|(_, value)| *value).ok_or_else(|| {
         let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
-        format!("{} is not possible here; write {}", quoted(text), words.join(" or "))
+        complaint(text, &format!("is not possible here; write {}", words.join(" or ")))
     })
+}
+
+/// `None` for `auto`.
+pub fn architecture(text: &str) -> Parsed<Option<Architecture>> {
+    let named = Architecture::NAMES.map(|(name, architecture)| (name, Some(architecture)));
+    choice(text, &[&[("auto", None)], &named[..]].concat())
 }
 
 fn is_off(text: &str) -> bool {
@@ -61,17 +74,13 @@ pub fn keepalive(text: &str) -> Parsed<u16> {
 }
 
 fn decimal_or_hex(text: &str) -> Option<u32> {
-    match text.to_ascii_lowercase().strip_prefix("0x") {
-        Some(hex) => u32::from_str_radix(hex, 16).ok().filter(|_| !hex.starts_with('+')),
-        None => digits(text),
-    }
+    let Some(hex) = text.strip_prefix("0x").or(text.strip_prefix("0X")) else { return digits(text) };
+    u32::from_str_radix(hex, 16).ok().filter(|_| !hex.starts_with('+'))
 }
 
 pub fn fwmark(text: &str) -> Parsed<u32> {
     let mark = if is_off(text) { Some(0) } else { decimal_or_hex(&squeeze(text)) };
-    mark.ok_or_else(|| {
-        format!("{} is no mark; write off, or a 32-bit number such as 51820 or 0xca6c", quoted(text))
-    })
+    mark.ok_or_else(|| complaint(text, "is no mark; write off, or a 32-bit number such as 51820 or 0xca6c"))
 }
 
 /// Looks through the rows of a file like `/etc/services`.
@@ -80,95 +89,95 @@ fn find_row<T>(path: impl AsRef<std::path::Path>, find: impl Fn(&[&str]) -> Opti
     text.lines().find_map(|line| find(&line.split('#').next()?.split_whitespace().collect::<Vec<_>>()))
 }
 
+/// A number, or the name of a UDP service, as wg(8) allows.
 pub fn udp_port(text: &str) -> Parsed<u16> {
     let name = squeeze(text);
-    let service = |row: &[&str]| match row {
-        [first, port, aliases @ ..] if *first == *name || aliases.contains(&name.as_str()) => {
-            digits(port.strip_suffix("/udp")?)
-        }
-        _ => None,
+    let service = |row: &[&str]| {
+        let [first, port, aliases @ ..] = row else { return None };
+        digits(port.strip_suffix("/udp")?).filter(|_| *first == *name || aliases.contains(&name.as_str()))
     };
     number(text, 0..=u16::MAX).or_else(|error| find_row("/etc/services", service).ok_or(error))
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Table {
+    #[default]
+    Auto,
+    Off,
+    Id(u32),
+}
+
+/// Looks a routing table's name up in the files that iproute2 reads.
+fn table_id(name: &str) -> Option<u32> {
+    let folders = ["/etc/iproute2", "/usr/share/iproute2", "/usr/lib/iproute2"];
+    let main_files = folders.iter().map(|folder| format!("{folder}/rt_tables").into());
+    let drop_ins = folders.iter().flat_map(|folder| std::fs::read_dir(format!("{folder}/rt_tables.d")));
+    let mut files = main_files.chain(drop_ins.flatten().flatten().map(|entry| entry.path()));
+    let id = |row: &[&str]| decimal_or_hex(row.first().filter(|_| row.get(1) == Some(&name))?);
+    files.find_map(|file| find_row(file, id))
+}
+
 pub fn table(text: &str) -> Parsed<Table> {
-    const MAIN: Table = Table::Id(254);
-    let named = || {
-        let folders = ["/etc/iproute2", "/usr/share/iproute2", "/usr/lib/iproute2"];
-        let extra = folders
-            .iter()
-            .flat_map(|folder| std::fs::read_dir(format!("{folder}/rt_tables.d")))
-            .flatten()
-            .flatten();
-        let mut files = folders
-            .iter()
-            .map(|folder| format!("{folder}/rt_tables").into())
-            .chain(extra.map(|it| it.path()));
-        files.find_map(|file| {
-            find_row(file, |row| decimal_or_hex(row.first().filter(|_| row.get(1) == Some(&text))?))
-        })
-    };
-    let word = choice(
-        text,
-        &[
-            ("auto", Table::Auto),
-            ("off", Table::Off),
-            ("main", MAIN),
-            ("0", MAIN),
-            ("default", Table::Id(253)),
-        ],
-    );
-    word.ok().or_else(|| decimal_or_hex(text).or_else(named).map(Table::Id)).ok_or_else(|| {
-        format!(
-            "{} is no routing table; write auto, off, a number, or a name from /etc/iproute2/rt_tables",
-            quoted(text)
-        )
-    })
+    use Table::{Auto, Id, Off};
+    let words = [("auto", Auto), ("off", Off), ("main", Id(254)), ("0", Id(254)), ("default", Id(253))];
+    let word = if text.is_empty() { Some(Auto) } else { choice(text, &words).ok() };
+    let fault = "is no routing table; write auto, off, a number, or a name from /etc/iproute2/rt_tables";
+    word.or_else(|| decimal_or_hex(text).or_else(|| table_id(text)).map(Id)).ok_or(complaint(text, fault))
 }
 
 pub fn address(text: &str) -> Parsed<IpAddr> {
     let unbracketed = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
     unbracketed.parse().map_err(|_| {
         let is_padded = |part: &str| part.len() > 1 && part.starts_with('0') && digits::<u32>(part).is_some();
-        match text.contains('.') && text.split('.').any(is_padded) {
-            true => {
-                format!("{} has a leading zero, which some programs read as octal; remove it", quoted(text))
-            }
-            false => format!("{} is no IP address; write it like 10.9.0.1 or fd09::1", quoted(text)),
+        if text.contains('.') && text.split('.').any(is_padded) {
+            return complaint(text, "has a leading zero, which some programs read as octal; remove it");
         }
+        complaint(text, "is no IP address; write it like 10.9.0.1 or fd09::1")
     })
 }
 
-/// Host bits are kept. Without a length, it is one address.
+/// Host bits are kept. An address without a length is a prefix of that one address.
 pub fn prefix(text: &str) -> Parsed<IpNet> {
     let Some((ip, len)) = text.split_once('/') else { return address(text).map(IpNet::from) };
     let ip = address(ip)?;
-    let from_mask =
-        || len.parse().ok().filter(|_| ip.is_ipv4()).and_then(|mask| ipnet::ipv4_mask_to_prefix(mask).ok());
+    let from_mask = || ipnet::ipv4_mask_to_prefix(len.parse().ok().filter(|_| ip.is_ipv4())?).ok();
     digits(len).or_else(from_mask).and_then(|len| IpNet::new(ip, len).ok()).ok_or_else(|| {
-        format!(
-            "{} is no prefix; after the / write a length from 0 to {}",
-            quoted(text),
-            IpNet::from(ip).prefix_len()
-        )
+        let max = IpNet::from(ip).prefix_len();
+        complaint(text, &format!("is no prefix; after the / write a length from 0 to {max}"))
     })
 }
 
-/// As [`list`], for wg-quick's keys, where a space always ends an item.
+/// Adds the addresses that are not in the list yet.
+pub fn add_addresses(addresses: &mut Vec<IpNet>, text: &str) -> Parsed<()> {
+    for address in spaced_list(text, prefix)? {
+        if !addresses.contains(&address) {
+            addresses.push(address);
+        }
+        if addresses.len() > MAX_ADDRESSES {
+            return Err(format!("the limit is {MAX_ADDRESSES} addresses"));
+        }
+    }
+    Ok(())
+}
+
+pub fn port_addresses(text: &str) -> Parsed<Vec<IpNet>> {
+    let addresses = Some(list(text, prefix)?).filter(|addresses| !addresses.is_empty());
+    addresses.ok_or_else(|| "there is no address; write one like 198.51.100.2/24".into())
+}
+
+/// As [`list`], but a space always ends an item, as it does in the lists that wg-quick reads itself.
 pub fn spaced_list<T>(text: &str, item: impl Fn(&str) -> Parsed<T>) -> Parsed<Vec<T>> {
     let around_slash = text.split('/').map(|part| part.trim_matches(is_blank)).collect::<Vec<_>>();
     list(&around_slash.join("/").replace(char::is_whitespace, ","), item)
 }
 
-/// Items between commas. wg(8) ignores spaces inside an item; failing that, spaces separate items too.
+/// Splits at commas and spaces. If that gives invalid items, spaces are ignored instead, as wg(8) ignores them.
 pub fn list<T>(text: &str, item: impl Fn(&str) -> Parsed<T>) -> Parsed<Vec<T>> {
     let mut items = Vec::new();
-    for part in
-        text.split([',', ';']).map(|part| part.trim_matches(|it| matches!(it, '"' | '\'') || is_blank(it)))
-    {
-        let words: Parsed<Vec<T>> =
-            part.split(is_blank).map(bare).filter(|word| !word.is_empty()).map(&item).collect();
-        match words {
+    for part in text.split([',', ';']) {
+        let part = part.trim_matches(|it| matches!(it, '"' | '\'') || is_blank(it));
+        let words = part.split(is_blank).map(bare).filter(|word| !word.is_empty());
+        match words.map(&item).collect::<Parsed<Vec<T>>>() {
             Ok(words) => items.extend(words),
             Err(error) => items.push(item(&squeeze(part)).map_err(|_| error)?),
         }
@@ -176,6 +185,7 @@ pub fn list<T>(text: &str, item: impl Fn(&str) -> Parsed<T>) -> Parsed<Vec<T>> {
     Ok(items)
 }
 
+/// The `+` or `-` that wg(8) allows before a prefix of `AllowedIPs`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sign {
     None,
@@ -191,9 +201,9 @@ pub fn signed_prefix(text: &str) -> Parsed<(Sign, IpNet)> {
     }
 }
 
-pub enum Dns {
-    Server(IpAddr),
-    Domain(String),
+/// Such text is meant as an IPv4 address, so it must not pass for a host name if it is mistyped.
+fn is_dotted_number(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|letter| letter.is_ascii_digit() || letter == '.')
 }
 
 fn is_host_name(text: &str) -> bool {
@@ -201,68 +211,86 @@ fn is_host_name(text: &str) -> bool {
         && text.chars().all(|it| it.is_ascii_alphanumeric() || matches!(it, '.' | '-' | '_'))
 }
 
-pub fn dns(text: &str) -> Parsed<Dns> {
-    if text.contains(':') || text.chars().all(|letter| letter.is_ascii_digit() || letter == '.') {
-        address(text).map(Dns::Server)
+/// A name server's address, or `None` for a search domain.
+pub fn dns(text: &str) -> Parsed<Option<IpAddr>> {
+    if text.is_empty() || text.contains(':') || is_dotted_number(text) {
+        address(text).map(Some)
     } else if is_host_name(text.trim_start_matches('~')) {
-        Ok(Dns::Domain(text.to_owned()))
+        Ok(None)
     } else {
-        Err(format!("{} is neither a server's address nor a search domain", quoted(text)))
+        Err(complaint(text, "is neither a server's address nor a search domain"))
     }
 }
 
-pub fn name(text: &str) -> Parsed<String> {
-    if (1..=MAX_NAME_LEN).contains(&text.chars().count())
-        && !text.contains(|it: char| it.is_control() || it == '#')
-    {
-        return Ok(text.chars().map(plain).collect());
+pub fn add_dns(servers: &mut Vec<IpAddr>, domains: &mut Vec<String>, text: &str) -> Parsed<()> {
+    for (server, item) in spaced_list(text, |item| Ok((dns(item)?, item.to_owned())))? {
+        domains.extend(server.is_none().then_some(item));
+        servers.extend(server);
     }
-    Err(format!("a name has 1 to {MAX_NAME_LEN} characters, and no # or control characters"))
+    Ok(())
+}
+
+/// `None` for an empty command. Only the shell can tell what a command means, so nothing in it is repaired.
+pub(super) fn hook(stage: Stage, entry: &Entry) -> Parsed<Option<Hook>> {
+    if entry.raw_value.is_empty() && !entry.value.is_empty() {
+        return Err("write a plain `=` before the command".into());
+    }
+    let trimmed = str::from_utf8(entry.raw_value).map(|text| text.trim_matches(is_blank).as_bytes());
+    let command = trimmed.unwrap_or(entry.raw_value).to_vec();
+    Ok((!command.is_empty()).then_some(Hook { stage, command }))
+}
+
+pub fn link_name(text: &str) -> Parsed<String> {
+    let link = squeeze(text).parse::<LinkName>().map(|link| link.to_string());
+    link.map_err(|_| complaint(text, "is not the name of a link; write one like eth0"))
+}
+
+pub fn dpdk_device(text: &str) -> Parsed<DpdkDevice> {
+    let advice = "write a PCI address like 0000:03:00.0, or a virtual device like net_af_packet0,iface=eth1";
+    text.parse().map_err(|()| complaint(text, &format!("is no DPDK device; {advice}")))
+}
+
+pub fn name(text: &str) -> Parsed<String> {
+    let has_forbidden = text.contains(|letter: char| letter.is_control() || letter == '#');
+    if has_forbidden || !(1..=MAX_NAME_LEN).contains(&text.chars().count()) {
+        return Err(format!("a name has 1 to {MAX_NAME_LEN} characters, and no # or control characters"));
+    }
+    Ok(text.chars().map(to_ascii).collect())
 }
 
 /// `None` for `off`.
 pub fn listen_address(text: &str) -> Parsed<Option<SocketAddr>> {
-    if squeeze(text).eq_ignore_ascii_case("off") {
-        return Ok(None);
-    }
     let endpoint = text.parse::<Endpoint>().ok().filter(|it| !it.over_tcp && it.port != 0);
     match endpoint.as_ref().and_then(|it| Some((it.literal()?, it.port))) {
         Some(((ip, None), port)) => Ok(Some((ip, port).into())),
-        _ => Err(format!(
-            "{} is no address with a port; write it like 127.0.0.1:9586 or [::1]:9586",
-            quoted(text)
-        )),
+        _ if is_off(text) => Ok(None),
+        _ => Err(complaint(text, "is no address with a port; write it like 127.0.0.1:9586 or [::1]:9586")),
     }
 }
 
-/// One that peers can send to. A mask is allowed, as keepalived's files have one, and means nothing.
+/// An address that peers can send to. A prefix length is allowed, as keepalived's files have one, and ignored.
 pub fn own_address(text: &str) -> Parsed<IpAddr> {
     let ip = prefix(text)?.addr().to_canonical();
     if Address::from(ip).is_routable() { Ok(ip) } else { Err(format!("peers cannot send to {ip}")) }
 }
 
 pub fn cpus(text: &str) -> Parsed<BTreeSet<usize>> {
-    let range = |item: &str| {
-        let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let first = number(first, 0..=MAX_CPU)?;
-        Ok(first..=number(last, first..=MAX_CPU)?)
-    };
-    Ok(list(text, range)?.into_iter().flatten().collect())
+    Ok(list(text, |item| range(item, 0..=MAX_CPU))?.into_iter().flatten().map(usize::from).collect())
 }
 
 pub fn words(text: &str) -> Vec<&str> {
     text.split(is_blank).filter(|word| !word.is_empty()).collect()
 }
 
+pub fn default_route(gateway: &str) -> Parsed<Route> {
+    address(gateway).map(|via| Route { prefix: IpNet::new_assert(via, 0).trunc(), via: Some(via) })
+}
+
 pub fn route(text: &str) -> Parsed<Route> {
     let (prefix, via) = match words(text)[..] {
         [network] => (prefix(network)?, None),
-        [network, via, gateway] if via.eq_ignore_ascii_case("via") => {
-            (prefix(network)?, Some(address(gateway)?))
-        }
-        _ => {
-            return Err(format!("{} is no route; write it like 10.20.0.0/16 via 198.51.100.9", quoted(text)));
-        }
+        [network, via, hop] if via.eq_ignore_ascii_case("via") => (prefix(network)?, Some(address(hop)?)),
+        _ => return Err(complaint(text, "is no route; write it like 10.20.0.0/16 via 198.51.100.9")),
     };
     if via.is_some_and(|via| via.is_ipv4() != prefix.addr().is_ipv4()) {
         return Err("the network and its gateway are of different IP versions".into());
@@ -271,17 +299,15 @@ pub fn route(text: &str) -> Parsed<Route> {
 }
 
 pub fn neighbour(text: &str) -> Parsed<(IpAddr, Mac)> {
-    if let [ip, mac] = words(text)[..]
-        && let Some(mac) = mac.parse().ok().filter(|mac: &Mac| mac.is_station())
-    {
-        return Ok((address(ip)?, mac));
-    }
-    Err(format!("{} is no neighbour; write it like 198.51.100.9 02:00:00:00:00:09", quoted(text)))
+    let wrong = || complaint(text, "is no neighbour; write it like 198.51.100.9 02:00:00:00:00:09");
+    let [ip, mac] = words(text)[..] else { return Err(wrong()) };
+    let mac = mac.parse().ok().filter(|mac: &Mac| mac.is_station()).ok_or_else(wrong)?;
+    Ok((address(ip)?, mac))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
-    /// A name, or an address without brackets. A link-local one ends in `%` and its link.
+    /// A host name, or an address without brackets. A link-local address ends in `%` and the name of its link.
     pub host: Box<str>,
     pub port: u16,
     pub over_tcp: bool,
@@ -293,7 +319,7 @@ impl Endpoint {
         Path { via, ..Path::to((ip.to_canonical(), self.port).into()) }
     }
 
-    /// The address and the name of its link, unless the host is a name.
+    /// The address, and the name of its link if it has one. `None` if the host is a name that must be resolved.
     pub fn literal(&self) -> Option<(IpAddr, Option<&str>)> {
         match self.host.split_once('%') {
             Some((ip, link)) => Some((IpAddr::V6(ip.parse().ok()?), Some(link))),
@@ -308,42 +334,35 @@ impl FromStr for Endpoint {
     fn from_str(text: &str) -> Parsed<Self> {
         let text = squeeze(text);
         let wrong = |why: &str| {
-            format!("{} {why}; write it like vpn.example:51820 or [2001:db8::1]:51820", quoted(&text))
+            complaint(&text, &format!("{why}; write it like vpn.example:51820 or [2001:db8::1]:51820"))
         };
         let (over_tcp, text) = match text.split_once("://") {
             None => (false, text.as_str()),
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => (true, rest),
             Some(_) => return Err(wrong("is a URL, and only tcp:// is known")),
         };
-        let (host, port) = text
-            .rsplit_once(':')
-            .filter(|(_, port)| !port.ends_with(']'))
-            .ok_or_else(|| wrong("has no port"))?;
+        let parts = text.rsplit_once(':').filter(|(_, port)| !port.ends_with(']'));
+        let (host, port) = parts.ok_or_else(|| wrong("has no port"))?;
         let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
-        let mut endpoint = Self { host: host.to_ascii_lowercase().into(), port: 0, over_tcp };
-        match (Self { host: host.into(), port: 0, over_tcp }).literal() {
-            Some((ip, None)) => endpoint.host = ip.to_canonical().to_string().into(),
-            Some((_, Some(link))) if link.is_empty() || link.contains(['[', ']']) => {
-                return Err(wrong("has no link's name after its %"));
+        let host = match (Self { host: host.into(), port: 0, over_tcp }).literal() {
+            Some((ip, None)) => ip.to_canonical().to_string(),
+            Some((ip, Some(link))) if !link.is_empty() && !link.contains(['[', ']']) => {
+                format!("{ip}%{link}")
             }
-            Some((ip, Some(link))) => endpoint.host = format!("{ip}%{link}").into(),
+            Some(_) => return Err(wrong("has no link's name after its %")),
             None if text.parse::<Ipv6Addr>().is_ok() => return Err(wrong("has no port")),
-            None if !host.is_empty() && host.chars().all(|it| it.is_ascii_digit() || it == '.') => {
-                return Err(address(host).err().unwrap_or_default());
-            }
-            None if is_host_name(host) => {}
+            None if is_dotted_number(host) => address(host)?.to_string(),
+            None if is_host_name(host) => host.to_ascii_lowercase(),
             None => return Err(wrong("has neither an address nor a host name in ASCII")),
-        }
-        Ok(Self { port: udp_port(port)?, ..endpoint })
+        };
+        Ok(Self { host: host.into(), port: udp_port(port)?, over_tcp })
     }
 }
 
 impl Display for Endpoint {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(if self.over_tcp { "tcp://" } else { "" })?;
-        match self.host.contains(':') {
-            true => write!(out, "[{}]:{}", self.host, self.port),
-            false => write!(out, "{}:{}", self.host, self.port),
-        }
+        let scheme = if self.over_tcp { "tcp://" } else { "" };
+        let (open, close) = if self.host.contains(':') { ("[", "]") } else { ("", "") };
+        write!(out, "{scheme}{open}{}{close}:{}", self.host, self.port)
     }
 }

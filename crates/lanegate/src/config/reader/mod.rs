@@ -1,57 +1,58 @@
 //! Reads a file line by line, and collects every problem instead of stopping at the first.
 
-mod interface;
 mod peer;
 mod port;
 
-pub use self::interface::MIN_MTU;
-use self::peer::{PeerDraft, Peers};
-use self::port::PortDraft;
-use super::keys::{Key, Section};
-use super::problem::{Problems, holds_key, is_base64};
-use super::syntax::{Entry, Line, bare, classify, squeeze};
-use super::values::Parsed;
-use super::{Config, consistency, text};
+use std::collections::BTreeMap;
 
-/// The line on which each of a section's keys last stood.
+pub use self::peer::PeerDraft;
+use self::peer::Peers;
+use super::keys::PortDraft;
+use super::problem::{Problems, holds_key, is_base64};
+use super::schema::{Property, Section};
+use super::syntax::{Entry, Line, classify, squeeze};
+use super::values::Parsed;
+use super::{Config, Interface, Peer, Port, consistency, text};
+
+/// The line that a key's `read` is given, for the few keys that need more than the value.
+pub struct KeyLine<'a> {
+    pub entry: &'a Entry<'a>,
+    number: usize,
+    problems: &'a mut Problems,
+}
+
+/// The line numbers of a section's header, and of the last occurrence of each of its keys.
 #[derive(Default)]
 pub struct Lines {
-    pub header: usize,
-    keys: Vec<(Key, usize)>,
+    header: usize,
+    keys: BTreeMap<&'static str, usize>,
 }
 
 impl Lines {
-    fn find(&self, key: Key) -> Option<usize> {
-        self.keys.iter().find(|(known, _)| *known == key).map(|(_, line)| *line)
-    }
-
-    /// The header's, if the key is absent.
-    pub fn of(&self, key: Key) -> usize {
-        self.find(key).unwrap_or(self.header)
-    }
-
-    fn record(&mut self, key: Key, line: usize) -> Option<usize> {
-        let earlier = self.find(key);
-        self.keys.retain(|(known, _)| *known != key);
-        self.keys.push((key, line));
-        earlier
+    /// The key's line, or the header's if the section lacks the key.
+    pub fn of(&self, key: &str) -> usize {
+        self.keys.get(key).copied().unwrap_or(self.header)
     }
 }
 
-enum Open {
+/// The section that is being read.
+#[derive(Default)]
+enum Open<'a> {
+    #[default]
     Nothing,
-    /// After an unknown section's header, which is error enough.
+    /// The section's header is unknown. That one error is enough, so its keys are skipped.
     Ignored,
     Interface,
     Port(Box<PortDraft>),
-    Peer(PeerDraft),
+    Peer(Box<PeerDraft<'a>>),
 }
 
-struct Reader {
+#[derive(Default)]
+struct Reader<'a> {
     config: Config,
-    open: Open,
+    open: Open<'a>,
     interface_lines: Lines,
-    /// Of the open port or peer.
+    /// The lines of the open `[Port]` or `[Peer]`.
     lines: Lines,
     port_lines: Vec<Lines>,
     peers: Peers,
@@ -59,14 +60,12 @@ struct Reader {
 }
 
 pub fn read(text: &[u8]) -> (Config, Problems) {
-    let (config, interface_lines, lines, port_lines, peers, problems) = Default::default();
-    let mut reader =
-        Reader { config, open: Open::Nothing, interface_lines, lines, port_lines, peers, problems };
+    let mut reader = Reader::default();
     for (number, line) in (1..).zip(text::lines(text)) {
         if let Err(message) = reader.take(number, classify(line)) {
             reader.problems.error(number, message);
         }
-        if reader.problems.is_hopeless() || reader.peers.is_over_limit {
+        if reader.problems.must_stop() {
             return (reader.config, reader.problems);
         }
     }
@@ -79,33 +78,25 @@ pub fn read(text: &[u8]) -> (Config, Problems) {
 
 const LOOSE_KEY: &str =
     "this looks like a key, or the end of one, without a name; join it to the line before";
+const BAD_HEADER: &str = "a section's header stands alone on its line, like [Peer]";
+const NO_SECTION: &str = "this key stands before any section; put [Interface] or [Peer] above it";
+const NO_EQUALS_SIGN: &str = "this line has no `=`; write `Key = value`, join it to the line before if it was wrapped, \
+    or start it with # if it is a comment";
 
-impl Reader {
-    fn take(&mut self, number: usize, line: Line) -> Parsed<()> {
+/// A base64 key on a line of its own ends in `=`, and so looks like an unknown name without a value.
+fn is_loose_key(line: &Entry) -> bool {
+    line.key.chars().all(is_base64) && line.bare_value().is_empty() && Section::with_key(&line.key).is_none()
+}
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, number: usize, line: Line<'a>) -> Parsed<()> {
         match line {
             Line::Blank => Ok(()),
             Line::Section(name) => self.start(number, &name),
-            Line::Entry(entry)
-                if entry.key.chars().all(is_base64)
-                    && bare(&entry.value).is_empty()
-                    && self.is_unknown(&entry.key) =>
-            {
-                Err(LOOSE_KEY.into())
-            }
-            Line::Entry(entry) => self.set(number, &entry),
-            Line::Stray(text) if text.starts_with('[') => {
-                Err("a section's header stands alone on its line, like [Peer]".into())
-            }
-            Line::Stray(_) => {
-                Err("this line has no `=`; write `Key = value`, join it to the line before if it was \
-                                   wrapped, or start it with # if it is a comment"
-                    .into())
-            }
+            Line::Entry(entry) if is_loose_key(&entry) => Err(LOOSE_KEY.into()),
+            Line::Entry(entry) => self.set(number, entry),
+            Line::Stray(text) => Err(if text.starts_with('[') { BAD_HEADER } else { NO_EQUALS_SIGN }.into()),
         }
-    }
-
-    fn is_unknown(&self, name: &str) -> bool {
-        [Section::Interface, Section::Port, Section::Peer].iter().all(|section| section.key(name).is_none())
     }
 
     fn start(&mut self, number: usize, name: &str) -> Parsed<()> {
@@ -117,7 +108,7 @@ impl Reader {
                 Open::Interface
             }
             Section::Port => Open::Port(Box::default()),
-            Section::Peer => Open::Peer(PeerDraft::default()),
+            Section::Peer => Open::Peer(Box::new(self.peers.draft())),
         };
         Ok(())
     }
@@ -125,7 +116,7 @@ impl Reader {
     fn close(&mut self) {
         let lines = std::mem::take(&mut self.lines);
         match std::mem::replace(&mut self.open, Open::Ignored) {
-            Open::Peer(draft) => self.peers.add(draft, &lines, &mut self.problems),
+            Open::Peer(draft) => self.peers.add(*draft, &lines, &mut self.problems),
             Open::Port(draft) => {
                 if let Some(port) = draft.finish(self.config.ports.len(), &lines, &mut self.problems) {
                     self.config.ports.push(port);
@@ -136,39 +127,35 @@ impl Reader {
         }
     }
 
-    fn set(&mut self, number: usize, entry: &Entry) -> Parsed<()> {
+    fn set(&mut self, number: usize, entry: Entry<'a>) -> Parsed<()> {
         let (section, lines) = match self.open {
-            Open::Nothing => {
-                return Err("this key stands before any section; put [Interface] or [Peer] above it".into());
-            }
+            Open::Nothing => return Err(NO_SECTION.into()),
             Open::Ignored => return Ok(()),
             Open::Interface => (Section::Interface, &mut self.interface_lines),
             Open::Port(_) => (Section::Port, &mut self.lines),
             Open::Peer(_) => (Section::Peer, &mut self.lines),
         };
         let key = section.key(&entry.key).ok_or_else(|| section.explain_unknown(&entry.key))?;
-        let name = key.name();
-        if let Some(earlier) = lines.record(key, number).filter(|_| !key.repeats()) {
-            let hint = if key == Key::PublicKey { "; is a [Peer] line missing?" } else { "" };
+        let name = key.name;
+        if let Some(earlier) = lines.keys.insert(name, number).filter(|_| !key.has(Property::Repeats)) {
+            let hint = if name == Peer::PublicKey { "; is a [Peer] line missing?" } else { "" };
             self.problems.warn(number, format!("this {name} replaces the one on line {earlier}{hint}"));
         }
-        let value = bare(&entry.value);
-        let squeezed = squeeze(value);
-        if squeezed.is_empty() && !key.repeats() && !matches!(key, Key::MTU | Key::Table) {
+        let squeezed = squeeze(entry.bare_value());
+        if squeezed.is_empty() && !key.has(Property::Repeats) && !key.has(Property::MayBeEmpty) {
             return Err(format!("{name} has no value; give it one, or remove the line"));
         }
-        // These take free text, which would carry a key into logs and to the resolver.
-        let is_free = matches!(key, Key::Name | Key::DNS | Key::Endpoint | Key::EAL | Key::Device | Key::NAT);
-        let is_joined_key = key == Key::Endpoint && holds_key(squeezed.as_bytes());
-        if is_joined_key || is_free && holds_key(value.as_bytes()) {
-            return Err(format!(
-                "{name} seems to have a key in it; remove that, or give it a line of its own"
-            ));
+        // An endpoint's spaces are removed, which can join the pieces of a key.
+        let is_joined_key = name == Peer::Endpoint && holds_key(squeezed.as_bytes());
+        if is_joined_key || key.has(Property::FreeText) && holds_key(entry.bare_value().as_bytes()) {
+            let advice = "remove that, or give it a line of its own";
+            return Err(format!("{name} seems to have a key in it; {advice}"));
         }
+        let line = &mut KeyLine { entry: &entry, number, problems: &mut self.problems };
         let result = match &mut self.open {
-            Open::Port(draft) => draft.set(key, value),
-            Open::Peer(draft) => draft.set(key, value, number, &mut self.peers, &mut self.problems),
-            _ => interface::set(&mut self.config.interface, key, value, entry),
+            Open::Port(draft) => Port::read(name, draft, line).and_then(|()| draft.check_size()),
+            Open::Peer(draft) => Peer::read(name, draft, line).map(|()| draft.entries.push((name, entry))),
+            _ => Interface::read(name, &mut self.config.interface, line),
         };
         result.map_err(|message| format!("{name}: {message}"))
     }

@@ -1,4 +1,4 @@
-//! The keys for relay, NAT, policy, VLANs and TCP.
+//! The keys for relay, NAT, policy, VLANs, TCP, metrics and failover.
 
 use super::*;
 
