@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use lanegate_packet::{Now, Time};
 use rustix::time::{ClockId, clock_gettime};
 
-/// It counts the time asleep, so that keys do not outlive their age in a suspended machine.
+/// This clock keeps running while the machine is suspended, so that keys expire then too.
 #[inline]
 pub fn time() -> Time {
     let time = clock_gettime(ClockId::Boottime);

@@ -1,4 +1,4 @@
-//! The control thread: handshakes, timers and changes of configuration, away from the packets.
+//! The control thread, which keeps handshakes, timers and changes of configuration off the workers.
 
 use std::io;
 use std::sync::Arc;
@@ -6,54 +6,56 @@ use std::sync::mpsc::{channel, sync_channel};
 use std::time::Duration;
 
 use lanegate_packet::Now;
-use lanegate_packet::tunnel::ControlPlane;
+use lanegate_packet::tunnel::{ControlOutput, ControlPlane};
 
 use crate::clock;
+use crate::commands::EngineCommand;
 use crate::counters::Counters;
-use crate::gather::Gatherer;
-use crate::inbox::Work;
-use crate::orders::{self, EngineCommand};
-use crate::sync::atomic::Ordering;
-use crate::team::Team;
+use crate::flood::FloodDetector;
+use crate::plan::CONTROL_SENDER;
+use crate::shared::Shared;
+use crate::sync::{MAX_MESSAGES, Work};
 
 const DEADLINES_PER_TURN: usize = 16;
-/// Waiting does not count the time that the machine sleeps, so it must not be long.
+/// A wait does not count the time for which the machine is suspended, so a long one could miss a timer by much.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// While a worker has this many commands waiting, expendable messages such as cookie replies are dropped. The answers
+/// to a full inbox must fit, because the worker may be waiting for a CPU, and a lost cookie costs a peer five seconds.
+const MAX_BEFORE_EXPENDABLE: usize = MAX_MESSAGES;
 
-/// The operator's way into a running engine. Dropping it stops all its threads.
+/// Configures and queries a running engine. Dropping it stops all the engine's threads.
 pub struct EngineHandle<C: ControlPlane> {
-    team: Arc<Team<C>>,
+    shared: Arc<Shared<C>>,
 }
 
 impl<C: ControlPlane> EngineHandle<C> {
-    pub(crate) fn spawn(control: C, team: Arc<Team<C>>) -> io::Result<Self> {
-        let handle = Self { team: team.clone() };
-        std::thread::Builder::new().name("control".into()).spawn(move || run(control, &team))?;
+    pub(crate) fn spawn(control: C, shared: Arc<Shared<C>>) -> io::Result<Self> {
+        let handle = Self { shared: shared.clone() };
+        std::thread::Builder::new().name("control".into()).spawn(move || run(control, &shared))?;
         Ok(handle)
     }
 
-    /// Runs `change` on the control thread. Each lane sees all that it does and orders at once.
+    /// Runs `change` on the control thread. Each worker gets all the commands that result from it between two batches.
     pub fn call<T: Send + 'static>(
         &self,
         change: impl FnOnce(&mut C, Now, &mut Vec<EngineCommand<C::Data>>) -> T + Send + 'static,
     ) -> T {
         let (answer, answered) = sync_channel(1);
-        self.team
-            .inbox
-            .call(Box::new(move |control, now, orders| drop(answer.send(change(control, now, orders)))));
+        let inbox = &self.shared.control_inbox;
+        inbox.call(Box::new(move |control, now, commands| drop(answer.send(change(control, now, commands)))));
         answered.recv().expect("the control thread outlives its handle")
     }
 
-    /// How long each packet thread has had work for, in the order in which they are spawned.
+    /// How long each packet thread has been busy, in the order of `ThreadPlan::thread_names`.
     pub fn busy_times(&self) -> Vec<Duration> {
-        self.team.busy_times()
+        self.shared.busy_times()
     }
 
-    /// Waits until every lane has followed all earlier orders, and returns what they have counted. The lanes and
-    /// the control thread also wipe their stacks then.
+    /// Waits until every worker has carried out all earlier commands, and returns the sum of their counters. The
+    /// workers and the control thread also wipe their stacks.
     pub fn synchronize(&self) -> Counters {
         let (answer, answers) = channel();
-        self.call(|_, _, orders| orders.push(EngineCommand::Report(answer)));
+        self.call(|_, _, commands| commands.push(EngineCommand::Report(answer)));
         let mut total = Counters::default();
         answers.iter().for_each(|counters| total.merge(&counters));
         total
@@ -62,41 +64,57 @@ impl<C: ControlPlane> EngineHandle<C> {
 
 impl<C: ControlPlane> Drop for EngineHandle<C> {
     fn drop(&mut self) {
-        self.team.inbox.close();
+        self.shared.control_inbox.close();
     }
 }
 
-fn run<C: ControlPlane>(mut control: C, team: &Team<C>) {
-    let (mut work, mut pending, mut gatherer) = (Work::default(), Vec::new(), Gatherer::default());
-    let post = |control: &mut C, pending: &mut Vec<EngineCommand<C::Data>>| {
-        pending.extend(std::mem::take(control.outputs()).into_iter().map(EngineCommand::Protocol));
-        orders::post(pending, &team.desks);
-    };
-    post(&mut control, &mut pending);
+fn run<C: ControlPlane>(mut control: C, shared: &Shared<C>) {
+    let mut work = Work::default();
+    let mut flood = FloodDetector::default();
+    post(&mut control, Vec::new(), shared);
     while !work.is_closed {
         let timeout = control.next_deadline().map_or(LONGEST_WAIT, |deadline| deadline.since(clock::time()));
-        team.inbox.collect(&mut work, timeout.min(LONGEST_WAIT));
+        shared.control_inbox.collect(&mut work, timeout.min(LONGEST_WAIT));
         for call in work.calls.drain(..) {
-            call(&mut control, clock::now(), &mut pending);
+            let mut commands = Vec::new();
+            call(&mut control, clock::now(), &mut commands);
             crate::wipe_stack();
-            post(&mut control, &mut pending);
+            post(&mut control, commands, shared);
         }
         let now = clock::now();
-        let pause = gatherer.pause_after(work.messages.len(), now.time).filter(|_| work.is_last);
+        let pause = flood.pause_after(work.messages.len(), now.time).filter(|_| work.has_emptied_inbox);
         work.events.drain(..).for_each(|event| control.on_event(now, event));
-        work.messages.drain(..).for_each(|message| control.on_message(now, message, work.is_crowded));
+        work.messages.drain(..).for_each(|message| control.on_message(now, message, work.is_under_load));
         for _ in 0..DEADLINES_PER_TURN {
             if control.next_deadline().is_some_and(|deadline| deadline <= now.time) {
                 control.on_deadline(now);
             }
         }
-        post(&mut control, &mut pending);
+        post(&mut control, Vec::new(), shared);
         if let Some(pause) = pause {
             std::thread::sleep(pause);
         }
     }
-    team.is_stopped.store(true, Ordering::Relaxed);
-    for bell in team.desks.iter().map(|desk| &desk.bell).chain(&team.worker_bells) {
-        bell.ring();
+    shared.stop();
+}
+
+/// Posts `commands` and the control plane's outputs, so that each worker gets all of its share at once.
+fn post<C: ControlPlane>(control: &mut C, mut commands: Vec<EngineCommand<C::Data>>, shared: &Shared<C>) {
+    commands.extend(std::mem::take(control.outputs()).into_iter().map(EngineCommand::Protocol));
+    let deliver = |worker: usize, mut commands: Vec<EngineCommand<C::Data>>| {
+        if !commands.is_empty() {
+            shared.mailboxes[worker].commands.post(&mut commands, |command| match command {
+                EngineCommand::Protocol(ControlOutput::Send { is_expendable: true, .. }) => {
+                    MAX_BEFORE_EXPENDABLE
+                }
+                _ => usize::MAX,
+            });
+            shared.mailboxes[worker].doorbell.ring();
+        }
+    };
+    for worker in (CONTROL_SENDER + 1..shared.mailboxes.len()).rev() {
+        deliver(worker, commands.iter_mut().filter_map(|command| command.split_for(worker)).collect());
     }
+    // The worker that sends our handshakes comes last, so that the others are ready for the answers.
+    deliver(CONTROL_SENDER, commands);
 }

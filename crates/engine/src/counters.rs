@@ -1,7 +1,7 @@
-//! What each lane counts for itself, and reports when it is asked.
+//! The counters that each worker keeps for itself, and reports only when it is asked.
 
-use lanegate_packet::tunnel::Context;
-use lanegate_packet::{DropReason, Drops};
+use lanegate_packet::tunnel::{Context, Datagram};
+use lanegate_packet::{DropReason, Drops, Frame};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -12,8 +12,16 @@ pub struct PacketCount {
 
 impl PacketCount {
     #[inline]
-    pub(crate) fn of(lens: impl ExactSizeIterator<Item = usize>) -> Self {
-        Self { packets: lens.len() as u64, bytes: lens.sum::<usize>() as u64 }
+    pub(crate) fn of_frames(frames: &[Frame]) -> Self {
+        Self { packets: frames.len() as u64, bytes: frames.iter().map(|it| it.len() as u64).sum() }
+    }
+
+    #[inline]
+    pub(crate) fn of_datagrams(datagrams: &[Datagram]) -> Self {
+        Self {
+            packets: datagrams.len() as u64,
+            bytes: datagrams.iter().map(|it| it.frame.len() as u64).sum(),
+        }
     }
 
     #[inline]
@@ -22,7 +30,7 @@ impl PacketCount {
         self.bytes += other.bytes;
     }
 
-    /// Adds what `send` does not drop of `offered`. A dropped packet counts as one of the mean size.
+    /// Runs `send`, and adds `offered` less what it drops. The bytes of a dropped packet are estimated as the mean.
     #[inline]
     pub(crate) fn add_sent(&mut self, offered: Self, context: &mut Context, send: impl FnOnce(&mut Context)) {
         let failures = |it: &Context| {
@@ -48,12 +56,12 @@ pub struct Traffic {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Counters {
     pub drops: Drops,
-    /// For each device, and then for the host.
+    /// For each device, and last for the TUN device.
     pub devices: Vec<Traffic>,
     /// For the kernel's UDP sockets, then its TCP ones.
     pub underlays: [Traffic; 2],
     pub nat_flows: usize,
-    /// Taken from the pool, but not in use.
+    /// Frames that the workers' allocators have taken from the pool and not yet used.
     pub spare_frames: usize,
 }
 

@@ -1,5 +1,6 @@
-//! A pipeline's thread that only seals and opens.
+//! A pipeline's thread that only encrypts and decrypts.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,56 +8,55 @@ use lanegate_packet::tunnel::ControlPlane;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::clock;
-use crate::sync::atomic::Ordering;
-use crate::team::{Hand, Team};
+use crate::shared::{JobRunner, Shared};
 
-/// About what a sleep and a wake-up cost.
+/// How long to busy-poll for the next job before sleeping: about what a sleep and a wake-up cost.
 const SPIN_TIME: Duration = Duration::from_micros(50);
 
 pub struct CryptoWorker<C: ControlPlane> {
     index: usize,
-    team: Arc<Team<C>>,
-    hand: Hand<C::Data>,
+    shared: Arc<Shared<C>>,
+    runner: JobRunner<C::Data>,
 }
 
 impl<C: ControlPlane> CryptoWorker<C> {
-    pub(crate) fn new(index: usize, team: Arc<Team<C>>) -> Self {
-        Self { index, team, hand: Hand::default() }
+    pub(crate) fn new(index: usize, shared: Arc<Shared<C>>) -> Self {
+        Self { index, shared, runner: JobRunner::default() }
     }
 
-    /// Does one job. Returns whether there was one.
+    /// Runs one job. Returns whether there was one.
     pub fn step(&mut self) -> bool {
-        self.team.do_job(&mut self.hand)
+        self.shared.run_job(&mut self.runner)
     }
 
-    /// Runs until the handle is dropped.
-    pub fn run(mut self) {
-        while !self.team.is_stopped.load(Ordering::Relaxed) {
+    /// Runs until the engine's handle is dropped.
+    pub fn run(mut self) -> io::Result<()> {
+        let thread = self.shared.plan.workers() + self.index;
+        while !self.shared.is_stopped() {
             let start = clock::time();
             match self.step() {
-                true => {
-                    self.team.note_work(self.team.plan.workers() + self.index, clock::time().since(start))
-                }
+                true => self.shared.add_busy_time(thread, clock::time().since(start)),
                 false => self.wait(),
             }
         }
+        Ok(())
     }
 
     fn wait(&self) {
-        let has_work = || self.team.has_unclaimed_job() || self.team.is_stopped.load(Ordering::Relaxed);
+        let has_work = || self.shared.has_unclaimed_job() || self.shared.is_stopped();
         let end = clock::time() + SPIN_TIME;
         while clock::time() < end {
             if has_work() {
                 return;
             }
-            // The thread that would make work may be waiting for this CPU.
+            // The thread that would submit a job may be waiting for this CPU.
             std::thread::yield_now();
         }
         crate::wipe_stack();
-        self.team.worker_bells[self.index].sleep_unless(has_work, |alarm| {
-            // After an error or a signal we only look once more.
-            let _ = poll(&mut [PollFd::from_borrowed_fd(alarm.descriptor(), PollFlags::IN)], None);
-            alarm.silence();
+        self.shared.crypto_doorbells[self.index].sleep_unless(has_work, |waker| {
+            // An error or a signal only makes us look for a job once more.
+            let _ = poll(&mut [PollFd::from_borrowed_fd(waker.descriptor(), PollFlags::IN)], None);
+            waker.reset();
         });
     }
 }

@@ -1,18 +1,20 @@
-//! Stops a datagram that the host keeps routing back into our tunnels.
+//! Stops a routing loop in which the kernel keeps routing our own tunnel datagrams back into our tunnels.
 //!
-//! One tunnel may run through another, so coming back once is no fault. It is a loop if following the
-//! tunnels' endpoints, through those seen to come back, leads to the datagram's own destination.
+//! One tunnel may run inside another, so a datagram that comes back once is no fault. We remember which tunnel the
+//! datagrams for each endpoint were routed into. It is a loop if following that chain from tunnel to tunnel never ends.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
+use lanegate_packet::tap::Disposition;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_packet::{Address, Path, Time};
+use lanegate_packet::{Address, DropReason, Path, Time};
+use lanegate_router::Batch;
 
 /// When this many destinations are known, all are forgotten.
 const MAX_DESTINATIONS: usize = 4096;
 const MAX_DEPTH: usize = 8;
-const MEMORY: Duration = Duration::from_secs(1);
+const LIFETIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct LoopGuard {
@@ -21,7 +23,20 @@ pub struct LoopGuard {
 }
 
 impl LoopGuard {
-    pub fn closes_a_loop(
+    /// Moves the packets of `batch.to_loop_check` to `batch.to_encrypt`, but for those that are in a loop.
+    #[inline]
+    pub fn check(&mut self, batch: &mut Batch, endpoint: impl Fn(TunnelId) -> Option<Path>) {
+        for (packet, destination) in batch.to_loop_check.drain(..) {
+            batch.context.capture_inner(std::slice::from_ref(&packet), Disposition::ToPeer);
+            if self.closes_a_loop(&destination, packet.tunnel, batch.context.now, &endpoint) {
+                batch.context.sink.discard_inner(packet, DropReason::RoutingLoop);
+            } else {
+                batch.to_encrypt.push(packet);
+            }
+        }
+    }
+
+    fn closes_a_loop(
         &mut self,
         destination: &Path,
         mut tunnel: TunnelId,
@@ -34,7 +49,7 @@ impl LoopGuard {
         self.carried_by.insert((destination.remote, destination.port), (tunnel, now));
         for _ in 0..MAX_DEPTH {
             match endpoint(tunnel).and_then(|path| self.carried_by.get(&(path.remote, path.port))) {
-                Some(&(outer, seen)) if now < seen + MEMORY => tunnel = outer,
+                Some(&(outer, seen)) if now < seen + LIFETIME => tunnel = outer,
                 _ => return false,
             }
         }
@@ -56,6 +71,6 @@ mod tests {
         assert!(check(9, 9, Time(0)));
         assert!(!check(1, 2, Time(0)) && !check(2, 3, Time(0)) && !check(1, 2, Time(0)));
         assert!(check(3, 1, Time(0)));
-        assert!(!check(3, 1, Time(0) + MEMORY));
+        assert!(!check(3, 1, Time(0) + LIFETIME));
     }
 }

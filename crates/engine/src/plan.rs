@@ -1,26 +1,43 @@
-//! The three ways to lay the stages on threads.
+//! The three ways to lay the data path on threads, and each thread's roles.
 //!
-//! A lane is a thread with a router and a data plane of its own. A worker only seals and opens.
+//! A worker is a thread with its own router and its own view of the peers. A crypto worker only runs the cipher.
 
 use lanegate_packet::BURST;
 use serde::{Deserialize, Serialize};
 
-use crate::team::{MAX_NEWS, MAX_PARCELS};
+use crate::handoff::{MAX_CONTROL_HANDOFFS, MAX_DATA_HANDOFFS};
 
 pub const MAX_THREADS: usize = 64;
-/// From this many threads on, a pipeline's entrance and exit have one each.
-const SPLIT_FROM: usize = 4;
-/// From this many on, the entrance leaves the cipher to the others, and so always has time to shed load.
-const DEVOTED_FROM: usize = 8;
+/// From this many threads on, a pipeline's entrance and exit are two workers. With fewer, one worker is both.
+const SEPARATE_EXIT_FROM: usize = 4;
+/// From this many threads on, the entrance runs no cipher jobs, and so always has time to shed load.
+const DEDICATED_ENTRANCE_FROM: usize = 8;
+
+/// In a pipeline, the worker that collects finished jobs in order, and transmits.
+pub(crate) const EXIT: usize = 0;
+/// The worker that sends the control plane's messages. It is the first, which exists in every plan.
+pub(crate) const CONTROL_SENDER: usize = 0;
+/// The worker that has all TCP connections. It gets the commands that only one worker needs, as the sender does.
+pub(crate) const TCP_OWNER: usize = CONTROL_SENDER;
+
+/// What a worker does besides forwarding.
+#[derive(Clone, Copy)]
+pub(crate) struct Roles {
+    /// It reads receive queues, the TUN device and UDP sockets. In a pipeline only the entrance does.
+    pub receives: bool,
+    pub is_exit: bool,
+    /// In a pipeline, it runs cipher jobs when it has nothing else to do.
+    pub runs_jobs: bool,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Architecture {
-    /// One lane does everything.
+    /// One worker does everything.
     #[default]
     Single,
-    /// Each lane takes its own queues through every stage.
+    /// Run to completion: each worker takes the packets of its own queues through every stage.
     Workers,
-    /// Batches pass an entrance, any worker, and an exit that keeps their order.
+    /// Batches pass an entrance worker, then any thread for the cipher, then an exit worker that keeps their order.
     Pipeline,
 }
 
@@ -63,16 +80,15 @@ impl ThreadPlan {
         self.architecture == Architecture::Pipeline
     }
 
-    /// In a pipeline the first is the exit, and the last the entrance.
     pub fn workers(self) -> usize {
-        if self.is_pipeline() { 1 + usize::from(self.threads >= SPLIT_FROM) } else { self.threads }
+        if self.is_pipeline() { 1 + usize::from(self.threads >= SEPARATE_EXIT_FROM) } else { self.threads }
     }
 
     pub fn crypto_workers(self) -> usize {
         self.threads - self.workers()
     }
 
-    /// The lanes', then the workers'.
+    /// The names of the workers, then those of the crypto workers. Status and metrics show them.
     pub fn thread_names(self) -> impl Iterator<Item = String> {
         let is_split = self.is_pipeline() && self.workers() > 1;
         let worker =
@@ -85,24 +101,29 @@ impl ThreadPlan {
         if self.is_pipeline() { 1 } else { self.threads }
     }
 
-    pub(crate) fn receives(self, worker: usize) -> bool {
-        !self.is_pipeline() || worker == self.workers() - 1
+    /// In a pipeline, the worker that receives and submits jobs.
+    pub(crate) fn entrance(self) -> Option<usize> {
+        self.is_pipeline().then(|| self.workers() - 1)
     }
 
-    /// Whether the lane seals and opens when it has nothing else to do.
-    pub(crate) fn helps(self, worker: usize) -> bool {
-        self.is_pipeline() && (worker == 0 || self.threads < DEVOTED_FROM)
+    pub(crate) fn roles(self, worker: usize) -> Roles {
+        let is_exit = self.is_pipeline() && worker == EXIT;
+        Roles {
+            receives: self.entrance().is_none_or(|entrance| entrance == worker),
+            is_exit,
+            runs_jobs: is_exit || (self.is_pipeline() && self.threads < DEDICATED_ENTRANCE_FROM),
+        }
     }
 
-    /// The most batches on one lane's conveyor.
-    pub(crate) fn slots(self) -> usize {
+    /// The most batches on one job ring.
+    pub(crate) fn job_ring_slots(self) -> usize {
         (4 * self.threads).next_power_of_two().clamp(16, 64)
     }
 
-    /// The most frames that can be between threads.
+    /// The most frames that can wait between threads, for which the pools need room.
     pub fn held_frames(self) -> usize {
-        let on_conveyor = if self.is_pipeline() { self.slots() * BURST } else { 0 };
-        let in_mailbox = if self.workers() > 1 { 2 * (MAX_PARCELS + MAX_NEWS) } else { 0 };
-        self.workers() * (on_conveyor + in_mailbox)
+        let on_ring = if self.is_pipeline() { self.job_ring_slots() * BURST } else { 0 };
+        let in_mailbox = if self.workers() > 1 { 2 * (MAX_DATA_HANDOFFS + MAX_CONTROL_HANDOFFS) } else { 0 };
+        self.workers() * (on_ring + in_mailbox)
     }
 }

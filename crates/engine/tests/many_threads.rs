@@ -21,13 +21,13 @@ use lanegate_wireguard::{
 };
 
 const MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
-/// Under way at once: too few to fill a queue, or to leave the replay window.
+/// The most packets in flight: too few to fill a queue, or to leave the replay window.
 const WINDOW: u32 = 4096;
 const PAYLOAD: usize = 42;
 const REKEY_AGE: Duration = Duration::from_secs(120);
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// A device whose clock is behind the packets', so that each of its sessions is due for a rekey at once. It
+/// A control plane whose clock is behind the packets', so that each of its sessions is due for a rekey at once. It
 /// then makes one every five seconds.
 struct Behind(WireGuardControl, Duration);
 
@@ -88,16 +88,16 @@ fn start(own: u8, plan: ThreadPlan, pool: &'static Pool) -> Gateway {
     let devices = vec![lan_ends, wan_ends];
     let layout =
         EngineConfig { plan, host: Vec::new(), ports, devices, xdp_support: None, tunnel_mtu: 1420, pool };
-    let (device, transport) = WireGuardControl::new(Entropy::new(fastrand::fill));
+    let (wireguard, data) = WireGuardControl::new(Entropy::new(fastrand::fill));
     let lag = if own == 1 { REKEY_AGE } else { Duration::ZERO };
-    let (control, threads) = lanegate_engine::start(Behind(device, lag), transport, layout).unwrap();
+    let (control, threads) = lanegate_engine::start(Behind(wireguard, lag), data, layout).unwrap();
     threads.spawn(&[], |error| panic!("{error}")).unwrap();
     control.call(move |behind, now, orders| {
-        let (now, device, tunnel) = (behind.own(now).time, &mut behind.0, TunnelId(0));
-        device.set_private_key(&SecretKey::new(&[own; 32]), now);
-        device.set_up(true, now);
-        device.add_peer(tunnel, SecretKey::new(&[other; 32]).public_key().unwrap());
-        device.set_endpoint(tunnel, Path::to(SocketAddr::from(([192, 0, 2, other], 7))), now);
+        let (now, wireguard, tunnel) = (behind.own(now).time, &mut behind.0, TunnelId(0));
+        wireguard.set_private_key(&SecretKey::new(&[own; 32]), now);
+        wireguard.set_up(true, now);
+        wireguard.add_peer(tunnel, SecretKey::new(&[other; 32]).public_key().unwrap());
+        wireguard.set_endpoint(tunnel, Path::to(SocketAddr::from(([192, 0, 2, other], 7))), now);
         let behind_peer = format!("10.{other}.0.0/24").parse().unwrap();
         orders.extend(
             [RouterChange::ListenPort(7), RouterChange::Allow(behind_peer, tunnel)]
@@ -193,17 +193,17 @@ fn carry(architecture: Architecture, threads: usize, count: u32) {
 }
 
 #[test]
-fn a_pipeline_with_one_worker_keeps_the_order_across_a_rekey() {
+fn a_pipeline_with_one_crypto_worker_keeps_the_order_across_a_rekey() {
     carry(Architecture::Pipeline, 2, 10_000_000);
 }
 
 #[test]
-fn a_pipeline_with_two_workers_keeps_the_order_across_a_rekey() {
+fn a_pipeline_with_two_crypto_workers_keeps_the_order_across_a_rekey() {
     carry(Architecture::Pipeline, 4, 10_000_000);
 }
 
 #[test]
-fn a_pipeline_with_eight_workers_keeps_the_order_across_a_rekey() {
+fn a_pipeline_with_eight_crypto_workers_keeps_the_order_across_a_rekey() {
     carry(Architecture::Pipeline, 10, 10_000_000);
 }
 

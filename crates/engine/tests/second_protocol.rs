@@ -194,7 +194,7 @@ struct Gateway {
 }
 
 impl Gateway {
-    /// With two peers that have said where they are.
+    /// Starts a gateway with two peers whose endpoints it has learned from their greetings.
     fn start(changes: Vec<RouterChange>) -> Self {
         Self::with_plan(ThreadPlan::default(), changes)
     }
@@ -261,11 +261,11 @@ impl Gateway {
     /// Puts a packet on a cable, and returns all the UDP that comes of it.
     fn pass(&mut self, cable: usize, packet: &Udp) -> Vec<(usize, Udp)> {
         self.put(cable, packet);
-        self.run_lanes()
+        self.run_workers()
     }
 
-    /// A pipeline's workers do nothing meanwhile.
-    fn run_lanes(&mut self) -> Vec<(usize, Udp)> {
+    /// Steps the workers until they are idle. A pipeline's crypto workers do nothing meanwhile.
+    fn run_workers(&mut self) -> Vec<(usize, Udp)> {
         for _ in 0..2 {
             self.let_control_catch_up();
             for worker in self.threads.workers.iter_mut().rev() {
@@ -310,7 +310,7 @@ fn it_is_translated() {
 }
 
 #[test]
-fn stalled_workers_cost_data_but_neither_order_nor_greetings() {
+fn stalled_crypto_workers_cost_data_but_neither_order_nor_greetings() {
     let mut gateway =
         Gateway::with_plan(ThreadPlan::new(Architecture::Pipeline, 8), vec![RouterChange::Relay(true)]);
     let numbered = |number: u32| Udp { data: number.to_be_bytes().into(), ..udp(ALICE, BOB, 64) }.sent_by(1);
@@ -320,8 +320,8 @@ fn stalled_workers_cost_data_but_neither_order_nor_greetings() {
         gateway
             .put(WAN, &if number == 50_000 { Udp { data: vec![3], ..greeting } } else { numbered(number) });
         if number % 1000 == 999 {
-            answers.extend(gateway.run_lanes());
-            while gateway.threads.workers[entrance].bear_overload().unwrap() {}
+            answers.extend(gateway.run_workers());
+            while gateway.threads.workers[entrance].handle_overload().unwrap() {}
         }
     }
     assert_eq!(answers, [(WAN, Udp { data: vec![3], ..udp(GATEWAY, &endpoint(3), 64) })]);
@@ -331,7 +331,7 @@ fn stalled_workers_cost_data_but_neither_order_nor_greetings() {
     for _ in 0..20 {
         while gateway.threads.crypto_workers[0].step() {}
         let last_four = |(_, sent): (usize, Udp)| !u32::from_be_bytes(*sent.data.last_chunk().unwrap());
-        numbers.extend(gateway.run_lanes().into_iter().map(last_four));
+        numbers.extend(gateway.run_workers().into_iter().map(last_four));
     }
     assert!(numbers.is_sorted() && numbers.len() <= CAPACITY + 32 * 64);
     assert_eq!(numbers.len() + shed, 100_000 - 1);

@@ -1,25 +1,26 @@
 //! Fuzzes IP fragmentation and reassembly: the result is the original packet or nothing, and memory stays bounded.
 
 use lanegate_packet::fragment;
-use lanegate_packet::tunnel::Context;
+use lanegate_router::Batch;
 
 use crate::support::choices::Choices;
+use crate::support::gateway::with_batch;
 use crate::support::gateway::*;
 use crate::support::packet::{Packet, Tcp};
 use crate::support::parsed::*;
-use crate::support::{take_drops, with_context};
+use crate::support::take_drops;
 
 const MAX_WAITING_BYTES: usize = 4 << 20;
 const MAX_FRAGMENTS: usize = 256;
 
 pub fn run(bytes: &[u8]) {
-    with_context(|context| {
+    with_batch(|batch| {
         let choices = &mut Choices(bytes);
         match choices.byte() {
-            0..80 => fragment_anything(choices, context),
-            80..200 => reassemble(choices, context),
-            200..255 => reassemble_anything(choices, context),
-            255 => flood(choices, context),
+            0..80 => fragment_anything(choices, batch),
+            80..200 => reassemble(choices, batch),
+            200..255 => reassemble_anything(choices, batch),
+            255 => flood(choices, batch),
         }
     });
 }
@@ -37,19 +38,19 @@ fn original(id: u16, choices: &mut Choices) -> Packet {
     packet
 }
 
-fn run_fragmenter(packet: &[u8], mtu: usize, id: u32, context: &mut Context) -> Option<Vec<Vec<u8>>> {
+fn run_fragmenter(packet: &[u8], mtu: usize, id: u32, batch: &mut Batch) -> Option<Vec<Vec<u8>>> {
     let mut fragments = Vec::new();
-    fragment::cut(&mut packet.to_vec(), mtu, id, &mut fragments, &mut context.allocator).ok()?;
+    fragment::cut(&mut packet.to_vec(), mtu, id, &mut fragments, &mut batch.context.allocator).ok()?;
     Some(fragments.iter().map(|fragment| fragment.to_vec()).collect())
 }
 
-fn fragment_anything(choices: &mut Choices, context: &mut Context) {
+fn fragment_anything(choices: &mut Choices, batch: &mut Batch) {
     let mut bytes = original(1, choices).bytes();
     if choices.one_in(2) {
         choices.damage(&mut bytes);
     }
     let mtu = choices.len_like(&[68, 576, 1280, 1500]);
-    let Some(fragments) = run_fragmenter(&bytes, mtu, 1, context) else { return };
+    let Some(fragments) = run_fragmenter(&bytes, mtu, 1, batch) else { return };
     let whole = Parsed::of(&bytes).expect("a broken packet was fragmented");
     let FragmentInfo { offset: start, more: has_more, .. } =
         whole.fragment.unwrap_or(FragmentInfo { id: 0, offset: 0, more: false });
@@ -66,7 +67,7 @@ fn fragment_anything(choices: &mut Choices, context: &mut Context) {
     assert!(data.ends_with(whole.transport) && whole.bytes.ends_with(&data));
 }
 
-fn reassemble(choices: &mut Choices, context: &mut Context) {
+fn reassemble(choices: &mut Choices, batch: &mut Batch) {
     let originals: Vec<_> = (0..=choices.below(3) as u16).map(|id| original(id, choices)).collect();
     let mut fragments: Vec<Vec<u8>> = Vec::new();
     let mut counts: Vec<usize> = Vec::new();
@@ -77,7 +78,7 @@ fn reassemble(choices: &mut Choices, context: &mut Context) {
         // The first fragment must hold all extension headers (RFC 7112).
         let mtu = step + 48 + packet.extensions.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
         let by_the_router =
-            choices.one_in(2).then(|| run_fragmenter(&packet.bytes(), mtu, packet.id.into(), context));
+            choices.one_in(2).then(|| run_fragmenter(&packet.bytes(), mtu, packet.id.into(), batch));
         let its_fragments =
             by_the_router.flatten().filter(|fragments| fragments.len() > 1).unwrap_or_else(|| {
                 let starts = (0..transport.len()).step_by(step);
@@ -110,11 +111,11 @@ fn reassemble(choices: &mut Choices, context: &mut Context) {
         is_faultless &= fault < 13;
     }
 
-    let mut gateway = Gateway::new(ports(), 1420, choices.pick(&[1, 2]), context);
+    let mut gateway = Gateway::new(ports(), 1420, choices.pick(&[1, 2]), batch);
     let mut sent: Vec<_> =
         fragments.iter().enumerate().flat_map(|(at, it)| gateway.send(at, WAN, it)).collect();
     sent.extend(gateway.rest());
-    let dropped = take_drops(gateway.context);
+    let dropped = take_drops(&mut gateway.batch.context);
     let originals: Vec<_> = originals.iter().map(|packet| (Place::Streams, packet.bytes())).collect();
     assert!(sent.iter().all(|packet| originals.contains(packet)), "a packet has changed");
     if is_faultless {
@@ -125,8 +126,8 @@ fn reassemble(choices: &mut Choices, context: &mut Context) {
 }
 
 /// Sends fragments with inconsistent headers and offsets. Anything reassembled must still be one well-formed packet.
-fn reassemble_anything(choices: &mut Choices, context: &mut Context) {
-    let mut gateway = Gateway::new(ports(), 1420, 1, context);
+fn reassemble_anything(choices: &mut Choices, batch: &mut Batch) {
+    let mut gateway = Gateway::new(ports(), 1420, 1, batch);
     let template = original(0, choices);
     let (mut fragments, mut reassembled) = (0, 0);
     choices.steps(40, |choices| {
@@ -153,11 +154,11 @@ fn reassemble_anything(choices: &mut Choices, context: &mut Context) {
         }
     });
     gateway.rest();
-    assert!(take_drops(gateway.context) + reassembled <= fragments);
+    assert!(take_drops(&mut gateway.batch.context) + reassembled <= fragments);
 }
 
-fn flood(choices: &mut Choices, context: &mut Context) {
-    let mut gateway = Gateway::new(ports(), 1420, 1, context);
+fn flood(choices: &mut Choices, batch: &mut Batch) {
+    let mut gateway = Gateway::new(ports(), 1420, 1, batch);
     let mut packet = original(0, choices);
     let data = vec![0; 32_000 + 8 * choices.below(4000)];
     let offset = 8 * choices.below(2);
@@ -169,9 +170,9 @@ fn flood(choices: &mut Choices, context: &mut Context) {
             WAN,
             &packet.with_ip_headers(&data, Some(FragmentInfo { id: id.into(), offset, more: true })),
         );
-        waiting = waiting + 1 - take_drops(gateway.context);
+        waiting = waiting + 1 - take_drops(&mut gateway.batch.context);
         assert!(waiting * data.len() <= MAX_WAITING_BYTES);
     }
     gateway.rest();
-    assert_eq!(take_drops(gateway.context), waiting);
+    assert_eq!(take_drops(&mut gateway.batch.context), waiting);
 }

@@ -5,23 +5,24 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use lanegate_packet::transport::tcp::{ACK, FIN, RST, SYN};
-use lanegate_packet::tunnel::{Context, TunnelId};
-use lanegate_router::{Forward, NatConfig, RouterChange};
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_router::{Batch, Forward, NatConfig, RouterChange};
 
 use crate::support::choices::Choices;
+use crate::support::gateway::with_batch;
 use crate::support::gateway::*;
 use crate::support::packet::{Packet, Tcp};
 use crate::support::parsed::*;
-use crate::support::{take_drops, with_context};
+use crate::support::take_drops;
 
 const SECOND_OUTSIDE: [u8; 4] = [198, 51, 100, 3];
 const FORWARDED_PORT: u16 = 2003;
 const FORWARD_TARGET: ([u8; 4], u16) = ([10, 9, 2, 2], 80);
 
 pub fn run(bytes: &[u8]) {
-    with_context(|context| {
+    with_batch(|batch| {
         let mut choices = Choices(bytes);
-        let mut case = Case::new(&mut choices, context);
+        let mut case = Case::new(&mut choices, batch);
         choices.steps(100, |choices| case.step(choices));
         case.gateway.rest();
     });
@@ -96,8 +97,8 @@ struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    fn new(choices: &mut Choices, context: &'a mut Context) -> Self {
-        let mut gateway = Gateway::new(ports(), 1420, choices.pick(&[1, 1, 2]), context);
+    fn new(choices: &mut Choices, batch: &'a mut Batch) -> Self {
+        let mut gateway = Gateway::new(ports(), 1420, choices.pick(&[1, 1, 2]), batch);
         let ports = choices.pick(&[(2000, 2007), (1, 65_535), (51_819, 51_821), (65_470, 65_535)]);
         let hosts = &[OUTSIDE, SECOND_OUTSIDE][..=choices.below(2)];
         let addresses = hosts.iter().flat_map(|host| [false, true].map(|is_v6| ip(*host, is_v6))).collect();
@@ -127,7 +128,7 @@ impl<'a> Case<'a> {
     fn send(&mut self, place: Place, bytes: &[u8], to: Place, choices: &mut Choices) -> Option<Vec<u8>> {
         let sent = self.gateway.send(choices.below(2), place, bytes);
         let mut passed: Vec<_> = sent.into_iter().filter(|(at, _)| *at != place).collect();
-        assert_eq!(passed.len() + take_drops(self.gateway.context), 1, "{passed:?}");
+        assert_eq!(passed.len() + take_drops(&mut self.gateway.batch.context), 1, "{passed:?}");
         passed.pop().inspect(|(at, _)| assert_eq!(*at, to)).map(|(_, bytes)| bytes)
     }
 
@@ -224,7 +225,7 @@ impl<'a> Case<'a> {
                 assert!(packet.is_intact() && packet.is_icmp_error());
                 assert!(Parsed::of(&packet.transport[8..]).is_none_or(|quote| quote.header_is_intact()));
             }
-            take_drops(self.gateway.context);
+            take_drops(&mut self.gateway.batch.context);
             return;
         }
         let passed =
@@ -253,7 +254,7 @@ impl<'a> Case<'a> {
                 sent.iter().all(|(at, _)| matches!(at, Place::Datagrams | Place::Streams)),
                 "{flow:?} got in"
             );
-            assert_eq!(sent.len() + take_drops(self.gateway.context), 1);
+            assert_eq!(sent.len() + take_drops(&mut self.gateway.batch.context), 1);
         }
     }
 

@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use lanegate_packet::Path;
 use lanegate_packet::transport::tcp::{ACK, FIN, RST, SYN};
-use lanegate_packet::tunnel::{Context, Datagram, TunnelId};
-use lanegate_router::{Forward, NatConfig, Policy, Protocol, RouterChange, Rule};
+use lanegate_packet::tunnel::{Datagram, TunnelId};
+use lanegate_router::{Batch, Forward, NatConfig, Policy, Protocol, RouterChange, Rule};
 
 use crate::support::choices::Choices;
+use crate::support::gateway::with_batch;
 use crate::support::gateway::*;
 use crate::support::packet::{Packet, Tcp, tcp_options};
 use crate::support::parsed::*;
-use crate::support::{take_drops, with_context};
+use crate::support::take_drops;
 
 const ALICE: [u8; 4] = [10, 9, 1, 2];
 const BOB: [u8; 4] = [10, 9, 2, 2];
@@ -41,9 +42,9 @@ const ODD_ADDRESSES: [[&str; 2]; 5] = [
 ];
 
 pub fn run(bytes: &[u8]) {
-    with_context(|context| {
+    with_batch(|batch| {
         let mut choices = Choices(bytes);
-        let mut case = Case::new(&mut choices, context);
+        let mut case = Case::new(&mut choices, batch);
         choices.steps(100, |choices| case.step(choices));
         let sent = case.gateway.rest();
         case.check_output(&sent, true);
@@ -63,7 +64,7 @@ struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    fn new(choices: &mut Choices, context: &'a mut Context) -> Self {
+    fn new(choices: &mut Choices, batch: &'a mut Batch) -> Self {
         let mut ports = if choices.one_in(8) { Vec::new() } else { ports() };
         for (config, device) in &mut ports {
             config.mtu = choices.pick(&[1500, 1500, 1280, 9000]);
@@ -73,7 +74,7 @@ impl<'a> Case<'a> {
         }
         let tunnel_mtu = choices.pick(&[1420, 1420, 1280, 8920, 576, 68]);
         let smallest_mtu = ports.iter().map(|(config, _)| config.mtu).fold(tunnel_mtu, usize::min);
-        let mut gateway = Gateway::new(ports, tunnel_mtu, choices.pick(&[1, 1, 2]), context);
+        let mut gateway = Gateway::new(ports, tunnel_mtu, choices.pick(&[1, 1, 2]), batch);
         gateway.apply(RouterChange::Relay(choices.one_in(2)));
         let has_nat = choices.one_in(2);
         if has_nat {
@@ -274,9 +275,9 @@ impl<'a> Case<'a> {
         let is_v6 = choices.one_in(2);
         let path = Path { link: choices.below(4) as u32, ..Path::to((address(choices, is_v6), 2000).into()) };
         let len = choices.len_like(&[18, 1232, 1452, 1472, 3000]);
-        let frame = self.gateway.context.allocator.copy(&choices.filler(len)).unwrap();
+        let frame = self.gateway.batch.context.allocator.copy(&choices.filler(len)).unwrap();
         let datagram = Datagram { frame, path, class: choices.byte() };
-        self.gateway.routers[0].send_datagrams(&mut vec![datagram], self.gateway.context);
+        self.gateway.routers[0].encapsulate_udp(&mut vec![datagram], self.gateway.batch);
         self.waiting += 1;
         let sent = self.gateway.collect();
         self.check_output(&sent, true);
@@ -284,7 +285,7 @@ impl<'a> Case<'a> {
 
     /// Checks the packets that the router sent, and returns how many it dropped.
     fn check_output(&mut self, sent: &[(Place, Vec<u8>)], must_be_intact: bool) -> usize {
-        let dropped = take_drops(self.gateway.context);
+        let dropped = take_drops(&mut self.gateway.batch.context);
         self.waiting = self.waiting.saturating_sub(sent.len() + dropped);
         for (place, bytes) in sent.iter().filter(|(place, _)| *place != Place::Datagrams) {
             let packet = Parsed::of(bytes).unwrap();

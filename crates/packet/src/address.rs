@@ -32,7 +32,7 @@ impl Address {
         self.high == 0 && self.low >> 32 == MAPPED
     }
 
-    /// All of an IPv4 address, or the end of an IPv6 one.
+    /// A whole IPv4 address, or the last 32 bits of an IPv6 one.
     #[inline]
     pub fn low_bits(self) -> u32 {
         self.low as u32
@@ -102,13 +102,13 @@ pub enum Via {
     DialedTcp,
 }
 
-/// How the carrier reaches a peer.
+/// How the underlay reaches a peer: its endpoint, and our side of the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {
     pub remote: Address,
     /// Our address that the peer last used, or unspecified to let the routes choose.
     pub local: Address,
-    /// The interface or port that the peer was last heard on, or 0. It scopes a link-local `remote`.
+    /// The number of the link or port on which the peer was last heard, or 0. It is a link-local `remote`'s scope.
     pub link: u32,
     pub port: u16,
     pub via: Via,

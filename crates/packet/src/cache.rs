@@ -1,7 +1,7 @@
-//! Asks for memory before it is needed.
+//! Prefetches memory into the CPU's cache.
 #![allow(unsafe_code)]
 
-/// Starts taking the cache line at this address in, to be written. Any address will do.
+/// Prefetches the cache line at this address for writing. The address need not be valid.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch_to_write(address: *const u8) {
@@ -12,7 +12,7 @@ pub fn prefetch_to_write(address: *const u8) {
     }
 }
 
-/// Starts loading the `LEN` bytes from `start` on. Any address will do.
+/// Prefetches the `LEN` bytes from `start` on for reading. The address need not be valid.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch<const LEN: usize>(start: *const u8) {

@@ -32,7 +32,7 @@ impl Sum {
         Self(self.0 + u64::from(word.swap_bytes()))
     }
 
-    /// The mapped prefix of an IPv4 address is all ones, which adds nothing.
+    /// Adds an address. The prefix of a mapped IPv4 address is zeros and 0xffff, which leave the sum as it is.
     #[inline]
     pub fn address(self, address: Address) -> Self {
         let halves = |bits: u64| (bits >> 32) + (bits & 0xffff_ffff);
@@ -40,7 +40,7 @@ impl Sum {
         Self(self.0 + halves(high.swap_bytes()) + halves(low.swap_bytes()))
     }
 
-    /// The sum as a field holds it for a device to finish.
+    /// The uninverted sum, which is what a device with checksum offload expects in the checksum field.
     #[inline]
     pub fn fold(self) -> u16 {
         let (low, carry) = (self.0 as u32).overflowing_add((self.0 >> 32) as u32);

@@ -1,4 +1,4 @@
-//! Where a frame's journey ends, and why.
+//! Why packets are dropped, the counts for each reason, and the sink that takes dropped frames.
 
 use std::sync::Arc;
 
@@ -27,15 +27,15 @@ drop_reasons! {
     /// Too short for its headers, or with impossible lengths.
     Malformed = "malformed",
     BadChecksum = "bad_checksum",
-    /// For another station, or of a protocol that we do not speak.
+    /// For another MAC address or VLAN, or of a protocol that we do not handle.
     NotForUs = "not_for_us",
-    /// An address that may not cross a router.
+    /// It has an address that may not cross a router.
     Martian = "martian",
-    /// Unasked for, on an outside port.
+    /// It arrived on an outside port, and is neither for a tunnel nor a reply to a NAT flow.
     Stranger = "stranger",
-    /// The route back to its source leads elsewhere.
+    /// The route back to its source does not lead out of the port that it arrived on.
     WrongSource = "wrong_source",
-    /// Neither end is a tunnel or the host.
+    /// It would go from one port to another, or from a tunnel out of an outside port without NAT.
     NotForwarded = "not_forwarded",
     RelayOff = "relay_off",
     NoRoute = "no_route",
@@ -44,9 +44,9 @@ drop_reasons! {
     ClosedPort = "closed_port",
     TtlExpired = "ttl_expired",
     TooBig = "too_big",
-    /// It overlaps or repeats another, or has an impossible length.
+    /// The fragment overlaps or repeats another, or has an impossible length.
     BadFragment = "bad_fragment",
-    /// The rest did not come in time, or too many others waited.
+    /// The packet's other fragments did not come in time, or the reassembly table was full.
     FragmentsIncomplete = "fragments_incomplete",
     /// By `Permit` or `Deny`.
     Denied = "denied",
@@ -56,15 +56,15 @@ drop_reasons! {
     /// Neither TCP, UDP, nor an ICMP query or error.
     NotTranslatable = "not_translatable",
     NoNatMapping = "no_nat_mapping",
-    /// The peer has its share of them.
+    /// The peer has used up its share of the NAT's outside ports.
     NatPortsExhausted = "nat_ports_exhausted",
     NatTableFull = "nat_table_full",
-    /// Its carrier was marked as congested, and its own sender takes no marks.
+    /// Its outer header had an ECN congestion mark, and its own sender does not use ECN.
     Congestion = "congestion",
     /// The next hop did not answer, or too much was waiting for it.
     NoNeighbour = "no_neighbour",
     NoBuffer = "no_buffer",
-    /// More came than the threads could take.
+    /// More packets came than the threads could process.
     Overload = "overload",
     /// The device or socket was full, down or closed.
     SendFailed = "send_failed",
@@ -79,13 +79,13 @@ drop_reasons! {
     /// It waited for a handshake that did not come in time.
     NoSession = "no_session",
     HandshakeQueueFull = "handshake_queue_full",
-    /// Meant for another public key.
+    /// A handshake message that was made for another public key than ours.
     BadMac1 = "bad_mac1",
     /// Answered with a cookie, because we are under load.
     CookieNeeded = "cookie_needed",
     HandshakeRateLimited = "handshake_rate_limited",
     UnknownPeer = "unknown_peer",
-    /// It does not decrypt, as when preshared keys differ.
+    /// A handshake message that does not decrypt, as when preshared keys differ.
     BadHandshake = "bad_handshake",
     /// A replayed initiation, or a peer whose clock stepped back.
     StaleTimestamp = "stale_timestamp",
@@ -139,7 +139,7 @@ impl std::fmt::Debug for Drops {
     }
 }
 
-/// Collects one thread's finished frames, so that they go home in batches.
+/// Collects one thread's finished frames, so that their buffers are recycled in batches.
 #[derive(Default)]
 pub struct DropSink {
     pub drops: Drops,
@@ -173,7 +173,7 @@ impl DropSink {
         self.frames.push(frame);
     }
 
-    /// For a frame that has done its job.
+    /// Takes a frame that was consumed and not dropped, such as an ARP request.
     #[inline]
     pub fn recycle(&mut self, frame: Frame) {
         self.frames.push(frame);

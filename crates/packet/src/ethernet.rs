@@ -14,7 +14,7 @@ pub const MIN_FRAME_LEN: usize = 60;
 pub const IPV4: u16 = 0x0800;
 pub const ARP: u16 = 0x0806;
 pub const VLAN: u16 = 0x8100;
-/// IEEE 802.1ad.
+/// The ethertype of an outer VLAN tag (IEEE 802.1ad).
 pub const SERVICE_VLAN: u16 = 0x88a8;
 pub const IPV6: u16 = 0x86dd;
 

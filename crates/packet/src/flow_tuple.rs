@@ -1,4 +1,4 @@
-//! The two ends of a packet's conversation, and changing one of them with every checksum kept right.
+//! A packet's addresses and ports, and how NAT rewrites them with every checksum kept right.
 
 use std::mem::offset_of;
 
@@ -13,7 +13,7 @@ pub enum Side {
     Destination,
 }
 
-/// An ICMP query's identifier counts as the asker's port. Where there is no port, it is zero.
+/// An IP address and a TCP or UDP port. An ICMP query's identifier counts as its sender's port. Any other port is zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TransportAddress {
     pub address: Address,
@@ -26,7 +26,7 @@ pub enum Kind {
     Ports,
     IcmpQuery,
     IcmpReply,
-    /// It quotes another packet.
+    /// An ICMP error, which quotes another packet.
     IcmpError,
     Other,
 }
@@ -75,14 +75,12 @@ impl IpView<'_> {
             }
             _ => (Kind::Other, [0; 2]),
         };
-        let (source, destination) = (
-            TransportAddress { address: self.source(), port: ports[0] },
-            TransportAddress { address: self.destination(), port: ports[1] },
-        );
+        let source = TransportAddress { address: self.source(), port: ports[0] };
+        let destination = TransportAddress { address: self.destination(), port: ports[1] };
         Some(FlowTuple { upper, kind, source, destination })
     }
 
-    /// `tuple` are the packet's own. A quoted packet may stop before its checksum, which is then left out.
+    /// Changes one side of the packet's `tuple`. A quoted packet may end before its checksum, which is then skipped.
     #[inline(always)]
     pub fn rewrite(&mut self, tuple: &FlowTuple, side: Side, new: TransportAddress) {
         let old = if side == Side::Source { tuple.source } else { tuple.destination };
@@ -115,7 +113,7 @@ impl IpView<'_> {
         let Some(field) = field else { return };
         let checksum = patch(u16::from_be_bytes(*field), before, after);
         *field = checksum.to_be_bytes();
-        // To UDP zero means none, and for an ICMP message of all zeros it would be wrong.
+        // In UDP a checksum of zero means none, and for an ICMP message of all zeros it would be wrong.
         if checksum == 0
             && (protocol == ip::UDP || (protocol == ip::ICMP && transport.iter().all(|byte| *byte == 0)))
         {
@@ -123,7 +121,7 @@ impl IpView<'_> {
         }
     }
 
-    /// For an ICMP message whose content has changed.
+    /// Call this after changing the packet that an ICMP error quotes.
     pub fn recompute_icmp_checksum(&mut self, upper: &Upper) {
         let at = offset_of!(IcmpHeader, checksum);
         let Some(field) = word_at(self.payload_mut(upper), at) else { return };

@@ -1,4 +1,4 @@
-//! Cutting a packet into fragments, and the header of one put together again (RFC 791; RFC 8200, 4.5).
+//! Splits an IP packet into fragments, and takes a fragment apart for reassembly (RFC 791; RFC 8200, 4.5).
 
 use arrayvec::ArrayVec;
 
@@ -10,7 +10,7 @@ const V4_MAX_HEADER_LEN: usize = 60;
 const NEXT_HEADER_AT: usize = 6;
 const COPIED_OPTION: u8 = 0x80;
 
-/// Where the part that every IPv6 fragment repeats ends, and where it names the header after it.
+/// The length of an IPv6 packet's unfragmentable part, and the offset of its last "next header" field.
 fn unfragmentable_part(packet: &[u8]) -> Option<(usize, usize)> {
     let (mut end, mut name_at) = (ip::V6_HEADER_LEN, NEXT_HEADER_AT);
     let mut found = (end, name_at);
@@ -42,12 +42,12 @@ fn later_header(first: &[u8]) -> Option<ArrayVec<u8, V4_MAX_HEADER_LEN>> {
     Some(header)
 }
 
-/// Appends pieces of at most `mtu` bytes. An IPv6 packet must not be a fragment already, and gets `id`.
+/// Appends fragments of at most `mtu` bytes. An IPv6 packet must not be a fragment already, and gets `id`.
 pub fn cut(
     packet: &mut [u8],
     mtu: usize,
     id: u32,
-    pieces: &mut Vec<Frame>,
+    fragments: &mut Vec<Frame>,
     allocator: &mut Allocator,
 ) -> Result<(), DropReason> {
     let view = IpView::parse(packet)?;
@@ -58,7 +58,7 @@ pub fn cut(
     let headers_len = header_len + if is_v4 { 0 } else { FRAGMENT_HEADER_LEN };
     let step = mtu.saturating_sub(headers_len) / 8 * 8;
     let whole = upper.fragment.unwrap_or(Fragment { id, offset: 0, more: false });
-    // Long headers before a few bytes each would turn one packet into a flood.
+    // If the repeated headers left room for only a few bytes each, one packet would become a flood of fragments.
     let is_wasteful = step == 0 || headers_len > step.max(V4_MAX_HEADER_LEN);
     if is_wasteful || (!is_v4 && upper.fragment.is_some()) || whole.offset + data.len() > u16::MAX.into() {
         return Err(DropReason::TooBig);
@@ -78,12 +78,12 @@ pub fn cut(
             piece[name_at] = ip::FRAGMENT;
         }
         ip::resize(&mut piece, headers_len + part.len(), 0).ok_or(DropReason::Malformed)?;
-        pieces.push(piece);
+        fragments.push(piece);
     }
     Ok(())
 }
 
-/// A fragment's header as the whole packet would have it but for its length, and the fragment's data.
+/// Returns the header that the reassembled packet will have, except for its length, and the fragment's data.
 pub fn take_apart(fragment: &mut [u8]) -> Option<(Vec<u8>, &[u8])> {
     let view = IpView::parse(fragment).ok()?;
     let (is_v4, upper, len) = (view.is_v4(), view.upper()?, view.total_len());

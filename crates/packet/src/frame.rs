@@ -1,4 +1,4 @@
-//! One packet in memory that its driver can send from.
+//! A frame: one packet in a buffer that a driver can transmit from, with exactly one owner.
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
@@ -10,7 +10,7 @@ use arrayvec::ArrayVec;
 
 use crate::cache::prefetch_to_write;
 
-/// Room before a received packet, for a tunnel's header and the carrier's.
+/// Room before a received packet, for the tunnel's header and the outer headers.
 pub const HEADROOM: usize = 128;
 /// Room after a received packet, for padding and a tag.
 pub const TAILROOM: usize = 32;
@@ -21,23 +21,23 @@ pub trait Recycler: Send + Sync {
     unsafe fn recycle(&self, buffers: &[NonNull<u8>]);
 }
 
-/// Where buffers return to. It lives as long as the process, so a frame needs no reference count, and names
-/// its home by a number.
+/// A registered [`Recycler`]. It lives as long as the process, so a frame needs no reference count, and names it by a
+/// 16-bit identifier.
 pub struct RecyclerHandle {
-    recycler: Box<dyn Recycler>,
-    number: u16,
+    inner: Box<dyn Recycler>,
+    id: u16,
 }
 
-static HOMES: [AtomicPtr<RecyclerHandle>; 1 << 16] = [const { AtomicPtr::new(std::ptr::null_mut()) }; _];
-static HOMES_MADE: AtomicUsize = AtomicUsize::new(0);
+static RECYCLERS: [AtomicPtr<RecyclerHandle>; 1 << 16] = [const { AtomicPtr::new(std::ptr::null_mut()) }; _];
+static RECYCLER_COUNT: AtomicUsize = AtomicUsize::new(0);
 
 impl RecyclerHandle {
     pub fn new(recycler: impl Recycler + 'static) -> &'static Self {
-        let number =
-            u16::try_from(HOMES_MADE.fetch_add(1, Ordering::Relaxed)).expect("pools are made at start-up");
-        let home: &'static Self = Box::leak(Box::new(Self { recycler: Box::new(recycler), number }));
-        HOMES[usize::from(number)].store(std::ptr::from_ref(home).cast_mut(), Ordering::Release);
-        home
+        let id = u16::try_from(RECYCLER_COUNT.fetch_add(1, Ordering::Relaxed))
+            .expect("pools are made at start-up");
+        let recycler: &'static Self = Box::leak(Box::new(Self { inner: Box::new(recycler), id }));
+        RECYCLERS[usize::from(id)].store(std::ptr::from_ref(recycler).cast_mut(), Ordering::Release);
+        recycler
     }
 }
 
@@ -45,16 +45,16 @@ impl RecyclerHandle {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Checksum {
     Unchecked,
-    /// The device or the kernel vouches for it.
+    /// The device or the kernel has checked it.
     Verified,
     /// A UDP header holds only the pseudo-header's sum, and the device must finish it.
     Unfinished,
 }
 
-/// A frame taken apart, for drivers.
+/// A frame's parts, for drivers that convert between frames and their own descriptors.
 pub struct RawFrame {
     pub buffer: NonNull<u8>,
-    pub home: &'static RecyclerHandle,
+    pub recycler: &'static RecyclerHandle,
     /// A multiple of 64, below 128 KiB.
     pub capacity: u32,
     pub start: u32,
@@ -63,47 +63,47 @@ pub struct RawFrame {
 
 /// Owns its buffer, and dereferences to the packet in it.
 ///
-/// It is two words, so that it travels in registers. A larger one goes through memory at each step, where
+/// A frame is two words, so that it is passed in registers. A larger one would go through memory at each step, where
 /// moving it just after changing a field stalls the CPU: `lanegate-bench forward` shows that at 64 bytes.
 pub struct Frame {
     packet: NonNull<u8>,
-    /// The fields below. Invariant: start + len <= capacity, and the buffer begins `start` before `packet`.
+    /// Bit fields at the positions below. Invariant: start + len <= capacity, and the buffer begins `start` before `packet`.
     fields: u64,
 }
 
 const LEN: u32 = 0;
 const START: u32 = 17;
-/// In units of [`GRAIN`].
+/// In units of [`CAPACITY_UNIT`].
 const CAPACITY: u32 = 34;
 const CHECKSUM: u32 = 46;
-const HOME: u32 = 48;
-const GRAIN: usize = 64;
-/// Adding this moves the packet's front back by one byte.
-const EARLIER: u64 = (1u64 << LEN).wrapping_sub(1 << START);
+const RECYCLER: u32 = 48;
+const CAPACITY_UNIT: usize = 64;
+/// Adding this to `fields` makes the packet one byte longer and start one byte earlier.
+const GROW_FRONT_BY_ONE: u64 = (1u64 << LEN).wrapping_sub(1 << START);
 
 // SAFETY: a frame is the only owner of its buffer, and a `Recycler` accepts buffers from any thread.
 unsafe impl Send for Frame {}
 
 impl Frame {
     /// # Safety
-    /// `buffer` is `capacity` initialised bytes from `home`, which nothing else uses until they are recycled.
+    /// `buffer` is `capacity` initialised bytes from `recycler`, which nothing else uses until they are recycled.
     #[inline]
-    pub unsafe fn from_raw(RawFrame { buffer, home, capacity, start, end }: RawFrame) -> Self {
+    pub unsafe fn from_raw(RawFrame { buffer, recycler, capacity, start, end }: RawFrame) -> Self {
         assert!(
             start <= end
                 && end <= capacity
                 && capacity < 1 << START
-                && (capacity as usize).is_multiple_of(GRAIN)
+                && (capacity as usize).is_multiple_of(CAPACITY_UNIT)
         );
         let fields = u64::from(end - start) << LEN
             | u64::from(start) << START
-            | (u64::from(capacity) / GRAIN as u64) << CAPACITY
-            | u64::from(home.number) << HOME;
+            | (u64::from(capacity) / CAPACITY_UNIT as u64) << CAPACITY
+            | u64::from(recycler.id) << RECYCLER;
         // SAFETY: `start` is within the buffer.
         Self { packet: unsafe { buffer.add(start as usize) }, fields }
     }
 
-    /// The bits from `first` up to the next field's.
+    /// Reads the bit field that starts at bit `first` and ends before bit `next`.
     #[inline(always)]
     fn field(&self, first: u32, next: u32) -> usize {
         (self.fields >> first & ((1 << (next - first)) - 1)) as usize
@@ -116,19 +116,19 @@ impl Frame {
 
     #[inline(always)]
     fn capacity(&self) -> usize {
-        self.field(CAPACITY, CHECKSUM) * GRAIN
+        self.field(CAPACITY, CHECKSUM) * CAPACITY_UNIT
     }
 
     #[inline(always)]
     fn buffer(&self) -> NonNull<u8> {
-        // SAFETY: by the invariant.
+        // SAFETY: by the invariant, the buffer begins `start` bytes before `packet`.
         unsafe { self.packet.sub(self.start()) }
     }
 
     #[inline]
-    fn home(&self) -> &'static RecyclerHandle {
-        // SAFETY: the number is that of a `&'static RecyclerHandle`, which was entered before anyone could have it.
-        unsafe { &*HOMES[self.field(HOME, u64::BITS)].load(Ordering::Acquire) }
+    fn recycler(&self) -> &'static RecyclerHandle {
+        // SAFETY: the field is the id of a leaked handle, which `RecyclerHandle::new` stored before it returned.
+        unsafe { &*RECYCLERS[self.field(RECYCLER, u64::BITS)].load(Ordering::Acquire) }
     }
 
     /// The caller becomes responsible for the buffer's return.
@@ -138,7 +138,7 @@ impl Frame {
         let (start, capacity) = (frame.start() as u32, frame.capacity() as u32);
         RawFrame {
             buffer: frame.buffer(),
-            home: frame.home(),
+            recycler: frame.recycler(),
             capacity,
             start,
             end: start + frame.len() as u32,
@@ -146,13 +146,13 @@ impl Frame {
     }
 
     #[inline]
-    pub fn is_from(&self, home: &RecyclerHandle) -> bool {
-        self.field(HOME, u64::BITS) == usize::from(home.number)
+    pub fn is_from(&self, recycler: &RecyclerHandle) -> bool {
+        self.field(RECYCLER, u64::BITS) == usize::from(recycler.id)
     }
 
     #[inline]
     pub fn checksum(&self) -> Checksum {
-        match self.field(CHECKSUM, HOME) {
+        match self.field(CHECKSUM, RECYCLER) {
             0 => Checksum::Unchecked,
             1 => Checksum::Verified,
             _ => Checksum::Unfinished,
@@ -164,7 +164,7 @@ impl Frame {
         self.fields = self.fields & !(3 << CHECKSUM) | (checksum as u64) << CHECKSUM;
     }
 
-    /// Starts taking the packet's first bytes, and the room for new headers, into the cache to be written.
+    /// Prefetches the packet's first bytes, and the room for new headers, for writing.
     #[inline]
     pub fn prefetch(&self) {
         for offset in [0, 64, -64] {
@@ -190,7 +190,7 @@ impl Frame {
         if len > self.start() {
             return None;
         }
-        self.fields = self.fields.wrapping_add(EARLIER.wrapping_mul(len as u64));
+        self.fields = self.fields.wrapping_add(GROW_FRONT_BY_ONE.wrapping_mul(len as u64));
         // SAFETY: the buffer has `len` initialised bytes before the old front.
         unsafe {
             self.packet = self.packet.sub(len);
@@ -214,7 +214,7 @@ impl Frame {
     #[inline(always)]
     pub fn pull_front(&mut self, len: usize) {
         let len = len.min(self.len());
-        self.fields = self.fields.wrapping_sub(EARLIER.wrapping_mul(len as u64));
+        self.fields = self.fields.wrapping_sub(GROW_FRONT_BY_ONE.wrapping_mul(len as u64));
         // SAFETY: the packet had at least `len` bytes.
         self.packet = unsafe { self.packet.add(len) };
     }
@@ -224,16 +224,16 @@ impl Frame {
         self.fields -= self.len().saturating_sub(len) as u64;
     }
 
-    /// Returns the frames with one call to each home for each run of its frames.
+    /// Returns the frames' buffers, with one call for each run of frames that have the same recycler.
     pub fn recycle(frames: &mut Vec<Frame>) {
         let mut frames = frames.drain(..).peekable();
-        while let Some(home) = frames.peek().map(Frame::home) {
+        while let Some(recycler) = frames.peek().map(Frame::recycler) {
             let mut buffers = ArrayVec::<NonNull<u8>, 128>::new();
-            while let Some(frame) = frames.next_if(|frame| frame.is_from(home) && !buffers.is_full()) {
+            while let Some(frame) = frames.next_if(|frame| frame.is_from(recycler) && !buffers.is_full()) {
                 buffers.push(ManuallyDrop::new(frame).buffer());
             }
-            // SAFETY: the frames that owned these buffers are gone, and all were from this home.
-            unsafe { home.recycler.recycle(&buffers) }
+            // SAFETY: the frames that owned these buffers are gone, and all were from this recycler.
+            unsafe { recycler.inner.recycle(&buffers) }
         }
     }
 }
@@ -257,10 +257,10 @@ impl DerefMut for Frame {
 }
 
 impl Drop for Frame {
-    /// The slow way home. The packet path uses [`Frame::recycle`].
+    /// Returns one buffer alone, which is slow. The data path uses [`Frame::recycle`].
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the buffer is from this home, and its only owner ends here.
-        unsafe { self.home().recycler.recycle(&[self.buffer()]) }
+        // SAFETY: the buffer is from this recycler, and its only owner ends here.
+        unsafe { self.recycler().inner.recycle(&[self.buffer()]) }
     }
 }

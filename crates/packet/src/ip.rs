@@ -83,7 +83,7 @@ pub struct IpView<'a> {
 #[derive(Clone, Copy)]
 pub struct Upper {
     pub protocol: u8,
-    /// From the start of the packet; never past its end.
+    /// Where the transport header starts, counted from the start of the packet. It is never past the packet's end.
     pub offset: usize,
     pub fragment: Option<Fragment>,
 }
@@ -110,12 +110,12 @@ impl<'a> IpView<'a> {
         Self::parse_with(bytes, |stated, _| stated)
     }
 
-    /// For the start of a packet, as an ICMP error quotes it.
+    /// Parses a packet that may be cut short, as an ICMP error quotes it.
     pub fn parse_quote(bytes: &'a mut [u8]) -> Result<Self, DropReason> {
         Self::parse_with(bytes, usize::min)
     }
 
-    /// `len` picks how much follows the fixed header, from what is stated and what is there.
+    /// `len` gives the length after the fixed header, from the length that the header states and the bytes present.
     #[inline(always)]
     fn parse_with(bytes: &'a mut [u8], len: impl Fn(usize, usize) -> usize) -> Result<Self, DropReason> {
         let malformed = DropReason::Malformed;
@@ -209,7 +209,7 @@ impl<'a> IpView<'a> {
         }
     }
 
-    /// IPv6 has no identifier outside its fragments.
+    /// Sets the IPv4 identifier. It does nothing for IPv6, where only a fragment header has one.
     #[inline]
     pub fn set_id(&mut self, id: u16) {
         if let Fixed::V4(header) = &mut self.fixed {
@@ -328,7 +328,7 @@ pub struct IpHeader {
     pub protocol: u8,
     pub class: u8,
     pub ttl: u8,
-    /// IPv4 only. Routers may fragment our packets, so this must vary.
+    /// The IPv4 identifier. Routers may fragment our packets, so it must vary.
     pub id: u16,
 }
 
@@ -378,8 +378,8 @@ impl IpHeader {
     }
 }
 
-/// Makes a copy of a packet's fixed header and options fit a packet of `total_len` bytes, `later` places
-/// further in the sender's sequence. For cutting a packet into segments, and for joining them.
+/// Sets the length in a copy of an IP header, adds `later` to its IPv4 identifier, and recomputes its checksum. This
+/// serves for splitting a packet into segments or fragments, and for joining them.
 #[inline]
 pub fn resize(header: &mut [u8], total_len: usize, later: u16) -> Option<()> {
     if header.first()? >> 4 == 4 {
@@ -404,7 +404,7 @@ pub(crate) fn set_v4_fragment(header: &mut [u8], offset: u16, more: bool) {
     }
 }
 
-/// Whether cutting a larger packet with the header of `first` could give `other`, `later` places further on.
+/// Whether segmenting a large packet with the header `first` could give `other` as the segment `later` places on.
 #[inline]
 pub fn is_sibling(first: &[u8], other: &[u8], later: u16) -> bool {
     if let (Ok((first, _)), Ok((other, _))) = (V4::ref_from_prefix(first), V4::ref_from_prefix(other))

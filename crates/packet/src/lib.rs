@@ -28,5 +28,5 @@ pub use pool::{Allocator, MAX_FRAME_LEN, Pool};
 pub use time::{Now, Time};
 pub use token_bucket::TokenBucket;
 
-/// The most frames that a port hands over at once, unless they come from one offloaded read.
+/// The most frames that one read from a queue gives, unless they are the segments of one GSO or GRO packet.
 pub const BURST: usize = 64;

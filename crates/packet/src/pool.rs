@@ -6,22 +6,22 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::frame::{Frame, HEADROOM, RawFrame, Recycler, RecyclerHandle, TAILROOM};
 
-/// The largest IP packet and an Ethernet header fit.
-pub const MAX_FRAME_LEN: usize = SIZES[2].capacity - HEADROOM - TAILROOM;
+/// The longest frame, which holds the largest IP packet with an Ethernet header.
+pub const MAX_FRAME_LEN: usize = SIZE_CLASSES[2].capacity - HEADROOM - TAILROOM;
 
-struct Size {
+struct SizeClass {
     /// An odd number of cache lines, so that the frames of a batch spread over the cache's sets.
     capacity: usize,
     /// The most buffers of this size. When all are in use, allocation fails.
     limit: usize,
-    /// How many an allocator takes at once.
+    /// How many buffers an allocator takes at once.
     refill: usize,
 }
 
-const SIZES: [Size; 3] = [
-    Size { capacity: 27 * 64, limit: 32_768, refill: 64 },
-    Size { capacity: 149 * 64, limit: 4096, refill: 16 },
-    Size { capacity: 1029 * 64, limit: 1024, refill: 2 },
+const SIZE_CLASSES: [SizeClass; 3] = [
+    SizeClass { capacity: 27 * 64, limit: 32_768, refill: 64 },
+    SizeClass { capacity: 149 * 64, limit: 4096, refill: 16 },
+    SizeClass { capacity: 1029 * 64, limit: 1024, refill: 2 },
 ];
 
 #[derive(Clone, Copy)]
@@ -29,25 +29,25 @@ const SIZES: [Size; 3] = [
 struct CacheLine([u8; 64]);
 
 #[derive(Default)]
-struct Shelf {
+struct FreeList {
     /// A stack: the buffer used last is the likeliest to be in the cache.
     free: Vec<NonNull<u8>>,
     created: usize,
 }
 
-// SAFETY: the shelf is the only owner of the buffers on it.
-unsafe impl Send for Shelf {}
+// SAFETY: the list is the only owner of the buffers on it.
+unsafe impl Send for FreeList {}
 
 #[derive(Clone, Default)]
-struct SharedShelf(Arc<Mutex<Shelf>>);
+struct SharedFreeList(Arc<Mutex<FreeList>>);
 
-impl SharedShelf {
-    fn lock(&self) -> MutexGuard<'_, Shelf> {
+impl SharedFreeList {
+    fn lock(&self) -> MutexGuard<'_, FreeList> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Recycler for SharedShelf {
+impl Recycler for SharedFreeList {
     unsafe fn recycle(&self, buffers: &[NonNull<u8>]) {
         self.lock().free.extend_from_slice(buffers);
     }
@@ -55,7 +55,7 @@ impl Recycler for SharedShelf {
 
 /// Grows on demand up to a fixed limit, and keeps its memory for the life of the process.
 pub struct Pool {
-    shelves: [(SharedShelf, &'static RecyclerHandle); 3],
+    free_lists: [(SharedFreeList, &'static RecyclerHandle); 3],
     held: usize,
 }
 
@@ -64,13 +64,13 @@ impl Pool {
         Self::beside(0)
     }
 
-    /// As large as a new one, even while `held` frames of any usual MTU wait between threads.
+    /// A pool with `held` more buffers for standard and for jumbo frames, for those that wait between threads.
     pub fn beside(held: usize) -> &'static Self {
-        let shelf = |_| {
-            let shelf = SharedShelf::default();
-            (shelf.clone(), RecyclerHandle::new(shelf))
+        let list = |_| {
+            let list = SharedFreeList::default();
+            (list.clone(), RecyclerHandle::new(list))
         };
-        Box::leak(Box::new(Self { shelves: std::array::from_fn(shelf), held }))
+        Box::leak(Box::new(Self { free_lists: std::array::from_fn(list), held }))
     }
 
     pub fn allocator(&'static self) -> Allocator {
@@ -79,37 +79,38 @@ impl Pool {
 
     /// Frames that are in use or held by an allocator.
     pub fn outstanding(&self) -> usize {
-        self.shelves.iter().map(|(shelf, _)| shelf.lock()).map(|it| it.created - it.free.len()).sum()
+        self.free_lists.iter().map(|(list, _)| list.lock()).map(|it| it.created - it.free.len()).sum()
     }
 
     #[cold]
     fn refill(&self, class: usize, spare: &mut Vec<Frame>) {
-        let (Size { capacity, limit, refill }, (shelf, home)) = (&SIZES[class], &self.shelves[class]);
-        let mut shelf = shelf.lock();
-        if shelf.free.is_empty()
-            && shelf.created < limit + if class + 1 < SIZES.len() { self.held } else { 0 }
+        let (SizeClass { capacity, limit, refill }, (list, recycler)) =
+            (&SIZE_CLASSES[class], &self.free_lists[class]);
+        let mut list = list.lock();
+        if list.free.is_empty()
+            && list.created < limit + if class + 1 < SIZE_CLASSES.len() { self.held } else { 0 }
         {
             let slab = vec![CacheLine([0; 64]); refill * capacity / 64].leak();
-            shelf.free.extend(slab.chunks_exact_mut(capacity / 64).map(|lines| NonNull::from(lines).cast()));
-            shelf.created += refill;
+            list.free.extend(slab.chunks_exact_mut(capacity / 64).map(|lines| NonNull::from(lines).cast()));
+            list.created += refill;
         }
-        let keep = shelf.free.len().saturating_sub(*refill);
+        let keep = list.free.len().saturating_sub(*refill);
         let (capacity, start) = (*capacity as u32, HEADROOM as u32);
-        spare.extend(shelf.free.drain(keep..).map(|buffer| {
-            // SAFETY: the buffer has this shelf's capacity, was zeroed when made, and has left the shelf.
-            unsafe { Frame::from_raw(RawFrame { buffer, home, capacity, start, end: start }) }
+        spare.extend(list.free.drain(keep..).map(|buffer| {
+            // SAFETY: the buffer has this list's capacity, was zeroed when it was made, and has left the list.
+            unsafe { Frame::from_raw(RawFrame { buffer, recycler, capacity, start, end: start }) }
         }));
     }
 }
 
-/// One thread's way into a pool. It takes the pool's lock once for many frames.
+/// One thread's cache of a pool's frames. It takes the pool's lock once for many frames.
 pub struct Allocator {
     pool: &'static Pool,
     spare: [Vec<Frame>; 3],
 }
 
 impl Allocator {
-    /// How many frames it keeps ready.
+    /// How many unused frames are in the cache.
     pub fn spare_frames(&self) -> usize {
         self.spare.iter().map(Vec::len).sum()
     }
@@ -117,7 +118,7 @@ impl Allocator {
     /// A frame of `len` stale bytes, with [`HEADROOM`] and [`TAILROOM`].
     #[inline]
     pub fn frame(&mut self, len: usize) -> Option<Frame> {
-        let class = SIZES.iter().position(|size| len <= size.capacity - HEADROOM - TAILROOM)?;
+        let class = SIZE_CLASSES.iter().position(|size| len <= size.capacity - HEADROOM - TAILROOM)?;
         let spare = &mut self.spare[class];
         if spare.is_empty() {
             self.pool.refill(class, spare);
@@ -163,7 +164,7 @@ mod tests {
     fn an_exhausted_pool_refuses_and_recovers() {
         let mut allocator = Pool::new().allocator();
         let mut frames: Vec<_> = std::iter::from_fn(|| allocator.frame(60_000)).collect();
-        assert_eq!(frames.len(), SIZES[2].limit);
+        assert_eq!(frames.len(), SIZE_CLASSES[2].limit);
         frames.pop();
         assert!(allocator.frame(60_000).is_some());
     }

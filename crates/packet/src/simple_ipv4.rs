@@ -1,5 +1,5 @@
-//! The commonest packet, read and written a word at a time: IPv4 with no options that is no fragment, on
-//! Ethernet with no tag. The views of `ip` and `ethernet` handle every packet, but take several times as long.
+//! The fast path's headers, read and written a word at a time: unfragmented IPv4 without options, on untagged
+//! Ethernet. The views of `ip` and `ethernet` handle every packet, but take several times as long.
 
 use std::mem::offset_of;
 
@@ -9,9 +9,9 @@ use crate::flow_tuple::{Side, TransportAddress};
 use crate::ip::{DEFAULT_TTL, DONT_FRAGMENT, TCP, UDP, V4_HEADER_LEN};
 use crate::transport::{TcpHeader, UDP_HEADER_LEN, UdpHeader, tcp};
 
-/// Ethernet's, IP's and UDP's.
+/// The Ethernet, IPv4 and UDP headers in front of a tunnel datagram.
 pub const OUTER_HEADERS_LEN: usize = HEADER_LEN + V4_HEADER_LEN + UDP_HEADER_LEN;
-/// Up to TCP's flags. A frame that is not padded may be shorter.
+/// The bytes that are read, up to TCP's flags. A shorter packet, in a frame without padding, takes the slow path.
 const VIEW_LEN: usize = V4_HEADER_LEN + 14;
 
 #[inline(always)]
@@ -26,7 +26,7 @@ fn fold(sum: u64) -> u16 {
     (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
 }
 
-/// A copy of a valid header, and of what follows it.
+/// A copy of a valid IPv4 header, and of the start of the transport header.
 #[derive(Clone, Copy)]
 pub struct SimpleIpv4 {
     words: [u32; 7],
@@ -40,15 +40,15 @@ impl SimpleIpv4 {
         let packet =
             Self { words: std::array::from_fn(|at| word(view, 4 * at)), tcp_flags: view[VIEW_LEN - 1] };
         let [first, second, third, source, destination, ..] = packet.words.map(u64::from);
-        let is_plain = first >> 24 == 0x45 && second as u16 & !DONT_FRAGMENT == 0;
+        let is_simple = first >> 24 == 0x45 && second as u16 & !DONT_FRAGMENT == 0;
         let is_intact = fold(first + second + third + source + destination) == u16::MAX;
-        (is_plain
+        (is_simple
             && is_intact
             && (V4_HEADER_LEN + UDP_HEADER_LEN..=bytes.len()).contains(&packet.total_len()))
         .then_some(packet)
     }
 
-    /// `None` too unless the frame is from one station to `ours`.
+    /// Reads the packet in an Ethernet frame, if that is from a unicast MAC address to `ours`.
     #[inline(always)]
     pub fn read_frame(frame: &[u8], ours: Mac) -> Option<Self> {
         let (header, rest) = frame.split_first_chunk::<HEADER_LEN>()?;
@@ -115,7 +115,7 @@ impl SimpleIpv4 {
             .then(|| (self.protocol(), end(source, ports >> 16), end(destination, ports)))
     }
 
-    /// Changes one of the [`tuple`](Self::ends) and perhaps the identifier, and does what `lower_ttl` does.
+    /// Rewrites the source or the destination, sets the IP identifier if one is given, and lowers the TTL.
     #[inline(always)]
     pub fn translate(&self, bytes: &mut [u8], side: Side, new: TransportAddress, id: Option<u16>) {
         let [first, second, third, source, destination, ports, _] = self.words;
@@ -139,7 +139,7 @@ impl SimpleIpv4 {
         let old = u16::from_be_bytes([bytes[at], bytes[at + 1]]);
         let without_old = u64::from(!old) + u64::from(!source) + u64::from(!destination) + u64::from(!ports);
         let checksum = match (is_udp, old, !fold(without_old + addresses + u64::from(new_ports))) {
-            // To UDP zero means none.
+            // In UDP a checksum of zero means none.
             (true, 0, _) => 0,
             (true, _, 0) => u16::MAX,
             (.., checksum) => checksum,
@@ -147,7 +147,7 @@ impl SimpleIpv4 {
         bytes[at..at + 2].copy_from_slice(&checksum.to_be_bytes());
     }
 
-    /// `bytes` are those that were read. The TTL is above zero.
+    /// `bytes` must be the packet that was read, and its TTL above zero.
     #[inline(always)]
     pub fn lower_ttl(&self, bytes: &mut [u8]) {
         // RFC 1624, equation 3.
@@ -164,13 +164,13 @@ pub fn write_link_header(header: &mut [u8], destination: Mac, source: Mac) {
     header[12..HEADER_LEN].copy_from_slice(&[8, 0]);
 }
 
-/// The IP and UDP headers of a datagram of ours.
+/// The IPv4 and UDP headers that we put in front of a tunnel datagram.
 pub struct OuterHeaders {
     pub source: (u32, u16),
     pub destination: (u32, u16),
     pub class: u8,
     pub id: u16,
-    /// The UDP checksum is left for the device to finish. Otherwise there is none.
+    /// Whether the device computes the UDP checksum. If not, the datagram goes without one.
     pub is_offloaded: bool,
 }
 

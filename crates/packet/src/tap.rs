@@ -1,18 +1,18 @@
-//! Shows packets to whoever captures them. Without a tap, this costs one test for each batch.
+//! Shows packets to `lanegate capture`. While there is no capture, this costs one test for each batch.
 
 use serde::{Deserialize, Serialize};
 
-use crate::tunnel::{Datagram, Inner, TunnelId};
+use crate::tunnel::{Context, Datagram, Inner, TunnelId};
 use crate::{DropReason, Path};
 
-/// What the bytes are.
+/// The kind of packet that is captured.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Layer {
     /// An IP packet inside this tunnel.
     Inner(TunnelId),
-    /// A message of the tunnel protocol, without the carrier's headers.
+    /// A message of the tunnel protocol, without the outer headers.
     Outer(Path),
-    /// An Ethernet frame or an IP packet, somewhere in the router.
+    /// An Ethernet frame or an IP packet, that the router has dropped.
     Router,
 }
 
@@ -25,14 +25,20 @@ pub enum Disposition {
 
 pub trait Tap: Send + Sync {
     fn see(&self, layer: Layer, disposition: Disposition, bytes: &[u8]);
+}
 
-    #[cold]
-    fn see_datagrams(&self, datagrams: &[Datagram], disposition: Disposition) {
-        datagrams.iter().for_each(|it| self.see(Layer::Outer(it.path), disposition, &it.frame));
+impl Context {
+    #[inline]
+    pub fn capture_datagrams(&self, datagrams: &[Datagram], disposition: Disposition) {
+        if let Some(tap) = &self.sink.tap {
+            datagrams.iter().for_each(|it| tap.see(Layer::Outer(it.path), disposition, &it.frame));
+        }
     }
 
-    #[cold]
-    fn see_inner(&self, packets: &[Inner], disposition: Disposition) {
-        packets.iter().for_each(|it| self.see(Layer::Inner(it.tunnel), disposition, &it.frame));
+    #[inline]
+    pub fn capture_inner(&self, packets: &[Inner], disposition: Disposition) {
+        if let Some(tap) = &self.sink.tap {
+            packets.iter().for_each(|it| tap.see(Layer::Inner(it.tunnel), disposition, &it.frame));
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Add;
 use std::time::Duration;
 
-/// Nanoseconds on a clock that never steps back and keeps running while the machine sleeps.
+/// Nanoseconds on a clock that never steps back and keeps running while the machine is suspended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Time(pub u64);
 
@@ -26,6 +26,6 @@ impl Add<Duration> for Time {
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     pub time: Time,
-    /// Since the Unix epoch. It may step either way.
+    /// The time since the Unix epoch, which may step forwards or backwards.
     pub wall: Duration,
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Time;
 
-/// Starts full.
+/// A token bucket, which starts full.
 #[derive(Default)]
 pub struct TokenBucket {
     full_at: Time,

@@ -1,7 +1,7 @@
 //! What the engine needs from a tunnel protocol.
 //!
-//! A protocol has two halves, and neither does I/O or reads a clock. Each packet thread has a
-//! [`DataPlane`], which works on batches. One [`ControlPlane`], on a thread of its own, does the slow work.
+//! A protocol has two halves, and neither does I/O or reads a clock. Each worker has a
+//! [`DataPlane`], which works on batches. One [`ControlPlane`], on a thread of its own, does handshakes and timers.
 
 use serde::{Deserialize, Serialize};
 
@@ -18,11 +18,11 @@ impl TunnelId {
     }
 }
 
-/// A message of the protocol, without the carrier's headers.
+/// A message of the protocol, without the outer IP and UDP or TCP headers.
 pub struct Datagram {
     pub frame: Frame,
     pub path: Path,
-    /// The carrier's traffic class.
+    /// The outer header's traffic class.
     pub class: u8,
 }
 
@@ -30,11 +30,11 @@ pub struct Datagram {
 pub struct Inner {
     pub frame: Frame,
     pub tunnel: TunnelId,
-    /// Going in, the packet's own ECN bits. Coming out, the carrier's.
+    /// Going in, the packet's own ECN bits. Coming out, those of the outer header.
     pub ecn: u8,
 }
 
-/// What a stage may use besides its batch.
+/// What every stage may use besides its packets.
 pub struct Context {
     pub now: Time,
     pub allocator: Allocator,
@@ -47,11 +47,11 @@ impl Context {
     }
 }
 
-/// From a data plane to the control plane.
+/// What a data plane passes to the control plane.
 pub struct Punted<Message, Event> {
-    /// Anyone can cause these, so they are dropped when too many wait.
+    /// Handshake messages. Anyone can send them, so they are dropped when too many wait.
     pub messages: Vec<Message>,
-    /// These are never dropped, so the protocol must bound them itself.
+    /// What has happened to a tunnel. Events are never dropped, so the protocol must bound their number itself.
     pub events: Vec<Event>,
 }
 
@@ -61,9 +61,9 @@ impl<Message, Event> Default for Punted<Message, Event> {
     }
 }
 
-/// Inbound, a batch passes `look_up_keys`, `open` and `accept`; outbound, `number`, `seal` and `emit`.
-/// Each step keeps the order of the packets and leaves its input empty. `open` and `seal` see only the
-/// batch, so any thread can run them. The last step may be another data plane's than the first.
+/// Inbound, a batch passes `look_up_keys`, `decrypt` and `check_replay`; outbound, `assign_nonces`, `encrypt` and `emit`.
+/// Each step keeps the packets' order and empties its input. `decrypt` and `encrypt` see only the batch, so any thread
+/// can run them. In a pipeline, one worker's data plane runs the first step and another's the last.
 pub trait DataPlane: Send + 'static {
     type Command: Clone + Send;
     type Message: Send;
@@ -72,19 +72,19 @@ pub trait DataPlane: Send + 'static {
     type Outbound: Default + Send;
     type Cipher: Default + Send;
 
-    /// The most bytes that sealing adds to a packet of the full MTU.
+    /// The most bytes that encryption adds to a packet of the full MTU.
     const OVERHEAD: usize;
 
-    /// Whether `look_up_keys` would mail or drop this datagram, and never put it in the batch. Such are still let
-    /// in under overload.
+    /// Whether `look_up_keys` would punt or drop this datagram, and never put it in the batch. Such datagrams are
+    /// still accepted under overload.
     fn is_control(datagram: &[u8]) -> bool;
 
-    /// A data plane for another thread. Make them all before the first command, and give each every command.
+    /// Make every worker's data plane before the first command, and then give each of them every command.
     fn for_another_worker(&self) -> Self;
     fn apply(&mut self, command: Self::Command);
     fn punted(&mut self) -> &mut Punted<Self::Message, Self::Event>;
 
-    /// Finds each datagram's key, and mails the control plane's messages.
+    /// Finds each datagram's key, and punts handshake messages to the control plane.
     fn look_up_keys(
         &mut self,
         datagrams: &mut Vec<Datagram>,
@@ -92,13 +92,13 @@ pub trait DataPlane: Send + 'static {
         context: &mut Context,
     );
     fn decrypt(cipher: &mut Self::Cipher, batch: &mut Self::Inbound);
-    /// Lets through what is authentic and not a replay.
+    /// Moves the packets that are authentic and no replays to `packets`, and drops the others.
     fn check_replay(&mut self, batch: &mut Self::Inbound, packets: &mut Vec<Inner>, context: &mut Context);
 
-    /// Where the tunnel's datagrams go. It may be slow.
+    /// Where the tunnel's datagrams go. This may take a lock, so it is not for every packet.
     fn endpoint(&self, tunnel: TunnelId) -> Option<Path>;
 
-    /// Whether `number` has work even without new packets.
+    /// Whether packets that have waited for a key may now be ready for `assign_nonces`.
     fn has_backlog(&self) -> bool;
     /// Gives each packet its key and nonce, or keeps a copy of it until there is a key.
     fn assign_nonces(
@@ -112,10 +112,10 @@ pub trait DataPlane: Send + 'static {
     fn emit(batch: &mut Self::Outbound, datagrams: &mut Vec<Datagram>);
 }
 
-/// From the control plane to the data planes. The order matters.
+/// What the control plane asks of the workers, which must carry these out in order.
 pub enum ControlOutput<Command> {
     Command(Command),
-    /// An expendable message is one that anyone can cause cheaply. It is left out if many wait.
+    /// Sends a message. An expendable one, such as a cookie reply, can be provoked by anyone, and is dropped if many wait.
     Send {
         message: Vec<u8>,
         path: Path,
@@ -127,11 +127,11 @@ pub enum ControlOutput<Command> {
 pub trait ControlPlane: Send + 'static {
     type Data: DataPlane;
 
-    /// `crowded` says that messages arrive faster than they are handled.
-    fn on_message(&mut self, now: Now, message: <Self::Data as DataPlane>::Message, crowded: bool);
+    /// `is_under_load` says that messages arrive faster than they are handled.
+    fn on_message(&mut self, now: Now, message: <Self::Data as DataPlane>::Message, is_under_load: bool);
     fn on_event(&mut self, now: Now, event: <Self::Data as DataPlane>::Event);
     fn next_deadline(&self) -> Option<Time>;
-    /// Does a bounded amount of work; the next deadline may be due already.
+    /// Runs timers that are due. The work of one call is bounded, so the next deadline may be due already.
     fn on_deadline(&mut self, now: Now);
     fn outputs(&mut self) -> &mut Vec<ControlOutput<<Self::Data as DataPlane>::Command>>;
 }

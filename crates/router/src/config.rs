@@ -1,4 +1,4 @@
-//! What the router is told.
+//! The router's settings, and the changes by which the supervisor makes them.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
@@ -11,16 +11,16 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
-    /// Admits the sources that it has a route back to.
+    /// Accepts packets from any source whose route leads back out of this port.
     Inside,
-    /// Admits only the carrier, and answers neighbours and pings.
+    /// Accepts only tunnel datagrams and NAT replies, and answers ARP, NDP and pings.
     Outside,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     pub prefix: IpNet,
-    /// `None` if the prefix is on the link.
+    /// The gateway, or `None` if the prefix is directly connected.
     pub via: Option<IpAddr>,
 }
 
@@ -29,7 +29,7 @@ pub struct PortConfig {
     pub role: Role,
     pub mtu: usize,
     pub vlan: Option<u16>,
-    /// Ours, each with the length of its subnet.
+    /// The port's own addresses, each with the prefix length of its subnet.
     pub addresses: Vec<IpNet>,
     pub routes: Vec<Route>,
     pub neighbours: Vec<(IpAddr, Mac)>,
@@ -38,40 +38,40 @@ pub struct PortConfig {
 /// What is known of a port only once its device is open.
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceInfo {
-    /// Ports with different VLAN tags may have the same.
+    /// The device's position among the engine's devices. Ports with different VLAN tags may share a device.
     pub index: usize,
     pub mac: Mac,
     pub finishes_checksums: bool,
-    /// The kernel's index for the link, if it keeps it.
+    /// For a mirrored port (XDP), the kernel's interface index.
     pub kernel_link: Option<u32>,
 }
 
-/// Above every index that the kernel gives a link by itself.
+/// Beside mirrored ports, the others are numbered from here, above any interface index that the kernel assigns.
 pub const FIRST_LINK_BESIDE_KERNEL: u32 = 1 << 30;
 
-/// How paths name each port, given the kernel's index for those that it shares.
+/// The number by which a `Path` names each port. A mirrored port's is its interface index in `kernel_links`.
 pub fn link_numbers(kernel_links: &[Option<u32>]) -> Vec<u32> {
     let first = if kernel_links.iter().any(Option::is_some) { FIRST_LINK_BESIDE_KERNEL } else { 1 };
     kernel_links.iter().zip(first..).map(|(link, own)| link.unwrap_or(own)).collect()
 }
 
-/// The TCP carrier opens its connections from these ports, so NAT leaves them alone.
+/// Our own TCP stack opens tunnel connections from these TCP ports, so the NAT never allocates them.
 pub const DIAL_PORTS: RangeInclusive<u16> = 65_472..=65_535;
 pub const MAX_NAT_ADDRESSES: usize = 256;
 
-/// A port of the first NAT address of the target's IP version.
+/// A port forward. It listens on the first NAT address of the target's IP version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Forward {
-    /// TCP's or UDP's number.
+    /// The IP protocol number of TCP or UDP.
     pub protocol: u8,
     pub port: u16,
-    /// No two forwards of a protocol have the same.
+    /// No two forwards of one protocol have the same target.
     pub target: SocketAddr,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NatConfig {
-    /// The position of the port by which peers leave.
+    /// The index of the port whose outgoing traffic is translated.
     pub port: u16,
     pub addresses: Vec<IpAddr>,
     pub ports: RangeInclusive<u16>,
@@ -88,13 +88,13 @@ pub enum Protocol {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     pub prefix: IpNet,
-    /// `None` means any.
+    /// `None` matches any protocol.
     pub protocol: Option<Protocol>,
-    /// Empty means any.
+    /// The destination's TCP or UDP ports. An empty list matches any.
     pub ports: Vec<RangeInclusive<u16>>,
 }
 
-/// Each part that a peer leaves empty is taken from the default policy.
+/// A peer's `Permit`, `Deny` and `RateLimit`. Each one that is empty is taken from the default policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub permit: Vec<Rule>,
@@ -112,11 +112,11 @@ impl Policy {
 /// What the router must know of the host's own network.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostView {
-    /// On the tunnel's link, each with its subnet.
+    /// The host's addresses on the TUN link, each with the prefix length of its subnet.
     pub addresses: Vec<IpNet>,
-    /// Reached by its other links.
+    /// The addresses and networks that the host has on its other links.
     pub networks: Vec<IpNet>,
-    /// If given, only these prefixes lead into tunnels, and the allowed IPs only choose among them.
+    /// With `Table = off`, the kernel's routes to the TUN link. Only they lead into tunnels; allowed IPs pick which.
     pub steered: Option<Vec<IpNet>>,
 }
 
@@ -131,12 +131,12 @@ pub enum RouterChange {
     ListenPort(u16),
     ListenTcp(Option<u16>),
     Relay(bool),
-    /// For one peer, or the default.
+    /// Sets one tunnel's policy, or with `None` the default policy.
     Policy(Option<TunnelId>, Box<Policy>),
     Nat(Option<Box<NatConfig>>),
     Host(Box<HostView>),
-    /// What the kernel now has for the shared port at this position.
+    /// The kernel's present settings and MAC address for the mirrored port with this index.
     Port(u16, Box<PortConfig>, Mac),
-    /// What the kernel knows of a shared port's neighbour.
+    /// The kernel has resolved a neighbour of the mirrored port with this index, or with `None` has lost it.
     Neighbour(u16, IpAddr, Option<Mac>),
 }

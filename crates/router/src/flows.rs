@@ -1,7 +1,7 @@
-//! Conversations between a peer's end and a remote one, for NAT and for policy.
+//! A connection-tracking table of flows between peers and remote hosts. The NAT has one, and so has the policy.
 //!
-//! Ageing never scans. There is one queue for each timeout; a packet only notes its time, and a flow that
-//! reaches the head of its queue is either removed or goes to the back.
+//! Ageing never scans the table. There is one list of flows for each timeout, and a packet only notes its time.
+//! A flow that reaches the head of its list is removed if it has expired, and otherwise goes to the tail.
 
 use std::hash::{BuildHasher, Hasher};
 
@@ -16,25 +16,25 @@ use zerocopy::FromBytes;
 use crate::reserved::{Reserved, reserve};
 
 const SECOND: u64 = 1_000_000_000;
-/// A flow is looked at this many times per timeout, so it outlives that by at most this share.
-const VISITS: u32 = 4;
-/// A peer may hold this many times what is still free, so whatever it does, the next peer finds room.
+/// A flow is checked this often within its timeout, so it outlives the timeout by at most one such part.
+const CHECKS_PER_TIMEOUT: u32 = 4;
+/// A peer may hold at most this many times the entries that are still free, so the next peer always finds room.
 pub const SHARE_OF_FREE: usize = 3;
-/// Until half of these are taken, only they are used: few flows then touch few pages.
+/// Only this many hash buckets are used until there are half as many flows, so that few flows touch few pages.
 const FIRST_BUCKETS: usize = 16_384;
-/// Slot 0 holds no flow, so that zeroed memory is an empty index.
+/// The identifier of no flow. It is zero so that zeroed memory is an empty hash table.
 pub const NONE: u32 = 0;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Timeout {
     Query,
     Datagram,
-    /// Opening, closing or reset.
+    /// A TCP connection that is opening, closing or reset.
     Transitory,
     Established,
 }
 
-/// RFC 5508 REQ-2, RFC 4787 REQ-5, and RFC 5382 REQ-5 with RFC 7857's transitory time added.
+/// By [`Timeout`]: RFC 5508 REQ-2, RFC 4787 REQ-5, and RFC 5382 REQ-5 with RFC 7857's transitory time added.
 const TIMEOUT_SECONDS: [u32; 4] = [60, 300, 240, 7440 + 240];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,12 +43,12 @@ pub enum Direction {
     ToPeer,
 }
 
-/// What TCP has shown. Each of the first two is a pair of bits, one for each direction.
+/// The bits of a flow's TCP state. `SEEN` and `FINISHED` have one bit for each direction.
 const SEEN: u8 = 0b11;
 const FINISHED: u8 = 0b1100;
 const RESET: u8 = 0b1_0000;
-/// How far a genuine reset may be from what was last acknowledged, in units of 64 KiB.
-const RESET_REACH: u16 = 256;
+/// How far a reset's sequence number may be past the last acknowledged one to be believed, in units of 64 KiB.
+const RESET_WINDOW: u16 = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FlowKey {
@@ -75,20 +75,20 @@ pub fn tcp_header<'a>(packet: &'a IpView, tuple: &FlowTuple) -> Option<&'a TcpHe
         .then(|| Some(TcpHeader::ref_from_prefix(packet.payload(&tuple.upper)).ok()?.0))?
 }
 
-/// Whether the packet can only be the first of a conversation.
+/// Whether the packet can only start a flow: a TCP SYN or an ICMP query.
 #[inline]
 pub fn is_opening(packet: &IpView, tuple: &FlowTuple) -> bool {
     tuple.kind == Kind::IcmpQuery
         || tcp_header(packet, tuple).is_some_and(|it| it.flags & (tcp::SYN | tcp::ACK) == tcp::SYN)
 }
 
-/// A tunnel, and which of the peers that have had its identifier.
+/// A tunnel identifier with a generation count, which tells apart the peers that have had that identifier.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Owner(u32);
 
 const GENERATION_BITS: u32 = 12;
 
-/// All that a packet needs, in one cache line.
+/// All of a flow's state that a packet touches, in one cache line.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
 pub struct Flow {
@@ -98,12 +98,12 @@ pub struct Flow {
     remote_port: u16,
     protocol: u8,
     tcp: u8,
-    /// The high half of what each direction last acknowledged.
+    /// For each direction, the high half of the last TCP acknowledgement number.
     acknowledged: [u16; 2],
     last_used: u32,
     pub owner: Owner,
     next: u32,
-    /// These three are NAT's.
+    /// Only the NAT uses the last three fields: its address by index, its port, and its second hash chain.
     pub outside_index: u8,
     pub outside_port: u16,
     pub next_inbound: u32,
@@ -114,14 +114,12 @@ const _: () = assert!(size_of::<Flow>() == 64);
 impl Flow {
     #[inline(always)]
     pub fn key(&self) -> FlowKey {
-        let (inside, remote) = (
-            TransportAddress { address: self.inside, port: self.inside_port },
-            TransportAddress { address: self.remote, port: self.remote_port },
-        );
+        let inside = TransportAddress { address: self.inside, port: self.inside_port };
+        let remote = TransportAddress { address: self.remote, port: self.remote_port };
         FlowKey { inside, remote, protocol: self.protocol }
     }
 
-    /// Field by field: comparing whole keys would wait for them to pass through memory.
+    /// Compares field by field, because comparing whole keys would store them to memory first and stall.
     #[inline(always)]
     fn has_key(&self, FlowKey { inside, remote, protocol }: &FlowKey) -> bool {
         let addresses =
@@ -144,15 +142,15 @@ impl Flow {
         }
     }
 
-    /// RFC 7857, section 2. Returns whether the segment keeps the flow alive.
+    /// Updates the TCP state as RFC 7857, section 2 says. Returns whether the segment keeps the flow alive.
     #[inline]
-    fn follow(&mut self, segment: &TcpHeader, direction: Direction) -> bool {
+    fn track_tcp(&mut self, segment: &TcpHeader, direction: Direction) -> bool {
         let side = direction as usize;
         if segment.flags & tcp::RST != 0 {
             let distance = ((segment.sequence.get() >> 16) as u16).wrapping_sub(self.acknowledged[1 - side]);
-            let is_news = self.tcp & RESET == 0 && distance.wrapping_add(1) <= RESET_REACH;
-            self.tcp |= if is_news { RESET } else { 0 };
-            return is_news;
+            let is_plausible = self.tcp & RESET == 0 && distance.wrapping_add(1) <= RESET_WINDOW;
+            self.tcp |= if is_plausible { RESET } else { 0 };
+            return is_plausible;
         }
         if segment.flags & (tcp::SYN | tcp::ACK) == tcp::SYN
             && (self.tcp & RESET != 0 || self.tcp & FINISHED == FINISHED)
@@ -168,36 +166,36 @@ impl Flow {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct AgeEntry {
     earlier: u32,
     later: u32,
-    /// When to look at the flow.
+    /// The second at which the flow is next checked for expiry.
     due: u32,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Queue {
+struct AgeList {
     head: u32,
     tail: u32,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Tenant {
+struct TunnelUsage {
     generation: u32,
     flows: u32,
 }
 
-/// Memory is reserved for `capacity` flows at once, and used only as they come, so it never stops to grow.
+/// Address space for all flows is reserved at once and filled as they come, so forwarding never pauses to copy it.
 pub struct Flows {
     flows: Reserved<Flow>,
-    places: Reserved<Place>,
+    age_entries: Reserved<AgeEntry>,
     buckets: Vec<u32>,
     buckets_in_use: usize,
     hasher: RandomState,
-    queues: [Queue; 4],
+    age_lists: [AgeList; 4],
     free: u32,
     len: usize,
-    tenants: Vec<Tenant>,
+    usage: Vec<TunnelUsage>,
 }
 
 #[inline]
@@ -208,17 +206,16 @@ fn seconds(time: Time) -> u32 {
 impl Flows {
     /// `capacity` is a power of two.
     pub fn new(capacity: usize) -> Self {
-        let (buckets, hasher) = (vec![NONE; capacity], RandomState::new());
         Self {
             flows: reserve(capacity),
-            places: reserve(capacity),
-            buckets,
+            age_entries: reserve(capacity),
+            buckets: vec![NONE; capacity],
             buckets_in_use: capacity.min(FIRST_BUCKETS),
-            hasher,
-            queues: Default::default(),
+            hasher: RandomState::new(),
+            age_lists: Default::default(),
             free: NONE,
             len: 0,
-            tenants: Vec::new(),
+            usage: Vec::new(),
         }
     }
 
@@ -228,16 +225,14 @@ impl Flows {
 
     #[inline]
     pub fn owner(&self, tunnel: TunnelId) -> Owner {
-        Owner(
-            tunnel.0 << GENERATION_BITS
-                | self.tenants.get(tunnel.index()).map_or(0, |tenant| tenant.generation),
-        )
+        let generation = self.usage.get(tunnel.index()).map_or(0, |usage| usage.generation);
+        Owner(tunnel.0 << GENERATION_BITS | generation)
     }
 
-    /// The tunnel's flows are no one's now, and expire by themselves.
-    pub fn disown(&mut self, tunnel: TunnelId) {
-        if let Some(tenant) = self.tenants.get_mut(tunnel.index()) {
-            *tenant = Tenant { generation: (tenant.generation + 1) % (1 << GENERATION_BITS), flows: 0 };
+    /// Starts the tunnel's next generation. Its present flows then match no peer, and expire by themselves.
+    pub fn forget_tunnel(&mut self, tunnel: TunnelId) {
+        if let Some(usage) = self.usage.get_mut(tunnel.index()) {
+            *usage = TunnelUsage { generation: (usage.generation + 1) % (1 << GENERATION_BITS), flows: 0 };
         }
     }
 
@@ -251,16 +246,16 @@ impl Flows {
         hasher.finish() as usize & (self.buckets_in_use - 1)
     }
 
-    /// Loads what `find` will need for each bucket. Independent loads in a row overlap, where lookups
-    /// spread over a batch's work would each wait for memory alone.
+    /// Loads the entries that `find` will read for each bucket. The CPU overlaps independent loads in a row, whereas
+    /// lookups that are spread over a batch's work would each wait for memory alone.
     #[inline]
-    pub fn warm(&self, buckets: &mut [u32]) {
+    pub fn prefetch(&self, buckets: &mut [u32]) {
         buckets.iter_mut().for_each(|at| *at = self.buckets[*at as usize]);
-        self.warm_chains(buckets, |flow| flow.next);
+        self.prefetch_chains(buckets, |flow| flow.next);
     }
 
     #[inline]
-    pub fn warm_chains(&self, ids: &mut [u32], next: impl Fn(&Flow) -> u32) {
+    pub fn prefetch_chains(&self, ids: &mut [u32], next: impl Fn(&Flow) -> u32) {
         for _ in 0..3 {
             ids.iter_mut().for_each(|id| *id = next(&self[*id]));
         }
@@ -277,11 +272,11 @@ impl Flows {
     }
 
     pub fn has_room_for(&self, tunnel: TunnelId) -> bool {
-        let held = self.tenants.get(tunnel.index()).map_or(0, |tenant| tenant.flows as usize);
+        let held = self.usage.get(tunnel.index()).map_or(0, |usage| usage.flows as usize);
         held < SHARE_OF_FREE * (self.buckets.len() - self.len)
     }
 
-    /// The caller has checked that there is room, and no flow with this key.
+    /// The caller must have checked that the table has room, and has no flow with this key.
     pub fn insert(&mut self, key: &FlowKey, tunnel: TunnelId, now: Time) -> u32 {
         if self.len == FIRST_BUCKETS / 2 && self.buckets_in_use < self.buckets.len() {
             self.use_all_buckets();
@@ -289,7 +284,7 @@ impl Flows {
         let id = match self.free {
             NONE => {
                 self.flows.push(Flow::default());
-                self.places.push(Place::default());
+                self.age_entries.push(AgeEntry::default());
                 self.flows.len() as u32 - 1
             }
             id => {
@@ -309,12 +304,12 @@ impl Flows {
             next: std::mem::replace(&mut self.buckets[bucket], id),
             ..Flow::default()
         };
-        if self.tenants.len() <= tunnel.index() {
-            self.tenants.resize(tunnel.index() + 1, Tenant::default());
+        if self.usage.len() <= tunnel.index() {
+            self.usage.resize(tunnel.index() + 1, TunnelUsage::default());
         }
-        self.tenants[tunnel.index()].flows += 1;
+        self.usage[tunnel.index()].flows += 1;
         self.len += 1;
-        self.enqueue(id, now);
+        self.append_to_list(id, now);
         id
     }
 
@@ -330,7 +325,7 @@ impl Flows {
 
     pub fn remove(&mut self, id: u32) -> Flow {
         let flow = self[id];
-        self.dequeue(id, flow.timeout());
+        self.remove_from_list(id, flow.timeout());
         let bucket = self.bucket(&flow.key());
         if self.buckets[bucket] == id {
             self.buckets[bucket] = flow.next;
@@ -340,7 +335,7 @@ impl Flows {
         }
         let tunnel = TunnelId(flow.owner.0 >> GENERATION_BITS);
         if self.owner(tunnel) == flow.owner {
-            let held = &mut self.tenants[tunnel.index()].flows;
+            let held = &mut self.usage[tunnel.index()].flows;
             *held = held.saturating_sub(1);
         }
         self[id].next = std::mem::replace(&mut self.free, id);
@@ -355,42 +350,47 @@ impl Flows {
         at
     }
 
-    /// Notes a packet of the flow.
+    /// Refreshes the flow for a packet, and follows its TCP state if `segment` is given.
     #[inline(always)]
     pub fn touch(&mut self, id: u32, segment: Option<&TcpHeader>, direction: Direction, now: Time) {
         let flow = &mut self[id];
         let Some(segment) = segment else { return flow.last_used = seconds(now) };
         let before = flow.timeout();
-        if flow.follow(segment, direction) {
+        if flow.track_tcp(segment, direction) {
             flow.last_used = seconds(now);
         }
         if flow.timeout() != before {
-            self.dequeue(id, before);
-            self.enqueue(id, now);
+            self.remove_from_list(id, before);
+            self.append_to_list(id, now);
         }
     }
 
-    fn enqueue(&mut self, id: u32, now: Time) {
+    fn append_to_list(&mut self, id: u32, now: Time) {
         let timeout = self[id].timeout() as usize;
-        let queue = &mut self.queues[timeout];
-        let earlier = std::mem::replace(&mut queue.tail, id);
-        *(if earlier == NONE { &mut queue.head } else { &mut self.places[earlier as usize].later }) = id;
-        self.places[id as usize] =
-            Place { earlier, later: NONE, due: seconds(now) + TIMEOUT_SECONDS[timeout] / VISITS };
+        let list = &mut self.age_lists[timeout];
+        let earlier = std::mem::replace(&mut list.tail, id);
+        *(if earlier == NONE { &mut list.head } else { &mut self.age_entries[earlier as usize].later }) = id;
+        self.age_entries[id as usize] = AgeEntry {
+            earlier,
+            later: NONE,
+            due: seconds(now) + TIMEOUT_SECONDS[timeout] / CHECKS_PER_TIMEOUT,
+        };
     }
 
-    fn dequeue(&mut self, id: u32, timeout: Timeout) {
-        let (Place { earlier, later, .. }, queue) =
-            (self.places[id as usize], &mut self.queues[timeout as usize]);
-        *(if earlier == NONE { &mut queue.head } else { &mut self.places[earlier as usize].later }) = later;
-        *(if later == NONE { &mut queue.tail } else { &mut self.places[later as usize].earlier }) = earlier;
+    fn remove_from_list(&mut self, id: u32, timeout: Timeout) {
+        let (AgeEntry { earlier, later, .. }, list) =
+            (self.age_entries[id as usize], &mut self.age_lists[timeout as usize]);
+        *(if earlier == NONE { &mut list.head } else { &mut self.age_entries[earlier as usize].later }) =
+            later;
+        *(if later == NONE { &mut list.tail } else { &mut self.age_entries[later as usize].earlier }) =
+            earlier;
     }
 
     fn next_due(&self) -> Option<(u32, u32)> {
-        self.queues
+        self.age_lists
             .iter()
-            .filter(|queue| queue.head != NONE)
-            .map(|queue| (self.places[queue.head as usize].due, queue.head))
+            .filter(|list| list.head != NONE)
+            .map(|list| (self.age_entries[list.head as usize].due, list.head))
             .min()
     }
 
@@ -398,7 +398,7 @@ impl Flows {
         self.next_due().map(|(due, _)| Time(u64::from(due) * SECOND))
     }
 
-    /// Looks at a bounded number of flows, and returns those that have expired. The caller removes them.
+    /// Checks a bounded number of flows, and returns those that have expired. The caller removes them.
     pub fn expired(&mut self, now: Time) -> Vec<u32> {
         let mut expired = Vec::new();
         for _ in 0..self.len.min(256) {
@@ -407,31 +407,31 @@ impl Flows {
             if seconds(now) > self[id].last_used + TIMEOUT_SECONDS[timeout as usize] {
                 expired.push(id);
             }
-            self.dequeue(id, timeout);
-            self.enqueue(id, now);
+            self.remove_from_list(id, timeout);
+            self.append_to_list(id, now);
         }
         expired
     }
 
-    /// The oldest flow of this protocol's shortest timeout, if it is the tunnel's own.
+    /// The oldest flow in the list where new flows of this protocol start, if it belongs to the tunnel.
     pub fn oldest_of(&self, tunnel: TunnelId, protocol: u8) -> Option<u32> {
-        let head = self.queues[Flow { protocol, ..Flow::default() }.timeout() as usize].head;
+        let head = self.age_lists[Flow { protocol, ..Flow::default() }.timeout() as usize].head;
         (head != NONE && self[head].owner == self.owner(tunnel)).then_some(head)
     }
 
-    fn queued(&self, queue: &Queue) -> impl Iterator<Item = u32> {
-        std::iter::successors(Some(queue.head), |id| Some(self.places[*id as usize].later))
+    fn list_members(&self, list: &AgeList) -> impl Iterator<Item = u32> {
+        std::iter::successors(Some(list.head), |id| Some(self.age_entries[*id as usize].later))
             .take_while(|id| *id != NONE)
     }
 
-    /// Slow: for a change of configuration.
+    /// Walks every flow, which is too slow for the packet path.
     pub fn ids(&self) -> impl Iterator<Item = u32> {
-        self.queues.iter().flat_map(|queue| self.queued(queue))
+        self.age_lists.iter().flat_map(|list| self.list_members(list))
     }
 
-    /// Those of ICMP.
+    /// The flows of ICMP queries.
     pub fn queries(&self) -> impl Iterator<Item = u32> {
-        self.queued(&self.queues[Timeout::Query as usize])
+        self.list_members(&self.age_lists[Timeout::Query as usize])
     }
 }
 

@@ -1,54 +1,50 @@
-//! Routes, neighbours, ICMP, fragments, NAT and policy, with no I/O and no clock. It sees tunnel
-//! identifiers and IP packets, and knows no VPN protocol.
+//! The router: tables of routes, neighbours, NAT flows and policy, and the functions in [`forward`] that take a batch
+//! of packets through them. It does no I/O, reads no clock and knows no VPN protocol: a tunnel is only a number.
 //!
-//! Without ports the host's kernel routes, and this only chooses tunnels, checks sources, applies policy
-//! and relays.
+//! Without bypass ports the kernel routes, and the router only chooses tunnels, checks sources, applies policy and
+//! relays between peers.
 //!
 //! This crate is a part of Lanegate, not a library: its items may change in any release.
 #![doc(hidden)]
 #![forbid(unsafe_code)]
 
-mod arp;
-mod carrier;
+mod batch;
 mod config;
-mod exit;
-mod express;
+mod fib;
 mod flows;
 mod forward;
 mod icmp;
-mod ingress;
-mod interface;
-mod mss;
+mod ip_ids;
+mod link;
 mod nat;
-mod ndp;
 mod neighbours;
 mod path_mtu;
 mod policy;
 mod prefix;
 mod reassembly;
 mod reserved;
-mod routes;
-mod team;
+mod shard;
 
-use ahash::RandomState;
 use lanegate_packet::ethernet::Mac;
-use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
-use lanegate_packet::{Address, Frame, Path, Time, TokenBucket};
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{Address, Time};
 
+pub use crate::batch::{Batch, Notice, PacketHandoff};
 pub use crate::config::*;
-use crate::express::Express;
-use crate::icmp::IcmpError;
-use crate::interface::Interface;
+use crate::fib::{Fib, RouteCache};
+use crate::forward::FastPath;
+use crate::icmp::{IcmpError, IcmpLimits};
+use crate::ip_ids::IpIds;
+use crate::link::Port;
 pub use crate::nat::EchoIds;
-use crate::nat::{Nat, OwnPorts};
+use crate::nat::{ListenPorts, Nat};
 use crate::neighbours::{Evidence, Report};
 use crate::path_mtu::PathMtus;
 use crate::policy::Policies;
 use crate::reassembly::Reassembly;
-use crate::routes::Routes;
-pub use crate::team::{Handoff, Shard};
+pub use crate::shard::Shard;
 
-/// Where a packet came from, and so where an answer goes.
+/// Where a packet came from, which is also where an ICMP message about it goes.
 #[derive(Clone, Copy)]
 enum Origin {
     Host,
@@ -56,133 +52,93 @@ enum Origin {
     Port { port: u16, sender: Mac },
 }
 
+/// One worker's tables. The packets that it has routed wait in the worker's [`Batch`].
 pub struct Router {
-    /// The router fills these queues and the ports' own, and the caller empties them.
-    pub to_host: Vec<Frame>,
-    pub to_tunnels: Vec<Inner>,
-    /// Our own datagrams that the host has routed into a tunnel, each with its destination.
-    pub nested: Vec<(Inner, Path)>,
-    /// What the UDP carrier brought in through the ports.
-    pub received: Vec<Datagram>,
-    /// IP packets of the TCP carrier.
-    pub to_streams: Vec<Frame>,
-    /// The carrier's datagrams that no port has a route for.
-    pub unrouted: Vec<Datagram>,
-    /// Each with the router of the team that it is for.
-    pub errands: Vec<(usize, Handoff)>,
-    seat: Shard,
-    /// How often each tunnel has been closed.
-    closures: Vec<u16>,
-    nats_made: u64,
-    ports: Vec<Interface>,
-    routes: Routes,
-    express: Express,
-    host: HostView,
+    shard: Shard,
+    ports: Vec<Port>,
+    fib: Fib,
+    route_cache: RouteCache,
+    fast_path: FastPath,
     nat: Option<Box<Nat>>,
     policies: Policies,
     relays: bool,
     tunnel_mtu: usize,
-    /// Of the tunnel and the ports.
-    narrowest_mtu: usize,
-    own_ports: OwnPorts,
+    /// The smallest MTU among the tunnel's and the ports', to which TCP's segment size is clamped.
+    smallest_mtu: usize,
+    listen_ports: ListenPorts,
     path_mtus: PathMtus,
-    /// Apart, so that strangers' fragments cannot push out those of peers.
+    /// Two tables, so that fragments from the internet cannot push out those that peers and the host have sent.
     port_fragments: Reassembly,
     inner_fragments: Reassembly,
-    icmp_allowance: TokenBucket,
-    /// Apart, because transfers stall without these, and anyone can use up the other.
-    too_big_allowance: TokenBucket,
-    report_allowance: TokenBucket,
-    next_id: u16,
-    /// So that no two routers of a team use one identifier.
-    id_step: u16,
-    id_hasher: RandomState,
-    packets_cut: u64,
+    icmp_limits: IcmpLimits,
+    ip_ids: IpIds,
 }
 
 impl Router {
-    pub fn new(ports: Vec<(PortConfig, DeviceInfo)>, tunnel_mtu: usize, seat: Shard) -> Self {
+    pub fn new(ports: Vec<(PortConfig, DeviceInfo)>, tunnel_mtu: usize, shard: Shard) -> Self {
         let links = link_numbers(&ports.iter().map(|(_, device)| device.kernel_link).collect::<Vec<_>>());
-        let interface = |((config, device), link)| Interface::new(config, device, link, seat.index == 0);
+        let port = |(index, (config, device))| {
+            Port::new(index, config, device, links[usize::from(index)], shard.announces_addresses())
+        };
         let mut router = Self {
-            to_host: Vec::new(),
-            to_tunnels: Vec::new(),
-            nested: Vec::new(),
-            received: Vec::new(),
-            to_streams: Vec::new(),
-            unrouted: Vec::new(),
-            errands: Vec::new(),
-            closures: Vec::new(),
-            nats_made: 0,
-            ports: ports.into_iter().zip(links).map(interface).collect(),
-            routes: Routes::default(),
-            express: Express::default(),
-            host: HostView::default(),
+            ports: (0..).zip(ports).map(port).collect(),
+            fib: Fib::default(),
+            route_cache: RouteCache::default(),
+            fast_path: FastPath::default(),
             nat: None,
             policies: Policies::default(),
             relays: false,
             tunnel_mtu: 0,
-            narrowest_mtu: 0,
-            own_ports: OwnPorts::default(),
+            smallest_mtu: 0,
+            listen_ports: ListenPorts::default(),
             path_mtus: PathMtus::default(),
             port_fragments: Reassembly::default(),
             inner_fragments: Reassembly::default(),
-            icmp_allowance: TokenBucket::default(),
-            too_big_allowance: TokenBucket::default(),
-            report_allowance: TokenBucket::default(),
-            next_id: seat.index as u16,
-            id_step: seat.size.next_power_of_two() as u16,
-            id_hasher: RandomState::new(),
-            packets_cut: 0,
-            seat,
+            icmp_limits: IcmpLimits::default(),
+            ip_ids: IpIds::new(shard.index, shard.count),
+            shard,
         };
-        router.routes.rebuild(&router.ports, &router.host);
+        router.fib.rebuild(&router.ports);
         router.set_tunnel_mtu(tunnel_mtu);
         router
     }
 
-    pub fn apply(&mut self, change: RouterChange, context: &mut Context) {
-        if matches!(
-            change,
-            RouterChange::Allow(..)
-                | RouterChange::Disallow(_)
-                | RouterChange::Nat(_)
-                | RouterChange::Host(_)
-                | RouterChange::Port(..)
-        ) {
-            self.express.forget_routes();
+    pub fn apply(&mut self, change: RouterChange, batch: &mut Batch) {
+        use RouterChange::*;
+        if matches!(change, Allow(..) | Disallow(_) | Nat(_) | Host(_) | Port(..)) {
+            self.route_cache.invalidate();
         }
         match change {
-            RouterChange::Allow(prefix, tunnel) => self.routes.tunnels.insert(prefix, tunnel),
-            RouterChange::Disallow(prefix) => self.routes.tunnels.remove(prefix),
-            RouterChange::Closed(tunnel) => {
-                self.ports.iter_mut().for_each(|port| port.neighbours.disown(tunnel));
-                self.nat.iter_mut().for_each(|nat| nat.flows.disown(tunnel));
-                self.policies.close(tunnel);
-                self.count_closure(tunnel);
-                self.inner_fragments.forget(tunnel.0, context);
+            Allow(prefix, tunnel) => self.fib.tunnels.insert(prefix, tunnel),
+            Disallow(prefix) => self.fib.tunnels.remove(prefix),
+            Closed(tunnel) => {
+                self.ports.iter_mut().for_each(|port| port.neighbours.forget_tunnel(tunnel));
+                self.nat.iter_mut().for_each(|nat| nat.flows.forget_tunnel(tunnel));
+                self.policies.forget_tunnel(tunnel);
+                self.shard.start_next_generation(tunnel);
+                self.inner_fragments.forget_tunnel(tunnel, &mut batch.context);
             }
-            RouterChange::TunnelMtu(mtu) => self.set_tunnel_mtu(mtu),
-            RouterChange::ListenPort(port) => self.own_ports.udp = port,
-            RouterChange::ListenTcp(port) => self.own_ports.tcp = port,
-            RouterChange::Relay(relays) => self.relays = relays,
-            RouterChange::Policy(tunnel, policy) => self.policies.set(tunnel, *policy),
-            RouterChange::Nat(config) => self.set_nat(config.map(|config| *config)),
-            RouterChange::Host(host) => {
-                self.host = *host;
-                self.routes.rebuild(&self.ports, &self.host);
+            TunnelMtu(mtu) => self.set_tunnel_mtu(mtu),
+            ListenPort(port) => self.listen_ports.udp = port,
+            ListenTcp(port) => self.listen_ports.tcp = port,
+            Relay(relays) => self.relays = relays,
+            Policy(tunnel, policy) => self.policies.set(tunnel, *policy),
+            Nat(config) => self.set_nat(config.map(|config| *config)),
+            Host(host) => {
+                self.fib.host = *host;
+                self.fib.rebuild(&self.ports);
             }
-            RouterChange::Port(port, config, mac) => {
+            Port(port, config, mac) => {
                 let Some(port) = self.ports.get_mut(usize::from(port)) else { return };
                 port.device.mac = mac;
                 port.configure(*config);
-                self.routes.rebuild(&self.ports, &self.host);
+                self.fib.rebuild(&self.ports);
                 self.set_tunnel_mtu(self.tunnel_mtu);
             }
-            RouterChange::Neighbour(port, ip, mac) => match (self.ports.get_mut(usize::from(port)), mac) {
+            Neighbour(port, ip, mac) => match (self.ports.get_mut(usize::from(port)), mac) {
                 (Some(port), Some(_)) => {
                     let evidence = Evidence { may_create: true, may_change: true, confirms: true };
-                    port.take_report(Report { address: ip.into(), mac, evidence }, context);
+                    port.apply_report(Report { address: ip.into(), mac, evidence }, batch);
                 }
                 (Some(port), None) => port.neighbours.forget(ip.into()),
                 (None, _) => {}
@@ -190,12 +146,20 @@ impl Router {
         }
     }
 
-    fn set_tunnel_mtu(&mut self, mtu: usize) {
-        self.tunnel_mtu = mtu;
-        self.narrowest_mtu = self.ports.iter().map(|port| port.config.mtu).fold(mtu, usize::min);
+    /// Learns what another worker's router has heard from the network.
+    pub fn apply_notice(&mut self, notice: Notice, batch: &mut Batch) {
+        match notice {
+            Notice::Neighbour(port, report) => self.ports[usize::from(port)].apply_report(report, batch),
+            Notice::PathMtu(remote, mtu) => self.path_mtus.on_report(remote, mtu, batch.context.now),
+        };
     }
 
-    /// Flows survive a change of the forwarded ports, and no other.
+    fn set_tunnel_mtu(&mut self, mtu: usize) {
+        self.tunnel_mtu = mtu;
+        self.smallest_mtu = self.ports.iter().map(|port| port.config.mtu).fold(mtu, usize::min);
+    }
+
+    /// The NAT's flows survive if only the port forwards have changed. Any other change starts an empty NAT.
     fn set_nat(&mut self, config: Option<NatConfig>) {
         let config = config.filter(|config| usize::from(config.port) < self.ports.len());
         if let (Some(nat), Some(new)) = (&mut self.nat, &config)
@@ -204,19 +168,17 @@ impl Router {
         {
             return nat.set_forwards(new.forwards.clone());
         }
-        for (index, port) in (0..).zip(&mut self.ports) {
-            let own =
-                config.iter().filter(|config| config.port == index).flat_map(|config| &config.addresses);
-            port.answer_for(own.copied().map(Address::from).collect());
+        for port in &mut self.ports {
+            let addresses = config.iter().filter(|it| it.port == port.index).flat_map(|it| &it.addresses);
+            port.set_nat_addresses(addresses.copied().map(Address::from).collect());
         }
-        self.nats_made += 1;
-        self.nat = config.map(|config| Box::new(Nat::new(config, &self.seat, self.nats_made)));
-        self.routes.rebuild(&self.ports, &self.host);
+        self.nat = config.map(|config| Box::new(self.shard.new_nat(config)));
+        self.fib.rebuild(&self.ports);
     }
 
-    /// For the tests, which compare the short cut with the general way.
-    pub fn take_no_short_cuts(&mut self) {
-        self.express.is_on = false;
+    /// For the tests that compare the fast path with the slow path.
+    pub fn disable_fast_path(&mut self) {
+        self.fast_path.is_enabled = false;
     }
 
     pub fn tunnel_mtu(&self) -> usize {
@@ -227,16 +189,6 @@ impl Router {
         self.nat.as_ref().map_or(0, |nat| nat.flows.len())
     }
 
-    /// For each port, its device and the Ethernet frames that are ready to leave.
-    pub fn to_devices(&mut self) -> impl Iterator<Item = (usize, &mut Vec<Frame>)> {
-        self.ports.iter_mut().map(|port| (port.device.index, &mut port.outgoing))
-    }
-
-    /// The neighbours of shared ports that the kernel is to ask for, each with the position of its port.
-    pub fn wanted_neighbours(&mut self) -> impl Iterator<Item = (u16, Address)> {
-        (0..).zip(&mut self.ports).flat_map(|(at, port)| port.wanted.drain(..).map(move |it| (at, it)))
-    }
-
     pub fn next_deadline(&self) -> Option<Time> {
         let tables = [
             self.nat.as_ref().and_then(|nat| nat.flows.next_deadline()),
@@ -244,31 +196,34 @@ impl Router {
             self.port_fragments.next_deadline(),
             self.inner_fragments.next_deadline(),
         ];
-        self.ports.iter().map(Interface::next_deadline).chain(tables).flatten().min()
+        self.ports.iter().map(Port::next_deadline).chain(tables).flatten().min()
     }
 
-    /// Does a bounded amount of work; the next deadline may be due already.
-    pub fn on_deadline(&mut self, context: &mut Context) {
+    /// Runs the timers that are due. The work of one call is bounded, so the next deadline may be due already.
+    pub fn on_deadline(&mut self, batch: &mut Batch) {
         for port in 0..self.ports.len() {
-            for (origin, mut frame) in self.ports[port].on_deadline(context) {
+            for (origin, mut frame) in self.ports[port].on_deadline(batch) {
                 self.nat.as_ref().and_then(|nat| nat.restore_source(&mut frame));
-                self.refuse(origin, frame, IcmpError::NoNeighbour, context);
+                self.reject(origin, frame, IcmpError::NoNeighbour, batch);
             }
         }
-        self.nat.iter_mut().for_each(|nat| nat.expire(context.now));
-        self.policies.expire(context.now);
-        while let Some((origin, mut first)) =
-            self.port_fragments.pop_expired(context).or_else(|| self.inner_fragments.pop_expired(context))
+        self.nat.iter_mut().for_each(|nat| nat.expire(batch.context.now));
+        self.policies.expire(batch.context.now);
+        while let Some((origin, mut first_fragment)) = (self.port_fragments.pop_expired(&mut batch.context))
+            .or_else(|| self.inner_fragments.pop_expired(&mut batch.context))
         {
-            if !matches!(origin, Origin::Port { port, .. } if self.role(port) == Role::Outside) {
-                self.send_error(origin, &mut first, IcmpError::ReassemblyExpired, context);
+            if !self.is_outside(origin) {
+                self.send_error(origin, &mut first_fragment, IcmpError::ReassemblyExpired, batch);
             }
         }
     }
 
-    #[inline]
-    fn fresh_id(&mut self) -> u16 {
-        self.next_id = self.next_id.wrapping_add(self.id_step);
-        self.next_id
+    #[inline(always)]
+    fn port(&self, index: u16) -> &Port {
+        &self.ports[usize::from(index)]
+    }
+
+    fn is_outside(&self, origin: Origin) -> bool {
+        matches!(origin, Origin::Port { port, .. } if self.port(port).config.role == Role::Outside)
     }
 }

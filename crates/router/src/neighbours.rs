@@ -1,4 +1,4 @@
-//! One port's table of link addresses, for ARP and NDP alike (RFC 4861, section 7.3).
+//! One port's table of its neighbours' MAC addresses, for ARP and NDP alike (RFC 4861, section 7.3).
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -10,11 +10,11 @@ use lanegate_packet::{Address, Checksum, Frame, Time};
 
 use crate::Origin;
 
-/// Beyond this many learned entries, the one longest out of use makes room.
+/// Beyond this many entries, the least recently used of the learned ones are evicted.
 const MAX_ENTRIES: usize = 8192;
-/// Beyond this many open questions, only gateways are asked for. A scan then costs little.
+/// While this many neighbours are unresolved, only gateways are resolved, so that a scan of a subnet costs little.
 const MAX_UNRESOLVED: usize = 256;
-/// For each open question; the oldest packet is dropped.
+/// What may wait for one unresolved neighbour. Beyond either limit, the oldest packet is dropped.
 const MAX_WAITING_BYTES: usize = 16 << 10;
 const MAX_WAITING_PACKETS: usize = 32;
 const REACHABLE_TIME: Duration = Duration::from_secs(30);
@@ -22,7 +22,7 @@ const FIRST_PROBE_DELAY: Duration = Duration::from_secs(5);
 const PROBE_GAP: Duration = Duration::from_secs(1);
 const PROBES: u8 = 3;
 
-/// A copy of an IP packet, so that it holds no receive buffer.
+/// An IP packet that waits for its next hop. It is a copy, so that it holds no receive buffer.
 pub struct Waiting {
     pub bytes: Box<[u8]>,
     pub checksum: Checksum,
@@ -33,7 +33,7 @@ pub struct Waiting {
 struct Entry {
     mac: Option<Mac>,
     is_static: bool,
-    /// Use after this time starts probing.
+    /// If the entry is used after this time, the neighbour is probed again.
     trusted_until: Time,
     next_probe: Option<Time>,
     probes_sent: u8,
@@ -41,16 +41,16 @@ struct Entry {
     waiting: VecDeque<Waiting>,
 }
 
-/// How good a report of a link address is.
+/// What a report of a MAC address is allowed to do to the table.
 #[derive(Clone, Copy)]
 pub struct Evidence {
     pub may_create: bool,
     pub may_change: bool,
-    /// It answers our question, so the neighbour hears us.
+    /// The report answers our probe, which proves that the neighbour is reachable.
     pub confirms: bool,
 }
 
-/// What a neighbour, or the kernel, has said.
+/// A neighbour's MAC address, as an ARP or NDP message or the kernel has given it.
 #[derive(Clone, Copy)]
 pub struct Report {
     pub address: Address,
@@ -59,8 +59,8 @@ pub struct Report {
 }
 
 pub enum Due {
-    /// Ask everyone, or only the link address that we hold.
-    Ask(Address, Option<Mac>),
+    /// Send a probe for this address: unicast if we have a MAC address to confirm, otherwise to all.
+    Probe(Address, Option<Mac>),
     Failed(VecDeque<Waiting>),
 }
 
@@ -69,8 +69,8 @@ pub struct Neighbours {
     entries: AHashMap<Address, Entry>,
     probes: BTreeSet<(Time, Address)>,
     unresolved: usize,
-    /// The last answer and when it lapses; most packets in a row have one next hop.
-    memo: Option<(Address, Mac, Time)>,
+    /// The last lookup's result and when it expires. Consecutive packets mostly have the same next hop.
+    last_resolved: Option<(Address, Mac, Time)>,
 }
 
 impl Neighbours {
@@ -82,7 +82,7 @@ impl Neighbours {
 
     #[inline]
     pub fn resolve(&mut self, address: Address, now: Time) -> Option<Mac> {
-        match self.memo {
+        match self.last_resolved {
             Some((known, mac, until)) if known == address && now < until => Some(mac),
             _ => self.resolve_in_table(address, now),
         }
@@ -96,7 +96,7 @@ impl Neighbours {
             (entry.next_probe, entry.probes_sent) = (Some(now + FIRST_PROBE_DELAY), 0);
             self.probes.insert((now + FIRST_PROBE_DELAY, address));
         }
-        self.memo = Some((address, mac, now + PROBE_GAP));
+        self.last_resolved = Some((address, mac, now + PROBE_GAP));
         Some(mac)
     }
 
@@ -130,7 +130,7 @@ impl Neighbours {
         before - waiting.len()
     }
 
-    /// Returns the link address now held, and the packets that waited for it.
+    /// Returns the entry's MAC address and the packets that waited for it, or `None` if the report is ignored.
     pub fn learn(
         &mut self,
         address: Address,
@@ -145,9 +145,9 @@ impl Neighbours {
         }
         let entry = self.entries.get_mut(&address).filter(|entry| !entry.is_static)?;
         let mac = reported.or(entry.mac)?;
-        let is_news = entry.mac != Some(mac);
-        self.memo = None;
-        if is_news {
+        let has_changed = entry.mac != Some(mac);
+        self.last_resolved = None;
+        if has_changed {
             entry.trusted_until = now;
             match entry.mac {
                 None => self.unresolved -= 1,
@@ -159,21 +159,21 @@ impl Neighbours {
         if evidence.confirms {
             entry.trusted_until = now + REACHABLE_TIME;
         }
-        if let Some(probe) = entry.next_probe.take_if(|_| is_news || evidence.confirms) {
+        if let Some(probe) = entry.next_probe.take_if(|_| has_changed || evidence.confirms) {
             self.probes.remove(&(probe, address));
         }
         Some((mac, std::mem::take(&mut entry.waiting)))
     }
 
-    /// An open question stays, and fails in its own time.
+    /// Removes a resolved neighbour. An unresolved one stays until its probes fail, as packets wait for it.
     pub fn forget(&mut self, address: Address) {
         if self.entries.get(&address).is_some_and(|entry| entry.mac.is_some()) {
             self.remove(address);
         }
     }
 
-    /// No error about the tunnel's waiting packets may reach whoever gets its identifier next.
-    pub fn disown(&mut self, tunnel: TunnelId) {
+    /// Keeps ICMP errors about the tunnel's waiting packets from reaching the next peer to get its identifier.
+    pub fn forget_tunnel(&mut self, tunnel: TunnelId) {
         for (_, address) in &self.probes {
             for packet in self.entries.get_mut(address).into_iter().flat_map(|entry| &mut entry.waiting) {
                 packet.origin.take_if(|origin| matches!(origin, Origin::Tunnel(sender) if *sender == tunnel));
@@ -200,7 +200,7 @@ impl Neighbours {
             self.probes.remove(&(probe, address));
         }
         self.unresolved -= usize::from(entry.mac.is_none());
-        self.memo = None;
+        self.last_resolved = None;
         entry.waiting
     }
 
@@ -217,7 +217,7 @@ impl Neighbours {
         }
         (entry.next_probe, entry.probes_sent) = (Some(now + PROBE_GAP), entry.probes_sent + 1);
         self.probes.insert((now + PROBE_GAP, address));
-        Some(Due::Ask(address, entry.mac))
+        Some(Due::Probe(address, entry.mac))
     }
 }
 
@@ -235,8 +235,8 @@ mod tests {
         let (mut table, gateway) = (Neighbours::default(), Address::v4(0));
         table.learn(gateway, Some(MAC), REQUEST, Time(1));
         table.resolve(gateway, Time(2));
-        for stranger in 1..5 * MAX_ENTRIES as u32 {
-            table.learn(Address::v4(stranger), Some(MAC), REQUEST, Time(3));
+        for unknown in 1..5 * MAX_ENTRIES as u32 {
+            table.learn(Address::v4(unknown), Some(MAC), REQUEST, Time(3));
             assert!(table.entries.len() <= MAX_ENTRIES);
         }
         assert_eq!(table.resolve(gateway, Time(4)), Some(MAC));

@@ -1,4 +1,4 @@
-//! What each peer may open, and how fast it may send and receive.
+//! `Permit`, `Deny` and `RateLimit`: which connections each peer may open, and how fast it may send and receive.
 
 use std::time::Duration;
 
@@ -11,17 +11,17 @@ use crate::config::{Policy, Protocol, Rule};
 use crate::flows::{Direction, FlowKey, Flows, is_opening, tcp_header};
 use crate::nat::quoted;
 
-/// Connections opened towards peers that could not have opened them.
+/// The most connections that are tracked so that peers can answer hosts which their rules would not let them reach.
 const MAX_FLOWS: usize = 1 << 18;
-/// A limited peer may run ahead by this long, and always by two of the host's largest bursts.
+/// A peer may burst this long's worth of its rate, and at least two of the kernel's largest (64 KiB) GSO packets.
 const BURST_TIME: Duration = Duration::from_millis(100);
 const MIN_BURST_BYTES: u64 = 128 << 10;
 
 #[derive(Default)]
 struct PeerState {
     policy: Policy,
-    /// When the peer will have earned all that it has used, for each direction.
-    paid_until: [Time; 2],
+    /// For each direction, the time at which the rate limit's leaky bucket will be empty again.
+    drained_at: [Time; 2],
 }
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub struct Policies {
     default: Policy,
     peers: Vec<PeerState>,
     peers_with_policy: usize,
-    replies: Option<Flows>,
+    flows: Option<Flows>,
 }
 
 struct Rules<'a> {
@@ -76,7 +76,7 @@ fn longest_first(mut policy: Policy) -> Policy {
 }
 
 impl Policies {
-    /// `None` sets what applies to each peer that lacks a key of its own.
+    /// With `None` for the tunnel, sets the default policy.
     pub fn set(&mut self, tunnel: Option<TunnelId>, policy: Policy) {
         let Some(tunnel) = tunnel else { return self.default = longest_first(policy) };
         self.peers_with_policy += usize::from(!policy.is_empty());
@@ -84,12 +84,12 @@ impl Policies {
         self.peers_with_policy -= usize::from(!earlier.is_empty());
     }
 
-    pub fn close(&mut self, tunnel: TunnelId) {
+    pub fn forget_tunnel(&mut self, tunnel: TunnelId) {
         if tunnel.index() < self.peers.len() {
             self.set(Some(tunnel), Policy::default());
-            self.state(tunnel).paid_until = Default::default();
+            self.state(tunnel).drained_at = Default::default();
         }
-        self.replies.iter_mut().for_each(|replies| replies.disown(tunnel));
+        self.flows.iter_mut().for_each(|flows| flows.forget_tunnel(tunnel));
     }
 
     fn state(&mut self, tunnel: TunnelId) -> &mut PeerState {
@@ -110,18 +110,18 @@ impl Policies {
         Rules { permit, deny: if own.deny.is_empty() { &self.default.deny } else { &own.deny } }
     }
 
-    /// Whether the peer's packets need its state.
+    /// Whether any rule or rate limit applies to the peer, so that its packets must go to the shard that owns it.
     #[inline]
     pub fn applies_to(&self, tunnel: TunnelId) -> bool {
         !self.default.is_empty() || self.peers.get(tunnel.index()).is_some_and(|it| !it.policy.is_empty())
     }
 
-    /// Rules need ports, so the peer's fragments must be put together first.
+    /// Rules look at TCP and UDP ports, so the fragments of a peer that has any must be reassembled first.
     pub fn has_rules(&self, tunnel: TunnelId) -> bool {
         !self.rules(tunnel).are_empty()
     }
 
-    fn pay(
+    fn check_rate(
         &mut self,
         tunnel: TunnelId,
         direction: Direction,
@@ -131,20 +131,20 @@ impl Policies {
         let own = self.peers.get(tunnel.index()).and_then(|peer| peer.policy.bits_per_second);
         let Some(rate) = own.or(self.default.bits_per_second) else { return Ok(()) };
         let cost = |bytes: u64| Duration::from_nanos(bytes * 8_000_000_000 / rate.get());
-        let paid_until = &mut self.state(tunnel).paid_until[direction as usize];
-        if *paid_until > now + BURST_TIME.max(cost(MIN_BURST_BYTES)) {
+        let drained_at = &mut self.state(tunnel).drained_at[direction as usize];
+        if *drained_at > now + BURST_TIME.max(cost(MIN_BURST_BYTES)) {
             return Err(DropReason::RateLimited);
         }
-        *paid_until = now.max(*paid_until) + cost(bytes as u64);
+        *drained_at = now.max(*drained_at) + cost(bytes as u64);
         Ok(())
     }
 
-    fn opened_from_afar(&self, key: &FlowKey, tunnel: TunnelId) -> Option<u32> {
-        let replies = self.replies.as_ref()?;
-        replies.find(key).filter(|id| replies[*id].owner == replies.owner(tunnel))
+    fn remote_opened_flow(&self, key: &FlowKey, tunnel: TunnelId) -> Option<u32> {
+        let flows = self.flows.as_ref()?;
+        flows.find(key).filter(|id| flows[*id].owner == flows.owner(tunnel))
     }
 
-    /// For a whole packet, if the peer has rules.
+    /// If the peer has rules, `packet` must not be a fragment.
     pub fn check_from_peer(
         &mut self,
         packet: &mut IpView,
@@ -152,14 +152,14 @@ impl Policies {
         now: Time,
     ) -> Result<(), DropReason> {
         if self.has_rules(tunnel)
-            && !packet.flow_tuple().is_some_and(|tuple| self.lets_out(packet, &tuple, tunnel, now))
+            && !packet.flow_tuple().is_some_and(|tuple| self.rules_allow(packet, &tuple, tunnel, now))
         {
             return Err(DropReason::Denied);
         }
-        self.pay(tunnel, Direction::FromPeer, packet.total_len(), now)
+        self.check_rate(tunnel, Direction::FromPeer, packet.total_len(), now)
     }
 
-    fn lets_out(&mut self, packet: &mut IpView, tuple: &FlowTuple, tunnel: TunnelId, now: Time) -> bool {
+    fn rules_allow(&mut self, packet: &mut IpView, tuple: &FlowTuple, tunnel: TunnelId, now: Time) -> bool {
         // Options and extension headers can name a further destination, which the rules would not see.
         if tuple.upper.offset != IpHeader::len_for(tuple.source.address) {
             return false;
@@ -168,21 +168,21 @@ impl Policies {
         if self.rules(tunnel).allow(&key) {
             return true;
         }
-        // An error belongs to the conversation that it is about.
+        // An ICMP error is allowed if the flow of the packet that it quotes is.
         if tuple.kind == Kind::IcmpError {
             let about = quoted(packet, tuple).map(|(_, quoted)| FlowKey::of(&quoted, Direction::ToPeer));
             return about.is_some_and(|key| {
-                self.rules(tunnel).allow(&key) || self.opened_from_afar(&key, tunnel).is_some()
+                self.rules(tunnel).allow(&key) || self.remote_opened_flow(&key, tunnel).is_some()
             });
         }
-        let flow = self.opened_from_afar(&key, tunnel).filter(|_| !is_opening(packet, tuple));
-        let Some((flow, replies)) = flow.zip(self.replies.as_mut()) else { return false };
-        replies.touch(flow, tcp_header(packet, tuple), Direction::FromPeer, now);
+        let flow = self.remote_opened_flow(&key, tunnel).filter(|_| !is_opening(packet, tuple));
+        let Some((flow, flows)) = flow.zip(self.flows.as_mut()) else { return false };
+        flows.touch(flow, tcp_header(packet, tuple), Direction::FromPeer, now);
         true
     }
 
     pub fn check_to_peer(&mut self, packet: &IpView, tunnel: TunnelId, now: Time) -> Result<(), DropReason> {
-        self.pay(tunnel, Direction::ToPeer, packet.total_len(), now)?;
+        self.check_rate(tunnel, Direction::ToPeer, packet.total_len(), now)?;
         let Some(tuple) =
             packet.flow_tuple().filter(|tuple| self.has_rules(tunnel) && tuple.kind != Kind::IcmpError)
         else {
@@ -193,35 +193,34 @@ impl Policies {
             return Ok(());
         }
         let can_open = is_opening(packet, &tuple) || !matches!(key.protocol, ip::TCP | ip::ICMP | ip::ICMPV6);
-        let known = self.opened_from_afar(&key, tunnel);
-        let replies = self.replies.get_or_insert_with(|| Flows::new(MAX_FLOWS));
+        let known = self.remote_opened_flow(&key, tunnel);
+        let flows = self.flows.get_or_insert_with(|| Flows::new(MAX_FLOWS));
         let flow = match known {
             Some(flow) => flow,
             None if !can_open => return Ok(()),
             None => {
-                // A flood of new connections pushes out its own oldest, not the established ones.
-                let is_full = !replies.has_room_for(tunnel);
-                let obstacle = replies
-                    .find(&key)
-                    .or_else(|| replies.oldest_of(tunnel, key.protocol).filter(|_| is_full));
-                if obstacle.map(|id| replies.remove(id)).is_none() && is_full {
+                // A flood of new connections evicts the oldest of its own kind, never an established one.
+                let is_full = !flows.has_room_for(tunnel);
+                let obstacle =
+                    flows.find(&key).or_else(|| flows.oldest_of(tunnel, key.protocol).filter(|_| is_full));
+                if obstacle.map(|id| flows.remove(id)).is_none() && is_full {
                     return Err(DropReason::PolicyTableFull);
                 }
-                replies.insert(&key, tunnel, now)
+                flows.insert(&key, tunnel, now)
             }
         };
-        replies.touch(flow, tcp_header(packet, &tuple), Direction::ToPeer, now);
+        flows.touch(flow, tcp_header(packet, &tuple), Direction::ToPeer, now);
         Ok(())
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
-        self.replies.as_ref()?.next_deadline()
+        self.flows.as_ref()?.next_deadline()
     }
 
     pub fn expire(&mut self, now: Time) {
-        let Some(replies) = &mut self.replies else { return };
-        for id in replies.expired(now) {
-            replies.remove(id);
+        let Some(flows) = &mut self.flows else { return };
+        for id in flows.expired(now) {
+            flows.remove(id);
         }
     }
 }

@@ -7,7 +7,7 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use lanegate_packet::Address;
 use prefix_trie::{Prefix, PrefixMap};
 
-/// Up to this size a scan beats the trie, and most gateways have no more routes than that.
+/// Up to this many prefixes a linear scan is faster than the trie, and most gateways have no more.
 const SHORT_LIST: usize = 16;
 
 trait Net: Prefix + Copy {
@@ -49,7 +49,7 @@ pub struct Match<V> {
 
 struct Family<N: Net, V> {
     trie: PrefixMap<N, V>,
-    /// The same entries, longest first, while there are few.
+    /// While the trie has at most `SHORT_LIST` entries: the network, mask and value of each, longest prefix first.
     list: Vec<(N::Bits, N::Bits, Match<V>)>,
     is_short: bool,
 }
@@ -101,7 +101,7 @@ impl<V: Copy> Default for PrefixTable<V> {
 }
 
 impl<V: Copy> PrefixTable<V> {
-    /// Replaces what the prefix had. Host bits are ignored.
+    /// Replaces any earlier value of the prefix. Its host bits are ignored.
     pub fn insert(&mut self, prefix: IpNet, value: V) {
         self.set(prefix, Some(value));
     }

@@ -1,11 +1,11 @@
-//! Tables that reserve far more memory than they are likely to use.
+//! Vectors that reserve address space for their largest size at once, and take memory only as they fill.
 
 use allocator_api2::alloc::System;
 
-/// Not for keys. It bypasses the program's allocator, which wipes what is freed and so would touch every page.
+/// It bypasses the program's allocator, which wipes freed memory and so would touch every page. Put no secret in it.
 pub type Reserved<T> = allocator_api2::vec::Vec<T, System>;
 
-/// Slot 0 is taken, and there is room for `capacity` more.
+/// A vector with a placeholder at index 0, which stands for "none", and room for `capacity` entries more.
 pub fn reserve<T: Default>(capacity: usize) -> Reserved<T> {
     let mut table = Reserved::with_capacity_in(capacity + 1, System);
     table.push(T::default());

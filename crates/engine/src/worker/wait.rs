@@ -1,4 +1,4 @@
-//! A lane's loop, and what it does between bursts: help, spin, nap or sleep.
+//! A worker's main loop, and how it waits between bursts: by busy-polling, in short naps, or asleep in `poll`.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -9,51 +9,53 @@ use lanegate_packet::tunnel::ControlPlane;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::{Input, Ready, Worker};
-use crate::bell::EventAlarm;
+use super::pace::Wait;
+use super::{Readable, Worker};
 use crate::clock;
-use crate::outlets::{TCP, UDP};
-use crate::pace::Wait;
-use crate::sync::atomic::Ordering;
+use crate::datapath::Input;
+use crate::handoff::Priority;
+use crate::io::{TCP, UDP};
+use crate::sync::EventFd;
 
-/// Queues are spun on for this long after their last packet. If one has no descriptor, the thread then naps
-/// for an eighth of the time that it has been idle, so a packet's delay stays small beside the gap before it.
+/// Receive queues are busy-polled for this long after their last packet.
 const SPIN_TIME: Duration = Duration::from_micros(200);
+/// A queue without a descriptor (DPDK) cannot wake us. So the worker then naps for one part in this many of the time
+/// that it has been idle, which keeps a packet's delay small beside the gap before it.
 const NAP_SHARE: u32 = 8;
 const LONGEST_NAP: Duration = Duration::from_millis(1);
-/// Beside busy queues, quiet descriptors cost one system call this often.
+/// While it busy-polls queues, a worker spends a system call on its idle sockets and TUN device only this often.
 const DESCRIPTOR_GAP: Duration = Duration::from_micros(100);
 
-impl Ready {
+impl Readable {
     fn any(&self) -> bool {
-        self.host || self.underlays.as_flattened().contains(&true)
+        self.host || self.sockets.as_flattened().contains(&true)
     }
 }
 
 impl<C: ControlPlane> Worker<C> {
-    /// Runs until the handle is dropped, or a port is gone.
+    /// Runs until the engine's handle is dropped, or a port is gone.
     pub fn run(mut self) -> io::Result<()> {
         self.attach();
-        let (mut last_busy, mut next_look) = (clock::time(), Time::default());
-        let lives_on_descriptors = self.inlets.queues.is_empty() && self.team.plan.receives(self.index);
-        while !self.team.is_stopped.load(Ordering::Relaxed) {
+        let mut last_busy = clock::time();
+        let mut next_poll = Time::default();
+        while !self.path.shared.is_stopped() {
             let mut is_busy = self.step()?;
             if !self.has_room() {
-                is_busy |= self.bear_overload()?;
-            } else if std::mem::take(&mut self.owes_help) || !is_busy {
+                is_busy |= self.handle_overload()?;
+            } else if std::mem::take(&mut self.path.cipher.must_help) || !is_busy {
                 is_busy |= self.help();
             }
-            let now = self.stages.context.now;
+            let now = self.now();
             if is_busy {
                 last_busy = clock::time();
-                self.team.note_work(self.index, last_busy.since(now));
+                self.path.shared.add_busy_time(self.index, last_busy.since(now));
             }
-            let is_sending = self.outlets.resume();
-            let timeout = self.timeout(now.since(last_busy), is_sending, lives_on_descriptors);
+            let is_transmitting = self.path.io.resume_transmitting();
+            let timeout = self.timeout(now.since(last_busy), is_transmitting);
             if timeout != Some(Duration::ZERO) {
-                self.rest(timeout, lives_on_descriptors)?;
-            } else if lives_on_descriptors || now >= next_look {
-                self.ready = self.poll(Some(Duration::ZERO), true, None)?;
+                self.wait(timeout)?;
+            } else if self.is_on_kernel_path() || now >= next_poll {
+                self.readable = self.poll(Some(Duration::ZERO), true, None)?;
             } else if !is_busy {
                 // The thread that we wait for, ours or the kernel's, may be waiting for this CPU.
                 std::thread::yield_now();
@@ -61,43 +63,50 @@ impl<C: ControlPlane> Worker<C> {
             } else {
                 continue;
             }
-            next_look = if self.ready.any() { now } else { now + DESCRIPTOR_GAP };
+            next_poll = if self.readable.any() { now } else { now + DESCRIPTOR_GAP };
         }
         Ok(())
     }
 
-    fn has_work(&self) -> bool {
-        let has_room = self.has_room();
-        // The exit takes the entrance's jobs only while it has room of its own.
-        let mut unloadable = self.team.conveyors.iter().take(if has_room { 2 } else { 1 });
-        self.desk().orders.has_items()
-            || self.desk().news.has_items()
-            || self.has_leftovers()
-            || (has_room && (self.desk().parcels.has_items() || !self.parcels.is_empty() || self.ready.any()))
-            || (self.index == 0 && unloadable.any(|conveyor| conveyor.has_finished()))
-            || (self.team.plan.helps(self.index) && self.team.has_unclaimed_job())
-            || self.team.is_stopped.load(Ordering::Relaxed)
+    /// Whether this worker receives, and only from sockets and the TUN device.
+    fn is_on_kernel_path(&self) -> bool {
+        self.roles.receives && self.path.io.queues.is_empty()
     }
 
-    fn timeout(&self, idle_time: Duration, is_sending: bool, lives_on_descriptors: bool) -> Option<Duration> {
-        let spins = !lives_on_descriptors || self.conveyor().is_some_and(|conveyor| conveyor.len() > 0);
+    fn has_work(&self) -> bool {
+        let (shared, has_room) = (&self.path.shared, self.has_room());
+        // The exit collects the entrance's jobs only while its own ring has room for the packets that they relay.
+        let mut rings =
+            shared.job_rings.iter().enumerate().filter(|(worker, _)| has_room || *worker == self.index);
+        self.mailboxes().commands.has_items()
+            || self.has_handoffs(Priority::Control)
+            || self.can_forward_queued()
+            || (has_room && (self.has_handoffs(Priority::Data) || self.readable.any()))
+            || (self.roles.is_exit && rings.any(|(_, ring)| ring.has_finished()))
+            || (self.roles.runs_jobs && shared.has_unclaimed_job())
+            || shared.is_stopped()
+    }
+
+    /// How long the worker may sleep: zero while it busy-polls, and `None` until something wakes it.
+    fn timeout(&self, idle_time: Duration, is_transmitting: bool) -> Option<Duration> {
+        let spins = !self.is_on_kernel_path() || self.path.cipher.ring().is_some_and(|ring| ring.len() > 0);
         if (spins && idle_time < SPIN_TIME) || self.has_work() {
             return Some(Duration::ZERO);
         }
-        let must_look = self.inlets.queues.iter().any(|(_, queue)| queue.descriptor().is_none());
-        if must_look || is_sending || !self.has_room() {
+        let must_poll_queues = self.path.io.queues.iter().any(|(_, queue)| queue.descriptor().is_none());
+        if must_poll_queues || is_transmitting || !self.has_room() {
             return Some((idle_time.max(SPIN_TIME) / NAP_SHARE).min(LONGEST_NAP));
         }
-        self.next_deadline().map(|deadline| deadline.since(self.stages.context.now))
+        self.next_deadline().map(|deadline| deadline.since(self.now()))
     }
 
-    fn rest(&mut self, timeout: Option<Duration>, is_paced: bool) -> io::Result<()> {
-        let wait = if is_paced { self.pace.next_wait(self.stages.context.now) } else { Wait::Sleep };
+    fn wait(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        let wait = if self.is_on_kernel_path() { self.pace.next_wait(self.now()) } else { Wait::Sleep };
         let (timeout, with_host) = match wait {
             Wait::Sleep => (timeout, true),
             Wait::PauseHost(pause) => (Some(pause), false),
             Wait::SpinUntil(end) => loop {
-                self.ready = self.poll(Some(Duration::ZERO), true, None)?;
+                self.readable = self.poll(Some(Duration::ZERO), true, None)?;
                 let (now, has_work) = (clock::time(), self.has_work());
                 if has_work || now >= end {
                     self.pace.on_spun(now, has_work);
@@ -105,11 +114,12 @@ impl<C: ControlPlane> Worker<C> {
                 }
             },
         };
-        // Without room we do not listen to the inputs, so room that came meanwhile must count as work.
+        // With a full job ring, `poll` leaves the inputs out. So room that has appeared since must prevent the sleep.
         let had_room = self.has_room();
         let has_work = || self.has_work() || self.has_room() != had_room;
-        let sleep = |alarm: &EventAlarm| self.poll(timeout, with_host, Some(alarm));
-        self.ready = self.desk().bell.sleep_unless(has_work, sleep).transpose()?.unwrap_or_default();
+        let sleep = |waker: &EventFd| self.poll(timeout, with_host, Some(waker));
+        self.readable =
+            self.mailboxes().doorbell.sleep_unless(has_work, sleep).transpose()?.unwrap_or_default();
         Ok(())
     }
 
@@ -118,48 +128,50 @@ impl<C: ControlPlane> Worker<C> {
         with_host: bool,
         with_queues: bool,
     ) -> impl Iterator<Item = (Input, BorrowedFd<'_>)> {
-        let underlays =
-            [UDP, TCP].into_iter().filter(|which| *which == TCP || self.team.plan.receives(self.index));
-        let underlays = underlays.flat_map(|which| {
-            let descriptors = self.outlets.underlays[which].iter().flat_map(|carrier| carrier.descriptors());
-            descriptors.enumerate().map(move |(at, descriptor)| (Input::Underlay(which, at), descriptor))
+        let io = &self.path.io;
+        let underlays = [UDP, TCP].into_iter().filter(|underlay| *underlay == TCP || self.roles.receives);
+        let sockets = underlays.flat_map(|underlay| {
+            let all = io.sockets[underlay].iter().flat_map(|sockets| sockets.descriptors());
+            all.enumerate().map(move |(descriptor, it)| (Input::Socket { underlay, descriptor }, it))
         });
-        let host = self.inlets.host.iter().filter(move |_| with_host);
-        let queues = self.inlets.queues.iter().enumerate().filter(move |_| with_queues);
-        underlays
+        let host = io.host.iter().filter(move |_| with_host);
+        let queues = io.queues.iter().enumerate().filter(move |_| with_queues);
+        sockets
             .chain(host.filter_map(|host| Some((Input::Host, host.descriptor()?))))
             .chain(queues.filter_map(|(at, (_, queue))| Some((Input::Queue(at), queue.descriptor()?))))
     }
 
-    /// With an alarm it may sleep, and then the queues' descriptors count too.
+    /// Finds the readable descriptors. A call that may sleep has a `waker`, and the receive queues wake it too.
     fn poll(
         &self,
         timeout: Option<Duration>,
         with_host: bool,
-        alarm: Option<&EventAlarm>,
-    ) -> io::Result<Ready> {
-        // An input that we cannot read must not end a sleep, but it keeps its place in the round.
-        let listens = alarm.is_none() || self.has_room();
-        let inputs = || self.descriptors(with_host, alarm.is_some()).filter(|_| listens);
-        let descriptors = inputs().map(|(_, descriptor)| descriptor).chain(alarm.map(EventAlarm::descriptor));
+        waker: Option<&EventFd>,
+    ) -> io::Result<Readable> {
+        // While the job ring is full no input can be read, so a readable one must not end the sleep.
+        let listens = waker.is_none() || self.has_room();
+        let inputs = || self.descriptors(with_host, waker.is_some()).filter(|_| listens);
+        let descriptors = inputs().map(|(_, descriptor)| descriptor).chain(waker.map(EventFd::descriptor));
         let mut polled: Vec<_> = descriptors.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
-        let mut ready = Ready::default();
+        let mut readable = Readable::default();
         if polled.is_empty() {
-            return Ok(ready);
+            return Ok(readable);
         }
         match poll(&mut polled, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno.into()),
         }
         let mut events = polled.iter().map(|it| !it.revents().is_empty());
-        for ((input, _), is_ready) in inputs().zip(&mut events) {
+        for ((input, _), is_readable) in inputs().zip(&mut events) {
             match input {
-                Input::Host => ready.host = is_ready,
-                Input::Underlay(which, at) => ready.underlays[which][at] = is_ready,
+                Input::Host => readable.host = is_readable,
+                Input::Socket { underlay, descriptor } => {
+                    readable.sockets[underlay][descriptor] = is_readable
+                }
                 _ => {}
             }
         }
-        alarm.filter(|_| events.next() == Some(true)).inspect(|alarm| alarm.silence());
-        Ok(ready)
+        waker.filter(|_| events.next() == Some(true)).inspect(|waker| waker.reset());
+        Ok(readable)
     }
 }

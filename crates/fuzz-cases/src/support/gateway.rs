@@ -1,12 +1,12 @@
-//! A team of routers with an outside port, an inside port and two peers. Peer `n` owns 10.9.n.0/24.
+//! Several workers' routers with an outside port, an inside port and two peers. Peer `n` owns 10.9.n.0/24.
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
 use ipnet::IpNet;
 use lanegate_packet::ethernet::Mac;
-use lanegate_packet::tunnel::{Context, Inner, TunnelId};
-use lanegate_router::{DeviceInfo, HostView, PortConfig, Role, Route, Router, RouterChange, Shard};
+use lanegate_packet::tunnel::{Inner, TunnelId};
+use lanegate_router::{Batch, DeviceInfo, HostView, PortConfig, Role, Route, Router, RouterChange, Shard};
 
 use super::parsed::{Parsed, word};
 
@@ -22,7 +22,7 @@ pub const INSIDE: [u8; 4] = [10, 1, 0, 1];
 pub const PRINTER: [u8; 4] = [10, 1, 0, 5];
 pub const IN_TUNNEL: [u8; 4] = [10, 9, 0, 1];
 
-/// Each IPv4 address has an IPv6 twin.
+/// Each IPv4 address stands for an IPv6 one too.
 pub fn ip(octets: [u8; 4], is_v6: bool) -> IpAddr {
     let twin = Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(u32::from_be_bytes(octets)));
     if is_v6 { twin.into() } else { octets.into() }
@@ -42,7 +42,7 @@ pub enum Place {
     Peer(u8),
     Port(usize),
     Host,
-    /// The carriers' queues.
+    /// The queues of the UDP underlay and, below, of the TCP one.
     Datagrams,
     Streams,
 }
@@ -67,9 +67,14 @@ pub fn ports() -> Vec<(PortConfig, DeviceInfo)> {
     ]
 }
 
+/// Runs a case with one batch for all its routers, and checks that it has returned every frame to the pool.
+pub fn with_batch(case: impl FnOnce(&mut Batch)) {
+    super::with_own_context(|context| case(&mut Batch::new(ports().len(), context)));
+}
+
 pub struct Gateway<'a> {
     pub routers: Vec<Router>,
-    pub context: &'a mut Context,
+    pub batch: &'a mut Batch,
     pub ports: Vec<PortConfig>,
 }
 
@@ -78,14 +83,14 @@ impl<'a> Gateway<'a> {
         ports: Vec<(PortConfig, DeviceInfo)>,
         tunnel_mtu: usize,
         size: usize,
-        context: &'a mut Context,
+        batch: &'a mut Batch,
     ) -> Self {
-        let routers = Shard::team(size, size, None)
+        let routers = Shard::set(size, size, None)
             .into_iter()
-            .map(|seat| Router::new(ports.clone(), tunnel_mtu, seat));
+            .map(|shard| Router::new(ports.clone(), tunnel_mtu, shard));
         let routers = routers.collect();
         let mut gateway =
-            Self { routers, context, ports: ports.into_iter().map(|(config, _)| config).collect() };
+            Self { routers, batch, ports: ports.into_iter().map(|(config, _)| config).collect() };
         let host = HostView { addresses: nets(IN_TUNNEL, 16).into(), ..HostView::default() };
         gateway.apply(RouterChange::Host(Box::new(host)));
         gateway.apply(RouterChange::ListenPort(LISTEN_PORT));
@@ -99,7 +104,7 @@ impl<'a> Gateway<'a> {
     }
 
     pub fn apply(&mut self, change: RouterChange) {
-        self.routers.iter_mut().for_each(|router| router.apply(change.clone(), self.context));
+        self.routers.iter_mut().for_each(|router| router.apply(change.clone(), self.batch));
     }
 
     pub fn framed(&self, port: usize, ethertype: u16, payload: &[u8]) -> Vec<u8> {
@@ -107,7 +112,7 @@ impl<'a> Gateway<'a> {
         [&OUR_MAC.0[..], &THEIR_MAC.0, &tag, &ethertype.to_be_bytes(), payload].concat()
     }
 
-    /// What an IP packet is at this place.
+    /// An IP packet as it arrives at this place, which on a port is in an Ethernet frame.
     pub fn wrapped(&self, place: Place, packet: &[u8]) -> Vec<u8> {
         let is_v4 = packet.first().is_some_and(|first| first >> 4 == 4);
         match place {
@@ -116,15 +121,23 @@ impl<'a> Gateway<'a> {
         }
     }
 
-    /// `queue` picks the router, and `ecn` is the carrier's.
+    /// `queue` picks the router, and `ecn` is the outer header's.
     pub fn put(&mut self, queue: usize, place: Place, bytes: &[u8], ecn: u8) {
-        let (frame, size) = (self.context.allocator.copy(bytes).unwrap(), self.routers.len());
-        let (router, context) = (&mut self.routers[queue % size], &mut *self.context);
+        let (frame, size) = (self.batch.context.allocator.copy(bytes).unwrap(), self.routers.len());
+        let (router, batch) = (&mut self.routers[queue % size], &mut *self.batch);
         match place {
             Place::Peer(peer) => router
-                .take_from_tunnels(&mut vec![Inner { frame, tunnel: TunnelId(peer.into()), ecn }], context),
-            Place::Port(port) => router.take_from_device(port, &mut vec![frame], context),
-            _ => router.take_from_host(&mut vec![frame], context),
+                .route_from_tunnels(&mut vec![Inner { frame, tunnel: TunnelId(peer.into()), ecn }], batch),
+            Place::Port(port) => router.route_from_device(port, &mut vec![frame], batch),
+            _ => router.route_from_host(&mut vec![frame], batch),
+        }
+        self.pass_notices_on(queue % size);
+    }
+
+    fn pass_notices_on(&mut self, sender: usize) {
+        for notice in std::mem::take(&mut self.batch.to_all_workers) {
+            let others = self.routers.iter_mut().enumerate().filter(|(index, _)| *index != sender);
+            others.for_each(|(_, router)| router.apply_notice(notice, self.batch));
         }
     }
 
@@ -134,14 +147,14 @@ impl<'a> Gateway<'a> {
     }
 
     pub fn wait(&mut self, span: Duration) -> Vec<(Place, Vec<u8>)> {
-        let end = self.context.now + span;
+        let end = self.batch.context.now + span;
         while let Some(due) =
             self.routers.iter().filter_map(Router::next_deadline).min().filter(|due| *due <= end)
         {
-            self.context.now = self.context.now.max(due);
-            self.routers.iter_mut().for_each(|router| router.on_deadline(self.context));
+            self.batch.context.now = self.batch.context.now.max(due);
+            self.routers.iter_mut().for_each(|router| router.on_deadline(self.batch));
         }
-        self.context.now = end;
+        self.batch.context.now = end;
         self.collect()
     }
 
@@ -154,25 +167,24 @@ impl<'a> Gateway<'a> {
         sent
     }
 
-    /// All that has left, but for the links' own traffic. Every frame and IP header is checked.
+    /// All that the routers have sent, except ARP, NDP and multicast reports. Every frame and IP header is checked.
     pub fn collect(&mut self) -> Vec<(Place, Vec<u8>)> {
-        while let Some((to, errand)) = self.routers.iter_mut().find_map(|router| router.errands.pop()) {
-            self.routers[to].take_errand(errand, self.context);
+        while let Some((to, handoff)) = self.batch.to_other_worker.pop() {
+            self.routers[to].route_handoff(handoff, self.batch);
+            self.pass_notices_on(to);
         }
-        let mut sent = Vec::new();
-        for router in &mut self.routers {
-            for (port, frames) in router.to_devices() {
-                let packets = frames.drain(..).filter_map(|frame| unframed(&frame, &self.ports[port]));
-                sent.extend(packets.map(|packet| (Place::Port(port), packet)));
-            }
-            let inner = router.to_tunnels.drain(..).chain(router.nested.drain(..).map(|(inner, _)| inner));
-            sent.extend(inner.map(|it| (Place::Peer(it.tunnel.0 as u8), it.frame.to_vec())));
-            sent.extend(router.to_host.drain(..).map(|frame| (Place::Host, frame.to_vec())));
-            sent.extend(router.to_streams.drain(..).map(|frame| (Place::Streams, frame.to_vec())));
-            let datagrams = router.received.drain(..).chain(router.unrouted.drain(..));
-            sent.extend(datagrams.map(|it| (Place::Datagrams, it.frame.to_vec())));
-            router.wanted_neighbours().for_each(drop);
+        let (batch, mut sent) = (&mut *self.batch, Vec::new());
+        for (port, frames) in batch.to_devices.iter_mut().enumerate() {
+            let packets = frames.drain(..).filter_map(|frame| unframed(&frame, &self.ports[port]));
+            sent.extend(packets.map(|packet| (Place::Port(port), packet)));
         }
+        let inner = batch.to_encrypt.drain(..).chain(batch.to_loop_check.drain(..).map(|(inner, _)| inner));
+        sent.extend(inner.map(|it| (Place::Peer(it.tunnel.0 as u8), it.frame.to_vec())));
+        sent.extend(batch.to_host.drain(..).map(|frame| (Place::Host, frame.to_vec())));
+        sent.extend(batch.to_tcp_stack.drain(..).map(|frame| (Place::Streams, frame.to_vec())));
+        let datagrams = batch.to_decrypt.drain(..).chain(batch.to_udp_socket.drain(..));
+        sent.extend(datagrams.map(|it| (Place::Datagrams, it.frame.to_vec())));
+        batch.neighbour_requests.clear();
         for (place, bytes) in sent.iter().filter(|(place, _)| *place != Place::Datagrams) {
             let packet =
                 Parsed::of(bytes).filter(Parsed::header_is_intact).expect("a bad IP header has left");
@@ -194,7 +206,7 @@ fn unframed(frame: &[u8], port: &PortConfig) -> Option<Vec<u8>> {
     }
     let packet = Parsed::of(payload).expect("a frame without an IP packet has left");
     assert_eq!(word(ethertype, 0), if packet.source.is_ipv4() { 0x0800 } else { 0x86dd });
-    // What is forwarded has lost some of its TTL.
+    // The hop limit tells our own NDP and listener reports from forwarded ones, which have a lower one.
     let is_for_link = packet.source.is_ipv6()
         && matches!((packet.icmp_type(), payload[7]), (Some(135 | 136), 255) | (Some(143), 1))
         && packet.is_intact();

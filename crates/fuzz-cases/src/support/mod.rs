@@ -10,6 +10,10 @@ use lanegate_packet::{Drops, Pool, Time};
 
 /// Runs a case, and checks that it has returned every frame to the pool.
 pub fn with_context(case: impl FnOnce(&mut Context)) {
+    with_own_context(|mut context| case(&mut context));
+}
+
+fn with_own_context(case: impl FnOnce(Context)) {
     thread_local! {
         // A pool is never freed, so all runs on a thread share one.
         static POOL: &'static Pool = {
@@ -19,7 +23,7 @@ pub fn with_context(case: impl FnOnce(&mut Context)) {
         };
     }
     let pool = POOL.with(|pool| *pool);
-    case(&mut Context { now: Time(1_000_000_000_000), ..Context::new(pool.allocator()) });
+    case(Context { now: Time(1_000_000_000_000), ..Context::new(pool.allocator()) });
     assert_eq!(pool.outstanding(), 0, "frames have leaked");
 }
 

@@ -76,7 +76,7 @@ impl MbufPool {
     unsafe fn make_frame(&self, ShimFrame { buffer, capacity, start, end, .. }: ShimFrame) -> Frame {
         let [capacity, start, end]: [u32; 3] = [capacity.into(), start.into(), end.into()];
         // SAFETY: the caller owns the buffer. DPDK's memory is initialised, and stays mapped until the process ends.
-        unsafe { Frame::from_raw(RawFrame { buffer, home: self.recycler, capacity, start, end }) }
+        unsafe { Frame::from_raw(RawFrame { buffer, recycler: self.recycler, capacity, start, end }) }
     }
 
     #[inline]

@@ -115,7 +115,7 @@ impl Umem {
         // SAFETY: the assertion keeps the chunk inside the region, whose memory is initialised. The caller owns it.
         unsafe {
             let buffer = region.add(address as usize - start);
-            Frame::from_raw(RawFrame { buffer, home: self.recycler, capacity, start: start as u32, end })
+            Frame::from_raw(RawFrame { buffer, recycler: self.recycler, capacity, start: start as u32, end })
         }
     }
 

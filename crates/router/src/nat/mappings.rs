@@ -1,5 +1,5 @@
-//! Which outside port each inside end has. An end keeps one for all its flows (RFC 4787 REQ-1), and
-//! shares it with no other (REQ-3).
+//! Maps each inside address and port to an outside port. All its flows use the same one (RFC 4787 REQ-1), which no
+//! other inside address and port gets (REQ-3).
 
 use std::ops::RangeInclusive;
 
@@ -15,7 +15,7 @@ const EVEN_PORTS: u64 = 0x5555_5555_5555_5555;
 
 #[derive(Clone, Copy, Default)]
 struct Mapping {
-    /// As bytes, because an `Address` would pad this.
+    /// The inside address, as bytes because the alignment of an `Address` would make the entry larger.
     inside: [u8; 16],
     owner: Owner,
     next: u32,
@@ -43,7 +43,7 @@ impl PortPool {
         self.free = if is_available { self.free + 1 } else { self.free - 1 };
     }
 
-    /// The inside port if it is free; else one at random (RFC 6056), of the same parity if there is one.
+    /// Chooses the inside port if it is free; else one at random (RFC 6056), of the same parity if there is one.
     fn choose(&self, inside_port: u16, random: u64, is_reserved: impl Fn(u16) -> bool) -> Option<u16> {
         if self.available[usize::from(inside_port / 64)] >> (inside_port % 64) & 1 == 1
             && !is_reserved(inside_port)
@@ -63,9 +63,9 @@ impl PortPool {
     }
 }
 
-/// Who asks for a port, and on which of the outside addresses.
+/// Identifies a mapping. `outside_index` picks one of the NAT's addresses.
 #[derive(Clone, Copy)]
-pub struct Claim {
+pub struct MappingKey {
     pub inside: TransportAddress,
     pub protocol: u8,
     pub owner: Owner,
@@ -80,40 +80,47 @@ pub struct Mappings {
     draws: u64,
     range: RangeInclusive<u16>,
     pools: AHashMap<(u8, u8), PortPool>,
-    /// Ports held, by outside address and protocol. An owner without any has no entry.
+    /// How many ports each peer holds, by outside address and protocol. A peer without any has no entry.
     held: AHashMap<(Owner, u8, u8), u32>,
 }
 
 impl Mappings {
     pub fn new(capacity: usize, range: RangeInclusive<u16>) -> Self {
-        let mappings = reserve(capacity);
-        let (hasher, pools, held) = Default::default();
-        Self { mappings, buckets: vec![NONE; BUCKETS], free: NONE, hasher, draws: 0, range, pools, held }
+        Self {
+            mappings: reserve(capacity),
+            buckets: vec![NONE; BUCKETS],
+            free: NONE,
+            hasher: RandomState::new(),
+            draws: 0,
+            range,
+            pools: AHashMap::new(),
+            held: AHashMap::new(),
+        }
     }
 
-    /// The bucket, the mapping before the claim's in its chain, and the claim's.
-    fn find(&self, claim: &Claim) -> (usize, u32, u32) {
-        let key = (claim.inside.address.bits().to_ne_bytes(), claim.inside.port, claim.protocol, claim.owner);
-        let bucket = self.hasher.hash_one(key) as usize % BUCKETS;
+    /// Returns the key's hash bucket, the mapping before its own in that chain, and its own mapping or `NONE`.
+    fn find(&self, key: &MappingKey) -> (usize, u32, u32) {
+        let wanted = (key.inside.address.bits().to_ne_bytes(), key.inside.port, key.protocol, key.owner);
+        let bucket = self.hasher.hash_one(wanted) as usize % BUCKETS;
         let (mut before, mut id) = (NONE, self.buckets[bucket]);
         while let mapping = &self.mappings[id as usize]
             && id != NONE
-            && (mapping.inside, mapping.inside_port, mapping.protocol, mapping.owner) != key
+            && (mapping.inside, mapping.inside_port, mapping.protocol, mapping.owner) != wanted
         {
             (before, id) = (id, mapping.next);
         }
         (bucket, before, id)
     }
 
-    /// The outside port for one more flow of the inside end, and whether it is the first.
-    pub fn acquire(&mut self, claim: &Claim, is_reserved: impl Fn(u16) -> bool) -> Option<(u16, bool)> {
-        let (bucket, _, id) = self.find(claim);
+    /// Returns the outside port for one more flow of the mapping, and whether the mapping is new.
+    pub fn acquire(&mut self, key: &MappingKey, is_reserved: impl Fn(u16) -> bool) -> Option<(u16, bool)> {
+        let (bucket, _, id) = self.find(key);
         if id != NONE {
             let mapping = &mut self.mappings[id as usize];
             mapping.flows = mapping.flows.checked_add(1)?;
             return Some((mapping.outside_port, false));
         }
-        let Claim { inside, protocol, owner, outside_index } = *claim;
+        let MappingKey { inside, protocol, owner, outside_index } = *key;
         let pool =
             self.pools.entry((outside_index, protocol)).or_insert_with(|| PortPool::new(self.range.clone()));
         if self.held.get(&(owner, outside_index, protocol)).map_or(0, |held| *held as usize)
@@ -133,12 +140,10 @@ impl Mappings {
             }
             id => std::mem::replace(&mut self.free, self.mappings[id as usize].next),
         };
-        let (next, bytes) =
-            (std::mem::replace(&mut self.buckets[bucket], id), inside.address.bits().to_ne_bytes());
         self.mappings[id as usize] = Mapping {
-            inside: bytes,
+            inside: inside.address.bits().to_ne_bytes(),
             owner,
-            next,
+            next: std::mem::replace(&mut self.buckets[bucket], id),
             inside_port: inside.port,
             outside_port,
             flows: 1,
@@ -147,9 +152,9 @@ impl Mappings {
         Some((outside_port, true))
     }
 
-    /// One flow of the inside end has ended. With the last one, the port is free again, and is returned.
-    pub fn release(&mut self, claim: &Claim) -> Option<u16> {
-        let (bucket, before, id) = self.find(claim);
+    /// Counts the end of one flow of the mapping. If it was the last, frees the outside port and returns it.
+    pub fn release(&mut self, key: &MappingKey) -> Option<u16> {
+        let (bucket, before, id) = self.find(key);
         let mapping = &mut self.mappings[id as usize];
         mapping.flows -= 1;
         if mapping.flows > 0 {
@@ -157,15 +162,14 @@ impl Mappings {
         }
         let (next, port) = (std::mem::replace(&mut mapping.next, self.free), mapping.outside_port);
         self.free = id;
-        *(if before == NONE {
-            &mut self.buckets[bucket]
-        } else {
-            &mut self.mappings[before as usize].next
-        }) = next;
-        self.pools.entry((claim.outside_index, claim.protocol)).and_modify(|pool| pool.set(port, true));
-        let key = (claim.owner, claim.outside_index, claim.protocol);
-        if let Some(held @ 2..) = self.held.remove(&key) {
-            self.held.insert(key, held - 1);
+        match before {
+            NONE => self.buckets[bucket] = next,
+            _ => self.mappings[before as usize].next = next,
+        }
+        self.pools.entry((key.outside_index, key.protocol)).and_modify(|pool| pool.set(port, true));
+        let holder = (key.owner, key.outside_index, key.protocol);
+        if let Some(held @ 2..) = self.held.remove(&holder) {
+            self.held.insert(holder, held - 1);
         }
         Some(port)
     }

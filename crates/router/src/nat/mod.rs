@@ -1,39 +1,27 @@
-//! Lets peers out through one port under the gateway's addresses (RFC 4787, 5382, 5508 and 7857).
-//! It sees whole packets only: fragments are put together first.
+//! Source NAT for the peers' traffic that leaves by one port, and port forwards (RFC 4787, 5382, 5508 and 7857).
+//! It sees only unfragmented packets, as fragments are reassembled first.
 
-mod book;
 mod mappings;
+mod port_allocator;
 mod table;
 
 use arrayvec::ArrayVec;
-use lanegate_packet::flow_tuple::{FlowTuple, Kind, Side, TransportAddress};
+use lanegate_packet::flow_tuple::{FlowTuple, Kind, Side};
 use lanegate_packet::ip::IpView;
 use lanegate_packet::transport::{ICMP_HEADER_LEN, tcp};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{BURST, DropReason, Time};
 
-pub use self::book::{EchoIds, PortBooks};
+pub use self::port_allocator::{EchoIds, PortAllocators};
 use self::table::Translation;
-pub use self::table::{OwnPorts, Table as Nat};
+pub use self::table::{ListenPorts, Nat};
+use crate::fib::Fib;
 use crate::flows::{Direction, FlowKey, tcp_header};
-use crate::routes::Routes;
 
-/// From this many flows on, the table no longer stays in the cache.
-const COLD_FLOWS: usize = 8192;
+/// Up to this many flows the table stays in the CPU's cache, and prefetching would only cost time.
+const CACHED_FLOWS: usize = 8192;
 
-/// A packet from outside that belongs to a peer, before it is changed.
-pub struct Inbound {
-    tuple: FlowTuple,
-    inside: Translation,
-}
-
-impl Inbound {
-    pub fn destination(&self) -> TransportAddress {
-        self.inside.end
-    }
-}
-
-/// The packet inside an ICMP error, if both are intact and the error goes to that packet's sender.
+/// The packet that an ICMP error quotes, if both checksums are right and the error goes to that packet's sender.
 pub fn quoted<'a>(packet: &'a mut IpView, tuple: &FlowTuple) -> Option<(IpView<'a>, FlowTuple)> {
     if !packet.transport_sum(&tuple.upper).is_valid() {
         return None;
@@ -45,7 +33,7 @@ pub fn quoted<'a>(packet: &'a mut IpView, tuple: &FlowTuple) -> Option<(IpView<'
     quote.header_checksum_is_valid().then_some((quote, quoted))
 }
 
-/// The flow that a packet from outside is about. `inside` holds the outside end.
+/// The key of the flow that a packet from outside belongs to or quotes. `inside` holds the outside address and port.
 #[inline(always)]
 pub fn inbound_key(packet: &mut IpView, tuple: &FlowTuple) -> Option<FlowKey> {
     match tuple.kind {
@@ -58,10 +46,10 @@ pub fn inbound_key(packet: &mut IpView, tuple: &FlowTuple) -> Option<FlowKey> {
 }
 
 impl Nat {
-    /// Brings the entries for a batch into the cache.
+    /// Loads the table entries of a batch's packets into the CPU's cache.
     #[inline]
-    pub fn warm<'a>(&self, packets: impl Iterator<Item = &'a mut [u8]>, direction: Direction) {
-        if !self.is_large() {
+    pub fn prefetch<'a>(&self, packets: impl Iterator<Item = &'a mut [u8]>, direction: Direction) {
+        if !self.exceeds_cpu_cache() {
             return;
         }
         let mut buckets = ArrayVec::<u32, { 2 * BURST }>::new();
@@ -77,15 +65,15 @@ impl Nat {
             } as u32);
         }
         if direction == Direction::FromPeer {
-            self.flows.warm(&mut buckets)
+            self.flows.prefetch(&mut buckets)
         } else {
-            self.warm_inbound(&mut buckets)
+            self.prefetch_inbound(&mut buckets)
         }
     }
 
     #[inline]
-    pub fn is_large(&self) -> bool {
-        self.flows.len() >= COLD_FLOWS
+    pub fn exceeds_cpu_cache(&self) -> bool {
+        self.flows.len() >= CACHED_FLOWS
     }
 
     #[inline(always)]
@@ -93,37 +81,37 @@ impl Nat {
         &mut self,
         packet: &mut IpView,
         tunnel: TunnelId,
-        routes: &Routes,
-        own: OwnPorts,
+        fib: &Fib,
+        listen_ports: ListenPorts,
         now: Time,
     ) -> Result<(), DropReason> {
         let tuple = packet.flow_tuple().ok_or(DropReason::Malformed)?;
         match tuple.kind {
             Kind::Ports | Kind::IcmpQuery => {}
             Kind::IcmpError => {
-                return self.translate_outbound_error(packet, tunnel, routes).ok_or(DropReason::NoNatMapping);
+                return self.translate_outbound_error(packet, tunnel, fib).ok_or(DropReason::NoNatMapping);
             }
             Kind::IcmpReply | Kind::Other => return Err(DropReason::NotTranslatable),
         }
         let (key, segment) = (FlowKey::of(&tuple, Direction::FromPeer), tcp_header(packet, &tuple));
         let outside = match self.find_flow(&key, tunnel) {
             Some(outside) => outside,
-            None => self.first_translation(packet, tunnel, own, now)?,
+            None => self.first_translation(packet, tunnel, listen_ports, now)?,
         };
         if let Some(flow) = outside.flow {
             self.flows.touch(flow, segment, Direction::FromPeer, now);
         }
-        packet.rewrite(&tuple, Side::Source, outside.end);
+        packet.rewrite(&tuple, Side::Source, outside.to);
         Ok(())
     }
 
-    /// This reads the packet's ends again, so that the usual path can keep its own in registers.
+    /// Translates a packet that has no flow yet. It parses the tuple again so that the caller's can stay in registers.
     #[inline(never)]
     fn first_translation(
         &mut self,
         packet: &IpView,
         tunnel: TunnelId,
-        own: OwnPorts,
+        listen_ports: ListenPorts,
         now: Time,
     ) -> Result<Translation, DropReason> {
         let tuple = packet.flow_tuple().ok_or(DropReason::Malformed)?;
@@ -133,60 +121,57 @@ impl Nat {
             None if tcp_header(packet, &tuple).is_some_and(|segment| segment.flags & tcp::RST != 0) => {
                 Err(DropReason::NoNatMapping)
             }
-            None => self.open(&key, tunnel, own, now),
+            None => self.open(&key, tunnel, listen_ports, now),
         }
     }
 
-    /// An error neither refreshes nor ends a flow (RFC 5508 REQ-6).
+    /// An ICMP error neither refreshes nor ends a flow (RFC 5508 REQ-6).
     #[cold]
-    fn translate_outbound_error(&self, packet: &mut IpView, tunnel: TunnelId, routes: &Routes) -> Option<()> {
+    fn translate_outbound_error(&self, packet: &mut IpView, tunnel: TunnelId, fib: &Fib) -> Option<()> {
         let tuple = &packet.flow_tuple()?;
         let (mut quote, quoted) =
             quoted(packet, tuple).filter(|(_, it)| matches!(it.kind, Kind::Ports | Kind::IcmpReply))?;
-        // A forwarded port has no flow to say whose it is.
-        routes.tunnel(quoted.destination.address).filter(|owner| *owner == tunnel)?;
-        let outside = self.find_outside(&FlowKey::of(&quoted, Direction::ToPeer), tunnel)?.end;
+        // A port forward has no flow that names its peer, so check that the quoted packet went to this peer.
+        fib.tunnel(quoted.destination.address).filter(|owner| *owner == tunnel)?;
+        let outside = self.find_outside(&FlowKey::of(&quoted, Direction::ToPeer), tunnel)?.to;
         quote.rewrite(&quoted, Side::Destination, outside);
         packet.rewrite(tuple, Side::Source, outside);
         packet.recompute_icmp_checksum(&tuple.upper);
         Some(())
     }
 
-    #[inline(always)]
-    pub fn recognise(&self, tuple: FlowTuple, key: &FlowKey) -> Option<Inbound> {
-        Some(Inbound { tuple, inside: self.find_inside(key)? })
-    }
-
     /// False if the flow was opened by another peer than the one that now has its address.
     #[inline(always)]
-    pub fn is_for(&self, inbound: &Inbound, tunnel: TunnelId) -> bool {
-        inbound.inside.flow.is_none_or(|flow| self.flows[flow].owner == self.flows.owner(tunnel))
+    pub fn is_for(&self, inside: &Translation, tunnel: TunnelId) -> bool {
+        inside.flow.is_none_or(|flow| self.flows[flow].owner == self.flows.owner(tunnel))
     }
 
     #[inline(always)]
-    pub fn translate_inbound(&mut self, packet: &mut IpView, Inbound { tuple, inside }: Inbound, now: Time) {
+    pub fn translate_inbound(
+        &mut self,
+        packet: &mut IpView,
+        tuple: &FlowTuple,
+        inside: Translation,
+        now: Time,
+    ) {
         if tuple.kind == Kind::IcmpError {
-            if let Some((mut quote, quoted)) = quoted(packet, &tuple) {
-                quote.rewrite(&quoted, Side::Source, inside.end);
+            if let Some((mut quote, quoted)) = quoted(packet, tuple) {
+                quote.rewrite(&quoted, Side::Source, inside.to);
             }
-            packet.rewrite(&tuple, Side::Destination, inside.end);
+            packet.rewrite(tuple, Side::Destination, inside.to);
             return packet.recompute_icmp_checksum(&tuple.upper);
         }
         if let Some(flow) = inside.flow {
-            self.flows.touch(flow, tcp_header(packet, &tuple), Direction::ToPeer, now);
+            self.flows.touch(flow, tcp_header(packet, tuple), Direction::ToPeer, now);
         }
-        packet.rewrite(&tuple, Side::Destination, inside.end);
+        packet.rewrite(tuple, Side::Destination, inside.to);
     }
 
     /// Undoes the translation of an outbound packet that could not leave, so that its sender can be told.
     pub fn restore_source(&self, bytes: &mut [u8]) -> Option<()> {
         let mut packet = IpView::parse(bytes).ok()?;
         let tuple = packet.flow_tuple().filter(|tuple| self.owns(tuple.source.address))?;
-        packet.rewrite(
-            &tuple,
-            Side::Source,
-            self.find_inside(&FlowKey::of(&tuple, Direction::FromPeer))?.end,
-        );
+        packet.rewrite(&tuple, Side::Source, self.find_inside(&FlowKey::of(&tuple, Direction::FromPeer))?.to);
         Some(())
     }
 }

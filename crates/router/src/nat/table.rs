@@ -1,4 +1,4 @@
-//! The NAT's state: from an inside end to an outside one and back. It touches no packet.
+//! One shard's NAT table, from inside addresses and ports to outside ones and back. It changes no packet.
 
 use std::sync::Arc;
 
@@ -7,49 +7,48 @@ use lanegate_packet::flow_tuple::TransportAddress;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, Time, ip};
 
-use super::book::PortBook;
-use super::mappings::Claim;
+use super::mappings::MappingKey;
+use super::port_allocator::PortAllocator;
 use crate::config::{DIAL_PORTS, Forward, MAX_NAT_ADDRESSES, NatConfig};
 use crate::flows::{Flow, FlowKey, Flows, NONE};
-use crate::team::Shard;
 
-/// Of a whole team.
+/// The most flows in all shards together.
 pub const MAX_FLOWS: usize = 1 << 21;
 const INBOUND_BUCKETS: usize = 1 << 20;
 
-/// The ports on which the gateway itself listens.
+/// The UDP and TCP ports on which the gateway itself listens, and which the NAT therefore never allocates.
 #[derive(Clone, Copy, Default)]
-pub struct OwnPorts {
+pub struct ListenPorts {
     pub udp: u16,
     pub tcp: Option<u16>,
 }
 
-/// The other side's view of an end.
+/// What an address and port become on the other side of the NAT.
 #[derive(Clone, Copy)]
 pub struct Translation {
-    pub end: TransportAddress,
-    /// `None` for a forwarded port, which needs no state.
+    pub to: TransportAddress,
+    /// `None` for a port forward, which needs no state.
     pub flow: Option<u32>,
 }
 
-pub struct Table {
+pub struct Nat {
     pub config: NatConfig,
     pub flows: Flows,
-    /// Sorted.
+    /// The outside addresses, sorted.
     addresses: Vec<Address>,
-    /// Where each version's addresses are in that list, IPv4 first.
+    /// The indices into `addresses` of the IPv4 addresses, and of the IPv6 ones.
     by_version: [Vec<u8>; 2],
-    book: Arc<PortBook>,
-    router: usize,
+    port_allocator: Arc<PortAllocator>,
+    shard: usize,
+    /// The hash buckets that find a flow by its outside address and port.
     inbound: Vec<u32>,
     hasher: RandomState,
     forwards_in: AHashMap<(u8, TransportAddress), TransportAddress>,
     forwards_out: AHashMap<(u8, TransportAddress), TransportAddress>,
 }
 
-impl Table {
-    /// `number` counts the NATs that the router has had.
-    pub fn new(config: NatConfig, seat: &Shard, number: u64) -> Self {
+impl Nat {
+    pub fn new(config: NatConfig, port_allocator: Arc<PortAllocator>, shard: usize, shards: usize) -> Self {
         let mut addresses: Vec<Address> =
             config.addresses.iter().take(MAX_NAT_ADDRESSES).map(|&ip| ip.into()).collect();
         addresses.sort_unstable();
@@ -58,11 +57,11 @@ impl Table {
             (0..=u8::MAX).zip(&addresses).filter(|(_, it)| it.is_v4() == is_v4).map(|(at, _)| at).collect()
         };
         let mut table = Self {
-            flows: Flows::new(MAX_FLOWS / seat.homes.next_power_of_two()),
+            flows: Flows::new(MAX_FLOWS / shards.next_power_of_two()),
             by_version: [true, false].map(of_version),
             addresses,
-            book: seat.port_books.open(number, config.ports.clone(), seat.homes),
-            router: seat.index,
+            port_allocator,
+            shard,
             inbound: vec![NONE; INBOUND_BUCKETS],
             hasher: RandomState::new(),
             forwards_in: AHashMap::new(),
@@ -73,7 +72,7 @@ impl Table {
         table
     }
 
-    /// Flows end if a forwarded port needs their inside or outside end.
+    /// Ends each flow whose inside or outside address and port a new forward needs.
     pub fn set_forwards(&mut self, forwards: Vec<Forward>) {
         if forwards == self.config.forwards {
             return;
@@ -84,10 +83,8 @@ impl Table {
             else {
                 continue;
             };
-            let (outside, inside) = (
-                TransportAddress { address: address.into(), port: *port },
-                TransportAddress { address: target.ip().into(), port: target.port() },
-            );
+            let outside = TransportAddress { address: address.into(), port: *port };
+            let inside = TransportAddress { address: target.ip().into(), port: target.port() };
             self.forwards_in.insert((*protocol, outside), inside);
             self.forwards_out.insert((*protocol, inside), outside);
         }
@@ -111,7 +108,7 @@ impl Table {
         TransportAddress { address: self.addresses[usize::from(flow.outside_index)], port: flow.outside_port }
     }
 
-    /// `key.inside` holds the outside end here.
+    /// In this and the next functions on inbound packets, `key.inside` holds the outside address and port.
     #[inline(always)]
     pub fn inbound_bucket(&self, FlowKey { inside: outside, remote, protocol }: &FlowKey) -> usize {
         let rest = u64::from(outside.port) << 24 | u64::from(remote.port) << 8 | u64::from(*protocol);
@@ -120,47 +117,47 @@ impl Table {
     }
 
     #[inline]
-    pub fn warm_inbound(&self, buckets: &mut [u32]) {
+    pub fn prefetch_inbound(&self, buckets: &mut [u32]) {
         buckets.iter_mut().for_each(|at| *at = self.inbound[*at as usize]);
-        self.flows.warm_chains(buckets, |flow| flow.next_inbound);
+        self.flows.prefetch_chains(buckets, |flow| flow.next_inbound);
     }
 
-    /// The router that may have the flow. `key.inside` holds the outside end.
+    /// The only shard that may have the inbound packet's flow.
     #[inline]
-    pub fn holder(&self, key: &FlowKey) -> Option<usize> {
+    pub fn shard_of(&self, key: &FlowKey) -> Option<usize> {
         let outside_index = self.addresses.binary_search(&key.inside.address).ok()?;
-        self.book.holder(outside_index as u8, key.protocol, key.inside.port)
+        self.port_allocator.shard_of(outside_index as u8, key.protocol, key.inside.port)
     }
 
-    /// Whether the outside end in `key.inside` is set aside for the NAT, in use or not.
-    pub fn claims(&self, key: &FlowKey) -> bool {
+    /// Whether the inbound packet's destination port is set aside for the NAT, in use or not.
+    pub fn reserves(&self, key: &FlowKey) -> bool {
         self.config.ports.contains(&key.inside.port)
             || self.forwards_in.contains_key(&(key.protocol, key.inside))
     }
 
-    /// Only the remote end that a flow was opened to gets back in. `key.inside` holds the outside end.
+    /// Only the remote address and port that a flow was opened to may answer: filtering is by address and port.
     #[inline(always)]
     pub fn find_inside(&self, key: &FlowKey) -> Option<Translation> {
         let mut id = self.inbound[self.inbound_bucket(key)];
         while id != NONE {
             let flow = &self.flows[id];
             if (FlowKey { inside: self.outside(flow), ..flow.key() }) == *key {
-                return Some(Translation { end: flow.key().inside, flow: Some(id) });
+                return Some(Translation { to: flow.key().inside, flow: Some(id) });
             }
             id = flow.next_inbound;
         }
-        self.forwards_in.get(&(key.protocol, key.inside)).map(|&end| Translation { end, flow: None })
+        self.forwards_in.get(&(key.protocol, key.inside)).map(|&to| Translation { to, flow: None })
     }
 
     #[inline(always)]
     pub fn find_flow(&self, key: &FlowKey, tunnel: TunnelId) -> Option<Translation> {
         let id = self.flows.find(key).filter(|id| self.flows[*id].owner == self.flows.owner(tunnel))?;
-        Some(Translation { end: self.outside(&self.flows[id]), flow: Some(id) })
+        Some(Translation { to: self.outside(&self.flows[id]), flow: Some(id) })
     }
 
     pub fn find_outside(&self, key: &FlowKey, tunnel: TunnelId) -> Option<Translation> {
         let forwarded =
-            || self.forwards_out.get(&(key.protocol, key.inside)).map(|&end| Translation { end, flow: None });
+            || self.forwards_out.get(&(key.protocol, key.inside)).map(|&to| Translation { to, flow: None });
         self.find_flow(key, tunnel).or_else(forwarded)
     }
 
@@ -168,10 +165,10 @@ impl Table {
         &mut self,
         key: &FlowKey,
         tunnel: TunnelId,
-        own: OwnPorts,
+        listen_ports: ListenPorts,
         now: Time,
     ) -> Result<Translation, DropReason> {
-        // The inside address has gone to another peer.
+        // A flow with this key is an earlier peer's, which had the same inside address.
         if let Some(stale) = self.flows.find(key) {
             self.remove(stale);
         }
@@ -185,20 +182,24 @@ impl Table {
         let (outside_index, protocol) = (choices[choice], key.protocol);
         let address = self.addresses[usize::from(outside_index)];
         let is_reserved = |port: u16| {
-            (protocol == ip::UDP && port == own.udp)
-                || (protocol == ip::TCP && (Some(port) == own.tcp || DIAL_PORTS.contains(&port)))
+            (protocol == ip::UDP && port == listen_ports.udp)
+                || (protocol == ip::TCP && (Some(port) == listen_ports.tcp || DIAL_PORTS.contains(&port)))
                 || self.forwards_in.contains_key(&(protocol, TransportAddress { address, port }))
         };
-        let claim = Claim { inside: key.inside, protocol, owner: self.flows.owner(tunnel), outside_index };
-        let port =
-            self.book.acquire(&claim, self.router, is_reserved).ok_or(DropReason::NatPortsExhausted)?;
+        let mapping =
+            MappingKey { inside: key.inside, protocol, owner: self.flows.owner(tunnel), outside_index };
+        let port = self
+            .port_allocator
+            .acquire(&mapping, self.shard, is_reserved)
+            .ok_or(DropReason::NatPortsExhausted)?;
 
-        let (id, end) = (self.flows.insert(key, tunnel, now), TransportAddress { address, port });
-        let bucket = self.inbound_bucket(&FlowKey { inside: end, ..*key });
+        let id = self.flows.insert(key, tunnel, now);
+        let to = TransportAddress { address, port };
+        let bucket = self.inbound_bucket(&FlowKey { inside: to, ..*key });
         let flow = &mut self.flows[id];
         (flow.outside_index, flow.outside_port) = (outside_index, port);
         flow.next_inbound = std::mem::replace(&mut self.inbound[bucket], id);
-        Ok(Translation { end, flow: Some(id) })
+        Ok(Translation { to, flow: Some(id) })
     }
 
     fn remove(&mut self, id: u32) {
@@ -211,7 +212,12 @@ impl Table {
             self.flows[before].next_inbound = flow.next_inbound;
         }
         let FlowKey { inside, protocol, .. } = flow.key();
-        self.book.release(&Claim { inside, protocol, owner: flow.owner, outside_index: flow.outside_index });
+        self.port_allocator.release(&MappingKey {
+            inside,
+            protocol,
+            owner: flow.owner,
+            outside_index: flow.outside_index,
+        });
     }
 
     pub fn expire(&mut self, now: Time) {
@@ -219,8 +225,8 @@ impl Table {
     }
 }
 
-impl Drop for Table {
-    /// The count of echo identifiers outlives the table.
+impl Drop for Nat {
+    /// Releases the ICMP identifiers, because their counts in the XDP program's table outlive this NAT.
     fn drop(&mut self) {
         self.flows.queries().collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
     }

@@ -1,4 +1,4 @@
-//! Every patched checksum against a recomputed one.
+//! Compares each incrementally updated checksum with a recomputed one.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -7,10 +7,10 @@ use lanegate_packet::ip::IpView;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+use crate::harness::*;
 use crate::packets::*;
-use crate::rig::*;
 
-/// One's complement goes wrong at all zeros and all ones.
+/// Mistakes in one's complement arithmetic show at all zeros and all ones, so those values are made likely.
 fn word() -> impl Strategy<Value = u16> {
     prop_oneof![Just(0), Just(0xffff), Just(1), any::<u16>()]
 }
@@ -38,7 +38,7 @@ fn check_rewrite(packet: &Packet, side: Side, new: SocketAddr) {
     );
 }
 
-/// So that each checksum takes every value, zero too.
+/// Varies one word through all values, so that each checksum takes every value, zero too.
 #[test]
 fn a_rewrite_to_any_port_equals_a_recomputation() {
     for v in BOTH {
@@ -85,15 +85,15 @@ proptest! {
 
     #[test]
     fn a_clamped_segment_size_equals_a_recomputation(is_v6: bool, size in prop_oneof![word(), 1350..1390u16], port: u16, flags in prop::sample::select(vec![SYN, SYN | ACK, ACK])) {
-        let (v, mut rig) = (BOTH[usize::from(is_v6)], Rig::new());
+        let (v, mut harness) = (BOTH[usize::from(is_v6)], Harness::new());
         let limit = if flags == ACK { u16::MAX } else { TUNNEL_MTU as u16 - v.pick(40, 60) };
         for offset in 0..4 {
             let offer = |size: u16, from, to| {
                 let tcp_options = [&vec![1; offset][..], &[2, 4], &size.to_be_bytes(), &vec![1; 4 - offset]].concat();
                 Packet { tcp_options, ..tcp(flags).between(v.at(from, port), v.at(to, 80)) }
             };
-            rig.send(LAN, &offer(size, PRINTER, ALICE)).expect(A, &offer(size.min(limit), PRINTER, ALICE).hop());
-            rig.send(A, &offer(size, ALICE, PRINTER)).expect(LAN, &offer(size.min(limit), ALICE, PRINTER).hop());
+            harness.send(LAN, &offer(size, PRINTER, ALICE)).expect(A, &offer(size.min(limit), PRINTER, ALICE).hop());
+            harness.send(A, &offer(size, ALICE, PRINTER)).expect(LAN, &offer(size.min(limit), ALICE, PRINTER).hop());
         }
     }
 }

@@ -6,8 +6,8 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_router::{Forward, Policy, Protocol, RouterChange, Rule};
 use proptest::prelude::*;
 
+use crate::harness::*;
 use crate::packets::*;
-use crate::rig::*;
 
 /// Good packets, or the fragments of one, to start from.
 fn sample(rng: &mut Rng) -> (Place, Vec<Vec<u8>>) {
@@ -56,7 +56,7 @@ pub fn damage(bytes: &mut Vec<u8>, rng: &mut Rng) {
         }
         _ => {}
     }
-    // Otherwise little would get past the first check.
+    // Without a right header checksum, few damaged packets would get past the first check.
     if let Ok((header, _)) = Ipv4Header::from_slice(bytes) {
         bytes[10..12].copy_from_slice(&header.calc_header_checksum().to_be_bytes());
     }
@@ -67,12 +67,12 @@ proptest! {
 
     #[test]
     fn nothing_panics_and_every_frame_comes_back(seed: u64, has_ports in prop::bool::weighted(0.8)) {
-        let (mut rng, mut rig) = (Rng::with_seed(seed), Rig::with_ports(if has_ports { ports() } else { Vec::new() }));
+        let (mut rng, mut harness) = (Rng::with_seed(seed), Harness::with_ports(if has_ports { ports() } else { Vec::new() }));
         let forwards = BOTH.map(|v| Forward { protocol: 17, port: 8080, target: v.at(BOB, 2000) });
-        rig.apply(nat(&[OUTSIDE], 2000..=2007, forwards.into()));
-        rig.apply(RouterChange::Relay(true));
+        harness.apply(nat(&[OUTSIDE], 2000..=2007, forwards.into()));
+        harness.apply(RouterChange::Relay(true));
         let deny = nets("0.0.0.0/0").into_iter().map(|prefix| Rule { prefix, protocol: Some(Protocol::Udp), ports: Vec::new() });
-        rig.apply(RouterChange::Policy(Some(TunnelId(2)), Box::new(Policy { deny: deny.collect(), ..Policy::default() })));
+        harness.apply(RouterChange::Policy(Some(TunnelId(2)), Box::new(Policy { deny: deny.collect(), ..Policy::default() })));
         for _ in 0..2000 {
             let (place, mut packets) = sample(&mut rng);
             rng.shuffle(&mut packets);
@@ -88,15 +88,15 @@ proptest! {
                     Place::Device(_) => bytes = framed(&bytes),
                     _ => {}
                 }
-                rig.put(place, &bytes);
+                harness.put(place, &bytes);
             }
-            rig.wait(rng.u64(..2));
-            prop_assert!(rig.frames.iter().all(|(_, frame)| (60..=1514).contains(&frame.len())));
+            harness.wait(rng.u64(..2));
+            prop_assert!(harness.frames.iter().all(|(_, frame)| (60..=1514).contains(&frame.len())));
         }
-        rig.wait(10_000);
-        prop_assert_eq!((rig.router.nat_flows(), rig.router.next_deadline()), (0, None));
-        let pool = rig.pool;
-        drop(rig);
+        harness.wait(10_000);
+        prop_assert_eq!((harness.router.nat_flows(), harness.router.next_deadline()), (0, None));
+        let pool = harness.pool;
+        drop(harness);
         prop_assert_eq!(pool.outstanding(), 0);
     }
 }

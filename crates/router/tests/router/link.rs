@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use etherparse::EtherType;
 use lanegate_packet::DropReason;
 
+use crate::harness::*;
 use crate::packets::*;
-use crate::rig::*;
 
 const UNKNOWN: &str = "10.1.0.9";
 
@@ -29,7 +29,7 @@ pub fn neighbour_frame(v: Version, is_answer: bool, sender: &str, ours: &str) ->
 }
 
 /// How many of the last frames ask for the address, and how many say that we have it.
-fn mentions(rig: &Rig, address: IpAddr) -> (usize, usize) {
+fn mentions(harness: &Harness, address: IpAddr) -> (usize, usize) {
     let address = octets(address);
     let count = |is_claim: bool| {
         let is_match = |frame: &[u8]| match (&frame[12..14], is_claim) {
@@ -45,7 +45,7 @@ fn mentions(rig: &Rig, address: IpAddr) -> (usize, usize) {
             }
             _ => false,
         };
-        rig.frames.iter().filter(|(_, frame)| is_match(frame)).count()
+        harness.frames.iter().filter(|(_, frame)| is_match(frame)).count()
     };
     (count(false), count(true))
 }
@@ -53,47 +53,47 @@ fn mentions(rig: &Rig, address: IpAddr) -> (usize, usize) {
 #[test]
 fn a_packet_waits_for_its_neighbour() {
     for v in BOTH {
-        let (mut rig, packet) = (Rig::new(), Body::Udp.between(v.at(ALICE, 1), v.at(UNKNOWN, 2)));
-        rig.send(A, &packet).expect_nothing();
-        rig.wait(0).expect_nothing();
-        assert_eq!(mentions(&rig, v.ip(UNKNOWN)), (1, 0));
-        rig.put(LAN, &neighbour_frame(v, true, UNKNOWN, INSIDE));
-        rig.collect().expect(LAN, &packet.hop());
-        assert_eq!(rig.frames[0].1[..12], [THEIR_MAC.0, OUR_MAC.0].concat());
-        rig.send(A, &packet).expect(LAN, &packet.hop());
+        let (mut harness, packet) = (Harness::new(), Body::Udp.between(v.at(ALICE, 1), v.at(UNKNOWN, 2)));
+        harness.send(A, &packet).expect_nothing();
+        harness.wait(0).expect_nothing();
+        assert_eq!(mentions(&harness, v.ip(UNKNOWN)), (1, 0));
+        harness.put(LAN, &neighbour_frame(v, true, UNKNOWN, INSIDE));
+        harness.collect().expect(LAN, &packet.hop());
+        assert_eq!(harness.frames[0].1[..12], [THEIR_MAC.0, OUR_MAC.0].concat());
+        harness.send(A, &packet).expect(LAN, &packet.hop());
     }
 }
 
 #[test]
 fn a_silent_neighbour_is_asked_three_times_and_then_reported_even_through_the_nat() {
     for (v, host) in BOTH.into_iter().flat_map(|v| [(v, UNKNOWN), (v, "198.51.100.77")]) {
-        let (mut rig, packet) = (Rig::with_nat(), Body::Udp.between(v.at(ALICE, 1), v.at(host, 2)));
-        rig.send_all(A, &[packet.bytes()]).expect_nothing();
+        let (mut harness, packet) = (Harness::with_nat(), Body::Udp.between(v.at(ALICE, 1), v.at(host, 2)));
+        harness.send_all(A, &[packet.bytes()]).expect_nothing();
         for seconds in [0, 1, 1] {
-            rig.wait(seconds).expect_nothing();
-            assert_eq!(mentions(&rig, v.ip(host)), (1, 0));
+            harness.wait(seconds).expect_nothing();
+            assert_eq!(mentions(&harness, v.ip(host)), (1, 0));
         }
-        rig.wait(1).expect(A, &packet.hop().error(v.ip(IN_TUNNEL), NO_HOST, 0));
+        harness.wait(1).expect(A, &packet.hop().error(v.ip(IN_TUNNEL), NO_HOST, 0));
     }
 }
 
 #[test]
 fn our_addresses_and_the_nat_s_are_announced_twice_and_answered_for() {
     for v in BOTH {
-        let (mut rig, borrowed) = (Rig::new(), "198.51.100.8");
-        let announced = |rig: &mut Rig, address| {
+        let (mut harness, borrowed) = (Harness::new(), "198.51.100.8");
+        let announced = |harness: &mut Harness, address| {
             [0, 1, 1, 100].map(|seconds| {
-                rig.wait(seconds);
-                mentions(rig, v.ip(address)).1
+                harness.wait(seconds);
+                mentions(harness, v.ip(address)).1
             })
         };
-        assert_eq!(announced(&mut rig, OUTSIDE), [1, 0, 1, 0]);
-        rig.apply(nat(&[borrowed], 1024..=65535, Vec::new()));
-        assert_eq!(announced(&mut rig, borrowed), [1, 0, 1, 0]);
+        assert_eq!(announced(&mut harness, OUTSIDE), [1, 0, 1, 0]);
+        harness.apply(nat(&[borrowed], 1024..=65535, Vec::new()));
+        assert_eq!(announced(&mut harness, borrowed), [1, 0, 1, 0]);
         for (address, answers) in [(OUTSIDE, 1), (borrowed, 1), ("198.51.100.9", 0), (INSIDE, 0)] {
-            rig.put(WAN, &neighbour_frame(v, false, UPSTREAM, address));
-            rig.collect();
-            assert_eq!(mentions(&rig, v.ip(address)), (0, answers), "{address}");
+            harness.put(WAN, &neighbour_frame(v, false, UPSTREAM, address));
+            harness.collect();
+            assert_eq!(mentions(&harness, v.ip(address)), (0, answers), "{address}");
         }
     }
 }
@@ -103,20 +103,21 @@ fn tags_keep_ports_on_one_device_apart() {
     for v in BOTH {
         let mut ports = ports();
         (ports[0].0.vlan, ports[1].0.vlan, ports[1].1.index) = (Some(100), Some(200), 0);
-        let (mut rig, packet) = (Rig::with_ports(ports), Body::Udp.between(v.at(PRINTER, 1), v.at(ALICE, 2)));
+        let (mut harness, packet) =
+            (Harness::with_ports(ports), Body::Udp.between(v.at(PRINTER, 1), v.at(ALICE, 2)));
         let mut tagged = |tag: u16| {
             let mut frame = framed(&packet.bytes());
             frame.splice(12..12, [0x8100, tag].into_iter().flat_map(u16::to_be_bytes));
-            rig.put(Place::Device(0), &frame);
-            rig.collect()
+            harness.put(Place::Device(0), &frame);
+            harness.collect()
         };
         tagged(200).expect(A, &packet.hop());
         tagged(0xe000 | 200).expect(A, &packet.hop());
         [100, 300, 0].into_iter().for_each(|tag| tagged(tag).expect_nothing());
-        rig.send(Place::Device(0), &packet).expect_nothing();
-        assert_eq!((rig.drops(DropReason::Stranger), rig.drops(DropReason::NotForUs)), (1, 3));
-        rig.send(A, &packet.reply()).expect(Place::Device(0), &packet.reply().hop());
-        assert_eq!(rig.frames[0].1[12..16], [0x81, 0, 0, 200]);
+        harness.send(Place::Device(0), &packet).expect_nothing();
+        assert_eq!((harness.drops(DropReason::Stranger), harness.drops(DropReason::NotForUs)), (1, 3));
+        harness.send(A, &packet.reply()).expect(Place::Device(0), &packet.reply().hop());
+        assert_eq!(harness.frames[0].1[12..16], [0x81, 0, 0, 200]);
     }
 }
 
@@ -126,9 +127,9 @@ fn a_tag_of_either_kind_with_a_priority_only_is_as_none() {
     for (tag, passes) in
         [([0x81, 0, 0xa0, 0], true), ([0x88, 0xa8, 0xa0, 0], true), ([0x88, 0xa8, 0, 7], false)]
     {
-        let (mut rig, mut frame) = (Rig::new(), framed(&packet.bytes()));
+        let (mut harness, mut frame) = (Harness::new(), framed(&packet.bytes()));
         frame.splice(12..12, tag);
-        rig.put(LAN, &frame);
-        assert_eq!(rig.collect().all_at(A).len(), usize::from(passes));
+        harness.put(LAN, &frame);
+        assert_eq!(harness.collect().all_at(A).len(), usize::from(passes));
     }
 }

@@ -1,17 +1,17 @@
-//! Drives the router from outside, on a pretend clock.
+//! Drives the router from outside, on a simulated clock.
 
 mod checksums;
 mod damage;
-mod express;
+mod fast_path;
+mod harness;
 mod link;
 mod nat;
 mod nat_model;
 mod packets;
 mod policy;
-mod rig;
 mod routing;
+mod shards;
 mod sizes;
-mod team;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -1,4 +1,4 @@
-//! The NAT against a list of flows.
+//! Compares the NAT with a simple model, a list of flows, under random traffic.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+use crate::harness::*;
 use crate::packets::*;
-use crate::rig::*;
 
 const ADDRESSES: [&str; 3] = [OUTSIDE, "198.51.100.8", "198.51.100.9"];
 /// What opens a flow, and its timeout. Answered TCP has a longer one.
@@ -24,7 +24,7 @@ enum Step {
         port: u16,
         remote: (u8, u16),
     },
-    /// To the outside end of an earlier flow, from its own remote end or another.
+    /// A packet to an earlier flow's outside address and port, from that flow's remote host or from another.
     In {
         flow: usize,
         remote: Option<(u8, u16)>,
@@ -51,7 +51,7 @@ struct Flow {
     outside: SocketAddr,
     remote: SocketAddr,
     used: u64,
-    /// Between its timeout and a quarter more, a flow may be there or not. So may its being established.
+    /// Between its timeout and a quarter more, a flow may or may not still exist, or still count as established.
     surely_until: u64,
     at_most_until: u64,
 }
@@ -68,20 +68,20 @@ fn remote_end(v: Version, protocol: usize, (host, port): (u8, u16)) -> SocketAdd
 }
 
 fn run(steps: Vec<Step>) {
-    let mut rig = Rig::new();
-    rig.apply(nat(&ADDRESSES, 2000..=2127, Vec::new()));
+    let mut harness = Harness::new();
+    harness.apply(nat(&ADDRESSES, 2000..=2127, Vec::new()));
     let (mut flows, mut pairs, mut now) = (Vec::<Flow>::new(), HashMap::new(), 0);
     for step in steps {
         match step {
             Step::Wait(seconds) => {
-                rig.wait(seconds).expect_nothing();
+                harness.wait(seconds).expect_nothing();
                 now += seconds;
             }
             Step::Out { is_v6, protocol, peer, host, port, remote } => {
                 let (v, (body, timeout)) = (BOTH[usize::from(is_v6)], PROTOCOLS[protocol]);
                 let (inside, remote) =
                     (v.at(&format!("10.9.{peer}.{host}"), port), remote_end(v, protocol, remote));
-                let outside = rig.open(Place::Peer(peer), &body.between(inside, remote).with_len(71));
+                let outside = harness.open(Place::Peer(peer), &body.between(inside, remote).with_len(71));
                 assert!(
                     ADDRESSES.iter().any(|it| v.ip(it) == outside.ip())
                         && (2000..=2127).contains(&outside.port())
@@ -132,7 +132,7 @@ fn run(steps: Vec<Step>) {
                     remote.map_or(own, |it| remote_end(BOTH[usize::from(own.is_ipv6())], protocol, it));
                 let (body, timeout) = PROTOCOLS[protocol];
                 let packet = body.between(outside, remote).with_len(90).reply();
-                let sent = rig.send(WAN, &packet);
+                let sent = harness.send(WAN, &packet);
                 let is_match = |it: &&mut Flow| {
                     (it.protocol, it.outside, it.remote) == (protocol, outside, remote)
                         && now <= it.at_most_until
@@ -150,11 +150,12 @@ fn run(steps: Vec<Step>) {
         }
         let count = |until: fn(&Flow) -> u64| flows.iter().filter(|flow| now <= until(flow)).count();
         assert!(
-            (count(|it| it.surely_until)..=count(|it| it.at_most_until)).contains(&rig.router.nat_flows())
+            (count(|it| it.surely_until)..=count(|it| it.at_most_until))
+                .contains(&harness.router.nat_flows())
         );
     }
-    rig.wait(ESTABLISHED * 5 / 4 + 1);
-    assert_eq!((rig.router.nat_flows(), rig.router.next_deadline()), (0, None));
+    harness.wait(ESTABLISHED * 5 / 4 + 1);
+    assert_eq!((harness.router.nat_flows(), harness.router.next_deadline()), (0, None));
 }
 
 proptest! {

@@ -8,7 +8,7 @@ use etherparse::{
 use ipnet::IpNet;
 pub use lanegate_packet::transport::tcp::{ACK, FIN, RST, SYN};
 
-/// Tests name IPv4 addresses, and each has an IPv6 twin.
+/// Tests name IPv4 addresses, and each of those stands for an IPv6 address too.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Version {
     V4,
@@ -146,7 +146,7 @@ impl Packet {
         Self { to, ..self.clone() }
     }
 
-    /// As it is after one router.
+    /// The packet after one router has forwarded it.
     pub fn hop(&self) -> Self {
         Self { ttl: self.ttl - 1, ..self.clone() }
     }
@@ -166,7 +166,7 @@ impl Packet {
         Self { data, ..Body::Icmp(kind, parameter).between(SocketAddr::new(reporter, 0), self.from) }
     }
 
-    /// Each with at most `step` bytes of data.
+    /// Splits the packet into fragments with at most `step` bytes of data each.
     pub fn fragments(&self, step: usize) -> Vec<Vec<u8>> {
         let bytes = self.bytes();
         let data = &bytes[header_len(&bytes)..];
@@ -197,7 +197,7 @@ pub fn header_len(bytes: &[u8]) -> usize {
     Ipv4Header::from_slice(bytes).map_or(40, |(header, _)| header.header_len())
 }
 
-/// Of TCP, UDP or an echo request.
+/// The source address and port of a TCP segment, a UDP datagram or an echo request.
 pub fn source_of(bytes: &[u8]) -> SocketAddr {
     let (address, is_icmp) = match Ipv4Header::from_slice(bytes) {
         Ok((header, _)) => (IpAddr::from(header.source), header.protocol == IpNumber::ICMP),
@@ -216,11 +216,11 @@ pub fn without_id(bytes: &[u8]) -> Vec<u8> {
 }
 
 /// Puts together fragments that are in order and no longer than `mtu`.
-pub fn join(pieces: &[Vec<u8>], mtu: usize) -> Vec<u8> {
+pub fn join(fragments: &[Vec<u8>], mtu: usize) -> Vec<u8> {
     let (mut data, mut ids, mut head) = (Vec::new(), Vec::new(), Vec::new());
-    for (at, piece) in pieces.iter().enumerate() {
+    for (at, piece) in fragments.iter().enumerate() {
         assert!(piece.len() <= mtu, "{} bytes", piece.len());
-        let expected = (data.len(), at + 1 < pieces.len());
+        let expected = (data.len(), at + 1 < fragments.len());
         if let Ok((mut header, rest)) = Ipv4Header::from_slice(piece) {
             assert_eq!(
                 (header.header_checksum, piece.len()),

@@ -7,8 +7,8 @@ use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_router::{Policy, Protocol, RouterChange, Rule};
 
+use crate::harness::*;
 use crate::packets::*;
-use crate::rig::*;
 
 fn any(prefix: &str) -> Vec<Rule> {
     nets(prefix).into_iter().map(|prefix| Rule { prefix, protocol: None, ports: Vec::new() }).collect()
@@ -21,20 +21,20 @@ fn only(prefix: &str, protocol: Protocol, ports: &[RangeInclusive<u16>]) -> Vec<
         .collect()
 }
 
-fn set(rig: &mut Rig, peer: Option<u32>, permit: Vec<Rule>, deny: Vec<Rule>) {
-    rig.apply(RouterChange::Policy(
+fn set(harness: &mut Harness, peer: Option<u32>, permit: Vec<Rule>, deny: Vec<Rule>) {
+    harness.apply(RouterChange::Policy(
         peer.map(TunnelId),
         Box::new(Policy { permit, deny, bits_per_second: None }),
     ));
 }
 
 /// Whether Alice may open this. It is the same in both IP versions.
-fn passes(rig: &mut Rig, body: Body, host: &str, port: u16) -> bool {
+fn passes(harness: &mut Harness, body: Body, host: &str, port: u16) -> bool {
     let [v4, v6] = BOTH.map(|v| {
         let (packet, before) =
-            (body.between(v.at(ALICE, 5000), v.at(host, port)), rig.drops(DropReason::Denied));
-        let sent = rig.send(A, &packet);
-        if rig.drops(DropReason::Denied) == before {
+            (body.between(v.at(ALICE, 5000), v.at(host, port)), harness.drops(DropReason::Denied));
+        let sent = harness.send(A, &packet);
+        if harness.drops(DropReason::Denied) == before {
             assert_ne!(sent.0[0].0, A);
             return true;
         }
@@ -47,7 +47,7 @@ fn passes(rig: &mut Rig, body: Body, host: &str, port: u16) -> bool {
 
 #[test]
 fn the_longest_prefix_decides_and_deny_wins_a_tie() {
-    let mut rig = Rig::with_nat();
+    let mut harness = Harness::with_nat();
     for (permit, deny, printer, server) in [
         (vec![], vec![], true, true),
         (any("10.1.0.0/24"), vec![], true, false),
@@ -57,118 +57,125 @@ fn the_longest_prefix_decides_and_deny_wins_a_tie() {
         (any("10.1.0.0/24"), any("10.1.0.0/24"), false, false),
         ([any("0.0.0.0/0"), any("10.1.0.5/32")].concat(), any("10.1.0.0/24"), true, true),
     ] {
-        set(&mut rig, Some(1), permit, deny);
-        assert_eq!([PRINTER, SERVER].map(|host| passes(&mut rig, Body::Udp, host, 53)), [printer, server]);
+        set(&mut harness, Some(1), permit, deny);
+        assert_eq!(
+            [PRINTER, SERVER].map(|host| passes(&mut harness, Body::Udp, host, 53)),
+            [printer, server]
+        );
     }
 }
 
 #[test]
 fn rules_name_protocols_and_ports() {
-    let mut rig = Rig::new();
+    let mut harness = Harness::new();
     let permit = [
         only("10.1.0.0/24", Protocol::Tcp, &[22..=22, 8000..=8099]),
         only("10.1.0.0/24", Protocol::Icmp, &[]),
     ];
-    set(&mut rig, Some(1), permit.concat(), vec![]);
+    set(&mut harness, Some(1), permit.concat(), vec![]);
     let ports = [21, 22, 7999, 8000, 8099, 8100];
     assert_eq!(
-        ports.map(|port| passes(&mut rig, tcp(SYN), PRINTER, port)),
+        ports.map(|port| passes(&mut harness, tcp(SYN), PRINTER, port)),
         [false, true, false, true, true, false]
     );
-    assert!(passes(&mut rig, Body::Ping, PRINTER, 0) && !passes(&mut rig, Body::Udp, PRINTER, 22));
+    assert!(passes(&mut harness, Body::Ping, PRINTER, 0) && !passes(&mut harness, Body::Udp, PRINTER, 22));
 }
 
 #[test]
 fn rules_cover_other_peers_and_the_gateway_with_and_without_ports() {
-    for mut rig in [Rig::new(), Rig::with_ports(Vec::new())] {
-        rig.apply(RouterChange::Relay(true));
-        assert!(passes(&mut rig, Body::Udp, BOB, 1) && passes(&mut rig, Body::Udp, IN_TUNNEL, 1));
-        set(&mut rig, None, vec![], any("10.0.0.0/8"));
-        assert_eq!([BOB, IN_TUNNEL, INSIDE].map(|host| passes(&mut rig, Body::Ping, host, 0)), [false; 3]);
+    for mut harness in [Harness::new(), Harness::with_ports(Vec::new())] {
+        harness.apply(RouterChange::Relay(true));
+        assert!(passes(&mut harness, Body::Udp, BOB, 1) && passes(&mut harness, Body::Udp, IN_TUNNEL, 1));
+        set(&mut harness, None, vec![], any("10.0.0.0/8"));
+        assert_eq!(
+            [BOB, IN_TUNNEL, INSIDE].map(|host| passes(&mut harness, Body::Ping, host, 0)),
+            [false; 3]
+        );
     }
 }
 
 #[test]
 fn each_key_that_a_peer_lacks_comes_from_the_default() {
-    let mut rig = Rig::with_nat();
-    let reached = |rig: &mut Rig| [PRINTER, IN_TUNNEL, SERVER].map(|host| passes(rig, Body::Udp, host, 53));
-    set(&mut rig, None, any("10.0.0.0/8"), any("10.1.0.5/32"));
-    assert_eq!(reached(&mut rig), [false, true, false]);
-    set(&mut rig, Some(1), any("0.0.0.0/0"), vec![]);
-    assert_eq!(reached(&mut rig), [false, true, true]);
-    set(&mut rig, Some(1), vec![], any("10.9.0.1/32"));
-    assert_eq!(reached(&mut rig), [true, false, false]);
-    rig.apply(RouterChange::Closed(TunnelId(1)));
-    assert_eq!(reached(&mut rig), [false, true, false]);
+    let mut harness = Harness::with_nat();
+    let reached =
+        |harness: &mut Harness| [PRINTER, IN_TUNNEL, SERVER].map(|host| passes(harness, Body::Udp, host, 53));
+    set(&mut harness, None, any("10.0.0.0/8"), any("10.1.0.5/32"));
+    assert_eq!(reached(&mut harness), [false, true, false]);
+    set(&mut harness, Some(1), any("0.0.0.0/0"), vec![]);
+    assert_eq!(reached(&mut harness), [false, true, true]);
+    set(&mut harness, Some(1), vec![], any("10.9.0.1/32"));
+    assert_eq!(reached(&mut harness), [true, false, false]);
+    harness.apply(RouterChange::Closed(TunnelId(1)));
+    assert_eq!(reached(&mut harness), [false, true, false]);
 }
 
 #[test]
 fn replies_pass_and_open_nothing_else() {
     for (v, body) in BOTH.into_iter().flat_map(|v| [Body::Udp, tcp(SYN), Body::Ping].map(|body| (v, body))) {
-        let mut rig = Rig::new();
-        set(&mut rig, None, vec![], any("0.0.0.0/0"));
+        let mut harness = Harness::new();
+        set(&mut harness, None, vec![], any("0.0.0.0/0"));
         let asked = body.between(v.at(PRINTER, 900), v.at(ALICE, 22));
-        let is_denied = |rig: &mut Rig, packet: &Packet| {
-            rig.send(A, packet).expect(A, &packet.error(v.ip(IN_TUNNEL), PROHIBITED, 0))
+        let is_denied = |harness: &mut Harness, packet: &Packet| {
+            harness.send(A, packet).expect(A, &packet.error(v.ip(IN_TUNNEL), PROHIBITED, 0))
         };
         let error = asked.error(v.ip(ALICE), CLOSED_PORT, 0);
-        is_denied(&mut rig, &asked.reply());
-        rig.send(A, &error).expect_nothing();
-        rig.send(LAN, &asked).expect(A, &asked.hop());
-        rig.send(A, &asked.reply()).expect(LAN, &asked.reply().hop());
-        rig.send(A, &error).expect(LAN, &error.hop());
-        is_denied(&mut rig, &asked.reply().to(v.at(PRINTER, 901)));
+        is_denied(&mut harness, &asked.reply());
+        harness.send(A, &error).expect_nothing();
+        harness.send(LAN, &asked).expect(A, &asked.hop());
+        harness.send(A, &asked.reply()).expect(LAN, &asked.reply().hop());
+        harness.send(A, &error).expect(LAN, &error.hop());
+        is_denied(&mut harness, &asked.reply().to(v.at(PRINTER, 901)));
         if body != Body::Udp {
-            is_denied(&mut rig, &body.between(asked.to, asked.from));
+            is_denied(&mut harness, &body.between(asked.to, asked.from));
         }
-        rig.wait(10_000);
-        is_denied(&mut rig, &asked.reply());
-        rig.send(LAN, &asked);
-        rig.apply(RouterChange::Closed(TunnelId(1)));
-        is_denied(&mut rig, &asked.reply());
+        harness.wait(10_000);
+        is_denied(&mut harness, &asked.reply());
+        harness.send(LAN, &asked);
+        harness.apply(RouterChange::Closed(TunnelId(1)));
+        is_denied(&mut harness, &asked.reply());
     }
 }
 
 #[test]
 fn fragments_cannot_slip_through() {
     for v in BOTH {
-        let mut rig = Rig::new();
-        set(&mut rig, Some(1), vec![], only("10.1.0.0/24", Protocol::Tcp, &[22..=22]));
+        let mut harness = Harness::new();
+        set(&mut harness, Some(1), vec![], only("10.1.0.0/24", Protocol::Tcp, &[22..=22]));
         let to = |port| tcp(SYN).between(v.at(ALICE, 5000), v.at(PRINTER, port)).with_len(100);
-        rig.send_all(A, &to(80).fragments(8)).expect_pieces(LAN, &to(80).hop(), 56);
+        harness.send_all(A, &to(80).fragments(8)).expect_fragments(LAN, &to(80).hop(), 56);
         let (allowed, mut denied) = (to(80).fragments(8), to(22).fragments(8));
         denied.reverse();
-        assert_eq!(rig.send_all(A, &denied).all_at(A).len(), 1);
+        assert_eq!(harness.send_all(A, &denied).all_at(A).len(), 1);
         let overlapping = [&allowed[..1], &to(22).fragments(16)[..1], &allowed[1..]].concat();
-        rig.send_all(A, &overlapping).expect_nothing();
-        assert_eq!((rig.drops(DropReason::Denied), rig.drops(DropReason::BadFragment)), (1, 2));
+        harness.send_all(A, &overlapping).expect_nothing();
+        assert_eq!((harness.drops(DropReason::Denied), harness.drops(DropReason::BadFragment)), (1, 2));
     }
 }
 
 #[test]
 fn the_rate_is_limited_for_each_peer_and_direction() {
-    let (v, mut rig) = (Version::V4, Rig::new());
+    let (v, mut harness) = (Version::V4, Harness::new());
     let policy = Policy { bits_per_second: NonZeroU64::new(800_000), ..Policy::default() };
-    rig.apply(RouterChange::Policy(None, Box::new(policy)));
+    harness.apply(RouterChange::Policy(None, Box::new(policy)));
     let up = |host| Body::Udp.between(v.at(host, 1), v.at(PRINTER, 1)).with_len(1000);
     let offers = [(A, up(ALICE)), (LAN, up(ALICE).reply()), (B, up(BOB))];
     let mut second = || {
-        rig.wait(1);
-        offers.each_ref().map(|(place, packet)| rig.send_all(*place, &vec![packet.bytes(); 200]).0.len())
+        harness.wait(1);
+        offers.each_ref().map(|(place, packet)| harness.send_all(*place, &vec![packet.bytes(); 200]).0.len())
     };
     assert_eq!([second(), second(), second()], [[132; 3], [100; 3], [100; 3]]);
-    assert_eq!(rig.drops(DropReason::RateLimited), 3 * (600 - 332));
+    assert_eq!(harness.drops(DropReason::RateLimited), 3 * (600 - 332));
 }
 
 #[test]
 fn a_source_route_cannot_carry_a_packet_past_the_rules() {
-    let (mut rig, v) = (Rig::with_nat(), Version::V4);
+    let (mut harness, v) = (Harness::with_nat(), Version::V4);
     let loose_source_route = vec![0x83, 7, 4, 10, 7, 7, 7, 0];
     let packet =
         Packet { ip_options: loose_source_route, ..Body::Udp.between(v.at(ALICE, 1), v.at("10.1.0.2", 1)) };
-    set(&mut rig, None, vec![], any("10.7.0.0/16"));
-    rig.send(A, &Packet { ip_options: Vec::new(), ..packet.clone() });
-    assert_eq!(rig.drops(DropReason::Denied), 0);
-    rig.send(A, &packet);
-    assert_eq!(rig.drops(DropReason::Denied), 1);
+    set(&mut harness, None, vec![], any("10.7.0.0/16"));
+    harness.send(A, &Packet { ip_options: Vec::new(), ..packet.clone() });
+    assert_eq!(harness.drops(DropReason::Denied), 0);
+    harness.send(A, &packet);
+    assert_eq!(harness.drops(DropReason::Denied), 1);
 }

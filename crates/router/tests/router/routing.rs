@@ -9,8 +9,8 @@ use lanegate_router::{HostView, Role, Route, RouterChange};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+use crate::harness::*;
 use crate::packets::*;
-use crate::rig::*;
 
 fn udp(v: Version, from: &str, to: &str) -> Packet {
     Body::Udp.between(v.at(from, 1000), v.at(to, 2000))
@@ -36,25 +36,25 @@ proptest! {
         let routes: Vec<_> = routes.into_iter().map(|(host, len)| (prefix(host, len), LAN)).collect();
         let mut ports = ports();
         ports[1].0.routes = routes.iter().map(|&(prefix, _)| Route { prefix, via: Some(v.ip(PRINTER)) }).collect();
-        let (mut rig, mut tunnels) = (Rig::with_ports(ports), Vec::new());
-        rig.apply(RouterChange::Relay(true));
+        let (mut harness, mut tunnels) = (Harness::with_ports(ports), Vec::new());
+        harness.apply(RouterChange::Relay(true));
         for (host, len, tunnel) in changes {
             let prefix = prefix(host, len);
             tunnels.retain(|(known, _)| *known != prefix);
             tunnels.extend(tunnel.map(|id| (prefix, Place::Peer(id))));
-            rig.apply(tunnel.map_or(RouterChange::Disallow(prefix), |id| RouterChange::Allow(prefix, TunnelId(id))));
+            harness.apply(tunnel.map_or(RouterChange::Disallow(prefix), |id| RouterChange::Allow(prefix, TunnelId(id))));
         }
         for host in (0..=255).step_by(3) {
-            rig.wait(1);
+            harness.wait(1);
             let packet = udp(v, ALICE, &format!("172.16.0.{host}"));
             let tunnel = longest(&tunnels, packet.to.ip());
             let way = longest(&routes, packet.to.ip()).into_iter().chain(tunnel).max_by_key(|(len, _)| *len).map(|(_, place)| place);
             match way {
-                Some(place) => rig.send(A, &packet).expect(place, &packet.hop()),
-                None => rig.send(A, &packet).expect(A, &packet.error(v.ip(IN_TUNNEL), PROHIBITED, 0)),
+                Some(place) => harness.send(A, &packet).expect(place, &packet.hop()),
+                None => harness.send(A, &packet).expect(A, &packet.error(v.ip(IN_TUNNEL), PROHIBITED, 0)),
             }
             for place in [WAN, LAN, Place::Peer(4), Place::Peer(5)] {
-                let sent = rig.send(place, &packet.reply());
+                let sent = harness.send(place, &packet.reply());
                 if Some(place) == if place == LAN { way } else { tunnel.map(|(_, place)| place) } {
                     sent.expect(A, &packet.reply().hop());
                 } else {
@@ -68,20 +68,20 @@ proptest! {
 #[test]
 fn peers_reach_each_other_only_with_relay_or_through_the_kernel() {
     for (v, has_ports) in BOTH.into_iter().flat_map(|v| [(v, true), (v, false)]) {
-        let (mut rig, packet) =
-            (Rig::with_ports(if has_ports { ports() } else { Vec::new() }), udp(v, ALICE, BOB));
+        let (mut harness, packet) =
+            (Harness::with_ports(if has_ports { ports() } else { Vec::new() }), udp(v, ALICE, BOB));
         if has_ports {
-            rig.send(A, &packet).expect(A, &packet.error(v.ip(IN_TUNNEL), PROHIBITED, 0));
+            harness.send(A, &packet).expect(A, &packet.error(v.ip(IN_TUNNEL), PROHIBITED, 0));
         } else {
-            rig.send(A, &packet).expect(Place::Host, &packet);
+            harness.send(A, &packet).expect(Place::Host, &packet);
         }
-        rig.apply(RouterChange::Relay(true));
-        rig.send(A, &packet).expect(B, &packet.hop());
-        rig.send(Place::Peer(3), &packet).expect_nothing();
+        harness.apply(RouterChange::Relay(true));
+        harness.send(A, &packet).expect(B, &packet.hop());
+        harness.send(Place::Peer(3), &packet).expect_nothing();
         let dying = Packet { ttl: 1, ..packet };
-        rig.send(A, &dying).expect(A, &dying.error(v.ip(IN_TUNNEL), TTL_EXPIRED, 0));
+        harness.send(A, &dying).expect(A, &dying.error(v.ip(IN_TUNNEL), TTL_EXPIRED, 0));
         for ours in [IN_TUNNEL, "192.168.7.7"].map(|host| udp(v, ALICE, host)) {
-            rig.send(A, &ours).expect(Place::Host, &ours);
+            harness.send(A, &ours).expect(Place::Host, &ours);
         }
     }
 }
@@ -91,12 +91,12 @@ fn nothing_is_forwarded_between_ports() {
     for (v, role) in BOTH.into_iter().flat_map(|v| [(v, Role::Outside), (v, Role::Inside)]) {
         let mut ports = ports();
         ports[0].0.role = role;
-        let mut rig = Rig::with_ports(ports);
-        rig.apply(nat(&[OUTSIDE], 1024..=65535, Vec::new()));
+        let mut harness = Harness::with_ports(ports);
+        harness.apply(nat(&[OUTSIDE], 1024..=65535, Vec::new()));
         for packet in [SERVER, "10.1.0.6", "192.168.7.7"].map(|host| udp(v, PRINTER, host)) {
-            rig.send(LAN, &packet).expect(LAN, &packet.error(v.ip(INSIDE), PROHIBITED, 0));
+            harness.send(LAN, &packet).expect(LAN, &packet.error(v.ip(INSIDE), PROHIBITED, 0));
         }
-        let errors = rig.send(WAN, &udp(v, SERVER, PRINTER)).all_at(WAN);
+        let errors = harness.send(WAN, &udp(v, SERVER, PRINTER)).all_at(WAN);
         assert_eq!(errors.len(), usize::from(role == Role::Inside));
     }
 }
@@ -104,15 +104,15 @@ fn nothing_is_forwarded_between_ports() {
 #[test]
 fn strangers_get_only_an_echo() {
     for v in BOTH {
-        let mut rig = Rig::with_nat();
+        let mut harness = Harness::with_nat();
         for (from, to) in
             [(SERVER, ALICE), (PRINTER, ALICE), (SERVER, IN_TUNNEL), (SERVER, INSIDE), (SERVER, OUTSIDE)]
         {
-            rig.send(WAN, &udp(v, from, to)).expect_nothing();
+            harness.send(WAN, &udp(v, from, to)).expect_nothing();
         }
-        assert_eq!(rig.drops(DropReason::Stranger), 5);
+        assert_eq!(harness.drops(DropReason::Stranger), 5);
         for ping in [SERVER, ALICE].map(|from| Body::Ping.between(v.at(from, 7), v.at(OUTSIDE, 0))) {
-            rig.send(WAN, &ping).expect(WAN, &ping.reply());
+            harness.send(WAN, &ping).expect(WAN, &ping.reply());
         }
     }
 }
@@ -120,61 +120,61 @@ fn strangers_get_only_an_echo() {
 #[test]
 fn an_unowned_address_of_the_tunnel_does_not_follow_the_default_route() {
     for v in BOTH {
-        let (mut rig, packet) = (Rig::with_nat(), udp(v, ALICE, "10.9.77.1"));
-        rig.send(A, &packet).expect(A, &packet.error(v.ip(IN_TUNNEL), NO_ROUTE, 0));
+        let (mut harness, packet) = (Harness::with_nat(), udp(v, ALICE, "10.9.77.1"));
+        harness.send(A, &packet).expect(A, &packet.error(v.ip(IN_TUNNEL), NO_ROUTE, 0));
         let packet = udp(v, IN_TUNNEL, SERVER);
-        rig.send(Place::Host, &packet).expect(Place::Host, &packet.error(v.ip(SERVER), NO_HOST, 0));
+        harness.send(Place::Host, &packet).expect(Place::Host, &packet.error(v.ip(SERVER), NO_HOST, 0));
     }
 }
 
 #[test]
 fn when_steered_only_the_kernel_s_routes_lead_into_tunnels() {
     for v in BOTH {
-        let mut rig = Rig::new();
+        let mut harness = Harness::new();
         let steer =
             |prefix| RouterChange::Host(Box::new(HostView { steered: Some(nets(prefix)), ..host_view() }));
-        rig.apply(RouterChange::Allow(v.net("172.16.0.0/16"), TunnelId(1)));
-        rig.apply(RouterChange::Allow(v.net("10.1.0.5/32"), TunnelId(2)));
+        harness.apply(RouterChange::Allow(v.net("172.16.0.0/16"), TunnelId(1)));
+        harness.apply(RouterChange::Allow(v.net("10.1.0.5/32"), TunnelId(2)));
         let (routed, unrouted) = (udp(v, PRINTER, "172.16.1.1"), udp(v, PRINTER, "172.16.2.1"));
-        rig.apply(steer("172.16.1.0/24"));
-        rig.send(LAN, &routed).expect(A, &routed.hop());
-        rig.send(LAN, &unrouted).expect(LAN, &unrouted.error(v.ip(INSIDE), PROHIBITED, 0));
-        rig.send(A, &unrouted.reply()).expect(LAN, &unrouted.reply().hop());
-        rig.apply(steer("172.16.0.0/12"));
-        rig.send(LAN, &unrouted).expect(A, &unrouted.hop());
+        harness.apply(steer("172.16.1.0/24"));
+        harness.send(LAN, &routed).expect(A, &routed.hop());
+        harness.send(LAN, &unrouted).expect(LAN, &unrouted.error(v.ip(INSIDE), PROHIBITED, 0));
+        harness.send(A, &unrouted.reply()).expect(LAN, &unrouted.reply().hop());
+        harness.apply(steer("172.16.0.0/12"));
+        harness.send(LAN, &unrouted).expect(A, &unrouted.hop());
         let unowned = udp(v, PRINTER, "172.17.0.1");
-        rig.send(LAN, &unowned).expect(LAN, &unowned.error(v.ip(INSIDE), NO_ROUTE, 0));
+        harness.send(LAN, &unowned).expect(LAN, &unowned.error(v.ip(INSIDE), NO_ROUTE, 0));
     }
 }
 
 #[test]
 fn errors_are_limited_but_leave_room_for_too_big() {
     for v in BOTH {
-        let (mut rig, lost) = (Rig::new(), vec![udp(v, ALICE, "10.9.77.1").bytes(); 200]);
-        assert_eq!(rig.send_all(A, &lost).all_at(A).len(), 50);
+        let (mut harness, lost) = (Harness::new(), vec![udp(v, ALICE, "10.9.77.1").bytes(); 200]);
+        assert_eq!(harness.send_all(A, &lost).all_at(A).len(), 50);
         let large = udp(v, PRINTER, BOB).with_len(1500);
-        rig.send(LAN, &large).expect(LAN, &large.error(v.ip(INSIDE), TOO_BIG, TUNNEL_MTU as u32));
-        rig.wait(1);
-        assert_eq!(rig.send_all(A, &lost).all_at(A).len(), 50);
+        harness.send(LAN, &large).expect(LAN, &large.error(v.ip(INSIDE), TOO_BIG, TUNNEL_MTU as u32));
+        harness.wait(1);
+        assert_eq!(harness.send_all(A, &lost).all_at(A).len(), 50);
     }
 }
 
 #[test]
 fn no_error_is_about_an_error_a_later_fragment_or_a_group() {
     for v in BOTH {
-        let (mut rig, lost) = (Rig::new(), udp(v, ALICE, "10.9.77.1"));
-        rig.send(A, &lost.reply().error(v.ip(ALICE), CLOSED_PORT, 0)).expect_nothing();
-        rig.send_all(A, &[lost.fragment(8, &[0; 8], false)]).expect_nothing();
-        assert_eq!(rig.drops(DropReason::NoRoute), 2);
+        let (mut harness, lost) = (Harness::new(), udp(v, ALICE, "10.9.77.1"));
+        harness.send(A, &lost.reply().error(v.ip(ALICE), CLOSED_PORT, 0)).expect_nothing();
+        harness.send_all(A, &[lost.fragment(8, &[0; 8], false)]).expect_nothing();
+        assert_eq!(harness.drops(DropReason::NoRoute), 2);
         let deny =
             vec![lanegate_router::Rule { prefix: v.net("0.0.0.0/0"), protocol: None, ports: Vec::new() }];
-        rig.apply(RouterChange::Policy(
+        harness.apply(RouterChange::Policy(
             None,
             Box::new(lanegate_router::Policy { deny, ..Default::default() }),
         ));
         for group in v.pick(["224.0.0.9", "10.1.0.255"], ["ff02::1", "ff0e::9"]) {
-            rig.send(A, &lost.to(SocketAddr::new(group.parse().unwrap(), 9))).expect_nothing();
+            harness.send(A, &lost.to(SocketAddr::new(group.parse().unwrap(), 9))).expect_nothing();
         }
-        assert_eq!(rig.drops(DropReason::Denied), 2);
+        assert_eq!(harness.drops(DropReason::Denied), 2);
     }
 }

@@ -1,0 +1,39 @@
+//! What the control thread tells the workers, which take their commands between batches.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use lanegate_packet::tap::Tap;
+use lanegate_packet::tunnel::{ControlOutput, DataPlane};
+use lanegate_ports::Underlay;
+use lanegate_router::RouterChange;
+
+use crate::counters::Counters;
+
+pub enum EngineCommand<P: DataPlane> {
+    Protocol(ControlOutput<P::Command>),
+    Router(RouterChange),
+    /// Replaces the kernel's UDP sockets, with one entry for each worker. An empty list closes them.
+    UdpUnderlays(Vec<Box<dyn Underlay>>),
+    /// Replaces or closes the kernel's TCP sockets.
+    TcpUnderlay(Option<Box<dyn Underlay>>),
+    /// Starts or stops a capture.
+    Tap(Option<Arc<dyn Tap>>),
+    /// Each worker answers with its counters, which also shows that it has carried out all earlier commands.
+    Report(Sender<Counters>),
+}
+
+impl<P: DataPlane> EngineCommand<P> {
+    /// Splits off what concerns a worker that neither sends the control plane's messages nor has the TCP connections.
+    /// Call it from the last worker down, as it takes UDP sockets from the end of their list.
+    pub(crate) fn split_for(&mut self, worker: usize) -> Option<Self> {
+        Some(match self {
+            Self::Protocol(ControlOutput::Send { .. }) | Self::TcpUnderlay(_) => return None,
+            Self::Protocol(ControlOutput::Command(it)) => Self::Protocol(ControlOutput::Command(it.clone())),
+            Self::Router(change) => Self::Router(change.clone()),
+            Self::UdpUnderlays(all) => Self::UdpUnderlays(all.split_off(worker.min(all.len()))),
+            Self::Tap(tap) => Self::Tap(tap.clone()),
+            Self::Report(answer) => Self::Report(answer.clone()),
+        })
+    }
+}

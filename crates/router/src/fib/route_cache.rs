@@ -1,0 +1,126 @@
+//! A direct-mapped cache of IPv4 route lookups, which spares the fast path the longest-prefix match.
+
+use lanegate_packet::Address;
+use lanegate_packet::tunnel::TunnelId;
+
+use super::{Fib, Target};
+
+/// Routes with further next hops take the slow path.
+const MAX_NEXT_HOPS: usize = 64;
+
+/// A table that [`slot`] can index without a bounds check.
+pub type AddressTable = Box<[u64; 1 << 16]>;
+
+/// Its zeroed pages take no memory until they are written.
+pub fn address_table() -> AddressTable {
+    vec![0; 1 << 16].try_into().expect("it has that length")
+}
+
+/// Adjacent addresses get adjacent slots, so a subnet in use takes few cache lines.
+#[inline(always)]
+pub fn slot(address: u32, salt: u16) -> usize {
+    let network = ((address >> 16) as u16).wrapping_mul(0x9e37);
+    usize::from((address as u16).wrapping_add(network).wrapping_add(salt))
+}
+
+/// A [`Target`] packed into 32 bits, so that it fits one word together with its address.
+#[derive(Clone, Copy, PartialEq)]
+pub struct CachedRoute(u32);
+
+impl CachedRoute {
+    pub const LOCAL: Self = Self(u32::MAX - 1);
+    const SLOW_PATH: Self = Self(u32::MAX);
+    const FIRST_NEXT_HOP: u32 = 1 << 30;
+
+    #[inline(always)]
+    pub fn to_tunnel(tunnel: TunnelId) -> Self {
+        Self(tunnel.0)
+    }
+
+    fn to_next_hop(index: usize) -> Self {
+        Self(Self::FIRST_NEXT_HOP + index as u32)
+    }
+
+    #[inline(always)]
+    pub fn tunnel(self) -> Option<TunnelId> {
+        (self.0 < Self::FIRST_NEXT_HOP).then_some(TunnelId(self.0))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct NextHop {
+    pub port: u16,
+    pub via: Option<Address>,
+}
+
+pub struct RouteCache {
+    /// Each slot is zero, or has an address in its high half and that address's [`CachedRoute`] in its low half.
+    entries: AddressTable,
+    next_hops: Vec<NextHop>,
+    is_stale: bool,
+}
+
+impl Default for RouteCache {
+    fn default() -> Self {
+        Self { entries: address_table(), next_hops: Vec::new(), is_stale: false }
+    }
+}
+
+impl RouteCache {
+    /// Only marks the cache, so that a reload of many routes clears it once and not once for each.
+    pub fn invalidate(&mut self) {
+        self.is_stale = true;
+    }
+
+    /// Must be called before the first lookup of each batch.
+    #[inline]
+    pub fn clear_if_stale(&mut self) {
+        if self.is_stale {
+            *self = Self::default();
+        }
+    }
+
+    #[inline(always)]
+    pub fn lookup(&mut self, address: u32, fib: &Fib) -> CachedRoute {
+        let entry = self.entries[slot(address, 0)];
+        let is_hit = (entry >> 32) as u32 == address && address != 0;
+        if is_hit { CachedRoute(entry as u32) } else { self.fill(address, fib) }
+    }
+
+    #[cold]
+    fn fill(&mut self, bits: u32, fib: &Fib) -> CachedRoute {
+        let address = Address::v4(bits);
+        let route = match fib.lookup(address) {
+            _ if !address.is_routable() => CachedRoute::SLOW_PATH,
+            Target::Tunnel(tunnel) if tunnel.0 < CachedRoute::FIRST_NEXT_HOP => {
+                CachedRoute::to_tunnel(tunnel)
+            }
+            Target::Local => CachedRoute::LOCAL,
+            Target::Port { port, via, .. } => self.route_by(NextHop { port, via }),
+            _ => CachedRoute::SLOW_PATH,
+        };
+        self.entries[slot(bits, 0)] = u64::from(bits) << 32 | u64::from(route.0);
+        route
+    }
+
+    fn route_by(&mut self, next_hop: NextHop) -> CachedRoute {
+        if !self.next_hops.contains(&next_hop) && self.next_hops.len() < MAX_NEXT_HOPS {
+            self.next_hops.push(next_hop);
+        }
+        let index = self.next_hops.iter().position(|known| *known == next_hop);
+        index.map_or(CachedRoute::SLOW_PATH, CachedRoute::to_next_hop)
+    }
+
+    /// `None` unless the route leads out of a port.
+    #[inline(always)]
+    pub fn next_hop(&self, route: CachedRoute) -> Option<&NextHop> {
+        self.next_hops.get(route.0.wrapping_sub(CachedRoute::FIRST_NEXT_HOP) as usize)
+    }
+
+    /// The reverse-path check: whether the route back to `source` leads out of `port`.
+    #[inline(always)]
+    pub fn is_behind_port(&mut self, source: u32, port: u16, fib: &Fib) -> bool {
+        let route = self.lookup(source, fib);
+        self.next_hop(route).is_some_and(|next_hop| next_hop.port == port)
+    }
+}

@@ -1,0 +1,164 @@
+//! Filters and routes the IP packets that have come out of a tunnel: source check, policy, route, then NAT.
+
+use lanegate_packet::flow_tuple::Kind;
+use lanegate_packet::ip::{IpView, ecn};
+use lanegate_packet::tunnel::{Inner, TunnelId};
+use lanegate_packet::{Checksum, DropReason};
+
+use super::{Decision, Metadata, Verdict, is_fragment, mss};
+use crate::batch::{Batch, ResumeAt};
+use crate::config::Role;
+use crate::fib::Target;
+use crate::flows::Direction;
+use crate::icmp::IcmpError;
+use crate::nat::inbound_key;
+use crate::{Origin, Router};
+
+/// Copies the outer header's ECN mark into the packet (RFC 6040, section 4.2). Returns false if the packet must be
+/// dropped instead, because it met congestion and its sender does not use ECN.
+#[inline]
+fn propagate_ecn(packet: &mut IpView, outer: u8) -> bool {
+    match (outer, packet.class() & ecn::MASK) {
+        (ecn::CE, ecn::NOT_ECT) => return false,
+        (ecn::CE, ecn::ECT0 | ecn::ECT1) | (ecn::ECT1, ecn::ECT0) => packet.set_ecn(outer),
+        _ => {}
+    }
+    true
+}
+
+impl Router {
+    pub fn route_from_tunnels(&mut self, packets: &mut Vec<Inner>, batch: &mut Batch) {
+        if let Some(nat) = &self.nat {
+            nat.prefetch(packets.iter_mut().map(|packet| &mut *packet.frame), Direction::FromPeer);
+        }
+        let meta = Metadata::unfragmented(batch);
+        let has_fast_path = (self.relays || !self.ports.is_empty()) && self.prepare_fast_path();
+        for Inner { frame, tunnel, ecn } in packets.drain(..) {
+            // These two outer marks never change the inner packet.
+            let is_fast = has_fast_path && matches!(ecn, ecn::NOT_ECT | ecn::ECT0);
+            let declined = if is_fast { self.fast_from_tunnel(frame, tunnel, batch) } else { Some(frame) };
+            if let Some(frame) = declined {
+                self.route_decrypted(Inner { frame, tunnel, ecn }, meta, batch);
+            }
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn route_decrypted(&mut self, packet: Inner, meta: Metadata, batch: &mut Batch) {
+        let Inner { mut frame, tunnel, ecn } = packet;
+        let (decision, len) = match IpView::parse(&mut frame) {
+            Ok(mut packet) => (self.decide_from_tunnel(&mut packet, tunnel, ecn, meta), packet.total_len()),
+            Err(reason) => (Ok(Verdict::Drop(reason)), usize::MAX),
+        };
+        frame.truncate(len);
+        frame.set_checksum(Checksum::Unchecked);
+        self.execute(decision, Origin::Tunnel(tunnel), frame, meta, batch);
+    }
+
+    /// The route for a peer's packet. Without ports, the kernel gets all that is not relayed.
+    #[inline(always)]
+    fn target_from_tunnel(&self, packet: &IpView, tunnel: TunnelId) -> Target {
+        let destination = packet.destination();
+        // Link-local and multicast packets belong to the TUN link itself.
+        let may_cross_routers = packet.source().is_routable() && destination.is_routable();
+        if (self.ports.is_empty() && !self.relays) || !may_cross_routers {
+            return Target::Host;
+        }
+        match self.fib.lookup(destination) {
+            Target::Tunnel(other) if other != tunnel => Target::Tunnel(other),
+            _ if self.ports.is_empty() => Target::Host,
+            Target::Tunnel(_) => Target::Unreachable,
+            target => target,
+        }
+    }
+
+    #[inline(always)]
+    fn decide_from_tunnel(
+        &mut self,
+        packet: &mut IpView,
+        tunnel: TunnelId,
+        ecn: u8,
+        meta: Metadata,
+    ) -> Decision {
+        if self.fib.tunnel(packet.source()) != Some(tunnel) {
+            return Ok(Verdict::Drop(DropReason::SourceNotAllowed));
+        }
+        if !packet.header_checksum_is_valid() {
+            return Ok(Verdict::Drop(DropReason::BadChecksum));
+        }
+        if !propagate_ecn(packet, ecn) {
+            return Ok(Verdict::Drop(DropReason::Congestion));
+        }
+        let (target, destination) = (self.target_from_tunnel(packet, tunnel), packet.destination());
+        let needs_nat = self.nat.as_ref().is_some_and(|nat| match target {
+            Target::Port { port, .. } => port == nat.config.port,
+            Target::Local => nat.owns(destination),
+            _ => false,
+        });
+        let has_policies = self.policies.is_active();
+        if (needs_nat || (has_policies && self.policies.applies_to(tunnel)))
+            && let Some(owner) = self.shard.other_owner(tunnel)
+        {
+            return Ok(Verdict::HandOff(owner, ResumeAt::FromTunnel));
+        }
+        if (needs_nat || (has_policies && self.policies.has_rules(tunnel))) && is_fragment(packet) {
+            return Ok(Verdict::Reassemble);
+        }
+        match if has_policies { self.policies.check_from_peer(packet, tunnel, meta.now) } else { Ok(()) } {
+            Ok(()) => mss::clamp(packet, self.smallest_mtu),
+            Err(DropReason::Denied) => return Err(IcmpError::Prohibited(DropReason::Denied)),
+            Err(reason) => return Ok(Verdict::Drop(reason)),
+        }
+        match target {
+            Target::Port { port, via, .. } if needs_nat || self.port(port).config.role == Role::Inside => {
+                meta.check_ttl_and_mtu(packet, self.port(port).config.mtu)?;
+                if needs_nat {
+                    self.translate_source(packet, tunnel, meta)?;
+                }
+                packet.lower_ttl();
+                Ok(Verdict::Port { port, next_hop: via.unwrap_or(destination) })
+            }
+            Target::Port { .. } => Err(IcmpError::Prohibited(DropReason::NotForwarded)),
+            Target::Tunnel(other) if self.relays => self.forward_into(packet, other, meta),
+            Target::Tunnel(_) => Err(IcmpError::Prohibited(DropReason::RelayOff)),
+            Target::Host | Target::BehindHost => Ok(Verdict::Host),
+            Target::Local if needs_nat => self.hairpin(packet, tunnel, meta),
+            Target::Local => Ok(Verdict::Local),
+            Target::Broadcast => Ok(Verdict::Drop(DropReason::Martian)),
+            Target::Unreachable | Target::TunnelLink => Err(IcmpError::NoRoute),
+        }
+    }
+
+    #[inline(always)]
+    fn translate_source(
+        &mut self,
+        packet: &mut IpView,
+        tunnel: TunnelId,
+        meta: Metadata,
+    ) -> Result<(), IcmpError> {
+        let nat = self.nat.as_mut().ok_or(IcmpError::NoRoute)?;
+        nat.translate_outbound(packet, tunnel, &self.fib, self.listen_ports, meta.now)
+            .map_err(IcmpError::Prohibited)?;
+        // Two inside hosts may use the same IP identifier, which would mix up their fragments (RFC 7857, section 10).
+        if packet.may_fragment() || meta.longest_fragment != usize::MAX {
+            packet.set_id(self.ip_ids.next_v4());
+        }
+        Ok(())
+    }
+
+    /// Decides on a peer's packet to one of the NAT's own addresses. The receiver sees the sender's outside address.
+    #[cold]
+    fn hairpin(&mut self, packet: &mut IpView, tunnel: TunnelId, meta: Metadata) -> Decision {
+        let tuple = packet.flow_tuple().filter(|tuple| matches!(tuple.kind, Kind::Ports | Kind::IcmpError));
+        let Some((tuple, nat)) = tuple.zip(self.nat.as_ref()) else { return Ok(Verdict::Local) };
+        // On a mirrored port, the TCP and UDP ports that the NAT has not reserved are the host's.
+        if self.port(nat.config.port).is_mirrored()
+            && !inbound_key(packet, &tuple).is_some_and(|key| nat.reserves(&key))
+        {
+            return Ok(Verdict::Local);
+        }
+        meta.check_ttl_and_mtu(packet, self.tunnel_mtu)?;
+        self.translate_source(packet, tunnel, meta)?;
+        self.decide_inbound_nat(packet, meta).unwrap_or(Ok(Verdict::Drop(DropReason::NoNatMapping)))
+    }
+}

@@ -1,0 +1,69 @@
+//! Hands a half-routed packet to the shard that owns its state, and goes on with it there.
+
+use lanegate_packet::ip::{IpView, ecn};
+use lanegate_packet::tunnel::Inner;
+use lanegate_packet::{DropReason, Frame};
+
+use super::{Metadata, Verdict};
+use crate::batch::{Batch, PacketHandoff, ResumeAt};
+use crate::{Origin, Router};
+
+impl Router {
+    /// The routers learn of a peer's removal at different moments, and its tunnel identifier may go to a new peer. If
+    /// two routers disagree on these generations, the packet might reach the wrong peer, so it is dropped.
+    #[inline]
+    fn generations(&self, origin: Origin, resume_at: ResumeAt) -> [u16; 2] {
+        let from = if let Origin::Tunnel(tunnel) = origin { self.shard.generation(tunnel) } else { 0 };
+        match resume_at {
+            ResumeAt::TunnelPolicy(to) | ResumeAt::LoopCheck(to) => [from, self.shard.generation(to)],
+            _ => [from, 0],
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn hand_off(
+        &self,
+        shard: u8,
+        resume_at: ResumeAt,
+        origin: Origin,
+        frame: Frame,
+        Metadata { longest_fragment, .. }: Metadata,
+        batch: &mut Batch,
+    ) {
+        let generations = self.generations(origin, resume_at);
+        let handoff = PacketHandoff { frame, origin, resume_at, longest_fragment, generations };
+        batch.to_other_worker.push((shard.into(), handoff));
+    }
+
+    /// Goes on routing a packet at the step where another worker's router has stopped.
+    pub fn route_handoff(&mut self, handoff: PacketHandoff, batch: &mut Batch) {
+        let PacketHandoff { mut frame, origin, resume_at, longest_fragment, generations } = handoff;
+        if generations != self.generations(origin, resume_at) {
+            return batch.discard(frame, DropReason::SessionExpired);
+        }
+        let meta = Metadata { now: batch.context.now, longest_fragment };
+        let decision = match (resume_at, origin, IpView::parse(&mut frame)) {
+            (ResumeAt::FromTunnel, Origin::Tunnel(tunnel), _) => {
+                return self.route_decrypted(Inner { frame, tunnel, ecn: 0 }, meta, batch);
+            }
+            (ResumeAt::Reassembly, ..) => Ok(Verdict::Reassemble),
+            (ResumeAt::InboundNat, _, Ok(mut packet)) => {
+                let is_hairpin = matches!(origin, Origin::Tunnel(_));
+                let unknown =
+                    if is_hairpin { Verdict::Drop(DropReason::NoNatMapping) } else { Verdict::Local };
+                self.decide_inbound_nat(&mut packet, meta).unwrap_or(Ok(unknown))
+            }
+            (ResumeAt::TunnelPolicy(tunnel), _, Ok(mut packet)) => {
+                Ok(self.filter_into(&mut packet, tunnel, meta))
+            }
+            (ResumeAt::LoopCheck(tunnel), _, Ok(packet)) => {
+                Ok(Verdict::Tunnel { tunnel, ecn: packet.class() & ecn::MASK })
+            }
+            _ => Ok(Verdict::Drop(DropReason::Malformed)),
+        };
+        match origin {
+            Origin::Host => self.execute_for_host(decision, frame, meta, batch),
+            _ => self.execute(decision, origin, frame, meta, batch),
+        }
+    }
+}

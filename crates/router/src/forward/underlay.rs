@@ -1,0 +1,204 @@
+//! The underlay on bypass ports: removes and adds the outer IP and UDP headers, and routes the outer packets.
+
+use std::ops::Range;
+
+use lanegate_packet::checksum::Sum;
+use lanegate_packet::flow_tuple::{FlowTuple, TransportAddress};
+use lanegate_packet::ip::{self, IpHeader, IpView};
+use lanegate_packet::transport::{UDP_HEADER_LEN, UdpHeader};
+use lanegate_packet::tunnel::Datagram;
+use lanegate_packet::{Address, Checksum, DropReason, Frame, Path, Time, Via};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Verdict;
+use crate::Router;
+use crate::batch::Batch;
+use crate::fib::Target;
+
+/// A tunnel datagram that is still inside its IP packet.
+pub(super) struct FoundDatagram {
+    payload: Range<usize>,
+    path: Path,
+    class: u8,
+}
+
+impl FoundDatagram {
+    #[inline]
+    pub fn decapsulate(self, mut frame: Frame) -> Datagram {
+        frame.truncate(self.payload.end);
+        frame.pull_front(self.payload.start);
+        Datagram { frame, path: self.path, class: self.class }
+    }
+}
+
+/// The result of routing an outer packet.
+#[derive(Clone, Copy)]
+pub(super) struct Egress {
+    pub port: u16,
+    pub source: Address,
+    pub next_hop: Address,
+    pub mtu: usize,
+}
+
+impl Router {
+    /// `None` unless the packet is UDP for the listening port at one of the ports' addresses.
+    #[inline(always)]
+    pub(super) fn find_datagram(
+        &self,
+        packet: &IpView,
+        checksum: Checksum,
+        port: u16,
+    ) -> Option<Result<FoundDatagram, DropReason>> {
+        let upper = packet.upper().filter(|upper| upper.protocol == ip::UDP && upper.fragment.is_none())?;
+        let (udp, _) = UdpHeader::ref_from_prefix(packet.payload(&upper)).ok()?;
+        let (remote, local) = (packet.source(), packet.destination());
+        if udp.destination != self.listen_ports.udp
+            || !(self.port(port).owns(local) || self.fib.lookup(local) == Target::Local)
+        {
+            return None;
+        }
+        let Some(datagram) =
+            packet.payload(&upper).get(..udp.len.get().into()).filter(|it| it.len() >= UDP_HEADER_LEN)
+        else {
+            return Some(Err(DropReason::Malformed));
+        };
+        // The tunnel's tag does not cover the outer addresses, and the peer's endpoint is learned from them.
+        let is_intact = match (udp.checksum.get(), checksum) {
+            (0, _) => packet.is_v4(),
+            (_, Checksum::Verified) => true,
+            _ => ip::transport_sum(remote, local, ip::UDP, datagram).is_valid(),
+        };
+        if !is_intact {
+            return Some(Err(DropReason::BadChecksum));
+        }
+        if !remote.is_unicast() || udp.source == 0 {
+            return Some(Err(DropReason::Martian));
+        }
+        let path = Path { remote, local, link: self.port(port).link, port: udp.source.get(), via: Via::Udp };
+        let payload = upper.offset + UDP_HEADER_LEN..upper.offset + datagram.len();
+        Some(Ok(FoundDatagram { payload, path, class: packet.class() }))
+    }
+
+    /// Prefers the port on which the peer was last heard, if that has a route back, to the best route. A mirrored port
+    /// gets no such preference, because the kernel would go by its routes alone.
+    fn egress_for(&mut self, path: &Path, now: Time) -> Option<Egress> {
+        let remote = TransportAddress { address: path.remote, port: path.port };
+        let path_mtu = self.path_mtus.before_sending(remote, now).unwrap_or(usize::MAX);
+        let by_port = |index: u16| {
+            let port = self.ports.get(usize::from(index))?;
+            let next_hop = port.next_hop(path.remote)?;
+            let source = match path.local {
+                Address::UNSPECIFIED if next_hop.is_link_local() => port.address_for(path.remote)?,
+                Address::UNSPECIFIED => port.address_for(next_hop)?,
+                sticky => sticky,
+            };
+            Some(Egress { port: index, source, next_hop, mtu: port.config.mtu.min(path_mtu) })
+        };
+        let is_scoped = path.remote.is_link_local();
+        let heard_on = self.ports.iter().find(|it| it.link == path.link && (is_scoped || !it.is_mirrored()));
+        heard_on.and_then(|port| by_port(port.index)).or_else(|| {
+            let best = self.fib.underlay_port(path.remote)?;
+            by_port(best).filter(|_| !(is_scoped && self.port(best).is_mirrored()))
+        })
+    }
+
+    /// Whether the path leaves by a port that the kernel does not have, so that its TCP sockets cannot use it.
+    pub fn bypasses_kernel(&mut self, path: &Path, now: Time) -> bool {
+        self.egress_for(path, now).is_some_and(|egress| !self.port(egress.port).is_mirrored())
+    }
+
+    /// Our source address on `path`, and that path's MTU.
+    pub fn source_and_mtu(&mut self, path: &Path, now: Time) -> Option<(Address, usize)> {
+        self.egress_for(path, now).map(|egress| (egress.source, egress.mtu))
+    }
+
+    /// Routes the IP packets that our own TCP stack sends.
+    pub fn route_tcp_segments(&mut self, frames: &mut Vec<Frame>, batch: &mut Batch) {
+        for mut frame in frames.drain(..) {
+            let tuple = IpView::parse(&mut frame).ok().and_then(|mut packet| {
+                // As for UDP, IPv4 routers may fragment the packet, so we need no path MTU discovery there.
+                packet.allow_fragments(self.ip_ids.next_v4());
+                packet.flow_tuple()
+            });
+            let path = tuple.map(|FlowTuple { source: from, destination: to, .. }| {
+                let link = self.ports.iter().find(|port| port.owns(from.address)).map_or(0, |it| it.link);
+                Path { remote: to.address, local: from.address, link, port: to.port, via: Via::AcceptedTcp }
+            });
+            match path.and_then(|path| self.egress_for(&path, batch.context.now)) {
+                Some(egress) => self.enqueue_outer(frame, egress, batch),
+                None => batch.discard(frame, DropReason::NoRoute),
+            }
+        }
+    }
+
+    /// Puts UDP, IP and Ethernet headers in front of each datagram. One that no port has a route for stays as it is,
+    /// and is queued for the kernel's socket.
+    pub fn encapsulate_udp(&mut self, datagrams: &mut Vec<Datagram>, batch: &mut Batch) {
+        if self.ports.is_empty() {
+            return batch.to_udp_socket.append(datagrams);
+        }
+        let has_fast_path = self.fast_path.is_enabled;
+        let mut last_lookup: Option<(Path, Option<Egress>)> = None;
+        for Datagram { frame, path, class } in datagrams.drain(..) {
+            // The UDP port matters only to IPv6's path MTU discovery.
+            let has_same_route = |known: &Path| {
+                (known.remote, known.local, known.link) == (path.remote, path.local, path.link)
+                    && (path.remote.is_v4() || known.port == path.port)
+            };
+            let egress = match &last_lookup {
+                Some((known, egress)) if has_same_route(known) => egress,
+                _ => &last_lookup.insert((path, self.egress_for(&{ path }, batch.context.now))).1,
+            };
+            let Some(egress) = egress else {
+                batch.to_udp_socket.push(Datagram { frame, path, class });
+                continue;
+            };
+            let declined = if has_fast_path {
+                self.fast_encapsulate(frame, &path, class, egress, batch)
+            } else {
+                Some(frame)
+            };
+            if let Some(frame) = declined {
+                self.slow_encapsulate(Datagram { frame, path, class }, *egress, batch);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn slow_encapsulate(&mut self, mut datagram: Datagram, egress: Egress, batch: &mut Batch) {
+        match self.push_outer_headers(&mut datagram, egress) {
+            Ok(()) => self.enqueue_outer(datagram.frame, egress, batch),
+            Err(reason) => batch.discard(datagram.frame, reason),
+        }
+    }
+
+    /// We are the source of outer packets, so we may fragment them in IPv6 too.
+    #[inline(always)]
+    fn enqueue_outer(&mut self, frame: Frame, Egress { port, next_hop, mtu, .. }: Egress, batch: &mut Batch) {
+        if frame.len() > mtu {
+            return self.enqueue_fragments(Verdict::Port { port, next_hop }, None, frame, mtu, batch);
+        }
+        self.ports[usize::from(port)].send_via(frame, next_hop, None, batch);
+    }
+
+    #[inline(always)]
+    fn push_outer_headers(&mut self, datagram: &mut Datagram, egress: Egress) -> Result<(), DropReason> {
+        let Datagram { frame, path, class } = datagram;
+        let len = UDP_HEADER_LEN + frame.len();
+        let fits = IpHeader::len_for(path.remote) + len <= egress.mtu;
+        let (source, destination) = (self.listen_ports.udp.into(), path.port.into());
+        let mut udp = UdpHeader { source, destination, len: (len as u16).into(), checksum: 0.into() };
+        let pseudo_header = || Sum::pseudo_header(egress.source, path.remote, ip::UDP, len);
+        frame.set_checksum(Checksum::Unchecked);
+        if fits && self.port(egress.port).device.finishes_checksums {
+            udp.checksum = pseudo_header().fold().into();
+            frame.set_checksum(Checksum::Unfinished);
+        } else if !path.remote.is_v4() {
+            // Only IPv6 requires a UDP checksum (RFC 768), and the tunnel's tag protects the payload better.
+            udp.checksum = pseudo_header().bytes(udp.as_bytes()).bytes(frame).finish_nonzero().into();
+        }
+        frame.push_front(UDP_HEADER_LEN).ok_or(DropReason::NoBuffer)?.copy_from_slice(udp.as_bytes());
+        let ip = IpHeader::new(egress.source, path.remote, ip::UDP);
+        IpHeader { class: *class, id: self.ip_ids.next_v4(), ..ip }.push(frame).ok_or(DropReason::TooBig)
+    }
+}
