@@ -101,7 +101,9 @@ impl<C: ControlPlane> DataPath<C> {
         // thread. That job comes back as the input of a later call, which goes on from `decrypt` and `encrypt`.
         let mode = cipher.choose_mode(packets_for_cipher(batch));
         if mode == CipherMode::Overloaded {
-            drop_data_datagrams::<C::Data>(batch);
+            // Only handshakes get through, as they need no job.
+            let data = batch.to_decrypt.extract_if(.., |it| !C::Data::is_control(&it.frame));
+            data.for_each(|it| batch.context.sink.discard_datagram(it, DropReason::Overload));
         }
 
         // 3. Decrypt: find each datagram's session, check its tag and decrypt it, then drop replays. Handshakes are
@@ -126,14 +128,9 @@ impl<C: ControlPlane> DataPath<C> {
             batch.context.capture_inner(&batch.to_encrypt, ToPeer);
             self.loop_guard.check(batch, |tunnel| protocol.endpoint(tunnel));
             if !batch.to_encrypt.is_empty() || protocol.has_backlog() {
-                job_size += batch.to_encrypt.len().max(1);
-                let mtu = router.tunnel_mtu();
-                protocol.assign_nonces(
-                    &mut batch.to_encrypt,
-                    mtu,
-                    &mut cipher.job.outbound,
-                    &mut batch.context,
-                );
+                job_size += batch.to_encrypt.len() + usize::from(protocol.has_backlog());
+                let (mtu, job) = (router.tunnel_mtu(), &mut cipher.job.outbound);
+                protocol.assign_nonces(&mut batch.to_encrypt, mtu, job, &mut batch.context);
             }
         }
         C::Data::emit(cipher.encrypt(mode, job_size), encrypted);
@@ -187,12 +184,6 @@ impl<C: ControlPlane> DataPath<C> {
 #[inline]
 fn packets_for_cipher(batch: &Batch) -> usize {
     batch.to_decrypt.len() + batch.to_encrypt.len() + batch.to_loop_check.len()
-}
-
-/// Keeps only the handshakes, which need no job.
-fn drop_data_datagrams<P: DataPlane>(batch: &mut Batch) {
-    let data = batch.to_decrypt.extract_if(.., |it| !P::is_control(&it.frame));
-    data.for_each(|it| batch.context.sink.discard_datagram(it, DropReason::Overload));
 }
 
 /// Routed packets cannot wait for room on the job ring, because their tunnel could go to another peer meanwhile.

@@ -115,22 +115,18 @@ fn assign_queues(plan: ThreadPlan, devices: Vec<Vec<Queue>>, host: Vec<Queue>) -
 }
 
 impl<C: ControlPlane> Threads<C> {
-    /// Each thread is pinned to the next of `cpu_sets` in turn, or with none runs anywhere. A thread that fails calls
+    /// Each thread is pinned to the next set in `cpus`, or with none runs anywhere. A thread that fails calls
     /// `on_failure`, as the others cannot do its work.
-    pub fn spawn(
-        self,
-        cpu_sets: &[Vec<usize>],
-        on_failure: fn(io::Error),
-    ) -> io::Result<Vec<JoinHandle<()>>> {
+    pub fn spawn(self, cpus: &[Vec<usize>], on_failure: fn(io::Error)) -> io::Result<Vec<JoinHandle<()>>> {
         type Main = Box<dyn FnOnce() -> io::Result<()> + Send>;
         let names = self.workers[0].plan().thread_names();
         let workers = self.workers.into_iter().map(|worker| -> Main { Box::new(|| worker.run()) });
         let crypto_workers =
             self.crypto_workers.into_iter().map(|worker| -> Main { Box::new(|| worker.run()) });
-        let mut cpu_sets = cpu_sets.iter().cycle();
+        let mut cpus = cpus.iter().cycle();
         let spawn = |(name, main): (String, Main)| {
-            let cpus = cpu_sets.next().cloned();
-            let run = move || cpus.map_or(Ok(()), |cpus| pin_to_cpus(&cpus)).and_then(|()| main());
+            let own = cpus.next().cloned();
+            let run = move || own.map_or(Ok(()), |own| pin_to_cpus(&own)).and_then(|()| main());
             std::thread::Builder::new().name(name).spawn(move || run().unwrap_or_else(on_failure))
         };
         names.zip(workers.chain(crypto_workers)).map(spawn).collect()

@@ -61,7 +61,7 @@ impl<Message, Event> Default for Punted<Message, Event> {
     }
 }
 
-/// Inbound, a batch passes `look_up_keys`, `decrypt` and `check_replay`; outbound, `assign_nonces`, `encrypt` and `emit`.
+/// A batch passes `look_up_keys`, `decrypt` and `check_replay` inbound; `assign_nonces`, `encrypt` and `emit` outbound.
 /// Each step keeps the packets' order and empties its input. `decrypt` and `encrypt` see only the batch, so any thread
 /// can run them. In a pipeline, one worker's data plane runs the first step and another's the last.
 pub trait DataPlane: Send + 'static {

@@ -2,7 +2,7 @@
 
 use lanegate_packet::flow_tuple::TransportAddress;
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
-use lanegate_packet::{Address, DropReason, Frame, Path};
+use lanegate_packet::{Address, DropReason, Frame, Path, Time};
 
 use crate::Origin;
 use crate::neighbours::Report;
@@ -55,12 +55,20 @@ impl Batch {
     }
 }
 
+/// What the router knows about a packet besides its bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Metadata {
+    pub origin: Origin,
+    pub now: Time,
+    /// For a packet that we have reassembled, the length of its longest fragment. Otherwise `usize::MAX`.
+    pub longest_fragment: usize,
+}
+
 /// A half-routed packet on its way to the worker that owns the state it needs.
 pub struct PacketHandoff {
     pub frame: Frame,
-    pub(crate) origin: Origin,
+    pub(crate) meta: Metadata,
     pub(crate) resume_at: ResumeAt,
-    pub(crate) longest_fragment: usize,
     /// The sender's generations of the tunnels that the packet comes from and goes to.
     pub(crate) generations: [u16; 2],
 }

@@ -52,11 +52,8 @@ impl Partial {
     }
 
     /// Returns whether the fragment is new or an exact repeat. Any other overlap discards the packet (RFC 5722).
-    fn check_overlap(
-        &self,
-        Fragment { offset, more, .. }: Fragment,
-        data: &[u8],
-    ) -> Result<bool, DropReason> {
+    fn check_overlap(&self, part: Fragment, data: &[u8]) -> Result<bool, DropReason> {
+        let Fragment { offset, more, .. } = part;
         let end = offset + data.len();
         if self.fragments.get(&offset).is_some_and(|held| **held == *data) {
             return Ok(false);

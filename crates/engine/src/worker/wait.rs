@@ -102,7 +102,7 @@ impl<C: ControlPlane> Worker<C> {
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<()> {
         let wait = if self.is_on_kernel_path() { self.pace.next_wait(self.now()) } else { Wait::Sleep };
-        let (timeout, with_host) = match wait {
+        let (timeout, host) = match wait {
             Wait::Sleep => (timeout, true),
             Wait::PauseHost(pause) => (Some(pause), false),
             Wait::SpinUntil(end) => loop {
@@ -117,40 +117,31 @@ impl<C: ControlPlane> Worker<C> {
         // With a full job ring, `poll` leaves the inputs out. So room that has appeared since must prevent the sleep.
         let had_room = self.has_room();
         let has_work = || self.has_work() || self.has_room() != had_room;
-        let sleep = |waker: &EventFd| self.poll(timeout, with_host, Some(waker));
+        let sleep = |waker: &EventFd| self.poll(timeout, host, Some(waker));
         self.readable =
             self.mailboxes().doorbell.sleep_unless(has_work, sleep).transpose()?.unwrap_or_default();
         Ok(())
     }
 
-    fn descriptors(
-        &self,
-        with_host: bool,
-        with_queues: bool,
-    ) -> impl Iterator<Item = (Input, BorrowedFd<'_>)> {
+    fn descriptors(&self, host: bool, queues: bool) -> impl Iterator<Item = (Input, BorrowedFd<'_>)> {
         let io = &self.path.io;
         let underlays = [UDP, TCP].into_iter().filter(|underlay| *underlay == TCP || self.roles.receives);
         let sockets = underlays.flat_map(|underlay| {
             let all = io.sockets[underlay].iter().flat_map(|sockets| sockets.descriptors());
             all.enumerate().map(move |(descriptor, it)| (Input::Socket { underlay, descriptor }, it))
         });
-        let host = io.host.iter().filter(move |_| with_host);
-        let queues = io.queues.iter().enumerate().filter(move |_| with_queues);
+        let host = io.host.iter().filter(move |_| host);
+        let queues = io.queues.iter().enumerate().filter(move |_| queues);
         sockets
             .chain(host.filter_map(|host| Some((Input::Host, host.descriptor()?))))
             .chain(queues.filter_map(|(at, (_, queue))| Some((Input::Queue(at), queue.descriptor()?))))
     }
 
-    /// Finds the readable descriptors. A call that may sleep has a `waker`, and the receive queues wake it too.
-    fn poll(
-        &self,
-        timeout: Option<Duration>,
-        with_host: bool,
-        waker: Option<&EventFd>,
-    ) -> io::Result<Readable> {
+    /// Finds the readable sockets, and with `host` the TUN device. A call that may sleep has a `waker`, and also waits for queues.
+    fn poll(&self, timeout: Option<Duration>, host: bool, waker: Option<&EventFd>) -> io::Result<Readable> {
         // While the job ring is full no input can be read, so a readable one must not end the sleep.
         let listens = waker.is_none() || self.has_room();
-        let inputs = || self.descriptors(with_host, waker.is_some()).filter(|_| listens);
+        let inputs = || self.descriptors(host, waker.is_some()).filter(|_| listens);
         let descriptors = inputs().map(|(_, descriptor)| descriptor).chain(waker.map(EventFd::descriptor));
         let mut polled: Vec<_> = descriptors.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
         let mut readable = Readable::default();

@@ -1,8 +1,7 @@
 //! The fast path, for the commonest packets: untagged IPv4 without options between a port and a tunnel, with or
 //! without an existing NAT flow, and the tunnel's own datagrams. `lanegate-bench forward --frames 64` measures it.
 //!
-//! It never drops a packet. Each `fast_` function returns the frame unchanged if it declines it, and the slow path
-//! then decides. A property test checks that both paths give the same result.
+//! It never drops a packet: the slow path decides on all that it declines. A property test compares the two paths.
 
 use lanegate_packet::ethernet::{HEADER_LEN, MIN_FRAME_LEN};
 use lanegate_packet::flow_tuple::Side;
@@ -19,6 +18,9 @@ use crate::batch::Batch;
 use crate::config::Role;
 use crate::fib::{AddressTable, CachedRoute, NextHop, address_table, slot};
 use crate::flows::{Direction, FlowKey};
+
+/// The frame, unchanged, if the fast path leaves it to the slow path.
+type Declined = Option<Frame>;
 
 pub struct FastPath {
     pub is_enabled: bool,
@@ -49,12 +51,7 @@ impl FastPath {
 }
 
 #[inline(always)]
-fn enqueue_for_tunnel(
-    tunnel: TunnelId,
-    packet: &SimpleIpv4,
-    mut frame: Frame,
-    batch: &mut Batch,
-) -> Option<Frame> {
+fn into_tunnel(tunnel: TunnelId, packet: &SimpleIpv4, mut frame: Frame, batch: &mut Batch) -> Declined {
     frame.truncate(packet.total_len());
     batch.to_encrypt.push(Inner { frame, tunnel, ecn: packet.class() & ecn::MASK });
     None
@@ -80,22 +77,16 @@ impl Router {
     }
 
     #[inline(always)]
-    pub(super) fn fast_from_port(
-        &mut self,
-        mut frame: Frame,
-        index: u16,
-        batch: &mut Batch,
-    ) -> Option<Frame> {
+    pub(super) fn fast_from_port(&mut self, mut frame: Frame, index: u16, batch: &mut Batch) -> Declined {
         let port = &self.ports[usize::from(index)];
         let Some(packet) = SimpleIpv4::read_frame(&frame, port.device.mac) else { return Some(frame) };
         let route = self.route_cache.lookup(packet.destination(), &self.fib);
         if route == CachedRoute::LOCAL {
             let Some((from, has_checksum)) = packet.as_udp_to(self.listen_ports.udp) else {
-                let translated =
-                    self.translate_reply(&packet, &mut frame[HEADER_LEN..], index, batch.context.now);
+                let translated = self.nat_reply(&packet, &mut frame[HEADER_LEN..], index, batch.context.now);
                 let Some(tunnel) = translated else { return Some(frame) };
                 frame.pull_front(HEADER_LEN);
-                return enqueue_for_tunnel(tunnel, &packet, frame, batch);
+                return into_tunnel(tunnel, &packet, frame, batch);
             };
             let (remote, local) = (Address::v4(packet.source()), Address::v4(packet.destination()));
             let needs_no_check = !has_checksum || frame.checksum() == Checksum::Verified;
@@ -122,7 +113,7 @@ impl Router {
         }
         frame.pull_front(HEADER_LEN);
         packet.lower_ttl(&mut frame);
-        enqueue_for_tunnel(tunnel, &packet, frame, batch)
+        into_tunnel(tunnel, &packet, frame, batch)
     }
 
     #[inline(always)]
@@ -131,7 +122,7 @@ impl Router {
         mut frame: Frame,
         from: TunnelId,
         batch: &mut Batch,
-    ) -> Option<Frame> {
+    ) -> Declined {
         let Some(packet) = SimpleIpv4::read(&frame) else { return Some(frame) };
         if self.route_cache.lookup(packet.source(), &self.fib) != CachedRoute::to_tunnel(from) {
             return Some(frame);
@@ -142,7 +133,7 @@ impl Router {
             let may_relay = self.relays && self.is_easy_to_forward(&packet, self.tunnel_mtu);
             let Some(to) = route.tunnel().filter(|to| may_relay && *to != from) else { return Some(frame) };
             packet.lower_ttl(&mut frame);
-            return enqueue_for_tunnel(to, &packet, frame, batch);
+            return into_tunnel(to, &packet, frame, batch);
         };
         let config = &self.port(index).config;
         let needs_nat = self.nat.as_ref().is_some_and(|nat| nat.config.port == index);
@@ -159,7 +150,7 @@ impl Router {
         let device = port.device.index;
         if !needs_nat {
             packet.lower_ttl(&mut frame[HEADER_LEN..]);
-        } else if self.translate_known_flow(&packet, &mut frame[HEADER_LEN..], from, now).is_none() {
+        } else if self.nat_source(&packet, &mut frame[HEADER_LEN..], from, now).is_none() {
             frame.pull_front(HEADER_LEN);
             return Some(frame);
         }
@@ -176,7 +167,7 @@ impl Router {
         class: u8,
         egress: &Egress,
         batch: &mut Batch,
-    ) -> Option<Frame> {
+    ) -> Declined {
         let (port, len) = (&mut self.ports[usize::from(egress.port)], frame.len());
         let frame_lens = MIN_FRAME_LEN..=HEADER_LEN + egress.mtu.min(u16::MAX.into());
         if !frame_lens.contains(&(OUTER_HEADERS_LEN + len))
@@ -205,13 +196,7 @@ impl Router {
 
     /// Translates the source of a peer's TCP or UDP packet and lowers its TTL, or returns `None` with nothing changed.
     #[inline(always)]
-    fn translate_known_flow(
-        &mut self,
-        packet: &SimpleIpv4,
-        bytes: &mut [u8],
-        from: TunnelId,
-        now: Time,
-    ) -> Option<()> {
+    fn nat_source(&mut self, packet: &SimpleIpv4, bytes: &mut [u8], from: TunnelId, now: Time) -> Option<()> {
         let (protocol, inside, remote) =
             packet.flow_tuple().filter(|_| self.shard.other_owner(from).is_none())?;
         let (nat, key) = (self.nat.as_mut()?, FlowKey { inside, remote, protocol });
@@ -224,13 +209,7 @@ impl Router {
 
     /// The same for the destination of a reply to a NAT flow. Returns the tunnel that the reply goes into.
     #[inline(always)]
-    fn translate_reply(
-        &mut self,
-        packet: &SimpleIpv4,
-        bytes: &mut [u8],
-        port: u16,
-        now: Time,
-    ) -> Option<TunnelId> {
+    fn nat_reply(&mut self, packet: &SimpleIpv4, bytes: &mut [u8], port: u16, now: Time) -> Option<TunnelId> {
         let (protocol, remote, outside) =
             packet.flow_tuple().filter(|_| self.is_easy_to_forward(packet, self.tunnel_mtu))?;
         let nat = self.nat.as_mut().filter(|nat| nat.config.port == port)?;

@@ -59,9 +59,9 @@ impl Router {
 
     #[cold]
     pub(super) fn reassemble(&mut self, origin: Origin, mut frame: Frame, batch: &mut Batch) {
-        let meta = Metadata::unfragmented(batch);
+        let meta = Metadata::new(origin, batch);
         if let Some(other) = self.other_reassembler(origin, &mut frame) {
-            return self.hand_off(other, ResumeAt::Reassembly, origin, frame, meta, batch);
+            return self.hand_off(other, ResumeAt::Reassembly, frame, meta, batch);
         }
         let is_from_port = matches!(origin, Origin::Port { .. });
         let table = if is_from_port { &mut self.port_fragments } else { &mut self.inner_fragments };
@@ -74,7 +74,7 @@ impl Router {
         let (frame, meta) = (whole.frame, Metadata { longest_fragment: whole.longest_fragment, ..meta });
         match origin {
             Origin::Tunnel(tunnel) => self.route_decrypted(Inner { frame, tunnel, ecn: 0 }, meta, batch),
-            Origin::Port { port, sender } => self.route_ip(port, sender, frame, meta, batch),
+            Origin::Port { port, .. } => self.route_ip(port, frame, meta, batch),
             Origin::Host => self.deliver_locally(origin, frame, batch),
         }
     }

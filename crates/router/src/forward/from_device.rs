@@ -1,6 +1,6 @@
 //! Sorts the Ethernet frames from a device into tunnel datagrams, packets to forward, and packets for the router.
 
-use lanegate_packet::ethernet::{self, Arp, EthernetHeader, Mac, VlanTag};
+use lanegate_packet::ethernet::{self, Arp, EthernetHeader, VlanTag};
 use lanegate_packet::ip::{self, IpView};
 use lanegate_packet::transport::UdpHeader;
 use lanegate_packet::{DropReason, Frame};
@@ -75,7 +75,8 @@ impl Router {
             (ethernet::IPV4, Some(4)) | (ethernet::IPV6, Some(6))
         );
         if is_ip && header.destination == self.port(port).device.mac && !header.source.is_group() {
-            return self.route_ip(port, header.source, frame, Metadata::unfragmented(batch), batch);
+            let meta = Metadata::new(Origin::Port { port, sender: header.source }, batch);
+            return self.route_ip(port, frame, meta, batch);
         }
         match self.ports[usize::from(port)].on_link_traffic(&header, &mut frame, batch) {
             Ok(()) => batch.context.sink.recycle(frame),
@@ -103,16 +104,9 @@ impl Router {
         })
     }
 
-    /// Routes an IP packet that `sender` addressed to the port's MAC address.
+    /// Routes an IP packet that was addressed to the port's MAC address.
     #[inline(always)]
-    pub(super) fn route_ip(
-        &mut self,
-        port: u16,
-        sender: Mac,
-        mut frame: Frame,
-        meta: Metadata,
-        batch: &mut Batch,
-    ) {
+    pub(super) fn route_ip(&mut self, port: u16, mut frame: Frame, meta: Metadata, batch: &mut Batch) {
         let checksum = frame.checksum();
         let mut packet = match IpView::parse(&mut frame) {
             Ok(packet) if packet.header_checksum_is_valid() => packet,
@@ -126,7 +120,7 @@ impl Router {
         };
         let len = packet.total_len();
         frame.truncate(len);
-        self.execute(decision, Origin::Port { port, sender }, frame, meta, batch);
+        self.execute(decision, frame, meta, batch);
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use crate::{Origin, Router};
 
 impl Router {
     pub fn route_from_host(&mut self, frames: &mut Vec<Frame>, batch: &mut Batch) {
-        let meta = Metadata::unfragmented(batch);
+        let meta = Metadata::new(Origin::Host, batch);
         for mut frame in frames.drain(..) {
             let decision = match IpView::parse(&mut frame) {
                 Ok(mut packet) => self.decide_from_host(&mut packet, meta),
@@ -57,13 +57,11 @@ impl Router {
             && let Some(path) = self.path_of_own_datagram(&mut frame)
         {
             return match self.shard.if_other(LOOP_CHECKER) {
-                Some(other) => {
-                    self.hand_off(other, ResumeAt::LoopCheck(tunnel), Origin::Host, frame, meta, batch)
-                }
+                Some(other) => self.hand_off(other, ResumeAt::LoopCheck(tunnel), frame, meta, batch),
                 None => batch.to_loop_check.push((Inner { frame, tunnel, ecn }, path)),
             };
         }
-        self.execute(decision, Origin::Host, frame, meta, batch);
+        self.execute(decision, frame, meta, batch);
     }
 
     /// Where a packet from the host is going, if our own UDP socket sent it.

@@ -31,13 +31,13 @@ impl Router {
         if let Some(nat) = &self.nat {
             nat.prefetch(packets.iter_mut().map(|packet| &mut *packet.frame), Direction::FromPeer);
         }
-        let meta = Metadata::unfragmented(batch);
         let has_fast_path = (self.relays || !self.ports.is_empty()) && self.prepare_fast_path();
         for Inner { frame, tunnel, ecn } in packets.drain(..) {
             // These two outer marks never change the inner packet.
             let is_fast = has_fast_path && matches!(ecn, ecn::NOT_ECT | ecn::ECT0);
             let declined = if is_fast { self.fast_from_tunnel(frame, tunnel, batch) } else { Some(frame) };
             if let Some(frame) = declined {
+                let meta = Metadata::new(Origin::Tunnel(tunnel), batch);
                 self.route_decrypted(Inner { frame, tunnel, ecn }, meta, batch);
             }
         }
@@ -47,12 +47,12 @@ impl Router {
     pub(super) fn route_decrypted(&mut self, packet: Inner, meta: Metadata, batch: &mut Batch) {
         let Inner { mut frame, tunnel, ecn } = packet;
         let (decision, len) = match IpView::parse(&mut frame) {
-            Ok(mut packet) => (self.decide_from_tunnel(&mut packet, tunnel, ecn, meta), packet.total_len()),
+            Ok(mut packet) => (self.decide_decrypted(&mut packet, tunnel, ecn, meta), packet.total_len()),
             Err(reason) => (Ok(Verdict::Drop(reason)), usize::MAX),
         };
         frame.truncate(len);
         frame.set_checksum(Checksum::Unchecked);
-        self.execute(decision, Origin::Tunnel(tunnel), frame, meta, batch);
+        self.execute(decision, frame, meta, batch);
     }
 
     /// The route for a peer's packet. Without ports, the kernel gets all that is not relayed.
@@ -73,14 +73,8 @@ impl Router {
     }
 
     #[inline(always)]
-    fn decide_from_tunnel(
-        &mut self,
-        packet: &mut IpView,
-        tunnel: TunnelId,
-        ecn: u8,
-        meta: Metadata,
-    ) -> Decision {
-        if self.fib.tunnel(packet.source()) != Some(tunnel) {
+    fn decide_decrypted(&mut self, packet: &mut IpView, from: TunnelId, ecn: u8, meta: Metadata) -> Decision {
+        if self.fib.tunnel(packet.source()) != Some(from) {
             return Ok(Verdict::Drop(DropReason::SourceNotAllowed));
         }
         if !packet.header_checksum_is_valid() {
@@ -89,22 +83,22 @@ impl Router {
         if !propagate_ecn(packet, ecn) {
             return Ok(Verdict::Drop(DropReason::Congestion));
         }
-        let (target, destination) = (self.target_from_tunnel(packet, tunnel), packet.destination());
+        let (target, destination) = (self.target_from_tunnel(packet, from), packet.destination());
         let needs_nat = self.nat.as_ref().is_some_and(|nat| match target {
             Target::Port { port, .. } => port == nat.config.port,
             Target::Local => nat.owns(destination),
             _ => false,
         });
         let has_policies = self.policies.is_active();
-        if (needs_nat || (has_policies && self.policies.applies_to(tunnel)))
-            && let Some(owner) = self.shard.other_owner(tunnel)
+        if (needs_nat || (has_policies && self.policies.applies_to(from)))
+            && let Some(owner) = self.shard.other_owner(from)
         {
             return Ok(Verdict::HandOff(owner, ResumeAt::FromTunnel));
         }
-        if (needs_nat || (has_policies && self.policies.has_rules(tunnel))) && is_fragment(packet) {
+        if (needs_nat || (has_policies && self.policies.has_rules(from))) && is_fragment(packet) {
             return Ok(Verdict::Reassemble);
         }
-        match if has_policies { self.policies.check_from_peer(packet, tunnel, meta.now) } else { Ok(()) } {
+        match if has_policies { self.policies.check_from_peer(packet, from, meta.now) } else { Ok(()) } {
             Ok(()) => mss::clamp(packet, self.smallest_mtu),
             Err(DropReason::Denied) => return Err(IcmpError::Prohibited(DropReason::Denied)),
             Err(reason) => return Ok(Verdict::Drop(reason)),
@@ -113,7 +107,7 @@ impl Router {
             Target::Port { port, via, .. } if needs_nat || self.port(port).config.role == Role::Inside => {
                 meta.check_ttl_and_mtu(packet, self.port(port).config.mtu)?;
                 if needs_nat {
-                    self.translate_source(packet, tunnel, meta)?;
+                    self.source_nat(packet, from, meta)?;
                 }
                 packet.lower_ttl();
                 Ok(Verdict::Port { port, next_hop: via.unwrap_or(destination) })
@@ -122,7 +116,7 @@ impl Router {
             Target::Tunnel(other) if self.relays => self.forward_into(packet, other, meta),
             Target::Tunnel(_) => Err(IcmpError::Prohibited(DropReason::RelayOff)),
             Target::Host | Target::BehindHost => Ok(Verdict::Host),
-            Target::Local if needs_nat => self.hairpin(packet, tunnel, meta),
+            Target::Local if needs_nat => self.hairpin(packet, from, meta),
             Target::Local => Ok(Verdict::Local),
             Target::Broadcast => Ok(Verdict::Drop(DropReason::Martian)),
             Target::Unreachable | Target::TunnelLink => Err(IcmpError::NoRoute),
@@ -130,12 +124,7 @@ impl Router {
     }
 
     #[inline(always)]
-    fn translate_source(
-        &mut self,
-        packet: &mut IpView,
-        tunnel: TunnelId,
-        meta: Metadata,
-    ) -> Result<(), IcmpError> {
+    fn source_nat(&mut self, packet: &mut IpView, tunnel: TunnelId, meta: Metadata) -> Result<(), IcmpError> {
         let nat = self.nat.as_mut().ok_or(IcmpError::NoRoute)?;
         nat.translate_outbound(packet, tunnel, &self.fib, self.listen_ports, meta.now)
             .map_err(IcmpError::Prohibited)?;
@@ -158,7 +147,7 @@ impl Router {
             return Ok(Verdict::Local);
         }
         meta.check_ttl_and_mtu(packet, self.tunnel_mtu)?;
-        self.translate_source(packet, tunnel, meta)?;
+        self.source_nat(packet, tunnel, meta)?;
         self.decide_inbound_nat(packet, meta).unwrap_or(Ok(Verdict::Drop(DropReason::NoNatMapping)))
     }
 }

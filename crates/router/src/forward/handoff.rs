@@ -21,27 +21,19 @@ impl Router {
     }
 
     #[inline(never)]
-    pub(super) fn hand_off(
-        &self,
-        shard: u8,
-        resume_at: ResumeAt,
-        origin: Origin,
-        frame: Frame,
-        Metadata { longest_fragment, .. }: Metadata,
-        batch: &mut Batch,
-    ) {
-        let generations = self.generations(origin, resume_at);
-        let handoff = PacketHandoff { frame, origin, resume_at, longest_fragment, generations };
-        batch.to_other_worker.push((shard.into(), handoff));
+    pub(super) fn hand_off(&self, to: u8, at: ResumeAt, frame: Frame, meta: Metadata, batch: &mut Batch) {
+        let generations = self.generations(meta.origin, at);
+        batch.to_other_worker.push((to.into(), PacketHandoff { frame, meta, resume_at: at, generations }));
     }
 
     /// Goes on routing a packet at the step where another worker's router has stopped.
     pub fn route_handoff(&mut self, handoff: PacketHandoff, batch: &mut Batch) {
-        let PacketHandoff { mut frame, origin, resume_at, longest_fragment, generations } = handoff;
+        let PacketHandoff { mut frame, mut meta, resume_at, generations } = handoff;
+        let origin = meta.origin;
         if generations != self.generations(origin, resume_at) {
             return batch.discard(frame, DropReason::SessionExpired);
         }
-        let meta = Metadata { now: batch.context.now, longest_fragment };
+        meta.now = batch.context.now;
         let decision = match (resume_at, origin, IpView::parse(&mut frame)) {
             (ResumeAt::FromTunnel, Origin::Tunnel(tunnel), _) => {
                 return self.route_decrypted(Inner { frame, tunnel, ecn: 0 }, meta, batch);
@@ -63,7 +55,7 @@ impl Router {
         };
         match origin {
             Origin::Host => self.execute_for_host(decision, frame, meta, batch),
-            _ => self.execute(decision, origin, frame, meta, batch),
+            _ => self.execute(decision, frame, meta, batch),
         }
     }
 }

@@ -17,10 +17,10 @@ mod underlay;
 
 use lanegate_packet::ip::{IpView, ecn};
 use lanegate_packet::tunnel::{Inner, TunnelId};
-use lanegate_packet::{Address, DropReason, Frame, Time};
+use lanegate_packet::{Address, DropReason, Frame};
 
 pub use self::fast_path::FastPath;
-use crate::batch::{Batch, ResumeAt};
+use crate::batch::{Batch, Metadata, ResumeAt};
 use crate::icmp::IcmpError;
 use crate::{Origin, Router};
 
@@ -47,18 +47,10 @@ enum Verdict {
 /// What to do with a packet, or the ICMP error with which to reject it.
 type Decision = Result<Verdict, IcmpError>;
 
-/// What a decision needs to know besides the packet's bytes.
-#[derive(Clone, Copy)]
-struct Metadata {
-    now: Time,
-    /// For a packet that we have reassembled, the length of its longest fragment. Otherwise `usize::MAX`.
-    longest_fragment: usize,
-}
-
 impl Metadata {
     #[inline(always)]
-    fn unfragmented(batch: &Batch) -> Self {
-        Self { now: batch.context.now, longest_fragment: usize::MAX }
+    fn new(origin: Origin, batch: &Batch) -> Self {
+        Self { origin, now: batch.context.now, longest_fragment: usize::MAX }
     }
 
     #[inline(always)]
@@ -104,14 +96,8 @@ impl Router {
     }
 
     #[inline(always)]
-    fn execute(
-        &mut self,
-        decision: Decision,
-        origin: Origin,
-        frame: Frame,
-        meta: Metadata,
-        batch: &mut Batch,
-    ) {
+    fn execute(&mut self, decision: Decision, frame: Frame, meta: Metadata, batch: &mut Batch) {
+        let origin = meta.origin;
         let (verdict, mtu) = match decision {
             // The kernel has already applied the MTU of its own route into the tunnel, which may differ from ours.
             Ok(verdict @ Verdict::Tunnel { .. }) if matches!(origin, Origin::Host) => (verdict, usize::MAX),
@@ -120,7 +106,7 @@ impl Router {
             Ok(Verdict::Host) => (Verdict::Host, usize::MAX),
             Ok(Verdict::Local) => return self.deliver_locally(origin, frame, batch),
             Ok(Verdict::Reassemble) => return self.reassemble(origin, frame, batch),
-            Ok(Verdict::HandOff(to, step)) => return self.hand_off(to, step, origin, frame, meta, batch),
+            Ok(Verdict::HandOff(to, step)) => return self.hand_off(to, step, frame, meta, batch),
             Ok(Verdict::Drop(reason)) => return batch.discard(frame, reason),
             Err(error) => return self.reject(origin, frame, error, batch),
         };
