@@ -10,8 +10,7 @@ readonly CLANG=clang-14
 # compile COMPILER OBJECT
 compile() {
   "$1" -target bpfel -mcpu=v2 -O2 -Wall -Wextra -Wconversion -Wshadow -Werror -ffreestanding -fno-ident \
-    -isystem "/usr/include/$(uname -m)-linux-gnu" -DSOURCE_HASH="\"$(sha256sum <steer.c | cut -d' ' -f1)\"" \
-    -c steer.c -o "$2"
+    -isystem "/usr/include/$(uname -m)-linux-gnu" -c steer.c -o "$2"
 }
 
 fail() {

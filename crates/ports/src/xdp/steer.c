@@ -288,5 +288,3 @@ SECTION("xdp") int lanegate(const struct xdp_md *context)
 }
 
 const char licence[] SECTION("license") = "MIT";
-/* Lets scripts/build-xdp.sh check that the object was built from this source. */
-const char source_hash[] SECTION(".comment.source") = SOURCE_HASH;
