@@ -31,7 +31,7 @@ install -D -m 644 "$work/manuals/lanegate.bash" "$share/bash-completion/completi
 put "$work/manuals/lanegate.fish" "$share/fish/vendor_completions.d"
 put "$work/manuals/_lanegate" "$share/zsh/vendor-completions"
 
-put README.md "$share/doc/lanegate"
+put README.md SECURITY.md CONTRIBUTING.md "$share/doc/lanegate"
 put docs/*.md docs/*.svg "$share/doc/lanegate/docs"
 put docs/how-to/*.md "$share/doc/lanegate/docs/how-to"
 put packaging/keepalived.conf "$share/doc/lanegate/packaging"
