@@ -4,23 +4,24 @@
 #![doc(hidden)]
 #![forbid(unsafe_code)]
 
-mod capture;
+mod accept;
 mod commands;
 mod config;
+mod control;
+mod daemon;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod gateway;
 mod host;
 mod link_name;
 mod logging;
 mod metrics;
-mod packet_process;
-mod process;
+mod pcapng;
+mod program;
 mod resolve;
-mod secrecy;
 mod status;
 mod supervisor;
-mod uapi;
+mod tunnels;
+mod wireguard;
 
 use std::io;
 use std::path::PathBuf;
@@ -30,8 +31,8 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
+use crate::daemon::StartMode;
 use crate::link_name::LinkName;
-use crate::process::Place;
 
 const AFTER_HELP: &str = "\
 NAME as a file means /etc/wireguard/NAME.conf. Every file for wg-quick(8) is valid.
@@ -92,11 +93,11 @@ pub fn main() -> ExitCode {
     // A copy started through /proc/self/exe would be listed as "exe".
     let _ = rustix::thread::set_name(c"lanegate");
     lanegate_sys::memory::return_large_blocks();
-    secrecy::forbid_core_dumps();
+    lanegate_dataplane::secrecy::forbid_core_dumps();
     let first = std::env::args_os().nth(1).unwrap_or_default();
-    let outcome = if first == packet_process::FLAG {
+    let outcome = if first == supervisor::PACKET_PROCESS_FLAG {
         logging::start(LevelFilter::INFO);
-        packet_process::main().map(|()| ExitCode::SUCCESS)
+        lanegate_dataplane::main().map(|()| ExitCode::SUCCESS)
     } else if let Some(folder) = std::env::args_os().nth(2).filter(|_| first == commands::manuals::FLAG) {
         commands::manuals::write(Arguments::command(), folder.as_ref()).map(|()| ExitCode::SUCCESS)
     } else {
@@ -126,11 +127,11 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         (None, Some(name)) => {
             let foreground =
                 arguments.foreground || std::env::var_os("WG_PROCESS_FOREGROUND").is_some_and(|it| it == "1");
-            return Place::run(foreground, |place| supervisor::run_bare(&name, place));
+            return StartMode::run(foreground, |mode| supervisor::run_bare(&name, mode));
         }
         (Some(Command::Up { foreground, file }), _) => {
-            return Place::run(foreground, |place| {
-                supervisor::managed::run(&config::locate(&file.target), place)
+            return StartMode::run(foreground, |mode| {
+                supervisor::run_file(&config::locate(&file.target), mode)
             });
         }
         (Some(Command::Down(file)), _) => commands::down(&file.target)?,

@@ -1,6 +1,8 @@
 //! The name of a link, which also names its files.
 
 use std::fmt;
+use std::io::ErrorKind::{ConnectionRefused, NotFound};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -8,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 pub const RUN_FOLDER: &str = "/var/run/wireguard";
 
-/// As wg-quick allows it, and so safe in a path, a command and a firewall rule.
+/// A name that wg-quick allows, which makes it safe in a path, a command and a firewall rule.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LinkName(String);
 
@@ -29,6 +31,17 @@ impl LinkName {
         format!("{RUN_FOLDER}/{self}.sock").into()
     }
 
+    /// Connects to the link's control socket. `None` if no one listens.
+    pub fn connect(&self) -> Result<Option<UnixStream>> {
+        let path = self.socket_path();
+        match UnixStream::connect(&path) {
+            Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => Ok(None),
+            stream => {
+                stream.map(Some).with_context(|| format!("cannot open {}; only root may", path.display()))
+            }
+        }
+    }
+
     pub fn journal_path(&self) -> PathBuf {
         format!("{RUN_FOLDER}/{self}.journal").into()
     }
@@ -38,9 +51,9 @@ impl FromStr for LinkName {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_=+.-".contains(&byte));
+        let is_safe = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_=+.-".contains(&byte));
         ensure!(
-            is_plain && (1..=15).contains(&text.len()) && !matches!(text, "." | ".."),
+            is_safe && (1..=15).contains(&text.len()) && !matches!(text, "." | ".."),
             "a link's name has 1 to 15 characters, which are letters, digits or any of _ = + . -"
         );
         Ok(Self(text.to_owned()))

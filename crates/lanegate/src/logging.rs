@@ -1,15 +1,12 @@
 //! Messages go to standard error, and to the system log once the gateway has left its terminal.
 
-use std::fmt;
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
 use std::sync::OnceLock;
 
+use tracing::Level;
 use tracing::level_filters::LevelFilter;
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::fmt::format::{FormatEvent, FormatFields, Writer};
-use tracing_subscriber::fmt::{FmtContext, MakeWriter};
-use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::fmt::MakeWriter;
 
 use crate::link_name::LinkName;
 
@@ -19,7 +16,7 @@ const LABELS: [(Level, &str); 3] =
 
 static DETACHED_AS: OnceLock<LinkName> = OnceLock::new();
 
-/// `LOG_LEVEL`, as wireguard-go reads it.
+/// The level that `LOG_LEVEL` asks for, read as wireguard-go reads it.
 pub fn chosen_level() -> Option<LevelFilter> {
     match std::env::var("LOG_LEVEL").ok()?.as_str() {
         "" => None,
@@ -31,8 +28,9 @@ pub fn chosen_level() -> Option<LevelFilter> {
 }
 
 pub fn start(default: LevelFilter) {
-    let level = chosen_level().unwrap_or(default);
-    tracing_subscriber::fmt().with_max_level(level).with_writer(Sinks).event_format(Plain).init();
+    // The subscriber formats only the message, and the sink adds the rest of the line.
+    let subscriber = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+    subscriber.with_max_level(chosen_level().unwrap_or(default)).with_writer(Sink(Level::INFO)).init();
 }
 
 pub fn use_system_log(name: &LinkName) {
@@ -43,9 +41,9 @@ pub fn uses_system_log() -> bool {
     DETACHED_AS.get().is_some()
 }
 
-/// The reason for a failure is given at every log level.
+/// Logs why the program fails, whatever the log level.
 pub fn fatal(error: &anyhow::Error) {
-    let _ = Sink(Level::ERROR).write(format!("{PROGRAM}error: {error:#}\n").as_bytes());
+    let _ = Sink(Level::ERROR).write(format!("{error:#}\n").as_bytes());
 }
 
 /// Logs a line that the packet process wrote, at the level that it had there.
@@ -59,31 +57,10 @@ pub fn relay(line: &str) {
     }
 }
 
-struct Plain;
-
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N>
-    for Plain
-{
-    fn format_event(
-        &self,
-        context: &FmtContext<'_, S, N>,
-        mut out: Writer<'_>,
-        event: &Event<'_>,
-    ) -> fmt::Result {
-        let label =
-            LABELS.iter().find(|(level, _)| level == event.metadata().level()).map_or("", |(_, label)| label);
-        write!(out, "{PROGRAM}{label}")?;
-        context.format_fields(out.by_ref(), event)?;
-        writeln!(out)
-    }
-}
-
-struct Sinks;
-
 /// Takes one whole message in each write.
 struct Sink(Level);
 
-impl MakeWriter<'_> for Sinks {
+impl MakeWriter<'_> for Sink {
     type Writer = Sink;
 
     fn make_writer(&self) -> Sink {
@@ -98,9 +75,11 @@ impl MakeWriter<'_> for Sinks {
 impl Write for Sink {
     /// A log that is gone or full must not stop the gateway, so errors are ignored.
     fn write(&mut self, message: &[u8]) -> io::Result<usize> {
+        let label = LABELS.iter().find(|(level, _)| *level == self.0).map_or("", |(_, label)| label);
+        let labelled = [label.as_bytes(), message].concat();
         let _ = match DETACHED_AS.get() {
-            Some(name) => self.to_system_log(name, message),
-            None => io::stderr().write_all(message),
+            Some(name) => self.to_system_log(name, &labelled),
+            None => io::stderr().write_all(&[PROGRAM.as_bytes(), &labelled].concat()),
         };
         Ok(message.len())
     }
@@ -120,7 +99,6 @@ impl Sink {
             _ => 7,
         };
         let header = format!("<{}>lanegate[{}]: {name}: ", DAEMON_FACILITY + severity, std::process::id());
-        let message = message.strip_prefix(PROGRAM.as_bytes()).unwrap_or(message);
         let socket = UnixDatagram::unbound()?;
         socket.set_nonblocking(true)?;
         socket.send_to(&[header.as_bytes(), message.trim_ascii_end()].concat(), "/dev/log").map(drop)

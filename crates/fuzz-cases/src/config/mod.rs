@@ -28,7 +28,7 @@ pub fn run(bytes: &[u8]) {
 
     let (stripped, removed) = source.for_wg_quick();
     let mut expected = stock_part(&config);
-    // A TCP endpoint goes, and an earlier line that it replaced then counts.
+    // Stripping removes a TCP endpoint, and an earlier `Endpoint` line that it had replaced then counts again.
     if let Some((_, actual, _)) = read(&stripped).ok().filter(|_| removed.contains(&"tcp:// endpoints")) {
         for (peer, actual) in expected.peers.iter_mut().zip(actual.peers) {
             peer.endpoint = peer.endpoint.take().or(actual.endpoint);
@@ -50,7 +50,7 @@ fn read(file: &[u8]) -> Result<(Source, Config, Vec<String>), String> {
     let source =
         Source::new(Path::new("wg0.conf"), file.to_vec().into()).map_err(|error| format!("{error:#}"))?;
     let (mut config, warnings) = source.parse().map_err(|error| format!("{error:#}"))?;
-    // Only the order within a stage has a meaning.
+    // The order of hooks matters only within a stage.
     config.interface.hooks.sort_by_key(|hook| hook.stage as u8);
     Ok((source, config, warnings))
 }
@@ -86,7 +86,7 @@ fn assert_no_secret(said: &str, file: &[u8]) {
     assert!(!shows_secret(said), "{said}\nwas said of\n{:?}", String::from_utf8_lossy(file));
 }
 
-/// What wg-quick knows of.
+/// The part of a configuration that wg-quick understands.
 fn stock_part(config: &Config) -> Config {
     let Interface {
         private_key,

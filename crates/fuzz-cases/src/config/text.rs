@@ -1,4 +1,4 @@
-//! Configuration files, from valid ones to any bytes.
+//! Generates configuration files, from valid ones to any bytes.
 
 use crate::support::choices::Choices;
 
@@ -72,7 +72,7 @@ const DPDK_PORT: Keys = &[
 ];
 const XDP_PORT: Keys = &[("Name", &["wan", "lan"]), ("Role", &["inside"]), ("Device", &["eth1"])];
 
-/// What editors, word processors and tired fingers put in.
+/// The characters that editors, word processors and typing mistakes put into a file.
 const SLIPS: [&str; 32] = [
     " ", "\t", "\n", "\r", "\r\n", "#", ";", ",", "=", "\"", "'", "[", "]", "/", "//", ":", ".", "-", "+",
     "%", "0", "`", "\u{a0}", "\u{200b}", "\u{feff}", "＝", "＃", "“", "。", "\u{1a}", SECRETS[0], SECRETS[1],

@@ -1,6 +1,6 @@
 //! A scrape gets the same verdict however it is cut into reads, and the page only if it asks for it.
 
-use lanegate::fuzzing::Wish;
+use lanegate::fuzzing::HttpRequest;
 
 use crate::support::choices::Choices;
 
@@ -13,23 +13,23 @@ pub fn run(choices: &mut Choices) {
     let text = format!("{method} {path} HTTP/1.{}\r\n{headers}\r\n", choices.below(2));
     let mut bytes = text.replace("\r\n", choices.pick(&["\r\n", "\n"])).into_bytes();
     match choices.below(4) {
-        0 => assert!(Wish::parse(&bytes).is_some(), "a whole request gets no answer"),
+        0 => assert!(HttpRequest::parse(&bytes).is_some(), "a whole request gets no answer"),
         1 => bytes = choices.bytes(255).to_vec(),
         _ => choices.damage(&mut bytes),
     }
 
-    let wish = Wish::parse(&bytes);
+    let request = HttpRequest::parse(&bytes);
     for _ in 0..4 {
-        let early = Wish::parse(&bytes[..choices.below(bytes.len())]);
-        assert!(early.is_none() || early == wish, "{early:?} became {wish:?}");
+        let early = HttpRequest::parse(&bytes[..choices.below(bytes.len())]);
+        assert!(early.is_none() || early == request, "{early:?} became {request:?}");
     }
-    let Some(wish) = wish else { return };
-    let (head, body) = wish.reply(|| Some(PAGE.into()));
+    let Some(request) = request else { return };
+    let (head, body) = request.reply(|| Some(PAGE.into()));
     assert_eq!(head.find("\r\n\r\n"), Some(head.len() - 4));
     let start = bytes.trim_ascii_start();
     assert!(start.starts_with(b"HEAD ") || head.contains(&format!("Content-Length: {}\r\n", body.len())));
     let asks = ["GET / ", "GET /?", "GET /metrics ", "GET /metrics?"]
         .iter()
         .any(|it| start.starts_with(it.as_bytes()));
-    assert_eq!(&*body, if asks && wish != Wish::Malformed { PAGE } else { "" });
+    assert_eq!(&*body, if asks && request != HttpRequest::Malformed { PAGE } else { "" });
 }

@@ -15,7 +15,7 @@ const KEYS: &[&str] = &[
 /// Each key with values that it takes.
 type Fields = &'static [(&'static str, &'static [&'static str])];
 
-const DEVICE: Fields = &[
+const INTERFACE: Fields = &[
     ("private_key", KEYS),
     ("listen_port", &["0", "65535"]),
     ("fwmark", &["4294967295"]),
@@ -66,7 +66,7 @@ fn valid_request(choices: &mut Choices) -> String {
         };
         (0..choices.below(most)).map(|_| line(choices)).collect::<String>()
     };
-    format!("set=1\n{}public_key={}\n{}\n", lines(DEVICE, 4), KEYS[0], lines(PEER, 16))
+    format!("set=1\n{}public_key={}\n{}\n", lines(INTERFACE, 4), KEYS[0], lines(PEER, 16))
 }
 
 pub fn run(choices: &mut Choices) {

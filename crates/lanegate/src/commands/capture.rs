@@ -11,11 +11,10 @@ use anyhow::{Context, Result, bail, ensure};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::capture::Options;
 use crate::config::locate;
+use crate::control::client::{self, Reply};
+use crate::control::{CaptureOptions, Request};
 use crate::link_name::LinkName;
-use crate::uapi::Request;
-use crate::uapi::client::{self, Reply};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -35,7 +34,7 @@ pub struct Arguments {
     count: Option<u64>,
 }
 
-/// What was secret on the wire is plain in this file.
+/// Only its owner may read the file, as it holds the tunnel's packets in plaintext.
 fn create_private(path: &Path) -> io::Result<File> {
     let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
     if file.metadata()?.is_file() {
@@ -50,24 +49,22 @@ pub fn run(Arguments { target, peer, drops, write, count }: Arguments) -> Result
         path.is_some() || !io::stdout().is_terminal(),
         "pcapng is not for a terminal; add `-w FILE`, or `| tshark -r -`"
     );
-    let mut packets =
-        match client::ask_within(&name, &Request::Capture(Options { peer, only_drops: drops, count }), None)?
-        {
-            Reply::Done(packets) => packets,
-            Reply::NotRunning => bail!("{name} is not running"),
-            Reply::Unsupported => bail!("{name} does not answer as Lanegate does"),
-        };
+    let request = Request::Capture(CaptureOptions { peer, only_drops: drops, count });
+    let mut packets = match client::ask_within(&name, &request, None)? {
+        Reply::Done(packets) => packets,
+        Reply::NotRunning => bail!("{name} is not running"),
+        Reply::Unsupported => bail!("{name} does not answer as Lanegate does"),
+    };
     let create =
         |path: &PathBuf| create_private(path).with_context(|| format!("cannot write {}", path.display()));
     let mut out =
         path.as_ref().map_or_else(|| Ok(io::stdout().as_fd().try_clone_to_owned()?.into()), create)?;
-    // The gateway then sends what it has, so that the file ends with a whole packet. A second signal does not wait.
+    // At a signal we close our side. The gateway then sends what it has, so that the file ends with a whole packet.
+    // A second signal does not wait.
     let (mut signals, connection) = (Signals::new([SIGINT, SIGTERM])?, packets.get_ref().try_clone()?);
     std::thread::spawn(move || {
-        signals
-            .forever()
-            .zip([Shutdown::Write, Shutdown::Both])
-            .try_for_each(|(_, how)| connection.shutdown(how))
+        let mut steps = signals.forever().zip([Shutdown::Write, Shutdown::Both]);
+        steps.try_for_each(|(_, how)| connection.shutdown(how))
     });
     tracing::info!("capturing on {name}");
     Ok(io::copy(&mut packets, &mut out).map(drop)?)

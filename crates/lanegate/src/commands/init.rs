@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::DirBuilder;
+use std::io::Write;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
@@ -10,7 +11,8 @@ use anyhow::{Context, Result, ensure};
 use ipnet::{IpNet, Ipv4Net};
 use zeroize::Zeroizing;
 
-use super::peer::{ENDPOINT_NOTE, public_endpoint};
+use super::peer::public_endpoint;
+use crate::config::edit::ENDPOINT_NOTE;
 use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Interface, Nat, edit, locate, values};
 use crate::host::netlink::Netlink;
@@ -40,11 +42,8 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let file = std::path::absolute(locate(&arguments.target))?;
     let (name, folder) = (LinkName::of_file(&file)?, file.parent().context("the file has no folder")?);
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)
-        .with_context(|| format!("cannot create {}", folder.display()))?;
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created.with_context(|| format!("cannot create {}", folder.display()))?;
     let _lock = edit::lock_folder(&file)?;
     ensure!(
         file.symlink_metadata().is_err(),
@@ -52,17 +51,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
         file.display()
     );
 
-    let files = folder
-        .read_dir()?
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(|path| path.is_file() && LinkName::of_file(path).is_ok());
+    let files = folder.read_dir()?.flatten().map(|entry| entry.path());
+    let files = files.filter(|path| path.is_file() && LinkName::of_file(path).is_ok());
     let others: Vec<_> = files.filter_map(|path| Some(Config::load(&path).ok()?.0.interface)).collect();
     let used_ports: HashSet<_> = others.iter().map(|other| other.listen_port).collect();
-    let listen_port = arguments
-        .port
-        .or_else(|| (FIRST_PORT..u16::MAX).find(|port| !used_ports.contains(port)))
-        .unwrap_or(FIRST_PORT);
+    let free_port = (FIRST_PORT..u16::MAX).find(|port| !used_ports.contains(port));
+    let listen_port = arguments.port.or(free_port).unwrap_or(FIRST_PORT);
     let addresses =
         if arguments.address.is_empty() { vec![free_subnet(&others)?] } else { arguments.address };
     let interface = Interface {
@@ -76,12 +70,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let mut text = Zeroizing::new(Vec::with_capacity(4096));
     if let Some(endpoint) = arguments.endpoint {
         let endpoint = public_endpoint(&endpoint, listen_port)?;
-        text.extend(
-            format!(
-                "# `lanegate peer add` tells clients to connect here:\n# {ENDPOINT_NOTE} = {endpoint}\n\n"
-            )
-            .bytes(),
-        );
+        writeln!(text, "# `lanegate peer add` tells clients to connect here:")?;
+        writeln!(text, "# {ENDPOINT_NOTE} = {endpoint}\n")?;
     }
     Writer { out: &mut *text, secrets: Secrets::Shown }.config(&Config { interface, ..Config::default() })?;
     edit::write_atomically(&file, &text)?;
@@ -95,7 +85,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-/// One that overlaps none of the host's routes, and no other tunnel.
+/// A private subnet that overlaps none of the host's routes, and no other tunnel.
 fn free_subnet(others: &[Interface]) -> Result<IpNet> {
     let mut used: Vec<IpNet> = others.iter().flat_map(|other| other.addresses.iter().copied()).collect();
     Netlink::open()?.routes(|route| used.extend((route.prefix.prefix_len() >= 8).then_some(route.prefix)))?;

@@ -16,11 +16,11 @@ use zeroize::Zeroizing;
 
 use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Source, locate};
+use crate::control::Task;
+use crate::control::client::{self, Reply};
 use crate::host::hooks::Hooks;
 use crate::host::{predecessor, undo_leftovers};
 use crate::link_name::LinkName;
-use crate::uapi::Task;
-use crate::uapi::client::{self, Reply};
 
 fn random_key() -> Result<SecretKey> {
     let mut bytes = Zeroizing::new([0; 32]);
@@ -63,7 +63,7 @@ pub fn restart(target: &Path) -> Result<()> {
     match client::ask(&name, Task::Restart(program))? {
         Reply::Done(_) => Ok(()),
         Reply::NotRunning => {
-            Err(crate::process::this_program().arg("up").arg(file).exec()).context("cannot start")
+            Err(crate::program::this_program().arg("up").arg(file).exec()).context("cannot start")
         }
         Reply::Unsupported => bail!("{name} was not started by `lanegate up`, or ended while it restarted"),
     }
@@ -90,6 +90,6 @@ fn clean_up_after_crash(name: &LinkName) -> Result<()> {
     tracing::warn!("{name} had crashed; what it left on the host is removed");
     let Some(file) = leftovers.flatten() else { return Ok(()) };
     let (config, _) = Config::load(&file)?;
-    Hooks { link: name, file: &file, all: &config.interface.hooks }.run_after_crash();
+    Hooks::new(name, &file, &config).run_after_crash();
     Ok(())
 }

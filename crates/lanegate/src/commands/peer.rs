@@ -16,13 +16,12 @@ use zeroize::Zeroizing;
 
 use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Endpoint, Interface, Peer, Source, edit, locate, values};
+use crate::control::Task;
+use crate::control::client::{self, Reply};
 use crate::host::netlink::Netlink;
-use crate::host::plan::inside_networks;
+use crate::host::plan::{dpdk_ports, inside_networks};
 use crate::link_name::LinkName;
-use crate::uapi::Task;
-use crate::uapi::client::{self, Reply};
 
-pub const ENDPOINT_NOTE: &str = "PublicEndpoint";
 /// Short enough for the NAT that most clients are behind.
 const CLIENT_KEEPALIVE: u16 = 25;
 
@@ -121,11 +120,8 @@ fn add(arguments: &Add, source: &Source, config: &Config) -> Result<Peer> {
     let file = source.path.display();
     let gateway_key =
         config.interface.private_key.public_key().with_context(|| format!("{file} has no PrivateKey"))?;
-    ensure!(
-        named(&arguments.peer, source, config).is_empty(),
-        "{file} has a peer called {} already",
-        arguments.peer
-    );
+    let name = arguments.peer.as_str();
+    ensure!(named(name, source, config).is_empty(), "{file} has a peer called {name} already");
     let private_key =
         if arguments.public_key.is_some() { SecretKey::default() } else { super::random_key()?.clamped() };
     let public_key = arguments.public_key.or(private_key.public_key()).context("the new key is zero")?;
@@ -140,10 +136,8 @@ fn add(arguments: &Add, source: &Source, config: &Config) -> Result<Peer> {
         if let Some(owner) = config.peers.iter().find(|peer| peer.allowed_ips.contains(prefix)) {
             bail!("{prefix} belongs to peer {}", owner.label());
         }
-        ensure!(
-            config.interface.addresses.iter().all(|own| IpNet::from(own.addr()) != *prefix),
-            "{prefix} is the gateway's own"
-        );
+        let is_own = config.interface.addresses.iter().any(|own| IpNet::from(own.addr()) == *prefix);
+        ensure!(!is_own, "{prefix} is the gateway's own");
     }
     let preshared_key = super::random_key()?;
     let gateway = Peer {
@@ -156,29 +150,19 @@ fn add(arguments: &Add, source: &Source, config: &Config) -> Result<Peer> {
     let (dns_servers, mtu) = (arguments.dns.clone(), config.interface.mtu);
     let interface = Interface { private_key, addresses, dns_servers, mtu, ..Interface::default() };
     let mut client_file = Zeroizing::new(Vec::with_capacity(4096));
-    Writer { out: &mut *client_file, secrets: Secrets::Shown }.config(&Config {
-        interface,
-        ports: vec![],
-        peers: vec![gateway],
-    })?;
+    let client = Config { interface, ports: vec![], peers: vec![gateway] };
+    Writer { out: &mut *client_file, secrets: Secrets::Shown }.config(&client)?;
 
-    let peer = Peer {
-        name: Some(arguments.peer.as_str().into()),
-        preshared_key,
-        allowed_ips,
-        ..Peer::new(public_key)
-    };
+    let peer = Peer { name: Some(name.into()), preshared_key, allowed_ips, ..Peer::new(public_key) };
     let text = source.with_peer(&peer)?;
     let changed = Source::new(&source.path, text.clone())?;
     ensure!(
-        named(&arguments.peer, &changed, &changed.parse()?.0) == [public_key],
+        named(name, &changed, &changed.parse()?.0) == [public_key],
         "the name would not read back the same; use a plainer one"
     );
     // The client's private key is stored nowhere, so the peer is added only once it has been handed over.
-    io::stdout()
-        .write_all(&client_file)
-        .and_then(|()| io::stdout().flush())
-        .context("cannot print the client's file")?;
+    let printed = io::stdout().write_all(&client_file).and_then(|()| io::stdout().flush());
+    printed.context("cannot print the client's file")?;
     edit::write_atomically(&source.path, &text)?;
     if !arguments.no_qr && arguments.public_key.is_none() {
         print_qr_code(&client_file);
@@ -186,12 +170,12 @@ fn add(arguments: &Add, source: &Source, config: &Config) -> Result<Peer> {
     Ok(peer)
 }
 
-/// On standard error, so that the file can be redirected.
+/// Prints on standard error, so that the client's file on standard output can be redirected.
 fn print_qr_code(text: &[u8]) {
     let Ok(code) = QrCode::with_error_correction_level(text, EcLevel::L) else {
         return tracing::warn!("the client's file is too long for a QR code");
     };
-    // Blocks are the light modules, and on a terminal the colours make sure of it.
+    // Block characters draw the code's light modules. On a terminal, white on black makes sure that they are light.
     let picture =
         Zeroizing::new(code.render().dark_color(Dense1x2::Light).light_color(Dense1x2::Dark).build());
     let (start, end) = if io::stderr().is_terminal() { ("\x1b[97;40m", "\x1b[0m") } else { ("", "") };
@@ -199,7 +183,7 @@ fn print_qr_code(text: &[u8]) {
 }
 
 fn client_routes(config: &Config) -> Vec<IpNet> {
-    // Both versions, even if the tunnel has one: the other would go round it, in the clear.
+    // Route both IP versions even if the tunnel has only one, or the other would bypass the tunnel in the clear.
     if config.interface.nat.exit.is_some() {
         return vec![IpNet::V4(Default::default()), IpNet::V6(Default::default())];
     }
@@ -209,7 +193,7 @@ fn client_routes(config: &Config) -> Vec<IpNet> {
     routes
 }
 
-/// One in the first subnet of each IP version that has one left.
+/// One free address of each IP version, from the first subnet that has one left.
 fn free_addresses(config: &Config) -> Result<Vec<IpAddr>> {
     let own = &config.interface.addresses;
     let mut addresses = Vec::new();
@@ -235,7 +219,7 @@ fn free_addresses(config: &Config) -> Result<Vec<IpAddr>> {
     Ok(addresses)
 }
 
-/// A prefix that covers the whole subnet, such as a default route, takes none of it.
+/// The subnet's lowest free address. A prefix that covers the whole subnet, such as a default route, takes none.
 fn first_free(subnet: &IpNet, taken: impl Iterator<Item = IpNet>) -> Option<IpAddr> {
     let bits = |ip: IpAddr| Address::from(ip).bits();
     let within = taken.filter(|prefix| subnet.contains(prefix) && prefix.prefix_len() > subnet.prefix_len());
@@ -265,26 +249,17 @@ pub fn public_endpoint(text: &str, port: u16) -> Result<Endpoint> {
 
 fn find_endpoint(arguments: &Add, source: &Source, config: &Config) -> Result<Endpoint> {
     let port = config.interface.listen_port;
-    if let Some(text) = arguments.endpoint.clone().or_else(|| source.note(ENDPOINT_NOTE)) {
+    if let Some(text) = arguments.endpoint.clone().or_else(|| source.note(edit::ENDPOINT_NOTE)) {
         return public_endpoint(&text, port);
     }
-    let outside = config
-        .ports
-        .iter()
-        .filter_map(|port| port.router())
-        .filter(|port| port.role == Role::Outside)
-        .find_map(|port| port.addresses.first());
+    let outside = dpdk_ports(config, Role::Outside).find_map(|port| port.addresses.first());
     // The kernel is only asked which source it would choose. Nothing is sent.
     let far_away: [IpAddr; 2] =
         [Ipv4Addr::new(203, 0, 113, 1).into(), Address::v6(0x2001_0db8 << 96 | 1).ip()];
-    let on_host = || {
-        far_away
-            .into_iter()
-            .find_map(|ip| Netlink::open().ok()?.route_to(ip, None, config.interface.fwmark)?.source)
-    };
+    let source_for = |ip| Netlink::open().ok()?.route_to(ip, None, config.interface.fwmark)?.source;
     let ip = (config.interface.failover_addresses.first().copied())
         .or(outside.map(IpNet::addr))
-        .or_else(on_host)
+        .or_else(|| far_away.into_iter().find_map(source_for))
         .context("the host has no default route; say with --endpoint where clients reach it")?;
     let is_private = match ip {
         IpAddr::V4(ip) => ip.is_private() || ip.to_bits() >> 22 == 0x191,

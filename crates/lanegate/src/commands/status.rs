@@ -10,15 +10,15 @@ use anyhow::{Context, Result, ensure};
 use lanegate_engine::clock;
 
 use crate::config::locate;
+use crate::control::Request;
+use crate::control::client::{self, Reply};
 use crate::link_name::{LinkName, RUN_FOLDER};
 use crate::status::{Status, text};
-use crate::uapi::Request;
-use crate::uapi::client::{self, Reply};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// The first rates are taken over this time.
-const FIRST_GAP: Duration = Duration::from_millis(200);
-const WATCH_GAP: Duration = Duration::from_secs(1);
+const FIRST_INTERVAL: Duration = Duration::from_millis(200);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
@@ -37,9 +37,9 @@ pub struct Arguments {
     watch: bool,
 }
 
-/// `None` if something else than Lanegate answers.
+/// `None` if something other than Lanegate answers.
 fn ask(name: &LinkName, peer: Option<&str>) -> Result<Option<Status>> {
-    let problem = match client::ask_within(name, &Request::Status(peer.map(str::to_owned)), Some(PATIENCE))? {
+    let problem = match client::ask_within(name, &Request::Status(peer.map(str::to_owned)), Some(TIMEOUT))? {
         Reply::Done(json) => return serde_json::from_reader(json).context("its answer is cut off").map(Some),
         Reply::Unsupported => return Ok(None),
         Reply::NotRunning if name.journal_path().exists() => {
@@ -50,7 +50,7 @@ fn ask(name: &LinkName, peer: Option<&str>) -> Result<Option<Status>> {
     Ok(Some(Status::failed(name.as_str(), problem.into())))
 }
 
-/// Those that run, and those that have crashed.
+/// The names of the gateways that run, and of those that have crashed.
 fn every_name() -> Vec<LinkName> {
     let files = std::fs::read_dir(RUN_FOLDER).into_iter().flatten().flatten();
     let files: Vec<_> = files.filter_map(|file| file.file_name().into_string().ok()).collect();
@@ -60,7 +60,7 @@ fn every_name() -> Vec<LinkName> {
 }
 
 impl Arguments {
-    fn look(&self) -> Result<Vec<Status>> {
+    fn gather(&self) -> Result<Vec<Status>> {
         let ask = |name: &LinkName, peer: Option<&str>| {
             ask(name, peer).unwrap_or_else(|error| Some(Status::failed(name.as_str(), format!("{error:#}"))))
         };
@@ -98,11 +98,11 @@ impl Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let (mut statuses, mut gap) = (arguments.look()?, FIRST_GAP);
+    let (mut statuses, mut interval) = (arguments.gather()?, FIRST_INTERVAL);
     loop {
         if arguments.watch || statuses.iter().any(|status| !status.threads.is_empty()) {
-            std::thread::sleep(std::mem::replace(&mut gap, WATCH_GAP));
-            let earlier = std::mem::replace(&mut statuses, arguments.look()?);
+            std::thread::sleep(std::mem::replace(&mut interval, WATCH_INTERVAL));
+            let earlier = std::mem::replace(&mut statuses, arguments.gather()?);
             for status in &mut statuses {
                 if let Some(earlier) = earlier.iter().find(|it| it.name == status.name) {
                     status.add_rates(earlier);

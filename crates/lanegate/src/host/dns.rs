@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::tool;
 use crate::link_name::LinkName;
 
-/// Debian's resolvconf ranks records by their names, so ours takes the first kind that it lists.
+/// Debian's resolvconf ranks records by their names, so ours gets the first prefix in its `interface-order`.
 fn record(link: &LinkName) -> String {
     let is_debians = tool::find("resolvconf").is_some_and(|program| !program.is_symlink());
     let order = std::fs::read_to_string("/etc/resolvconf/interface-order")

@@ -1,6 +1,6 @@
 //! The rules that go with a default route through the tunnel.
 //!
-//! They keep other links from reaching the tunnel's addresses, and put the carrier's mark on its replies,
+//! They keep other links from reaching the tunnel's addresses, and put the underlay's mark on the replies to it,
 //! which a strict reverse-path filter would drop otherwise.
 
 use std::net::IpAddr;
@@ -12,7 +12,7 @@ use super::tool;
 use crate::link_name::LinkName;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Guard {
+pub struct DefaultRouteRules {
     pub is_v4: bool,
     pub addresses: Vec<IpAddr>,
     pub mark: u32,
@@ -25,7 +25,7 @@ pub fn table_name(link: &LinkName) -> String {
     format!("lanegate-{}", link.as_str().bytes().map(letter).collect::<String>())
 }
 
-impl Guard {
+impl DefaultRouteRules {
     fn nft_family(&self) -> &'static str {
         if self.is_v4 { "ip" } else { "ip6" }
     }
@@ -34,7 +34,7 @@ impl Guard {
         if self.is_v4 { "iptables" } else { "ip6tables" }
     }
 
-    /// Declaring the table first makes this succeed whether or not it is there.
+    /// The script declares the table first, so that deleting it succeeds whether or not it was there.
     fn nft_removal(&self, link: &LinkName) -> String {
         format!("table {0} {1}\ndelete table {0} {1}\n", self.nft_family(), table_name(link))
     }
@@ -46,15 +46,11 @@ impl Guard {
         let chain = |name: &str, hook: &str, priority: i32, rules: &str| {
             format!("chain {name} {{\ntype filter hook {hook} priority {priority}\n{rules}}}\n")
         };
+        let save_mark = format!("meta l4proto udp meta mark {mark} ct mark set meta mark\n");
         let chains = [
             chain("shield", "prerouting", -300, &self.addresses.iter().map(shield).collect::<String>()),
             chain("restore_mark", "prerouting", -150, "meta l4proto udp meta mark set ct mark\n"),
-            chain(
-                "save_mark",
-                "postrouting",
-                -150,
-                &format!("meta l4proto udp meta mark {mark} ct mark set meta mark\n"),
-            ),
+            chain("save_mark", "postrouting", -150, &save_mark),
         ];
         format!("table {family} {} {{\n{}}}\n", table_name(link), chains.concat())
     }

@@ -3,29 +3,32 @@
 use std::ffi::OsString;
 use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::tool;
-use crate::config::{Hook, Stage};
+use crate::config::{Config, Hook, Stage};
 use crate::link_name::LinkName;
-use crate::process::without_our_variables;
+use crate::program::without_our_variables;
 
 /// The command comes in the environment, where other users cannot see a key in it.
 const LAUNCHER: &str = r#"hook=$LANEGATE_HOOK; unset LANEGATE_HOOK; eval "$hook""#;
 const MAX_CAPTURED_BYTES: u64 = 8 << 10;
 
-pub struct Hooks<'a> {
-    pub link: &'a LinkName,
-    pub file: &'a Path,
-    pub all: &'a [Hook],
+pub struct Hooks {
+    link: LinkName,
+    file: PathBuf,
+    all: Vec<Hook>,
 }
 
-impl Hooks<'_> {
-    /// Stops at the first that fails. With `captured`, their output goes there instead of to ours.
+impl Hooks {
+    pub fn new(link: &LinkName, file: &Path, config: &Config) -> Self {
+        Self { link: link.clone(), file: file.into(), all: config.interface.hooks.clone() }
+    }
+    /// Runs a stage's hooks until one fails. With `captured`, what they print goes there instead of to our own output.
     pub fn run(&self, stage: Stage, mut captured: Option<&mut Vec<String>>) -> Result<()> {
         for (number, hook) in (1..).zip(self.all.iter().filter(|hook| hook.stage == stage)) {
             let context = || format!("{stage:?} command {number} of {} failed", self.file.display());
@@ -34,7 +37,7 @@ impl Hooks<'_> {
         Ok(())
     }
 
-    /// Undoes the hooks of a gateway that has crashed. Each may expect what has gone with it, so none stops the rest.
+    /// Runs the down hooks that a crash has skipped. Any may fail as the link is gone, so none stops the others.
     pub fn run_after_crash(&self) {
         for stage in [Stage::PreDown, Stage::PostDown] {
             for (number, hook) in (1..).zip(self.all.iter().filter(|hook| hook.stage == stage)) {
@@ -51,17 +54,14 @@ impl Hooks<'_> {
         let mut command = Command::new(shell);
         without_our_variables(&mut command).args(options).args(["-c", LAUNCHER]);
         command.env("LANEGATE_HOOK", self.substitute(&hook.command)).env("LC_ALL", "C");
-        command.env("INTERFACE", self.link.as_str()).env("CONFIG_FILE", self.file);
+        command.env("INTERFACE", self.link.as_str()).env("CONFIG_FILE", &self.file);
         let status = match captured {
             None => command.status()?,
             Some(notes) => {
                 // Unlike a pipe, a file does not keep us waiting for a daemon that the hook starts.
                 let mut output = std::fs::File::from(memfd_create("hook", MemfdFlags::CLOEXEC)?);
-                let status = command
-                    .stdin(Stdio::null())
-                    .stdout(output.try_clone()?)
-                    .stderr(output.try_clone()?)
-                    .status()?;
+                command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
+                let status = command.status()?;
                 let mut bytes = Vec::new();
                 output.rewind().and_then(|()| output.take(MAX_CAPTURED_BYTES).read_to_end(&mut bytes))?;
                 notes.push(String::from_utf8_lossy(&bytes).into_owned());

@@ -1,6 +1,5 @@
 //! The list of what a gateway has put on the host that would outlive it.
 
-use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -14,48 +13,34 @@ use crate::link_name::LinkName;
 
 const VERSION: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Journal {
-    version: u32,
+    pub version: u32,
     /// The items are in this network namespace.
-    namespace: Option<u64>,
+    pub namespace: Option<u64>,
     pub file: Option<String>,
     pub turned_on_valid_marks: bool,
-    /// As in a restart. Otherwise the gateway has crashed.
+    /// A restart sets this. A journal that is left behind without it tells of a crash.
     #[serde(default)]
     pub ran_down_hooks: bool,
     pub items: Vec<Item>,
+    /// The supervisor and the packet process, whose end the next start must wait for.
     #[serde(default)]
     pub processes: Vec<Process>,
 }
 
 impl Journal {
-    pub fn new(
-        file: &Path,
-        turned_on_valid_marks: bool,
-        ran_down_hooks: bool,
-        items: Vec<Item>,
-        processes: Vec<Process>,
-    ) -> Self {
-        let (namespace, file) = (link::own_namespace(), file.to_str().map(str::to_owned));
-        Self { version: VERSION, namespace, file, turned_on_valid_marks, ran_down_hooks, items, processes }
-    }
-
-    /// One of another network namespace says nothing about ours, and is removed.
+    /// A journal from another network namespace says nothing about ours, and is removed.
     pub fn read(name: &LinkName) -> Result<Option<Self>> {
         let path = name.journal_path();
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        let journal =
-            serde_json::from_slice::<Self>(&bytes).ok().filter(|journal| journal.version == VERSION);
-        let journal = journal.with_context(|| {
-            format!(
-                "{} is damaged or from a newer Lanegate; remove what it lists from the host, then the file",
-                path.display()
-            )
-        })?;
+        let journal = serde_json::from_slice::<Self>(&bytes).ok().filter(|it| it.version == VERSION);
+        let advice = "remove what it lists from the host, then the file";
+        let damaged = || format!("{} is damaged or from a newer Lanegate; {advice}", path.display());
+        let journal = journal.with_context(damaged)?;
         if journal.namespace == link::own_namespace() {
             Ok(Some(journal))
         } else {
@@ -63,8 +48,9 @@ impl Journal {
         }
     }
 
-    pub fn write(&self, name: &LinkName) -> Result<()> {
-        write_atomically(&name.journal_path(), &serde_json::to_vec(self)?)
+    pub fn write(&self, name: &LinkName, items: Vec<Item>) -> Result<()> {
+        let journal = Self { version: VERSION, namespace: link::own_namespace(), items, ..self.clone() };
+        write_atomically(&name.journal_path(), &serde_json::to_vec(&journal)?)
     }
 
     pub fn remove(name: &LinkName) -> Result<()> {

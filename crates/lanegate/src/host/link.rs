@@ -25,11 +25,11 @@ pub struct LinkState {
 pub struct Link {
     device: OwnedFd,
     further_queues: Vec<OwnedFd>,
-    /// Its maker may have further use for it.
+    /// The process that passed us the device may have further use for it, so we do not delete it.
     is_inherited: bool,
 }
 
-/// Tells network namespaces apart.
+/// A number that identifies our network namespace.
 pub fn own_namespace() -> Option<u64> {
     std::fs::metadata("/proc/self/ns/net").ok().map(|namespace| namespace.ino())
 }
@@ -49,7 +49,7 @@ impl Link {
             _ => Err(error),
         });
         let mut queues = created.map_err(|error| {
-            let cure = match Errno::from_io_error(&error) {
+            let fix = match Errno::from_io_error(&error) {
                 Some(Errno::BUSY | Errno::EXIST) => {
                     return anyhow!("a link called {name} exists already; remove it, or choose another name");
                 }
@@ -58,7 +58,7 @@ impl Link {
                 }
                 _ => format!("run as root, and in a container with NET_ADMIN and the device {DEVICE_FILE}"),
             };
-            anyhow!("cannot create the link {name}: {error}; {cure}")
+            anyhow!("cannot create the link {name}: {error}; {fix}")
         })?;
         let link = Self { device: queues.remove(0), further_queues: queues, is_inherited: false };
         link.set_default_mtu().map(|()| link)
@@ -95,30 +95,29 @@ impl Link {
         self.foreign_namespace().is_some()
     }
 
-    /// Holds on to nothing in another namespace, which could then never end.
-    pub fn look(&self) -> io::Result<Option<LinkInfo>> {
+    /// Keeps no socket open in another namespace, as that would keep the namespace alive.
+    pub fn info(&self) -> io::Result<Option<LinkInfo>> {
         let Ok(description) = tun::describe(&self.device) else { return Ok(None) };
-        let look = || Netlink::open()?.link(&description.name);
-        let Some(namespace) = self.foreign_namespace() else { return look() };
+        let info = || Netlink::open()?.link(&description.name);
+        let Some(namespace) = self.foreign_namespace() else { return info() };
         let visit = || {
-            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
-                .map_err(io::Error::from)
-                .and_then(|()| look())
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+            info()
         };
         std::thread::scope(|scope| scope.spawn(visit).join().unwrap_or(Ok(None)))
     }
 
     pub fn index(&self) -> Result<u32> {
-        Ok(self.look()?.context("the link is gone")?.index)
+        Ok(self.info()?.context("the link is gone")?.index)
     }
 
-    /// `None` while it is on its way somewhere else, or gone.
+    /// `None` while the link is being moved or renamed, or if it is gone.
     pub fn state(&self) -> Result<Option<LinkState>> {
-        let info = self.look().context("cannot read the link's state")?;
+        let info = self.info().context("cannot read the link's state")?;
         Ok(info.map(|LinkInfo { is_up, mtu, .. }| LinkState { is_up, mtu }))
     }
 
-    /// Otherwise it goes when the last descriptor closes.
+    /// Deletes the link now, if it is ours and in our namespace. Otherwise it goes when its last descriptor closes.
     pub fn delete(&self) {
         if !self.is_inherited
             && !self.is_moved()

@@ -3,7 +3,7 @@
 mod dns;
 mod firewall;
 pub mod hooks;
-mod journal;
+pub mod journal;
 pub mod link;
 pub mod nat;
 pub mod nat_ports;

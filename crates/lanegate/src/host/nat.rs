@@ -1,7 +1,7 @@
 //! NAT on the kernel path: forwarding, and an nftables table of our own.
 //!
-//! For each setting that a gateway turned on, its table has an empty chain of that name. A later gateway
-//! takes the chain over, so the last one to go turns the setting off, unless other rules depend on it.
+//! For each sysctl that a gateway has turned on, its table has an empty chain named after it. A later gateway
+//! copies those chains, so the last one to go turns the sysctl off, unless other rules depend on it.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -20,7 +20,7 @@ use crate::link_name::LinkName;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KernelNat {
-    /// Spelled like a link's name, so it is safe in a rule.
+    /// The link by which packets leave. It has passed the check of a link's name, so it is safe in a rule.
     pub exit: String,
     pub addresses: Vec<IpAddr>,
     pub ports: Option<RangeInclusive<u16>>,
@@ -31,7 +31,7 @@ pub struct KernelNat {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Setting {
+enum Sysctl {
     /// A host that forwards ignores its router's advertisements otherwise, and loses its default route.
     AcceptAdvertisements {
         link: String,
@@ -41,8 +41,8 @@ enum Setting {
     },
 }
 
-impl Setting {
-    /// Its file, and its values before we change it and after.
+impl Sysctl {
+    /// The sysctl's file, and its values before we change it and after.
     fn describe(&self) -> (String, [&'static str; 2]) {
         match self {
             Self::AcceptAdvertisements { link } => {
@@ -55,16 +55,16 @@ impl Setting {
         }
     }
 
-    fn is_turned(&self, on: bool) -> bool {
+    fn is_set_to(&self, on: bool) -> bool {
         let (path, values) = self.describe();
         fs::read_to_string(path).is_ok_and(|text| text.trim() == values[usize::from(on)])
     }
 
-    fn turn(&self, on: bool) -> Result<()> {
+    fn set_to(&self, on: bool) -> Result<()> {
         let (path, values) = self.describe();
         let (name, value) =
             (path.trim_start_matches("/proc/sys/").replace('/', "."), values[usize::from(on)]);
-        let written = if self.is_turned(!on) { fs::write(&path, value) } else { Ok(()) };
+        let written = if self.is_set_to(!on) { fs::write(&path, value) } else { Ok(()) };
         written.with_context(|| {
             format!("cannot write {path}; in a container, start it with `--sysctl {name}={value}`")
         })
@@ -78,18 +78,18 @@ impl Setting {
     }
 
     fn marked_in(rules: &str) -> BTreeSet<Self> {
-        let setting = |line: &str| match line.trim().strip_prefix("chain turned_on_")?.strip_suffix(" {")? {
+        let sysctl = |line: &str| match line.trim().strip_prefix("chain turned_on_")?.strip_suffix(" {")? {
             version @ ("ipv4" | "ipv6") => Some(Self::Forwarding { is_v4: version == "ipv4" }),
             other => {
                 let link = String::from_utf8(hex::decode(other.strip_prefix("accept_ra_")?).ok()?).ok()?;
                 link.parse::<LinkName>().is_ok().then_some(Self::AcceptAdvertisements { link })
             }
         };
-        rules.lines().filter_map(setting).collect()
+        rules.lines().filter_map(sysctl).collect()
     }
 }
 
-/// A forward chain without rules, as many hosts have by default, is no sign of it.
+/// Whether these firewall rules need forwarding. An empty forward chain, as many hosts have by default, does not.
 fn depend_on_forwarding(rules: &str) -> bool {
     let lines: Vec<_> = rules.lines().map(str::trim).collect();
     lines.windows(2).any(|pair| pair[0].contains("hook forward") && pair[1] != "}")
@@ -100,7 +100,7 @@ fn family(is_v4: bool) -> (&'static str, &'static str) {
     if is_v4 { ("ipv4", "ip") } else { ("ipv6", "ip6") }
 }
 
-/// Those of nftables, and those of iptables in either of its forms.
+/// The host's firewall rules as text: those of nftables, and those of iptables with either back end.
 fn all_rules() -> String {
     let saved =
         ["iptables-save", "ip6tables-save"].map(|program| tool::run(program, &[], "").unwrap_or_default());
@@ -108,19 +108,15 @@ fn all_rules() -> String {
 }
 
 impl KernelNat {
-    /// What gateways have turned on before, and what this one must.
-    fn settings(&self, rules: &str) -> BTreeSet<Setting> {
-        let mut ours = Setting::marked_in(rules);
+    /// The sysctls that other gateways have turned on, and those that this one must turn on.
+    fn sysctls(&self, rules: &str) -> BTreeSet<Sysctl> {
+        let mut ours = Sysctl::marked_in(rules);
         let versions =
             [(true, self.has_v4), (false, self.has_v6)].into_iter().filter(|(_, is_used)| *is_used);
-        ours.extend(
-            versions.map(|(is_v4, _)| Setting::Forwarding { is_v4 }).filter(|it| it.is_turned(false)),
-        );
-        if ours.contains(&Setting::Forwarding { is_v4: false }) {
-            ours.extend(
-                Some(Setting::AcceptAdvertisements { link: self.exit.clone() })
-                    .filter(|it| it.is_turned(false)),
-            );
+        ours.extend(versions.map(|(is_v4, _)| Sysctl::Forwarding { is_v4 }).filter(|it| it.is_set_to(false)));
+        if ours.contains(&Sysctl::Forwarding { is_v4: false }) {
+            let accept = Sysctl::AcceptAdvertisements { link: self.exit.clone() };
+            ours.extend(accept.is_set_to(false).then_some(accept));
         }
         ours
     }
@@ -131,10 +127,11 @@ impl KernelNat {
         let addresses: Vec<_> = self.addresses.iter().filter(|address| address.is_ipv4() == is_v4).collect();
         let ports = self.ports.as_ref().map(show_range);
         let mut rules = String::new();
-        let mut add = |condition: &str, plain: String, with_ports: &dyn Fn(&str) -> String| {
+        let mut add = |condition: &str, action: String, with_ports: &dyn Fn(&str) -> String| {
             let with_ports =
                 ports.iter().map(|ports| format!("meta l4proto {{ tcp, udp }} {}", with_ports(ports)));
-            rules.extend(with_ports.chain([plain]).map(|action| format!("{leaving} {condition} {action}\n")));
+            rules
+                .extend(with_ports.chain([action]).map(|action| format!("{leaving} {condition} {action}\n")));
         };
         if addresses.is_empty() {
             add("", "masquerade".into(), &|ports| format!("masquerade to :{ports}"));
@@ -160,11 +157,8 @@ impl KernelNat {
         let destination = match self.addresses.iter().find(of_version) {
             Some(address) => format!("{ip} daddr {address}"),
             None => {
-                let inside = self
-                    .tunnel_addresses
-                    .iter()
-                    .filter(of_version)
-                    .map(|address| format!("{ip} daddr != {address} "));
+                let inside = self.tunnel_addresses.iter().filter(of_version);
+                let inside = inside.map(|address| format!("{ip} daddr != {address} "));
                 format!("meta nfproto {version} {}fib daddr type local", inside.collect::<String>())
             }
         };
@@ -174,7 +168,7 @@ impl KernelNat {
         )
     }
 
-    fn table(&self, link: &LinkName, ours: &BTreeSet<Setting>) -> Result<String> {
+    fn table(&self, link: &LinkName, ours: &BTreeSet<Sysctl>) -> Result<String> {
         let (exit, name) = (&self.exit, table_name(link));
         let mut table = format!("table inet {name}\ndelete table inet {name}\ntable inet {name} {{\n");
         writeln!(table, "chain inbound {{\ntype nat hook prerouting priority dstnat")?;
@@ -183,38 +177,35 @@ impl KernelNat {
         table.extend([true, false].map(|is_v4| self.source_rules(link, is_v4)));
         writeln!(table, "iifname \"{link}\" oifname \"{link}\" ct status dnat masquerade")?;
         writeln!(table, "}}\nchain guard {{\ntype filter hook forward priority filter")?;
-        // What conntrack cannot place would leave untranslated.
+        // A packet that conntrack cannot match to a flow would leave untranslated.
         writeln!(table, "iifname \"{link}\" oifname \"{exit}\" ct state invalid drop")?;
-        writeln!(
-            table,
-            "iifname \"{exit}\" ct state established,related accept\niifname \"{exit}\" ct status dnat accept"
-        )?;
+        writeln!(table, "iifname \"{exit}\" ct state established,related accept")?;
+        writeln!(table, "iifname \"{exit}\" ct status dnat accept")?;
         writeln!(table, "iifname \"{exit}\" oifname \"{link}\" drop")?;
         // A host that did not forward before must not become a router for those outside.
-        for is_v4 in [true, false].into_iter().filter(|&is_v4| ours.contains(&Setting::Forwarding { is_v4 }))
-        {
+        for is_v4 in [true, false].into_iter().filter(|&is_v4| ours.contains(&Sysctl::Forwarding { is_v4 })) {
             let (version, _) = family(is_v4);
             writeln!(table, "iifname \"{exit}\" meta nfproto {version} drop")?;
         }
         table += "}\n";
-        table.extend(ours.iter().map(|setting| format!("chain {} {{\n}}\n", setting.chain())));
+        table.extend(ours.iter().map(|sysctl| format!("chain {} {{\n}}\n", sysctl.chain())));
         Ok(table + "}\n")
     }
 
     pub fn install(&self, link: &LinkName) -> Result<()> {
         ensure!(tool::find("nft").is_some(), "`nft` is not installed; install nftables");
-        let ours = self.settings(&nft("list ruleset\n")?);
+        let ours = self.sysctls(&nft("list ruleset\n")?);
         nft(&self.table(link, &ours)?)?;
-        ours.iter().try_for_each(|setting| setting.turn(true)).inspect_err(|_| drop(self.remove(link)))
+        ours.iter().try_for_each(|sysctl| sysctl.set_to(true)).inspect_err(|_| drop(self.remove(link)))
     }
 
     pub fn remove(&self, link: &LinkName) -> Result<()> {
         let name = table_name(link);
         let Ok(own_table) = nft(&format!("list table inet {name}\n")) else { return Ok(()) };
-        let ours = Setting::marked_in(&own_table);
-        // Forwarding goes first, as the guard goes with the table.
+        let ours = Sysctl::marked_in(&own_table);
+        // Forwarding goes first, as the table holds the chain that guards it.
         if !depend_on_forwarding(&all_rules().replace(&own_table, "")) {
-            ours.iter().rev().try_for_each(|setting| setting.turn(false))?;
+            ours.iter().rev().try_for_each(|sysctl| sysctl.set_to(false))?;
         } else if !ours.is_empty() {
             tracing::info!("forwarding stays on, as other firewall rules depend on it");
         }
@@ -223,7 +214,7 @@ impl KernelNat {
 }
 
 /// How to let the tunnel's packets through, if another table drops what is forwarded.
-pub fn obstacle(link: &LinkName) -> Option<String> {
+pub fn firewall_warning(link: &LinkName) -> Option<String> {
     let rules = all_rules();
     let is_accepted = |line: &str| {
         line.contains(link.as_str()) && (line.ends_with(" accept") || line.ends_with("-j ACCEPT"))
@@ -237,7 +228,7 @@ pub fn obstacle(link: &LinkName) -> Option<String> {
         (table, chain) = (named("table ").unwrap_or(table), named("chain ").unwrap_or(chain));
         (line.contains("hook forward") && line.contains("policy drop")).then_some((table, chain))
     });
-    let cure = match dropping {
+    let fix = match dropping {
         Some((table, chain)) if chain != "FORWARD" => {
             format!(
                 "nft 'insert rule {table} {chain} iifname \"{link}\" accept; insert rule {table} {chain} oifname \"{link}\" accept'"
@@ -250,6 +241,6 @@ pub fn obstacle(link: &LinkName) -> Option<String> {
         _ => return None,
     };
     Some(format!(
-        "another firewall table drops forwarded packets, so peers cannot get out; run this, or make it a PostUp line: {cure}"
+        "another firewall table drops forwarded packets, so peers cannot get out; run this, or make it a PostUp line: {fix}"
     ))
 }

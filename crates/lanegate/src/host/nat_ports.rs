@@ -1,4 +1,4 @@
-//! The ports that a NAT on XDP takes from the host, whose address it shares.
+//! The TCP and UDP ports that a NAT on XDP takes from the host, whose address it shares.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -11,10 +11,10 @@ use crate::config::Nat;
 use crate::config::role_values::show_range;
 
 const RESERVED: &str = "/proc/sys/net/ipv4/ip_local_reserved_ports";
-/// Above the kernel's usual range.
+/// The NAT's default ports, which lie above the kernel's usual ephemeral range.
 const USUAL: RangeInclusive<u16> = 61_000..=u16::MAX;
 
-/// What the kernel draws the ports of the host's connections from.
+/// The range from which the kernel picks the source ports of the host's connections.
 fn ephemeral() -> Option<RangeInclusive<u16>> {
     let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
     let mut ends = text.split_whitespace().map(|end| end.parse().ok());
@@ -50,7 +50,7 @@ fn all_ports(nat: &Nat) -> BTreeSet<u16> {
     range(nat).chain(nat.forwards.iter().map(|forward| forward.port)).collect()
 }
 
-/// Those of the NAT's ports that no one else has reserved. `is_ours` says which we have.
+/// The NAT's ports that no one else has reserved. `is_ours` says which ports we have reserved ourselves.
 pub fn to_reserve(nat: &Nat, is_ours: impl Fn(u16) -> bool) -> Result<Vec<RangeInclusive<u16>>> {
     let (mut ports, reserved) = (all_ports(nat), reserved()?);
     if let Some(ephemeral) = ephemeral() {
@@ -76,7 +76,7 @@ pub fn reserve(range: &RangeInclusive<u16>, is_wanted: bool, is_kept: impl Fn(u1
     })
 }
 
-/// Names the host's sockets that the NAT would cut off. `own` are the gateway's own ports.
+/// A warning if the NAT would cut off one of the host's sockets. `own` are the gateway's own ports.
 pub fn clash(nat: &Nat, own: &[u16]) -> Option<String> {
     let port_of = |line: &str| {
         let (address, port) = line.split_whitespace().nth(1)?.split_once(':')?;
@@ -95,7 +95,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_kernel_s_list_is_read_and_joined() {
+    fn the_kernels_list_is_read_and_joined() {
         assert_eq!(ranges(&parse("1-3,4,9,65534-65535\n")), [1..=4, 9..=9, 65_534..=65_535]);
         assert!(parse("\n").is_empty());
     }

@@ -8,16 +8,15 @@ use serde::{Deserialize, Serialize};
 
 use super::journal::Journal;
 use crate::link_name::LinkName;
-use crate::uapi::client::connect;
 
 /// After this long we go on, and whatever is still held fails with its own error.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Fields of `/proc/PID/stat`, counted from the first behind the name.
 const STATE: usize = 0;
 const THREADS: usize = 17;
 const START_TIME: usize = 19;
 
-/// The start time tells it from a later process with the same id.
+/// A process, told by its start time from a later one with the same id.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     id: u32,
@@ -35,35 +34,36 @@ impl Process {
         (!has_ended).then_some(Self { id, start_time })
     }
 
-    fn is_there(self) -> bool {
+    fn is_running(self) -> bool {
         Self::find(self.id) == Some(self)
     }
 }
 
-/// Returns at once if the gateway is running, or if there was none.
+/// Waits for the processes of a killed gateway to end. Returns at once if the gateway is running, or there was none.
 pub fn await_end(name: &LinkName) {
     if !name.journal_path().exists() || !is_socket_dead(name) {
         return;
     }
     // Our caller reads the journal too, and says what is wrong with it.
     let Ok(Some(Journal { mut processes, .. })) = Journal::read(name) else { return };
-    // A restart keeps the id.
+    // A restart keeps the process id, so the journal may name this very process.
     processes.retain(|process| process.id != std::process::id());
-    let deadline = Instant::now() + PATIENCE;
-    while processes.iter().any(|process| process.is_there()) && Instant::now() < deadline {
+    let deadline = Instant::now() + TIMEOUT;
+    while processes.iter().any(|process| process.is_running()) && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(5));
     }
 }
 
-/// A dying gateway still takes connections. It hangs up on an empty one only as its socket closes, so the next tells.
+/// A dying gateway's socket still takes connections. So we wait until a first, empty connection is hung up, which a
+/// live gateway does at once and a dying one as its socket closes. A second connection then tells the two apart.
 fn is_socket_dead(name: &LinkName) -> bool {
-    if let Ok(Some(mut stream)) = connect(name)
-        && stream.set_read_timeout(Some(PATIENCE)).is_ok()
+    if let Ok(Some(mut stream)) = name.connect()
+        && stream.set_read_timeout(Some(TIMEOUT)).is_ok()
         && stream.shutdown(Shutdown::Write).is_ok()
     {
         let _ = stream.read_exact(&mut [0]);
     }
-    matches!(connect(name), Ok(None))
+    matches!(name.connect(), Ok(None))
 }
 
 #[cfg(test)]
@@ -74,14 +74,14 @@ mod tests {
     fn a_process_has_ended_before_its_parent_collects_it() {
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
         let process = Process::find(child.id()).unwrap();
-        assert!(process.is_there());
-        assert!(!Process { start_time: process.start_time + 1, ..process }.is_there());
+        assert!(process.is_running());
+        assert!(!Process { start_time: process.start_time + 1, ..process }.is_running());
 
         child.kill().unwrap();
         let id = rustix::process::WaitId::Pid(rustix::process::Pid::from_child(&child));
         let ended = rustix::process::WaitIdOptions::EXITED | rustix::process::WaitIdOptions::NOWAIT;
         rustix::process::waitid(id, ended).unwrap();
-        assert!(!process.is_there());
+        assert!(!process.is_running());
         child.wait().unwrap();
     }
 }

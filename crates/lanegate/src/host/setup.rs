@@ -5,43 +5,57 @@ use std::collections::HashSet;
 use std::fs;
 use std::io;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
+use lanegate_packet::ip::{V6_HEADER_LEN, V6_MIN_MTU};
+use lanegate_packet::transport::UDP_HEADER_LEN;
+use lanegate_packet::tunnel::DataPlane;
+use lanegate_router::Role;
+use lanegate_wireguard::WireGuardData;
 use rustix::io::Errno;
 
 use super::journal::Journal;
 use super::nat::KernelNat;
-use super::netlink::{Action, MAIN_TABLE, Netlink, Rule};
+use super::netlink::{Action, MAIN_TABLE, Netlink, RouteInfo, Rule};
 use super::plan::{self, Item};
-use super::predecessor::Process;
 use super::{dns, nat_ports};
 use crate::config::role_values::every_address;
-use crate::config::{Config, Interface};
+use crate::config::{Config, Interface, MIN_MTU};
 use crate::link_name::LinkName;
 
+const FIRST_AUTOMATIC_TABLE: u32 = 51_820;
+const OVERHEAD: u32 = (V6_HEADER_LEN + UDP_HEADER_LEN + WireGuardData::OVERHEAD) as u32;
+const ETHERNET_MTU: u32 = 1500;
 const PORT_ROUTE_METRIC: u32 = 1_000_000;
 const VALID_MARKS: &str = "/proc/sys/net/ipv4/conf/all/src_valid_mark";
 
+/// What the gateway has put on the host.
 pub struct Setup {
     name: LinkName,
-    file: PathBuf,
     link: u32,
     pub netlink: Netlink,
-    items: Vec<Item>,
-    turned_on_valid_marks: bool,
-    pub ran_down_hooks: bool,
-    /// The supervisor and the packet process, for whom the next start must wait.
-    pub processes: Vec<Process>,
+    pub items: Vec<Item>,
+    /// The rest of what the journal says. Its own list of items is filled only as it is written.
+    pub journal: Journal,
     has_warned_of_ipv6: bool,
+}
+
+/// A change of plan whose new items are on the host, and whose outdated ones are not removed yet.
+#[derive(Default)]
+pub struct Transaction {
+    plan: Vec<Item>,
+    new: Vec<Item>,
+    /// Those of the new items that the host did not have already.
+    added: Vec<Item>,
 }
 
 fn errno(error: &anyhow::Error) -> Option<Errno> {
     error.downcast_ref::<io::Error>().and_then(Errno::from_io_error)
 }
 
-/// Tells whether the items reserve a port.
+/// Returns a test of whether the items reserve a TCP or UDP port.
 fn reservations(items: &[Item]) -> impl Fn(u16) -> bool + use<> {
     let range = |item: &Item| if let Item::ReservedPorts(range) = item { Some(range.clone()) } else { None };
     let ranges: Vec<_> = items.iter().filter_map(range).collect();
@@ -53,82 +67,125 @@ fn missing_from(list: &[Item], other: &[Item]) -> Vec<Item> {
     list.iter().filter(|item| !other.contains(item)).cloned().collect()
 }
 
-/// Removes what a crashed gateway left. If there was one, returns the file that it ran.
+/// Removes what a crashed gateway has left. Returns `None` if there was none, and else the file that it ran, if known.
 pub fn undo_leftovers(name: &LinkName) -> Result<Option<Option<PathBuf>>> {
     let Some(journal) = Journal::read(name)? else { return Ok(None) };
     let file = journal.file.clone().map(PathBuf::from);
-    Setup::new(name, PathBuf::new(), 0, Some(journal))?.undo();
+    Setup::new(name, 0, journal)?.commit(Transaction::default());
     Ok(Some(file))
 }
 
 impl Setup {
-    fn new(name: &LinkName, file: PathBuf, link: u32, earlier: Option<Journal>) -> Result<Self> {
-        let (name, netlink) = (name.clone(), Netlink::open()?);
-        let (items, turned_on_valid_marks) =
-            earlier.map(|it| (it.items, it.turned_on_valid_marks)).unwrap_or_default();
-        Ok(Self {
-            name,
-            file,
-            link,
-            netlink,
-            items,
-            turned_on_valid_marks,
-            ran_down_hooks: false,
-            processes: Vec::new(),
-            has_warned_of_ipv6: false,
-        })
+    /// Starts from the items that `journal` lists.
+    pub fn new(name: &LinkName, link: u32, mut journal: Journal) -> Result<Self> {
+        let (netlink, items) = (Netlink::open()?, std::mem::take(&mut journal.items));
+        Ok(Self { name: name.clone(), link, netlink, items, journal, has_warned_of_ipv6: false })
     }
 
-    /// Of what an earlier gateway has left, the fences stay until [`Self::change_to`] has put up new ones.
-    /// It also returns whether that one has crashed.
-    pub fn take_over(name: &LinkName, file: PathBuf, link: u32) -> Result<(Self, bool)> {
-        let journal = Journal::read(name)?;
-        let has_crashed = journal.as_ref().is_some_and(|journal| !journal.ran_down_hooks);
-        let mut setup = Self::new(name, file, link, journal)?;
-        setup.undo_all_but_fences();
-        // Someone may have removed a part by hand, and it must not count as being there.
+    /// Removes what an earlier gateway has left, except for its [`Self::fail_closed_items`], which stay until a new
+    /// plan replaces them. Also returns whether that gateway has crashed.
+    pub fn take_over(name: &LinkName, file: &Path, link: u32) -> Result<(Self, bool)> {
+        let earlier = Journal::read(name)?;
+        let has_crashed = earlier.as_ref().is_some_and(|journal| !journal.ran_down_hooks);
+        let Journal { items, turned_on_valid_marks, .. } = earlier.unwrap_or_default();
+        let file = file.to_str().map(str::to_owned);
+        let mut setup =
+            Self::new(name, link, Journal { file, items, turned_on_valid_marks, ..Journal::default() })?;
+        setup.commit(Transaction { plan: setup.fail_closed_items(), ..Transaction::default() });
+        // Someone may have removed an item by hand. A missing route comes back now, and a missing rule with the plan.
         for item in std::mem::take(&mut setup.items) {
             match item {
                 Item::Rule { is_v4, rule } if !setup.netlink.has_rule(is_v4, rule)? => continue,
                 Item::Rule { .. } => {}
-                _ => setup.add_all(vec![item.clone()], &mut Vec::new())?,
+                _ => setup.add_all(std::slice::from_ref(&item), &mut Vec::new())?,
             }
             setup.items.push(item);
         }
         Ok((setup, has_crashed))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.items.is_empty()
+    /// The items that keep the tunnel's traffic refused while no gateway runs.
+    pub fn fail_closed_items(&self) -> Vec<Item> {
+        self.items.iter().filter(|item| item.fails_closed()).cloned().collect()
     }
 
-    /// The mark that our rules let past the tunnel, if there are such.
+    pub fn free_table(&mut self) -> Result<u32> {
+        let mut used = HashSet::new();
+        self.netlink.routes(|route| used.extend([route.table]))?;
+        Ok((FIRST_AUTOMATIC_TABLE..u32::MAX).find(|table| !used.contains(table)).unwrap_or(u32::MAX))
+    }
+
+    /// The file's MTU, or else the largest whose outer packets fit the routes to all endpoints.
+    pub fn mtu_for(&mut self, config: &Config, endpoints: &HashSet<IpAddr>, mark: u32) -> Result<u32> {
+        if let Some(mtu) = config.interface.mtu {
+            return Ok(mtu.into());
+        }
+        let port_mtu = |role| plan::dpdk_ports(config, role).map(|port| port.mtu as u32).min();
+        let has_xdp = config.ports.iter().any(|port| port.kernel_link().is_some());
+        let underlay_mtu = match port_mtu(Role::Outside).or(port_mtu(Role::Inside).filter(|_| !has_xdp)) {
+            Some(mtu) => mtu,
+            None => self.route_mtu(endpoints, mark)?.unwrap_or(ETHERNET_MTU),
+        };
+        // IPv6 needs its minimum even if the underlay must then fragment.
+        let mut inner = config.interface.addresses.iter().copied().chain(config.prefixes());
+        let least = if inner.any(|it| it.addr().is_ipv6()) { V6_MIN_MTU as u32 } else { MIN_MTU.into() };
+        Ok(underlay_mtu.min(u16::MAX.into()).saturating_sub(OVERHEAD).max(least))
+    }
+
+    /// The smallest MTU on the host's routes to the endpoints. Without any, that of the first IPv4 default route.
+    fn route_mtu(&mut self, endpoints: &HashSet<IpAddr>, mark: u32) -> Result<Option<u32>> {
+        let Self { link: own_link, netlink, .. } = self;
+        let next_hop = |route: RouteInfo| Some((route.link.filter(|link| link != own_link)?, route.mtu));
+        let routes = endpoints.iter().filter_map(|&ip| netlink.route_to(ip, None, mark));
+        let mut next_hops: HashSet<_> = routes.filter_map(next_hop).collect();
+        if next_hops.is_empty() {
+            netlink.routes(|route| {
+                let is_default = route.prefix.prefix_len() == 0 && route.prefix.addr().is_ipv4();
+                if is_default && route.table == MAIN_TABLE && next_hops.is_empty() {
+                    next_hops.extend(next_hop(route));
+                }
+            })?;
+        }
+        let mtu = |(link, mtu): (u32, Option<u32>)| mtu.or_else(|| Some(netlink.link_at(link).ok()??.mtu));
+        Ok(next_hops.into_iter().filter_map(mtu).min())
+    }
+
+    pub fn set_mtu(&mut self, mtu: u32) -> Result<()> {
+        self.netlink.set_mtu(self.link, mtu).with_context(|| format!("cannot set the MTU to {mtu}"))
+    }
+
+    /// The mark that our rules exempt from a default route into the tunnel, if we have such rules.
     pub fn mark(&self) -> Option<u32> {
         self.items.iter().find_map(|it| {
             if let Item::Rule { rule: Rule::Unmarked(mark), .. } = it { Some(*mark) } else { None }
         })
     }
 
-    /// Adds what is new, then runs `commit`, then removes what is outdated. If adding or `commit` fails,
-    /// the host is as it was.
-    pub fn change_to(&mut self, plan: Vec<Item>, commit: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (new, outdated) = (missing_from(&plan, &self.items), missing_from(&self.items, &plan));
-        if new.is_empty() && outdated.is_empty() {
-            return commit();
+    /// Adds the items of `plan` that the host lacks. If that fails, the host is as it was.
+    pub fn begin(&mut self, plan: Vec<Item>) -> Result<Transaction> {
+        let mut transaction = Transaction { new: missing_from(&plan, &self.items), plan, added: Vec::new() };
+        if !transaction.new.is_empty() {
+            self.write_journal(&transaction.new)?;
         }
-        self.write_journal(&new)?;
-        let mut added = Vec::new();
-        if let Err(error) = self.add_all(new.clone(), &mut added).and_then(|()| commit()) {
-            let earlier = std::mem::take(&mut self.items);
-            self.remove_all(&added, earlier, true);
+        if let Err(error) = self.add_all(&transaction.new, &mut transaction.added) {
+            self.roll_back(transaction);
             return Err(error);
         }
-        self.remove_all(&outdated, plan, false);
-        self.reorder_rules(&new);
-        Ok(())
+        Ok(transaction)
     }
 
-    /// The kernel looks at the newest rule first, so the plan's later rules must be added after a new one.
+    pub fn roll_back(&mut self, transaction: Transaction) {
+        let earlier = std::mem::take(&mut self.items);
+        self.remove_all(&transaction.added, earlier, true);
+    }
+
+    /// Removes the items that the new plan no longer has.
+    pub fn commit(&mut self, Transaction { plan, new, .. }: Transaction) {
+        self.remove_all(&missing_from(&self.items, &plan), plan, false);
+        self.reorder_rules(&new);
+    }
+
+    /// The kernel looks at the newest rule first, so the rules that follow a new one in the plan are added again.
     fn reorder_rules(&mut self, new: &[Item]) {
         let rules = self.items.iter().filter(|item| matches!(item, Item::Rule { .. }));
         let displaced: Vec<_> = rules.skip_while(|rule| !new.contains(rule)).cloned().collect();
@@ -137,8 +194,8 @@ impl Setup {
         }
         for rule in &displaced {
             // Without the mark's rule, even for a moment, packets would leave in the clear.
-            let is_mark_s = matches!(rule, Item::Rule { rule: Rule::Unmarked(_), .. });
-            if !is_mark_s
+            let is_mark_rule = matches!(rule, Item::Rule { rule: Rule::Unmarked(_), .. });
+            if !is_mark_rule
                 && let Err(error) =
                     self.apply(Action::Remove, rule).and_then(|()| self.apply(Action::Add, rule))
             {
@@ -147,32 +204,31 @@ impl Setup {
         }
     }
 
-    pub fn follow_outside_addresses(&mut self, addresses: &[IpAddr]) -> Result<()> {
-        self.change_to(plan::with_direct_answers(self.items.clone(), addresses), || Ok(()))
+    /// A copy with a netlink socket of its own, for use on another thread.
+    pub fn try_clone(&self) -> Result<Self> {
+        let journal = Journal { items: self.items.clone(), ..self.journal.clone() };
+        Ok(Self { has_warned_of_ipv6: self.has_warned_of_ipv6, ..Self::new(&self.name, self.link, journal)? })
     }
 
     /// Puts back the link's addresses and routes that someone has removed.
     pub fn restore_link(&mut self) -> Result<()> {
-        let on_link = self.items.iter().filter(|item| !item.outlives_link()).cloned().collect();
-        self.add_all(on_link, &mut Vec::new())
+        let on_link: Vec<_> = self.items.iter().filter(|item| !item.outlives_link()).cloned().collect();
+        self.add_all(&on_link, &mut Vec::new())
     }
 
-    /// The part of the plan that NAT on one of the kernel's links needs. Addresses that the host has are not ours.
+    /// The part of the plan that NAT on one of the kernel's links needs. It leaves out addresses that the host has.
     pub fn nat_items(&mut self, config: &Config) -> Result<Vec<Item>> {
         let Interface { nat, addresses: own, .. } = &config.interface;
         let exit = config.nat_port().map_or(nat.exit.as_deref(), |(_, port)| port.kernel_link());
         let Some(exit) = exit.map(str::to_owned) else { return Ok(Vec::new()) };
-        let link = self
-            .netlink
-            .link(&exit)?
-            .with_context(|| format!("NAT names the link {exit}, which this host does not have"))?
-            .index;
+        let missing = || format!("NAT names the link {exit}, which this host does not have");
+        let link = self.netlink.link(&exit)?.with_context(missing)?.index;
         let (addresses, present) = (every_address(&nat.addresses), self.netlink.addresses()?);
         let is_ours = |address: IpAddr| {
             let item = Item::NatAddress { link, address };
             (self.items.contains(&item) || present.iter().all(|(_, it)| it.addr() != address)).then_some(item)
         };
-        // In a failover pair they must move with the shared address.
+        // In a failover pair the NAT addresses move with the shared address, so we do not add them.
         let claimed = addresses.iter().copied().filter(|_| config.interface.failover_addresses.is_empty());
         let mut items: Vec<_> = claimed.filter_map(is_ours).collect();
         if !config.ports.is_empty() {
@@ -193,28 +249,14 @@ impl Setup {
         Ok(items)
     }
 
-    /// Removes what does not go with the link by itself.
-    pub fn undo(&mut self) {
-        let mut items = std::mem::take(&mut self.items);
-        items.retain(Item::outlives_link);
-        self.remove_all(&items, Vec::new(), false);
-    }
-
-    /// As [`Self::undo`], but traffic for the tunnel is still refused afterwards.
-    pub fn undo_all_but_fences(&mut self) {
-        let lasting = std::mem::take(&mut self.items).into_iter().filter(Item::outlives_link);
-        let (kept, others): (Vec<_>, Vec<_>) = lasting.partition(Item::fails_closed);
-        self.remove_all(&others, kept, false);
-    }
-
-    fn add_all(&mut self, items: Vec<Item>, added: &mut Vec<Item>) -> Result<()> {
+    fn add_all(&mut self, items: &[Item], added: &mut Vec<Item>) -> Result<()> {
         let mut routed_here: Option<HashSet<(IpNet, u32)>> = None;
         for item in items {
-            let Err(error) = self.apply(Action::Add, &item) else {
-                added.push(item);
+            let Err(error) = self.apply(Action::Add, item) else {
+                added.push(item.clone());
                 continue;
             };
-            match (errno(&error), &item) {
+            match (errno(&error), item) {
                 (Some(Errno::EXIST), Item::Route { prefix, table }) => {
                     if routed_here.is_none() {
                         let (routes, link) = (routed_here.insert(HashSet::new()), Some(self.link));
@@ -248,10 +290,10 @@ impl Setup {
             let successor = remaining.iter().take_while(|_| is_singular).find(|other| other.displaces(item));
             let removed = match (item, successor) {
                 // With iptables the earlier rules are still there, and a rollback must not double them.
-                (Item::Firewall(guard), Some(Item::Firewall(earlier))) if is_rollback => {
-                    guard.remove(&self.name, true).and(earlier.remove(&self.name, true))
+                (Item::Firewall(rules), Some(Item::Firewall(earlier))) if is_rollback => {
+                    rules.remove(&self.name, true).and(earlier.remove(&self.name, true))
                 }
-                (Item::Firewall(guard), Some(_)) => guard.remove(&self.name, true),
+                (Item::Firewall(rules), Some(_)) => rules.remove(&self.name, true),
                 (Item::ReservedPorts(range), _) => nat_ports::reserve(range, false, &kept_ports),
                 (_, Some(_)) => Ok(()),
                 (_, None) => self.apply(Action::Remove, item),
@@ -267,7 +309,7 @@ impl Setup {
             }
         }
         self.items = remaining;
-        // With an address the kernel removes others of its subnet, and with the last one the link's routes.
+        // Removing an address also removes the others of its subnet, and removing the last one the link's routes.
         if items.iter().any(|item| matches!(item, Item::Address(_)))
             && let Err(error) = self.restore_link()
         {
@@ -279,30 +321,32 @@ impl Setup {
     }
 
     fn apply(&mut self, action: Action, item: &Item) -> Result<()> {
-        let Self { name, link, netlink, .. } = self;
+        let Self { name, link, netlink, journal, .. } = self;
         match (item, action) {
             (Item::Address(address), _) => netlink.address(action, *link, *address)?,
             (Item::LinkUp, Action::Add) => netlink.set_up(*link)?,
             (Item::LinkUp, Action::Remove) => {}
             (Item::Dns { servers, domains }, Action::Add) => dns::set(name, servers, domains)?,
             (Item::Dns { .. }, Action::Remove) => dns::unset(name)?,
-            (Item::Route { prefix, table }, _) => netlink.route(action, *prefix, *table, *link, None)?,
-            (Item::PortRoute(prefix), _) => {
-                netlink.route(action, *prefix, MAIN_TABLE, *link, Some(PORT_ROUTE_METRIC + *link))?
+            (Item::Route { prefix, table }, _) => {
+                netlink.route(action, *prefix, *table, Some(*link), None)?
             }
-            (Item::Fence { prefix, table, metric }, _) => {
-                netlink.unreachable_route(action, *prefix, *table, *metric)?
+            (Item::PortRoute(prefix), _) => {
+                netlink.route(action, *prefix, MAIN_TABLE, Some(*link), Some(PORT_ROUTE_METRIC + *link))?
+            }
+            (Item::Unreachable { prefix, table, metric }, _) => {
+                netlink.route(action, *prefix, *table, None, Some(*metric))?
             }
             (Item::Rule { is_v4, rule }, _) => netlink.rule(action, *is_v4, *rule)?,
-            (Item::Firewall(guard), Action::Add) => guard.install(name)?,
-            (Item::Firewall(guard), Action::Remove) => guard.remove(name, false)?,
+            (Item::Firewall(rules), Action::Add) => rules.install(name)?,
+            (Item::Firewall(rules), Action::Remove) => rules.remove(name, false)?,
             (Item::Nat(nat), Action::Add) => nat.install(name)?,
             (Item::Nat(nat), Action::Remove) => nat.remove(name)?,
             (Item::NatAddress { link, address }, _) => netlink.address(action, *link, (*address).into())?,
             (Item::ReservedPorts(range), _) => nat_ports::reserve(range, action == Action::Add, |_| false)?,
             (Item::ValidMarks, Action::Add) => self.turn_on_valid_marks(),
             (Item::ValidMarks, Action::Remove) => {
-                if std::mem::take(&mut self.turned_on_valid_marks) && !netlink.has_ipv4_mark_rule()? {
+                if std::mem::take(&mut journal.turned_on_valid_marks) && !netlink.has_ipv4_mark_rule()? {
                     fs::write(VALID_MARKS, "0")?;
                 }
             }
@@ -310,15 +354,15 @@ impl Setup {
         Ok(())
     }
 
-    /// In a container the setting is read-only, and it matters only under a strict reverse-path filter.
+    /// In a container the sysctl is read-only, and it matters only under a strict reverse-path filter.
     fn turn_on_valid_marks(&mut self) {
         let is_on = |path: PathBuf| fs::read_to_string(path).is_ok_and(|value| value.trim() == "1");
         if is_on(VALID_MARKS.into()) {
             return;
         }
-        self.turned_on_valid_marks = fs::write(VALID_MARKS, "1").is_ok();
+        self.journal.turned_on_valid_marks = fs::write(VALID_MARKS, "1").is_ok();
         let mut links = fs::read_dir("/proc/sys/net/ipv4/conf").into_iter().flatten().flatten();
-        if !self.turned_on_valid_marks && links.any(|link| is_on(link.path().join("rp_filter"))) {
+        if !self.journal.turned_on_valid_marks && links.any(|link| is_on(link.path().join("rp_filter"))) {
             tracing::warn!(
                 "{VALID_MARKS} is read-only and rp_filter is strict, so replies from peers may be dropped; \
                  start the container with `--sysctl net.ipv4.conf.all.src_valid_mark=1`"
@@ -330,14 +374,7 @@ impl Setup {
         if self.items.is_empty() && upcoming.is_empty() {
             return Journal::remove(&self.name);
         }
-        let items = self.items.iter().chain(upcoming).filter(|item| item.outlives_link()).cloned().collect();
-        Journal::new(
-            &self.file,
-            self.turned_on_valid_marks,
-            self.ran_down_hooks,
-            items,
-            self.processes.clone(),
-        )
-        .write(&self.name)
+        let lasting = self.items.iter().chain(upcoming).filter(|item| item.outlives_link());
+        self.journal.write(&self.name, lasting.cloned().collect())
     }
 }

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::without_our_variables;
+use crate::program::without_our_variables;
 
 /// Root's tools are not on every `PATH`.
 pub fn find(program: &str) -> Option<PathBuf> {
@@ -27,11 +27,8 @@ pub fn nft(script: &str) -> Result<String> {
 pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
     let file = find(program).with_context(|| format!("`{program}` is not installed"))?;
     let mut command = Command::new(file);
-    without_our_variables(&mut command)
-        .args(arguments)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    without_our_variables(&mut command).args(arguments);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().with_context(|| format!("cannot start `{program}`"))?;
     let stdin = child.stdin.take();
     let output = std::thread::scope(|scope| {
@@ -39,11 +36,7 @@ pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
         scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input.as_bytes())));
         child.wait_with_output()
     })?;
-    ensure!(
-        output.status.success(),
-        "`{program}` failed ({}): {}",
-        output.status,
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "`{program}` failed ({}): {}", output.status, complaint.trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

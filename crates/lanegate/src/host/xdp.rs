@@ -1,10 +1,10 @@
-//! Whether a link can be an XDP port, and what to do if not. Nothing here changes its settings.
+//! Whether a link can be an XDP port, and what to do if not. Nothing here changes a link's settings.
 
 use std::io;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use lanegate_packet::ethernet::Mac;
-use lanegate_ports::xdp::{MAX_MTU, MAX_QUEUES, Program};
+use lanegate_ports::xdp::{MAX_MTU, MAX_QUEUES, Program, Request};
 use lanegate_sys::ethtool::{self, Driver};
 use rustix::io::Errno;
 
@@ -13,8 +13,8 @@ use super::netlink::Netlink;
 const MANY_QUEUES: usize = 16;
 
 pub struct XdpLink {
-    pub name: String,
-    pub index: u32,
+    name: String,
+    index: u32,
     pub mtu: usize,
     pub mac: Mac,
     driver: Driver,
@@ -23,11 +23,11 @@ pub struct XdpLink {
 
 pub fn load() -> Result<Program> {
     Program::load().map_err(|error| {
-        let cure = match Errno::from_io_error(&error) {
+        let fix = match Errno::from_io_error(&error) {
             Some(Errno::PERM) => "run as root, and in a container with BPF, PERFMON and NET_ADMIN",
             _ => "it needs Linux 5.10 or later, with CONFIG_BPF_SYSCALL and CONFIG_XDP_SOCKETS",
         };
-        anyhow!("cannot load the XDP program: {error}; {cure}")
+        anyhow!("cannot load the XDP program: {error}; {fix}")
     })
 }
 
@@ -46,21 +46,13 @@ impl XdpLink {
             driver: ethtool::describe(name),
             has_vlans: netlink.has_vlans(info.index)?,
         };
-        let cures = link.known_cures();
-        ensure!(cures.is_empty(), "{name} is not ready for XDP:\n{}", cures.join("\n"));
+        let fixes = link.known_fixes();
+        ensure!(fixes.is_empty(), "{name} is not ready for XDP:\n{}", fixes.join("\n"));
         Ok(link)
     }
 
     pub fn queues(&self) -> u16 {
         self.driver.receive_queues.map_or(1, |(now, _)| now as u16)
-    }
-
-    pub fn is_bridge(&self) -> bool {
-        self.driver.name == "bridge"
-    }
-
-    pub fn device_ring(&self) -> u32 {
-        self.driver.receive_ring
     }
 
     pub fn numa_node(&self) -> Option<usize> {
@@ -72,10 +64,10 @@ impl XdpLink {
         format!("ethtool -L {} combined {most}", self.name)
     }
 
-    fn known_cures(&self) -> Vec<String> {
-        let (name, mtu, mut cures) = (&self.name, self.mtu, Vec::new());
+    fn known_fixes(&self) -> Vec<String> {
+        let (name, mtu, mut fixes) = (&self.name, self.mtu, Vec::new());
         if mtu > MAX_MTU {
-            cures.push(format!(
+            fixes.push(format!(
                 "its MTU is {mtu}, and XDP takes {MAX_MTU}; run `ip link set {name} mtu {MAX_MTU}`"
             ));
         }
@@ -84,38 +76,54 @@ impl XdpLink {
             let allowed =
                 (if self.driver.name == "ena" { most / 2 } else { now }).clamp(1, MAX_QUEUES.into());
             if now > allowed {
-                cures.push(format!(
+                fixes.push(format!(
                     "it has {now} queues, and XDP allows it {allowed}; run `{}`",
                     self.fewer_queues(allowed)
                 ));
             }
         }
-        cures
+        fixes
     }
 
-    /// What the driver may have refused for. It tells only its own log.
-    fn likely_cures(&self) -> String {
+    /// Advice for when the driver refuses the program. Drivers give their reason only in the kernel's log.
+    fn likely_fixes(&self) -> String {
         let name = &self.name;
-        let mut cures = Vec::from_iter((self.mtu > 1500).then(|| format!("`ip link set {name} mtu 1500`")));
+        let mut fixes = Vec::from_iter((self.mtu > 1500).then(|| format!("`ip link set {name} mtu 1500`")));
         match (self.driver.name.as_str(), self.driver.receive_queues) {
             ("veth", _) => {
-                cures.push("on the far end, an MTU and a number of queues no larger than here".into())
+                fixes.push("on the far end, an MTU and a number of queues no larger than here".into())
             }
             (_, Some((now, most))) if now > most / 2 && now > 1 => {
-                cures.push(format!("`{}`", self.fewer_queues(most / 2)))
+                fixes.push(format!("`{}`", self.fewer_queues(most / 2)))
             }
             _ => {}
         }
-        cures.push(format!("`ethtool -K {name} lro off rx-gro-hw off`"));
-        format!("see `dmesg`, and try {}", cures.join(", or "))
+        fixes.push(format!("`ethtool -K {name} lro off rx-gro-hw off`"));
+        format!("see `dmesg`, and try {}", fixes.join(", or "))
     }
 
-    /// Returns whether the program runs natively. A driver that has XDP and refuses is an error.
-    pub fn attach(&self, program: &mut Program) -> Result<bool> {
+    /// Attaches the program and logs any warnings. Returns what the packet process needs to open the link's sockets.
+    pub fn attach(&self, program: &mut Program, first_socket: u16, threads: usize) -> Result<Request> {
+        let is_native = self.attach_in_best_mode(program)?;
+        self.warnings(is_native, threads).iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(Request {
+            name: self.name.clone(),
+            link: self.index,
+            mtu: self.mtu,
+            queues: self.queues(),
+            first_socket,
+            is_native,
+            is_bridge: self.driver.name == "bridge",
+            device_ring: self.driver.receive_ring,
+        })
+    }
+
+    /// Returns whether the program runs natively. A driver that has XDP and refuses the program is an error.
+    fn attach_in_best_mode(&self, program: &mut Program) -> Result<bool> {
         let has = |error: &io::Error, errnos: &[Errno]| {
             Errno::from_io_error(error).is_some_and(|it| errnos.contains(&it))
         };
-        // These two would run it on the links beneath, and it would not know their packets for ours.
+        // These two drivers would run the program on the links beneath, whose indexes are not in its table of ports.
         let is_stacked = ["bonding", "hv_netvsc"].contains(&self.driver.name.as_str());
         let natively =
             if is_stacked { Err(Errno::OPNOTSUPP.into()) } else { program.attach(self.index, true) };
@@ -133,12 +141,12 @@ impl XdpLink {
                 )
             }
             Err(error) => {
-                bail!("the driver of {name} refuses the XDP program: {error}; {}", self.likely_cures())
+                bail!("the driver of {name} refuses the XDP program: {error}; {}", self.likely_fixes())
             }
         }
     }
 
-    pub fn warnings(&self, is_native: bool, threads: usize) -> Vec<String> {
+    fn warnings(&self, is_native: bool, threads: usize) -> Vec<String> {
         let name = &self.name;
         let generic = (!is_native).then(|| {
             format!(
@@ -150,9 +158,9 @@ impl XdpLink {
             format!("{name} hides VLAN tags from XDP, which may then take a VLAN's packets; run `ethtool -K {name} rxvlan off`")
         });
         let queues = (usize::from(self.queues()) > threads.max(MANY_QUEUES)).then(|| {
-            let cure = self.fewer_queues(threads as u32);
+            let fix = self.fewer_queues(threads as u32);
             format!(
-                "{name} has {} queues, which cost memory and must each be polled; run `{cure}`",
+                "{name} has {} queues, which cost memory and must each be polled; run `{fix}`",
                 self.queues()
             )
         });
@@ -170,19 +178,19 @@ mod tests {
     }
 
     #[test]
-    fn an_ena_as_it_boots_gets_both_cures() {
-        let cures = link("ena", 9001, (8, 8)).known_cures().join("\n");
+    fn an_ena_with_its_boot_settings_gets_both_fixes() {
+        let fixes = link("ena", 9001, (8, 8)).known_fixes().join("\n");
         assert!(
-            cures.contains("`ip link set ens5 mtu 3498`") && cures.contains("`ethtool -L ens5 combined 4`")
+            fixes.contains("`ip link set ens5 mtu 3498`") && fixes.contains("`ethtool -L ens5 combined 4`")
         );
-        assert!(link("ena", 3498, (4, 8)).known_cures().is_empty());
+        assert!(link("ena", 3498, (4, 8)).known_fixes().is_empty());
     }
 
     #[test]
     fn another_driver_is_tried_first_and_advised_afterwards() {
         let link = link("gve", 1500, (8, 8));
         assert!(
-            link.known_cures().is_empty() && link.likely_cures().contains("`ethtool -L ens5 combined 4`")
+            link.known_fixes().is_empty() && link.likely_fixes().contains("`ethtool -L ens5 combined 4`")
         );
     }
 }

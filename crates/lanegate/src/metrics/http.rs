@@ -6,14 +6,14 @@ pub const MAX_REQUEST_LEN: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
 
 #[derive(Debug, PartialEq)]
-pub enum Wish {
+pub enum Request {
     Metrics { with_body: bool },
     OtherPath,
     OtherMethod,
     Malformed,
 }
 
-impl Wish {
+impl Request {
     /// `None` until the request's head is complete.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
@@ -29,7 +29,7 @@ impl Wish {
         })
     }
 
-    /// The head and the body.
+    /// Returns the reply's head and body. `page` is called only if the request asks for the metrics.
     pub fn reply(&self, page: impl FnOnce() -> Option<Arc<str>>) -> (String, Arc<str>) {
         let (status, body) = match self {
             Self::Metrics { .. } => {

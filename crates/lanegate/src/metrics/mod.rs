@@ -11,64 +11,56 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use self::http::Wish;
-use crate::status::Reporter;
+use self::http::Request;
+use crate::status::Status;
 
-/// Further connections are closed at once.
 const MAX_CONNECTIONS: usize = 16;
-/// For a whole request, and for a whole reply.
+/// How long a client may take to send its whole request, and to read the whole reply.
 const REQUEST_TIME: Duration = Duration::from_secs(5);
 const REPLY_TIME: Duration = Duration::from_secs(30);
-/// A page is served again for this long, or for many times as long as it took to make.
+/// A page is cached for `FRESH_TIME`, or for `WORK_SHARE` times as long as it took to make if that is longer.
 const FRESH_TIME: Duration = Duration::from_secs(1);
 const WORK_SHARE: u32 = 10;
 
-/// It stops listening when it is dropped.
-pub struct Server(Arc<TcpListener>);
+/// The server stops listening when it is dropped.
+pub struct Server {
+    pub address: SocketAddr,
+    listener: Arc<TcpListener>,
+}
 
 struct Pages {
-    reporter: Reporter,
-    /// With the time until which it is fresh.
+    status: Box<dyn Fn() -> Result<Status> + Send + Sync>,
+    /// The latest page, and the time until which it is fresh. The lock makes scrapes that come together share one page.
     latest: Mutex<Option<(Arc<str>, Instant)>>,
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
-    // The address may be the tunnel's, or a failover pair's, and come later.
+    // The address may be the tunnel's, or a failover pair's, which the host may not have yet.
     socket.set_freebind_v4(true)?;
     socket.bind(&address.into())?;
     socket.listen(128).map(|()| socket.into())
 }
 
 impl Server {
-    pub fn start(address: SocketAddr, reporter: Reporter) -> Result<Self> {
+    pub fn start(
+        address: SocketAddr,
+        status: impl Fn() -> Result<Status> + Send + Sync + 'static,
+    ) -> Result<Self> {
         let context = || format!("cannot serve Metrics on {address}");
         let listener = Arc::new(listen(address).with_context(context)?);
-        let (server, pages) =
-            (Self(listener.clone()), Arc::new(Pages { reporter, latest: Mutex::default() }));
-        let accept = move || {
-            loop {
-                match listener.accept() {
-                    Ok((stream, _)) if Arc::strong_count(&pages) <= MAX_CONNECTIONS => {
-                        let pages = pages.clone();
-                        let _ = std::thread::Builder::new().spawn(move || pages.answer(stream));
-                    }
-                    Ok(_) => {}
-                    // The listener has been shut down.
-                    Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
-                    Err(_) => std::thread::sleep(Duration::from_millis(100)),
-                }
-            }
-        };
-        std::thread::Builder::new().name("metrics".into()).spawn(accept).with_context(context)?;
+        let server = Self { address, listener: listener.clone() };
+        let pages = Pages { status: Box::new(status), latest: Mutex::default() };
+        let (accept, serve) = (move || Ok(listener.accept()?.0), move |stream| _ = pages.answer(stream));
+        crate::accept::spawn("metrics", MAX_CONNECTIONS, accept, serve).with_context(context)?;
         Ok(server)
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = SockRef::from(&*self.0).shutdown(Shutdown::Both);
+        let _ = SockRef::from(&*self.listener).shutdown(Shutdown::Both);
     }
 }
 
@@ -82,7 +74,7 @@ fn before(deadline: Instant, mut call: impl FnMut(Duration) -> io::Result<usize>
     }
 }
 
-fn read_wish(mut stream: &TcpStream) -> io::Result<Wish> {
+fn read_request(mut stream: &TcpStream) -> io::Result<Request> {
     let (deadline, mut request, mut len) = (Instant::now() + REQUEST_TIME, vec![0; http::MAX_REQUEST_LEN], 0);
     loop {
         let read = before(deadline, |left| {
@@ -90,9 +82,9 @@ fn read_wish(mut stream: &TcpStream) -> io::Result<Wish> {
             stream.read(&mut request[len..])
         })?;
         len += read;
-        match Wish::parse(&request[..len]) {
-            Some(wish) => return Ok(wish),
-            None if read == 0 => return Ok(Wish::Malformed),
+        match Request::parse(&request[..len]) {
+            Some(parsed) => return Ok(parsed),
+            None if read == 0 => return Ok(Request::Malformed),
             None => {}
         }
     }
@@ -103,14 +95,14 @@ impl Pages {
         let (mut latest, start) =
             (self.latest.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
         if latest.as_ref().is_none_or(|(_, fresh_until)| start >= *fresh_until) {
-            let page = text::page(&self.reporter.status(None).ok()?).into();
+            let page = text::page(&(self.status)().ok()?).into();
             *latest = Some((page, start + FRESH_TIME.max(start.elapsed() * WORK_SHARE)));
         }
         latest.as_ref().map(|(page, _)| page.clone())
     }
 
     fn answer(&self, mut stream: TcpStream) -> io::Result<()> {
-        let (head, body) = read_wish(&stream)?.reply(|| self.page());
+        let (head, body) = read_request(&stream)?.reply(|| self.page());
         let deadline = Instant::now() + REPLY_TIME;
         for mut rest in [head.as_bytes(), body.as_bytes()] {
             while !rest.is_empty() {

@@ -14,7 +14,7 @@ fn labels(pairs: &[(&str, &str)]) -> String {
 struct Page(String);
 
 impl Page {
-    /// Each sample has its labels.
+    /// Writes one metric family. Each sample is its formatted labels and its value.
     fn family(
         &mut self,
         name: &str,
@@ -36,7 +36,7 @@ impl Page {
     }
 }
 
-/// Its name, its help, and an item's value.
+/// A metric's name, its help text, and how to read its value from an item.
 type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
 
 const OF_GATEWAY: [Family<Status>; 4] = [
@@ -76,11 +76,8 @@ pub fn page(status: &Status) -> String {
     page.family("thread_busy_seconds_total", "Time for which a packet thread has had work.", threads);
     let drops = status.drops.iter().map(|(reason, count)| (labels(&[("reason", reason)]), count));
     page.family("dropped_packets_total", "Packets dropped.", drops);
-    // Two peers may have one name.
-    page.families(
-        &status.peers,
-        |it| labels(&[("peer", it.label()), ("public_key", &it.public_key)]),
-        &OF_PEER,
-    );
+    // Two peers may have the same name, so the public key is a label too.
+    let peer_labels = |it: &Peer| labels(&[("peer", it.label()), ("public_key", &it.public_key)]);
+    page.families(&status.peers, peer_labels, &OF_PEER);
     page.0
 }

@@ -1,15 +1,11 @@
 //! A gateway's state as `lanegate status --json` prints it. Fields may be added, but none may go or change its
-//! meaning. Those that an older gateway lacks read as empty.
+//! meaning. Fields that an older gateway lacks read as empty.
 
-pub mod diagnosis;
-mod reporter;
 pub mod text;
 
 use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
-
-pub use self::reporter::{Device, Reporter};
 
 pub const VERSION: u32 = 1;
 
@@ -45,7 +41,7 @@ pub struct Port {
     pub rx_bytes: u64,
     pub tx_packets: u64,
     pub tx_bytes: u64,
-    /// Those that the NIC or the kernel dropped because we did not take them in time.
+    /// Packets that the NIC or the kernel dropped because we did not take them in time.
     pub missed_packets: u64,
     pub rx_packets_per_second: f64,
     pub rx_bits_per_second: f64,
@@ -58,7 +54,7 @@ pub struct Port {
 pub struct Thread {
     pub name: String,
     pub busy_seconds: f64,
-    /// From 0 to 1.
+    /// The share of its time in which the thread had work, from 0 to 1.
     pub load: f64,
 }
 
@@ -69,7 +65,7 @@ pub struct Peer {
     pub name: Option<String>,
     pub endpoint: Option<String>,
     pub connected: bool,
-    /// Why it is not.
+    /// Why the peer is not connected.
     pub diagnosis: Option<String>,
     pub last_handshake_unix_seconds: Option<u64>,
     pub rx_bytes: u64,
@@ -92,12 +88,12 @@ impl Peer {
 }
 
 impl Status {
-    /// For a gateway that gave no status.
+    /// The status to show for a gateway that gave none.
     pub fn failed(name: &str, problem: String) -> Self {
         Self { version: VERSION, name: name.into(), problems: vec![problem], ..Self::default() }
     }
 
-    /// The gateway gives only counters. The rates are those since `earlier`.
+    /// The gateway gives only counters. This computes the rates since `earlier`.
     pub fn add_rates(&mut self, earlier: &Self) {
         let seconds = self.uptime_seconds - earlier.uptime_seconds;
         if seconds <= 0.0 {

@@ -1,10 +1,10 @@
-//! The status for people.
+//! The status as tables for a terminal.
 
 use std::io::{self, Write};
 
 use super::{Peer, Port, Status};
 
-/// With an SI prefix.
+/// Formats a value with an SI prefix.
 fn scaled(value: f64, unit: &str) -> String {
     match ["", "k", "M", "G", "T", "P"].iter().zip(0..6).rfind(|(_, step)| value >= 1000f64.powi(*step)) {
         Some((prefix, step @ 1..)) => format!("{:.1} {prefix}{unit}", value / 1000f64.powi(step)),
@@ -75,11 +75,8 @@ pub fn write(status: &Status, now: u64, out: &mut impl Write) -> io::Result<()> 
         return Ok(());
     }
     let (key, uptime) = (status.public_key.as_deref().unwrap_or("none"), span(status.uptime_seconds as u64));
-    writeln!(
-        out,
-        "Lanegate {}, up for {uptime}, port {}, public key {key}",
-        status.program_version, status.listen_port
-    )?;
+    let Status { program_version, listen_port, .. } = status;
+    writeln!(out, "Lanegate {program_version}, up for {uptime}, port {listen_port}, public key {key}")?;
     if status.nat_flows > 0 {
         writeln!(out, "NAT flows: {}", status.nat_flows)?;
     }
@@ -92,9 +89,6 @@ pub fn write(status: &Status, now: u64, out: &mut impl Write) -> io::Result<()> 
     table(out, ["dropped", "packets"], drops.map(|(reason, count)| [reason.clone(), count.to_string()]))?;
     let peers = status.peers.iter().map(|peer| peer_row(peer, ago));
     table(out, ["peer", "endpoint", "handshake", "in", "out", "state"], peers)?;
-    table(
-        out,
-        ["strangers", ""],
-        status.strangers.iter().map(|it| [ago(it.seen_unix_seconds), it.message.clone()]),
-    )
+    let strangers = status.strangers.iter().map(|it| [ago(it.seen_unix_seconds), it.message.clone()]);
+    table(out, ["strangers", ""], strangers)
 }

@@ -5,34 +5,35 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::Result;
+use lanegate_dataplane::messages::{Change, MAX_NEIGHBOUR_REQUEST_LEN, NeighbourRequest};
 use lanegate_router::RouterChange;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
-use super::kernel_ports::KernelPort;
-use crate::gateway::SharedGateway;
+use super::events::Handle;
+use super::ports::Port;
 use crate::host::netlink::{Neighbour, NeighbourNotices, Netlink};
-use crate::packet_process::protocol::{MAX_WISH_LEN, Wish};
 
-const PER_TURN: usize = 256;
+/// How many notices, and how many requests, are read before the router is told.
+const BATCH: usize = 256;
 
 struct Follower {
-    /// Each port's position and link.
+    /// Each XDP port's position and link.
     ports: Vec<(u16, u32)>,
-    wishes: OwnedFd,
+    requests: OwnedFd,
     notices: NeighbourNotices,
     netlink: Netlink,
 }
 
-/// The thread ends with the packet process, which has the other end of `wishes`.
-pub fn follow(ports: &[KernelPort], wishes: OwnedFd, gateway: SharedGateway) -> Result<()> {
-    let ports = ports.iter().map(|port| (port.position, port.link)).collect();
+/// Starts a thread, which ends with the packet process, which has the other end of `requests`.
+pub fn follow(ports: &[Port], requests: OwnedFd, handle: Handle) -> Result<()> {
+    let ports = (0..).zip(ports).filter_map(|(position, port)| Some((position, port.xdp_link()?))).collect();
     let mut follower =
-        Follower { ports, wishes, notices: NeighbourNotices::open()?, netlink: Netlink::open()? };
+        Follower { ports, requests, notices: NeighbourNotices::open()?, netlink: Netlink::open()? };
     std::thread::Builder::new().name("neighbours".into()).spawn(move || {
         while let Ok(changes) = follower.next_changes() {
-            if !changes.is_empty() && gateway.lock().tell_router(changes).is_err() {
+            if !changes.is_empty() && handle.call(|it| it.packet_process.apply(changes, &[])).is_err() {
                 return;
             }
         }
@@ -41,35 +42,35 @@ pub fn follow(ports: &[KernelPort], wishes: OwnedFd, gateway: SharedGateway) -> 
 }
 
 impl Follower {
-    fn next_changes(&mut self) -> io::Result<Vec<RouterChange>> {
-        let sources = [self.wishes.as_fd(), self.notices.descriptor()];
+    fn next_changes(&mut self) -> io::Result<Vec<Change>> {
+        let sources = [self.requests.as_fd(), self.notices.descriptor()];
         let _ = poll(&mut sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)), None);
         // A lost notice is made up for: the router asks again for each neighbour in use.
-        let mut neighbours = self.notices.read(PER_TURN);
-        for _ in 0..PER_TURN {
-            let mut bytes = [0; MAX_WISH_LEN];
-            match rustix::net::recv(&self.wishes, &mut bytes, RecvFlags::DONTWAIT) {
+        let mut neighbours = self.notices.read(BATCH);
+        for _ in 0..BATCH {
+            let mut bytes = [0; MAX_NEIGHBOUR_REQUEST_LEN];
+            match rustix::net::recv(&self.requests, &mut bytes, RecvFlags::DONTWAIT) {
                 Ok((0, _)) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok((len, _)) => {
-                    neighbours.extend(postcard::from_bytes(&bytes[..len]).ok().and_then(|it| self.grant(it)))
-                }
+                Ok((len, _)) => neighbours
+                    .extend(postcard::from_bytes(&bytes[..len]).ok().and_then(|it| self.resolve(it))),
                 Err(Errno::AGAIN | Errno::INTR) => break,
                 Err(errno) => return Err(errno.into()),
             }
         }
         let change = |Neighbour { link, ip, mac, .. }| {
             let (position, _) = self.ports.iter().find(|(_, known)| *known == link)?;
-            Some(RouterChange::Neighbour(*position, ip, mac))
+            Some(Change::Router(RouterChange::Neighbour(*position, ip, mac)))
         };
         Ok(neighbours.into_iter().filter_map(change).collect())
     }
 
-    /// Returns what the kernel knows now. If that turns out to be stale, a notice follows.
-    fn grant(&mut self, (position, address): Wish) -> Option<Neighbour> {
+    /// Has the kernel resolve or confirm the neighbour, and returns what it knows now. If
+    /// that turns out to be stale, a notice follows.
+    fn resolve(&mut self, (position, address): NeighbourRequest) -> Option<Neighbour> {
         let (&(_, link), ip) = (self.ports.iter().find(|(known, _)| *known == position)?, address.ip());
         let known = self.netlink.neighbour(link, ip);
-        // Using an entry this way would take away its being permanent.
-        if known.as_ref().is_none_or(|it| !it.is_kept)
+        // Marking a permanent entry as used would make it an ordinary one, which expires.
+        if known.as_ref().is_none_or(|it| !it.is_managed_elsewhere)
             && let Err(error) = self.netlink.use_neighbour(link, ip)
         {
             tracing::debug!("cannot have the kernel ask for {ip}: {error}");

@@ -6,15 +6,15 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::config::{Interface, values};
 
-/// Unasked, we take half of the CPUs and no more than this: the kernel and the host's programs need some.
-const MAX_UNASKED_THREADS: usize = 8;
+/// By default we take half of the CPUs and no more than this: the kernel and the host's programs need some.
+const MAX_DEFAULT_THREADS: usize = 8;
 /// With fewer, the NIC's hash would leave some threads without a peer.
 const PEERS_PER_THREAD: usize = 4;
 
-/// What the choice depends on.
+/// The facts about the machine that the choice depends on.
 pub struct Machine {
     allowed: Vec<usize>,
-    /// In CPUs. A container's may be less than those that it may run on.
+    /// How many CPUs' worth of time we may use. In a container this may be less than the allowed CPUs.
     quota: usize,
     /// The allowed CPUs of the ports' NUMA node, if that leaves any out.
     near: Option<Vec<usize>>,
@@ -24,13 +24,13 @@ pub struct Machine {
 
 pub struct Choice {
     pub plan: ThreadPlan,
-    pub places: Vec<Vec<usize>>,
+    pub cpu_sets: Vec<Vec<usize>>,
     pub summary: String,
     pub warning: Option<String>,
 }
 
 impl Machine {
-    pub fn look(numa_node: Option<usize>, queues: usize) -> Result<Self> {
+    pub fn detect(numa_node: Option<usize>, queues: usize) -> Result<Self> {
         let set = sched_getaffinity(None)?;
         let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| set.is_set(*cpu)).collect();
         let near = numa_node.and_then(|node| {
@@ -48,7 +48,7 @@ impl Machine {
         // Whoever names an architecture of several threads means to have several.
         let fewest = if interface.architecture.is_some() { 2 } else { 1 };
         let named = interface.threads.or((!interface.cpus.is_empty()).then_some(interface.cpus.len()));
-        named.unwrap_or((usable / 2).clamp(fewest, MAX_UNASKED_THREADS))
+        named.unwrap_or((usable / 2).clamp(fewest, MAX_DEFAULT_THREADS))
     }
 
     pub fn choose(&self, interface: &Interface, peers: usize) -> Result<Choice> {
@@ -68,7 +68,7 @@ impl Machine {
         let plan = ThreadPlan::new(architecture, threads);
         let pinned: Vec<_> = interface.cpus.iter().copied().take(plan.threads()).collect();
         let list = |cpus: &[usize]| cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-        let (places, place) = match &self.near {
+        let (cpu_sets, placement) = match &self.near {
             _ if !pinned.is_empty() => {
                 (pinned.iter().map(|cpu| vec![*cpu]).collect(), format!("pinned to CPU {}", list(&pinned)))
             }
@@ -87,8 +87,8 @@ impl Machine {
         } else {
             format!("{} packet threads", plan.threads())
         };
-        let summary = format!("architecture {}{reason}: {count}, {place}", architecture.name());
-        Ok(Choice { plan, places, summary, warning })
+        let summary = format!("architecture {}{reason}: {count}, {placement}", architecture.name());
+        Ok(Choice { plan, cpu_sets, summary, warning })
     }
 }
 
@@ -121,9 +121,12 @@ mod tests {
     fn threads_stay_near_the_ports_unless_told_otherwise() {
         let machine = Machine { near: Some(vec![4, 5, 6, 7]), ..machine(8, 8) };
         let chosen = machine.choose(&Interface::default(), 1).unwrap();
-        assert_eq!((chosen.plan.threads(), chosen.places, chosen.warning), (2, vec![vec![4, 5, 6, 7]], None));
+        assert_eq!(
+            (chosen.plan.threads(), chosen.cpu_sets, chosen.warning),
+            (2, vec![vec![4, 5, 6, 7]], None)
+        );
         let told = machine.choose(&Interface { cpus: [3, 4].into(), ..Interface::default() }, 1).unwrap();
-        assert_eq!(told.places, [[3], [4]]);
+        assert_eq!(told.cpu_sets, [[3], [4]]);
         assert!(told.warning.unwrap().ends_with("4,5,6,7"));
     }
 }

@@ -4,7 +4,6 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::Sender;
 
 use anyhow::Result;
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -15,30 +14,28 @@ use rustix::io::Errno;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::Event;
+use super::events::{Event, Handle};
 use crate::host::link::Link;
 use crate::link_name::RUN_FOLDER;
 
-/// Links, and the addresses, routes and rules of both IP versions.
+/// The notices that we subscribe to: links, and the addresses, routes and rules of both IP versions.
 const NETLINK_GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x4_0000;
-/// For what sends no notice.
-const POLL_GAP: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// How often to look when we may get no notices: without inotify, or with the link in another namespace.
+const POLL_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
-/// The flag is set by a signal to stop, for a caller that reads no more events.
-pub fn signals(events: Sender<Event>) -> Result<Arc<AtomicBool>> {
-    let must_stop = Arc::new(AtomicBool::new(false));
-    [SIGINT, SIGTERM]
-        .into_iter()
-        .try_for_each(|it| signal_hook::flag::register(it, must_stop.clone()).map(drop))?;
+/// SIGINT and SIGTERM also set `must_stop`.
+pub fn signals(handle: Handle, must_stop: &Arc<AtomicBool>) -> Result<()> {
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, must_stop.clone())?;
+    }
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
-    let event = |signal| if signal == SIGHUP { Event::Hangup } else { Event::Stop };
-    std::thread::Builder::new()
-        .name("signals".into())
-        .spawn(move || signals.forever().try_for_each(|it| events.send(event(it))))?;
-    Ok(must_stop)
+    let event = |signal| if signal == SIGHUP { Event::Hangup } else { Event::Terminate };
+    let forward = move || signals.forever().all(|it| handle.send(event(it)));
+    Ok(std::thread::Builder::new().name("signals".into()).spawn(forward).map(drop)?)
 }
 
-/// Stays set from an [`Event::HostChanged`] until it is handled, so that a storm makes one event.
+/// Stays set from an [`Event::HostChanged`] until it is handled, so that a storm of notices makes one event. The first
+/// flag is set by any change, and the second only by one of the network.
 #[derive(Clone, Default)]
 pub struct Pending(Arc<[AtomicBool; 2]>);
 
@@ -64,7 +61,7 @@ fn watch_run_folder() -> rustix::io::Result<OwnedFd> {
     inotify::add_watch(&files, RUN_FOLDER, WatchFlags::DELETE | WatchFlags::MOVE).map(|_| files)
 }
 
-/// Only the fact of a notice counts: the supervisor asks for the state itself.
+/// Discards the waiting notices, and returns whether there were any. The supervisor reads the state itself.
 fn drain(descriptor: impl AsFd) -> bool {
     let mut notice = [0; 4096];
     let notices = (0..1024)
@@ -82,12 +79,11 @@ fn mentions(files: &OwnedFd, name: &[u8]) -> bool {
     found
 }
 
-pub fn host(link: Arc<Link>, socket_name: Vec<u8>, events: Sender<Event>) -> Result<Pending> {
+pub fn host(link: Arc<Link>, socket_name: Vec<u8>, handle: Handle, pending: Pending) -> Result<()> {
     let mut netlink = Socket::new(NETLINK_ROUTE)?;
     netlink.bind(&SocketAddr::new(0, NETLINK_GROUPS))?;
     netlink.set_non_blocking(true)?;
-    let (files, pending) = (watch_run_folder().ok(), Pending::default());
-    let shared = pending.clone();
+    let files = watch_run_folder().ok();
     std::thread::Builder::new().name("host".into()).spawn(move || {
         let mut is_moved = false;
         loop {
@@ -99,17 +95,15 @@ pub fn host(link: Arc<Link>, socket_name: Vec<u8>, events: Sender<Event>) -> Res
             let is_network = drain(&netlink);
             // Every tunnel on the machine has its files in that folder.
             let is_ours = files.as_ref().is_none_or(|files| mentions(files, &socket_name));
-            if (is_network || is_ours || is_moved)
-                && shared.set(is_network)
-                && events.send(Event::HostChanged).is_err()
-            {
+            let is_new = (is_network || is_ours || is_moved) && pending.set(is_network);
+            if is_new && !handle.send(Event::HostChanged) {
                 return;
             }
             let sources = [netlink.as_fd()].into_iter().chain(files.as_ref().map(AsFd::as_fd));
             let mut sources: Vec<_> =
                 sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
-            let _ = poll(&mut sources, (link.is_moved() || files.is_none()).then_some(&POLL_GAP));
+            let _ = poll(&mut sources, (link.is_moved() || files.is_none()).then_some(&POLL_INTERVAL));
         }
     })?;
-    Ok(pending)
+    Ok(())
 }

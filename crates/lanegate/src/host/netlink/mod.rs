@@ -35,6 +35,7 @@ pub enum Action {
     Remove,
 }
 
+#[derive(Default)]
 pub struct LinkInfo {
     pub index: u32,
     pub is_up: bool,
@@ -44,11 +45,11 @@ pub struct LinkInfo {
     /// For a TUN device, the packets that its reader did not take in time.
     pub tx_dropped: u64,
     pub mtu: u32,
-    /// `None` unless it is Ethernet.
+    /// `None` unless the link is Ethernet.
     pub mac: Option<Mac>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Default)]
 pub struct RouteInfo {
     pub prefix: IpNet,
     pub table: u32,
@@ -57,9 +58,9 @@ pub struct RouteInfo {
     pub source: Option<IpAddr>,
     pub gateway: Option<IpAddr>,
     pub metric: u32,
-    /// What it has beyond one link and one gateway.
+    /// Names what the route has beyond one link and one gateway, which the router cannot follow.
     pub extra: Option<&'static str>,
-    /// Those of several next hops.
+    /// The links of a multipath route's next hops.
     pub hop_links: Vec<u32>,
 }
 
@@ -67,7 +68,7 @@ fn family(is_v4: bool) -> AddressFamily {
     if is_v4 { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-/// Another program's route may use what the crate cannot read. Such a message is left out.
+/// Another program's route may have attributes that `netlink-packet-route` cannot parse. Such a message is left out.
 fn messages(mut rest: &[u8]) -> impl Iterator<Item = NetlinkMessage<Message>> {
     let next = move || {
         let len = u32::from_ne_bytes(*rest.first_chunk()?) as usize;
@@ -129,25 +130,24 @@ impl Netlink {
         let mut found = None;
         let asked = self.ask(Message::GetLink(request), 0, |reply| {
             let Message::NewLink(LinkMessage { header, attributes, .. }) = reply else { return };
-            let mtu = attributes
-                .iter()
-                .find_map(|it| if let LinkAttribute::Mtu(mtu) = it { Some(*mtu) } else { None });
-            let mac = attributes.iter().find_map(|it| match it {
-                LinkAttribute::Address(bytes) => Some(Mac(bytes[..].try_into().ok()?)),
-                _ => None,
-            });
-            let counts = attributes
-                .iter()
-                .find_map(|it| if let LinkAttribute::Stats64(it) = it { Some(it) } else { None });
-            found = mtu.map(|mtu| LinkInfo {
-                has_carrier: header.flags.contains(LinkFlags::LowerUp),
-                rx_missed: counts.map_or(0, |it| it.rx_missed_errors),
-                tx_dropped: counts.map_or(0, |it| it.tx_dropped),
-                mac: mac.filter(|_| header.link_layer_type == LinkLayerType::Ether),
+            let info = found.insert(LinkInfo {
                 index: header.index,
                 is_up: header.flags.contains(LinkFlags::Up),
-                mtu,
+                has_carrier: header.flags.contains(LinkFlags::LowerUp),
+                ..LinkInfo::default()
             });
+            for attribute in attributes {
+                match attribute {
+                    LinkAttribute::Mtu(mtu) => info.mtu = mtu,
+                    LinkAttribute::Address(bytes) if header.link_layer_type == LinkLayerType::Ether => {
+                        info.mac = bytes.try_into().ok().map(Mac)
+                    }
+                    LinkAttribute::Stats64(it) => {
+                        (info.rx_missed, info.tx_dropped) = (it.rx_missed_errors, it.tx_dropped)
+                    }
+                    _ => {}
+                }
+            }
         });
         match asked {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NODEV) => Ok(None),
@@ -168,7 +168,8 @@ impl Netlink {
     }
 
     pub fn has_vlans(&mut self, link: u32) -> io::Result<bool> {
-        let is_vlan = |it: &LinkAttribute| matches!(it, LinkAttribute::LinkInfo(all) if all.contains(&Detail::Kind(InfoKind::Vlan)));
+        let vlan = Detail::Kind(InfoKind::Vlan);
+        let is_vlan = |it: &LinkAttribute| matches!(it, LinkAttribute::LinkInfo(all) if all.contains(&vlan));
         let mut found = false;
         self.ask(Message::GetLink(LinkMessage::default()), NLM_F_DUMP, |reply| {
             let Message::NewLink(LinkMessage { attributes, .. }) = reply else { return };
@@ -208,7 +209,7 @@ impl Netlink {
         self.find_addresses(true)
     }
 
-    /// Without those that another host may have too.
+    /// The host's addresses, without those that have not passed duplicate address detection.
     pub fn usable_addresses(&mut self) -> io::Result<Vec<IpAddr>> {
         Ok(self.find_addresses(false)?.iter().map(|(_, address)| address.addr()).collect())
     }
@@ -217,7 +218,7 @@ impl Netlink {
         let mut found = Vec::new();
         self.ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP, |reply| {
             let Message::NewAddress(AddressMessage { header, attributes, .. }) = reply else { return };
-            // With both, `Address` is the far end of a point-to-point link.
+            // If there is a `Local` attribute too, `Address` is the far end of a point-to-point link.
             let ours = attributes.iter().fold(None, |ours, attribute| match attribute {
                 AddressAttribute::Local(ip) => Some(*ip),
                 AddressAttribute::Address(ip) => ours.or(Some(*ip)),
@@ -236,30 +237,25 @@ impl Netlink {
         Ok(found.into_iter().map(|(_, address)| address).collect())
     }
 
+    /// Without a `link`, the route is an unreachable one.
     pub fn route(
         &mut self,
         action: Action,
         prefix: IpNet,
         table: u32,
-        link: u32,
+        link: Option<u32>,
         metric: Option<u32>,
     ) -> io::Result<()> {
-        let mut message = about_route(prefix, table, RouteType::Unicast);
-        message.header.scope = if prefix.addr().is_ipv4() { RouteScope::Link } else { RouteScope::Universe };
-        message.attributes.push(RouteAttribute::Oif(link));
+        let (mut message, is_v4) = (RouteMessage::default(), prefix.addr().is_ipv4());
+        let header = &mut message.header;
+        (header.address_family, header.destination_prefix_length) = (family(is_v4), prefix.prefix_len());
+        header.protocol = RouteProtocol::Boot;
+        header.kind = if link.is_some() { RouteType::Unicast } else { RouteType::Unreachable };
+        header.scope = if is_v4 && link.is_some() { RouteScope::Link } else { RouteScope::Universe };
+        message.attributes =
+            vec![RouteAttribute::Destination(prefix.addr().into()), RouteAttribute::Table(table)];
+        message.attributes.extend(link.map(RouteAttribute::Oif));
         message.attributes.extend(metric.map(RouteAttribute::Priority));
-        self.change(action, message, [Message::NewRoute, Message::DelRoute])
-    }
-
-    pub fn unreachable_route(
-        &mut self,
-        action: Action,
-        prefix: IpNet,
-        table: u32,
-        metric: u32,
-    ) -> io::Result<()> {
-        let mut message = about_route(prefix, table, RouteType::Unreachable);
-        message.attributes.push(RouteAttribute::Priority(metric));
         self.change(action, message, [Message::NewRoute, Message::DelRoute])
     }
 
@@ -291,17 +287,6 @@ fn about_link(index: u32) -> LinkMessage {
     message
 }
 
-fn about_route(prefix: IpNet, table: u32, kind: RouteType) -> RouteMessage {
-    let mut message = RouteMessage::default();
-    let header = &mut message.header;
-    (header.address_family, header.destination_prefix_length) =
-        (family(prefix.addr().is_ipv4()), prefix.prefix_len());
-    (header.protocol, header.kind) = (RouteProtocol::Boot, kind);
-    message.attributes =
-        vec![RouteAttribute::Destination(prefix.addr().into()), RouteAttribute::Table(table)];
-    message
-}
-
 fn describe_route(message: Message) -> Option<RouteInfo> {
     let Message::NewRoute(RouteMessage { header, attributes, .. }) = message else { return None };
     let ip = |address: RouteAddress| match address {
@@ -314,41 +299,31 @@ fn describe_route(message: Message) -> Option<RouteInfo> {
         AddressFamily::Inet6 => IpAddr::from([0u8; 16]),
         _ => return None,
     };
-    let (mut table, mut link, mut mtu, mut source) = (header.table.into(), None, None, None);
-    let mut hop_links = Vec::new();
-    let (mut gateway, mut metric, mut extra) = (None, 0, (header.tos != 0).then_some("a TOS"));
+    let extra = (header.tos != 0).then_some("a TOS");
+    let mut route = RouteInfo { table: header.table.into(), extra, ..RouteInfo::default() };
     for attribute in attributes {
         match attribute {
-            RouteAttribute::Gateway(address) => gateway = ip(address),
-            RouteAttribute::Priority(priority) => metric = priority,
+            RouteAttribute::Gateway(address) => route.gateway = ip(address),
+            RouteAttribute::Priority(priority) => route.metric = priority,
             RouteAttribute::MultiPath(hops) => {
-                (extra, hop_links) =
-                    (Some("several next hops"), hops.iter().map(|hop| hop.interface_index).collect())
+                route.extra = Some("several next hops");
+                route.hop_links = hops.iter().map(|hop| hop.interface_index).collect();
             }
-            RouteAttribute::Via(_) => extra = Some("a gateway of the other IP version"),
-            RouteAttribute::EncapType(_) => extra = Some("an encapsulation"),
-            RouteAttribute::Source(_) => extra = Some("a source prefix"),
+            RouteAttribute::Via(_) => route.extra = Some("a gateway of the other IP version"),
+            RouteAttribute::EncapType(_) => route.extra = Some("an encapsulation"),
+            RouteAttribute::Source(_) => route.extra = Some("a source prefix"),
             RouteAttribute::Destination(address) => network = ip(address)?,
-            RouteAttribute::PrefSource(address) => source = ip(address),
-            RouteAttribute::Table(id) => table = id,
+            RouteAttribute::PrefSource(address) => route.source = ip(address),
+            RouteAttribute::Table(id) => route.table = id,
             RouteAttribute::Oif(index) if matches!(header.kind, RouteType::Unicast | RouteType::Local) => {
-                link = Some(index)
+                route.link = Some(index)
             }
             RouteAttribute::Metrics(all) => {
-                mtu = all.iter().find_map(|it| if let RouteMetric::Mtu(mtu) = it { Some(*mtu) } else { None })
+                route.mtu =
+                    all.iter().find_map(|it| if let RouteMetric::Mtu(mtu) = it { Some(*mtu) } else { None })
             }
             _ => {}
         }
     }
-    Some(RouteInfo {
-        prefix: IpNet::new(network, header.destination_prefix_length).ok()?,
-        table,
-        link,
-        mtu,
-        source,
-        gateway,
-        metric,
-        extra,
-        hop_links,
-    })
+    Some(RouteInfo { prefix: IpNet::new(network, header.destination_prefix_length).ok()?, ..route })
 }

@@ -20,10 +20,10 @@ const NEIGHBOUR_GROUP: u32 = 0x4;
 pub struct Neighbour {
     pub link: u32,
     pub ip: IpAddr,
-    /// `None` if it is gone, or has not answered.
+    /// `None` if the neighbour is gone, or has not answered.
     pub mac: Option<Mac>,
-    /// Someone else has set it, or keeps it fresh.
-    pub is_kept: bool,
+    /// The entry is permanent, or another program keeps it fresh.
+    pub is_managed_elsewhere: bool,
 }
 
 fn describe(message: Message) -> Option<Neighbour> {
@@ -33,19 +33,20 @@ fn describe(message: Message) -> Option<Neighbour> {
         _ => return None,
     };
     let (mut ip, mut mac) = (None, None);
-    let mut is_kept = matches!(header.state, State::Permanent | State::Noarp)
+    let mut is_managed_elsewhere = matches!(header.state, State::Permanent | State::Noarp)
         || header.flags.contains(NeighbourFlags::ExtLearned);
     for attribute in attributes {
         match attribute {
             NeighbourAttribute::Destination(NeighbourAddress::Inet(address)) => ip = Some(address.into()),
             NeighbourAttribute::Destination(NeighbourAddress::Inet6(address)) => ip = Some(address.into()),
             NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok().map(Mac),
-            NeighbourAttribute::ExtFlags(flags) => is_kept |= !flags.is_empty(),
+            NeighbourAttribute::ExtFlags(flags) => is_managed_elsewhere |= !flags.is_empty(),
             _ => {}
         }
     }
     let is_valid = exists && !matches!(header.state, State::Incomplete | State::Failed | State::None);
-    let neighbour = Neighbour { link: header.ifindex, ip: ip?, mac: mac.filter(|_| is_valid), is_kept };
+    let neighbour =
+        Neighbour { link: header.ifindex, ip: ip?, mac: mac.filter(|_| is_valid), is_managed_elsewhere };
     (!header.flags.contains(NeighbourFlags::Proxy)).then_some(neighbour)
 }
 
@@ -65,7 +66,7 @@ impl Netlink {
         self.ask(Message::GetNeighbour(about(link, ip)), 0, |reply| found = describe(reply)).ok().and(found)
     }
 
-    /// The kernel then asks for the neighbour, or checks it, as if it had a packet for it.
+    /// Has the kernel resolve or confirm the neighbour, as if it had a packet for it.
     pub fn use_neighbour(&mut self, link: u32, ip: IpAddr) -> io::Result<()> {
         let mut request = about(link, ip);
         request.header.flags = NeighbourFlags::Use;
@@ -86,7 +87,7 @@ impl NeighbourNotices {
         self.0.as_fd()
     }
 
-    /// Up to `most` of those that wait. In a storm the kernel drops some.
+    /// Reads up to `most` waiting notices. In a storm the kernel drops some.
     pub fn read(&self, most: usize) -> Vec<Neighbour> {
         let (mut buffer, mut found) = (Vec::with_capacity(4096), Vec::new());
         for _ in 0..most {

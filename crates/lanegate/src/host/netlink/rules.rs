@@ -13,14 +13,14 @@ use super::{Action, LOCAL_TABLE, MAIN_TABLE, Netlink, family};
 
 const DEFAULT_TABLE: u32 = 253;
 
-/// The rules that send all but the carrier's own packets to a table.
+/// The rules that send all but the underlay's own packets to a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Rule {
-    /// What lacks this mark goes to the table of the same number.
+    /// Packets without this mark go to the table of the same number.
     Unmarked(u32),
     /// The main table still counts, except for its default route.
     MainWithoutDefault,
-    /// So does its default route, for what the host sends from this address.
+    /// The main table counts with its default route, for what the host sends from this address.
     MainFrom(IpAddr),
 }
 
@@ -77,7 +77,8 @@ impl Netlink {
         let (mut request, mut found) = (RuleMessage::default(), false);
         request.header.family = AddressFamily::Inet;
         self.ask(Message::GetRule(request), NLM_F_DUMP, |reply| {
-            found |= matches!(reply, Message::NewRule(rule) if rule.attributes.iter().any(|it| matches!(it, RuleAttribute::FwMark(_))));
+            let Message::NewRule(rule) = reply else { return };
+            found |= rule.attributes.iter().any(|it| matches!(it, RuleAttribute::FwMark(_)));
         })?;
         Ok(found)
     }

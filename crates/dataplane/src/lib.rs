@@ -1,0 +1,123 @@
+//! The packet process: the only part of Lanegate that reads the network. It opens its ports, gives up its privileges,
+//! and then does what the supervisor says until the supervisor closes the channel.
+//!
+//! This crate is a part of Lanegate, not a library: its items may change in any release.
+#![doc(hidden)]
+#![forbid(unsafe_code)]
+
+pub mod account;
+pub mod channel;
+pub mod messages;
+mod ports;
+pub mod recorder;
+mod seccomp;
+pub mod secrecy;
+mod server;
+pub mod wireguard;
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result};
+use lanegate_aead::Kernel;
+use lanegate_engine::EngineConfig;
+use lanegate_packet::Pool;
+use lanegate_ports::dpdk_device::DpdkDevice;
+use lanegate_ports::{tcp, tun};
+use lanegate_wireguard::{Entropy, WireGuardControl};
+use rustix::io::Errno;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use crate::channel::{Channel, is_hang_up};
+use crate::messages::{OpenPort, PortDevice, StartReply, StartRequest};
+use crate::server::Server;
+
+/// Standard input is the channel to the supervisor.
+pub fn main() -> Result<()> {
+    // A thread that panics must end the process even in a build that unwinds, or half a gateway would run on.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("the thread `{}` {panic}", std::thread::current().name().unwrap_or_default());
+        std::process::abort();
+    }));
+    // The supervisor handles the signals that go to the whole process group, and still needs us while it stops.
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        signal_hook::flag::register(signal, Arc::default())?;
+    }
+    let _ = rustix::process::setsid();
+    let mut channel = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
+    let (request, descriptors): (StartRequest, _) = channel.receive()?;
+    let started = start(&request, descriptors);
+    let reply: StartReply = started.as_ref().map(|it| it.ports.clone()).map_err(|error| format!("{error:#}"));
+    channel.send(&reply, &[])?;
+    let Ok(Running { server, threads, .. }) = started else { return Ok(()) };
+
+    let ending = server.serve(&mut channel);
+    threads.into_iter().for_each(|thread| drop(thread.join()));
+    if is_hang_up(&ending) { Ok(()) } else { Err(ending).context("cannot talk to the supervisor") }
+}
+
+struct Running {
+    server: Server,
+    threads: Vec<JoinHandle<()>>,
+    ports: Vec<OpenPort>,
+}
+
+fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Running> {
+    let choice = Kernel::choose();
+    if let Some(faulty) = choice.faulty.map(|kernel| kernel.name()) {
+        tracing::error!("the {faulty} cipher kernel failed its self-check, so the slower library is used");
+    }
+    tracing::debug!("cipher kernel: {}", choice.kernel.name());
+    if let Some(node) = request.numa_node
+        && let Err(error) = lanegate_sys::memory::prefer_node(node)
+    {
+        tracing::warn!("cannot ask for memory on NUMA node {node}: {error}");
+    }
+    let mut engine_config = EngineConfig {
+        plan: request.plan,
+        host: Vec::new(),
+        ports: Vec::new(),
+        devices: Vec::new(),
+        xdp_support: None,
+        tunnel_mtu: 0,
+        pool: Pool::beside(request.plan.held_frames()),
+    };
+    let (ports, stats_readers) = ports::open(request, &mut descriptors, &mut engine_config)?;
+    let tun_queues: io::Result<_> = descriptors.into_iter().map(tun::open).collect();
+    engine_config.host = tun_queues.context("cannot use the TUN device")?;
+    confine(request)?;
+    let pool = engine_config.pool;
+    let entropy = Entropy::new(|bytes| getrandom::fill(bytes).expect("the kernel gives random bytes"));
+    let (control_plane, data_plane) = WireGuardControl::new(entropy);
+    let (engine, threads) = lanegate_engine::start(control_plane, data_plane, engine_config)?;
+    let threads = threads.spawn(&request.cpu_sets, fail).context("cannot start the packet threads")?;
+    let server = Server { engine, workers: request.plan.workers(), stats_readers, pool, recorder: None };
+    Ok(Running { server, threads, ports })
+}
+
+/// Gives up root and most system calls. It runs before any packet is read, and before any key arrives.
+fn confine(request: &StartRequest) -> Result<()> {
+    let dpdk_devices = request.ports.iter().filter_map(|(device, _)| match device {
+        PortDevice::Dpdk { name, .. } => name.parse::<DpdkDevice>().ok(),
+        PortDevice::Xdp(..) => None,
+    });
+    let dpdk_devices: Vec<_> = dpdk_devices.collect();
+    // The first clock read looks for the vDSO. Once confined it would find none, and every read would be a system call.
+    lanegate_engine::clock::time();
+    tcp::raise_descriptor_limit().context("cannot raise the limit of open files")?;
+    request.account.switch_to(dpdk_devices.iter().any(|device| !device.pci_devices().is_empty()))?;
+    if let Err(error) = seccomp::install(!dpdk_devices.is_empty()) {
+        tracing::warn!("the packet process runs without a filter for its system calls: {error:#}");
+    }
+    Ok(())
+}
+
+fn fail(error: io::Error) {
+    // These errors mean that the TUN link was deleted, which the supervisor sees for itself.
+    if !matches!(Errno::from_io_error(&error), Some(Errno::BADFD | Errno::FAULT)) {
+        tracing::error!("a packet thread has stopped: {error}");
+    }
+    std::process::exit(1);
+}

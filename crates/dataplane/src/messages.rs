@@ -1,0 +1,94 @@
+//! The messages between the supervisor and the packet process. Both run the same program file, so the format needs no
+//! version. Each request gets one reply.
+
+use std::time::Duration;
+
+use lanegate_engine::{Counters, ThreadPlan};
+use lanegate_packet::Address;
+use lanegate_packet::ethernet::Mac;
+use lanegate_ports::{DeviceStats, xdp};
+use lanegate_router::{PortConfig, RouterChange};
+use serde::{Deserialize, Serialize};
+
+use crate::account::Account;
+use crate::recorder::Filter;
+use crate::wireguard;
+
+/// The first request, whose reply is a [`StartReply`]. Its descriptors are the TUN device's queues and, with XDP ports,
+/// the XDP program's two shared tables and a socket for [`NeighbourRequest`]s.
+#[derive(Serialize, Deserialize)]
+pub struct StartRequest {
+    pub ports: Vec<(PortDevice, PortConfig)>,
+    pub eal: Vec<String>,
+    pub plan: ThreadPlan,
+    /// The packet threads are assigned to these sets of CPUs, round robin.
+    pub cpu_sets: Vec<Vec<usize>>,
+    pub numa_node: Option<usize>,
+    pub account: Account,
+}
+
+/// One entry for each port, or why the process could not start.
+pub type StartReply = Result<Vec<OpenPort>, String>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum PortDevice {
+    Dpdk { name: String, queues: u16 },
+    Xdp(xdp::Request, Mac),
+}
+
+impl PortDevice {
+    pub fn xdp(&self) -> Option<&xdp::Request> {
+        if let Self::Xdp(request, _) = self { Some(request) } else { None }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct OpenPort {
+    /// The index of the port's device. Ports with different VLAN tags share one.
+    pub device: usize,
+    pub queues: usize,
+    pub is_zero_copy: bool,
+}
+
+/// An XDP port's position, and the address of a neighbour there that the kernel should resolve.
+pub type NeighbourRequest = (u16, Address);
+pub const MAX_NEIGHBOUR_REQUEST_LEN: usize = 32;
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Packets see all of the changes at once. The reply, `()`, comes when they do.
+    Apply(Vec<Change>),
+    /// The reply is a [`Statistics`].
+    Statistics,
+    /// Captures from now on with this filter, or stops. The reply is the `Recording` since the last such request.
+    Capture(Option<Filter>),
+    WireGuard(wireguard::Query),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    /// Whether tunnels may send and answer.
+    TunnelsUp(bool),
+    /// The request's descriptors replace the UDP underlay's sockets. They form this many sets of equal size.
+    UdpSockets(usize),
+    /// The only change of its request, whose descriptors are the TCP listeners and then a supply of sockets to dial
+    /// with. Without descriptors, the TCP underlay closes.
+    TcpSockets,
+    Router(RouterChange),
+    WireGuard(wireguard::Change),
+}
+
+impl From<wireguard::Change> for Change {
+    fn from(change: wireguard::Change) -> Self {
+        Self::WireGuard(change)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Statistics {
+    pub counters: Counters,
+    pub devices: Vec<DeviceStats>,
+    /// For each packet thread, how long it has had work.
+    pub busy_times: Vec<Duration>,
+    pub frames_in_use: usize,
+}

@@ -1,0 +1,112 @@
+//! Opens the bypass ports.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use lanegate_engine::{EngineConfig, XdpSupport};
+use lanegate_ports::{StatsReader, xdp};
+use lanegate_router::DeviceInfo;
+use rustix::net::SendFlags;
+
+use crate::messages::{MAX_NEIGHBOUR_REQUEST_LEN, NeighbourRequest, OpenPort, PortDevice, StartRequest};
+
+/// The opened ports of one driver in the file's order, and a reader of each of its devices' counters.
+type Opened = (Vec<(DeviceInfo, OpenPort)>, Vec<StatsReader>);
+
+/// Takes XDP's descriptors from the end of `descriptors`. Returns the ports, and a reader of each device's counters.
+pub fn open(
+    request: &StartRequest,
+    descriptors: &mut Vec<OwnedFd>,
+    engine: &mut EngineConfig,
+) -> Result<(Vec<OpenPort>, Vec<StatsReader>)> {
+    let (xdp, mut stats_readers) = open_xdp(request, descriptors, engine)?;
+    let (dpdk, dpdk_readers) = open_dpdk(request, engine)?;
+    stats_readers.extend(dpdk_readers);
+    let (mut xdp, mut dpdk) = (xdp.into_iter(), dpdk.into_iter());
+    let found = request.ports.iter().filter_map(|(device, config)| {
+        let (device, port) = if device.xdp().is_some() { xdp.next() } else { dpdk.next() }?;
+        tracing::debug!("{device:?}");
+        engine.ports.push((config.clone(), device));
+        Some(port)
+    });
+    Ok((found.collect(), stats_readers))
+}
+
+fn open_xdp(
+    request: &StartRequest,
+    descriptors: &mut Vec<OwnedFd>,
+    engine: &mut EngineConfig,
+) -> Result<Opened> {
+    let ports = request.ports.iter().filter_map(|(device, _)| match device {
+        PortDevice::Xdp(request, mac) => Some((request.clone(), *mac)),
+        PortDevice::Dpdk { .. } => None,
+    });
+    let (requests, macs): (Vec<_>, Vec<_>) = ports.unzip();
+    if requests.is_empty() {
+        return Ok(Opened::default());
+    }
+    let mut next = || descriptors.pop().context("a descriptor for XDP is missing");
+    let (requests_socket, echo_ids, sockets) = (next()?, next()?, next()?);
+    // A request that finds the socket full is lost, but the router repeats it a second later.
+    let ask = Box::new(move |port, address| {
+        let mut buffer = [0; MAX_NEIGHBOUR_REQUEST_LEN];
+        if let Ok(bytes) = postcard::to_slice::<NeighbourRequest>(&(port, address), &mut buffer) {
+            let _ = rustix::net::send(&requests_socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+    });
+    let echo_ids =
+        lanegate_sys::memory::shared_counters(echo_ids.as_fd()).context("cannot map an XDP table")?;
+    engine.xdp_support = Some(XdpSupport { ask, echo_ids });
+    let opened = xdp::open(&requests, sockets, request.plan.queues(), request.plan.held_frames())?;
+    let describe = |((opened, request), mac): ((xdp::Opened, &xdp::Request), _)| {
+        let index = engine.devices.len();
+        let port = OpenPort { device: index, queues: opened.queues.len(), is_zero_copy: opened.is_zero_copy };
+        engine.devices.push(opened.queues);
+        let device = DeviceInfo { index, mac, finishes_checksums: false, kernel_link: Some(request.link) };
+        ((device, port), opened.read_stats)
+    };
+    Ok(opened.into_iter().zip(&requests).zip(macs).map(describe).unzip())
+}
+
+#[cfg(feature = "dpdk")]
+fn open_dpdk(request: &StartRequest, engine: &mut EngineConfig) -> Result<Opened> {
+    use lanegate_ports::dpdk;
+
+    // Ports with different VLAN tags share a device, which gets the largest MTU and queue count among them.
+    let (mut devices, mut indices) = (Vec::<dpdk::Request>::new(), Vec::new());
+    for (device, config) in &request.ports {
+        let PortDevice::Dpdk { name, queues } = device else { continue };
+        let device = name.parse().map_err(|()| anyhow::anyhow!("{name} is no DPDK device"))?;
+        let index = devices.iter().position(|known| known.device == device).unwrap_or_else(|| {
+            devices.push(dpdk::Request { device, mtu: 0, queues: 1 });
+            devices.len() - 1
+        });
+        let known = &mut devices[index];
+        (known.mtu, known.queues) = (known.mtu.max(config.mtu as u16), known.queues.max(*queues));
+        indices.push(index);
+    }
+    if devices.is_empty() {
+        return Ok(Opened::default());
+    }
+    let opened = dpdk::open(&devices, request.plan.held_frames(), &request.eal)?;
+    let describe = |index: usize| {
+        let dpdk::Opened { ref queues, mac, finishes_checksums, .. } = opened[index];
+        let index = engine.devices.len() + index;
+        let port = OpenPort { device: index, queues: queues.len(), is_zero_copy: true };
+        (DeviceInfo { index, mac, finishes_checksums, kernel_link: None }, port)
+    };
+    let ports = indices.into_iter().map(describe).collect();
+    let (queues, stats_readers): (Vec<_>, _) =
+        opened.into_iter().map(|it| (it.queues, it.read_stats)).unzip();
+    engine.devices.extend(queues);
+    Ok((ports, stats_readers))
+}
+
+#[cfg(not(feature = "dpdk"))]
+fn open_dpdk(request: &StartRequest, _: &mut EngineConfig) -> Result<Opened> {
+    anyhow::ensure!(
+        request.ports.iter().all(|(device, _)| device.xdp().is_some()),
+        "this program was built without DPDK; build it with `make build`, or with `--features dpdk`"
+    );
+    Ok(Opened::default())
+}

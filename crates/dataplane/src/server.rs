@@ -1,0 +1,113 @@
+//! Answers the supervisor's requests.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use lanegate_engine::EngineCommand;
+use lanegate_packet::Pool;
+use lanegate_packet::tap::Tap;
+use lanegate_ports::tcp::{KernelTcp, SocketSupply};
+use lanegate_ports::udp::{Sockets, UdpUnderlay};
+use lanegate_ports::{StatsReader, Underlay};
+
+use crate::channel::Channel;
+use crate::messages::{Change, Request, Statistics};
+use crate::recorder::{Filter, Recorder, Recording};
+use crate::wireguard::Engine;
+
+pub struct Server {
+    pub engine: Engine,
+    pub workers: usize,
+    pub stats_readers: Vec<StatsReader>,
+    pub pool: &'static Pool,
+    pub recorder: Option<Arc<Recorder>>,
+}
+
+impl Server {
+    /// Runs until the channel fails or closes, and returns that error. The engine then stops.
+    pub fn serve(mut self, channel: &mut Channel) -> io::Error {
+        loop {
+            if let Err(error) = self.answer(channel) {
+                return error;
+            }
+            crate::secrecy::wipe_stack();
+        }
+    }
+
+    #[inline(never)]
+    fn answer(&mut self, channel: &mut Channel) -> io::Result<()> {
+        let (request, descriptors) = channel.receive()?;
+        match request {
+            Request::Apply(changes) => self.apply(changes, descriptors).and_then(|()| channel.send(&(), &[])),
+            Request::Statistics => channel.send(&self.statistics(), &[]),
+            Request::Capture(filter) => channel.send(&self.capture(filter), &[]),
+            Request::WireGuard(query) => query.answer(&self.engine, channel),
+        }
+    }
+
+    fn apply(&self, changes: Vec<Change>, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        let mut underlays = underlays(&changes, descriptors, self.workers)?;
+        self.engine.call(move |protocol, now, commands| {
+            for change in changes {
+                match change {
+                    Change::TunnelsUp(is_up) => protocol.set_up(is_up, now.time),
+                    Change::UdpSockets(_) => {
+                        commands.push(EngineCommand::UdpUnderlays(std::mem::take(&mut underlays)))
+                    }
+                    Change::TcpSockets => commands.push(EngineCommand::TcpUnderlay(underlays.pop())),
+                    Change::Router(change) => commands.push(EngineCommand::Router(change)),
+                    Change::WireGuard(change) => change.apply(protocol, now.time, commands),
+                }
+            }
+        });
+        self.engine.synchronize();
+        Ok(())
+    }
+
+    fn statistics(&self) -> Statistics {
+        let mut counters = self.engine.synchronize();
+        let frames_in_use = self.pool.outstanding().saturating_sub(counters.spare_frames);
+        counters.drops.merge(&self.engine.call(|protocol, _, _| protocol.drops().clone()));
+        let devices = self.stats_readers.iter().map(|read| read()).collect();
+        Statistics { counters, devices, busy_times: self.engine.busy_times(), frames_in_use }
+    }
+
+    fn capture(&mut self, filter: Option<Filter>) -> Recording {
+        let recorder = self.recorder.clone().unwrap_or_default();
+        let tunnel = filter.as_ref().and_then(|filter| Some(filter.peer.as_ref()?.tunnel));
+        let endpoint = self.engine.call(move |protocol, now, _| protocol.status(tunnel?, now.time)?.endpoint);
+        let is_wanted = filter.is_some();
+        let recording = recorder.take(filter, endpoint);
+        if is_wanted != self.recorder.is_some() {
+            self.recorder = is_wanted.then_some(recorder);
+            let tap = self.recorder.clone().map(|recorder| recorder as Arc<dyn Tap>);
+            self.engine.call(|protocol, _, commands| {
+                protocol.tap.clone_from(&tap);
+                commands.push(EngineCommand::Tap(tap));
+            });
+            self.engine.synchronize();
+        }
+        recording
+    }
+}
+
+/// Makes the request's descriptors into the TCP underlay, or into one UDP underlay for each worker.
+fn underlays(
+    changes: &[Change],
+    mut descriptors: Vec<OwnedFd>,
+    workers: usize,
+) -> io::Result<Vec<Box<dyn Underlay>>> {
+    if let [Change::TcpSockets] = changes {
+        let Some((v6, v4)) = descriptors.pop().zip(descriptors.pop()) else { return Ok(Vec::new()) };
+        return Ok(vec![Box::new(KernelTcp::new(descriptors, SocketSupply([v4, v6]))?)]);
+    }
+    let sets =
+        changes.iter().find_map(|it| if let Change::UdpSockets(sets) = it { Some(*sets) } else { None });
+    let sets = descriptors.chunks(descriptors.len().checked_div(sets.unwrap_or(0)).unwrap_or(1));
+    let underlay = |set: &[OwnedFd]| {
+        let sockets = Sockets(set.iter().map(OwnedFd::try_clone).collect::<io::Result<_>>()?);
+        Ok(Box::new(UdpUnderlay::new(sockets)) as Box<dyn Underlay>)
+    };
+    sets.cycle().take(workers).map(underlay).collect()
+}

@@ -1,0 +1,82 @@
+//! WireGuard's part of the packet process: its changes and queries, and how each reaches the protocol.
+
+use lanegate_engine::{EngineCommand, EngineHandle};
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{Address, Path, Time};
+use lanegate_router::RouterChange;
+use lanegate_wireguard::{PublicKey, SavedPeer, SecretKey, WireGuardControl, WireGuardData};
+use serde::{Deserialize, Serialize};
+
+use crate::channel::Channel;
+
+pub(crate) type Engine = EngineHandle<WireGuardControl>;
+type Commands = Vec<EngineCommand<WireGuardData>>;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    PrivateKey(SecretKey),
+    AddPeer(TunnelId, PublicKey),
+    RemovePeer(TunnelId),
+    PresharedKey(TunnelId, SecretKey),
+    Endpoint(TunnelId, Path),
+    Keepalive(TunnelId, u16),
+    /// Lets the routes choose our source address towards the peer again.
+    ForgetSource(TunnelId),
+    /// The source addresses to use in place of the routes' choice.
+    Sources(Vec<Address>),
+    Restore(TunnelId, Box<SavedPeer>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Query {
+    /// The reply has a `PeerStatus` for each of these tunnels, in the same order.
+    Statuses(Vec<TunnelId>),
+    /// The reply has each tunnel whose endpoint or handshakes have changed since the last such query, with its
+    /// `PeerStatus`, and then the `Strangers`. It comes only if the control thread and every worker are alive.
+    Events,
+    /// The reply is the `Strangers`: the latest handshakes that came from no peer.
+    UnknownSenders,
+}
+
+impl Change {
+    pub(crate) fn apply(self, protocol: &mut WireGuardControl, now: Time, commands: &mut Commands) {
+        match self {
+            Self::PrivateKey(key) => {
+                protocol.set_private_key(&key, now);
+                // Otherwise the padding bytes of the next peer would carry pieces of the key into the heap.
+                crate::secrecy::wipe_stack();
+            }
+            Self::AddPeer(tunnel, key) => protocol.add_peer(tunnel, key),
+            Self::RemovePeer(tunnel) => {
+                protocol.remove_peer(tunnel);
+                commands.push(EngineCommand::Router(RouterChange::Closed(tunnel)));
+            }
+            Self::PresharedKey(tunnel, key) => protocol.set_preshared_key(tunnel, &key),
+            Self::Endpoint(tunnel, path) => protocol.set_endpoint(tunnel, path, now),
+            Self::Keepalive(tunnel, seconds) => protocol.set_persistent_keepalive(tunnel, seconds, now),
+            Self::ForgetSource(tunnel) => protocol.forget_source(tunnel),
+            Self::Sources(addresses) => protocol.set_sources(addresses),
+            Self::Restore(tunnel, saved) => protocol.restore_peer(tunnel, &saved, now),
+        }
+    }
+}
+
+impl Query {
+    pub(crate) fn answer(self, engine: &Engine, channel: &mut Channel) -> std::io::Result<()> {
+        match self {
+            Self::Statuses(tunnels) => {
+                let statuses: Vec<_> = engine.call(move |protocol, now, _| {
+                    let status = |tunnel| protocol.status(tunnel, now.time).unwrap_or_default();
+                    tunnels.into_iter().map(status).collect()
+                });
+                channel.send(&statuses, &[])
+            }
+            Self::Events => {
+                engine.synchronize();
+                let events = engine.call(|it, now, _| (it.take_changed_peers(now.time), it.strangers()));
+                channel.send(&events, &[])
+            }
+            Self::UnknownSenders => channel.send(&engine.call(|protocol, _, _| protocol.strangers()), &[]),
+        }
+    }
+}

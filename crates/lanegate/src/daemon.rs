@@ -1,0 +1,149 @@
+//! Which process runs the gateway: going to the background, restarting, and standing in as a container's init.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::level_filters::LevelFilter;
+
+use crate::control::Responder;
+use crate::link_name::LinkName;
+use crate::logging;
+use crate::program::{self, READY_VARIABLE, RESTART_VARIABLE, SYSTEM_LOG_VARIABLE, this_program};
+
+/// Marks the gateway that [`act_as_init`] has started, which stays in the foreground.
+const INIT_VARIABLE: &str = "LANEGATE_UNDER_INIT";
+
+/// Becomes `up` of the program at `path`, which answers `client`. It keeps the process id, by which systemd or a
+/// container knows us. Returns only if it fails.
+pub fn become_successor(path: &Path, name: &LinkName, file: &Path, client: &Responder) -> anyhow::Error {
+    let mut command = program::at(path);
+    command
+        .args(["up", "--foreground"])
+        .arg(file)
+        .env(RESTART_VARIABLE, client.stream.as_raw_fd().to_string());
+    command.envs(logging::uses_system_log().then_some((SYSTEM_LOG_VARIABLE, name.as_str())));
+    let error = fcntl_setfd(&client.stream, FdFlags::empty()).map_or_else(Into::into, |()| command.exec());
+    anyhow::Error::new(error).context(format!("cannot run {}", path.display()))
+}
+
+fn this_command() -> Command {
+    let mut command = this_program();
+    command.args(std::env::args_os().skip(1));
+    command
+}
+
+/// The descriptor whose number is in this variable of the environment.
+pub fn inherited(variable: &str) -> Result<Option<OwnedFd>> {
+    let Some(number) = std::env::var(variable).ok().filter(|number| !number.is_empty()) else {
+        return Ok(None);
+    };
+    let descriptor = number.parse().ok().and_then(|number| lanegate_sys::descriptor::inherited(number).ok());
+    descriptor.with_context(|| format!("{variable} names no open descriptor")).map(Some)
+}
+
+/// How the gateway was started, which decides whom it tells that it is ready.
+pub enum StartMode {
+    Foreground,
+    /// The process that the user started waits at the other end of this pipe.
+    Background(File),
+    /// This client has asked for a restart. The gateway stays in the foreground or background, as it was.
+    Restarted(Responder),
+}
+
+impl StartMode {
+    /// Runs `gateway` in the right process, which may be another one.
+    pub fn run(foreground: bool, gateway: impl FnOnce(Self) -> Result<()>) -> Result<ExitCode> {
+        if let Some(client) = inherited(RESTART_VARIABLE)? {
+            return Self::run_restarted(client, gateway);
+        }
+        let mode = match inherited(READY_VARIABLE)? {
+            Some(pipe) => Self::Background(pipe.into()),
+            None if std::process::id() == 1 => return act_as_init(),
+            None if foreground || std::env::var_os(INIT_VARIABLE).is_some_and(|_| is_child_of_init()) => {
+                Self::Foreground
+            }
+            None => return start_in_background(),
+        };
+        gateway(mode).map(|()| ExitCode::SUCCESS)
+    }
+
+    fn run_restarted(client: OwnedFd, gateway: impl FnOnce(Self) -> Result<()>) -> Result<ExitCode> {
+        if let Some(name) = std::env::var(SYSTEM_LOG_VARIABLE).ok().and_then(|name| name.parse().ok()) {
+            logging::use_system_log(&name);
+        }
+        let outcome = gateway(Self::Restarted(Responder::new(client.try_clone()?)));
+        outcome
+            .or_else(|error| Responder::new(client).report(Errno::IO, Err(error)))
+            .map(|()| ExitCode::SUCCESS)
+    }
+
+    pub fn report_ready(self, name: &LinkName) -> Result<()> {
+        if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+            tracing::warn!("cannot tell the service manager that {name} is ready: {error}");
+        }
+        let mut pipe = match self {
+            Self::Foreground => return Ok(()),
+            Self::Restarted(client) => return client.report(Errno::IO, Ok(())),
+            Self::Background(pipe) => pipe,
+        };
+        rustix::process::setsid()?;
+        std::env::set_current_dir("/")?;
+        let null = File::options().read(true).write(true).open("/dev/null")?;
+        rustix::stdio::dup2_stdin(&null)?;
+        if logging::chosen_level().is_none_or(|level| level == LevelFilter::OFF) {
+            logging::use_system_log(name);
+            rustix::stdio::dup2_stdout(&null)?;
+            rustix::stdio::dup2_stderr(&null)?;
+        }
+        // If the user's process has been killed meanwhile, the gateway still runs.
+        let _ = pipe.write_all(b"r");
+        Ok(())
+    }
+}
+
+fn is_child_of_init() -> bool {
+    rustix::process::getppid() == Some(Pid::INIT)
+}
+
+/// Until it is ready the copy shares our terminal, so it reports its own errors, and hooks can prompt.
+fn start_in_background() -> Result<ExitCode> {
+    let (mut ready, ready_writer) = std::io::pipe()?;
+    fcntl_setfd(&ready_writer, FdFlags::empty())?;
+    let mut command = this_command();
+    let mut child =
+        command.env(READY_VARIABLE, ready_writer.as_raw_fd().to_string()).spawn().context("cannot start")?;
+    drop(ready_writer);
+    // An interrupt reaches the copy too, and we wait for it to undo its work.
+    signal_hook::flag::register(SIGINT, std::sync::Arc::default())?;
+    if ready.read_exact(&mut [0]).is_ok() {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let status = child.wait()?;
+    anyhow::ensure!(status.code().is_some(), "the gateway ended while it started, with {status}");
+    Ok(ExitCode::FAILURE)
+}
+
+/// The first process of a container must stay, pass signals on, and collect whatever hooks leave behind.
+fn act_as_init() -> Result<ExitCode> {
+    let mut signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM])?;
+    let gateway = Pid::from_child(&this_command().env(INIT_VARIABLE, "1").spawn().context("cannot start")?);
+    loop {
+        for signal in signals.wait().filter(|signal| *signal != SIGCHLD).filter_map(Signal::from_named_raw) {
+            let _ = kill_process(gateway, signal);
+        }
+        while let Ok(Some((ended, status))) = wait(WaitOptions::NOHANG) {
+            if ended == gateway {
+                return Ok(ExitCode::from(status.exit_status().map_or(1, |code| code as u8)));
+            }
+        }
+    }
+}

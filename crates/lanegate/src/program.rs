@@ -1,0 +1,39 @@
+//! Running copies of this program and other programs, and what we pass to them in the environment.
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+
+/// Names the pipe on which the background copy reports that it is ready.
+pub const READY_VARIABLE: &str = "LANEGATE_READY_FD";
+/// These two pass from one release to a later one in a restart, so they must keep their meaning. The first is the
+/// connection of the client that asked. The second is the name under which to write to the system log.
+pub const RESTART_VARIABLE: &str = "LANEGATE_RESTART_FD";
+pub const SYSTEM_LOG_VARIABLE: &str = "LANEGATE_SYSTEM_LOG";
+
+pub fn without_our_variables(command: &mut Command) -> &mut Command {
+    command.env_remove(READY_VARIABLE).env_remove(RESTART_VARIABLE).env_remove(SYSTEM_LOG_VARIABLE)
+}
+
+pub fn at(path: &Path) -> Command {
+    let mut command = Command::new(path);
+    without_our_variables(&mut command).arg0("lanegate");
+    command
+}
+
+/// A command that runs this very program, even if another has been installed in its place.
+pub fn this_program() -> Command {
+    at("/proc/self/exe".as_ref())
+}
+
+/// Fails unless the Lanegate program at `path` accepts the configuration file.
+pub fn check_with(path: &Path, file: &Path) -> Result<()> {
+    let output = at(path).arg("check").arg(file).env("LOG_LEVEL", "error").stdout(Stdio::null()).output();
+    let output = output.with_context(|| format!("cannot run {}", path.display()))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    let complaint = complaint.trim_start_matches("lanegate: error: ").trim_end();
+    anyhow::ensure!(output.status.success(), "{complaint}");
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! Serves one connection of the control socket, on that connection's own thread: `wg`, status, a capture or a task.
+
+use std::collections::HashMap;
+use std::io::{BufReader, BufWriter, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use lanegate_dataplane::recorder::{Filter, PeerFilter, Record, Recording};
+use lanegate_packet::tap::Layer;
+use lanegate_packet::tunnel::TunnelId;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use super::Supervisor;
+use super::events::{Event, Handle};
+use super::reconcile::{Desired, TooLarge};
+use super::underlay::SocketError;
+use crate::control::request::Incoming;
+use crate::control::{CaptureOptions, Request, Responder};
+use crate::pcapng::Writer;
+use crate::resolve::Scopes;
+use crate::wireguard::model::Update;
+use crate::wireguard::uapi::{Lines, Snapshot, write_get};
+
+/// How long a client may stall within a request or a reply. Between requests it may stay idle for any time.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub fn serve(stream: &UnixStream, handle: &Handle, scopes: &Scopes) {
+    let mut is_open = stream.set_write_timeout(Some(STALL_TIMEOUT)).is_ok();
+    while is_open {
+        is_open = answer_requests(stream, handle, scopes).unwrap_or(false);
+        lanegate_dataplane::secrecy::wipe_stack();
+    }
+}
+
+/// Waits for a request, and answers it and all that came with it. Returns whether more may follow. The buffers have
+/// held keys, so they are freed before the next wait.
+#[inline(never)]
+fn answer_requests(stream: &UnixStream, handle: &Handle, scopes: &Scopes) -> Result<bool> {
+    let (mut lines, mut out) = (Lines::new(BufReader::new(stream)), BufWriter::new(stream));
+    loop {
+        stream.set_read_timeout(None)?;
+        let Some(first) = lines.next()?.map(str::to_owned) else { return Ok(false) };
+        stream.set_read_timeout(Some(STALL_TIMEOUT))?;
+        let errno = match Incoming::read(&first, &mut lines, scopes)? {
+            Some(Incoming::Get) => match handle.call(Supervisor::snapshot) {
+                Ok(snapshot) => Ok(write_get(&snapshot, &mut out)?),
+                Err(_) => Err(Errno::IO),
+            },
+            Some(Incoming::Set(update)) => update.and_then(|update| set(*update, handle)),
+            Some(Incoming::Own(request)) => return answer_own(request, stream, handle).map(|()| false),
+            None => return Ok(false),
+        };
+        write!(out, "errno={}\n\n", errno.err().map_or(0, |errno| -errno.raw_os_error()))?;
+        out.flush()?;
+        if lines.reader.buffer().is_empty() {
+            return Ok(true);
+        }
+    }
+}
+
+fn answer_own(request: Request, stream: &UnixStream, handle: &Handle) -> Result<()> {
+    let client = Responder::new(stream.try_clone()?);
+    match request {
+        Request::Task(task) => _ = handle.send(Event::Task(task, client)),
+        Request::Status(peer) => {
+            let status = handle.call(move |supervisor| supervisor.status(peer.as_deref()));
+            let mut out = BufWriter::new(stream);
+            serde_json::to_writer(&mut out, &client.report(Errno::INVAL, status)?)?;
+            out.flush()?;
+        }
+        Request::Capture(options) => {
+            client.report(Errno::INVAL, Capture::start(handle, options))?.stream(stream)?
+        }
+    }
+    Ok(())
+}
+
+fn set(wireguard: Update, handle: &Handle) -> Result<(), Errno> {
+    let desired = Desired { wireguard, ..Desired::default() };
+    let outcome = handle.call(|supervisor| supervisor.reconcile(desired));
+    outcome.inspect_err(|error| tracing::error!("{error:#}")).map_err(|error| match error {
+        _ if error.is::<TooLarge>() => Errno::INVAL,
+        _ if error.is::<SocketError>() => Errno::ADDRINUSE,
+        _ => Errno::IO,
+    })
+}
+
+impl Supervisor {
+    pub(super) fn snapshot(&mut self) -> Result<Snapshot> {
+        // The link may have just come up, and the kernel's notice of that may still be on its way.
+        self.follow_link();
+        let statuses = self.packet_process.statuses(self.tunnels.ids())?;
+        let (listen_port, fwmark) = (self.underlay.port, self.underlay.mark);
+        Ok(Snapshot { listen_port, fwmark, ..self.wireguard.snapshot(&self.tunnels, statuses) })
+    }
+
+    /// Each fetch renews the filter, as the peer's prefixes may have changed.
+    fn fetch_recording(&mut self, options: &CaptureOptions) -> Result<Recording> {
+        let filter = |identity: &String| {
+            let tunnel = self.wireguard.find(identity).context("the peer has been removed")?;
+            anyhow::Ok(PeerFilter { tunnel, prefixes: self.tunnels.prefixes_of(tunnel).collect() })
+        };
+        let peer = options.peer.as_ref().map(filter).transpose()?;
+        self.packet_process.capture(Some(Filter { only_drops: options.only_drops, peer }))
+    }
+}
+
+/// How often a capture fetches what the packet process has recorded.
+const FETCH_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+
+/// The packet process records for as long as this lives.
+struct Capture<'a> {
+    handle: &'a Handle,
+    /// Here `peer` is the peer's identity, which still finds its tunnel after `wg setconf` has replaced that.
+    options: CaptureOptions,
+}
+
+fn tunnel_of(record: &Record) -> Option<TunnelId> {
+    if let Layer::Inner(tunnel) = record.layer { Some(tunnel) } else { None }
+}
+
+impl<'a> Capture<'a> {
+    fn start(handle: &'a Handle, mut options: CaptureOptions) -> Result<Self> {
+        let options = handle.call(|supervisor| {
+            let tunnels =
+                options.peer.map(|peer| supervisor.find_tunnels(&peer)).transpose()?.unwrap_or_default();
+            ensure!(tunnels.len() <= 1, "several peers have this name; give the public key of one");
+            options.peer = tunnels.first().and_then(|tunnel| supervisor.wireguard.identity(*tunnel));
+            ensure!(!supervisor.is_capturing, "another capture is running; stop it first");
+            supervisor.fetch_recording(&options)?;
+            supervisor.is_capturing = true;
+            Ok(options)
+        })?;
+        Ok(Self { handle, options })
+    }
+
+    /// Runs until it has written enough packets, or the client closes its side.
+    fn stream(self, client: &UnixStream) -> Result<()> {
+        let mut writer = Writer::new(BufWriter::new(client))?;
+        let (mut remaining, mut missed, mut is_last) = (self.options.count.unwrap_or(u64::MAX), 0, false);
+        writer.flush()?;
+        while !is_last && remaining > 0 {
+            is_last =
+                poll(&mut [PollFd::new(client, PollFlags::IN)], Some(&FETCH_INTERVAL)).is_ok_and(|it| it > 0);
+            let options = self.options.clone();
+            let (recording, labels, listen_port) = self.handle.call(move |supervisor| {
+                let (recording, mut labels) = (supervisor.fetch_recording(&options)?, HashMap::new());
+                for tunnel in recording.records.iter().filter_map(tunnel_of) {
+                    labels.entry(tunnel).or_insert_with(|| supervisor.label(tunnel));
+                }
+                Ok((recording, labels, supervisor.underlay.port))
+            })?;
+            for record in recording.records.into_iter().take(remaining.try_into().unwrap_or(usize::MAX)) {
+                let label = tunnel_of(&record).and_then(|tunnel| labels.get(&tunnel)?.as_deref());
+                writer.write(record, label, listen_port, std::mem::take(&mut missed))?;
+                remaining -= 1;
+            }
+            missed += recording.missed;
+            writer.flush()?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        // This fails only if the gateway is stopping.
+        let _ = self.handle.call(|supervisor| {
+            supervisor.is_capturing = false;
+            supervisor.packet_process.capture(None)
+        });
+    }
+}

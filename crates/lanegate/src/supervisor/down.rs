@@ -1,0 +1,155 @@
+//! The ways in which a gateway stops: `down`, a restart and a failure, and what it saves first.
+
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use ipnet::IpNet;
+use lanegate_packet::Address;
+use rustix::io::Errno;
+use zeroize::Zeroizing;
+
+use super::Supervisor;
+use super::reconcile::{Desired, RunState};
+use crate::config::render::{Secrets, Writer};
+use crate::config::{Config, Source, Stage, edit};
+use crate::control::Responder;
+use crate::host::hooks::Hooks;
+use crate::host::plan::Item;
+use crate::host::undo_leftovers;
+use crate::wireguard::file::{FileChange, Load, with_running_state};
+use crate::{daemon, program};
+
+pub const REFUSED: &str = "traffic for the tunnel is refused until `up` or `down` runs";
+
+impl Supervisor {
+    /// Ends the packet process and deletes the link. Of our items, the host keeps `kept`, or with `None` all of them.
+    pub(super) fn stop(&mut self, kept: Option<Vec<Item>>) -> Result<()> {
+        self.save_state();
+        self.saved_state.await_write();
+        // A bare link has put nothing on the host, and any journal of its name is another gateway's.
+        let host_items = kept.filter(|_| !self.is_bare());
+        self.reconcile(Desired { host_items, run_state: Some(RunState::Stopped), ..Desired::default() })
+    }
+
+    /// Leaves the host as a crash would.
+    pub(super) fn fail(&mut self, cause: &str) -> Result<()> {
+        self.stop(None)?;
+        if self.is_bare() { bail!("{cause}") } else { bail!("{cause}; {REFUSED}") }
+    }
+
+    pub(super) fn refuse_to_stop(&self, client: Responder, error: &anyhow::Error) {
+        client.refuse(Errno::IO, &format!("{error:#}; {} stays up", self.name));
+    }
+
+    pub(super) fn prepare_down(&mut self, notes: &mut Vec<String>) -> Result<()> {
+        self.run_hooks(Stage::PreDown, Some(notes)).and_then(|()| self.save_config())
+    }
+
+    pub(super) fn finish_down(mut self, client: Option<Responder>) -> Result<()> {
+        self.stop(Some(Vec::new()))?;
+        let Some(mut client) = client else { return self.run_post_down(None) };
+        let outcome = self.run_post_down(Some(&mut client.notes));
+        client.report(Errno::IO, outcome)
+    }
+
+    /// The control socket goes first, as no one serves it any longer.
+    fn run_post_down(self, output: Option<&mut Vec<String>>) -> Result<()> {
+        let hooks = Hooks::new(&self.name, &self.file, &self.config);
+        drop(self);
+        hooks.run(Stage::PostDown, output)
+    }
+
+    pub(super) fn prepare_restart(&mut self, program: &Path, notes: &mut Vec<String>) -> Result<()> {
+        let file = self.file.clone();
+        // The other program may know keys that we do not, so a file that only we cannot read is no error.
+        let new = self.wait_for(|| program::check_with(program, &file).map(|()| Config::load(&file).ok()))?;
+        let new = new.map(|(config, _)| config);
+        new.iter().try_for_each(|new| self.check_names_can_resolve(new))?;
+        self.run_hooks(Stage::PreDown, Some(notes))?;
+        // `SaveConfig` must not undo the edit for whose sake someone restarts.
+        if self.config.interface.save_config && new.as_ref() != Some(&self.config) {
+            let file = file.display();
+            notes.push(format!("lanegate: warning: {file} was edited, so SaveConfig leaves it as it is"));
+            return Ok(());
+        }
+        self.save_config()
+    }
+
+    /// During a restart the default route is refused, and DNS with it. Only known names have saved endpoints.
+    fn check_names_can_resolve(&self, new: &Config) -> Result<()> {
+        let change = FileChange::new(&self.config, new, Load::Reload);
+        let mut named =
+            new.peers.iter().filter(|peer| peer.endpoint.as_ref().is_some_and(|it| it.literal().is_none()));
+        match named.find(|peer| change.has_new_endpoint(peer)).filter(|_| self.setup.mark().is_some()) {
+            Some(peer) => bail!(
+                "the new Endpoint of {} cannot be looked up while the default route is in the tunnel and that is down; \
+                 run `lanegate reload` first, or `down` and `up`",
+                peer.label()
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns only if the restart fails, or if a signal to stop has come meanwhile.
+    pub(super) fn finish_restart(mut self, program: &Path, mut client: Responder) -> Result<()> {
+        tracing::info!("restarting as {}", program.display());
+        self.setup.journal.ran_down_hooks = true;
+        self.stop(Some(self.setup.fail_closed_items()))?;
+        let (name, file, must_stop) = (self.name.clone(), self.file.clone(), self.inbox.must_stop.clone());
+        // It is too late to stay up, so a PostDown hook that fails does not keep the gateway from starting again.
+        if let Err(error) = self.run_post_down(Some(&mut client.notes)) {
+            client.notes.push(format!("lanegate: warning: {error:#}"));
+        }
+        if must_stop.load(Ordering::SeqCst) {
+            client.refuse(Errno::INTR, &format!("{name} was told to stop while it restarted"));
+            return undo_leftovers(&name).map(drop);
+        }
+        client.flush_notes();
+        let error = daemon::become_successor(program, &name, &file, &client);
+        client.refuse(Errno::IO, &format!("{error:#}; {REFUSED}"));
+        Err(error)
+    }
+
+    /// Starts writing the saved state. A standby saves nothing, so that its file can be a copy of the active gateway's.
+    pub(super) fn save_state(&mut self) {
+        let started = Instant::now();
+        // Without a packet process to ask, the last file stands.
+        if self.is_up
+            && !self.is_standby()
+            && let Ok(statuses) = self.packet_process.statuses(self.tunnels.ids())
+        {
+            self.saved_state.save(&statuses, &self.wireguard, started);
+        }
+    }
+
+    /// With `SaveConfig`, the running state replaces the file. Names, Lanegate's own keys and notes, and search domains
+    /// are kept. Comments are lost, as with wg-quick.
+    pub(super) fn save_config(&mut self) -> Result<()> {
+        if !self.config.interface.save_config {
+            return Ok(());
+        }
+        let (file, snapshot, link) = (self.file.clone(), self.snapshot()?, self.link.index()?);
+        let mut config = with_running_state(&self.config, snapshot);
+        let interface = &mut config.interface;
+        // The kernel gives a link an IPv6 link-local address by itself.
+        let is_automatic = |it: &IpNet| it.addr().is_ipv6() && Address::from(it.addr()).is_link_local();
+        let is_ours = |address: &IpNet| !is_automatic(address) || interface.addresses.contains(address);
+        let on_link = self.setup.netlink.addresses()?.into_iter().filter(|(index, _)| *index == link);
+        interface.addresses = on_link.map(|(_, address)| address).filter(is_ours).collect();
+        interface.mtu = interface.mtu.and(self.link.state()?.and_then(|state| u16::try_from(state.mtu).ok()));
+        if self.automatic_mark == Some(interface.fwmark) {
+            interface.fwmark = 0;
+        }
+        self.wait_for(|| {
+            let mut text = Zeroizing::new(Vec::new());
+            Writer { out: &mut *text, secrets: Secrets::Shown }.config(&config)?;
+            let _lock = edit::lock_folder(&file)?;
+            if let Ok(old) = Source::read(&file) {
+                text = Source::new(&file, text)?.with_notes_of(&old, edit::ENDPOINT_NOTE);
+            }
+            edit::write_atomically(&file, &text)
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! Endpoints given by DNS name. A name is looked up again while its peer does not answer, and never otherwise.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_wireguard::PeerStatus;
+
+use super::Supervisor;
+use super::events::Event;
+use super::reconcile::Desired;
+use crate::config::Config;
+use crate::resolve::{self, Lookups};
+use crate::wireguard::model::Update;
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(60);
+/// A peer counts as silent from this many unanswered initiations on. The answer to the first may just be on its way.
+const SILENT_AFTER: u32 = 2;
+
+#[derive(Default)]
+pub struct EndpointNames {
+    /// `None` while a lookup runs, or if the file has no names.
+    pub next_check: Option<Instant>,
+    has_names: bool,
+    is_looking_up: bool,
+    /// Each tunnel's count of unanswered initiations at its last lookup. Each further initiation earns another lookup.
+    unanswered: HashMap<TunnelId, u32>,
+}
+
+impl EndpointNames {
+    pub fn reset(&mut self, config: &Config) {
+        self.has_names =
+            config.peers.iter().filter_map(|it| it.endpoint.as_ref()).any(|it| it.literal().is_none());
+        self.unanswered.clear();
+        self.schedule();
+    }
+
+    fn schedule(&mut self) {
+        self.next_check = (self.has_names && !self.is_looking_up).then(|| Instant::now() + CHECK_INTERVAL);
+    }
+}
+
+impl Supervisor {
+    fn silent_named_tunnels(&mut self) -> Vec<(TunnelId, PeerStatus)> {
+        let named = self.tunnels.with_endpoint_name.iter().copied().collect();
+        let mut statuses = self.packet_process.statuses(named).unwrap_or_default();
+        statuses.retain(|(_, it)| it.endpoint.is_none() || it.unanswered_initiations >= SILENT_AFTER);
+        statuses
+    }
+
+    /// The results come back as an [`Event::Resolved`].
+    pub(super) fn start_due_lookups(&mut self) {
+        if self.endpoint_names.next_check.is_none_or(|due| Instant::now() < due) {
+            return;
+        }
+        let mut names = HashSet::new();
+        for (tunnel, status) in self.silent_named_tunnels() {
+            let earlier = self.endpoint_names.unanswered.insert(tunnel, status.unanswered_initiations);
+            if status.endpoint.is_none() || earlier != Some(status.unanswered_initiations) {
+                names.extend(self.tunnels.settings(tunnel).endpoint.as_ref().map(|it| it.host.clone()));
+            }
+        }
+        if !names.is_empty() {
+            let handle = self.inbox.handle.clone();
+            let look_up = move || handle.send(Event::Resolved(resolve::look_up(names, LOOKUP_TIMEOUT)));
+            self.endpoint_names.is_looking_up =
+                std::thread::Builder::new().name("resolver".into()).spawn(look_up).is_ok();
+        }
+        self.endpoint_names.schedule();
+    }
+
+    /// Moves each peer that is still silent to the next address of its name, so that every address gets its turn.
+    pub(super) fn try_new_addresses(&mut self, lookups: &Lookups) {
+        self.endpoint_names.is_looking_up = false;
+        self.endpoint_names.schedule();
+        let peers = self.silent_named_tunnels().into_iter().filter_map(|(tunnel, status)| {
+            let endpoint = self.tunnels.settings(tunnel).endpoint.as_ref()?;
+            let addresses = lookups.get(&endpoint.host)?.as_ref().ok()?;
+            let paths: Vec<_> = addresses.iter().map(|&ip| endpoint.path(ip)).collect();
+            let current = status.endpoint.map(|path| path.without_source());
+            let next =
+                paths.iter().position(|path| Some(*path) == current).map_or(0, |at| (at + 1) % paths.len());
+            let path = paths.get(next).copied().filter(|path| Some(*path) != current)?;
+            self.event_log
+                .write(tracing::Level::INFO, format!("trying {} for {endpoint}", path.socket_address()));
+            self.wireguard.endpoint_update(tunnel, path)
+        });
+        let wireguard = Update { peers: peers.collect(), ..Update::default() };
+        if let Err(error) = self.reconcile(Desired { wireguard, ..Desired::default() }) {
+            tracing::error!("cannot change an endpoint: {error:#}");
+        }
+    }
+}

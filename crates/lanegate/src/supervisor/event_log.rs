@@ -1,0 +1,109 @@
+//! Logs what happens to peers, at a bounded rate. A thread writes the lines, so that a stalled log holds up no request.
+
+use std::collections::HashMap;
+use std::sync::mpsc::{self, SyncSender};
+use std::time::Duration;
+
+use anyhow::Result;
+use lanegate_engine::clock;
+use lanegate_packet::TokenBucket;
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_wireguard::{HandshakeFailure, PeerStatus, Strangers};
+use tracing::Level;
+
+use super::Supervisor;
+use crate::wireguard::diagnosis::{explain_failure, explain_unknown_senders, show_path};
+
+/// All peers together get a burst of lines, and then five a second.
+const LINE_COST: Duration = Duration::from_millis(200);
+const LINE_BURST: u32 = 200;
+/// Each kind of unknown sender gets one line in this time.
+const UNKNOWN_SENDER_INTERVAL: Duration = Duration::from_secs(60);
+
+#[derive(Clone, PartialEq)]
+enum PeerState {
+    Idle,
+    ConnectedAt(String),
+    Failing(HandshakeFailure),
+}
+
+pub struct EventLog {
+    lines: SyncSender<(Level, String)>,
+    /// Each tunnel's serial number, and its state at the last event.
+    states: HashMap<TunnelId, (u64, PeerState)>,
+    rate_limit: TokenBucket,
+    left_out: u64,
+    /// For each kind of unknown sender: when the one last logged was seen, and the kind's own rate limit.
+    unknown_senders: [(Duration, TokenBucket); 2],
+}
+
+impl EventLog {
+    pub fn start() -> Result<Self> {
+        let (lines, queued) = mpsc::sync_channel::<(Level, String)>(2 * LINE_BURST as usize);
+        std::thread::Builder::new().name("observer".into()).spawn(move || {
+            for (level, line) in queued {
+                if level == Level::WARN { tracing::warn!("{line}") } else { tracing::info!("{line}") }
+            }
+        })?;
+        let (states, rate_limit) = (HashMap::new(), TokenBucket::default());
+        Ok(Self { lines, states, rate_limit, left_out: 0, unknown_senders: Default::default() })
+    }
+
+    /// Returns false if the log has stalled for so long that the line is dropped.
+    pub fn write(&self, level: Level, line: String) -> bool {
+        self.lines.try_send((level, line)).is_ok()
+    }
+
+    /// Notes a tunnel's status, and describes the change if there is one worth a line.
+    fn transition(&mut self, tunnel: TunnelId, serial: u64, status: &PeerStatus) -> Option<(Level, String)> {
+        let state = match (status.endpoint.filter(|_| status.is_connected), status.failure) {
+            (Some(path), _) => PeerState::ConnectedAt(show_path(&path)),
+            (None, Some(failure)) => PeerState::Failing(failure),
+            (None, None) => PeerState::Idle,
+        };
+        let earlier =
+            self.states.insert(tunnel, (serial, state.clone())).filter(|(known, _)| *known == serial);
+        Some(match (earlier.map_or(PeerState::Idle, |(_, it)| it), state) {
+            (earlier, state) if earlier == state => return None,
+            (_, PeerState::Idle) => return None,
+            (PeerState::ConnectedAt(from), PeerState::ConnectedAt(to)) => {
+                (Level::INFO, format!("has roamed from {from} to {to}"))
+            }
+            (_, PeerState::ConnectedAt(at)) => (Level::INFO, format!("is connected at {at}")),
+            (_, PeerState::Failing(why)) => {
+                (Level::WARN, format!("cannot connect: {}", explain_failure(why, status)))
+            }
+        })
+    }
+}
+
+impl Supervisor {
+    pub(super) fn log_events(&mut self, changed: &[(TunnelId, PeerStatus)], unknown_senders: &Strangers) {
+        let now = clock::time();
+        for (tunnel, status) in changed {
+            let transition =
+                self.tunnels.serial(*tunnel).and_then(|it| self.event_log.transition(*tunnel, it, status));
+            let Some((level, event)) = transition else { continue };
+            let line = format!("peer {} {event}", self.label(*tunnel).unwrap_or_default());
+            let is_allowed = self.event_log.rate_limit.take(now, LINE_COST, LINE_BURST);
+            let is_written = is_allowed && self.event_log.write(level, line);
+            self.event_log.left_out += u64::from(!is_written);
+        }
+        let log = &mut self.event_log;
+        let summary =
+            |count| format!("{count} more events of peers are left out; `lanegate status` shows each peer");
+        if log.left_out > 0 && log.write(Level::INFO, summary(log.left_out)) {
+            log.left_out = 0;
+        }
+        for (kind, latest) in explain_unknown_senders(unknown_senders).into_iter().enumerate() {
+            let (last_logged, rate_limit) = &mut log.unknown_senders[kind];
+            if let Some((seen, message)) = latest
+                && seen != *last_logged
+                && rate_limit.take(now, UNKNOWN_SENDER_INTERVAL, 1)
+            {
+                *last_logged = seen;
+                log.write(Level::INFO, message);
+            }
+        }
+    }
+}

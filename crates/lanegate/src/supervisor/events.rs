@@ -1,0 +1,135 @@
+//! How other threads reach the supervisor, and how it waits.
+//!
+//! An [`Event`] is handled only between other events. A call through a [`Handle`] is also served in the middle of one,
+//! whenever the supervisor waits for something slow: a hook may itself run `wg` or `lanegate status` on this gateway.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::Supervisor;
+use crate::control::{Responder, Task};
+use crate::resolve::Lookups;
+
+/// How often the packet process is asked for its events. The question is also its watchdog.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+pub enum Event {
+    /// SIGINT or SIGTERM.
+    Terminate,
+    Hangup,
+    Task(Task, Responder),
+    Resolved(Lookups),
+    PacketProcessEnded,
+    HostChanged,
+}
+
+enum Message {
+    Event(Event),
+    Call(Box<dyn FnOnce(&mut Supervisor) + Send>),
+    /// The work of [`Supervisor::wait_for`] has ended.
+    WorkDone,
+}
+
+#[derive(Clone)]
+pub struct Handle(Sender<Message>);
+
+impl Handle {
+    /// Returns false if the supervisor is gone.
+    pub fn send(&self, event: Event) -> bool {
+        self.0.send(Message::Event(event)).is_ok()
+    }
+
+    /// Runs `call` on the supervisor's thread and returns its result. `call` must not use [`Supervisor::wait_for`].
+    pub(super) fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Supervisor) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, replied) = mpsc::sync_channel(1);
+        let _ = self.0.send(Message::Call(Box::new(move |supervisor| drop(reply.send(call(supervisor))))));
+        replied.recv().ok().context("the gateway is stopping")?
+    }
+}
+
+pub struct Inbox {
+    pub handle: Handle,
+    /// Set by SIGINT and SIGTERM, for a restart that is past reading events.
+    pub must_stop: Arc<AtomicBool>,
+    messages: Receiver<Message>,
+    /// Events that have arrived and wait for their turn.
+    events: VecDeque<Event>,
+    next_poll: Instant,
+}
+
+impl Inbox {
+    pub fn new() -> Self {
+        let (sender, messages) = mpsc::channel();
+        let next_poll = Instant::now() + POLL_INTERVAL;
+        Self {
+            handle: Handle(sender),
+            must_stop: Arc::default(),
+            messages,
+            events: VecDeque::new(),
+            next_poll,
+        }
+    }
+}
+
+impl Supervisor {
+    /// Serves calls until there is an event. `None` at `deadline`.
+    pub(super) fn next_event(&mut self, deadline: Option<Instant>) -> Option<Event> {
+        while self.inbox.events.is_empty() && deadline.is_none_or(|it| Instant::now() < it) {
+            self.receive(deadline);
+        }
+        self.inbox.events.pop_front()
+    }
+
+    /// Runs slow `work` on another thread, and serves calls until it ends. Those may change the gateway's state.
+    pub(super) fn wait_for<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let Handle(sender) = self.inbox.handle.clone();
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, move || {
+                let outcome = catch_unwind(AssertUnwindSafe(work));
+                // The work may have read keys, and the C library keeps a thread's stack for the next thread.
+                lanegate_dataplane::secrecy::wipe_stack();
+                let _ = sender.send(Message::WorkDone);
+                outcome
+            })?;
+            while !self.receive(None) {}
+            thread.join().flatten().unwrap_or_else(|panic| resume_unwind(panic))
+        })
+    }
+
+    /// Takes at most one message, and returns whether it was [`Message::WorkDone`].
+    fn receive(&mut self, deadline: Option<Instant>) -> bool {
+        if Instant::now() >= self.inbox.next_poll {
+            self.poll_packet_process();
+            self.inbox.next_poll = Instant::now() + POLL_INTERVAL;
+        }
+        let until = deadline.map_or(self.inbox.next_poll, |it| it.min(self.inbox.next_poll));
+        match self.inbox.messages.recv_timeout(until.saturating_duration_since(Instant::now())) {
+            Ok(Message::WorkDone) => return true,
+            Ok(Message::Event(event)) => self.inbox.events.push_back(event),
+            Ok(Message::Call(call)) => {
+                call(self);
+                lanegate_dataplane::secrecy::wipe_stack();
+            }
+            Err(_) => {}
+        }
+        false
+    }
+
+    fn poll_packet_process(&mut self) {
+        // If the packet process has ended, an event says so.
+        let Ok((changed, unknown_senders)) = self.packet_process.peer_events() else { return };
+        self.log_events(&changed, &unknown_senders);
+        if self.saved_state.is_due(&changed) {
+            self.save_state();
+        }
+    }
+}

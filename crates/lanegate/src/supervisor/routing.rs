@@ -1,0 +1,133 @@
+//! The one copy of the ports, the host's routes and NAT. The router's changes and the XDP tables are derived from it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+use lanegate_dataplane::messages::PortDevice;
+use lanegate_packet::Address;
+use lanegate_router::{HostView, NatConfig, Policy, Role, RouterChange};
+
+use super::ports::Port;
+use crate::config::role_values::every_address;
+use crate::config::{Config, Table};
+use crate::host::nat_ports;
+use crate::resolve::Scopes;
+
+const DEFAULT_NAT_PORTS: RangeInclusive<u16> = 1024..=65_535;
+
+/// What the file says of the whole gateway beyond WireGuard itself. `wg` cannot change any of it.
+#[derive(Default)]
+pub struct Settings {
+    pub relays: bool,
+    /// With `Table = off`, the kernel's routes decide what enters a tunnel.
+    pub is_steered_by_kernel: bool,
+    pub listen_tcp: Option<u16>,
+    pub uses_tcp: bool,
+    pub has_policies: bool,
+    pub metrics: Option<SocketAddr>,
+    /// With only the addresses that the file names. `None` on the kernel path, where nftables translates.
+    nat: Option<NatConfig>,
+    default_policy: Policy,
+}
+
+impl Settings {
+    pub fn of(config: &Config) -> Self {
+        let Config { interface, peers, .. } = config;
+        let nat = config.nat_port().map(|(position, port)| NatConfig {
+            port: position as u16,
+            addresses: every_address(&interface.nat.addresses),
+            ports: match port.kernel_link() {
+                Some(_) => nat_ports::range(&interface.nat),
+                None => interface.nat.ports.clone().unwrap_or(DEFAULT_NAT_PORTS),
+            },
+            forwards: interface.nat.forwards.clone(),
+        });
+        let dials_tcp = peers.iter().any(|peer| peer.endpoint.as_ref().is_some_and(|it| it.over_tcp));
+        Self {
+            relays: interface.relays,
+            is_steered_by_kernel: interface.table == Table::Off,
+            listen_tcp: interface.listen_tcp,
+            uses_tcp: dials_tcp || interface.listen_tcp.is_some(),
+            has_policies: !interface.policy.is_empty() || peers.iter().any(|peer| peer.policy.is_some()),
+            metrics: interface.metrics,
+            nat,
+            default_policy: interface.policy.clone(),
+        }
+    }
+}
+
+/// The kernel's addresses and routes at one moment, as the router needs them.
+pub struct KernelRoutes {
+    pub host: HostView,
+    /// All ports, of which those on XDP mirror their links.
+    pub ports: Vec<Port>,
+}
+
+#[derive(Default)]
+pub struct Routing {
+    pub settings: Settings,
+    pub ports: Vec<Port>,
+    pub host: HostView,
+    pub tunnel_mtu: u32,
+}
+
+impl Routing {
+    /// Takes what is given, and returns what the router must be told.
+    pub fn update(
+        &mut self,
+        settings: Option<Settings>,
+        kernel: Option<KernelRoutes>,
+        mtu: u32,
+    ) -> Vec<RouterChange> {
+        let (old_nat, mut changes) = (self.nat(), Vec::new());
+        if std::mem::replace(&mut self.tunnel_mtu, mtu) != mtu {
+            changes.push(RouterChange::TunnelMtu(mtu as usize));
+        }
+        if let Some(new) = settings {
+            changes.extend([RouterChange::Relay(new.relays), RouterChange::ListenTcp(new.listen_tcp)]);
+            changes.push(RouterChange::Policy(None, new.default_policy.clone().into()));
+            self.settings = new;
+        }
+        if let Some(KernelRoutes { host, ports }) = kernel {
+            for (position, (old, new)) in (0..).zip(self.ports.iter().zip(&ports)) {
+                if let (PortDevice::Xdp(_, old_mac), PortDevice::Xdp(_, mac)) = (&old.device, &new.device)
+                    && (old_mac != mac || old.config != new.config)
+                {
+                    changes.push(RouterChange::Port(position, new.config.clone().into(), *mac));
+                }
+            }
+            changes.extend((host != self.host).then(|| RouterChange::Host(host.clone().into())));
+            (self.host, self.ports) = (host, ports);
+        }
+        let nat = self.nat();
+        changes.extend((nat != old_nat).then(|| RouterChange::Nat(nat.map(Box::new))));
+        changes
+    }
+
+    /// For an IP version of which the file names no address, NAT takes the first address of its port.
+    pub fn nat(&self) -> Option<NatConfig> {
+        let mut nat = self.settings.nat.clone()?;
+        for own in self.ports[usize::from(nat.port)].config.addresses.iter().map(IpNet::addr) {
+            if Address::from(own).is_routable()
+                && nat.addresses.iter().all(|ip| ip.is_ipv4() != own.is_ipv4())
+            {
+                nat.addresses.push(own);
+            }
+        }
+        Some(nat)
+    }
+
+    /// The routable addresses of the outside XDP ports.
+    pub fn outside_addresses(&self) -> Vec<IpAddr> {
+        let outside =
+            self.ports.iter().filter(|it| it.xdp_link().is_some() && it.config.role == Role::Outside);
+        let addresses = outside.flat_map(|port| &port.config.addresses).map(IpNet::addr);
+        addresses.filter(|ip| Address::from(*ip).is_routable()).collect()
+    }
+
+    pub fn scopes(&self) -> Scopes {
+        let (names, links) = self.ports.iter().map(|port| (port.name.clone(), port.xdp_link())).unzip();
+        Scopes::new(names, links)
+    }
+}

@@ -1,0 +1,238 @@
+//! Starting a gateway: from a file as wg-quick would, or as a bare link.
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use lanegate_dataplane::wireguard::Change;
+use rustix::net::sockopt::socket_acceptconn;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+use super::down::REFUSED;
+use super::event_log::EventLog;
+use super::events::{Event, Inbox};
+use super::packet_process::PacketProcess;
+use super::ports::{self, PreparedPorts};
+use super::reconcile::{Desired, RunState};
+use super::routing::{Routing, Settings};
+use super::underlay::Underlay;
+use super::xdp_tables::XdpTables;
+use super::{Supervisor, clients, neighbours, watch};
+use crate::config::{Config, Stage};
+use crate::control::ControlSocket;
+use crate::daemon::{StartMode, inherited};
+use crate::host::hooks::Hooks;
+use crate::host::journal::Journal;
+use crate::host::link::Link;
+use crate::host::predecessor::{self, Process};
+use crate::host::{Setup, plan};
+use crate::link_name::LinkName;
+use crate::wireguard::file::{FileChange, Load};
+use crate::wireguard::model::Update;
+use crate::wireguard::saved_state::{SavedPeers, SavedState};
+
+/// Runs an unconfigured link, as wireguard-go does.
+pub fn run_bare(name: &LinkName, mode: StartMode) -> Result<()> {
+    let socket = match inherited("WG_UAPI_FD")? {
+        Some(listener) => {
+            ensure!(socket_acceptconn(&listener) == Ok(true), "WG_UAPI_FD names no listening socket");
+            ControlSocket::new(listener.into(), name)
+        }
+        None => ControlSocket::bind(name)?,
+    };
+    // A gateway that starts without peers never gets the `workers` architecture, so one queue is enough.
+    let link = inherited("WG_TUN_FD")?.map_or_else(|| Link::create(name, 1), Link::adopt)?;
+    let (config, setup) = (Config::default(), Setup::new(name, 0, Journal::default())?);
+    let prepared = ports::prepare(&config)?;
+    let supervisor = Supervisor::start(name, PathBuf::new(), config, link, socket, setup, prepared)?;
+    mode.report_ready(name)?;
+    supervisor.serve()
+}
+
+pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
+    let name = LinkName::of_file(file)?;
+    let (config, warnings) = Config::load(file)?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let mut supervisor = take_over(&name, std::path::absolute(file)?, config)?;
+    let was_refusing = !supervisor.setup.items.is_empty();
+    if let Err(error) = supervisor.bring_up().and_then(|()| mode.report_ready(&name)) {
+        // If an earlier gateway has left the tunnel's traffic refused, it stays so.
+        if was_refusing {
+            supervisor.stop(Some(supervisor.setup.fail_closed_items()))?;
+            bail!("{error:#}; {REFUSED}");
+        }
+        return supervisor.stop(Some(Vec::new())).and(Err(error));
+    }
+    supervisor.is_up = true;
+    tracing::info!("{name} is up");
+    supervisor.serve()
+}
+
+/// Claims the name, cleans up after any earlier gateway, and starts the packet process.
+fn take_over(name: &LinkName, file: PathBuf, config: Config) -> Result<Supervisor> {
+    predecessor::await_end(name);
+    let mut socket = ControlSocket::bind(name)?;
+    // Beside ports the link carries only the host's own traffic, so one queue is enough.
+    let without_ports = config.ports.is_empty().then(|| ports::prepare(&config)).transpose()?;
+    let link = Link::create(name, without_ports.as_ref().map_or(1, |it| it.request.plan.queues()))?;
+    let (setup, has_crashed) = Setup::take_over(name, &file, link.index()?)?;
+    if has_crashed || without_ports.is_none() {
+        // No one serves the socket yet, so `wg` in a hook must not find it.
+        drop(socket);
+        let hooks = Hooks::new(name, &file, &config);
+        if has_crashed {
+            hooks.run_after_crash();
+        }
+        // With ports PreUp runs this early, as it may have to prepare their devices.
+        if without_ports.is_none() {
+            hooks.run(Stage::PreUp, None)?;
+        }
+        socket = ControlSocket::bind(name)?;
+    }
+    let prepared = without_ports.map_or_else(|| ports::prepare(&config), Ok)?;
+    Supervisor::start(name, file, config, link, socket, setup, prepared)
+}
+
+impl Supervisor {
+    /// Starts the packet process and the helper threads. The gateway has no key or peer yet.
+    fn start(
+        name: &LinkName,
+        file: PathBuf,
+        config: Config,
+        link: Link,
+        socket: ControlSocket,
+        mut setup: Setup,
+        PreparedPorts { request, mut ports, program }: PreparedPorts,
+    ) -> Result<Self> {
+        let (link, inbox) = (Arc::new(link), Inbox::new());
+        watch::signals(inbox.handle.clone(), &inbox.must_stop)?;
+        let (neighbour_requests, far_end) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let mut descriptors = link.queues();
+        if let Some(program) = &program {
+            descriptors.extend(program.shared_tables().into_iter().chain([far_end.as_fd()]));
+        }
+        let handle = inbox.handle.clone();
+        let on_exit = move || _ = handle.send(Event::PacketProcessEnded);
+        let (packet_process, opened) = PacketProcess::start(&request, &descriptors, on_exit)?;
+        ports.iter_mut().zip(&opened).for_each(|(port, opened)| port.on_opened(opened));
+        let ids = [std::process::id(), packet_process.id()];
+        setup.journal.processes = ids.into_iter().filter_map(Process::find).collect();
+        if program.is_some() {
+            neighbours::follow(&ports, neighbour_requests, inbox.handle.clone())?;
+        }
+        let uses_kernel = ports.is_empty() || program.is_some();
+        let mut supervisor = Self {
+            name: name.clone(),
+            saved_state: SavedState::new(name)?,
+            file,
+            config: Rc::new(config),
+            is_up: false,
+            automatic_mark: None,
+            wireguard: Default::default(),
+            tunnels: Default::default(),
+            routing: Routing { ports, ..Routing::default() },
+            underlay: Underlay::new(if uses_kernel { request.plan.queues() } else { 0 }),
+            failover_addresses: None,
+            host_watch: Default::default(),
+            link,
+            link_state: Default::default(),
+            setup,
+            xdp_tables: program.map(XdpTables::new),
+            metrics: None,
+            packet_process,
+            inbox,
+            endpoint_names: Default::default(),
+            event_log: EventLog::start()?,
+            is_capturing: false,
+            thread_plan: request.plan,
+            started: Instant::now(),
+            socket,
+        };
+        let Self { link, socket, inbox, host_watch, .. } = &supervisor;
+        watch::host(link.clone(), socket.file_name(), inbox.handle.clone(), host_watch.pending.clone())?;
+        supervisor.reconcile(Desired::default())?;
+        let (handle, scopes) = (supervisor.inbox.handle.clone(), supervisor.routing.scopes());
+        supervisor.socket.serve(move |stream| clients::serve(&stream, &handle, &scopes))?;
+        Ok(supervisor)
+    }
+
+    /// Reconciles in stages, as each needs the one before: peers, the mark, the kernel's routes, and last the host.
+    #[inline(never)]
+    fn bring_up(&mut self) -> Result<()> {
+        let config = self.config.clone();
+        if config.ports.is_empty() {
+            self.run_hooks(Stage::PreUp, None)?;
+        }
+        let mut warnings = Vec::new();
+        let no_file = Config::default();
+        let mut wireguard = self.file_update(FileChange::new(&no_file, &config, Load::Up), &mut warnings)?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        if !warnings.is_empty() && self.setup.mark().is_some() {
+            tracing::warn!(
+                "lookups are refused until the tunnel works; if no saved endpoint answers, run `down` and `up`"
+            );
+        }
+        let endpoints = wireguard.peers.iter().filter_map(|it| Some(it.endpoint?.remote.ip())).collect();
+        wireguard.fwmark = (config.interface.fwmark != 0).then_some(config.interface.fwmark);
+        let mut saved = self.read_saved_peers()?;
+        // A gateway of a pair starts as the standby.
+        let failover_addresses = (!config.interface.failover_addresses.is_empty()).then(Vec::new);
+        let settings = Some(Settings::of(&config));
+        self.reconcile(Desired { wireguard, settings, failover_addresses, ..Desired::default() })?;
+        self.restore_peers(&mut saved, false)?;
+        self.endpoint_names.reset(&config);
+
+        // These include the prefixes of peers that a PreUp hook has added.
+        let prefixes: Vec<_> = self.tunnels.all_prefixes().collect();
+        if self.underlay.mark == 0 && plan::needs_mark(&config, &prefixes) {
+            // Rules that an earlier gateway has left let only its own mark pass.
+            let mark = self.setup.mark().map_or_else(|| self.setup.free_table(), Ok)?;
+            self.automatic_mark = Some(mark);
+            let wireguard = Update { fwmark: Some(mark), ..Update::default() };
+            self.reconcile(Desired { wireguard, ..Desired::default() })?;
+        }
+        // The XDP program needs the kernel's routes before it can be enabled.
+        self.follow_routes()?;
+        let mtu = Some(self.setup.mtu_for(&config, &endpoints, self.underlay.mark)?);
+        let host_items = Some(self.host_items(&config, &prefixes, self.underlay.mark)?);
+        let run_state = Some(RunState::Forwarding);
+        self.reconcile(Desired { host_items, mtu, run_state, ..Desired::default() })?;
+        self.follow_routes()?;
+
+        self.run_hooks(Stage::PostUp, None)?;
+        // A PostUp hook may have added peers.
+        self.restore_peers(&mut saved, false)?;
+        self.nat_warning().inspect(|warning| tracing::warn!("{warning}"));
+        self.follow_failover_addresses()
+    }
+
+    pub(super) fn read_saved_peers(&mut self) -> Result<SavedPeers> {
+        // Once we are up this is a takeover, and a damaged file may be a copy that is still being written.
+        let (path, may_rename) = (self.saved_state.path.clone(), !self.is_up);
+        let saved = self.wait_for(|| Ok(SavedPeers::read(&path, may_rename)))?;
+        self.saved_state.keep_handshakes_of(&saved);
+        Ok(saved)
+    }
+
+    /// Gives the running peers what was saved of them. With `greets_all`, a handshake then starts with every peer whose
+    /// endpoint is known, however long ago the last one was.
+    pub(super) fn restore_peers(&mut self, saved: &mut SavedPeers, greets_all: bool) -> Result<()> {
+        let tunnels = if greets_all { self.tunnels.ids() } else { saved.tunnels(&self.wireguard) };
+        // With only DPDK ports, an answer to one of the host's addresses would never reach us.
+        let on_host =
+            if self.underlay.uses_kernel() { self.setup.netlink.usable_addresses()? } else { Vec::new() };
+        let on_ports = self.routing.ports.iter().flat_map(|port| &port.config.addresses).map(|it| it.addr());
+        let own_addresses = on_host.into_iter().chain(on_ports).collect();
+        let statuses = self.packet_process.statuses(tunnels)?;
+        let changes = statuses.iter().map(|running| {
+            let mut peer = saved.take(running, &self.wireguard, &own_addresses);
+            peer.needs_call |= greets_all;
+            Change::Restore(running.0, peer.into()).into()
+        });
+        self.packet_process.apply(changes.collect(), &[])
+    }
+}

@@ -1,0 +1,147 @@
+//! The registry of tunnels: each one's identifier, prefixes, name and policy. It knows no protocol. A protocol's module
+//! adds and removes tunnels here, and keeps to itself what else identifies the far end.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_router::{Policy, RouterChange};
+
+use crate::config::Endpoint;
+
+/// What the file says of a tunnel, whatever its protocol. `wg` cannot change any of it.
+#[derive(Debug, Default, PartialEq)]
+pub struct TunnelSettings {
+    pub name: Option<Box<str>>,
+    /// The endpoint as the file has it. The far end may have roamed since.
+    pub endpoint: Option<Endpoint>,
+    pub policy: Option<Box<Policy>>,
+}
+
+static NO_SETTINGS: TunnelSettings = TunnelSettings { name: None, endpoint: None, policy: None };
+
+struct Tunnel {
+    serial: u64,
+    settings: Option<Arc<TunnelSettings>>,
+}
+
+#[derive(Default)]
+pub struct Tunnels {
+    by_id: Vec<Option<Tunnel>>,
+    free_ids: Vec<TunnelId>,
+    /// The tunnels whose endpoint is a DNS name.
+    pub with_endpoint_name: BTreeSet<TunnelId>,
+    /// Each prefix's key in `prefixes`.
+    owners: HashMap<IpNet, (TunnelId, u64)>,
+    /// Sorted by tunnel, and then by serial number.
+    prefixes: BTreeMap<(TunnelId, u64), IpNet>,
+    /// Rises with each tunnel and prefix added, so that they can be listed in that order.
+    last_serial: u64,
+    pub edits: Edits,
+}
+
+/// What has changed in the registry since the router was last told.
+#[derive(Default)]
+pub struct Edits {
+    /// For each prefix that was touched, the owner that it had before.
+    pub earlier_owners: HashMap<IpNet, Option<TunnelId>>,
+    policies: BTreeSet<TunnelId>,
+}
+
+impl Tunnels {
+    /// The identifier may be that of a tunnel that was removed.
+    pub fn add(&mut self) -> TunnelId {
+        let id = self.free_ids.pop().unwrap_or_else(|| {
+            self.by_id.push(None);
+            TunnelId(self.by_id.len() as u32 - 1)
+        });
+        self.last_serial += 1;
+        self.by_id[id.index()] = Some(Tunnel { serial: self.last_serial, settings: None });
+        id
+    }
+
+    pub fn remove(&mut self, id: TunnelId) {
+        self.clear_prefixes(id);
+        self.with_endpoint_name.remove(&id);
+        self.by_id[id.index()] = None;
+        self.free_ids.push(id);
+    }
+
+    fn get(&self, id: TunnelId) -> Option<&Tunnel> {
+        self.by_id.get(id.index())?.as_ref()
+    }
+
+    /// Tells a tunnel from an earlier one with the same identifier. `None` if there is no such tunnel.
+    pub fn serial(&self, id: TunnelId) -> Option<u64> {
+        self.get(id).map(|tunnel| tunnel.serial)
+    }
+
+    /// Every tunnel, oldest first.
+    pub fn ids(&self) -> Vec<TunnelId> {
+        let mut ids: Vec<_> = (0..self.by_id.len() as u32).map(TunnelId).collect();
+        ids.retain(|id| self.get(*id).is_some());
+        ids.sort_unstable_by_key(|id| self.serial(*id));
+        ids
+    }
+
+    pub fn settings(&self, id: TunnelId) -> &TunnelSettings {
+        self.get(id).and_then(|tunnel| tunnel.settings.as_deref()).unwrap_or(&NO_SETTINGS)
+    }
+
+    pub fn configure(&mut self, id: TunnelId, settings: Option<Arc<TunnelSettings>>) {
+        let new = settings.as_deref().unwrap_or(&NO_SETTINGS);
+        if new.policy != self.settings(id).policy {
+            self.edits.policies.insert(id);
+        }
+        self.with_endpoint_name.remove(&id);
+        self.with_endpoint_name.extend(new.endpoint.iter().filter(|it| it.literal().is_none()).map(|_| id));
+        if let Some(tunnel) = &mut self.by_id[id.index()] {
+            tunnel.settings = settings;
+        }
+    }
+
+    pub fn prefixes_of(&self, id: TunnelId) -> impl Iterator<Item = IpNet> {
+        self.prefixes.range((id, 0)..=(id, u64::MAX)).map(|(_, prefix)| *prefix)
+    }
+
+    pub fn all_prefixes(&self) -> impl ExactSizeIterator<Item = IpNet> {
+        self.prefixes.values().copied()
+    }
+
+    pub fn owner(&self, prefix: &IpNet) -> Option<TunnelId> {
+        self.owners.get(prefix).map(|(id, _)| *id)
+    }
+
+    /// A prefix has at most one owner, so this takes it from any other tunnel.
+    pub fn set_owner(&mut self, prefix: IpNet, owner: Option<TunnelId>) {
+        let earlier = self.owners.remove(&prefix);
+        self.edits.earlier_owners.entry(prefix).or_insert(earlier.map(|(id, _)| id));
+        if let Some(key) = earlier {
+            self.prefixes.remove(&key);
+        }
+        if let Some(id) = owner {
+            self.last_serial += 1;
+            self.owners.insert(prefix, (id, self.last_serial));
+            self.prefixes.insert((id, self.last_serial), prefix);
+        }
+    }
+
+    pub fn clear_prefixes(&mut self, id: TunnelId) {
+        let prefixes: Vec<_> = self.prefixes_of(id).collect();
+        prefixes.into_iter().for_each(|prefix| self.set_owner(prefix, None));
+    }
+
+    /// What the router must be told of `edits`. A prefix that ends up with its earlier owner is left out.
+    pub fn router_changes(&self, edits: &Edits) -> impl Iterator<Item = RouterChange> {
+        let routes = edits.earlier_owners.iter().filter_map(|(prefix, earlier)| match self.owner(prefix) {
+            owner if owner == *earlier => None,
+            Some(id) => Some(RouterChange::Allow(*prefix, id)),
+            None => Some(RouterChange::Disallow(*prefix)),
+        });
+        let policy = |id: &TunnelId| {
+            RouterChange::Policy(Some(*id), self.settings(*id).policy.clone().unwrap_or_default())
+        };
+        routes.chain(edits.policies.iter().filter(|id| self.get(**id).is_some()).map(policy))
+    }
+}
