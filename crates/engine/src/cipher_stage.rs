@@ -27,7 +27,7 @@ pub struct CipherStage<C: ControlPlane> {
     roles: Roles,
     /// The job that the data path is filling.
     pub job: Job<C::Data>,
-    /// The job that has come back from a ring. It is empty unless `has_collected` is set.
+    /// The job last collected from a job ring. It is empty unless `has_collected` is set.
     finished: Job<C::Data>,
     has_collected: bool,
     runner: JobRunner<C::Data>,
@@ -72,7 +72,7 @@ impl<C: ControlPlane> CipherStage<C> {
 
     #[inline]
     pub fn choose_mode(&mut self, packets: usize) -> CipherMode {
-        // Inline work at the exit overtakes nothing if no job is on its ring or has just been collected.
+        // The exit may do a small batch itself, but only if no earlier job is pending: that would reorder packets.
         let may_skip_ring =
             !std::mem::take(&mut self.has_collected) && self.roles.is_exit && packets < SMALL_JOB;
         match self.ring() {
@@ -93,8 +93,8 @@ impl<C: ControlPlane> CipherStage<C> {
         &mut self.job.inbound
     }
 
-    /// Returns encrypted packets in the same way. If the mode is pipelined, it also submits `job`, which has about
-    /// `job_size` packets in both directions together.
+    /// Returns encrypted packets: those of `job` if the mode is inline, or else those of the collected job. If the mode
+    /// is pipelined, it also submits `job`, which has about `job_size` packets in both directions together.
     #[inline]
     pub fn encrypt(&mut self, mode: CipherMode, job_size: usize) -> &mut <C::Data as DataPlane>::Outbound {
         if mode == CipherMode::Inline {

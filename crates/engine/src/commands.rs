@@ -24,8 +24,8 @@ pub enum EngineCommand<P: DataPlane> {
 }
 
 impl<P: DataPlane> EngineCommand<P> {
-    /// Splits off what concerns a worker that neither sends the control plane's messages nor has the TCP connections.
-    /// Call it from the last worker down, as it takes UDP sockets from the end of their list.
+    /// A copy of the command for a worker other than `CONTROL_SENDER`, or `None` if only that one needs it. Call it
+    /// from the last worker down, as it takes UDP sockets from the end of their list.
     pub(crate) fn split_for(&mut self, worker: usize) -> Option<Self> {
         Some(match self {
             Self::Protocol(ControlOutput::Send { .. }) | Self::TcpUnderlay(_) => return None,

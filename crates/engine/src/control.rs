@@ -17,7 +17,7 @@ use crate::shared::Shared;
 use crate::sync::{MAX_MESSAGES, Work};
 
 const DEADLINES_PER_TURN: usize = 16;
-/// A wait does not count the time for which the machine is suspended, so a long one could miss a timer by much.
+/// A timeout stands still while the machine is suspended, so a longer one could miss a timer by much.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// While a worker has this many commands waiting, expendable messages such as cookie replies are dropped. The answers
 /// to a full inbox must fit, because the worker may be waiting for a CPU, and a lost cookie costs a peer five seconds.
@@ -98,7 +98,7 @@ fn run<C: ControlPlane>(mut control: C, shared: &Shared<C>) {
     shared.stop();
 }
 
-/// Posts `commands` and the control plane's outputs, so that each worker gets all of its share at once.
+/// Posts `commands` and the control plane's outputs. Each worker gets all of its commands in one post.
 fn post<C: ControlPlane>(control: &mut C, mut commands: Vec<EngineCommand<C::Data>>, shared: &Shared<C>) {
     commands.extend(std::mem::take(control.outputs()).into_iter().map(EngineCommand::Protocol));
     let deliver = |worker: usize, mut commands: Vec<EngineCommand<C::Data>>| {

@@ -30,7 +30,7 @@ impl PacketCount {
         self.bytes += other.bytes;
     }
 
-    /// Runs `send`, and adds `offered` less what it drops. The bytes of a dropped packet are estimated as the mean.
+    /// Runs `send`, and counts the `offered` packets that it did not drop. A dropped one is taken to be of mean length.
     #[inline]
     pub(crate) fn add_sent(&mut self, offered: Self, context: &mut Context, send: impl FnOnce(&mut Context)) {
         let failures = |it: &Context| {

@@ -1,4 +1,4 @@
-//! A packet's whole way through the gateway, in one function: [`DataPath::forward`].
+//! Every stage that a packet passes through the gateway, in one function: [`DataPath::forward`].
 //!
 //! ```text
 //! from a peer:  receive ─► decapsulate ─► decrypt ─► filter, route, NAT ─────────────────────────────► transmit
@@ -6,9 +6,9 @@
 //! peer to peer: receive ─► decapsulate ─► decrypt ─► filter, route ──────► encrypt ─► encapsulate ─► transmit
 //! ```
 //!
-//! Each stage empties its queue and fills those of later stages, so a packet skips the stages that are not for it.
-//! A bypass port (AF_XDP or DPDK) gives us whole Ethernet frames. On the kernel path, sockets do the encapsulation,
-//! and unencrypted packets come from and go to the TUN device, which is called the host here.
+//! Each stage empties its queue and fills those of later stages, so a packet skips the stages that are not for it. A
+//! bypass port (a NIC on AF_XDP or DPDK) gives us whole Ethernet frames. Without one (the kernel path), sockets do the
+//! encapsulation, and LAN packets come and go by the TUN device, behind which the host's kernel routes and does NAT.
 
 use std::io;
 use std::sync::Arc;
@@ -30,21 +30,21 @@ use crate::tcp::TcpUnderlay;
 pub enum Input {
     /// One of this worker's receive queues on bypass ports.
     Queue(usize),
-    /// The same under overload, when only handshakes, ARP and NDP are kept.
+    /// Such a receive queue while a pipeline sheds load. Only handshakes, ARP and NDP are kept.
     OverloadedQueue(usize),
     /// The TUN device.
     Host,
-    /// One descriptor of the kernel's [`UDP`] or [`TCP`] sockets.
+    /// One file descriptor of the kernel's [`UDP`] or [`TCP`] sockets, which carry the tunnels' encrypted datagrams.
     Socket { underlay: usize, descriptor: usize },
-    /// Packets that other workers have handed to this one.
+    /// Packets that other workers have handed over, because this one owns their NAT, policy, TCP state or device queue.
     Handoffs(Priority),
-    /// In a pipeline, the oldest job on this worker's job ring, with its cipher work done.
+    /// In a pipeline, the oldest job on the job ring of `worker`, with its cipher work done. Only the exit reads it.
     FinishedJob { worker: usize },
     /// No new packets. Timers, commands or the last call have left some in the queues.
     Queued,
 }
 
-/// One worker's stages, and the queues between them.
+/// The stages of one worker (a thread that forwards packets), and the queues between them.
 pub struct DataPath<C: ControlPlane> {
     pub shared: Arc<Shared<C>>,
     pub io: Io,
@@ -55,11 +55,11 @@ pub struct DataPath<C: ControlPlane> {
     pub cipher: CipherStage<C>,
     pub handoffs: Handoffs,
     pub loop_guard: LoopGuard,
-    /// The queues that the router fills. The three below are the queues that it empties.
+    /// The queues that the router fills. It empties the next three: `received`, `decrypted` and `encrypted`.
     pub batch: Batch,
     pub received: Vec<Frame>,
     pub decrypted: Vec<Inner>,
-    /// Also holds the control plane's messages, which need only be encapsulated.
+    /// Datagrams to encapsulate: the output of stage 5, and the control thread's handshake messages.
     pub encrypted: Vec<Datagram>,
 }
 
@@ -67,7 +67,7 @@ impl<C: ControlPlane> DataPath<C> {
     /// Takes one burst from `input` through every stage, and returns how many packets or jobs the input had.
     pub fn forward(&mut self, input: Input) -> io::Result<usize> {
         // 1. Receive, and 2. decapsulate. Tunnel datagrams go to `batch.to_decrypt` without their outer headers.
-        // Unencrypted packets need neither this nor stage 3, so the router gives them stage 4 in the same pass.
+        // Packets from the LAN skip stages 2 and 3: `route_from_device` and `route_from_host` do their stage 4 here.
         let count = match input {
             Input::Queue(queue) | Input::OverloadedQueue(queue) => {
                 let (device, count) =
@@ -97,11 +97,11 @@ impl<C: ControlPlane> DataPath<C> {
             self;
         tcp.decapsulate(router, batch, handoffs);
 
-        // A pipeline cuts this function at the cipher. There, stages 3 and 5 put their work in one job for any free
-        // thread. That job comes back as the input of a later call, which goes on from `decrypt` and `encrypt`.
+        // A pipeline cuts this function at the cipher. On the entrance worker, stages 3 and 5 fill one job, which any
+        // free thread runs. The exit worker gets it as `Input::FinishedJob`, and goes on after `decrypt` and `encrypt`.
         let mode = cipher.choose_mode(packets_for_cipher(batch));
         if mode == CipherMode::Overloaded {
-            // Only handshakes get through, as they need no job.
+            // The job ring is full. Only handshakes get through, as they need no cipher job.
             let data = batch.to_decrypt.extract_if(.., |it| !C::Data::is_control(&it.frame));
             data.for_each(|it| batch.context.sink.discard_datagram(it, DropReason::Overload));
         }
@@ -141,7 +141,7 @@ impl<C: ControlPlane> DataPath<C> {
         tcp.encapsulate(encrypted, io.sockets[TCP].is_some(), router, batch, handoffs);
         router.encapsulate_udp(encrypted, batch);
 
-        // 7. Transmit. What this worker has no transmit queue or no state for goes to the worker that has.
+        // 7. Transmit. Packets that need another worker's transmit queue or state are posted to that worker.
         io.write_socket(TCP, &mut tcp.to_socket, &mut batch.context);
         io.write_socket(UDP, &mut batch.to_udp_socket, &mut batch.context);
         io.write_devices(batch, handoffs);
@@ -156,7 +156,7 @@ impl<C: ControlPlane> DataPath<C> {
         self.protocol.has_backlog() || packets_for_cipher(&self.batch) > 0
     }
 
-    /// Puts each handoff into the stage at which the other worker has left it.
+    /// Puts each packet from another worker into the stage at which that worker stopped.
     fn accept_handoffs(&mut self, priority: Priority) -> usize {
         let batch = &mut self.batch;
         let handoffs = self.handoffs.take(&self.shared.mailboxes, priority);
@@ -186,7 +186,7 @@ fn packets_for_cipher(batch: &Batch) -> usize {
     batch.to_decrypt.len() + batch.to_encrypt.len() + batch.to_loop_check.len()
 }
 
-/// Routed packets cannot wait for room on the job ring, because their tunnel could go to another peer meanwhile.
+/// Routed packets cannot wait for room on the job ring: their tunnel identifier could go to another peer meanwhile.
 fn drop_unencrypted(batch: &mut Batch) {
     let packets = batch.to_encrypt.drain(..).chain(batch.to_loop_check.drain(..).map(|(packet, _)| packet));
     packets.for_each(|it| batch.context.sink.discard_inner(it, DropReason::Overload));

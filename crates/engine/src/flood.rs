@@ -8,7 +8,7 @@ use lanegate_packet::Time;
 const PERIOD: Duration = Duration::from_millis(10);
 /// This many messages in one period are a flood: it is more handshakes than one core can answer.
 const FLOOD_MESSAGES: usize = 200;
-/// Short enough that a flood which the thread can keep up with does not fill the inbox to the point of load.
+/// The pause is too short for a flood that the thread can keep up with to reach `UNDER_LOAD_MESSAGES` in the inbox.
 const PAUSE: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub struct FloodDetector {
 }
 
 impl FloodDetector {
-    /// Counts a turn's messages. Returns how long to pause if the inbox is empty now.
+    /// Counts one loop iteration's messages. Returns how long the control thread should pause if its inbox is empty.
     pub fn pause_after(&mut self, messages: usize, now: Time) -> Option<Duration> {
         if now >= self.period_end {
             let was_flooded = self.messages >= FLOOD_MESSAGES && now < self.period_end + PERIOD;

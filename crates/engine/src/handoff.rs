@@ -10,7 +10,7 @@ use lanegate_router::{Batch, Notice, PacketHandoff, Router};
 use crate::commands::EngineCommand;
 use crate::sync::{Doorbell, Mailbox};
 
-/// The most handoffs in a worker's mailbox for data, and in that for control traffic. Further ones are dropped.
+/// The most handoffs in a worker's data mailbox, and in its control mailbox. Further ones are dropped.
 pub const MAX_DATA_HANDOFFS: usize = 2048;
 pub const MAX_CONTROL_HANDOFFS: usize = 512;
 
@@ -18,14 +18,14 @@ pub enum Handoff {
     /// A packet for the router that owns its NAT or policy state.
     Route(PacketHandoff),
     Notice(Notice),
-    /// A frame for a device, or with `None` for the host, on which the sending worker has no transmit queue.
+    /// A frame for a device (`None`: the TUN device) on which the sending worker has no transmit queue.
     Transmit(Option<usize>, Frame),
     /// A received IP packet, and a datagram to send, for the worker that has the TCP connections.
     TcpSegment(Frame),
     TcpDatagram(Datagram),
 }
 
-/// Control traffic has a mailbox of its own, so that overload does not stop ARP, NDP and handshakes.
+/// A worker's two handoff mailboxes. `Control` takes notices, and the ARP, NDP and handshakes that find `Data` full.
 #[derive(Clone, Copy)]
 pub enum Priority {
     Data,
@@ -46,10 +46,10 @@ impl<P: DataPlane> Mailboxes<P> {
     }
 }
 
-/// One worker's handoffs, on their way out and on their way in.
+/// The handoffs that one worker has yet to post, and those that it has yet to process.
 pub struct Handoffs {
     worker: usize,
-    /// For each worker, what the present batch has for it.
+    /// The current batch's handoffs, by receiving worker.
     outgoing: Vec<Vec<Handoff>>,
     has_outgoing: bool,
     /// By [`Priority`], what has been taken from the mailbox and not yet been processed.
@@ -68,7 +68,7 @@ impl Handoffs {
             || all[self.worker].handoffs[priority as usize].has_items()
     }
 
-    /// Takes one burst of data, or all control traffic.
+    /// Takes one burst from the data mailbox, or everything from the control mailbox.
     pub fn take<P: DataPlane>(
         &mut self,
         all: &[Mailboxes<P>],

@@ -49,7 +49,7 @@ impl Io {
         self.transmit_queues().for_each(|queue| queue.attach());
     }
 
-    /// Goes on with frames that a device could not take at once. Returns whether some still wait.
+    /// Retries the frames that a device could not take at once. Returns whether some still wait.
     pub fn resume_transmitting(&mut self) -> bool {
         self.transmit_queues().fold(false, |is_behind, queue| queue.resume() | is_behind)
     }

@@ -1,5 +1,5 @@
-//! The data path and the threads that run it. Start with [`datapath`], which shows a packet's whole way. The engine
-//! knows the tunnel protocol only through the traits of `lanegate_packet::tunnel`.
+//! The data path and the threads that run it. Start with [`datapath`], which shows every stage that a packet passes.
+//! The engine knows the tunnel protocol only through the traits of `lanegate_packet::tunnel`.
 //!
 //! This crate is a part of Lanegate, not a library: its items may change in any release.
 #![doc(hidden)]

@@ -11,7 +11,7 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, Path, Time};
 use lanegate_router::Batch;
 
-/// When this many destinations are known, all are forgotten.
+/// When the loop guard knows this many destinations, it forgets them all.
 const MAX_DESTINATIONS: usize = 4096;
 const MAX_DEPTH: usize = 8;
 const LIFETIME: Duration = Duration::from_secs(1);

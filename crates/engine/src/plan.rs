@@ -1,4 +1,4 @@
-//! The three ways to lay the data path on threads, and each thread's roles.
+//! The three architectures, which spread the data path over threads, and each thread's roles.
 //!
 //! A worker is a thread with its own router and its own view of the peers. A crypto worker only runs the cipher.
 
@@ -17,16 +17,16 @@ const DEDICATED_ENTRANCE_FROM: usize = 8;
 pub(crate) const EXIT: usize = 0;
 /// The worker that sends the control plane's messages. It is the first, which exists in every plan.
 pub(crate) const CONTROL_SENDER: usize = 0;
-/// The worker that has all TCP connections. It gets the commands that only one worker needs, as the sender does.
+/// The worker that has all TCP connections. `EngineCommand::split_for` relies on its being `CONTROL_SENDER`.
 pub(crate) const TCP_OWNER: usize = CONTROL_SENDER;
 
-/// What a worker does besides forwarding.
+/// Which parts of the data path a worker runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Roles {
-    /// It reads receive queues, the TUN device and UDP sockets. In a pipeline only the entrance does.
+    /// The worker reads receive queues, the TUN device and UDP sockets. In a pipeline only the entrance does.
     pub receives: bool,
     pub is_exit: bool,
-    /// In a pipeline, it runs cipher jobs when it has nothing else to do.
+    /// In a pipeline, the worker runs cipher jobs when it has nothing else to do.
     pub runs_jobs: bool,
 }
 

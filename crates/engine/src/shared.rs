@@ -16,7 +16,7 @@ type Message<C> = <<C as ControlPlane>::Data as DataPlane>::Message;
 type Event<C> = <<C as ControlPlane>::Data as DataPlane>::Event;
 type Call<C> = Box<dyn FnOnce(&mut C, Now, &mut Vec<EngineCommand<<C as ControlPlane>::Data>>) + Send>;
 
-/// Asks the kernel to resolve a neighbour of the mirrored port with this index. It must not block.
+/// Asks the kernel to resolve a neighbour of the mirrored (XDP) port with this index. It must not block.
 pub type ResolveNeighbour = Box<dyn Fn(u16, Address) + Send + Sync>;
 
 /// The cipher work of one batch. It refers to no worker's state, so any thread can run it.
@@ -95,7 +95,7 @@ impl<C: ControlPlane> Shared<C> {
         }
     }
 
-    /// Each thread adds only to its own time, so no atomic addition is needed.
+    /// Each thread adds only to its own busy time, so no atomic addition is needed.
     #[inline]
     pub fn add_busy_time(&self, thread: usize, time: Duration) {
         let busy = &self.busy[thread];
@@ -126,7 +126,7 @@ impl<C: ControlPlane> Shared<C> {
         has_run
     }
 
-    /// Wakes the first one that sleeps, so that under a light load the same few work and the rest stay asleep.
+    /// Wakes the first sleeping crypto worker, so that under a light load the same few work and the rest stay asleep.
     pub fn wake_a_crypto_worker(&self) {
         let _ = self.crypto_doorbells.iter().any(Doorbell::ring);
     }

@@ -36,7 +36,7 @@ pub struct EngineConfig {
     pub pool: &'static Pool,
 }
 
-/// What XDP ports need because they share their link with the kernel.
+/// What mirrored (XDP) ports need, because the kernel uses their link too.
 pub struct XdpSupport {
     pub ask: ResolveNeighbour,
     pub echo_ids: &'static EchoIds,
@@ -84,8 +84,8 @@ pub fn start<C: ControlPlane>(
     Ok((EngineHandle::spawn(control, shared)?, threads))
 }
 
-/// Gives each queue to one worker. Each device goes on from the worker where the last one has stopped, so that devices
-/// with few queues do not all load the first workers. In a pipeline the entrance receives and the exit transmits.
+/// Deals the queues out to the workers round-robin, continuing from one device to the next, so that devices with few
+/// queues do not all load the first workers. In a pipeline the entrance receives and the exit transmits.
 fn assign_queues(plan: ThreadPlan, devices: Vec<Vec<Queue>>, host: Vec<Queue>) -> Vec<Io> {
     let mut workers: Vec<Io> = (0..plan.workers()).map(|_| Io::default()).collect();
     let host_index = devices.len();
@@ -133,7 +133,6 @@ impl<C: ControlPlane> Threads<C> {
     }
 }
 
-/// Keeps the calling thread on these CPUs.
 pub fn pin_to_cpus(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
     cpus.iter().for_each(|cpu| set.set(*cpu));

@@ -1,5 +1,5 @@
 //! Tunnels over TCP. One worker has all the connections, and the others hand it their packets. The connections run on
-//! the kernel's sockets, or on our own TCP stack where the port is not the kernel's.
+//! the kernel's sockets, or on our own TCP stack for a port that the kernel cannot see (DPDK).
 
 use lanegate_packet::tunnel::Datagram;
 use lanegate_packet::{Time, Via};
@@ -58,7 +58,7 @@ impl TcpUnderlay {
         batch: &mut Batch,
         handoffs: &mut Handoffs,
     ) {
-        // A plain scan is faster than `extract_if`, and most batches have no such datagram.
+        // Checking with `any` first is faster than `extract_if`, and most batches have no datagram for TCP.
         if encrypted.iter().any(|datagram| datagram.path.via != Via::Udp) {
             self.to_socket.extend(encrypted.extract_if(.., |datagram| datagram.path.via != Via::Udp));
         }

@@ -1,4 +1,4 @@
-//! Addresses of either IP version in one flat type, so that tables and stages need no second copy.
+//! Addresses of either IP version in one flat type, so that the same tables and code serve IPv4 and IPv6.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
@@ -53,7 +53,7 @@ impl Address {
         if self.is_v4() { self.low_bits() >> 16 == 0xa9fe } else { self.high >> 54 == 0xfe80 >> 6 }
     }
 
-    /// Names one host: not unspecified, loopback, multicast, broadcast or reserved (RFC 1812, 5.3.7).
+    /// Whether this names one host: not unspecified, loopback, multicast, broadcast or reserved (RFC 1812, 5.3.7).
     #[inline]
     pub fn is_unicast(self) -> bool {
         if self.is_v4() {
@@ -63,7 +63,7 @@ impl Address {
         }
     }
 
-    /// May cross a router, as a source or a destination.
+    /// Whether a router may forward a packet with this source or destination.
     #[inline]
     pub fn is_routable(self) -> bool {
         self.is_unicast() && !self.is_link_local()
@@ -96,7 +96,7 @@ impl fmt::Debug for Address {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Via {
     Udp,
-    /// A TCP connection that the peer opened. Once it is gone, the path leads nowhere.
+    /// A TCP connection that the peer opened. We never reopen it, so once it has closed nothing can be sent.
     AcceptedTcp,
     /// A TCP connection that we open whenever there is none.
     DialedTcp,

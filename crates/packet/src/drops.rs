@@ -29,13 +29,13 @@ drop_reasons! {
     BadChecksum = "bad_checksum",
     /// For another MAC address or VLAN, or of a protocol that we do not handle.
     NotForUs = "not_for_us",
-    /// It has an address that may not cross a router.
+    /// The source or the destination is an address that may not cross a router.
     Martian = "martian",
-    /// It arrived on an outside port, and is neither for a tunnel nor a reply to a NAT flow.
+    /// The packet arrived on an outside port, and is neither for a tunnel nor a reply to a NAT flow.
     Stranger = "stranger",
-    /// The route back to its source does not lead out of the port that it arrived on.
+    /// The route back to the packet's source does not lead out of the port that it arrived on.
     WrongSource = "wrong_source",
-    /// It would go from one port to another, or from a tunnel out of an outside port without NAT.
+    /// The packet would go from one port to another, or from a tunnel out of an outside port without NAT.
     NotForwarded = "not_forwarded",
     RelayOff = "relay_off",
     NoRoute = "no_route",
@@ -48,7 +48,7 @@ drop_reasons! {
     BadFragment = "bad_fragment",
     /// The packet's other fragments did not come in time, or the reassembly table was full.
     FragmentsIncomplete = "fragments_incomplete",
-    /// By `Permit` or `Deny`.
+    /// The peer's `Permit` or `Deny` rules forbid the packet.
     Denied = "denied",
     RateLimited = "rate_limited",
     /// Too many connections are open towards a peer that has rules.
@@ -59,7 +59,7 @@ drop_reasons! {
     /// The peer has used up its share of the NAT's outside ports.
     NatPortsExhausted = "nat_ports_exhausted",
     NatTableFull = "nat_table_full",
-    /// Its outer header had an ECN congestion mark, and its own sender does not use ECN.
+    /// The outer header had an ECN congestion mark, and the inner packet's sender does not use ECN.
     Congestion = "congestion",
     /// The next hop did not answer, or too much was waiting for it.
     NoNeighbour = "no_neighbour",
@@ -76,7 +76,7 @@ drop_reasons! {
     /// The source is not among the sending peer's allowed IPs.
     SourceNotAllowed = "source_not_allowed",
     NoEndpoint = "no_endpoint",
-    /// It waited for a handshake that did not come in time.
+    /// The packet waited for a handshake that did not come in time.
     NoSession = "no_session",
     HandshakeQueueFull = "handshake_queue_full",
     /// A handshake message that was made for another public key than ours.
@@ -127,7 +127,7 @@ impl Drops {
         self.0[reason as usize]
     }
 
-    /// The reasons that occurred.
+    /// Each reason whose count is not zero, with that count.
     pub fn iter(&self) -> impl Iterator<Item = (DropReason, u64)> {
         DropReason::ALL.iter().copied().zip(self.0).filter(|(_, packets)| *packets > 0)
     }
@@ -163,7 +163,6 @@ impl DropSink {
         self.discard_as(Layer::Inner(packet.tunnel), packet.frame, reason);
     }
 
-    /// Every dropped frame passes here.
     #[inline]
     fn discard_as(&mut self, layer: Layer, frame: Frame, reason: DropReason) {
         if let Some(tap) = &self.tap {

@@ -80,7 +80,7 @@ impl IpView<'_> {
         Some(FlowTuple { upper, kind, source, destination })
     }
 
-    /// Changes one side of the packet's `tuple`. A quoted packet may end before its checksum, which is then skipped.
+    /// Rewrites the source or the destination. A packet quoted by ICMP may end before its checksum, which is skipped.
     #[inline(always)]
     pub fn rewrite(&mut self, tuple: &FlowTuple, side: Side, new: TransportAddress) {
         let old = if side == Side::Source { tuple.source } else { tuple.destination };

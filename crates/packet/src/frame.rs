@@ -67,7 +67,7 @@ pub struct RawFrame {
 /// moving it just after changing a field stalls the CPU: `lanegate-bench forward` shows that at 64 bytes.
 pub struct Frame {
     packet: NonNull<u8>,
-    /// Bit fields at the positions below. Invariant: start + len <= capacity, and the buffer begins `start` before `packet`.
+    /// Bit fields at the positions below. Invariants: start + len <= capacity, and `packet` is `start` into the buffer.
     fields: u64,
 }
 
@@ -131,7 +131,7 @@ impl Frame {
         unsafe { &*RECYCLERS[self.field(RECYCLER, u64::BITS)].load(Ordering::Acquire) }
     }
 
-    /// The caller becomes responsible for the buffer's return.
+    /// The caller becomes responsible for recycling the buffer.
     #[inline]
     pub fn into_raw(self) -> RawFrame {
         let frame = ManuallyDrop::new(self);

@@ -1,4 +1,4 @@
-//! IPv4 and IPv6 headers: a checked view of either, and a way to put one in front of a payload.
+//! IPv4 and IPv6 headers: a checked view of either, and a builder that puts one in front of a payload.
 
 use zerocopy::network_endian::{U16, U32, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -183,7 +183,7 @@ impl<'a> IpView<'a> {
         }
     }
 
-    /// Whether a router may cut the packet into fragments.
+    /// Whether a router may fragment the packet: it is IPv4 without "don't fragment".
     #[inline]
     pub fn may_fragment(&self) -> bool {
         matches!(&self.fixed, Fixed::V4(header) if header.fragment.get() & DONT_FRAGMENT == 0)
@@ -395,7 +395,7 @@ pub fn resize(header: &mut [u8], total_len: usize, later: u16) -> Option<()> {
     Some(())
 }
 
-/// [`resize`] must follow, to mend the checksum.
+/// Sets an IPv4 header's fragment offset and "more fragments". Call [`resize`] afterwards, to update the checksum.
 pub(crate) fn set_v4_fragment(header: &mut [u8], offset: u16, more: bool) {
     if let Ok((fixed, _)) = V4::mut_from_prefix(header) {
         fixed.fragment =
@@ -404,7 +404,7 @@ pub(crate) fn set_v4_fragment(header: &mut [u8], offset: u16, more: bool) {
     }
 }
 
-/// Whether segmenting a large packet with the header `first` could give `other` as the segment `later` places on.
+/// Whether the IP header `other` could be that of the segment `later` places after `first` in one GSO packet.
 #[inline]
 pub fn is_sibling(first: &[u8], other: &[u8], later: u16) -> bool {
     if let (Ok((first, _)), Ok((other, _))) = (V4::ref_from_prefix(first), V4::ref_from_prefix(other))

@@ -1,4 +1,4 @@
-//! Frames in ordinary memory, for the ports that have no buffers of their own.
+//! Frames in ordinary memory, for the drivers that have no buffers of their own.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
@@ -64,7 +64,7 @@ impl Pool {
         Self::beside(0)
     }
 
-    /// A pool with `held` more buffers for standard and for jumbo frames, for those that wait between threads.
+    /// A pool whose limits for standard and jumbo frames are `held` higher, to cover frames queued between threads.
     pub fn beside(held: usize) -> &'static Self {
         let list = |_| {
             let list = SharedFreeList::default();

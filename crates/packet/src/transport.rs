@@ -31,7 +31,7 @@ pub struct TcpHeader {
 }
 
 impl TcpHeader {
-    /// The header's length with its options. It is unchecked: it may be less than the fixed part, or more than the packet.
+    /// The header's length with its options. It is unchecked, so it may be less than 20 or more than the packet has.
     #[inline]
     pub fn header_len(&self) -> usize {
         usize::from(self.words >> 4) * 4

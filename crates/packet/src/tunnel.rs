@@ -1,7 +1,7 @@
 //! What the engine needs from a tunnel protocol.
 //!
-//! A protocol has two halves, and neither does I/O or reads a clock. Each worker has a
-//! [`DataPlane`], which works on batches. One [`ControlPlane`], on a thread of its own, does handshakes and timers.
+//! A protocol has two halves, and neither does I/O or reads a clock. Each worker has a [`DataPlane`], which works on
+//! batches. One [`ControlPlane`], on a thread of its own, does handshakes and timers.
 
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,7 @@ pub struct Datagram {
     pub class: u8,
 }
 
-/// An IP packet on its way into or out of a tunnel. Coming out, it is unchecked and may have padding.
+/// An unencrypted IP packet entering or leaving a tunnel. One that leaves is unchecked, and may have padding.
 pub struct Inner {
     pub frame: Frame,
     pub tunnel: TunnelId,
@@ -79,7 +79,7 @@ pub trait DataPlane: Send + 'static {
     /// still accepted under overload.
     fn is_control(datagram: &[u8]) -> bool;
 
-    /// Make every worker's data plane before the first command, and then give each of them every command.
+    /// Creates a further worker's data plane. Create them all before the first command, and give each every command.
     fn for_another_worker(&self) -> Self;
     fn apply(&mut self, command: Self::Command);
     fn punted(&mut self) -> &mut Punted<Self::Message, Self::Event>;
@@ -115,7 +115,7 @@ pub trait DataPlane: Send + 'static {
 /// What the control plane asks of the workers, which must carry these out in order.
 pub enum ControlOutput<Command> {
     Command(Command),
-    /// Sends a message. An expendable one, such as a cookie reply, can be provoked by anyone, and is dropped if many wait.
+    /// Sends a message. Anyone can provoke an expendable one, such as a cookie reply, so it is dropped if many wait.
     Send {
         message: Vec<u8>,
         path: Path,

@@ -13,7 +13,7 @@ pub struct Batch {
     pub context: Context,
     /// Tunnel datagrams without their outer headers.
     pub to_decrypt: Vec<Datagram>,
-    /// IP packets of TCP connections that carry a tunnel, on ports where the kernel does not run TCP for us.
+    /// IP packets of TCP connections that carry a tunnel, from DPDK ports, where our own TCP stack runs.
     pub to_tcp_stack: Vec<Frame>,
     /// IP packets that were routed into a tunnel.
     pub to_encrypt: Vec<Inner>,
@@ -64,12 +64,12 @@ pub(crate) struct Metadata {
     pub longest_fragment: usize,
 }
 
-/// A half-routed packet on its way to the worker that owns the state it needs.
+/// A partly routed packet, for the worker that owns the state it needs.
 pub struct PacketHandoff {
     pub frame: Frame,
     pub(crate) meta: Metadata,
     pub(crate) resume_at: ResumeAt,
-    /// The sender's generations of the tunnels that the packet comes from and goes to.
+    /// For the source and the destination tunnel, how often the sending worker has seen its identifier freed.
     pub(crate) generations: [u16; 2],
 }
 
@@ -87,7 +87,7 @@ pub(crate) enum ResumeAt {
     Reassembly,
 }
 
-/// What one worker has heard from the network and all need, since a reply may arrive on any receive queue.
+/// What one worker has learned from the network and all need, since a reply may arrive on any receive queue.
 #[derive(Clone, Copy)]
 pub enum Notice {
     /// An ARP or NDP message on the port with this index.

@@ -1,4 +1,4 @@
-//! The router's settings, and the changes by which the supervisor makes them.
+//! The router's settings, and the messages by which the supervisor changes them.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
@@ -42,11 +42,11 @@ pub struct DeviceInfo {
     pub index: usize,
     pub mac: Mac,
     pub finishes_checksums: bool,
-    /// For a mirrored port (XDP), the kernel's interface index.
+    /// The kernel's interface index, if the port is mirrored: it copies a kernel link's addresses and routes (XDP).
     pub kernel_link: Option<u32>,
 }
 
-/// Beside mirrored ports, the others are numbered from here, above any interface index that the kernel assigns.
+/// If any port is mirrored, the other ports are numbered from here, above any interface index that the kernel assigns.
 pub const FIRST_LINK_BESIDE_KERNEL: u32 = 1 << 30;
 
 /// The number by which a `Path` names each port. A mirrored port's is its interface index in `kernel_links`.
@@ -116,7 +116,7 @@ pub struct HostView {
     pub addresses: Vec<IpNet>,
     /// The addresses and networks that the host has on its other links.
     pub networks: Vec<IpNet>,
-    /// With `Table = off`, the kernel's routes to the TUN link. Only they lead into tunnels; allowed IPs pick which.
+    /// With `Table = off`, the kernel's routes to the TUN link. Only destinations within them go into tunnels.
     pub steered: Option<Vec<IpNet>>,
 }
 
@@ -125,7 +125,7 @@ pub enum RouterChange {
     /// The prefix leads into this tunnel, and only this tunnel may send from it.
     Allow(IpNet, TunnelId),
     Disallow(IpNet),
-    /// The tunnel's peer is gone, and its identifier may go to another.
+    /// The tunnel's peer is gone, and the tunnel identifier may be reused for another peer.
     Closed(TunnelId),
     TunnelMtu(usize),
     ListenPort(u16),

@@ -16,11 +16,11 @@ use zerocopy::FromBytes;
 use crate::reserved::{Reserved, reserve};
 
 const SECOND: u64 = 1_000_000_000;
-/// A flow is checked this often within its timeout, so it outlives the timeout by at most one such part.
+/// A flow is checked for expiry this many times per timeout, so it outlives its timeout by at most one interval.
 const CHECKS_PER_TIMEOUT: u32 = 4;
-/// A peer may hold at most this many times the entries that are still free, so the next peer always finds room.
+/// A peer may hold at most this many times as many entries as are still free, so the next peer always finds room.
 pub const SHARE_OF_FREE: usize = 3;
-/// Only this many hash buckets are used until there are half as many flows, so that few flows touch few pages.
+/// A table starts with this many hash buckets, so that few flows touch few pages. When half full, it uses them all.
 const FIRST_BUCKETS: usize = 16_384;
 /// The identifier of no flow. It is zero so that zeroed memory is an empty hash table.
 pub const NONE: u32 = 0;
@@ -246,8 +246,8 @@ impl Flows {
         hasher.finish() as usize & (self.buckets_in_use - 1)
     }
 
-    /// Loads the entries that `find` will read for each bucket. The CPU overlaps independent loads in a row, whereas
-    /// lookups that are spread over a batch's work would each wait for memory alone.
+    /// Loads the entries that `find` will read for each bucket. The CPU overlaps these back-to-back cache misses,
+    /// whereas lookups that are spread over a batch's work would miss one at a time.
     #[inline]
     pub fn prefetch(&self, buckets: &mut [u32]) {
         buckets.iter_mut().for_each(|at| *at = self.buckets[*at as usize]);

@@ -15,7 +15,7 @@ const ERROR_BURST: u32 = 50;
 #[derive(Clone, Copy)]
 pub enum IcmpError {
     NoRoute,
-    /// No peer is allowed the destination.
+    /// The host sent the packet to the TUN device, but its destination is in no peer's allowed IPs.
     NoTunnel,
     NoNeighbour,
     ClosedPort,
@@ -83,7 +83,7 @@ pub fn message(ip: &IpHeader, mut header: IcmpHeader, body: &[u8], context: &mut
     Some(frame)
 }
 
-/// False for an ICMP error, as two could answer each other for ever, for multicast, and for a later fragment.
+/// Whether the packet may be answered with an ICMP error. Multicast, later fragments and ICMP errors may not.
 pub fn deserves_an_error(packet: &IpView) -> bool {
     use icmp4::*;
     let Some(upper) = packet.upper().filter(Upper::has_header) else { return false };

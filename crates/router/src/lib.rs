@@ -67,7 +67,7 @@ pub struct Router {
     smallest_mtu: usize,
     listen_ports: ListenPorts,
     path_mtus: PathMtus,
-    /// Two tables, so that fragments from the internet cannot push out those that peers and the host have sent.
+    /// Reassembly has two tables, so that fragments from ports cannot evict those that peers and the host have sent.
     port_fragments: Reassembly,
     inner_fragments: Reassembly,
     icmp_limits: IcmpLimits,

@@ -14,7 +14,7 @@ use crate::Origin;
 const MAX_ENTRIES: usize = 8192;
 /// While this many neighbours are unresolved, only gateways are resolved, so that a scan of a subnet costs little.
 const MAX_UNRESOLVED: usize = 256;
-/// What may wait for one unresolved neighbour. Beyond either limit, the oldest packet is dropped.
+/// The limits of the queue for one unresolved neighbour. Beyond either, the oldest packet is dropped.
 const MAX_WAITING_BYTES: usize = 16 << 10;
 const MAX_WAITING_PACKETS: usize = 32;
 const REACHABLE_TIME: Duration = Duration::from_secs(30);

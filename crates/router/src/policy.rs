@@ -11,9 +11,9 @@ use crate::config::{Policy, Protocol, Rule};
 use crate::flows::{Direction, FlowKey, Flows, is_opening, tcp_header};
 use crate::nat::quoted;
 
-/// The most connections that are tracked so that peers can answer hosts which their rules would not let them reach.
+/// The most tracked connections that remote hosts have opened to peers. A peer may answer those despite its rules.
 const MAX_FLOWS: usize = 1 << 18;
-/// A peer may burst this long's worth of its rate, and at least two of the kernel's largest (64 KiB) GSO packets.
+/// A peer's burst allowance: this much time at its rate, and at least two of the kernel's largest (64 KiB) GSO packets.
 const BURST_TIME: Duration = Duration::from_millis(100);
 const MIN_BURST_BYTES: u64 = 128 << 10;
 
@@ -116,7 +116,7 @@ impl Policies {
         !self.default.is_empty() || self.peers.get(tunnel.index()).is_some_and(|it| !it.policy.is_empty())
     }
 
-    /// Rules look at TCP and UDP ports, so the fragments of a peer that has any must be reassembled first.
+    /// Whether the peer has `Permit` or `Deny` rules. Those match TCP and UDP ports, so they need reassembled packets.
     pub fn has_rules(&self, tunnel: TunnelId) -> bool {
         !self.rules(tunnel).are_empty()
     }
@@ -199,7 +199,7 @@ impl Policies {
             Some(flow) => flow,
             None if !can_open => return Ok(()),
             None => {
-                // A flood of new connections evicts the oldest of its own kind, never an established one.
+                // In a full table, evict this peer's oldest flow of the same kind, never an established TCP connection.
                 let is_full = !flows.has_room_for(tunnel);
                 let obstacle =
                     flows.find(&key).or_else(|| flows.oldest_of(tunnel, key.protocol).filter(|_| is_full));

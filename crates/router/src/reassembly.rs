@@ -51,7 +51,7 @@ impl Partial {
             + (1 + self.fragments.len()) * FRAGMENT_OVERHEAD
     }
 
-    /// Returns whether the fragment is new or an exact repeat. Any other overlap discards the packet (RFC 5722).
+    /// True if the fragment is new, false if it is an exact repeat. Any other overlap discards the packet (RFC 5722).
     fn check_overlap(&self, part: Fragment, data: &[u8]) -> Result<bool, DropReason> {
         let Fragment { offset, more, .. } = part;
         let end = offset + data.len();
@@ -195,7 +195,7 @@ fn join(partial: &Partial, context: &mut Context) -> Result<Reassembled, DropRea
     }
     ip::resize(&mut frame, len, 0).ok_or(DropReason::BadFragment)?;
     let mut packet = IpView::parse(&mut frame)?;
-    // A packet that is again a fragment could return to the table without end.
+    // A reassembled packet that is itself a fragment could return to the table for ever.
     packet.upper().filter(|upper| upper.fragment.is_none()).ok_or(DropReason::BadFragment)?;
     if partial.is_congested && packet.class() & ecn::MASK != ecn::NOT_ECT {
         packet.set_ecn(ecn::CE);

@@ -2,7 +2,7 @@
 
 use allocator_api2::alloc::System;
 
-/// It bypasses the program's allocator, which wipes freed memory and so would touch every page. Put no secret in it.
+/// This vector bypasses the global allocator, which wipes freed memory and so would touch every page. Store no secrets.
 pub type Reserved<T> = allocator_api2::vec::Vec<T, System>;
 
 /// A vector with a placeholder at index 0, which stands for "none", and room for `capacity` entries more.

@@ -1,4 +1,4 @@
-//! How the workers' routers divide their state.
+//! How the workers' routers divide their state. Each worker's part is a *shard*.
 //!
 //! Every router has all routes and neighbours. State that changes with each packet is sharded by tunnel: one router
 //! owns a peer's NAT flows, connections and rate limit, and the others hand it the packets that need them.
@@ -12,7 +12,7 @@ use crate::nat::{EchoIds, Nat, PortAllocators};
 
 /// The one router that sends gratuitous ARP and unsolicited NDP for all.
 const ANNOUNCER: usize = 0;
-/// The one router that gets all our datagrams that re-enter a tunnel, as a loop shows only to one that sees them all.
+/// The one router that checks our own datagrams when they re-enter a tunnel. It must see them all to find a loop.
 pub const LOOP_CHECKER: usize = 0;
 
 /// One router's identity among those of all workers.

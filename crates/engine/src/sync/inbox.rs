@@ -39,7 +39,7 @@ impl<Message, Event, Call> Default for Work<Message, Event, Call> {
 
 struct State<Message, Event, Call> {
     work: Work<Message, Event, Call>,
-    /// Spares a sender the system call that wakes the control thread, while that is awake anyway.
+    /// Set while the control thread waits. At other times a sender skips the system call that would wake it.
     is_asleep: bool,
 }
 
@@ -83,7 +83,7 @@ impl<Message, Event, Call> Inbox<Message, Event, Call> {
         self.add(|work| work.is_closed = true);
     }
 
-    /// Moves one turn's work into `turn`, after waiting for some for up to `timeout`.
+    /// Moves the work for one iteration of the control loop into `turn`. If there is none, waits for up to `timeout`.
     pub fn collect(&self, turn: &mut Work<Message, Event, Call>, timeout: Duration) {
         let mut state = lock(&self.state);
         let Work { messages, events, calls, is_closed, .. } = &state.work;
@@ -95,7 +95,7 @@ impl<Message, Event, Call> Inbox<Message, Event, Call> {
         let work = &mut state.work;
         (turn.is_under_load, turn.is_closed) = (work.messages.len() >= UNDER_LOAD_MESSAGES, work.is_closed);
         turn.messages.extend(work.messages.drain(..work.messages.len().min(MESSAGES_PER_TURN)));
-        // An event may start a handshake, so events are limited too, or the responses would pile up behind them.
+        // Events are limited too: each may start a handshake, whose response would have to wait for all the events.
         turn.events.extend(work.events.drain(..work.events.len().min(MESSAGES_PER_TURN)));
         turn.calls.append(&mut work.calls);
         turn.has_emptied_inbox = work.messages.is_empty() && work.events.is_empty();

@@ -36,7 +36,7 @@ impl<T> Mailbox<T> {
         self.has_items.load(Ordering::Relaxed)
     }
 
-    /// Moves all items into `empty`. Does nothing while that still has items from the last call.
+    /// Moves all items into `empty`. Does nothing while `empty` still has items from the last call.
     #[inline]
     pub fn take(&self, empty: &mut VecDeque<T>) {
         if empty.is_empty() && self.has_items() {

@@ -38,7 +38,7 @@ pub struct Worker<C: ControlPlane> {
     next_input: usize,
     readable: Readable,
     pace: Pace,
-    /// The time up to which this worker has used its budget for shedding load.
+    /// The leaky bucket that limits load shedding: the time at which it will be empty again.
     shedding_paid_until: Time,
 }
 
@@ -92,9 +92,9 @@ impl<C: ControlPlane> Worker<C> {
         if self.mailboxes().commands.has_items() {
             self.carry_out_commands()?;
         }
-        // These handoffs start no cipher job, so they are taken even when the job ring is full.
+        // Control handoffs start no cipher job, so they are taken even when the job ring is full.
         self.serve(Input::Handoffs(Priority::Control))?;
-        // So are the exit's own finished jobs: each frees the slot that its relayed packets need for their encryption.
+        // The exit always collects from its own job ring: each job frees the slot that its relayed packets need.
         let mut is_busy = false;
         while self.roles.is_exit && self.serve(Input::FinishedJob { worker: self.index })? {
             is_busy = true;

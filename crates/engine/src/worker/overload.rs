@@ -14,7 +14,7 @@ use crate::io::UDP;
 
 /// While the entrance could be encrypting instead, shedding gets one part in this many of all threads' time.
 const SHARE: u32 = 64;
-/// How far shedding may run ahead of that budget.
+/// The burst allowance of that budget: how far `shedding_paid_until` may be ahead of the clock.
 const CREDIT: Duration = Duration::from_micros(500);
 
 impl<C: ControlPlane> Worker<C> {
@@ -24,7 +24,7 @@ impl<C: ControlPlane> Worker<C> {
         while self.shedding_paid_until < now + CREDIT && !self.has_room() && self.shed()? {
             let start = std::mem::replace(&mut now, clock::time());
             let cost = now.since(start) * SHARE / self.plan().threads() as u32;
-            // With very many threads the cost would be no more than the time that has passed, and the loop never end.
+            // Charge at least twice the time spent, or with very many threads the budget would never run out.
             self.shedding_paid_until = self.shedding_paid_until.max(start) + cost.max(2 * now.since(start));
         }
         Ok(self.help() || (!self.has_room() && self.shed()?))

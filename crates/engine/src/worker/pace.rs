@@ -1,5 +1,5 @@
-//! How a worker waits on the kernel path. It normally sleeps. But a wake-up costs both it and the kernel far more than
-//! a small packet does, so there are two exceptions. `lanegate-bench compare` shows them in its ping and UDP figures.
+//! How a worker without bypass ports waits. It normally sleeps, but a wake-up costs far more than a small packet does.
+//! So it busy-polls for a quick reply, and batches a stream from the TUN device. `lanegate-bench compare` shows both.
 
 use std::time::Duration;
 
@@ -7,11 +7,11 @@ use lanegate_packet::{BURST, Time};
 
 /// If the last single packet got its reply within this time, the worker busy-polls this long for the next reply.
 const SPIN_TIME: Duration = Duration::from_micros(250);
-/// Busy-polling takes at most one part in this many of the time, and may run ahead of that by the credit.
+/// Busy-polling takes at most one part in this many of the time, with a burst allowance of `SPIN_CREDIT`.
 const SPIN_SHARE: u32 = 10;
 const SPIN_CREDIT: Duration = Duration::from_millis(10);
-/// Once the TUN device has woken us this many times in a row, each time sooner than the pause, it is read only after
-/// each pause, as a NIC moderates its interrupts. That ends when a pause yields less than a worthwhile batch.
+/// After this many wake-ups in a row by the TUN device, each within `STREAM_PAUSE`, it is read only once per pause, as
+/// a NIC moderates its interrupts. That stops when a pause yields fewer than `WORTHWHILE_BATCH` packets.
 const STREAM_TURNS: u32 = 8;
 const STREAM_PAUSE: Duration = Duration::from_micros(60);
 const WORTHWHILE_BATCH: usize = 6;
@@ -76,7 +76,7 @@ impl Pace {
                 self.pause_until = now + STREAM_PAUSE;
             }
         } else if self.quick_turns < STREAM_TURNS {
-            // Requests and replies in quick turns are not a stream, and must not be delayed.
+            // Requests that alternate quickly with replies are not a stream, and must not be delayed.
             self.quick_turns = 0;
         }
     }

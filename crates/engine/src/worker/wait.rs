@@ -114,7 +114,7 @@ impl<C: ControlPlane> Worker<C> {
                 }
             },
         };
-        // With a full job ring, `poll` leaves the inputs out. So room that has appeared since must prevent the sleep.
+        // With a full job ring, `poll` ignores the inputs. So do not sleep if the ring has gained room meanwhile.
         let had_room = self.has_room();
         let has_work = || self.has_work() || self.has_room() != had_room;
         let sleep = |waker: &EventFd| self.poll(timeout, host, Some(waker));
@@ -137,7 +137,7 @@ impl<C: ControlPlane> Worker<C> {
             .chain(queues.filter_map(|(at, (_, queue))| Some((Input::Queue(at), queue.descriptor()?))))
     }
 
-    /// Finds the readable sockets, and with `host` the TUN device. A call that may sleep has a `waker`, and also waits for queues.
+    /// Polls the sockets, and with `host` the TUN device. With a `waker` it may sleep, and polls receive queues too.
     fn poll(&self, timeout: Option<Duration>, host: bool, waker: Option<&EventFd>) -> io::Result<Readable> {
         // While the job ring is full no input can be read, so a readable one must not end the sleep.
         let listens = waker.is_none() || self.has_room();

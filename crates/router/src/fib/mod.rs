@@ -1,5 +1,5 @@
-//! The forwarding tables. Inner packets and the underlay's are looked up in different ones, and the underlay's never
-//! leads into a tunnel, so a peer that is allowed every address makes no loop.
+//! The forwarding tables: one for inner (unencrypted) packets, and one for the underlay (the tunnels' outer packets).
+//! The underlay's table never leads into a tunnel, so a peer that is allowed every address makes no routing loop.
 
 mod route_cache;
 
@@ -19,7 +19,7 @@ pub enum Target {
     Local,
     /// To one of the host's addresses on the TUN link.
     Host,
-    /// To a network that the host reaches by a link that is no port.
+    /// To a network that the host reaches by a link that is not a bypass port.
     BehindHost,
     Tunnel(TunnelId),
     /// Out of a port. `is_default` marks a default route.
@@ -28,7 +28,7 @@ pub enum Target {
         via: Option<Address>,
         is_default: bool,
     },
-    /// The kernel routes the address to the TUN link, but no peer is allowed it.
+    /// The kernel routes the address to the TUN link, but it is in no peer's allowed IPs.
     TunnelLink,
     Broadcast,
     Unreachable,

@@ -5,13 +5,13 @@ use lanegate_packet::tunnel::TunnelId;
 
 use super::{Fib, Target};
 
-/// Routes with further next hops take the slow path.
+/// The cache holds this many distinct next hops. Routes by any other take the slow path.
 const MAX_NEXT_HOPS: usize = 64;
 
 /// A table that [`slot`] can index without a bounds check.
 pub type AddressTable = Box<[u64; 1 << 16]>;
 
-/// Its zeroed pages take no memory until they are written.
+/// A new table's zeroed pages take no memory until they are written.
 pub fn address_table() -> AddressTable {
     vec![0; 1 << 16].try_into().expect("it has that length")
 }

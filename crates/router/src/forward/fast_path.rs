@@ -24,8 +24,8 @@ type Declined = Option<Frame>;
 
 pub struct FastPath {
     pub is_enabled: bool,
-    /// The addresses and UDP ports from which a datagram with a right checksum has come. One is enough: the checksum
-    /// only keeps a peer's endpoint from becoming a corrupted address, since the tunnel's tag covers the payload.
+    /// The senders (address and UDP port) whose UDP checksum has been verified once. That is enough: the checksum only
+    /// keeps a corrupted address from becoming a peer's endpoint, and the authentication tag covers the payload.
     verified_senders: AddressTable,
 }
 
@@ -207,7 +207,7 @@ impl Router {
         Some(())
     }
 
-    /// The same for the destination of a reply to a NAT flow. Returns the tunnel that the reply goes into.
+    /// As `nat_source`, for the destination of a reply to a NAT flow. Returns the tunnel that the reply goes into.
     #[inline(always)]
     fn nat_reply(&mut self, packet: &SimpleIpv4, bytes: &mut [u8], port: u16, now: Time) -> Option<TunnelId> {
         let (protocol, remote, outside) =

@@ -130,7 +130,7 @@ impl Router {
             if is_fragment(packet) {
                 return Ok(Verdict::Reassemble);
             }
-            // A port forward accepts any source, so a host outside must not be able to use an inside address.
+            // A port forward accepts any source, so a host outside must not be able to spoof an inside address.
             let is_genuine = source.is_routable() && self.fib.is_behind_port(source, port);
             let translated = if is_genuine { self.decide_inbound_nat(packet, meta) } else { None };
             return translated.unwrap_or(Ok(Verdict::Local));

@@ -33,7 +33,7 @@ impl Router {
         }
         let has_fast_path = (self.relays || !self.ports.is_empty()) && self.prepare_fast_path();
         for Inner { frame, tunnel, ecn } in packets.drain(..) {
-            // These two outer marks never change the inner packet.
+            // These two ECN values in the outer header never change the inner packet.
             let is_fast = has_fast_path && matches!(ecn, ecn::NOT_ECT | ecn::ECT0);
             let declined = if is_fast { self.fast_from_tunnel(frame, tunnel, batch) } else { Some(frame) };
             if let Some(frame) = declined {

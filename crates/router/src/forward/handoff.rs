@@ -1,4 +1,4 @@
-//! Hands a half-routed packet to the shard that owns its state, and goes on with it there.
+//! Hands a partly routed packet to the worker that owns its state, and resumes routing there.
 
 use lanegate_packet::ip::{IpView, ecn};
 use lanegate_packet::tunnel::Inner;
@@ -9,8 +9,8 @@ use crate::batch::{Batch, PacketHandoff, ResumeAt};
 use crate::{Origin, Router};
 
 impl Router {
-    /// The routers learn of a peer's removal at different moments, and its tunnel identifier may go to a new peer. If
-    /// two routers disagree on these generations, the packet might reach the wrong peer, so it is dropped.
+    /// How often the identifiers of the packet's two tunnels have been freed. Workers learn of a peer's removal at
+    /// different moments, and if two disagree on these counts the packet might reach the wrong peer, so it is dropped.
     #[inline]
     fn generations(&self, origin: Origin, resume_at: ResumeAt) -> [u16; 2] {
         let from = if let Origin::Tunnel(tunnel) = origin { self.shard.generation(tunnel) } else { 0 };

@@ -42,7 +42,7 @@ impl Router {
             && self.ports.iter().any(|port| port.is_mirrored() && port.owns(packet.destination()))
     }
 
-    /// Whether the packet belongs to a tunnel's TCP connection, on a port where the kernel does not run TCP for us.
+    /// Whether the packet belongs to a tunnel's TCP connection on a DPDK port, where our own TCP stack runs.
     fn is_for_tcp_stack(&self, origin: Origin, packet: &IpView) -> bool {
         let is_ours = |port: u16| Some(port) == self.listen_ports.tcp || DIAL_PORTS.contains(&port);
         matches!(origin, Origin::Port { port, .. } if !self.port(port).is_mirrored())
@@ -86,7 +86,7 @@ impl Router {
         let (_, ours) = quoted(packet, &tuple)
             .filter(|(_, ours)| header.kind == icmp6::TOO_BIG && ours.kind == Kind::Ports)?;
         let mtu = header.parameter.get() as usize;
-        // Only the worker that sent the quoted packet can tell a genuine report from a forged one, so all get it.
+        // Only the worker that sent the quoted packet can tell a genuine report from a forged one, so all are told.
         if self.path_mtus.may_share_report(batch.context.now) {
             batch.to_all_workers.push(Notice::PathMtu(ours.destination, mtu));
         }

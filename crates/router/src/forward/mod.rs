@@ -1,8 +1,8 @@
 //! The router's stages: functions that take packets through the tables and into the queues of a [`Batch`].
 //!
-//! Packets enter in [`from_device`], [`from_tunnel`] or [`from_host`]. The [`fast_path`] gets the first try. On the
-//! slow path a `decide_` function returns a [`Decision`], and [`Router::execute`] acts on it. Only traffic to or from
-//! a tunnel or the host is forwarded, never traffic from port to port.
+//! Packets enter in [`from_device`], [`from_tunnel`] or [`from_host`]. The first two try the [`fast_path`] first. On
+//! the slow path a `decide_` function returns a [`Decision`], and [`Router::execute`] acts on it. Only traffic to or
+//! from a tunnel or the host is forwarded, never traffic from port to port.
 
 mod fast_path;
 mod fragments;
@@ -72,7 +72,7 @@ fn is_fragment(packet: &IpView) -> bool {
 }
 
 impl Router {
-    /// Routes a packet into a tunnel as one hop of its way.
+    /// Forwards a packet into a tunnel as a router does: checks its TTL and size, and lowers the TTL.
     #[inline(always)]
     fn forward_into(&mut self, packet: &mut IpView, tunnel: TunnelId, meta: Metadata) -> Decision {
         meta.check_ttl_and_mtu(packet, self.tunnel_mtu)?;
@@ -80,7 +80,7 @@ impl Router {
         Ok(self.filter_into(packet, tunnel, meta))
     }
 
-    /// The last step for every packet that goes into a tunnel: that peer's policy, and TCP's segment size.
+    /// The slow path's last step for a packet that goes into a tunnel: that peer's policy, then MSS clamping.
     #[inline(always)]
     fn filter_into(&mut self, packet: &mut IpView, tunnel: TunnelId, meta: Metadata) -> Verdict {
         if self.policies.is_active() && self.policies.applies_to(tunnel) {

@@ -62,7 +62,7 @@ impl Router {
         else {
             return Some(Err(DropReason::Malformed));
         };
-        // The tunnel's tag does not cover the outer addresses, and the peer's endpoint is learned from them.
+        // The authentication tag does not cover the outer addresses, and the peer's endpoint is learned from them.
         let is_intact = match (udp.checksum.get(), checksum) {
             (0, _) => packet.is_v4(),
             (_, Checksum::Verified) => true,
@@ -79,8 +79,8 @@ impl Router {
         Some(Ok(FoundDatagram { payload, path, class: packet.class() }))
     }
 
-    /// Prefers the port on which the peer was last heard, if that has a route back, to the best route. A mirrored port
-    /// gets no such preference, because the kernel would go by its routes alone.
+    /// Routes an outer packet: by the port on which the peer was last heard if that has a route back, else by the best
+    /// route. A mirrored port gets that preference only for a link-local peer, since the kernel goes by routes alone.
     fn egress_for(&mut self, path: &Path, now: Time) -> Option<Egress> {
         let remote = TransportAddress { address: path.remote, port: path.port };
         let path_mtu = self.path_mtus.before_sending(remote, now).unwrap_or(usize::MAX);
@@ -102,7 +102,7 @@ impl Router {
         })
     }
 
-    /// Whether the path leaves by a port that the kernel does not have, so that its TCP sockets cannot use it.
+    /// Whether the path leaves by a DPDK port, which the kernel's TCP sockets cannot use.
     pub fn bypasses_kernel(&mut self, path: &Path, now: Time) -> bool {
         self.egress_for(path, now).is_some_and(|egress| !self.port(egress.port).is_mirrored())
     }
@@ -194,7 +194,7 @@ impl Router {
             udp.checksum = pseudo_header().fold().into();
             frame.set_checksum(Checksum::Unfinished);
         } else if !path.remote.is_v4() {
-            // Only IPv6 requires a UDP checksum (RFC 768), and the tunnel's tag protects the payload better.
+            // Only IPv6 requires a UDP checksum (RFC 8200), and the authentication tag protects the payload better.
             udp.checksum = pseudo_header().bytes(udp.as_bytes()).bytes(frame).finish_nonzero().into();
         }
         frame.push_front(UDP_HEADER_LEN).ok_or(DropReason::NoBuffer)?.copy_from_slice(udp.as_bytes());

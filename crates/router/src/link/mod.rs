@@ -19,7 +19,7 @@ use crate::prefix::PrefixTable;
 /// How often a new address is announced, and how far apart (RFC 5227, section 2.3).
 const ANNOUNCEMENTS: u8 = 2;
 const ANNOUNCEMENT_GAP: Duration = Duration::from_secs(2);
-/// Limits how many unsolicited reports about neighbours that this router does not know go to the other workers.
+/// The rate limit for passing unsolicited ARP and NDP about unknown neighbours on to the other workers.
 const UNSOLICITED_INTERVAL: Duration = Duration::from_millis(1);
 const UNSOLICITED_BURST: u32 = 256;
 
@@ -30,7 +30,7 @@ pub struct Port {
     pub device: DeviceInfo,
     /// The number by which a `Path` names this port.
     pub link: u32,
-    /// The configured addresses. A port that has IPv6 and is not mirrored then has a link-local one, last.
+    /// The configured addresses, followed by a link-local one if the port has IPv6 and is not mirrored.
     addresses: Vec<Address>,
     /// The NAT's addresses on this port that are not in `addresses`, sorted.
     nat_addresses: Vec<Address>,
@@ -190,7 +190,7 @@ impl Port {
         batch.context.sink.recycle(frame);
     }
 
-    /// Handles a frame that is not unicast IP for this port. Of those, only ARP and IPv6's link messages are of use.
+    /// Handles a frame that is not unicast IP for this port. Of those, only ARP, NDP and MLD queries are of use.
     #[cold]
     pub fn on_link_traffic(
         &mut self,

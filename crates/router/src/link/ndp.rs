@@ -1,5 +1,5 @@
-//! Neighbour discovery (RFC 4861), and the listener reports (RFC 3810) without which a snooping switch
-//! would keep solicitations from us.
+//! Neighbour discovery (NDP, RFC 4861), and the multicast listener reports (MLD, RFC 3810) without which a snooping
+//! switch would not pass us solicitations.
 
 use std::time::Duration;
 

@@ -98,7 +98,7 @@ impl Mappings {
         }
     }
 
-    /// Returns the key's hash bucket, the mapping before its own in that chain, and its own mapping or `NONE`.
+    /// Returns the key's hash bucket, the previous mapping in the hash chain, and the key's mapping or `NONE`.
     fn find(&self, key: &MappingKey) -> (usize, u32, u32) {
         let wanted = (key.inside.address.bits().to_ne_bytes(), key.inside.port, key.protocol, key.owner);
         let bucket = self.hasher.hash_one(wanted) as usize % BUCKETS;

@@ -140,7 +140,7 @@ impl Nat {
         Some(())
     }
 
-    /// False if the flow was opened by another peer than the one that now has its address.
+    /// Whether the flow is this tunnel's. It is not if an earlier peer with the same inside address opened it.
     #[inline(always)]
     pub fn is_for(&self, inside: &Translation, tunnel: TunnelId) -> bool {
         inside.flow.is_none_or(|flow| self.flows[flow].owner == self.flows.owner(tunnel))

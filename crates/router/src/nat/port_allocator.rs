@@ -22,7 +22,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The allocators in use, by the number of their NAT. While a change reaches the shards, the old NAT has one too.
+/// The port allocators, by their NAT's serial number. Until every shard has applied a change, the old NAT has one too.
 pub struct PortAllocators {
     by_number: Mutex<Vec<(u64, Weak<PortAllocator>)>>,
     echo_ids: Option<&'static EchoIds>,

@@ -108,7 +108,7 @@ impl Nat {
         TransportAddress { address: self.addresses[usize::from(flow.outside_index)], port: flow.outside_port }
     }
 
-    /// In this and the next functions on inbound packets, `key.inside` holds the outside address and port.
+    /// An inbound flow's hash bucket. In every key of an inbound packet, `inside` holds the outside address and port.
     #[inline(always)]
     pub fn inbound_bucket(&self, FlowKey { inside: outside, remote, protocol }: &FlowKey) -> usize {
         let rest = u64::from(outside.port) << 24 | u64::from(remote.port) << 8 | u64::from(*protocol);
