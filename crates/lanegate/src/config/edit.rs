@@ -19,7 +19,6 @@ use super::syntax::{Line, classify};
 use super::{Peer, Source, text, values};
 
 /// The note that holds the endpoint which `lanegate peer add` gives to new clients.
-#[allow(dead_code)]
 pub const ENDPOINT_NOTE: &str = "PublicEndpoint";
 
 pub type Text = Zeroizing<Vec<u8>>;

@@ -157,7 +157,6 @@ impl Config {
     }
 
     /// The names of the keys and sections that differ in `new`, and that a reload cannot apply.
-    #[allow(dead_code)]
     pub fn changes_needing_restart(&self, new: &Config) -> Vec<&'static str> {
         let printed = |config: &Config, key: &Key| {
             let mut writer = Writer { out: Vec::new(), secrets: Secrets::Shown };

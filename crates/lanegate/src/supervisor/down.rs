@@ -19,6 +19,7 @@ use crate::host::hooks::Hooks;
 use crate::host::plan::Item;
 use crate::host::undo_leftovers;
 use crate::wireguard::file::{FileChange, Load, with_running_state};
+use crate::wireguard::saved_state::WriteOutcome;
 use crate::{daemon, program};
 
 pub const REFUSED: &str = "traffic for the tunnel is refused until `up` or `down` runs";
@@ -26,8 +27,13 @@ pub const REFUSED: &str = "traffic for the tunnel is refused until `up` or `down
 impl Supervisor {
     /// Ends the packet process and deletes the link. Of our items, the host keeps `kept`, or with `None` all of them.
     pub(super) fn stop(&mut self, kept: Option<Vec<Item>>) -> Result<()> {
-        self.save_state();
-        self.saved_state.await_write();
+        if let Some(write) = self.prepare_saved_state() {
+            // No periodic write may start beside this last one.
+            self.is_up = false;
+            self.wait_for(|| Ok(write()))?;
+        }
+        // A program that we run to clean up, such as resolvconf, may itself ask this gateway, and must not wait for us.
+        self.inbox.close();
         // A bare link has put nothing on the host, and any journal of its name is another gateway's.
         let host_items = kept.filter(|_| !self.is_bare());
         self.reconcile(Desired { host_items, run_state: Some(RunState::Stopped), ..Desired::default() })
@@ -112,16 +118,13 @@ impl Supervisor {
         Err(error)
     }
 
-    /// Starts writing the saved state. A standby saves nothing, so that its file can be a copy of the active gateway's.
-    pub(super) fn save_state(&mut self) {
+    /// Returns the work of writing the saved state. A standby saves nothing, so that its file can be a copy of the
+    /// active gateway's. Without a packet process to ask, the last file stands too.
+    pub(super) fn prepare_saved_state(&mut self) -> Option<impl FnOnce() -> WriteOutcome + use<>> {
         let started = Instant::now();
-        // Without a packet process to ask, the last file stands.
-        if self.is_up
-            && !self.is_standby()
-            && let Ok(statuses) = self.packet_process.statuses(self.tunnels.ids())
-        {
-            self.saved_state.save(&statuses, &self.wireguard, started);
-        }
+        let tunnels = (self.is_up && !self.is_standby()).then(|| self.tunnels.ids())?;
+        let statuses = self.packet_process.statuses(tunnels).ok()?;
+        Some(self.saved_state.prepare_write(&statuses, &self.wireguard, started))
     }
 
     /// With `SaveConfig`, the running state replaces the file. Names, Lanegate's own keys and notes, and search domains

@@ -78,6 +78,11 @@ impl Inbox {
             next_poll,
         }
     }
+
+    /// Makes every call fail at once from now on. [`Supervisor::wait_for`] must not be used after this.
+    pub fn close(&mut self) {
+        self.messages = mpsc::channel().1;
+    }
 }
 
 impl Supervisor {
@@ -89,20 +94,24 @@ impl Supervisor {
         self.inbox.events.pop_front()
     }
 
-    /// Runs slow `work` on another thread, and serves calls until it ends. Those may change the gateway's state.
+    /// Runs slow `work` on another thread, and serves calls until it ends. Those may change the gateway's state. At the
+    /// limit of tasks the work runs on this thread instead, as the gateway must still be able to reload and to stop.
     pub(super) fn wait_for<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let Handle(sender) = self.inbox.handle.clone();
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, move || {
-                let outcome = catch_unwind(AssertUnwindSafe(work));
+        let mut work = Some(work);
+        let mut run = || work.take().context("the work has run already")?();
+        let outcome = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, || {
+                let outcome = catch_unwind(AssertUnwindSafe(&mut run));
                 // The work may have read keys, and the C library keeps a thread's stack for the next thread.
                 lanegate_dataplane::secrecy::wipe_stack();
                 let _ = sender.send(Message::WorkDone);
                 outcome
-            })?;
-            while !self.receive(None) {}
-            thread.join().flatten().unwrap_or_else(|panic| resume_unwind(panic))
-        })
+            });
+            while thread.is_ok() && !self.receive(None) {}
+            thread.map(|thread| thread.join().flatten().unwrap_or_else(|panic| resume_unwind(panic)))
+        });
+        outcome.unwrap_or_else(|_| run())
     }
 
     /// Takes at most one message, and returns whether it was [`Message::WorkDone`].
@@ -128,8 +137,10 @@ impl Supervisor {
         // If the packet process has ended, an event says so.
         let Ok((changed, unknown_senders)) = self.packet_process.peer_events() else { return };
         self.log_events(&changed, &unknown_senders);
-        if self.saved_state.is_due(&changed) {
-            self.save_state();
+        if self.saved_state.is_due(&changed)
+            && let Some(write) = self.prepare_saved_state()
+        {
+            self.saved_state.write_in_background(write);
         }
     }
 }

@@ -51,7 +51,7 @@ struct Supervisor {
     file: PathBuf,
     /// The file as it was last loaded.
     config: Rc<Config>,
-    /// Set once `lanegate up` has succeeded. Until then the saved state is still needed, and is not overwritten.
+    /// Set from when `lanegate up` has succeeded until the gateway stops. Only then is the saved state overwritten.
     is_up: bool,
     /// The mark, and the table of the same number, that we chose for a default route because the file names none.
     automatic_mark: Option<u32>,

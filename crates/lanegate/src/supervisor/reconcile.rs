@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use lanegate_dataplane::messages::Change;
 use lanegate_dataplane::wireguard;
 use lanegate_router::RouterChange;
@@ -79,7 +79,9 @@ impl Supervisor {
 
         // Check, without changing anything.
         ensure!(self.wireguard.has_room_for(&desired.wireguard, &self.tunnels), TooLarge);
-        let sockets = self.bind_sockets(&desired, interim.mark, was_link_up)?;
+        if let Some(port) = desired.wireguard.listen_port {
+            self.underlay.bind_udp(Some(port), interim.mark, self.link_state.is_up)?;
+        }
 
         // Apply: add to the host, switch the packet process over, and only then remove from the host.
         let mut transaction = None;
@@ -95,11 +97,13 @@ impl Supervisor {
                 self.stop_forwarding();
                 return Ok(());
             }
+            // By now the metrics server has left its old TCP port, and the kernel will not pick one of the NAT's ports.
+            let sockets = self.bind_sockets(&desired, interim.mark, was_link_up)?;
             self.update_forwarding(desired, sockets, target.mtu)
         };
         if let Err(error) = apply() {
             transaction.into_iter().for_each(|it| self.setup.roll_back(it));
-            let _ = self.set_prerequisites(earlier).inspect_err(|error| tracing::warn!("{error:#}"));
+            self.set_prerequisites(earlier).map_err(|later| anyhow!("{error:#}; then {later:#}"))?;
             return Err(error);
         }
         transaction.into_iter().for_each(|it| self.setup.commit(it));
@@ -137,13 +141,6 @@ impl Supervisor {
     }
 
     fn set_prerequisites(&mut self, Prerequisites { metrics, mark, mtu }: Prerequisites) -> Result<()> {
-        if metrics != self.metrics.as_ref().map(|server| server.address) {
-            // The old listener closes first, as the new one may need its TCP port.
-            self.metrics = None;
-            let handle = self.inbox.handle.clone();
-            let status = move || handle.call(|supervisor| supervisor.status(None));
-            self.metrics = metrics.map(|address| metrics::Server::start(address, status)).transpose()?;
-        }
         if mark != self.underlay.mark {
             self.underlay.set_mark(mark)?;
             self.underlay.sync_tcp(&self.routing.settings, &mut self.packet_process)?;
@@ -152,6 +149,14 @@ impl Supervisor {
         if mtu != self.link_state.mtu {
             self.setup.set_mtu(mtu)?;
             self.link_state.mtu = mtu;
+        }
+        // Metrics come last, so that a rollback which cannot get the old TCP port back still restores the forwarding.
+        if metrics != self.metrics.as_ref().map(|server| server.address) {
+            // The old listener closes first, as the new one may need its TCP port.
+            self.metrics = None;
+            let handle = self.inbox.handle.clone();
+            let status = move || handle.call(|supervisor| supervisor.status(None));
+            self.metrics = metrics.map(|address| metrics::Server::start(address, status)).transpose()?;
         }
         Ok(())
     }

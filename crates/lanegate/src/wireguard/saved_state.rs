@@ -71,7 +71,7 @@ pub struct SavedState {
 }
 
 #[derive(Default)]
-struct WriteOutcome {
+pub struct WriteOutcome {
     has_failed: bool,
     /// The earliest time for the next periodic write.
     next_at: Option<Instant>,
@@ -182,27 +182,32 @@ impl SavedState {
     pub fn is_due(&mut self, changed: &[(TunnelId, PeerStatus)]) -> bool {
         // Saving each retry to a peer that is gone would wear the disk for nothing.
         self.is_outdated |= changed.iter().any(|(_, it)| it.failure != Some(HandshakeFailure::Unanswered));
-        if self.writer.as_ref().is_some_and(JoinHandle::is_finished) {
-            self.await_write();
+        if let Some(Ok(outcome)) = self.writer.take_if(|it| it.is_finished()).map(JoinHandle::join) {
+            self.last_write = outcome;
         }
         let is_time = self.last_write.next_at.is_none_or(|it| Instant::now() >= it);
         self.is_outdated && is_time && self.writer.is_none()
     }
 
-    pub fn await_write(&mut self) {
-        if let Some(Ok(outcome)) = self.writer.take().map(JoinHandle::join) {
-            self.last_write = outcome;
-        }
+    /// Runs `write` on a thread of its own, so that a slow disk holds up no request.
+    pub fn write_in_background(&mut self, write: impl FnOnce() -> WriteOutcome + Send + 'static) {
+        self.writer = std::thread::Builder::new().spawn(write).ok();
+        self.is_outdated = self.writer.is_none();
     }
 
-    /// Writes the file on a thread of its own, so that a slow disk holds up no request. `started` is when the caller
-    /// began to gather `statuses`.
-    pub fn save(&mut self, statuses: &[(TunnelId, PeerStatus)], model: &Model, started: Instant) {
-        self.await_write();
+    /// Returns the work of writing the file, for any thread. `started` is when the caller began to gather `statuses`.
+    pub fn prepare_write(
+        &mut self,
+        statuses: &[(TunnelId, PeerStatus)],
+        model: &Model,
+        started: Instant,
+    ) -> impl FnOnce() -> WriteOutcome + use<> {
         let entry = |(id, status): &_| Entry::new(&model.peers.get(id)?.public_key, status, model, self);
         let contents = Contents { version: VERSION, peers: statuses.iter().filter_map(entry).collect() };
         let (path, has_warned) = (self.path.clone(), self.last_write.has_failed);
-        let writer = std::thread::Builder::new().spawn(move || {
+        let earlier_writer = self.writer.take();
+        move || {
+            let _ = earlier_writer.map(JoinHandle::join);
             let written = write(&path, &contents);
             if let (Err(error), false) = (&written, has_warned) {
                 tracing::warn!("{error:#}; after a restart, peers without an Endpoint must call first");
@@ -211,9 +216,7 @@ impl SavedState {
                 (INTERVAL_PER_PEER * contents.peers.len() as u32).clamp(MIN_INTERVAL, MAX_INTERVAL);
             let next_at = Some(started + interval.max(started.elapsed() * TIME_SHARE));
             WriteOutcome { has_failed: written.is_err(), next_at }
-        });
-        self.writer = writer.ok();
-        self.is_outdated = self.writer.is_none();
+        }
     }
 }
 

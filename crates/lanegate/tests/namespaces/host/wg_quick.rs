@@ -314,3 +314,11 @@ fn a_stripped_file_suits_the_stock_tools() {
     assert_eq!(dump, "51820\t0xca\n198.51.100.2:7\t10.9.0.2/32,fd09::2/128");
     assert_eq!(host.sh("grep Address stock.conf"), "Address = 10.9.0.1/24");
 }
+
+#[test]
+fn down_ends_even_if_resolvconf_asks_the_gateway_meanwhile() {
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
+    lone.up("DNS = 10.9.0.53", "");
+    host.sh(&format!("printf '#!/bin/sh\nwg show {link}; touch %s/asked' $PWD > bin/resolvconf"));
+    host.sh(&format!("timeout 30 lanegate down {link}; test -e asked"));
+}

@@ -10,6 +10,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::bare::{Bare, alone, introduce, socket_path, wired};
 use crate::support::lab::{Host, Keys, LANEGATE, Lab, await_socket, eventually, process_status};
+use crate::support::site::{Extra, INITIATING, Site};
+use crate::support::variant::Driver;
 
 fn has_link(host: &Host, link: &str) -> bool {
     host.succeeds(&format!("ip link show {link}"))
@@ -238,4 +240,26 @@ fn it_runs_as_a_containers_first_process() {
     assert!(lab.path("is-down").exists());
     assert_all_goes(&a.host, &a.link);
     assert_eq!(a.host.state(), before);
+}
+
+#[test]
+fn a_gateway_that_can_start_no_more_threads_still_reloads_and_saves_as_it_stops() {
+    let site = Site::before_up(Driver::Kernel, Extra { interface: "SaveConfig = true", ..INITIATING });
+    let pid = site.lab.spawn(&site.gateway, &format!("lanegate up --foreground {}", site.file));
+    eventually("it is up", || site.lab.log().contains(" is up"));
+    // The main thread's calls now fail as they do at a cgroup's limit of tasks.
+    let failing = "-e trace=clone,clone3 -e inject=clone,clone3:error=EAGAIN";
+    site.lab.spawn(&site.gateway, &format!("strace -o trace {failing} -p {}", pid.as_raw_pid()));
+    eventually("strace is attached", || site.lab.log().contains("attached"));
+    kill_process(pid, Signal::HUP).unwrap();
+    eventually("it has reloaded", || site.lab.log().contains("reloaded"));
+
+    let added = Keys::new().public;
+    site.gateway.sh(&format!("wg set {} peer {added} endpoint 198.51.100.9:7", site.link));
+    kill_process(pid, Signal::TERM).unwrap();
+    assert_eq!(site.lab.wait(pid), Some(0));
+    assert!(site.gateway.sh("cat trace").contains("INJECTED"));
+    for file in [site.file.clone().into(), site.gateway.state_folder().join(format!("{}.json", site.link))] {
+        assert!(std::fs::read_to_string(&file).unwrap().contains(&added), "{file:?}");
+    }
 }

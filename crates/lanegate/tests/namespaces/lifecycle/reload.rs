@@ -1,12 +1,14 @@
 //! A reload makes the running state the file's, or changes nothing.
 
+use std::net::{TcpListener, TcpStream};
+
 use rustix::process::{Signal, kill_process};
 
 use crate::host::wg_quick::{
     EVERYTHING, IN_CLEAR, IN_TUNNEL, distant_site, iptables_rules, seen_as, without_nft,
 };
 use crate::support::lab::{Keys, eventually};
-use crate::support::site::{INITIATING, Site};
+use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::traffic::receive;
 use crate::support::variant::{Driver, Variant, on_each_variant};
 
@@ -205,4 +207,55 @@ fn iptables_rules_follow_a_reload_and_outlast_a_failed_one() {
     assert_eq!(iptables_rules(&site.gateway), before);
     reload(&site, &changed);
     assert_eq!(iptables_rules(&site.gateway), before.replace("10.9.0.1/", "10.9.0.7/"));
+}
+
+#[test]
+fn iptables_rules_are_rolled_back_when_a_reload_fails_after_installing_new_ones() {
+    let site = distant_site("");
+    let config = site.config.clone() + EVERYTHING;
+    rewrite(&site, &config);
+    site.gateway.sh(&without_nft(&format!("lanegate up {}", site.file)));
+    let _taken = site.gateway.enter(|| TcpListener::bind("0.0.0.0:443").unwrap());
+    let before = iptables_rules(&site.gateway);
+    let changed = with_interface(&config.replace("10.9.0.1/", "10.9.0.7/"), "ListenTCP = 443");
+    assert!(site.gateway.fails(&rewrite(&site, &changed)).contains("TCP port 443"));
+    assert_eq!(iptables_rules(&site.gateway), before);
+}
+
+#[test]
+fn a_reload_can_give_the_metrics_port_to_the_tcp_underlay() {
+    let site = Site::new(Driver::Kernel, Extra { interface: "Metrics = 127.0.0.1:9586", ..INITIATING });
+    reload(&site, &site.config.replace(":9586", ":9587\nListenTCP = 9586"));
+    site.gateway.enter(|| ["198.51.100.1:9586", "127.0.0.1:9587"].map(|it| TcpStream::connect(it).unwrap()));
+}
+
+#[test]
+fn a_rollback_restores_the_mark_and_the_mtu_even_if_the_old_metrics_port_is_gone() {
+    let site = distant_site("Metrics = 127.0.0.1:9586\nFwMark = 7\nMTU = 1300");
+    site.lab.up(&site.gateway, &site.link, &site.config);
+    let take_port = "iperf3 -s -D -p 9586; until ss -ltn | grep -q :9586; do sleep 0.1; done; exit 1";
+    site.gateway.sh(&format!("printf '#!/bin/sh\n{take_port}' > bin/resolvconf"));
+    let changed = site
+        .config
+        .replace(":9586\nFwMark = 7\nMTU = 1300", ":9587\nFwMark = 8\nMTU = 1400\nDNS = 10.9.0.53");
+    let said = site.gateway.fails(&rewrite(&site, &changed));
+    assert!(said.contains("cannot serve Metrics on 127.0.0.1:9586"), "{said}");
+    let link = &site.link;
+    assert_eq!(
+        site.gateway.sh(&format!("wg show {link} fwmark; cat /sys/class/net/{link}/mtu")),
+        "0x7\n1300"
+    );
+}
+
+#[test]
+fn wg_and_status_are_answered_during_a_hook_and_a_reload_waits_its_turn() {
+    let hook = "PostUp = wg set %i listen-port 51830; touch in-hook; until [ -e go-on ]; do sleep 0.1; done";
+    let site = Site::before_up(Driver::Kernel, Extra { interface: hook, ..INITIATING });
+    let pid = site.lab.spawn(&site.gateway, &format!("lanegate up --foreground {}", site.file));
+    eventually("the hook runs", || site.lab.path("in-hook").exists());
+    rewrite(&site, &site.config.replace("51820", "51840"));
+    kill_process(pid, Signal::HUP).unwrap();
+    assert_eq!(site.status()["listen_port"], 51830);
+    site.gateway.sh("touch go-on");
+    eventually("the reload follows the hook", || site.status()["listen_port"] == 51840);
 }

@@ -397,3 +397,11 @@ fn xdp_and_dpdk_ports_work_together() {
     site.lab.up(&site.gateway, &site.link, &config);
     site.host.exchange_file(&site.remote, "10.9.0.2", FILE_LEN);
 }
+
+#[test]
+fn an_automatic_listen_port_is_not_one_of_the_nat_s() {
+    let site = Site::before_up(Xdp, Extra { interface: "NAT = wan\nNATPorts = 40000-40999", ..INITIATING });
+    site.gateway.sh("echo 40000 41000 > /proc/sys/net/ipv4/ip_local_port_range");
+    site.lab.up(&site.gateway, &site.link, &site.config.replace("ListenPort = 51820\n", ""));
+    assert_eq!(site.status()["listen_port"], 41000);
+}
