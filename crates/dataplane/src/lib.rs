@@ -82,7 +82,7 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
         devices: Vec::new(),
         xdp_support: None,
         tunnel_mtu: 0,
-        pool: Pool::beside(request.plan.held_frames()),
+        pool: Pool::with_extra_frames(request.plan.held_frames()),
     };
     let (ports, stats_readers) = ports::open(request, &mut descriptors, &mut engine_config)?;
     let tun_queues: io::Result<_> = descriptors.into_iter().map(tun::open).collect();

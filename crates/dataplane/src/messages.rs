@@ -33,11 +33,11 @@ pub type StartReply = Result<Vec<OpenPort>, String>;
 #[derive(Clone, Serialize, Deserialize)]
 pub enum PortDevice {
     Dpdk { name: String, queues: u16 },
-    Xdp(xdp::Request, Mac),
+    Xdp(xdp::LinkSpec, Mac),
 }
 
 impl PortDevice {
-    pub fn xdp(&self) -> Option<&xdp::Request> {
+    pub fn xdp(&self) -> Option<&xdp::LinkSpec> {
         if let Self::Xdp(request, _) = self { Some(request) } else { None }
     }
 }

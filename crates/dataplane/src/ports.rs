@@ -48,17 +48,17 @@ fn open_xdp(
     let mut next = || descriptors.pop().context("a descriptor for XDP is missing");
     let (requests_socket, echo_ids, sockets) = (next()?, next()?, next()?);
     // A request that finds the socket full is lost, but the router repeats it a second later.
-    let ask = Box::new(move |port, address| {
+    let resolve_neighbour = Box::new(move |port, address| {
         let mut buffer = [0; MAX_NEIGHBOUR_REQUEST_LEN];
         if let Ok(bytes) = postcard::to_slice::<NeighbourRequest>(&(port, address), &mut buffer) {
             let _ = rustix::net::send(&requests_socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     });
     let echo_ids =
-        lanegate_sys::memory::shared_counters(echo_ids.as_fd()).context("cannot map an XDP table")?;
-    engine.xdp_support = Some(XdpSupport { ask, echo_ids });
+        lanegate_sys::memory::map_bpf_counters(echo_ids.as_fd()).context("cannot map an XDP table")?;
+    engine.xdp_support = Some(XdpSupport { resolve_neighbour, echo_ids });
     let opened = xdp::open(&requests, sockets, request.plan.queues(), request.plan.held_frames())?;
-    let describe = |((opened, request), mac): ((xdp::Opened, &xdp::Request), _)| {
+    let describe = |((opened, request), mac): ((xdp::Opened, &xdp::LinkSpec), _)| {
         let index = engine.devices.len();
         let port = OpenPort { device: index, queues: opened.queues.len(), is_zero_copy: opened.is_zero_copy };
         engine.devices.push(opened.queues);

@@ -32,9 +32,9 @@ pub enum Query {
     /// The reply has a `PeerStatus` for each of these tunnels, in the same order.
     Statuses(Vec<TunnelId>),
     /// The reply has each tunnel whose endpoint or handshakes have changed since the last such query, with its
-    /// `PeerStatus`, and then the `Strangers`. It comes only if the control thread and every worker are alive.
+    /// `PeerStatus`, and then the `UnknownSenders`. It comes only if the control thread and every worker are alive.
     Events,
-    /// The reply is the `Strangers`: the latest handshakes that came from no peer.
+    /// The reply is the `UnknownSenders`: the latest handshakes that came from no peer.
     UnknownSenders,
 }
 
@@ -49,7 +49,7 @@ impl Change {
             Self::AddPeer(tunnel, key) => protocol.add_peer(tunnel, key),
             Self::RemovePeer(tunnel) => {
                 protocol.remove_peer(tunnel);
-                commands.push(EngineCommand::Router(RouterChange::Closed(tunnel)));
+                commands.push(EngineCommand::Router(RouterChange::TunnelRemoved(tunnel)));
             }
             Self::PresharedKey(tunnel, key) => protocol.set_preshared_key(tunnel, &key),
             Self::Endpoint(tunnel, path) => protocol.set_endpoint(tunnel, path, now),
@@ -73,10 +73,13 @@ impl Query {
             }
             Self::Events => {
                 engine.synchronize();
-                let events = engine.call(|it, now, _| (it.take_changed_peers(now.time), it.strangers()));
+                let events =
+                    engine.call(|it, now, _| (it.take_changed_peers(now.time), it.unknown_senders()));
                 channel.send(&events, &[])
             }
-            Self::UnknownSenders => channel.send(&engine.call(|protocol, _, _| protocol.strangers()), &[]),
+            Self::UnknownSenders => {
+                channel.send(&engine.call(|protocol, _, _| protocol.unknown_senders()), &[])
+            }
         }
     }
 }

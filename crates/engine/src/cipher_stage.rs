@@ -32,7 +32,7 @@ pub struct CipherStage<C: ControlPlane> {
     has_collected: bool,
     runner: JobRunner<C::Data>,
     /// Set when a job was too small to wake a crypto worker for, so that this worker must run it.
-    pub must_help: bool,
+    pub must_run_job: bool,
 }
 
 impl<C: ControlPlane> CipherStage<C> {
@@ -45,7 +45,7 @@ impl<C: ControlPlane> CipherStage<C> {
             finished: Job::default(),
             has_collected: false,
             runner: JobRunner::default(),
-            must_help: false,
+            must_run_job: false,
         }
     }
 
@@ -105,7 +105,7 @@ impl<C: ControlPlane> CipherStage<C> {
             let ring = &self.shared.job_rings[self.worker];
             let runs_it_here = job_size < SMALL_JOB && self.roles.runs_jobs && !ring.has_unclaimed();
             ring.submit(&mut self.job);
-            self.must_help |= runs_it_here;
+            self.must_run_job |= runs_it_here;
             if !runs_it_here {
                 self.shared.wake_a_crypto_worker();
             }
@@ -114,7 +114,7 @@ impl<C: ControlPlane> CipherStage<C> {
     }
 
     /// Runs one job from any ring, if that is among this worker's roles. Returns whether it has.
-    pub fn help(&mut self) -> bool {
+    pub fn run_cipher_job(&mut self) -> bool {
         self.roles.runs_jobs && self.shared.run_job(&mut self.runner)
     }
 }

@@ -19,7 +19,7 @@ const LIFETIME: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct LoopGuard {
     /// The tunnel that datagrams for each destination were last routed into, and when.
-    carried_by: HashMap<(Address, u16), (TunnelId, Time)>,
+    routed_into: HashMap<(Address, u16), (TunnelId, Time)>,
 }
 
 impl LoopGuard {
@@ -43,12 +43,12 @@ impl LoopGuard {
         now: Time,
         endpoint: impl Fn(TunnelId) -> Option<Path>,
     ) -> bool {
-        if self.carried_by.len() >= MAX_DESTINATIONS {
-            self.carried_by.clear();
+        if self.routed_into.len() >= MAX_DESTINATIONS {
+            self.routed_into.clear();
         }
-        self.carried_by.insert((destination.remote, destination.port), (tunnel, now));
+        self.routed_into.insert((destination.remote, destination.port), (tunnel, now));
         for _ in 0..MAX_DEPTH {
-            match endpoint(tunnel).and_then(|path| self.carried_by.get(&(path.remote, path.port))) {
+            match endpoint(tunnel).and_then(|path| self.routed_into.get(&(path.remote, path.port))) {
                 Some(&(outer, seen)) if now < seen + LIFETIME => tunnel = outer,
                 _ => return false,
             }

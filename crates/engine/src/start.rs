@@ -38,7 +38,7 @@ pub struct EngineConfig {
 
 /// What mirrored (XDP) ports need, because the kernel uses their link too.
 pub struct XdpSupport {
-    pub ask: ResolveNeighbour,
+    pub resolve_neighbour: ResolveNeighbour,
     pub echo_ids: &'static EchoIds,
 }
 
@@ -55,7 +55,7 @@ pub fn start<C: ControlPlane>(
     config: EngineConfig,
 ) -> io::Result<(EngineHandle<C>, Threads<C>)> {
     let EngineConfig { plan, host, ports, devices, xdp_support, tunnel_mtu, pool } = config;
-    let (resolve_neighbour, echo_ids) = xdp_support.map(|it| (it.ask, it.echo_ids)).unzip();
+    let (resolve_neighbour, echo_ids) = xdp_support.map(|it| (it.resolve_neighbour, it.echo_ids)).unzip();
     let shared = Arc::new(Shared::new(plan, resolve_neighbour)?);
     let needs_tcp_stack = ports.iter().any(|(_, device)| device.kernel_link.is_none());
     let device_count = devices.len();
@@ -76,7 +76,7 @@ pub fn start<C: ControlPlane>(
         };
         Worker::new(index, path)
     };
-    let shards = Shard::set(plan.workers(), plan.queues(), echo_ids);
+    let shards = Shard::for_workers(plan.workers(), plan.queues(), echo_ids);
     let threads = Threads {
         workers: assign_queues(plan, devices, host).into_iter().zip(shards).enumerate().map(worker).collect(),
         crypto_workers: (0..plan.crypto_workers()).map(|it| CryptoWorker::new(it, shared.clone())).collect(),

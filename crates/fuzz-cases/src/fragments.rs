@@ -40,7 +40,7 @@ fn original(id: u16, choices: &mut Choices) -> Packet {
 
 fn run_fragmenter(packet: &[u8], mtu: usize, id: u32, batch: &mut Batch) -> Option<Vec<Vec<u8>>> {
     let mut fragments = Vec::new();
-    fragment::cut(&mut packet.to_vec(), mtu, id, &mut fragments, &mut batch.context.allocator).ok()?;
+    fragment::split(&mut packet.to_vec(), mtu, id, &mut fragments, &mut batch.context.allocator).ok()?;
     Some(fragments.iter().map(|fragment| fragment.to_vec()).collect())
 }
 
@@ -116,7 +116,7 @@ fn reassemble(choices: &mut Choices, batch: &mut Batch) {
         fragments.iter().enumerate().flat_map(|(at, it)| gateway.send(at, WAN, it)).collect();
     sent.extend(gateway.rest());
     let dropped = take_drops(&mut gateway.batch.context);
-    let originals: Vec<_> = originals.iter().map(|packet| (Place::Streams, packet.bytes())).collect();
+    let originals: Vec<_> = originals.iter().map(|packet| (Place::TcpUnderlay, packet.bytes())).collect();
     assert!(sent.iter().all(|packet| originals.contains(packet)), "a packet has changed");
     if is_faultless {
         assert!(originals.iter().all(|packet| sent.contains(packet)), "a packet is lost");
@@ -146,7 +146,9 @@ fn reassemble_anything(choices: &mut Choices, batch: &mut Batch) {
             fix_header_checksum(&mut bytes);
         }
         fragments += 1;
-        for (_, bytes) in gateway.send(0, WAN, &bytes).iter().filter(|(place, _)| *place == Place::Streams) {
+        for (_, bytes) in
+            gateway.send(0, WAN, &bytes).iter().filter(|(place, _)| *place == Place::TcpUnderlay)
+        {
             assert!(
                 Parsed::of(bytes).is_some_and(|it| it.fragment.is_none() && it.bytes.len() == bytes.len())
             );

@@ -251,7 +251,7 @@ impl<'a> Case<'a> {
                 Content::new(&flow, choices).between(flow.protocol, flow.remote, flow.outside, true, 64);
             let sent = self.gateway.send(choices.below(2), WAN, &packet.bytes());
             assert!(
-                sent.iter().all(|(at, _)| matches!(at, Place::Datagrams | Place::Streams)),
+                sent.iter().all(|(at, _)| matches!(at, Place::UdpUnderlay | Place::TcpUnderlay)),
                 "{flow:?} got in"
             );
             assert_eq!(sent.len() + take_drops(&mut self.gateway.batch.context), 1);
@@ -261,7 +261,7 @@ impl<'a> Case<'a> {
     fn end_flows(&mut self, peer: u8, choices: &mut Choices) {
         let ended: Vec<_> = match choices.below(4) {
             0 => {
-                self.gateway.apply(RouterChange::Closed(TunnelId(peer.into())));
+                self.gateway.apply(RouterChange::TunnelRemoved(TunnelId(peer.into())));
                 self.flows.extract_if(.., |flow| flow.peer == peer).collect()
             }
             1 => {

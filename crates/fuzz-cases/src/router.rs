@@ -111,7 +111,7 @@ impl<'a> Case<'a> {
                 self.check_output(&sent, true);
             }
             15 if choices.one_in(4) => {
-                self.gateway.apply(RouterChange::Closed(TunnelId(choices.pick(&[1, 2]))));
+                self.gateway.apply(RouterChange::TunnelRemoved(TunnelId(choices.pick(&[1, 2]))));
                 self.check_output(&[], true);
             }
             _ => self.send_packet(choices),
@@ -215,7 +215,7 @@ impl<'a> Case<'a> {
             (Place::Peer(_), _) | (_, None) => assert_eq!(sent, [], "an answer to a forged or broken packet"),
             (WAN, _) if !self.has_nat => {
                 assert!(
-                    sent.iter().all(|(at, _)| matches!(*at, WAN | Place::Datagrams | Place::Streams)),
+                    sent.iter().all(|(at, _)| matches!(*at, WAN | Place::UdpUnderlay | Place::TcpUnderlay)),
                     "an unknown host got in"
                 )
             }
@@ -287,7 +287,7 @@ impl<'a> Case<'a> {
     fn check_output(&mut self, sent: &[(Place, Vec<u8>)], must_be_intact: bool) -> usize {
         let dropped = take_drops(&mut self.gateway.batch.context);
         self.waiting = self.waiting.saturating_sub(sent.len() + dropped);
-        for (place, bytes) in sent.iter().filter(|(place, _)| *place != Place::Datagrams) {
+        for (place, bytes) in sent.iter().filter(|(place, _)| *place != Place::UdpUnderlay) {
             let packet = Parsed::of(bytes).unwrap();
             assert!(
                 !must_be_intact || packet.fragment.is_some() || packet.is_intact(),

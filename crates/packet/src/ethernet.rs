@@ -65,8 +65,8 @@ impl FromStr for Mac {
 
     fn from_str(text: &str) -> Result<Self, ()> {
         let byte = |part: &str| {
-            let plain = part.len() == 2 && part.bytes().all(|digit| digit.is_ascii_hexdigit());
-            u8::from_str_radix(part, 16).ok().filter(|_| plain)
+            let is_hex_pair = part.len() == 2 && part.bytes().all(|digit| digit.is_ascii_hexdigit());
+            u8::from_str_radix(part, 16).ok().filter(|_| is_hex_pair)
         };
         let bytes: Option<Vec<u8>> = text.split([':', '-']).map(byte).collect();
         bytes.and_then(|bytes| bytes.try_into().ok()).map(Self).ok_or(())

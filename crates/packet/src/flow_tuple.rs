@@ -23,7 +23,7 @@ pub struct TransportAddress {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     /// TCP or UDP.
-    Ports,
+    TcpOrUdp,
     IcmpQuery,
     IcmpReply,
     /// An ICMP error, which quotes another packet.
@@ -63,7 +63,7 @@ impl IpView<'_> {
         let (kind, ports) = match (upper.protocol, self.is_v4()) {
             (ip::TCP | ip::UDP, _) => {
                 let [a, b, c, d, ..] = *self.payload(&upper).first_chunk::<8>()?;
-                (Kind::Ports, [word(a, b), word(c, d)])
+                (Kind::TcpOrUdp, [word(a, b), word(c, d)])
             }
             (ip::ICMP, true) | (ip::ICMPV6, false) => {
                 let [message_type, _, _, _, high, low, ..] = *self.payload(&upper).first_chunk::<8>()?;
@@ -92,8 +92,8 @@ impl IpView<'_> {
             (before, after) = Default::default();
         }
         let port_at = match (tuple.kind, side) {
-            (Kind::Ports, Side::Source) => Some(offset_of!(UdpHeader, source)),
-            (Kind::Ports, Side::Destination) => Some(offset_of!(UdpHeader, destination)),
+            (Kind::TcpOrUdp, Side::Source) => Some(offset_of!(UdpHeader, source)),
+            (Kind::TcpOrUdp, Side::Destination) => Some(offset_of!(UdpHeader, destination)),
             (Kind::IcmpQuery, Side::Source) | (Kind::IcmpReply, Side::Destination) => {
                 Some(offset_of!(IcmpHeader, parameter))
             }

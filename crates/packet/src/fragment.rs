@@ -12,15 +12,15 @@ const COPIED_OPTION: u8 = 0x80;
 
 /// The length of an IPv6 packet's unfragmentable part, and the offset of its last "next header" field.
 fn unfragmentable_part(packet: &[u8]) -> Option<(usize, usize)> {
-    let (mut end, mut name_at) = (ip::V6_HEADER_LEN, NEXT_HEADER_AT);
-    let mut found = (end, name_at);
+    let (mut end, mut next_header_at) = (ip::V6_HEADER_LEN, NEXT_HEADER_AT);
+    let mut found = (end, next_header_at);
     loop {
-        match *packet.get(name_at)? {
-            ip::FRAGMENT => return Some((end, name_at)),
+        match *packet.get(next_header_at)? {
+            ip::FRAGMENT => return Some((end, next_header_at)),
             kind @ (ip::HOP_BY_HOP | ip::ROUTING | ip::DESTINATION_OPTIONS) => {
-                (name_at, end) = (end, end + 8 + 8 * usize::from(*packet.get(end + 1)?));
+                (next_header_at, end) = (end, end + 8 + 8 * usize::from(*packet.get(end + 1)?));
                 if kind != ip::DESTINATION_OPTIONS {
-                    found = (end, name_at);
+                    found = (end, next_header_at);
                 }
             }
             _ => return Some(found),
@@ -43,7 +43,7 @@ fn later_header(first: &[u8]) -> Option<ArrayVec<u8, V4_MAX_HEADER_LEN>> {
 }
 
 /// Appends fragments of at most `mtu` bytes. An IPv6 packet must not be a fragment already, and gets `id`.
-pub fn cut(
+pub fn split(
     packet: &mut [u8],
     mtu: usize,
     id: u32,
@@ -52,8 +52,9 @@ pub fn cut(
 ) -> Result<(), DropReason> {
     let view = IpView::parse(packet)?;
     let (is_v4, upper, len) = (view.is_v4(), view.upper().ok_or(DropReason::Malformed)?, view.total_len());
-    let (header_len, name_at) = if is_v4 { Some((upper.offset, 0)) } else { unfragmentable_part(packet) }
-        .ok_or(DropReason::Malformed)?;
+    let (header_len, next_header_at) =
+        if is_v4 { Some((upper.offset, 0)) } else { unfragmentable_part(packet) }
+            .ok_or(DropReason::Malformed)?;
     let (header, data) = packet[..len].split_at_checked(header_len).ok_or(DropReason::Malformed)?;
     let headers_len = header_len + if is_v4 { 0 } else { FRAGMENT_HEADER_LEN };
     let step = mtu.saturating_sub(headers_len) / 8 * 8;
@@ -66,19 +67,28 @@ pub fn cut(
     let later = if is_v4 { later_header(header).ok_or(DropReason::Malformed)? } else { ArrayVec::new() };
 
     for (start, part) in (0..).step_by(step).zip(data.chunks(step)) {
-        let mut piece = allocator.frame(headers_len + part.len()).ok_or(DropReason::NoBuffer)?;
-        piece[..header_len].copy_from_slice(if is_v4 && start > 0 { &later } else { header });
-        piece[headers_len..].copy_from_slice(part);
+        let mut fragment = allocator.frame(headers_len + part.len()).ok_or(DropReason::NoBuffer)?;
+        fragment[..header_len].copy_from_slice(if is_v4 && start > 0 { &later } else { header });
+        fragment[headers_len..].copy_from_slice(part);
         let (offset, more) = ((whole.offset + start) as u16, whole.more || start + part.len() < data.len());
         if is_v4 {
-            ip::set_v4_fragment(&mut piece, offset, more);
+            ip::set_v4_fragment(&mut fragment, offset, more);
         } else {
             let ([high, low], [a, b, c, d]) = ((offset | u16::from(more)).to_be_bytes(), id.to_be_bytes());
-            piece[header_len..headers_len].copy_from_slice(&[header[name_at], 0, high, low, a, b, c, d]);
-            piece[name_at] = ip::FRAGMENT;
+            fragment[header_len..headers_len].copy_from_slice(&[
+                header[next_header_at],
+                0,
+                high,
+                low,
+                a,
+                b,
+                c,
+                d,
+            ]);
+            fragment[next_header_at] = ip::FRAGMENT;
         }
-        ip::resize(&mut piece, headers_len + part.len(), 0).ok_or(DropReason::Malformed)?;
-        fragments.push(piece);
+        ip::resize(&mut fragment, headers_len + part.len(), 0).ok_or(DropReason::Malformed)?;
+        fragments.push(fragment);
     }
     Ok(())
 }
@@ -92,9 +102,9 @@ pub fn take_apart(fragment: &mut [u8]) -> Option<(Vec<u8>, &[u8])> {
         ip::set_v4_fragment(&mut header, 0, false);
         return Some((header, &fragment[upper.offset..len]));
     }
-    let (end, name_at) =
-        unfragmentable_part(fragment).filter(|(_, name_at)| fragment[*name_at] == ip::FRAGMENT)?;
+    let (end, next_header_at) = unfragmentable_part(fragment)
+        .filter(|(_, next_header_at)| fragment[*next_header_at] == ip::FRAGMENT)?;
     let mut header = fragment.get(..end)?.to_vec();
-    header[name_at] = *fragment.get(end)?;
+    header[next_header_at] = *fragment.get(end)?;
     Some((header, fragment.get(end + FRAGMENT_HEADER_LEN..len)?))
 }

@@ -406,7 +406,7 @@ pub(crate) fn set_v4_fragment(header: &mut [u8], offset: u16, more: bool) {
 
 /// Whether the IP header `other` could be that of the segment `later` places after `first` in one GSO packet.
 #[inline]
-pub fn is_sibling(first: &[u8], other: &[u8], later: u16) -> bool {
+pub fn is_later_segment(first: &[u8], other: &[u8], later: u16) -> bool {
     if let (Ok((first, _)), Ok((other, _))) = (V4::ref_from_prefix(first), V4::ref_from_prefix(other))
         && first.version_and_words == 0x45
     {

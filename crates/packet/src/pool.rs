@@ -61,11 +61,11 @@ pub struct Pool {
 
 impl Pool {
     pub fn new() -> &'static Self {
-        Self::beside(0)
+        Self::with_extra_frames(0)
     }
 
     /// A pool whose limits for standard and jumbo frames are `held` higher, to cover frames queued between threads.
-    pub fn beside(held: usize) -> &'static Self {
+    pub fn with_extra_frames(held: usize) -> &'static Self {
         let list = |_| {
             let list = SharedFreeList::default();
             (list.clone(), RecyclerHandle::new(list))

@@ -47,11 +47,11 @@ pub struct DeviceInfo {
 }
 
 /// If any port is mirrored, the other ports are numbered from here, above any interface index that the kernel assigns.
-pub const FIRST_LINK_BESIDE_KERNEL: u32 = 1 << 30;
+pub const FIRST_UNMIRRORED_LINK: u32 = 1 << 30;
 
 /// The number by which a `Path` names each port. A mirrored port's is its interface index in `kernel_links`.
 pub fn link_numbers(kernel_links: &[Option<u32>]) -> Vec<u32> {
-    let first = if kernel_links.iter().any(Option::is_some) { FIRST_LINK_BESIDE_KERNEL } else { 1 };
+    let first = if kernel_links.iter().any(Option::is_some) { FIRST_UNMIRRORED_LINK } else { 1 };
     kernel_links.iter().zip(first..).map(|(link, own)| link.unwrap_or(own)).collect()
 }
 
@@ -117,7 +117,7 @@ pub struct HostView {
     /// The addresses and networks that the host has on its other links.
     pub networks: Vec<IpNet>,
     /// With `Table = off`, the kernel's routes to the TUN link. Only destinations within them go into tunnels.
-    pub steered: Option<Vec<IpNet>>,
+    pub tun_routes: Option<Vec<IpNet>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,7 +126,7 @@ pub enum RouterChange {
     Allow(IpNet, TunnelId),
     Disallow(IpNet),
     /// The tunnel's peer is gone, and the tunnel identifier may be reused for another peer.
-    Closed(TunnelId),
+    TunnelRemoved(TunnelId),
     TunnelMtu(usize),
     ListenPort(u16),
     ListenTcp(Option<u16>),

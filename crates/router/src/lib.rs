@@ -111,7 +111,7 @@ impl Router {
         match change {
             Allow(prefix, tunnel) => self.fib.tunnels.insert(prefix, tunnel),
             Disallow(prefix) => self.fib.tunnels.remove(prefix),
-            Closed(tunnel) => {
+            TunnelRemoved(tunnel) => {
                 self.ports.iter_mut().for_each(|port| port.neighbours.forget_tunnel(tunnel));
                 self.nat.iter_mut().for_each(|nat| nat.flows.forget_tunnel(tunnel));
                 self.policies.forget_tunnel(tunnel);

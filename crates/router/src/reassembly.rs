@@ -52,7 +52,7 @@ impl Partial {
     }
 
     /// True if the fragment is new, false if it is an exact repeat. Any other overlap discards the packet (RFC 5722).
-    fn check_overlap(&self, part: Fragment, data: &[u8]) -> Result<bool, DropReason> {
+    fn is_new_fragment(&self, part: Fragment, data: &[u8]) -> Result<bool, DropReason> {
         let Fragment { offset, more, .. } = part;
         let end = offset + data.len();
         if self.fragments.get(&offset).is_some_and(|held| **held == *data) {
@@ -131,7 +131,7 @@ impl Reassembly {
                 is_congested,
             }
         });
-        let is_new = partial.check_overlap(part, data);
+        let is_new = partial.is_new_fragment(part, data);
         if is_new == Ok(true) {
             partial.fragments.insert(part.offset, data.into());
             partial.received += data.len();
@@ -218,7 +218,7 @@ mod tests {
             IpHeader { id, ..IpHeader::new(Address::v4(1), Address::v4(2), ip::UDP) }
                 .push(&mut packet)
                 .unwrap();
-            fragment::cut(&mut packet, 1500, 0, &mut fragments, &mut context.allocator).unwrap();
+            fragment::split(&mut packet, 1500, 0, &mut fragments, &mut context.allocator).unwrap();
             assert!(
                 reassembly
                     .add(Origin::Host, &mut fragments[usize::from(id % 2)], &mut context)

@@ -29,7 +29,7 @@ pub struct Shard {
 
 impl Shard {
     /// The shards of `count` routers. `tunnel_owners` is at most 255.
-    pub fn set(count: usize, tunnel_owners: usize, echo_ids: Option<&'static EchoIds>) -> Vec<Self> {
+    pub fn for_workers(count: usize, tunnel_owners: usize, echo_ids: Option<&'static EchoIds>) -> Vec<Self> {
         let allocators = Arc::new(PortAllocators::new(echo_ids));
         let shard = |index| {
             let port_allocators = allocators.clone();

@@ -35,7 +35,7 @@ pub struct Driver {
     /// The current and the maximum number of receive queues.
     pub receive_queues: Option<(u32, u32)>,
     /// The number of descriptors in each receive ring.
-    pub receive_ring: u32,
+    pub receive_ring_size: u32,
 }
 
 /// A field that the driver does not report keeps its default value.
@@ -51,6 +51,6 @@ pub fn describe(link: &str) -> Driver {
         bus: text(&info[25..33]),
         strips_vlan_tags: query(link, ETHTOOL_GFLAGS).is_ok_and(|it| it[1] & ETH_FLAG_RXVLAN != 0),
         receive_queues: channels.filter(|(current, _)| *current > 0),
-        receive_ring: query(link, ETHTOOL_GRINGPARAM).map_or(0, |it| it[5]),
+        receive_ring_size: query(link, ETHTOOL_GRINGPARAM).map_or(0, |it| it[5]),
     }
 }

@@ -27,7 +27,7 @@ pub fn prefer_node(node: usize) -> io::Result<()> {
 }
 
 /// Maps the start of a BPF array for the life of the process, as counters shared with the BPF program.
-pub fn shared_counters<const N: usize>(table: BorrowedFd) -> io::Result<&'static [AtomicU16; N]> {
+pub fn map_bpf_counters<const N: usize>(table: BorrowedFd) -> io::Result<&'static [AtomicU16; N]> {
     let len = size_of::<[AtomicU16; N]>();
     let access = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: the kernel picks an unused, page-aligned address, and refuses a length beyond the array's. (If `table` is

@@ -20,7 +20,8 @@ mod shared_peer;
 mod staged;
 
 pub use control::{
-    Entropy, HandshakeFailure, PeerStatus, SavedPeer, Stranger, Strangers, Timestamps, WireGuardControl,
+    Entropy, HandshakeFailure, PeerStatus, SavedPeer, Timestamps, UnknownSender, UnknownSenders,
+    WireGuardControl,
 };
 pub use data::{Command, Event, WireGuardData};
 pub use key::{KeyError, PublicKey, SecretKey};

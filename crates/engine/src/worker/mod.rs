@@ -32,7 +32,7 @@ struct Readable {
 pub struct Worker<C: ControlPlane> {
     index: usize,
     roles: Roles,
-    path: DataPath<C>,
+    datapath: DataPath<C>,
     inputs: Vec<Input>,
     /// A round over the inputs ends early when the job ring is full. The next starts here, so that no input starves.
     next_input: usize,
@@ -43,9 +43,10 @@ pub struct Worker<C: ControlPlane> {
 }
 
 impl<C: ControlPlane> Worker<C> {
-    pub(crate) fn new(index: usize, path: DataPath<C>) -> Self {
-        let roles = path.shared.plan.roles(index);
-        let other_rings = (0..path.shared.job_rings.len()).filter(|worker| roles.is_exit && *worker != index);
+    pub(crate) fn new(index: usize, datapath: DataPath<C>) -> Self {
+        let roles = datapath.shared.plan.roles(index);
+        let other_rings =
+            (0..datapath.shared.job_rings.len()).filter(|worker| roles.is_exit && *worker != index);
         let mut inputs: Vec<Input> = other_rings.map(|worker| Input::FinishedJob { worker }).collect();
         inputs.push(Input::Handoffs(Priority::Data));
         for underlay in [UDP, TCP] {
@@ -54,11 +55,11 @@ impl<C: ControlPlane> Worker<C> {
             );
         }
         inputs.push(Input::Host);
-        inputs.extend((0..path.io.queues.len()).map(Input::Queue));
+        inputs.extend((0..datapath.io.queues.len()).map(Input::Queue));
         Self {
             index,
             roles,
-            path,
+            datapath,
             inputs,
             next_input: 0,
             readable: Readable::default(),
@@ -69,26 +70,26 @@ impl<C: ControlPlane> Worker<C> {
 
     /// Prepares the calling thread for [`Worker::step`].
     pub fn attach(&mut self) {
-        self.path.io.attach();
+        self.datapath.io.attach();
     }
 
     pub fn drops(&self) -> &Drops {
-        &self.path.batch.context.sink.drops
+        &self.datapath.batch.context.sink.drops
     }
 
     pub(crate) fn plan(&self) -> ThreadPlan {
-        self.path.shared.plan
+        self.datapath.shared.plan
     }
 
     /// In a pipeline, runs one cipher job if that is among this worker's roles. Returns whether it has.
-    pub fn help(&mut self) -> bool {
-        self.path.cipher.help()
+    pub fn run_cipher_job(&mut self) -> bool {
+        self.datapath.cipher.run_cipher_job()
     }
 
     /// Carries out commands, forwards one burst from each input, and runs timers. Returns whether any input had work.
     pub fn step(&mut self) -> io::Result<bool> {
         let now = clock::time();
-        self.path.batch.context.now = now;
+        self.datapath.batch.context.now = now;
         if self.mailboxes().commands.has_items() {
             self.carry_out_commands()?;
         }
@@ -112,7 +113,7 @@ impl<C: ControlPlane> Worker<C> {
             self.run_router_timers();
         }
         if is_due || self.can_forward_queued() {
-            self.path.forward(Input::Queued)?;
+            self.datapath.forward(Input::Queued)?;
         }
         Ok(is_busy)
     }
@@ -126,13 +127,13 @@ impl<C: ControlPlane> Worker<C> {
                 std::mem::take(&mut self.readable.sockets[underlay][descriptor])
             }
             Input::Handoffs(priority) => self.has_handoffs(priority),
-            Input::FinishedJob { worker } => self.path.shared.job_rings[worker].has_finished(),
+            Input::FinishedJob { worker } => self.datapath.shared.job_rings[worker].has_finished(),
             Input::Queue(_) | Input::OverloadedQueue(_) | Input::Queued => true,
         };
         if !may_have_work {
             return Ok(false);
         }
-        let count = self.path.forward(input)?;
+        let count = self.datapath.forward(input)?;
         match input {
             Input::Host => self.pace.on_batch(Side::Host, count, self.now()),
             Input::Socket { .. } => self.pace.on_batch(Side::Underlay, count, self.now()),
@@ -142,34 +143,34 @@ impl<C: ControlPlane> Worker<C> {
     }
 
     fn now(&self) -> Time {
-        self.path.batch.context.now
+        self.datapath.batch.context.now
     }
 
     fn mailboxes(&self) -> &Mailboxes<C::Data> {
-        &self.path.shared.mailboxes[self.index]
+        &self.datapath.shared.mailboxes[self.index]
     }
 
     #[inline]
     fn has_handoffs(&self, priority: Priority) -> bool {
-        self.path.handoffs.has_incoming(&self.path.shared.mailboxes, priority)
+        self.datapath.handoffs.has_incoming(&self.datapath.shared.mailboxes, priority)
     }
 
     /// Whether the cipher stage can take another batch, which outside a pipeline it always can.
     #[inline]
     fn has_room(&self) -> bool {
-        self.path.cipher.has_room()
+        self.datapath.cipher.has_room()
     }
 
     fn can_forward_queued(&self) -> bool {
-        self.path.has_queued_packets() && self.has_room()
+        self.datapath.has_queued_packets() && self.has_room()
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        self.path.router.next_deadline().into_iter().chain(self.path.tcp.next_deadline()).min()
+        self.datapath.router.next_deadline().into_iter().chain(self.datapath.tcp.next_deadline()).min()
     }
 
     fn run_router_timers(&mut self) {
-        let DataPath { router, batch, shared, .. } = &mut self.path;
+        let DataPath { router, batch, shared, .. } = &mut self.datapath;
         router.on_deadline(batch);
         for (port, address) in batch.neighbour_requests.drain(..) {
             shared.resolve_neighbour.iter().for_each(|resolve| resolve(port, address));
@@ -182,7 +183,7 @@ impl<C: ControlPlane> Worker<C> {
         let mut reports = Vec::new();
         self.mailboxes().commands.take(&mut commands);
         for command in commands {
-            let DataPath { router, protocol, tcp, batch, encrypted, .. } = &mut self.path;
+            let DataPath { router, protocol, tcp, batch, encrypted, .. } = &mut self.datapath;
             match command {
                 EngineCommand::Protocol(ControlOutput::Command(command)) => protocol.apply(command),
                 EngineCommand::Protocol(ControlOutput::Send { message, path, class, .. }) => {
@@ -203,7 +204,7 @@ impl<C: ControlPlane> Worker<C> {
                 EngineCommand::Report(answer) => reports.push(answer),
             }
         }
-        self.path.forward(Input::Queued)?;
+        self.datapath.forward(Input::Queued)?;
         for answer in reports {
             crate::wipe_stack();
             let _ = answer.send(self.counters());
@@ -212,17 +213,17 @@ impl<C: ControlPlane> Worker<C> {
     }
 
     fn set_sockets(&mut self, underlay: usize, sockets: Option<Box<dyn Underlay>>) {
-        self.path.io.sockets[underlay] = sockets;
+        self.datapath.io.sockets[underlay] = sockets;
         self.readable.sockets[underlay].fill(false);
     }
 
     fn counters(&self) -> Counters {
         Counters {
             drops: self.drops().clone(),
-            devices: self.path.io.device_traffic.clone(),
-            underlays: self.path.io.socket_traffic,
-            nat_flows: self.path.router.nat_flows(),
-            spare_frames: self.path.batch.context.allocator.spare_frames(),
+            devices: self.datapath.io.device_traffic.clone(),
+            underlays: self.datapath.io.socket_traffic,
+            nat_flows: self.datapath.router.nat_flows(),
+            spare_frames: self.datapath.batch.context.allocator.spare_frames(),
         }
     }
 }

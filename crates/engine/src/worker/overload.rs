@@ -27,22 +27,22 @@ impl<C: ControlPlane> Worker<C> {
             // Charge at least twice the time spent, or with very many threads the budget would never run out.
             self.shedding_paid_until = self.shedding_paid_until.max(start) + cost.max(2 * now.since(start));
         }
-        Ok(self.help() || (!self.has_room() && self.shed()?))
+        Ok(self.run_cipher_job() || (!self.has_room() && self.shed()?))
     }
 
     /// Reads one burst from each queue and UDP socket that is nearly full. Returns whether any was.
     fn shed(&mut self) -> io::Result<bool> {
         let mut has_shed = false;
-        for queue in 0..self.path.io.queues.len() {
-            if self.path.io.queues[queue].1.is_nearly_full() {
-                self.path.forward(Input::OverloadedQueue(queue))?;
+        for queue in 0..self.datapath.io.queues.len() {
+            if self.datapath.io.queues[queue].1.is_nearly_full() {
+                self.datapath.forward(Input::OverloadedQueue(queue))?;
                 has_shed = true;
             }
         }
         for descriptor in 0..MAX_UNDERLAY_DESCRIPTORS {
-            let sockets = self.path.io.sockets[UDP].as_ref().filter(|_| self.roles.receives);
+            let sockets = self.datapath.io.sockets[UDP].as_ref().filter(|_| self.roles.receives);
             if sockets.is_some_and(|sockets| sockets.is_nearly_full(descriptor)) {
-                self.path.forward(Input::Socket { underlay: UDP, descriptor })?;
+                self.datapath.forward(Input::Socket { underlay: UDP, descriptor })?;
                 has_shed = true;
             }
         }

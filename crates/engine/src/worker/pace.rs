@@ -12,7 +12,7 @@ const SPIN_SHARE: u32 = 10;
 const SPIN_CREDIT: Duration = Duration::from_millis(10);
 /// After this many wake-ups in a row by the TUN device, each within `STREAM_PAUSE`, it is read only once per pause, as
 /// a NIC moderates its interrupts. That stops when a pause yields fewer than `WORTHWHILE_BATCH` packets.
-const STREAM_TURNS: u32 = 8;
+const STREAM_WAKEUPS: u32 = 8;
 const STREAM_PAUSE: Duration = Duration::from_micros(60);
 const WORTHWHILE_BATCH: usize = 6;
 
@@ -36,7 +36,7 @@ pub struct Pace {
     idle_since: Time,
     is_answered_soon: [bool; 2],
     spins_paid_until: Time,
-    quick_turns: u32,
+    quick_wakeups: u32,
     pause_until: Time,
 }
 
@@ -69,15 +69,15 @@ impl Pace {
             self.is_answered_soon[earlier as usize] = earlier != side && gap < SPIN_TIME;
         }
         if side == Side::Host {
-            let is_pausing = self.quick_turns >= STREAM_TURNS;
+            let is_pausing = self.quick_wakeups >= STREAM_WAKEUPS;
             let goes_on = if is_pausing { packets >= WORTHWHILE_BATCH } else { gap < STREAM_PAUSE };
-            self.quick_turns = if goes_on { STREAM_TURNS.min(self.quick_turns + 1) } else { 0 };
-            if self.quick_turns >= STREAM_TURNS && packets < BURST / 2 {
+            self.quick_wakeups = if goes_on { STREAM_WAKEUPS.min(self.quick_wakeups + 1) } else { 0 };
+            if self.quick_wakeups >= STREAM_WAKEUPS && packets < BURST / 2 {
                 self.pause_until = now + STREAM_PAUSE;
             }
-        } else if self.quick_turns < STREAM_TURNS {
+        } else if self.quick_wakeups < STREAM_WAKEUPS {
             // Requests that alternate quickly with replies are not a stream, and must not be delayed.
-            self.quick_turns = 0;
+            self.quick_wakeups = 0;
         }
     }
 }

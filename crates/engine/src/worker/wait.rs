@@ -38,19 +38,19 @@ impl<C: ControlPlane> Worker<C> {
         self.attach();
         let mut last_busy = clock::time();
         let mut next_poll = Time::default();
-        while !self.path.shared.is_stopped() {
+        while !self.datapath.shared.is_stopped() {
             let mut is_busy = self.step()?;
             if !self.has_room() {
                 is_busy |= self.handle_overload()?;
-            } else if std::mem::take(&mut self.path.cipher.must_help) || !is_busy {
-                is_busy |= self.help();
+            } else if std::mem::take(&mut self.datapath.cipher.must_run_job) || !is_busy {
+                is_busy |= self.run_cipher_job();
             }
             let now = self.now();
             if is_busy {
                 last_busy = clock::time();
-                self.path.shared.add_busy_time(self.index, last_busy.since(now));
+                self.datapath.shared.add_busy_time(self.index, last_busy.since(now));
             }
-            let is_transmitting = self.path.io.resume_transmitting();
+            let is_transmitting = self.datapath.io.resume_transmitting();
             let timeout = self.timeout(now.since(last_busy), is_transmitting);
             if timeout != Some(Duration::ZERO) {
                 self.wait(timeout)?;
@@ -70,11 +70,11 @@ impl<C: ControlPlane> Worker<C> {
 
     /// Whether this worker receives, and only from sockets and the TUN device.
     fn is_on_kernel_path(&self) -> bool {
-        self.roles.receives && self.path.io.queues.is_empty()
+        self.roles.receives && self.datapath.io.queues.is_empty()
     }
 
     fn has_work(&self) -> bool {
-        let (shared, has_room) = (&self.path.shared, self.has_room());
+        let (shared, has_room) = (&self.datapath.shared, self.has_room());
         // The exit collects the entrance's jobs only while its own ring has room for the packets that they relay.
         let mut rings =
             shared.job_rings.iter().enumerate().filter(|(worker, _)| has_room || *worker == self.index);
@@ -89,11 +89,12 @@ impl<C: ControlPlane> Worker<C> {
 
     /// How long the worker may sleep: zero while it busy-polls, and `None` until something wakes it.
     fn timeout(&self, idle_time: Duration, is_transmitting: bool) -> Option<Duration> {
-        let spins = !self.is_on_kernel_path() || self.path.cipher.ring().is_some_and(|ring| ring.len() > 0);
+        let spins =
+            !self.is_on_kernel_path() || self.datapath.cipher.ring().is_some_and(|ring| ring.len() > 0);
         if (spins && idle_time < SPIN_TIME) || self.has_work() {
             return Some(Duration::ZERO);
         }
-        let must_poll_queues = self.path.io.queues.iter().any(|(_, queue)| queue.descriptor().is_none());
+        let must_poll_queues = self.datapath.io.queues.iter().any(|(_, queue)| queue.descriptor().is_none());
         if must_poll_queues || is_transmitting || !self.has_room() {
             return Some((idle_time.max(SPIN_TIME) / NAP_SHARE).min(LONGEST_NAP));
         }
@@ -124,7 +125,7 @@ impl<C: ControlPlane> Worker<C> {
     }
 
     fn descriptors(&self, host: bool, queues: bool) -> impl Iterator<Item = (Input, BorrowedFd<'_>)> {
-        let io = &self.path.io;
+        let io = &self.datapath.io;
         let underlays = [UDP, TCP].into_iter().filter(|underlay| *underlay == TCP || self.roles.receives);
         let sockets = underlays.flat_map(|underlay| {
             let all = io.sockets[underlay].iter().flat_map(|sockets| sockets.descriptors());

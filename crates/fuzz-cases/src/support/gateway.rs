@@ -43,8 +43,8 @@ pub enum Place {
     Port(usize),
     Host,
     /// The queues of the UDP underlay and, below, of the TCP one.
-    Datagrams,
-    Streams,
+    UdpUnderlay,
+    TcpUnderlay,
 }
 
 pub const WAN: Place = Place::Port(0);
@@ -85,7 +85,7 @@ impl<'a> Gateway<'a> {
         size: usize,
         batch: &'a mut Batch,
     ) -> Self {
-        let routers = Shard::set(size, size, None)
+        let routers = Shard::for_workers(size, size, None)
             .into_iter()
             .map(|shard| Router::new(ports.clone(), tunnel_mtu, shard));
         let routers = routers.collect();
@@ -181,11 +181,11 @@ impl<'a> Gateway<'a> {
         let inner = batch.to_encrypt.drain(..).chain(batch.to_loop_check.drain(..).map(|(inner, _)| inner));
         sent.extend(inner.map(|it| (Place::Peer(it.tunnel.0 as u8), it.frame.to_vec())));
         sent.extend(batch.to_host.drain(..).map(|frame| (Place::Host, frame.to_vec())));
-        sent.extend(batch.to_tcp_stack.drain(..).map(|frame| (Place::Streams, frame.to_vec())));
+        sent.extend(batch.to_tcp_stack.drain(..).map(|frame| (Place::TcpUnderlay, frame.to_vec())));
         let datagrams = batch.to_decrypt.drain(..).chain(batch.to_udp_socket.drain(..));
-        sent.extend(datagrams.map(|it| (Place::Datagrams, it.frame.to_vec())));
+        sent.extend(datagrams.map(|it| (Place::UdpUnderlay, it.frame.to_vec())));
         batch.neighbour_requests.clear();
-        for (place, bytes) in sent.iter().filter(|(place, _)| *place != Place::Datagrams) {
+        for (place, bytes) in sent.iter().filter(|(place, _)| *place != Place::UdpUnderlay) {
             let packet =
                 Parsed::of(bytes).filter(Parsed::header_is_intact).expect("a bad IP header has left");
             if let Place::Peer(peer) = place {

@@ -63,7 +63,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         private_key: super::random_key()?.clamped(),
         listen_port,
         addresses,
-        nat: Nat { exit: arguments.nat.map(|link| link.to_string()), ..Nat::default() },
+        nat: Nat { egress: arguments.nat.map(|link| link.to_string()), ..Nat::default() },
         ..Interface::default()
     };
 

@@ -184,7 +184,7 @@ fn print_qr_code(text: &[u8]) {
 
 fn client_routes(config: &Config) -> Vec<IpNet> {
     // Route both IP versions even if the tunnel has only one, or the other would bypass the tunnel in the clear.
-    if config.interface.nat.exit.is_some() {
+    if config.interface.nat.egress.is_some() {
         return vec![IpNet::V4(Default::default()), IpNet::V6(Default::default())];
     }
     let subnets = config.interface.addresses.iter().filter(|it| !Address::from(it.addr()).is_link_local());

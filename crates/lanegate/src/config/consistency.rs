@@ -63,7 +63,7 @@ fn check_mtu(mtu: usize, addresses: &[IpNet], error: Report) {
 
 fn check_nat(config: &Config, error: Report) {
     let Interface { nat, listen_port, listen_tcp, .. } = &config.interface;
-    let Some(exit) = &nat.exit else {
+    let Some(exit) = &nat.egress else {
         let used = [
             (Interface::NATAddress, !nat.addresses.is_empty()),
             (Interface::NATPorts, nat.ports.is_some()),

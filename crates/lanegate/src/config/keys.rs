@@ -19,7 +19,7 @@ use super::reader::PeerDraft;
 use super::schema::Property::*;
 use super::schema::keys;
 use super::values::{self, Endpoint, Parsed, Table, choice, number};
-use super::{Hook, MIN_MTU, Stage, role_values, strip};
+use super::{Hook, MIN_MTU, Stage, nat_and_policy, strip};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interface {
@@ -52,7 +52,7 @@ pub struct Interface {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Nat {
     /// The name of the egress port or, in a file without ports, of the egress link. `None` means no NAT.
-    pub exit: Option<String>,
+    pub egress: Option<String>,
     pub addresses: Vec<IpNet>,
     pub ports: Option<RangeInclusive<u16>>,
     pub forwards: Vec<Forward>,
@@ -133,32 +133,32 @@ keys! {
         print: out.list(it.relays.then_some("on"));
     /// Turns on [source NAT](nat-and-policy.md) on this link, such as `eth0`, or on the `[Port]` with this `Name`.
     NAT = "NAME", default "no NAT", [FreeText];
-        read: draft.nat.exit = Some(values::name(value)?);
-        print: out.texts(&it.nat.exit);
+        read: draft.nat.egress = Some(values::name(value)?);
+        print: out.texts(&it.nat.egress);
     /// NAT translates to every address in these prefixes, 256 at most.
     NATAddress = "PREFIX, ...", default "the address of the NAT's link or port", [Repeats];
-        read: draft.nat.addresses.extend(role_values::nat_addresses(value)?);
+        read: draft.nat.addresses.extend(nat_and_policy::nat_addresses(value)?);
         print: out.list(&it.nat.addresses);
     /// The TCP and UDP source ports that NAT translates to, such as `61000-65535`.
     NATPorts = "RANGE", default "all above 1023; on an XDP port, those above the host's ephemeral ports", [];
         read: draft.nat.ports = Some(values::range(value, 1..=u16::MAX)?);
-        print: out.list(it.nat.ports.as_ref().map(role_values::show_range));
+        print: out.list(it.nat.ports.as_ref().map(nat_and_policy::show_range));
     /// Forwards a TCP or UDP port of the first NAT address to a peer, as in `tcp 8080 10.9.0.2:80`. Needs `NAT`.
     Forward = "tcp|udp PORT ADDRESS:PORT", default "none", [Repeats];
-        read: role_values::add_forward(&mut draft.nat.forwards, value)?;
-        print: out.lines(it.nat.forwards.iter().map(role_values::show_forward));
+        read: nat_and_policy::add_forward(&mut draft.nat.forwards, value)?;
+        print: out.lines(it.nat.forwards.iter().map(nat_and_policy::show_forward));
     /// The `Permit` rules of each peer that has none of its own.
     Permit = "RULE", default "none", [Repeats];
-        read: role_values::add_rules(&mut draft.policy.permit, value)?;
-        print: out.lines(it.policy.permit.iter().map(role_values::show_rule));
+        read: nat_and_policy::add_rules(&mut draft.policy.permit, value)?;
+        print: out.lines(it.policy.permit.iter().map(nat_and_policy::show_rule));
     /// The `Deny` rules of each peer that has none of its own.
     Deny = "RULE", default "none", [Repeats];
-        read: role_values::add_rules(&mut draft.policy.deny, value)?;
-        print: out.lines(it.policy.deny.iter().map(role_values::show_rule));
+        read: nat_and_policy::add_rules(&mut draft.policy.deny, value)?;
+        print: out.lines(it.policy.deny.iter().map(nat_and_policy::show_rule));
     /// The `RateLimit` of each peer that has none of its own.
     RateLimit = "RATE", default "no limit", [];
-        read: draft.policy.bits_per_second = Some(role_values::rate(value)?);
-        print: out.list(it.policy.bits_per_second.map(role_values::show_rate));
+        read: draft.policy.bits_per_second = Some(nat_and_policy::rate(value)?);
+        print: out.list(it.policy.bits_per_second.map(nat_and_policy::show_rate));
     /// The gateway also accepts [the tunnel over TCP](#the-tunnel-over-tcp) on this TCP port.
     ListenTCP = "NUMBER", default "UDP only", [];
         read: draft.listen_tcp = Some(number(value, 1..=u16::MAX)?);
@@ -238,16 +238,16 @@ keys! {
         print: out.list(&it.endpoint);
     /// Destinations to which the peer may open connections. With any `Permit`, what matches no rule is refused.
     Permit = "RULE", default "as in `[Interface]`", [Repeats];
-        read: role_values::add_rules(&mut draft.peer.policy.get_or_insert_default().permit, value)?;
-        print: out.lines(it.policy.iter().flat_map(|policy| &policy.permit).map(role_values::show_rule));
+        read: nat_and_policy::add_rules(&mut draft.peer.policy.get_or_insert_default().permit, value)?;
+        print: out.lines(it.policy.iter().flat_map(|policy| &policy.permit).map(nat_and_policy::show_rule));
     /// Destinations to which the peer may not open connections. The longest prefix decides; `Deny` wins a tie.
     Deny = "RULE", default "as in `[Interface]`", [Repeats];
-        read: role_values::add_rules(&mut draft.peer.policy.get_or_insert_default().deny, value)?;
-        print: out.lines(it.policy.iter().flat_map(|policy| &policy.deny).map(role_values::show_rule));
+        read: nat_and_policy::add_rules(&mut draft.peer.policy.get_or_insert_default().deny, value)?;
+        print: out.lines(it.policy.iter().flat_map(|policy| &policy.deny).map(nat_and_policy::show_rule));
     /// The peer's bandwidth in each direction, counted on the packets inside the tunnel. The excess is dropped.
     RateLimit = "RATE", default "as in `[Interface]`", [];
-        read: draft.peer.policy.get_or_insert_default().bits_per_second = Some(role_values::rate(value)?);
-        print: out.list(it.policy.iter().filter_map(|policy| policy.bits_per_second).map(role_values::show_rate));
+        read: draft.peer.policy.get_or_insert_default().bits_per_second = Some(nat_and_policy::rate(value)?);
+        print: out.list(it.policy.iter().filter_map(|policy| policy.bits_per_second).map(nat_and_policy::show_rate));
     /// Sends a keepalive after this many idle seconds, to hold open a NAT or firewall on the path. 25 suits most.
     PersistentKeepalive = "NUMBER|off", default "`off`", [WgQuick];
         read: draft.peer.persistent_keepalive = values::keepalive(value)?;

@@ -3,10 +3,10 @@
 mod consistency;
 pub mod edit;
 mod keys;
+pub mod nat_and_policy;
 mod problem;
 mod reader;
 pub mod render;
-pub mod role_values;
 mod schema;
 mod strip;
 mod syntax;
@@ -170,7 +170,7 @@ impl Config {
 
     /// The port that `NAT` names, and its index in `ports`.
     pub fn nat_port(&self) -> Option<(usize, &Port)> {
-        self.ports.iter().enumerate().find(|(_, port)| Some(&port.name) == self.interface.nat.exit.as_ref())
+        self.ports.iter().enumerate().find(|(_, port)| Some(&port.name) == self.interface.nat.egress.as_ref())
     }
 
     pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {

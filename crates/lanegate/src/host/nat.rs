@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::firewall::table_name;
 use super::tool::{self, nft};
-use crate::config::role_values::{protocol_name, show_range};
+use crate::config::nat_and_policy::{protocol_name, show_range};
 use crate::link_name::LinkName;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Context, Result, ensure};
 
 use crate::config::Nat;
-use crate::config::role_values::show_range;
+use crate::config::nat_and_policy::show_range;
 
 const RESERVED: &str = "/proc/sys/net/ipv4/ip_local_reserved_ports";
 /// The NAT's default ports, which lie above the kernel's usual ephemeral range.

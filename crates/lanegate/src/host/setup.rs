@@ -21,7 +21,7 @@ use super::nat::KernelNat;
 use super::netlink::{Action, MAIN_TABLE, Netlink, RouteInfo, Rule};
 use super::plan::{self, Item};
 use super::{dns, nat_ports};
-use crate::config::role_values::every_address;
+use crate::config::nat_and_policy::every_address;
 use crate::config::{Config, Interface, MIN_MTU};
 use crate::link_name::LinkName;
 
@@ -219,7 +219,7 @@ impl Setup {
     /// The part of the plan that NAT on one of the kernel's links needs. It leaves out addresses that the host has.
     pub fn nat_items(&mut self, config: &Config) -> Result<Vec<Item>> {
         let Interface { nat, addresses: own, .. } = &config.interface;
-        let exit = config.nat_port().map_or(nat.exit.as_deref(), |(_, port)| port.kernel_link());
+        let exit = config.nat_port().map_or(nat.egress.as_deref(), |(_, port)| port.kernel_link());
         let Some(exit) = exit.map(str::to_owned) else { return Ok(Vec::new()) };
         let missing = || format!("NAT names the link {exit}, which this host does not have");
         let link = self.netlink.link(&exit)?.with_context(missing)?.index;

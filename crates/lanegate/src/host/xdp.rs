@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use lanegate_packet::ethernet::Mac;
-use lanegate_ports::xdp::{MAX_MTU, MAX_QUEUES, Program, Request};
+use lanegate_ports::xdp::{LinkSpec, MAX_MTU, MAX_QUEUES, Program};
 use lanegate_sys::ethtool::{self, Driver};
 use rustix::io::Errno;
 
@@ -103,10 +103,10 @@ impl XdpLink {
     }
 
     /// Attaches the program and logs any warnings. Returns what the packet process needs to open the link's sockets.
-    pub fn attach(&self, program: &mut Program, first_socket: u16, threads: usize) -> Result<Request> {
+    pub fn attach(&self, program: &mut Program, first_socket: u16, threads: usize) -> Result<LinkSpec> {
         let is_native = self.attach_in_best_mode(program)?;
         self.warnings(is_native, threads).iter().for_each(|warning| tracing::warn!("{warning}"));
-        Ok(Request {
+        Ok(LinkSpec {
             name: self.name.clone(),
             link: self.index,
             mtu: self.mtu,
@@ -114,7 +114,7 @@ impl XdpLink {
             first_socket,
             is_native,
             is_bridge: self.driver.name == "bridge",
-            device_ring: self.driver.receive_ring,
+            device_ring_size: self.driver.receive_ring_size,
         })
     }
 

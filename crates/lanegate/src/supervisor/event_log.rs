@@ -8,7 +8,7 @@ use anyhow::Result;
 use lanegate_engine::clock;
 use lanegate_packet::TokenBucket;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_wireguard::{HandshakeFailure, PeerStatus, Strangers};
+use lanegate_wireguard::{HandshakeFailure, PeerStatus, UnknownSenders};
 use tracing::Level;
 
 use super::Supervisor;
@@ -78,7 +78,11 @@ impl EventLog {
 }
 
 impl Supervisor {
-    pub(super) fn log_events(&mut self, changed: &[(TunnelId, PeerStatus)], unknown_senders: &Strangers) {
+    pub(super) fn log_events(
+        &mut self,
+        changed: &[(TunnelId, PeerStatus)],
+        unknown_senders: &UnknownSenders,
+    ) {
         let now = clock::time();
         for (tunnel, status) in changed {
             let transition =

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use lanegate_dataplane::wireguard::Change;
 use lanegate_packet::Path;
-use lanegate_router::{FIRST_LINK_BESIDE_KERNEL, HostView};
+use lanegate_router::{FIRST_UNMIRRORED_LINK, HostView};
 
 use super::Supervisor;
 use super::reconcile::Desired;
@@ -83,11 +83,11 @@ impl Supervisor {
     pub(super) fn follow_routes(&mut self) -> Result<()> {
         self.forget_stale_sources()?;
         let mut routes = KernelRoutes { host: HostView::default(), ports: self.routing.ports.clone() };
-        let Settings { relays, has_policies, is_steered_by_kernel, .. } = self.routing.settings;
+        let Settings { relays, has_policies, follows_kernel_routes, .. } = self.routing.settings;
         // Without ports or `Relay` the kernel does all the routing, and policies need only the host's addresses.
         let needs_routes = relays || !routes.ports.is_empty();
         if needs_routes || has_policies {
-            routes.host.steered = (needs_routes && is_steered_by_kernel).then(Vec::new);
+            routes.host.tun_routes = (needs_routes && follows_kernel_routes).then(Vec::new);
             let (link, mark) = (self.link.index()?, self.underlay.mark);
             let mut warned = self.host_watch.unsupported.clone();
             self.wait_for(|| routes.read(link, mark, needs_routes, &mut warned))?;
@@ -108,7 +108,7 @@ impl Supervisor {
                 || netlink.route_to(path.remote.ip(), Some(path.local.ip()), mark).and_then(|it| it.link);
             let is_other = |link: u32| path.link != 0 && link != path.link;
             path != path.without_source()
-                && path.link < FIRST_LINK_BESIDE_KERNEL
+                && path.link < FIRST_UNMIRRORED_LINK
                 && !path.remote.is_link_local()
                 && links.entry((path.remote, path.local)).or_insert_with(find).is_none_or(is_other)
         };

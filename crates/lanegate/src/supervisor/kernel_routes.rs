@@ -53,7 +53,7 @@ impl KernelRoutes {
                 if route.link.is_some() && is_routable(&route.prefix) && route.table != LOCAL_TABLE {
                     let is_network = route.table == MAIN_TABLE && route.prefix.prefix_len() > 0;
                     if is_to_tunnel {
-                        host.steered.iter_mut().for_each(|steered| steered.push(route.prefix));
+                        host.tun_routes.iter_mut().for_each(|tun_routes| tun_routes.push(route.prefix));
                     } else if is_network && host.networks.len() < MAX_NETWORKS {
                         host.networks.push(route.prefix);
                     }
@@ -67,7 +67,7 @@ impl KernelRoutes {
 
         let mut unsupported = best.unsupported(&xdp_links);
         let mtu_at_start = ports.iter().filter_map(|port| Some(port.device.xdp()?.mtu)).max();
-        let max_mtu = xdp::mtu_served(mtu_at_start.unwrap_or(0));
+        let max_mtu = xdp::max_mtu_for(mtu_at_start.unwrap_or(0));
         for port in ports {
             mirror(port, &addresses, &best, max_mtu, &mut netlink, &mut unsupported)?;
         }
@@ -138,7 +138,7 @@ fn mirror(
     netlink: &mut Netlink,
     unsupported: &mut Unsupported,
 ) -> Result<()> {
-    let PortDevice::Xdp(xdp::Request { name, link, queues, .. }, mac) = &mut port.device else {
+    let PortDevice::Xdp(xdp::LinkSpec { name, link, queues, .. }, mac) = &mut port.device else {
         return Ok(());
     };
     let info = netlink.link_at(*link)?.with_context(|| format!("{name} is gone"))?;

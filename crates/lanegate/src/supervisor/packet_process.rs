@@ -14,7 +14,7 @@ use lanegate_dataplane::messages::{Change, OpenPort, Request, StartReply, StartR
 use lanegate_dataplane::recorder::{Filter, Recording};
 use lanegate_dataplane::wireguard::Query;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_wireguard::{PeerStatus, Strangers};
+use lanegate_wireguard::{PeerStatus, UnknownSenders};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -103,11 +103,11 @@ impl PacketProcess {
         Ok(tunnels.into_iter().zip(statuses).collect())
     }
 
-    pub fn peer_events(&mut self) -> Result<(Vec<(TunnelId, PeerStatus)>, Strangers)> {
+    pub fn peer_events(&mut self) -> Result<(Vec<(TunnelId, PeerStatus)>, UnknownSenders)> {
         self.ask(&Request::WireGuard(Query::Events), &[], QUERY_TIMEOUT)
     }
 
-    pub fn unknown_senders(&mut self) -> Result<Strangers> {
+    pub fn unknown_senders(&mut self) -> Result<UnknownSenders> {
         self.ask(&Request::WireGuard(Query::UnknownSenders), &[], QUERY_TIMEOUT)
     }
 

@@ -130,7 +130,7 @@ impl Supervisor {
                 port.kernel_link().and_then(|_| nat_ports::clash(nat, &[self.underlay.port, tcp_port]))
             }
             None => {
-                nat.exit.as_ref().and_then(|_| self.wait_for(|| Ok(nat::firewall_warning(&name))).ok()?)
+                nat.egress.as_ref().and_then(|_| self.wait_for(|| Ok(nat::firewall_warning(&name))).ok()?)
             }
         }
     }

@@ -9,7 +9,7 @@ use lanegate_packet::Address;
 use lanegate_router::{HostView, NatConfig, Policy, Role, RouterChange};
 
 use super::ports::Port;
-use crate::config::role_values::every_address;
+use crate::config::nat_and_policy::every_address;
 use crate::config::{Config, Table};
 use crate::host::nat_ports;
 use crate::resolve::Scopes;
@@ -21,7 +21,7 @@ const DEFAULT_NAT_PORTS: RangeInclusive<u16> = 1024..=65_535;
 pub struct Settings {
     pub relays: bool,
     /// With `Table = off`, the kernel's routes decide what enters a tunnel.
-    pub is_steered_by_kernel: bool,
+    pub follows_kernel_routes: bool,
     pub listen_tcp: Option<u16>,
     pub uses_tcp: bool,
     pub has_policies: bool,
@@ -46,7 +46,7 @@ impl Settings {
         let dials_tcp = peers.iter().any(|peer| peer.endpoint.as_ref().is_some_and(|it| it.over_tcp));
         Self {
             relays: interface.relays,
-            is_steered_by_kernel: interface.table == Table::Off,
+            follows_kernel_routes: interface.table == Table::Off,
             listen_tcp: interface.listen_tcp,
             uses_tcp: dials_tcp || interface.listen_tcp.is_some(),
             has_policies: !interface.policy.is_empty() || peers.iter().any(|peer| peer.policy.is_some()),

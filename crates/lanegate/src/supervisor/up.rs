@@ -113,7 +113,7 @@ impl Supervisor {
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let mut descriptors = link.queues();
         if let Some(program) = &program {
-            descriptors.extend(program.shared_tables().into_iter().chain([far_end.as_fd()]));
+            descriptors.extend(program.shared_maps().into_iter().chain([far_end.as_fd()]));
         }
         let handle = inbox.handle.clone();
         let on_exit = move || _ = handle.send(Event::PacketProcessEnded);
@@ -230,7 +230,7 @@ impl Supervisor {
         let statuses = self.packet_process.statuses(tunnels)?;
         let changes = statuses.iter().map(|running| {
             let mut peer = saved.take(running, &self.wireguard, &own_addresses);
-            peer.needs_call |= greets_all;
+            peer.needs_handshake |= greets_all;
             Change::Restore(running.0, peer.into()).into()
         });
         self.packet_process.apply(changes.collect(), &[])

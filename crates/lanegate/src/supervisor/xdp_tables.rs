@@ -47,7 +47,7 @@ impl Destinations {
         }
         // The host's own addresses are among its networks, as full-length prefixes.
         host.networks.iter().for_each(|it| add(*it, class::KERNEL, it.prefix_len() == it.max_prefix_len()));
-        host.steered.iter().flatten().for_each(|prefix| add(*prefix, class::TUNNEL, true));
+        host.tun_routes.iter().flatten().for_each(|prefix| add(*prefix, class::TUNNEL, true));
         NEVER_ROUTED.iter().flat_map(|it| it.parse()).for_each(|prefix| add(prefix, class::KERNEL, true));
         host.addresses.iter().for_each(|address| add(address.addr().into(), class::KERNEL, true));
         for port in ports {
@@ -62,7 +62,7 @@ impl Destinations {
                 add((*address).into(), class::OWN | class::NAT | forwards, true);
             }
         }
-        Self { by_prefix, ignores_tunnels: host.steered.is_some() }
+        Self { by_prefix, ignores_tunnels: host.tun_routes.is_some() }
     }
 
     fn class_of(&self, prefix: &IpNet, has_tunnel: bool) -> Option<u8> {

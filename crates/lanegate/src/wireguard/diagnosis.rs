@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lanegate_packet::{Path, Via};
-use lanegate_wireguard::{HandshakeFailure, PeerStatus, Stranger, Strangers};
+use lanegate_wireguard::{HandshakeFailure, PeerStatus, UnknownSender, UnknownSenders};
 
 use crate::config::Endpoint;
 
@@ -50,10 +50,11 @@ pub fn explain(status: &PeerStatus, configured: Option<&Endpoint>, listen_port: 
 }
 
 /// For each kind of handshake that came from no peer: the Unix time of the latest, and what was wrong with it.
-pub fn explain_unknown_senders(senders: &Strangers) -> [Option<(Duration, String)>; 2] {
-    let explain =
-        |it: Stranger, fault: &str| (it.seen, format!("a handshake from {} {fault}", show_path(&it.path)));
-    let misaddressed = |it| explain(it, "is meant for another public key than this gateway's");
+pub fn explain_unknown_senders(senders: &UnknownSenders) -> [Option<(Duration, String)>; 2] {
+    let explain = |it: UnknownSender, fault: &str| {
+        (it.seen, format!("a handshake from {} {fault}", show_path(&it.path)))
+    };
+    let wrong_mac1 = |it| explain(it, "is meant for another public key than this gateway's");
     let unknown = |(it, key)| explain(it, &format!("names the public key {key}, which is no peer's"));
-    [senders.misaddressed.map(misaddressed), senders.unknown.map(unknown)]
+    [senders.wrong_mac1.map(wrong_mac1), senders.unknown.map(unknown)]
 }

@@ -127,7 +127,7 @@ impl Entry {
         SavedPeer {
             timestamps: Timestamps { theirs: theirs.unwrap_or_default(), ours },
             endpoint: self.endpoint.filter(|_| is_better).map(path),
-            needs_call: is_recent,
+            needs_handshake: is_recent,
         }
     }
 }
@@ -254,8 +254,11 @@ mod tests {
         let (remote, local) = ("192.0.2.7:4000".parse().unwrap(), IpAddr::from([198, 51, 100, 1]).into());
         let timestamps =
             Timestamps { theirs: [0x40, 0, 0, 0, 0, 0, 3, 0xf2, 1, 0, 0, 0], ours: Duration::from_secs(999) };
-        let expected =
-            SavedPeer { timestamps, endpoint: Some(Path { local, ..Path::to(remote) }), needs_call: true };
+        let expected = SavedPeer {
+            timestamps,
+            endpoint: Some(Path { local, ..Path::to(remote) }),
+            needs_handshake: true,
+        };
         assert_eq!(restored(Some("a.example:51820"), true, "198.51.100.1", 1100), expected);
         assert!(parse(VERSION_1.replace(":1,", ":2,").as_bytes()).is_err());
     }
@@ -270,6 +273,6 @@ mod tests {
         assert_eq!(endpoint(None, false, 1100), None);
         assert_eq!(endpoint(Some("a.example:51820"), true, 9000), None);
         assert_eq!(endpoint(Some("a.example:51820"), false, 9000), saved);
-        assert!(!restored(None, false, "198.51.100.9", 9000).needs_call);
+        assert!(!restored(None, false, "198.51.100.9", 9000).needs_handshake);
     }
 }

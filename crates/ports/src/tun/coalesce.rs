@@ -108,7 +108,7 @@ impl Group {
         let fits = (1..=first.data_len).contains(&next.data_len)
             && next.headers_len == first.headers_len
             && first.headers_len + self.data_len + next.data_len <= MAX_PACKET_LEN
-            && ip::is_sibling(head, frame, self.members.len() as u16);
+            && ip::is_later_segment(head, frame, self.members.len() as u16);
         let follows = || match (first.tcp(head), next.tcp(frame)) {
             (Some(earlier), Some(later)) => {
                 let options = first.ip_len + TCP_HEADER_LEN..first.headers_len;

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use self::program::{PortEntry, Program, class};
 use self::queue::{RingSizes, Socket};
 use self::umem::Umem;
-pub use self::umem::{MAX_MTU, mtu_served};
+pub use self::umem::{MAX_MTU, max_mtu_for};
 use crate::{DeviceStats, Queue, StatsReader};
 
 pub const MAX_QUEUES: u16 = 256;
@@ -30,7 +30,7 @@ pub const MAX_QUEUES: u16 = 256;
 const BIND_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Request {
+pub struct LinkSpec {
     pub name: String,
     pub link: u32,
     pub mtu: usize,
@@ -40,7 +40,7 @@ pub struct Request {
     pub is_native: bool,
     pub is_bridge: bool,
     /// The size of each of the NIC's own receive rings, or 0.
-    pub device_ring: u32,
+    pub device_ring_size: u32,
 }
 
 pub struct Opened {
@@ -71,7 +71,7 @@ fn remedy(cause: &io::Error) -> &'static str {
 /// Opens a socket for each queue of each port, and enters it in `sockets`, the program's XSKMAP. The caller sends on up
 /// to `senders` queues of each port, and may hold up to `held_frames` at once.
 pub fn open(
-    ports: &[Request],
+    ports: &[LinkSpec],
     sockets: OwnedFd,
     senders: usize,
     held_frames: usize,
@@ -83,7 +83,7 @@ pub fn open(
     let umem = Umem::new(chunks + held_frames, mtu).map_err(XdpError::Memory)?;
     let table = MapData::from_fd(sockets).and_then(|table| XskMap::try_from(Map::XskMap(table)));
     let mut table = table.map_err(|error| XdpError::Memory(io::Error::other(error)))?;
-    let open_port = |port: &Request| {
+    let open_port = |port: &LinkSpec| {
         let mut sockets: Vec<Socket> = Vec::new();
         let mut is_zero_copy = false;
         for queue in 0..port.queues {
@@ -109,7 +109,7 @@ pub fn open(
 }
 
 /// Opens and binds the socket of one queue. A link's later sockets share the UMEM and the mode of its `first`.
-fn bind(port: &Request, queue: u16, umem: Umem, first: Option<BorrowedFd>) -> io::Result<Socket> {
+fn bind(port: &LinkSpec, queue: u16, umem: Umem, first: Option<BorrowedFd>) -> io::Result<Socket> {
     let socket = Socket::new(umem, RingSizes::of(port), first.is_none())?;
     let deadline = Instant::now() + BIND_TIMEOUT;
     let address = |flags| SocketAddrXdp::new(flags, port.link, queue.into());

@@ -96,7 +96,7 @@ impl Program {
     }
 
     /// The maps that the packet process needs: the sockets, for [`super::open`], and the NAT's ICMP identifiers.
-    pub fn shared_tables(&self) -> [BorrowedFd<'_>; 2] {
+    pub fn shared_maps(&self) -> [BorrowedFd<'_>; 2] {
         ["sockets", "echo_ids"].map(|name| match self.ebpf.map(name) {
             Some(Map::XskMap(table) | Map::Array(table)) => table.fd().as_fd(),
             _ => unreachable!("steer.c has these tables"),

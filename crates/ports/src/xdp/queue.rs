@@ -15,7 +15,7 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 
 use super::ring::Ring;
 use super::umem::{KERNEL_HEADROOM, Umem};
-use super::{Request, partial_checksum};
+use super::{LinkSpec, partial_checksum};
 use crate::{Queue, Receive, Transmit};
 
 const TX_RING_SIZE: u32 = 2048;
@@ -37,9 +37,9 @@ impl RingSizes {
     /// The kernel keeps metadata for every chunk for every socket, so a port with many queues gets short rings. In
     /// zero-copy mode the NIC's own ring holds chunks too. It must not run out when our RX ring is full, because the
     /// host's traffic arrives through it.
-    pub fn of(port: &Request) -> Self {
+    pub fn of(port: &LinkSpec) -> Self {
         let rx_ring_size = if port.queues > 8 { 512 } else { 2048 };
-        let for_device = if port.device_ring > 0 { port.device_ring + 4 * BURST as u32 } else { 0 };
+        let for_device = if port.device_ring_size > 0 { port.device_ring_size + 4 * BURST as u32 } else { 0 };
         Self { rx_ring_size, chunks: rx_ring_size + for_device }
     }
 }

@@ -21,7 +21,7 @@ const OVERHEAD: usize = KERNEL_HEADROOM + HEADER_LEN + TAILROOM;
 pub const MAX_MTU: usize = 3498;
 
 /// The largest MTU that fits the chunk size chosen for `mtu`.
-pub fn mtu_served(mtu: usize) -> usize {
+pub fn max_mtu_for(mtu: usize) -> usize {
     (chunk_len(mtu) - OVERHEAD).min(MAX_MTU)
 }
 

@@ -29,7 +29,7 @@ pub enum Target {
         is_default: bool,
     },
     /// The kernel routes the address to the TUN link, but it is in no peer's allowed IPs.
-    TunnelLink,
+    TunLink,
     Broadcast,
     Unreachable,
 }
@@ -82,8 +82,8 @@ impl Fib {
                 self.underlay.insert(route.prefix, Some(port.index));
             }
         }
-        for &prefix in self.host.steered.iter().flatten() {
-            self.others.insert(prefix, Target::TunnelLink);
+        for &prefix in self.host.tun_routes.iter().flatten() {
+            self.others.insert(prefix, Target::TunLink);
         }
         let port_addresses = || ports.iter().flat_map(|port| &port.config.addresses);
         for broadcast in port_addresses().filter_map(broadcast) {
@@ -104,8 +104,8 @@ impl Fib {
     #[inline(always)]
     pub fn lookup(&self, destination: Address) -> Target {
         match (self.others.lookup(destination), self.tunnels.lookup(destination)) {
-            (Some(Match { value: Target::TunnelLink, .. }), Some(tunnel)) => Target::Tunnel(tunnel.value),
-            (other, _) if self.host.steered.is_some() => other.map_or(Target::Unreachable, |it| it.value),
+            (Some(Match { value: Target::TunLink, .. }), Some(tunnel)) => Target::Tunnel(tunnel.value),
+            (other, _) if self.host.tun_routes.is_some() => other.map_or(Target::Unreachable, |it| it.value),
             (Some(other), Some(tunnel)) if beats_tunnel(other, tunnel.len) => other.value,
             (_, Some(tunnel)) => Target::Tunnel(tunnel.value),
             (Some(other), None) => other.value,

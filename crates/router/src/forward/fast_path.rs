@@ -72,7 +72,7 @@ impl Router {
 
     /// False if the packet may need an ICMP error, fragmenting, a clamped segment size or a policy's decision.
     #[inline(always)]
-    fn is_easy_to_forward(&self, packet: &SimpleIpv4, mtu: usize) -> bool {
+    fn fits_fast_path(&self, packet: &SimpleIpv4, mtu: usize) -> bool {
         packet.ttl() > 1 && packet.total_len() <= mtu && !packet.may_be_syn() && !self.policies.is_active()
     }
 
@@ -106,7 +106,7 @@ impl Router {
         }
         let Some(tunnel) = route.tunnel() else { return Some(frame) };
         if port.config.role != Role::Inside
-            || !self.is_easy_to_forward(&packet, self.tunnel_mtu)
+            || !self.fits_fast_path(&packet, self.tunnel_mtu)
             || !self.route_cache.is_behind_port(packet.source(), index, &self.fib)
         {
             return Some(frame);
@@ -130,7 +130,7 @@ impl Router {
         frame.set_checksum(Checksum::Unchecked);
         let route = self.route_cache.lookup(packet.destination(), &self.fib);
         let Some(&NextHop { port: index, via }) = self.route_cache.next_hop(route) else {
-            let may_relay = self.relays && self.is_easy_to_forward(&packet, self.tunnel_mtu);
+            let may_relay = self.relays && self.fits_fast_path(&packet, self.tunnel_mtu);
             let Some(to) = route.tunnel().filter(|to| may_relay && *to != from) else { return Some(frame) };
             packet.lower_ttl(&mut frame);
             return into_tunnel(to, &packet, frame, batch);
@@ -139,7 +139,7 @@ impl Router {
         let needs_nat = self.nat.as_ref().is_some_and(|nat| nat.config.port == index);
         let needs_tag_or_padding = config.vlan.is_some() || packet.total_len() < MIN_FRAME_LEN - HEADER_LEN;
         let may_leave = needs_nat || config.role == Role::Inside;
-        if !may_leave || needs_tag_or_padding || !self.is_easy_to_forward(&packet, config.mtu) {
+        if !may_leave || needs_tag_or_padding || !self.fits_fast_path(&packet, config.mtu) {
             return Some(frame);
         }
         let (port, now) = (&mut self.ports[usize::from(index)], batch.context.now);
@@ -211,7 +211,7 @@ impl Router {
     #[inline(always)]
     fn nat_reply(&mut self, packet: &SimpleIpv4, bytes: &mut [u8], port: u16, now: Time) -> Option<TunnelId> {
         let (protocol, remote, outside) =
-            packet.flow_tuple().filter(|_| self.is_easy_to_forward(packet, self.tunnel_mtu))?;
+            packet.flow_tuple().filter(|_| self.fits_fast_path(packet, self.tunnel_mtu))?;
         let nat = self.nat.as_mut().filter(|nat| nat.config.port == port)?;
         let key = FlowKey { inside: outside, remote, protocol };
         if (protocol, outside.port) == (ip::UDP, self.listen_ports.udp) || !nat.owns(outside.address) {
@@ -222,7 +222,7 @@ impl Router {
         let flow =
             inside.flow.filter(|_| self.route_cache.is_behind_port(packet.source(), port, &self.fib))?;
         let tunnel = self.route_cache.lookup(inside.to.address.low_bits(), &self.fib).tunnel();
-        let tunnel = tunnel.filter(|tunnel| nat.is_for(&inside, *tunnel))?;
+        let tunnel = tunnel.filter(|tunnel| nat.belongs_to(&inside, *tunnel))?;
         nat.flows.touch(flow, tcp_header(&key, bytes), Direction::ToPeer, now);
         packet.translate(bytes, Side::Destination, inside.to, None);
         Some(tunnel)

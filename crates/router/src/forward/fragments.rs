@@ -28,7 +28,7 @@ impl Router {
             return vec![frame];
         }
         let mut fragments = Vec::new();
-        match fragment::cut(
+        match fragment::split(
             &mut frame,
             mtu,
             self.ip_ids.next_v6(),

@@ -153,7 +153,7 @@ impl Router {
             Target::Local => Ok(Verdict::Local),
             Target::Port { .. } | Target::BehindHost => Err(IcmpError::Prohibited(DropReason::NotForwarded)),
             Target::Broadcast => Ok(Verdict::Drop(DropReason::Martian)),
-            Target::Unreachable | Target::TunnelLink => Err(IcmpError::NoRoute),
+            Target::Unreachable | Target::TunLink => Err(IcmpError::NoRoute),
         }
     }
 
@@ -169,7 +169,7 @@ impl Router {
             return Some(Ok(Verdict::HandOff(owner, ResumeAt::InboundNat)));
         }
         let inside = nat.find_inside(&key)?;
-        let tunnel = self.fib.tunnel(inside.to.address).filter(|tunnel| nat.is_for(&inside, *tunnel))?;
+        let tunnel = self.fib.tunnel(inside.to.address).filter(|tunnel| nat.belongs_to(&inside, *tunnel))?;
         if let Err(error) = meta.check_ttl_and_mtu(packet, self.tunnel_mtu) {
             return Some(Err(error));
         }

@@ -119,7 +119,7 @@ impl Router {
             Target::Local if needs_nat => self.hairpin(packet, from, meta),
             Target::Local => Ok(Verdict::Local),
             Target::Broadcast => Ok(Verdict::Drop(DropReason::Martian)),
-            Target::Unreachable | Target::TunnelLink => Err(IcmpError::NoRoute),
+            Target::Unreachable | Target::TunLink => Err(IcmpError::NoRoute),
         }
     }
 
@@ -138,7 +138,8 @@ impl Router {
     /// Decides on a peer's packet to one of the NAT's own addresses. The receiver sees the sender's outside address.
     #[cold]
     fn hairpin(&mut self, packet: &mut IpView, tunnel: TunnelId, meta: Metadata) -> Decision {
-        let tuple = packet.flow_tuple().filter(|tuple| matches!(tuple.kind, Kind::Ports | Kind::IcmpError));
+        let tuple =
+            packet.flow_tuple().filter(|tuple| matches!(tuple.kind, Kind::TcpOrUdp | Kind::IcmpError));
         let Some((tuple, nat)) = tuple.zip(self.nat.as_ref()) else { return Ok(Verdict::Local) };
         // On a mirrored port, the TCP and UDP ports that the NAT has not reserved are the host's.
         if self.port(nat.config.port).is_mirrored()

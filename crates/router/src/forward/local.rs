@@ -84,7 +84,7 @@ impl Router {
         let tuple = packet.flow_tuple()?;
         let (header, _) = IcmpHeader::read_from_prefix(packet.payload(&tuple.upper)).ok()?;
         let (_, ours) = quoted(packet, &tuple)
-            .filter(|(_, ours)| header.kind == icmp6::TOO_BIG && ours.kind == Kind::Ports)?;
+            .filter(|(_, ours)| header.kind == icmp6::TOO_BIG && ours.kind == Kind::TcpOrUdp)?;
         let mtu = header.parameter.get() as usize;
         // Only the worker that sent the quoted packet can tell a genuine report from a forged one, so all are told.
         if self.path_mtus.may_share_report(batch.context.now) {

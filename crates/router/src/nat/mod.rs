@@ -37,9 +37,9 @@ pub fn quoted<'a>(packet: &'a mut IpView, tuple: &FlowTuple) -> Option<(IpView<'
 #[inline(always)]
 pub fn inbound_key(packet: &mut IpView, tuple: &FlowTuple) -> Option<FlowKey> {
     match tuple.kind {
-        Kind::Ports | Kind::IcmpReply => Some(FlowKey::of(tuple, Direction::ToPeer)),
+        Kind::TcpOrUdp | Kind::IcmpReply => Some(FlowKey::of(tuple, Direction::ToPeer)),
         Kind::IcmpError => quoted(packet, tuple)
-            .filter(|(_, it)| matches!(it.kind, Kind::Ports | Kind::IcmpQuery))
+            .filter(|(_, it)| matches!(it.kind, Kind::TcpOrUdp | Kind::IcmpQuery))
             .map(|(_, quoted)| FlowKey::of(&quoted, Direction::FromPeer)),
         Kind::IcmpQuery | Kind::Other => None,
     }
@@ -87,7 +87,7 @@ impl Nat {
     ) -> Result<(), DropReason> {
         let tuple = packet.flow_tuple().ok_or(DropReason::Malformed)?;
         match tuple.kind {
-            Kind::Ports | Kind::IcmpQuery => {}
+            Kind::TcpOrUdp | Kind::IcmpQuery => {}
             Kind::IcmpError => {
                 return self.translate_outbound_error(packet, tunnel, fib).ok_or(DropReason::NoNatMapping);
             }
@@ -121,7 +121,7 @@ impl Nat {
             None if tcp_header(packet, &tuple).is_some_and(|segment| segment.flags & tcp::RST != 0) => {
                 Err(DropReason::NoNatMapping)
             }
-            None => self.open(&key, tunnel, listen_ports, now),
+            None => self.open_flow(&key, tunnel, listen_ports, now),
         }
     }
 
@@ -130,7 +130,7 @@ impl Nat {
     fn translate_outbound_error(&self, packet: &mut IpView, tunnel: TunnelId, fib: &Fib) -> Option<()> {
         let tuple = &packet.flow_tuple()?;
         let (mut quote, quoted) =
-            quoted(packet, tuple).filter(|(_, it)| matches!(it.kind, Kind::Ports | Kind::IcmpReply))?;
+            quoted(packet, tuple).filter(|(_, it)| matches!(it.kind, Kind::TcpOrUdp | Kind::IcmpReply))?;
         // A port forward has no flow that names its peer, so check that the quoted packet went to this peer.
         fib.tunnel(quoted.destination.address).filter(|owner| *owner == tunnel)?;
         let outside = self.find_outside(&FlowKey::of(&quoted, Direction::ToPeer), tunnel)?.to;
@@ -142,7 +142,7 @@ impl Nat {
 
     /// Whether the flow is this tunnel's. It is not if an earlier peer with the same inside address opened it.
     #[inline(always)]
-    pub fn is_for(&self, inside: &Translation, tunnel: TunnelId) -> bool {
+    pub fn belongs_to(&self, inside: &Translation, tunnel: TunnelId) -> bool {
         inside.flow.is_none_or(|flow| self.flows[flow].owner == self.flows.owner(tunnel))
     }
 

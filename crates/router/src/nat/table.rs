@@ -161,7 +161,7 @@ impl Nat {
         self.find_flow(key, tunnel).or_else(forwarded)
     }
 
-    pub fn open(
+    pub fn open_flow(
         &mut self,
         key: &FlowKey,
         tunnel: TunnelId,

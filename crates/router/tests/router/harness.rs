@@ -102,7 +102,7 @@ pub fn ports() -> Vec<(PortConfig, DeviceInfo)> {
 }
 
 pub fn host_view() -> HostView {
-    HostView { addresses: nets("10.9.0.1/16"), networks: nets("192.168.7.0/24"), steered: None }
+    HostView { addresses: nets("10.9.0.1/16"), networks: nets("192.168.7.0/24"), tun_routes: None }
 }
 
 pub fn nat(addresses: &[&str], ports: RangeInclusive<u16>, forwards: Vec<Forward>) -> RouterChange {
@@ -153,7 +153,7 @@ impl Harness {
     }
 
     pub fn with_ports(ports: Vec<(PortConfig, DeviceInfo)>) -> Self {
-        Self::with_shard(ports, Shard::set(1, 1, None).remove(0))
+        Self::with_shard(ports, Shard::for_workers(1, 1, None).remove(0))
     }
 
     pub fn with_shard(ports: Vec<(PortConfig, DeviceInfo)>, shard: Shard) -> Self {

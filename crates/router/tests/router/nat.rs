@@ -308,7 +308,7 @@ fn a_reused_identifier_inherits_nothing() {
         let outside = harness.open(A, &out);
         let fragments = out.clone().with_len(2000).fragments(1200);
         harness.send_all(A, &fragments[..1]).expect_nothing();
-        harness.apply(RouterChange::Closed(TunnelId(1)));
+        harness.apply(RouterChange::TunnelRemoved(TunnelId(1)));
         harness.send(WAN, &out.from(outside).reply()).expect_nothing();
         harness.send_all(A, &fragments[1..]).expect_nothing();
         assert_ne!(harness.open(A, &out.to(v.at(SERVER, 81))), outside);

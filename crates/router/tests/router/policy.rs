@@ -105,7 +105,7 @@ fn each_key_that_a_peer_lacks_comes_from_the_default() {
     assert_eq!(reached(&mut harness), [false, true, true]);
     set(&mut harness, Some(1), vec![], any("10.9.0.1/32"));
     assert_eq!(reached(&mut harness), [true, false, false]);
-    harness.apply(RouterChange::Closed(TunnelId(1)));
+    harness.apply(RouterChange::TunnelRemoved(TunnelId(1)));
     assert_eq!(reached(&mut harness), [false, true, false]);
 }
 
@@ -131,7 +131,7 @@ fn replies_pass_and_open_nothing_else() {
         harness.wait(10_000);
         is_denied(&mut harness, &asked.reply());
         harness.send(LAN, &asked);
-        harness.apply(RouterChange::Closed(TunnelId(1)));
+        harness.apply(RouterChange::TunnelRemoved(TunnelId(1)));
         is_denied(&mut harness, &asked.reply());
     }
 }

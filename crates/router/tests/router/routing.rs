@@ -132,7 +132,7 @@ fn when_steered_only_the_kernel_s_routes_lead_into_tunnels() {
     for v in BOTH {
         let mut harness = Harness::new();
         let steer =
-            |prefix| RouterChange::Host(Box::new(HostView { steered: Some(nets(prefix)), ..host_view() }));
+            |prefix| RouterChange::Host(Box::new(HostView { tun_routes: Some(nets(prefix)), ..host_view() }));
         harness.apply(RouterChange::Allow(v.net("172.16.0.0/16"), TunnelId(1)));
         harness.apply(RouterChange::Allow(v.net("10.1.0.5/32"), TunnelId(2)));
         let (routed, unrouted) = (udp(v, PRINTER, "172.16.1.1"), udp(v, PRINTER, "172.16.2.1"));

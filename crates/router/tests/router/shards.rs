@@ -17,7 +17,7 @@ struct Workers(Vec<Harness>);
 impl Workers {
     fn new(tunnel_owners: usize, changes: &[RouterChange]) -> Self {
         let mut workers = Self(
-            Shard::set(SIZE, tunnel_owners, None)
+            Shard::for_workers(SIZE, tunnel_owners, None)
                 .into_iter()
                 .map(|it| Harness::with_shard(ports(), it))
                 .collect(),
@@ -141,7 +141,7 @@ fn a_packet_between_routers_never_reaches_the_tunnel_s_next_owner() {
     let [to_alice, to_bob] =
         [ALICE, BOB].map(|host| Body::Udp.between(BOTH[0].at(PRINTER, 1), BOTH[0].at(host, 2)));
     workers.0[0].send_all(LAN, &[to_alice.bytes(), to_bob.bytes()]).expect_nothing();
-    workers.apply(&RouterChange::Closed(TunnelId(1)));
+    workers.apply(&RouterChange::TunnelRemoved(TunnelId(1)));
     workers.pass_handoffs().expect(B, &to_bob.hop());
     assert_eq!(workers.0[1].drops(DropReason::SessionExpired), 1);
 }

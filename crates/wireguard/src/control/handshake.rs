@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::noise::{Pending, UnverifiedInitiation};
 use super::peer::Peer;
-use super::{HandshakeFailure, Stranger, WireGuardControl, peer_mut};
+use super::{HandshakeFailure, UnknownSender, WireGuardControl, peer_mut};
 use crate::limits::MIN_INITIATION_GAP;
 use crate::message::{Body, CookieReply, HANDSHAKE_CLASS, HandshakeMessage, Initiation, Mac, Response};
 use crate::session::{Role, Session};
@@ -106,7 +106,8 @@ impl WireGuardControl {
         let (us, _) = self.identity.as_ref().ok_or(DropReason::NotForUs)?;
         let unverified = UnverifiedInitiation::read(us, body).ok_or(DropReason::BadHandshake)?;
         let Some(&tunnel) = self.by_key.get(&unverified.peer) else {
-            self.strangers.unknown = Some((Stranger { path: message.path, seen: wall }, unverified.peer));
+            self.unknown_senders.unknown =
+                Some((UnknownSender { path: message.path, seen: wall }, unverified.peer));
             return Err(DropReason::UnknownPeer);
         };
         let peer = peer_mut(&mut self.peers, tunnel).ok_or(DropReason::UnknownPeer)?;

@@ -30,7 +30,7 @@ use self::peer::Peer;
 use self::rate_limit::RateLimiter;
 pub use self::restore::{SavedPeer, Timestamps};
 use self::sources::SourceAddresses;
-pub use self::status::{HandshakeFailure, PeerStatus, Stranger, Strangers};
+pub use self::status::{HandshakeFailure, PeerStatus, UnknownSender, UnknownSenders};
 use self::timers::Due;
 use crate::data::{Command, Event, EventKind, WireGuardData};
 use crate::key::PublicKey;
@@ -55,7 +55,7 @@ pub struct WireGuardControl {
     sources: SourceAddresses,
     /// The peers to report in the next [`Self::take_changed_peers`].
     changed: BTreeSet<TunnelId>,
-    strangers: Strangers,
+    unknown_senders: UnknownSenders,
     /// The packet capture, which gets the handshake messages that are dropped.
     pub tap: Option<Arc<dyn Tap>>,
 }
@@ -82,7 +82,7 @@ impl WireGuardControl {
             drops: Drops::default(),
             sources: SourceAddresses::default(),
             changed: BTreeSet::new(),
-            strangers: Strangers::default(),
+            unknown_senders: UnknownSenders::default(),
             tap: None,
         };
         let data = WireGuardData::new(control.indices.clone(), control.budget.clone());
@@ -145,7 +145,7 @@ impl ControlPlane for WireGuardControl {
         if let Err(reason) = self.receive(now, &message) {
             self.drops.add(reason, 1);
             if reason == DropReason::BadMac1 {
-                self.strangers.misaddressed = Some(Stranger { path: message.path, seen: now.wall });
+                self.unknown_senders.wrong_mac1 = Some(UnknownSender { path: message.path, seen: now.wall });
             }
             if let Some(tap) = &self.tap {
                 tap.see(Layer::Outer(message.path), Disposition::Dropped(reason), message.body.as_bytes());

@@ -23,7 +23,7 @@ pub struct SavedPeer {
     /// This endpoint is tried first, and then in turn with the one that the peer has already, until one answers.
     pub endpoint: Option<Path>,
     /// Start a handshake: the peer may still use a session that we have lost, and would notice only after 15 seconds.
-    pub needs_call: bool,
+    pub needs_handshake: bool,
 }
 
 impl WireGuardControl {
@@ -39,7 +39,7 @@ impl WireGuardControl {
             let earlier = peer.shared.update(|snapshot| snapshot.endpoint.replace(path));
             peer.fallback = peer.fallback.take().or(earlier.map(Box::new));
         }
-        peer.needs_handshake |= saved.needs_call;
+        peer.needs_handshake |= saved.needs_handshake;
         self.resume(tunnel, now);
     }
 }

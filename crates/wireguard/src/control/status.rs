@@ -44,7 +44,7 @@ pub enum HandshakeFailure {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stranger {
+pub struct UnknownSender {
     pub path: Path,
     /// Since the Unix epoch.
     pub seen: Duration,
@@ -52,11 +52,11 @@ pub struct Stranger {
 
 /// Unauthenticated senders of handshakes. Only the last of each kind is kept, because anyone can add to them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Strangers {
+pub struct UnknownSenders {
     /// A sender whose mac1 was wrong: its handshake was meant for another public key than ours.
-    pub misaddressed: Option<Stranger>,
+    pub wrong_mac1: Option<UnknownSender>,
     /// A sender whose initiation named this static key, which belongs to no peer.
-    pub unknown: Option<(Stranger, PublicKey)>,
+    pub unknown: Option<(UnknownSender, PublicKey)>,
 }
 
 impl Peer {
@@ -86,8 +86,8 @@ impl WireGuardControl {
         Some(self.peers.get(tunnel.index())?.as_ref()?.status(now))
     }
 
-    pub fn strangers(&self) -> Strangers {
-        self.strangers
+    pub fn unknown_senders(&self) -> UnknownSenders {
+        self.unknown_senders
     }
 
     /// The peers whose endpoint or handshakes have changed since the last call.

@@ -47,7 +47,7 @@ fn ongoing_traffic_does_not_keep_a_saved_endpoint_that_is_silent() {
     for seed in 0..20 {
         let mut network = Network::new(seed);
         let stale = Path::to("192.0.2.99:4000".parse().unwrap());
-        let saved = SavedPeer { endpoint: Some(stale), needs_call: true, ..SavedPeer::default() };
+        let saved = SavedPeer { endpoint: Some(stale), needs_handshake: true, ..SavedPeer::default() };
         network.nodes[0].control.restore_peer(PEER, &saved, network.now);
         for _ in 0..600 {
             network.send(0, &packet());
@@ -63,7 +63,7 @@ fn a_saved_endpoint_outlives_a_lost_initiation() {
     let mut network = Network::new(1);
     let (right, stale) = (Path::to(network.nodes[1].address), Path::to("192.0.2.99:4000".parse().unwrap()));
     network.nodes[0].control.set_endpoint(PEER, stale, network.now);
-    let saved = SavedPeer { endpoint: Some(right), needs_call: true, ..SavedPeer::default() };
+    let saved = SavedPeer { endpoint: Some(right), needs_handshake: true, ..SavedPeer::default() };
     network.nodes[0].control.restore_peer(PEER, &saved, network.now);
     network.loss = 1.0;
     network.send(0, &packet());

@@ -46,7 +46,7 @@ fn open_link(name: &str, mtu: usize) -> Result<Device> {
     if !is_native {
         program.attach(link, false).with_context(|| format!("cannot attach the XDP program to {name}"))?;
     }
-    let request = xdp::Request {
+    let request = xdp::LinkSpec {
         name: name.into(),
         link,
         mtu,
@@ -54,9 +54,9 @@ fn open_link(name: &str, mtu: usize) -> Result<Device> {
         first_socket: 0,
         is_native,
         is_bridge: false,
-        device_ring: driver.receive_ring,
+        device_ring_size: driver.receive_ring_size,
     };
-    let opened = xdp::open(&[request], program.shared_tables()[0].try_clone_to_owned()?, 1, 0)?.remove(0);
+    let opened = xdp::open(&[request], program.shared_maps()[0].try_clone_to_owned()?, 1, 0)?.remove(0);
     program.set_destination(Default::default(), Some(class::TUNNEL))?;
     program.set_port(link, &PortEntry { mac, queues, ..PortEntry::default() })?;
     Ok(Device { queues: opened.queues, mac, _program: Some(program) })

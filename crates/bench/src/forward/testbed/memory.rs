@@ -68,7 +68,10 @@ impl MemoryTestbed {
                     is_busy = true;
                 }
                 charge(if at == 0 { EXIT } else { ENTRANCE });
-                while crypto_workers.first_mut().map_or_else(|| worker.help(), |worker| worker.step()) {
+                while crypto_workers
+                    .first_mut()
+                    .map_or_else(|| worker.run_cipher_job(), |worker| worker.step())
+                {
                     is_busy = true;
                 }
                 charge(CIPHER);

@@ -160,7 +160,7 @@ fn a_lower_path_mtu_reaches_every_thread() {
 fn send_frames(site: &Site, from: &Host, link: &str, frames: &[(&[u8], [&str; 2], &[u8])]) {
     let mac = mac_of(&site.gateway, link);
     let (name, link) = ("eth0".into(), from.sh("cat /sys/class/net/eth0/ifindex").parse().unwrap());
-    let request = xdp::Request {
+    let request = xdp::LinkSpec {
         name,
         link,
         mtu: 1500,
@@ -168,9 +168,9 @@ fn send_frames(site: &Site, from: &Host, link: &str, frames: &[(&[u8], [&str; 2]
         first_socket: 0,
         is_native: false,
         is_bridge: false,
-        device_ring: 0,
+        device_ring_size: 0,
     };
-    let table = xdp::Program::load().unwrap().shared_tables()[0].try_clone_to_owned().unwrap();
+    let table = xdp::Program::load().unwrap().shared_maps()[0].try_clone_to_owned().unwrap();
     let mut wire = from.enter(|| xdp::open(&[request], table, 1, 0).unwrap()).remove(0).queues.remove(0);
     let mut context = Context::new(Pool::new().allocator());
     for (tags, addresses, data) in frames {
