@@ -8,6 +8,7 @@ mod forward;
 mod host;
 mod initiator;
 mod keys;
+mod machine;
 mod measure;
 mod mix;
 mod model;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use lanegate_packet::tunnel::{ControlPlane, DataPlane};
 
 use crate::plan::Roles;
-use crate::shared::{Job, JobRunner, Shared};
+use crate::shared::{Cipher, Job, JobRunner, Shared};
 use crate::sync::JobRing;
 
 /// Fewer packets than this cost less to encrypt than to pass to another thread.
@@ -30,7 +30,7 @@ pub struct CipherStage<C: ControlPlane> {
     /// The job last collected from a job ring. It is empty unless `has_collected` is set.
     finished: Job<C::Data>,
     has_collected: bool,
-    runner: JobRunner<C::Data>,
+    runner: JobRunner<Cipher<C>>,
     /// Set when a job was too small to wake a crypto worker for, so that this worker must run it.
     pub must_run_job: bool,
 }

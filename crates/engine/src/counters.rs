@@ -18,10 +18,8 @@ impl PacketCount {
 
     #[inline]
     pub(crate) fn of_datagrams(datagrams: &[Datagram]) -> Self {
-        Self {
-            packets: datagrams.len() as u64,
-            bytes: datagrams.iter().map(|it| it.frame.len() as u64).sum(),
-        }
+        let bytes = datagrams.iter().map(|it| it.frame.len() as u64).sum();
+        Self { packets: datagrams.len() as u64, bytes }
     }
 
     #[inline]
@@ -39,10 +37,9 @@ impl PacketCount {
         let before = failures(context);
         send(context);
         let packets = offered.packets.saturating_sub(failures(context) - before);
-        self.add(if packets == offered.packets {
-            offered
-        } else {
-            Self { packets, bytes: offered.bytes * packets / offered.packets }
+        self.add(Self {
+            packets,
+            bytes: (offered.bytes * packets).checked_div(offered.packets).unwrap_or(0),
         });
     }
 }

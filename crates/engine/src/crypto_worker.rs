@@ -8,7 +8,7 @@ use lanegate_packet::tunnel::ControlPlane;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::clock;
-use crate::shared::{JobRunner, Shared};
+use crate::shared::{Cipher, JobRunner, Shared};
 
 /// How long to busy-poll for the next job before sleeping: about what a sleep and a wake-up cost.
 const SPIN_TIME: Duration = Duration::from_micros(50);
@@ -16,7 +16,7 @@ const SPIN_TIME: Duration = Duration::from_micros(50);
 pub struct CryptoWorker<C: ControlPlane> {
     index: usize,
     shared: Arc<Shared<C>>,
-    runner: JobRunner<C::Data>,
+    runner: JobRunner<Cipher<C>>,
 }
 
 impl<C: ControlPlane> CryptoWorker<C> {

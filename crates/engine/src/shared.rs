@@ -14,6 +14,7 @@ use crate::sync::{CachePadded, Doorbell, Inbox, JobRing};
 
 type Message<C> = <<C as ControlPlane>::Data as DataPlane>::Message;
 type Event<C> = <<C as ControlPlane>::Data as DataPlane>::Event;
+pub type Cipher<C> = <<C as ControlPlane>::Data as DataPlane>::Cipher;
 type Call<C> = Box<dyn FnOnce(&mut C, Now, &mut Vec<EngineCommand<<C as ControlPlane>::Data>>) + Send>;
 
 /// Asks the kernel to resolve a neighbour of the mirrored (XDP) port with this index. It must not block.
@@ -32,16 +33,11 @@ impl<P: DataPlane> Default for Job<P> {
 }
 
 /// What a thread needs to run jobs.
-pub struct JobRunner<P: DataPlane> {
-    pub cipher: P::Cipher,
+#[derive(Default)]
+pub struct JobRunner<Cipher> {
+    pub cipher: Cipher,
     /// The job ring to try first. The rings take turns, so that neither starves the other.
     first_ring: usize,
-}
-
-impl<P: DataPlane> Default for JobRunner<P> {
-    fn default() -> Self {
-        Self { cipher: P::Cipher::default(), first_ring: 0 }
-    }
 }
 
 pub struct Shared<C: ControlPlane> {
@@ -111,7 +107,7 @@ impl<C: ControlPlane> Shared<C> {
     }
 
     /// Runs one job that no other thread has claimed. Returns whether there was one.
-    pub fn run_job(&self, runner: &mut JobRunner<C::Data>) -> bool {
+    pub fn run_job(&self, runner: &mut JobRunner<Cipher<C>>) -> bool {
         runner.first_ring =
             if runner.first_ring + 1 < self.job_rings.len() { runner.first_ring + 1 } else { 0 };
         let (later, sooner) = self.job_rings.split_at(runner.first_ring);

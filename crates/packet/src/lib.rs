@@ -30,3 +30,9 @@ pub use token_bucket::TokenBucket;
 
 /// The most frames that one read from a queue gives, unless they are the segments of one GSO or GRO packet.
 pub const BURST: usize = 64;
+
+/// Takes a lock even if it is poisoned. A panic ends the whole process, so no thread sees half-changed data.
+#[inline]
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::frame::{Frame, HEADROOM, RawFrame, Recycler, RecyclerHandle, TAILROOM};
+use crate::lock;
 
 /// The longest frame, which holds the largest IP packet with an Ethernet header.
 pub const MAX_FRAME_LEN: usize = SIZE_CLASSES[2].capacity - HEADROOM - TAILROOM;
@@ -41,15 +42,9 @@ unsafe impl Send for FreeList {}
 #[derive(Clone, Default)]
 struct SharedFreeList(Arc<Mutex<FreeList>>);
 
-impl SharedFreeList {
-    fn lock(&self) -> MutexGuard<'_, FreeList> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 impl Recycler for SharedFreeList {
     unsafe fn recycle(&self, buffers: &[NonNull<u8>]) {
-        self.lock().free.extend_from_slice(buffers);
+        lock(&self.0).free.extend_from_slice(buffers);
     }
 }
 
@@ -79,14 +74,14 @@ impl Pool {
 
     /// Frames that are in use or held by an allocator.
     pub fn outstanding(&self) -> usize {
-        self.free_lists.iter().map(|(list, _)| list.lock()).map(|it| it.created - it.free.len()).sum()
+        self.free_lists.iter().map(|(list, _)| lock(&list.0)).map(|it| it.created - it.free.len()).sum()
     }
 
     #[cold]
     fn refill(&self, class: usize, spare: &mut Vec<Frame>) {
         let (SizeClass { capacity, limit, refill }, (list, recycler)) =
             (&SIZE_CLASSES[class], &self.free_lists[class]);
-        let mut list = list.lock();
+        let mut list = lock(&list.0);
         if list.free.is_empty()
             && list.created < limit + if class + 1 < SIZE_CLASSES.len() { self.held } else { 0 }
         {

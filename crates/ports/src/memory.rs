@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use lanegate_packet::tunnel::Context;
-use lanegate_packet::{BURST, DropReason, Frame};
+use lanegate_packet::{BURST, DropReason, Frame, lock};
 
 use crate::{Queue, Receive, Transmit};
 
@@ -16,12 +16,6 @@ struct SharedQueue {
     capacity: usize,
 }
 
-impl SharedQueue {
-    fn lock(&self) -> MutexGuard<'_, VecDeque<Frame>> {
-        self.frames.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 /// Returns two ports connected back to back. Like a NIC's ring, each direction drops what exceeds `capacity` frames.
 pub fn cable(capacity: usize) -> [Queue; 2] {
     let [there, back] = [(); 2].map(|()| SharedQueue { frames: Arc::default(), capacity });
@@ -30,20 +24,20 @@ pub fn cable(capacity: usize) -> [Queue; 2] {
 
 impl Receive for SharedQueue {
     fn receive(&mut self, frames: &mut Vec<Frame>, _: &mut Context) -> io::Result<()> {
-        let mut waiting = self.lock();
+        let mut waiting = lock(&self.frames);
         let count = waiting.len().min(BURST);
         frames.extend(waiting.drain(..count));
         Ok(())
     }
 
     fn is_nearly_full(&self) -> bool {
-        self.lock().len() > crate::nearly_full_level(self.capacity)
+        lock(&self.frames).len() > crate::nearly_full_level(self.capacity)
     }
 }
 
 impl Transmit for SharedQueue {
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
-        let mut waiting = self.lock();
+        let mut waiting = lock(&self.frames);
         let room = (self.capacity - waiting.len()).min(frames.len());
         frames.drain(room..).for_each(|frame| context.sink.discard(frame, DropReason::SendFailed));
         waiting.extend(frames.drain(..));

@@ -17,6 +17,9 @@ const MAX_FLOWS: usize = 1 << 18;
 const BURST_TIME: Duration = Duration::from_millis(100);
 const MIN_BURST_BYTES: u64 = 128 << 10;
 
+/// `Ok` if the packet may pass, or else why it is dropped.
+type Checked = Result<(), DropReason>;
+
 #[derive(Default)]
 struct PeerState {
     policy: Policy,
@@ -121,13 +124,7 @@ impl Policies {
         !self.rules(tunnel).are_empty()
     }
 
-    fn check_rate(
-        &mut self,
-        tunnel: TunnelId,
-        direction: Direction,
-        bytes: usize,
-        now: Time,
-    ) -> Result<(), DropReason> {
+    fn check_rate(&mut self, tunnel: TunnelId, direction: Direction, bytes: usize, now: Time) -> Checked {
         let own = self.peers.get(tunnel.index()).and_then(|peer| peer.policy.bits_per_second);
         let Some(rate) = own.or(self.default.bits_per_second) else { return Ok(()) };
         let cost = |bytes: u64| Duration::from_nanos(bytes * 8_000_000_000 / rate.get());
@@ -145,12 +142,7 @@ impl Policies {
     }
 
     /// If the peer has rules, `packet` must not be a fragment.
-    pub fn check_from_peer(
-        &mut self,
-        packet: &mut IpView,
-        tunnel: TunnelId,
-        now: Time,
-    ) -> Result<(), DropReason> {
+    pub fn check_from_peer(&mut self, packet: &mut IpView, tunnel: TunnelId, now: Time) -> Checked {
         if self.has_rules(tunnel)
             && !packet.flow_tuple().is_some_and(|tuple| self.rules_allow(packet, &tuple, tunnel, now))
         {
@@ -181,7 +173,7 @@ impl Policies {
         true
     }
 
-    pub fn check_to_peer(&mut self, packet: &IpView, tunnel: TunnelId, now: Time) -> Result<(), DropReason> {
+    pub fn check_to_peer(&mut self, packet: &IpView, tunnel: TunnelId, now: Time) -> Checked {
         self.check_rate(tunnel, Direction::ToPeer, packet.total_len(), now)?;
         let Some(tuple) =
             packet.flow_tuple().filter(|tuple| self.has_rules(tunnel) && tuple.kind != Kind::IcmpError)

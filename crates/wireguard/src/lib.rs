@@ -11,6 +11,7 @@
 mod activity;
 mod control;
 mod data;
+mod indices;
 mod key;
 mod limits;
 mod message;

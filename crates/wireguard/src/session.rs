@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use lanegate_aead::Key;
 use lanegate_packet::Time;
@@ -83,7 +83,7 @@ impl Session {
 
     #[inline]
     pub fn window(&self) -> MutexGuard<'_, ReplayWindow> {
-        self.window.lock().unwrap_or_else(PoisonError::into_inner)
+        lanegate_packet::lock(&self.window)
     }
 
     #[inline]

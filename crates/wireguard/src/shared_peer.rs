@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use lanegate_packet::Path;
 use lanegate_packet::cache::prefetch;
@@ -39,7 +39,7 @@ pub struct SharedPeer {
 impl SharedPeer {
     /// For reading, and for staging packets. Change the snapshot only through [`SharedPeer::update`].
     pub fn lock(&self) -> MutexGuard<'_, LockedState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lanegate_packet::lock(&self.state)
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut Snapshot) -> T) -> T {

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use self::formula::{Design, Direction, Limit, LinearCost, Model, Target};
 use crate::forward::{self, Case, Driver, Figures};
+use crate::machine::Machine;
 use crate::measure::{self, Rounds, name};
 use crate::mix::Mix;
 use crate::parse_line;
-use crate::results::Machine;
 use crate::table::Table;
 
 const FITTED: &str = "64,594,1438";

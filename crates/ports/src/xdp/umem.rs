@@ -4,10 +4,10 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use lanegate_packet::ethernet::HEADER_LEN;
-use lanegate_packet::{Frame, RawFrame, Recycler, RecyclerHandle, TAILROOM};
+use lanegate_packet::{Frame, RawFrame, Recycler, RecyclerHandle, TAILROOM, lock};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 use rustix::net::sockopt::set_xdp_umem_reg;
 use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
@@ -46,15 +46,11 @@ impl Region {
     fn offset_of(&self, buffer: NonNull<u8>) -> u64 {
         (buffer.addr().get() - self.start.addr().get()) as u64
     }
-
-    fn free(&self) -> MutexGuard<'_, Vec<u64>> {
-        self.free.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Recycler for &'static Region {
     unsafe fn recycle(&self, buffers: &[NonNull<u8>]) {
-        self.free().extend(buffers.iter().map(|buffer| self.offset_of(*buffer)));
+        lock(&self.free).extend(buffers.iter().map(|buffer| self.offset_of(*buffer)));
     }
 }
 
@@ -97,7 +93,7 @@ impl Umem {
     /// Removes up to `count` chunks from the free list, and passes their ownership to `consume`.
     #[inline]
     pub fn take(&self, count: usize, consume: impl FnOnce(std::vec::Drain<u64>)) {
-        let mut free = self.region.free();
+        let mut free = lock(&self.region.free);
         let kept = free.len().saturating_sub(count);
         consume(free.drain(kept..));
     }

@@ -4,9 +4,9 @@
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use lanegate_packet::ip;
+use lanegate_packet::{ip, lock};
 
 use super::mappings::{MappingKey, Mappings};
 use super::table::MAX_FLOWS;
@@ -17,10 +17,6 @@ use crate::config::MAX_NAT_ADDRESSES;
 pub type EchoIds = [AtomicU16; 1 << 16];
 
 const PROTOCOLS: usize = 3;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The port allocators, by their NAT's serial number. Until every shard has applied a change, the old NAT has one too.
 pub struct PortAllocators {

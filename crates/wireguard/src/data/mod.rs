@@ -12,7 +12,7 @@ use lanegate_aead::Cipher;
 use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Punted, TunnelId};
 use lanegate_packet::{Path, Time};
 
-use crate::control::IndexTable;
+use crate::indices::IndexTable;
 use crate::message::{HandshakeMessage, KEEPALIVE_LEN};
 use crate::shared_peer::{SharedPeer, Snapshot};
 use crate::staged::Budget;

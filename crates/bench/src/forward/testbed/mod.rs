@@ -8,10 +8,10 @@ mod locks;
 mod memory;
 pub mod programs;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
+use lanegate_packet::lock;
 
 pub use self::filled::FilledTestbed;
 pub use self::flood::Flood;
@@ -25,10 +25,6 @@ const PROBE_GAP: Duration = Duration::from_millis(10);
 
 /// Frames that can wait in a receive queue in memory.
 const RING_LEN: usize = 2048;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// What the testbed itself has measured in a round.
 #[derive(Default)]
