@@ -1,5 +1,5 @@
-//! The packet process: the only part of Lanegate that reads the network. It opens its ports, gives up its privileges,
-//! and then does what the supervisor says until the supervisor closes the channel.
+//! The packet process: the only part of Lanegate that forwards packets. It opens its ports, gives up its privileges,
+//! and then answers the supervisor's requests until the supervisor closes the channel.
 //!
 //! This crate is a part of Lanegate, not a library: its items may change in any release.
 #![doc(hidden)]
@@ -34,14 +34,14 @@ use crate::channel::{Channel, is_hang_up};
 use crate::messages::{OpenPort, PortDevice, StartReply, StartRequest};
 use crate::server::Server;
 
-/// Standard input is the channel to the supervisor.
+/// Runs the packet process. Its standard input is the channel to the supervisor.
 pub fn main() -> Result<()> {
     // A thread that panics must end the process even in a build that unwinds, or half a gateway would run on.
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!("the thread `{}` {panic}", std::thread::current().name().unwrap_or_default());
         std::process::abort();
     }));
-    // The supervisor handles the signals that go to the whole process group, and still needs us while it stops.
+    // Ignore these signals. The supervisor handles them, and still needs this process while it stops.
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, Arc::default())?;
     }

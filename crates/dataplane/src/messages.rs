@@ -50,13 +50,13 @@ pub struct OpenPort {
     pub is_zero_copy: bool,
 }
 
-/// An XDP port's position, and the address of a neighbour there that the kernel should resolve.
+/// An XDP port's index among the ports, and the address of a neighbour there that the kernel should resolve.
 pub type NeighbourRequest = (u16, Address);
 pub const MAX_NEIGHBOUR_REQUEST_LEN: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Packets see all of the changes at once. The reply, `()`, comes when they do.
+    /// Each worker applies all of the changes between two batches. The reply, `()`, comes when every worker has.
     Apply(Vec<Change>),
     /// The reply is a [`Statistics`].
     Statistics,
@@ -71,8 +71,8 @@ pub enum Change {
     TunnelsUp(bool),
     /// The request's descriptors replace the UDP underlay's sockets. They form this many sets of equal size.
     UdpSockets(usize),
-    /// The only change of its request, whose descriptors are the TCP listeners and then a supply of sockets to dial
-    /// with. Without descriptors, the TCP underlay closes.
+    /// Replaces the TCP underlay, and must be its request's only change. The descriptors are the listeners, and then
+    /// the `SocketSupply` for outgoing connections. Without descriptors, the TCP underlay closes.
     TcpSockets,
     Router(RouterChange),
     WireGuard(wireguard::Change),

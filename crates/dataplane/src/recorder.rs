@@ -1,4 +1,4 @@
-//! Keeps copies of the packets that a filter picks, until they are fetched.
+//! For `lanegate capture`: keeps copies of the packets that match a filter, until the supervisor fetches them.
 
 use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -56,7 +56,7 @@ struct State {
 #[derive(Default)]
 pub struct Recorder(Mutex<State>);
 
-/// Guesses whether this is an IP packet or an Ethernet frame. The router drops both, and does not say which it held.
+/// Guesses whether a packet that the router dropped starts with an IP header or, if not, an Ethernet header.
 pub fn is_ip(bytes: &[u8]) -> bool {
     let word = |at: usize| bytes.get(at..at + 2).map_or(0, |it| usize::from(it[0]) << 8 | usize::from(it[1]));
     let claimed_len = match word(0) >> 12 {
@@ -89,7 +89,7 @@ impl State {
     fn may_want(&self, layer: Layer, disposition: Disposition, bytes: &[u8]) -> bool {
         let is_of = |peer: &PeerFilter| match layer {
             Layer::Inner(tunnel) => tunnel == peer.tunnel,
-            // These may turn out to have set the peer's endpoint, so `take` filters them once that is known.
+            // A handshake may change the peer's endpoint, so `take` filters these once the endpoint is known.
             Layer::Outer(_) if self.endpoint.is_none() || WireGuardData::is_control(bytes) => true,
             Layer::Outer(path) => leads_to(&path, self.endpoint),
             Layer::Router => {

@@ -55,7 +55,7 @@ fn conditional() -> [(c_long, u8, u64, u64); 8] {
         (libc::SYS_clone, 0, thread, thread),
         (libc::SYS_ioctl, 1, all, libc::FIONBIO as _),
         (libc::SYS_prctl, 0, all, libc::PR_SET_NAME as u64),
-        // These may aim only at this process, as other processes may run as the same user.
+        // These may target only this process, as others may share its user. `WITH_DPDK` lifts that for the last one.
         (libc::SYS_tgkill, 0, all, std::process::id().into()),
         (libc::SYS_prlimit64, 0, all, 0),
         (libc::SYS_sched_setaffinity, 0, all, 0),

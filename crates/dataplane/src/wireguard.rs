@@ -22,7 +22,7 @@ pub enum Change {
     Keepalive(TunnelId, u16),
     /// Lets the routes choose our source address towards the peer again.
     ForgetSource(TunnelId),
-    /// The source addresses to use in place of the routes' choice.
+    /// Our source addresses towards all peers, in place of the routes' choice: the host's failover addresses.
     Sources(Vec<Address>),
     Restore(TunnelId, Box<SavedPeer>),
 }
@@ -43,7 +43,7 @@ impl Change {
         match self {
             Self::PrivateKey(key) => {
                 protocol.set_private_key(&key, now);
-                // Otherwise the padding bytes of the next peer would carry pieces of the key into the heap.
+                // Otherwise the next peer's struct could copy pieces of the key to the heap in its padding bytes.
                 crate::secrecy::wipe_stack();
             }
             Self::AddPeer(tunnel, key) => protocol.add_peer(tunnel, key),

@@ -22,8 +22,8 @@ use crate::program::{self, READY_VARIABLE, RESTART_VARIABLE, SYSTEM_LOG_VARIABLE
 /// Marks the gateway that [`act_as_init`] has started, which stays in the foreground.
 const INIT_VARIABLE: &str = "LANEGATE_UNDER_INIT";
 
-/// Becomes `up` of the program at `path`, which answers `client`. It keeps the process id, by which systemd or a
-/// container knows us. Returns only if it fails.
+/// Replaces this process with `up` of the program at `path`, which then answers `client`. The process id, by which
+/// systemd or a container knows the gateway, stays. Returns only on failure.
 pub fn become_successor(path: &Path, name: &LinkName, file: &Path, client: &Responder) -> anyhow::Error {
     let mut command = program::at(path);
     command
@@ -114,7 +114,7 @@ fn is_child_of_init() -> bool {
     rustix::process::getppid() == Some(Pid::INIT)
 }
 
-/// Until it is ready the copy shares our terminal, so it reports its own errors, and hooks can prompt.
+/// Starts the gateway as a child. Until it is ready it shares our terminal, for its errors and for hooks' prompts.
 fn start_in_background() -> Result<ExitCode> {
     let (mut ready, ready_writer) = std::io::pipe()?;
     fcntl_setfd(&ready_writer, FdFlags::empty())?;
@@ -122,7 +122,7 @@ fn start_in_background() -> Result<ExitCode> {
     let mut child =
         command.env(READY_VARIABLE, ready_writer.as_raw_fd().to_string()).spawn().context("cannot start")?;
     drop(ready_writer);
-    // An interrupt reaches the copy too, and we wait for it to undo its work.
+    // SIGINT reaches the child too. Ignore it here, and wait for the child to undo its work.
     signal_hook::flag::register(SIGINT, std::sync::Arc::default())?;
     if ready.read_exact(&mut [0]).is_ok() {
         return Ok(ExitCode::SUCCESS);
@@ -132,7 +132,7 @@ fn start_in_background() -> Result<ExitCode> {
     Ok(ExitCode::FAILURE)
 }
 
-/// The first process of a container must stay, pass signals on, and collect whatever hooks leave behind.
+/// As a container's PID 1: runs the gateway as a child, forwards signals to it, and reaps the orphans of hooks.
 fn act_as_init() -> Result<ExitCode> {
     let mut signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM])?;
     let gateway = Pid::from_child(&this_command().env(INIT_VARIABLE, "1").spawn().context("cannot start")?);

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 
-/// Names the pipe on which the background copy reports that it is ready.
+/// Holds the descriptor of the pipe on which a gateway in the background reports that it is ready.
 pub const READY_VARIABLE: &str = "LANEGATE_READY_FD";
 /// These two pass from one release to a later one in a restart, so they must keep their meaning. The first is the
 /// connection of the client that asked. The second is the name under which to write to the system log.

@@ -12,7 +12,7 @@ use crate::config::Endpoint;
 use crate::host::netlink::Netlink;
 
 const PARALLEL_LOOKUPS: usize = 16;
-/// `up` and `reload` go on without the names that take longer.
+/// `up` and `reload` wait this long for DNS, and then go on without the unresolved names.
 const FIRST_LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The links that a link-local address may name: the bypass ports, and the host's links too unless DPDK carries

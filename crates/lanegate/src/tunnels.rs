@@ -50,7 +50,7 @@ pub struct Edits {
 }
 
 impl Tunnels {
-    /// The identifier may be that of a tunnel that was removed.
+    /// Adds a tunnel. Its identifier may be reused from a tunnel that was removed.
     pub fn add(&mut self) -> TunnelId {
         let id = self.free_ids.pop().unwrap_or_else(|| {
             self.by_id.push(None);
@@ -72,7 +72,7 @@ impl Tunnels {
         self.by_id.get(id.index())?.as_ref()
     }
 
-    /// Tells a tunnel from an earlier one with the same identifier. `None` if there is no such tunnel.
+    /// A number that distinguishes a tunnel from earlier ones with its identifier. `None` if there is no such tunnel.
     pub fn serial(&self, id: TunnelId) -> Option<u64> {
         self.get(id).map(|tunnel| tunnel.serial)
     }

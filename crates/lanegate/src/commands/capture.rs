@@ -1,4 +1,4 @@
-//! `lanegate capture`.
+//! `lanegate capture`: copies a running gateway's pcapng stream to a file or to standard output.
 
 use std::fs::{File, Permissions};
 use std::io::{self, IsTerminal};

@@ -22,7 +22,7 @@ use crate::host::netlink::Netlink;
 use crate::host::plan::{dpdk_ports, inside_networks};
 use crate::link_name::LinkName;
 
-/// Short enough for the NAT that most clients are behind.
+/// The clients' `PersistentKeepalive`, in seconds. It is short enough for the NAT that most clients are behind.
 const CLIENT_KEEPALIVE: u16 = 25;
 
 #[derive(clap::Subcommand)]

@@ -1,4 +1,4 @@
-//! `lanegate status`.
+//! `lanegate status`: asks gateways for their counters, and computes rates from two readings.
 
 use std::collections::BTreeSet;
 use std::io::{self, BufWriter, IsTerminal, Write};
@@ -37,7 +37,7 @@ pub struct Arguments {
     watch: bool,
 }
 
-/// `None` if something other than Lanegate answers.
+/// Asks one gateway for its status. `None` if a program other than Lanegate answers.
 fn ask(name: &LinkName, peer: Option<&str>) -> Result<Option<Status>> {
     let problem = match client::ask_within(name, &Request::Status(peer.map(str::to_owned)), Some(TIMEOUT))? {
         Reply::Done(json) => return serde_json::from_reader(json).context("its answer is cut off").map(Some),

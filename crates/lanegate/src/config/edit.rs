@@ -23,7 +23,7 @@ pub const ENDPOINT_NOTE: &str = "PublicEndpoint";
 
 pub type Text = Zeroizing<Vec<u8>>;
 
-/// Where one section stands in the file.
+/// One section of the file's text.
 struct Block {
     /// The indices of its lines, from the header to the last key.
     lines: Range<usize>,

@@ -1,4 +1,4 @@
-//! Every configuration key, and the field that holds its value. To add a key, change only this file.
+//! Every configuration key, and the field that holds its value. A new key is declared only here.
 //!
 //! Reading, printing, `strip`, the restart check of `reload` and the reference manual all follow from the tables
 //! below, whose form [`keys!`] describes. Keys are printed in table order. After a change, regenerate the manual:

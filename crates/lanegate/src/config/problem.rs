@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 /// A file with more problems than this is probably no configuration at all.
 const MAX_SHOWN: usize = 100;
-/// A run of this many base64 digits could be part of a key; one of `CERTAIN_RUN` is taken to be.
+/// This many base64 digits in a row may be part of a secret key. `CERTAIN_RUN` of them count as one.
 const SUSPICIOUS_RUN: usize = 20;
 const CERTAIN_RUN: usize = 32;
 const LONGEST_QUOTE: usize = 80;

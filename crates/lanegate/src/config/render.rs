@@ -66,7 +66,7 @@ impl KeyWriter<'_> {
         self.lines((!items.is_empty()).then(|| items.join(", ")))
     }
 
-    /// As [`Self::list`], but an item that may be a pasted secret counts as one.
+    /// As [`Self::list`], but an item that looks like a secret key is hidden whenever secrets are.
     pub fn names(&mut self, items: impl Iterator<Item = String>) -> io::Result<()> {
         let hides = self.hides_secrets;
         self.list(items.map(|item| if hides && may_hold_key(item.as_bytes()) { HIDDEN.into() } else { item }))
@@ -80,7 +80,7 @@ impl KeyWriter<'_> {
         }
     }
 
-    /// One line for each free text, such as a command. Any part of it that looks like a key counts as a secret.
+    /// One line for each free text, such as a command. A part that looks like a key is hidden whenever secrets are.
     pub fn texts(&mut self, texts: impl IntoIterator<Item: AsRef<[u8]>>) -> io::Result<()> {
         for text in texts {
             write!(self.out, "{} = ", self.key)?;

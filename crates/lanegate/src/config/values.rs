@@ -201,7 +201,7 @@ pub fn signed_prefix(text: &str) -> Parsed<(Sign, IpNet)> {
     }
 }
 
-/// Such text is meant as an IPv4 address, so it must not pass for a host name if it is mistyped.
+/// Text of only digits and dots is meant as an IPv4 address, so a mistyped one must not pass for a host name.
 fn is_dotted_number(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|letter| letter.is_ascii_digit() || letter == '.')
 }

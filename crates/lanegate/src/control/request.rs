@@ -1,5 +1,5 @@
-//! The requests and our replies, as they are read and written. One release's command controls another's gateway, so
-//! none of this may change its meaning. In our own requests each value is text in hexadecimal.
+//! The wire format of the control socket's requests and replies. A newer command controls an older gateway, so no part
+//! of it may change its meaning. In Lanegate's own requests, each value is hex-encoded.
 
 use std::collections::HashMap;
 use std::ffi::OsString;

@@ -1,6 +1,6 @@
-//! The rules that go with a default route through the tunnel.
+//! The firewall rules that go with a default route through the tunnel.
 //!
-//! They keep other links from reaching the tunnel's addresses, and put the underlay's mark on the replies to it,
+//! They keep other links from reaching the tunnel's addresses, and copy the underlay's fwmark to the peers' replies,
 //! which a strict reverse-path filter would drop otherwise.
 
 use std::net::IpAddr;
@@ -18,7 +18,7 @@ pub struct DefaultRouteRules {
     pub mark: u32,
 }
 
-/// A link's name may have characters that a table's may not.
+/// The name of the gateway's nftables tables. It escapes the characters that nftables does not allow.
 pub fn table_name(link: &LinkName) -> String {
     let letter =
         |byte: u8| if matches!(byte, b'=' | b'+') { format!("/{byte:x}") } else { char::from(byte).into() };

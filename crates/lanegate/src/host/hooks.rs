@@ -14,7 +14,7 @@ use crate::config::{Config, Hook, Stage};
 use crate::link_name::LinkName;
 use crate::program::without_our_variables;
 
-/// The command comes in the environment, where other users cannot see a key in it.
+/// The shell script that runs a hook. It takes the command from the environment, so that `ps` shows no key in it.
 const LAUNCHER: &str = r#"hook=$LANEGATE_HOOK; unset LANEGATE_HOOK; eval "$hook""#;
 const MAX_CAPTURED_BYTES: u64 = 8 << 10;
 

@@ -1,4 +1,4 @@
-//! The list of what a gateway has put on the host that would outlive it.
+//! The crash journal: a file that lists what a gateway has put on the host, for clean-up after a crash.
 
 use std::{fs, io};
 
@@ -20,7 +20,7 @@ pub struct Journal {
     pub namespace: Option<u64>,
     pub file: Option<String>,
     pub turned_on_valid_marks: bool,
-    /// A restart sets this. A journal that is left behind without it tells of a crash.
+    /// A restart sets this. A journal that is left behind without it means that the gateway has crashed.
     #[serde(default)]
     pub ran_down_hooks: bool,
     pub items: Vec<Item>,

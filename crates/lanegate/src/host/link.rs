@@ -1,4 +1,4 @@
-//! The TUN link. It may be renamed, moved to another namespace or deleted behind our back.
+//! The TUN link. Another program may rename it, move it to another namespace or delete it at any time.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -34,7 +34,7 @@ pub fn own_namespace() -> Option<u64> {
     std::fs::metadata("/proc/self/ns/net").ok().map(|namespace| namespace.ino())
 }
 
-/// A container may be allowed the device without being given its file.
+/// Creates `/dev/net/tun`, as a container may have access to the device and still lack its file.
 fn make_device_file() -> io::Result<()> {
     std::fs::create_dir_all("/dev/net")?;
     let (mode, number) = (Mode::RUSR | Mode::WUSR, rustix::fs::makedev(10, 200));
@@ -95,7 +95,7 @@ impl Link {
         self.foreign_namespace().is_some()
     }
 
-    /// Keeps no socket open in another namespace, as that would keep the namespace alive.
+    /// Reads the link's state in its own namespace. No socket stays open there, as it would keep the namespace alive.
     pub fn info(&self) -> io::Result<Option<LinkInfo>> {
         let Ok(description) = tun::describe(&self.device) else { return Ok(None) };
         let info = || Netlink::open()?.link(&description.name);

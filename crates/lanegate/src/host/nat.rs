@@ -32,7 +32,7 @@ pub struct KernelNat {
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Sysctl {
-    /// A host that forwards ignores its router's advertisements otherwise, and loses its default route.
+    /// `accept_ra = 2`. Without it, a host that forwards ignores router advertisements and loses its default route.
     AcceptAdvertisements {
         link: String,
     },
@@ -137,7 +137,7 @@ impl KernelNat {
             add("", "masquerade".into(), &|ports| format!("masquerade to :{ports}"));
         }
         for (at, address) in addresses.iter().enumerate() {
-            // All of a host's connections use one address.
+            // Hash the source address, so that all connections of one inner host get the same NAT address.
             let share = if addresses.len() > 1 {
                 format!("jhash {ip} saddr mod {} seed 1 == {at}", addresses.len())
             } else {
@@ -203,7 +203,7 @@ impl KernelNat {
         let name = table_name(link);
         let Ok(own_table) = nft(&format!("list table inet {name}\n")) else { return Ok(()) };
         let ours = Sysctl::marked_in(&own_table);
-        // Forwarding goes first, as the table holds the chain that guards it.
+        // Turn forwarding off before deleting the table, whose `guard` chain limits what is forwarded.
         if !depend_on_forwarding(&all_rules().replace(&own_table, "")) {
             ours.iter().rev().try_for_each(|sysctl| sysctl.set_to(false))?;
         } else if !ours.is_empty() {

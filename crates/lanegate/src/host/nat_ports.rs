@@ -40,7 +40,7 @@ fn ranges(ports: &BTreeSet<u16>) -> Vec<RangeInclusive<u16>> {
 }
 
 fn reserved() -> Result<BTreeSet<u16>> {
-    // The kernel gives this file only to a single read.
+    // This file must be read in one call, as the kernel returns nothing at a later offset.
     let mut list = vec![0; 512 << 10];
     let len = fs::File::open(RESERVED).and_then(|mut file| file.read(&mut list));
     Ok(parse(&String::from_utf8_lossy(&list[..len.with_context(|| format!("cannot read {RESERVED}"))?])))

@@ -1,4 +1,4 @@
-//! What the host should have for a configuration, as a list that can be compared with an earlier one.
+//! The *plan*: the list of items that a configuration needs on the host, which can be compared with an earlier one.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -18,7 +18,7 @@ use crate::config::{Config, Port, Table};
 /// the routes of two gateways never collide.
 pub const UNREACHABLE_METRIC: u32 = 4_000_000_000;
 
-/// Items are stored in the journal, so their names and fields are a format.
+/// One thing that the gateway puts on the host. The journal stores items, so their names and fields must not change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Item {
     /// An address on the tunnel's link.
@@ -29,9 +29,9 @@ pub enum Item {
     Dns { servers: Vec<IpAddr>, domains: Vec<String> },
     /// A route into the tunnel's link.
     Route { prefix: IpNet, table: u32 },
-    /// For the host's own traffic to a network behind a bypass port. Any route that the host has already wins.
+    /// A route into the tunnel's link, for the host to reach a network behind a DPDK port. The host's own routes win.
     PortRoute(IpNet),
-    /// An unreachable route behind one of ours. After a crash it refuses what would leave in the clear.
+    /// An unreachable route with a worse metric than ours. After a crash it keeps traffic from leaving in the clear.
     #[serde(rename = "Fence")]
     Unreachable { prefix: IpNet, table: u32, metric: u32 },
     /// A routing rule, which a default route into the tunnel needs.
@@ -151,8 +151,8 @@ pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Vec<I
     items
 }
 
-/// Beside a default route into a tunnel, whoever reaches the host at one of these addresses is still answered
-/// the way they came. Otherwise a peer that owns every address would lock the operator out.
+/// With a default route into a tunnel, adds rules so that the host's replies from these addresses still use the main
+/// table. Otherwise a peer that is allowed every address would lock the operator out.
 pub fn with_reply_rules(mut items: Vec<Item>, addresses: &[IpAddr]) -> Vec<Item> {
     items.retain(|item| !matches!(item, Item::Rule { rule: Rule::MainFrom(_), .. }));
     for is_v4 in [true, false] {

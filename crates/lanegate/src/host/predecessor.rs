@@ -11,12 +11,12 @@ use crate::link_name::LinkName;
 
 /// After this long we go on, and whatever is still held fails with its own error.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Fields of `/proc/PID/stat`, counted from the first behind the name.
+/// Indices of fields of `/proc/PID/stat`, counted from the first after the command's name.
 const STATE: usize = 0;
 const THREADS: usize = 17;
 const START_TIME: usize = 19;
 
-/// A process, told by its start time from a later one with the same id.
+/// A process. Its start time distinguishes it from a later one with the same id.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     id: u32,

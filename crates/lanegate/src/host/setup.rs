@@ -37,7 +37,7 @@ pub struct Setup {
     link: u32,
     pub netlink: Netlink,
     pub items: Vec<Item>,
-    /// The rest of what the journal says. Its own list of items is filled only as it is written.
+    /// The journal's other fields. Its `items` is empty here, and is filled only when the journal is written.
     pub journal: Journal,
     has_warned_of_ipv6: bool,
 }
@@ -92,7 +92,7 @@ impl Setup {
         let mut setup =
             Self::new(name, link, Journal { file, items, turned_on_valid_marks, ..Journal::default() })?;
         setup.commit(Transaction { plan: setup.fail_closed_items(), ..Transaction::default() });
-        // Someone may have removed an item by hand. A missing route comes back now, and a missing rule with the plan.
+        // Someone may have removed an item by hand. Routes are added again now, and rules with the next plan.
         for item in std::mem::take(&mut setup.items) {
             match item {
                 Item::Rule { is_v4, rule } if !setup.netlink.has_rule(is_v4, rule)? => continue,
@@ -283,7 +283,7 @@ impl Setup {
 
     fn remove_all(&mut self, items: &[Item], remaining: Vec<Item>, is_rollback: bool) {
         let kept_ports = reservations(&remaining);
-        // A mark rule of ours must be gone before we look for those of others.
+        // `ValidMarks` goes last: it stays on while any fwmark rule exists, so ours must be gone by then.
         let (last, first): (Vec<_>, Vec<_>) = items.iter().rev().partition(|item| **item == Item::ValidMarks);
         for item in first.into_iter().chain(last) {
             let is_singular = item.displaces(item);

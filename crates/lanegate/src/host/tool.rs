@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::program::without_our_variables;
 
-/// Root's tools are not on every `PATH`.
+/// Finds a program on `PATH` or in the system folders, as `PATH` may lack `/sbin`.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders =
@@ -23,7 +23,7 @@ pub fn nft(script: &str) -> Result<String> {
     run("nft", &["-f", "-"], script)
 }
 
-/// Returns what it printed.
+/// Runs `program` with `input` as its standard input, and returns its standard output.
 pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
     let file = find(program).with_context(|| format!("`{program}` is not installed"))?;
     let mut command = Command::new(file);
@@ -32,7 +32,7 @@ pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
     let mut child = command.spawn().with_context(|| format!("cannot start `{program}`"))?;
     let stdin = child.stdin.take();
     let output = std::thread::scope(|scope| {
-        // If it does not read, its exit status says why.
+        // A failed write is ignored, as the program's exit status says why it did not read.
         scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input.as_bytes())));
         child.wait_with_output()
     })?;

@@ -64,7 +64,7 @@ impl Drop for Server {
     }
 }
 
-/// Gives `call` the time that is left. The kernel restarts no call on a socket with a timeout after a signal, so we do.
+/// Calls `call` with the time left until `deadline`. Retries on EINTR, which `SA_RESTART` does not with a timeout.
 fn before(deadline: Instant, mut call: impl FnMut(Duration) -> io::Result<usize>) -> io::Result<usize> {
     loop {
         match call(deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?) {

@@ -89,14 +89,14 @@ fn set(wireguard: Update, handle: &Handle) -> Result<(), Errno> {
 
 impl Supervisor {
     pub(super) fn snapshot(&mut self) -> Result<Snapshot> {
-        // The link may have just come up, and the kernel's notice of that may still be on its way.
+        // The link may have just come up, and the kernel's notification of that may not have arrived yet.
         self.follow_link();
         let statuses = self.packet_process.statuses(self.tunnels.ids())?;
         let (listen_port, fwmark) = (self.underlay.port, self.underlay.mark);
         Ok(Snapshot { listen_port, fwmark, ..self.wireguard.snapshot(&self.tunnels, statuses) })
     }
 
-    /// Each fetch renews the filter, as the peer's prefixes may have changed.
+    /// Fetches the captured packets. It sends the filter again each time, as the peer's prefixes may have changed.
     fn fetch_recording(&mut self, options: &CaptureOptions) -> Result<Recording> {
         let filter = |identity: &String| {
             let tunnel = self.wireguard.find(identity).context("the peer has been removed")?;
@@ -110,10 +110,10 @@ impl Supervisor {
 /// How often a capture fetches what the packet process has recorded.
 const FETCH_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
-/// The packet process records for as long as this lives.
+/// A running capture. The packet process records packets until this is dropped.
 struct Capture<'a> {
     handle: &'a Handle,
-    /// Here `peer` is the peer's identity, which still finds its tunnel after `wg setconf` has replaced that.
+    /// `options.peer` holds a public key, not a `TunnelId`, as `wg setconf` gives the same peer a new tunnel.
     options: CaptureOptions,
 }
 

@@ -25,10 +25,10 @@ use crate::{daemon, program};
 pub const REFUSED: &str = "traffic for the tunnel is refused until `up` or `down` runs";
 
 impl Supervisor {
-    /// Ends the packet process and deletes the link. Of our items, the host keeps `kept`, or with `None` all of them.
+    /// Ends the packet process and deletes the link. The host keeps the items in `kept`, or with `None` all of ours.
     pub(super) fn stop(&mut self, kept: Option<Vec<Item>>) -> Result<()> {
         if let Some(write) = self.prepare_saved_state() {
-            // No periodic write may start beside this last one.
+            // No periodic write of the saved state may start during this last one.
             self.is_up = false;
             self.wait_for(|| Ok(write()))?;
         }
@@ -39,7 +39,7 @@ impl Supervisor {
         self.reconcile(Desired { host_items, run_state: Some(RunState::Stopped), ..Desired::default() })
     }
 
-    /// Leaves the host as a crash would.
+    /// Stops after a fatal error. As after a crash, our items stay on the host, so the tunnel's traffic cannot leak.
     pub(super) fn fail(&mut self, cause: &str) -> Result<()> {
         self.stop(None)?;
         if self.is_bare() { bail!("{cause}") } else { bail!("{cause}; {REFUSED}") }
@@ -60,7 +60,7 @@ impl Supervisor {
         client.report(Errno::IO, outcome)
     }
 
-    /// The control socket goes first, as no one serves it any longer.
+    /// Removes the control socket before it runs the hooks, as `wg` in a hook would wait for an answer for ever.
     fn run_post_down(self, output: Option<&mut Vec<String>>) -> Result<()> {
         let hooks = Hooks::new(&self.name, &self.file, &self.config);
         drop(self);
@@ -69,12 +69,12 @@ impl Supervisor {
 
     pub(super) fn prepare_restart(&mut self, program: &Path, notes: &mut Vec<String>) -> Result<()> {
         let file = self.file.clone();
-        // The other program may know keys that we do not, so a file that only we cannot read is no error.
+        // The new program may know configuration keys that we do not, so a file that only we reject is no error.
         let new = self.wait_for(|| program::check_with(program, &file).map(|()| Config::load(&file).ok()))?;
         let new = new.map(|(config, _)| config);
         new.iter().try_for_each(|new| self.check_names_can_resolve(new))?;
         self.run_hooks(Stage::PreDown, Some(notes))?;
-        // `SaveConfig` must not undo the edit for whose sake someone restarts.
+        // `SaveConfig` must not overwrite the edit that the restart is meant to apply.
         if self.config.interface.save_config && new.as_ref() != Some(&self.config) {
             let file = file.display();
             notes.push(format!("lanegate: warning: {file} was edited, so SaveConfig leaves it as it is"));
@@ -83,7 +83,7 @@ impl Supervisor {
         self.save_config()
     }
 
-    /// During a restart the default route is refused, and DNS with it. Only known names have saved endpoints.
+    /// Refuses new endpoint names if the default route is in the tunnel, as DNS is unreachable during the restart.
     fn check_names_can_resolve(&self, new: &Config) -> Result<()> {
         let change = FileChange::new(&self.config, new, Load::Reload);
         let mut named =
@@ -118,8 +118,8 @@ impl Supervisor {
         Err(error)
     }
 
-    /// Returns the work of writing the saved state. A standby saves nothing, so that its file can be a copy of the
-    /// active gateway's. Without a packet process to ask, the last file stands too.
+    /// Returns a closure that writes the saved state. `None` on a standby, whose file may be a copy of the active
+    /// gateway's, and also if the gateway is not up or the packet process does not answer.
     pub(super) fn prepare_saved_state(&mut self) -> Option<impl FnOnce() -> WriteOutcome + use<>> {
         let started = Instant::now();
         let tunnels = (self.is_up && !self.is_standby()).then(|| self.tunnels.ids())?;

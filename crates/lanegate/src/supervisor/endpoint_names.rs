@@ -15,16 +15,16 @@ use crate::wireguard::model::Update;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(60);
-/// A peer counts as silent from this many unanswered initiations on. The answer to the first may just be on its way.
+/// A peer is silent after this many unanswered handshake initiations. The first one's answer may be on its way.
 const SILENT_AFTER: u32 = 2;
 
 #[derive(Default)]
 pub struct EndpointNames {
-    /// `None` while a lookup runs, or if the file has no names.
+    /// When to look for silent peers next. `None` while a lookup runs, or if no endpoint is a DNS name.
     pub next_check: Option<Instant>,
     has_names: bool,
     is_looking_up: bool,
-    /// Each tunnel's count of unanswered initiations at its last lookup. Each further initiation earns another lookup.
+    /// Each tunnel's count of unanswered initiations at its last lookup. The next lookup waits for that to change.
     unanswered: HashMap<TunnelId, u32>,
 }
 
@@ -49,7 +49,7 @@ impl Supervisor {
         statuses
     }
 
-    /// The results come back as an [`Event::Resolved`].
+    /// Starts DNS lookups for silent peers, if a check is due. The results come back as an [`Event::Resolved`].
     pub(super) fn start_due_lookups(&mut self) {
         if self.endpoint_names.next_check.is_none_or(|due| Instant::now() < due) {
             return;

@@ -14,10 +14,10 @@ use tracing::Level;
 use super::Supervisor;
 use crate::wireguard::diagnosis::{explain_failure, explain_unknown_senders, show_path};
 
-/// All peers together get a burst of lines, and then five a second.
+/// The rate limit for all peers together: a burst of `LINE_BURST` lines, and then five a second.
 const LINE_COST: Duration = Duration::from_millis(200);
 const LINE_BURST: u32 = 200;
-/// Each kind of unknown sender gets one line in this time.
+/// Handshakes from unknown senders get one line in this time for each cause: a wrong `mac1`, or an unknown key.
 const UNKNOWN_SENDER_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, PartialEq)]

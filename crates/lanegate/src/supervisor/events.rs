@@ -1,7 +1,7 @@
 //! How other threads reach the supervisor, and how it waits.
 //!
-//! An [`Event`] is handled only between other events. A call through a [`Handle`] is also served in the middle of one,
-//! whenever the supervisor waits for something slow: a hook may itself run `wg` or `lanegate status` on this gateway.
+//! [`Event`]s are handled one at a time. A call through a [`Handle`] is also served in the middle of an event, whenever
+//! the supervisor waits for something slow: a hook may itself run `wg` or `lanegate status` on this gateway.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -16,7 +16,7 @@ use super::Supervisor;
 use crate::control::{Responder, Task};
 use crate::resolve::Lookups;
 
-/// How often the packet process is asked for its events. The question is also its watchdog.
+/// How often the packet process is asked which peers have changed. That query is also the watchdog.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub enum Event {
@@ -58,7 +58,7 @@ impl Handle {
 
 pub struct Inbox {
     pub handle: Handle,
-    /// Set by SIGINT and SIGTERM, for a restart that is past reading events.
+    /// Set by SIGINT and SIGTERM. A restart checks it once the supervisor has stopped reading events.
     pub must_stop: Arc<AtomicBool>,
     messages: Receiver<Message>,
     /// Events that have arrived and wait for their turn.
@@ -86,7 +86,7 @@ impl Inbox {
 }
 
 impl Supervisor {
-    /// Serves calls until there is an event. `None` at `deadline`.
+    /// Serves calls until there is an event, and returns it. Returns `None` if `deadline` comes first.
     pub(super) fn next_event(&mut self, deadline: Option<Instant>) -> Option<Event> {
         while self.inbox.events.is_empty() && deadline.is_none_or(|it| Instant::now() < it) {
             self.receive(deadline);
@@ -94,8 +94,8 @@ impl Supervisor {
         self.inbox.events.pop_front()
     }
 
-    /// Runs slow `work` on another thread, and serves calls until it ends. Those may change the gateway's state. At the
-    /// limit of tasks the work runs on this thread instead, as the gateway must still be able to reload and to stop.
+    /// Runs slow `work` on another thread, and meanwhile serves calls, which may change the gateway's state. If no
+    /// thread can be started, `work` runs on this one, as the gateway must still be able to reload and to stop.
     pub(super) fn wait_for<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let Handle(sender) = self.inbox.handle.clone();
         let mut work = Some(work);

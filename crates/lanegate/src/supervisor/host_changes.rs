@@ -1,4 +1,4 @@
-//! What should be after someone else has changed the host's links, addresses or routes.
+//! Updates the gateway after another program has changed the host's links, addresses or routes.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -15,7 +15,7 @@ use super::routing::{KernelRoutes, Settings};
 use super::watch::Pending;
 use crate::host::plan;
 
-/// Following the routes costs time for each route and peer, so it takes at most one part in this many of the time.
+/// Reading the routes is slow with many routes or peers, so the next read waits this many times as long as it took.
 const ROUTE_CHECK_SHARE: u32 = 20;
 const ROUTE_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const ROUTE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ pub struct HostWatch {
     pub pending: Pending,
     are_routes_stale: bool,
     next_route_check: Option<Instant>,
-    /// What XDP ports cannot follow, as last logged.
+    /// The kernel's routes, rules and link settings that XDP ports cannot mirror, as last logged.
     unsupported: BTreeSet<String>,
     /// The outside addresses for which the host's rules were last updated.
     outside_addresses: Vec<IpAddr>,
@@ -42,9 +42,9 @@ impl HostWatch {
 }
 
 impl Supervisor {
-    /// Catches up with the link's MTU, and with whether it is up.
+    /// Applies any change to the TUN link's MTU, or to whether it is up.
     pub(super) fn follow_link(&mut self) {
-        // A link that is being deleted goes down first, and then takes the packet process with it.
+        // Errors are expected while the link is being deleted, as that also ends the packet process.
         if let Err(error) = self.reconcile(Desired::default())
             && !self.link.is_deleted()
         {
@@ -58,7 +58,7 @@ impl Supervisor {
         links.find(|it| matches!(self.setup.netlink.link_at(it.link), Ok(None))).map(|it| it.name.clone())
     }
 
-    /// Follows the routes if that is due, and then the addresses that rules and failover depend on.
+    /// Reads the kernel's routes if that is due. Then updates the routing rules and the failover state.
     pub(super) fn follow_host(&mut self) {
         if self.host_watch.deadline().is_some_and(|due| Instant::now() >= due) {
             let (started, followed) = (Instant::now(), self.follow_routes());
@@ -132,7 +132,7 @@ impl Supervisor {
         // An XDP port must know the address before it can send from it.
         self.follow_routes()?;
         if !held.is_empty() && self.is_standby() {
-            // The saved state may be a copy of the other gateway's, and newer than what we know.
+            // The saved state may be a copy of the other gateway's, and newer than the running state.
             let mut saved = self.read_saved_peers()?;
             self.restore_peers(&mut saved, true)?;
         }

@@ -16,11 +16,11 @@ use crate::host::plan::UNREACHABLE_METRIC;
 
 /// How many routes of the main table XDP ports can follow.
 const MAX_ROUTES: usize = 65_536;
-/// How many of the host's networks the router learns. A peer's wider prefix may win over any further one.
+/// How many of the host's networks the router learns. Packets for any others may match a peer's wider prefix.
 const MAX_NETWORKS: usize = 65_536;
 const MAX_WARNINGS: usize = 32;
 
-/// Descriptions of what XDP ports cannot follow.
+/// Descriptions of the kernel's routes, rules and link settings that XDP ports cannot mirror.
 type Unsupported = BTreeSet<String>;
 
 fn is_routable(prefix: &IpNet) -> bool {
@@ -28,8 +28,8 @@ fn is_routable(prefix: &IpNet) -> bool {
 }
 
 impl KernelRoutes {
-    /// Fills in the host's view and the XDP ports. `warned` lists what those could not follow the last time, so that
-    /// each thing is logged once.
+    /// Fills in `host` and the XDP ports from the kernel. `warned` lists what the ports could not mirror the last time,
+    /// so that each warning is logged once.
     pub fn read(
         &mut self,
         own_link: u32,
@@ -110,13 +110,13 @@ impl BestRoutes {
         }
     }
 
-    /// The prefixes whose routes lead nowhere, or use something that no port can follow.
+    /// The prefixes whose routes have no link, such as blackholes, or have an attribute that no port can mirror.
     fn left_to_kernel(&self) -> impl Iterator<Item = IpNet> {
         let unusable = self.routes.values().filter(|route| route.link.is_none() || route.extra.is_some());
         unusable.map(|route| route.prefix).filter(|it| it.prefix_len() > 0)
     }
 
-    /// Describes what the ports on these links cannot follow.
+    /// Describes the routes that the XDP ports on these links cannot mirror.
     fn unsupported(&self, links: &[u32]) -> Unsupported {
         let relevant = self.routes.values().filter(|route| route.link.is_none_or(|it| links.contains(&it)));
         let describe = |route: &RouteInfo| match (route.extra, route.mtu) {

@@ -47,16 +47,16 @@ use crate::wireguard::saved_state::SavedState;
 
 struct Supervisor {
     name: LinkName,
-    /// Empty for a bare link, which `wg` and `ip` configure.
+    /// The configuration file's path. Empty for a bare link, which has no file: `wg` and `ip` configure it.
     file: PathBuf,
     /// The file as it was last loaded.
     config: Rc<Config>,
     /// Set from when `lanegate up` has succeeded until the gateway stops. Only then is the saved state overwritten.
     is_up: bool,
-    /// The mark, and the table of the same number, that we chose for a default route because the file names none.
+    /// The fwmark, and the routing table of that number, that we chose for a default route as the file has no `FwMark`.
     automatic_mark: Option<u32>,
 
-    // What `reconcile` keeps.
+    // The present state, which `reconcile` changes.
     wireguard: Model,
     tunnels: Tunnels,
     routing: routing::Routing,
@@ -78,7 +78,7 @@ struct Supervisor {
     is_capturing: bool,
     thread_plan: ThreadPlan,
     started: Instant,
-    /// Its file goes only when the supervisor is dropped, so that no new gateway starts while we clean up.
+    /// The socket's file is removed only when the supervisor is dropped, so that no new gateway starts during clean-up.
     socket: ControlSocket,
 }
 

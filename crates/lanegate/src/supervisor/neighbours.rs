@@ -1,5 +1,5 @@
-//! The neighbours of XDP ports. The kernel speaks ARP and NDP there, but never sees our packets leave, so we
-//! tell it which neighbours are in use. What it learns goes to the router.
+//! The neighbours of XDP ports. The kernel does ARP and NDP there, but never sees our packets leave, so we tell it
+//! which neighbours are in use, and pass the MAC addresses that it learns to the router.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,18 +15,18 @@ use super::events::Handle;
 use super::ports::Port;
 use crate::host::netlink::{Neighbour, NeighbourNotices, Netlink};
 
-/// How many notices, and how many requests, are read before the router is told.
+/// How many netlink notifications, and how many requests, are read before the router gets the results.
 const BATCH: usize = 256;
 
 struct Follower {
-    /// Each XDP port's position and link.
+    /// Each XDP port's index among the ports, and its link's ifindex.
     ports: Vec<(u16, u32)>,
     requests: OwnedFd,
     notices: NeighbourNotices,
     netlink: Netlink,
 }
 
-/// Starts a thread, which ends with the packet process, which has the other end of `requests`.
+/// Starts the neighbour thread. It ends when the packet process closes the other end of `requests`.
 pub fn follow(ports: &[Port], requests: OwnedFd, handle: Handle) -> Result<()> {
     let ports = (0..).zip(ports).filter_map(|(position, port)| Some((position, port.xdp_link()?))).collect();
     let mut follower =
@@ -45,7 +45,7 @@ impl Follower {
     fn next_changes(&mut self) -> io::Result<Vec<Change>> {
         let sources = [self.requests.as_fd(), self.notices.descriptor()];
         let _ = poll(&mut sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)), None);
-        // A lost notice is made up for: the router asks again for each neighbour in use.
+        // A lost notification does no harm, as the router asks again for each neighbour in use.
         let mut neighbours = self.notices.read(BATCH);
         for _ in 0..BATCH {
             let mut bytes = [0; MAX_NEIGHBOUR_REQUEST_LEN];
@@ -64,8 +64,8 @@ impl Follower {
         Ok(neighbours.into_iter().filter_map(change).collect())
     }
 
-    /// Has the kernel resolve or confirm the neighbour, and returns what it knows now. If
-    /// that turns out to be stale, a notice follows.
+    /// Has the kernel resolve or confirm the neighbour, and returns its present entry. If that entry turns out to be
+    /// stale, the kernel sends a notification.
     fn resolve(&mut self, (position, address): NeighbourRequest) -> Option<Neighbour> {
         let (&(_, link), ip) = (self.ports.iter().find(|(known, _)| *known == position)?, address.ip());
         let known = self.netlink.neighbour(link, ip);

@@ -86,7 +86,7 @@ impl PacketProcess {
         self.child.id()
     }
 
-    /// Waits for the process to end, and says how it did. What it has printed is in the log by then.
+    /// Stops the process, and returns an error with its exit status. Its last output is in the log by then.
     pub fn exit_error(&mut self) -> anyhow::Error {
         self.stop();
         let how = self.child.wait().map(|status| format!(" ({status})")).unwrap_or_default();
@@ -119,7 +119,7 @@ impl PacketProcess {
         self.ask(&Request::Capture(filter), &[], QUERY_TIMEOUT)
     }
 
-    /// Returns when the process is gone.
+    /// Closes the channel and waits for the process to exit. After [`EXIT_TIMEOUT`] the process is killed.
     pub fn stop(&mut self) {
         let _ = self.channel.0.shutdown(Shutdown::Both);
         let deadline = Instant::now() + EXIT_TIMEOUT;

@@ -18,11 +18,11 @@ use crate::host::xdp::{self, XdpLink};
 pub struct Port {
     pub name: String,
     pub device: PortDevice,
-    /// The file gives this for a DPDK port. For an XDP port it mirrors the kernel.
+    /// The port's addresses, routes and role: from the file for a DPDK port, and from the kernel for an XDP port.
     pub config: PortConfig,
     /// The packet process's index of the device. Ports with different VLAN tags share one.
     pub device_index: usize,
-    /// Once an XDP port's role is known it stays: a port whose default route has gone for a moment must not open up.
+    /// An XDP port's role, once the file or a default route has set it. Losing that route must not make it `inside`.
     pub fixed_role: Option<Role>,
     pub logged_role: Option<Role>,
 }
@@ -54,7 +54,7 @@ impl Port {
 pub struct PreparedPorts {
     pub request: StartRequest,
     pub ports: Vec<Port>,
-    /// It is attached to the XDP ports' links, and takes no packets yet.
+    /// The XDP program. It is attached to the XDP ports' links, and takes no packets yet.
     pub program: Option<Program>,
 }
 
@@ -89,7 +89,7 @@ pub fn prepare(config: &Config) -> Result<PreparedPorts> {
                 };
                 let first_socket = ports.iter().filter_map(|it| Some(it.device.xdp()?.queues)).sum();
                 let request = link.attach(program, first_socket, choice.plan.threads())?;
-                // The port is closed until we have read the kernel's routes.
+                // Until we have read the kernel's routes, the port is `outside` and has no address.
                 let closed = PortConfig {
                     role: Role::Outside,
                     mtu: link.mtu,

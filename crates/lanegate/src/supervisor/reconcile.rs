@@ -1,5 +1,5 @@
-//! The one way from what should be to what is. `up`, `reload`, `restart`, `down`, `wg set` and a change on the host
-//! differ only in the [`Desired`] state that they pass to [`Supervisor::reconcile`].
+//! Takes the gateway from its present state to a desired one. `up`, `reload`, `restart`, `down`, `wg set` and a change
+//! on the host each build a [`Desired`] state, and pass it to [`Supervisor::reconcile`].
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -18,7 +18,7 @@ use crate::wireguard::model::Update;
 
 const XDP_FAILED: &str = "cannot fill the XDP tables";
 
-/// What should be. Whatever is left at its default stays as it is.
+/// The desired state. A field that is left at its default keeps its present value.
 #[derive(Default)]
 pub struct Desired {
     /// Keys, peers and prefixes, with the underlay's UDP port and mark.
@@ -27,7 +27,7 @@ pub struct Desired {
     pub kernel_routes: Option<KernelRoutes>,
     /// The failover addresses that this host has. With none, the gateway is the standby.
     pub failover_addresses: Option<Vec<IpAddr>>,
-    /// All that the host should have of ours: addresses, routes, rules and so on.
+    /// Every item that the gateway should have on the host: addresses, routes, rules and so on.
     pub host_items: Option<Vec<Item>>,
     pub mtu: Option<u32>,
     /// With `None`, the gateway forwards for as long as its link is up.
@@ -54,7 +54,7 @@ struct Prerequisites {
 }
 
 impl Supervisor {
-    /// Makes the gateway and the host as `desired` says. If the host refuses any part of it, all stays as it was.
+    /// Applies `desired`. A failure rolls back the host's items and the [`Prerequisites`], but not `update_forwarding`.
     pub(super) fn reconcile(&mut self, mut desired: Desired) -> Result<()> {
         // Compare. Others may change the link at any time, so it is read anew.
         let was_link_up = self.link_state.is_up;
@@ -97,7 +97,7 @@ impl Supervisor {
                 self.stop_forwarding();
                 return Ok(());
             }
-            // By now the metrics server has left its old TCP port, and the kernel will not pick one of the NAT's ports.
+            // Bind only now: the metrics server has freed its old TCP port, and the NAT's ports are reserved.
             let sockets = self.bind_sockets(&desired, interim.mark, was_link_up)?;
             self.update_forwarding(desired, sockets, target.mtu)
         };
@@ -205,7 +205,7 @@ impl Supervisor {
         self.packet_process.stop();
         self.underlay.close();
         self.link.delete();
-        // The link has taken its addresses and routes along.
+        // The kernel has deleted the link's addresses and routes with the link.
         self.setup.items.retain(Item::outlives_link);
     }
 }

@@ -1,4 +1,4 @@
-//! What should be according to the file. A reload reaches all of it, or leaves everything as it was.
+//! Reloading: builds the desired state from the configuration file, and passes it to `reconcile`.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -94,10 +94,10 @@ impl Supervisor {
         Ok(plan::with_reply_rules(items, &self.routing.outside_addresses()))
     }
 
-    /// The mark for the underlay, and the same again if we have chosen it ourselves.
+    /// Returns the underlay's fwmark, and the new value of `automatic_mark`.
     fn mark_for(&mut self, new: &Config, prefixes: &[IpNet], load: Load) -> Result<(u32, Option<u32>)> {
         let (running, interface) = (self.underlay.mark, &new.interface);
-        // A mark that neither file names may come from a hook.
+        // A mark that neither the old file nor the new one names may come from a hook.
         let may_be_from_hook =
             interface.fwmark == 0 && self.config.interface.fwmark == 0 && !interface.hooks.is_empty();
         let keeps_running =
@@ -110,7 +110,7 @@ impl Supervisor {
         Ok((chosen, Some(chosen)))
     }
 
-    /// `None` if neither file names an MTU. The link then keeps the one that it has.
+    /// The link's new MTU. `None` if neither the old file nor the new one names an MTU; the link then keeps its own.
     fn mtu_for(&mut self, new: &Config) -> Result<Option<u32>> {
         if new.interface.mtu.is_some() || self.config.interface.mtu.is_none() {
             return Ok(new.interface.mtu.map(Into::into));

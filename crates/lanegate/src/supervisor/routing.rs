@@ -1,4 +1,4 @@
-//! The one copy of the ports, the host's routes and NAT. The router's changes and the XDP tables are derived from it.
+//! The supervisor's routing state: ports, the host's routes and NAT. The router and the XDP tables are derived from it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -26,7 +26,7 @@ pub struct Settings {
     pub uses_tcp: bool,
     pub has_policies: bool,
     pub metrics: Option<SocketAddr>,
-    /// With only the addresses that the file names. `None` on the kernel path, where nftables translates.
+    /// The NAT, with only the addresses that the file names. `None` on the kernel path, where nftables translates.
     nat: Option<NatConfig>,
     default_policy: Policy,
 }
@@ -60,7 +60,7 @@ impl Settings {
 /// The kernel's addresses and routes at one moment, as the router needs them.
 pub struct KernelRoutes {
     pub host: HostView,
-    /// All ports, of which those on XDP mirror their links.
+    /// Every bypass port. The XDP ports have the addresses and routes of their links.
     pub ports: Vec<Port>,
 }
 
@@ -73,7 +73,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// Takes what is given, and returns what the router must be told.
+    /// Stores the new settings, kernel routes and MTU, and returns the resulting changes for the router.
     pub fn update(
         &mut self,
         settings: Option<Settings>,

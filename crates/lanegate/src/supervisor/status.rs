@@ -26,13 +26,13 @@ fn port(name: &str, driver: &str, up: bool, traffic: Traffic, missed_packets: u6
 }
 
 impl Supervisor {
-    /// A tunnel's name, or else its protocol's text for the far end.
+    /// A tunnel's name, or else its peer's public key.
     pub(super) fn label(&self, tunnel: TunnelId) -> Option<String> {
         let name = self.tunnels.settings(tunnel).name.as_deref();
         name.map(Into::into).or_else(|| self.wireguard.identity(tunnel))
     }
 
-    /// The tunnels with this name or identity. There is at least one.
+    /// The tunnels whose peer has this name or public key. Fails if there is none.
     pub(super) fn find_tunnels(&self, wanted: &str) -> Result<Vec<TunnelId>> {
         let (mut tunnels, identified) = (self.tunnels.ids(), self.wireguard.find(wanted));
         tunnels.retain(|it| {
@@ -43,7 +43,7 @@ impl Supervisor {
         Ok(tunnels)
     }
 
-    /// With `wanted`, it lists only the peers of that name or identity, and is healthy only if they are connected.
+    /// With `wanted`, the status lists only the peers of that name or public key, and needs them connected for health.
     pub(super) fn status(&mut self, wanted: Option<&str>) -> Result<Status> {
         let tunnels = wanted.map_or_else(|| Ok(self.tunnels.ids()), |wanted| self.find_tunnels(wanted))?;
         let statuses = self.packet_process.statuses(tunnels)?;

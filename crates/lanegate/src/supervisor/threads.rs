@@ -8,7 +8,7 @@ use crate::config::{Interface, values};
 
 /// By default we take half of the CPUs and no more than this: the kernel and the host's programs need some.
 const MAX_DEFAULT_THREADS: usize = 8;
-/// With fewer, the NIC's hash would leave some threads without a peer.
+/// `workers` needs this many peers for each thread. With fewer, RSS would leave some threads without a peer.
 const PEERS_PER_THREAD: usize = 4;
 
 /// The facts about the machine that the choice depends on.
@@ -45,7 +45,7 @@ impl Machine {
 
     fn threads(&self, interface: &Interface) -> usize {
         let usable = self.near.as_ref().unwrap_or(&self.allowed).len().min(self.quota);
-        // Whoever names an architecture of several threads means to have several.
+        // If the file names an architecture, the default is at least two threads. `single` uses one regardless.
         let fewest = if interface.architecture.is_some() { 2 } else { 1 };
         let named = interface.threads.or((!interface.cpus.is_empty()).then_some(interface.cpus.len()));
         named.unwrap_or((usable / 2).clamp(fewest, MAX_DEFAULT_THREADS))

@@ -28,17 +28,17 @@ pub struct Underlay {
     /// The UDP port. If it is 0, one is chosen when the link comes up.
     pub port: u16,
     pub mark: u32,
-    /// With only DPDK ports this is 0, as the router carries all of the underlay. Beside XDP ports, the sockets get
-    /// what the kernel has reassembled from fragments, or has received on other links.
+    /// How many sets of UDP sockets to open; 0 with only DPDK ports. With XDP ports, the sockets get only what the
+    /// kernel has reassembled from fragments, or has received on other links.
     socket_sets: usize,
-    /// `None` while the link is down.
+    /// The sets of UDP sockets. `None` while the link is down.
     udp: Option<Vec<Sockets>>,
     tcp_listeners: Vec<OwnedFd>,
     /// The listening port and the mark of the packet process's TCP underlay, if it has one.
     tcp_in_use: Option<(Option<u16>, u32)>,
 }
 
-/// Sockets that are bound and not yet in use. Where there are none, the underlay keeps those that it has.
+/// Sockets that are bound and not yet in use. For a field that is `None`, the underlay keeps its present sockets.
 pub struct NewSockets {
     port: u16,
     should_listen: bool,
@@ -67,7 +67,7 @@ impl Underlay {
         self.udp.iter().flatten().flat_map(|sockets| &sockets.0).map(AsFd::as_fd).collect()
     }
 
-    /// Without `port`, the present one stays.
+    /// Binds new UDP sockets if they are needed. Without `port`, the UDP port stays the same.
     pub fn bind_udp(
         &self,
         port: Option<u16>,

@@ -1,4 +1,4 @@
-//! Starting a gateway: from a file as wg-quick would, or as a bare link.
+//! Starts a gateway: from a file as wg-quick would, or as a *bare* link, which has no file and is configured by `wg`.
 
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -59,7 +59,7 @@ pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
     let mut supervisor = take_over(&name, std::path::absolute(file)?, config)?;
     let was_refusing = !supervisor.setup.items.is_empty();
     if let Err(error) = supervisor.bring_up().and_then(|()| mode.report_ready(&name)) {
-        // If an earlier gateway has left the tunnel's traffic refused, it stays so.
+        // If an earlier gateway has left fail-closed routes and rules, they stay, so that nothing leaks.
         if was_refusing {
             supervisor.stop(Some(supervisor.setup.fail_closed_items()))?;
             bail!("{error:#}; {REFUSED}");
@@ -75,7 +75,7 @@ pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
 fn take_over(name: &LinkName, file: PathBuf, config: Config) -> Result<Supervisor> {
     predecessor::await_end(name);
     let mut socket = ControlSocket::bind(name)?;
-    // Beside ports the link carries only the host's own traffic, so one queue is enough.
+    // With bypass ports the TUN link carries only the host's own traffic, so one queue is enough.
     let without_ports = config.ports.is_empty().then(|| ports::prepare(&config)).transpose()?;
     let link = Link::create(name, without_ports.as_ref().map_or(1, |it| it.request.plan.queues()))?;
     let (setup, has_crashed) = Setup::take_over(name, &file, link.index()?)?;
@@ -160,7 +160,7 @@ impl Supervisor {
         Ok(supervisor)
     }
 
-    /// Reconciles in stages, as each needs the one before: peers, the mark, the kernel's routes, and last the host.
+    /// Reconciles in steps, as each needs the one before: peers, the fwmark, the kernel's routes, the host's items.
     #[inline(never)]
     fn bring_up(&mut self) -> Result<()> {
         let config = self.config.clone();
@@ -179,7 +179,7 @@ impl Supervisor {
         let endpoints = wireguard.peers.iter().filter_map(|it| Some(it.endpoint?.remote.ip())).collect();
         wireguard.fwmark = (config.interface.fwmark != 0).then_some(config.interface.fwmark);
         let mut saved = self.read_saved_peers()?;
-        // A gateway of a pair starts as the standby.
+        // A gateway of a failover pair starts as the standby.
         let failover_addresses = (!config.interface.failover_addresses.is_empty()).then(Vec::new);
         let settings = Some(Settings::of(&config));
         self.reconcile(Desired { wireguard, settings, failover_addresses, ..Desired::default() })?;
@@ -189,7 +189,7 @@ impl Supervisor {
         // These include the prefixes of peers that a PreUp hook has added.
         let prefixes: Vec<_> = self.tunnels.all_prefixes().collect();
         if self.underlay.mark == 0 && plan::needs_mark(&config, &prefixes) {
-            // Rules that an earlier gateway has left let only its own mark pass.
+            // Routing rules that an earlier gateway has left exempt only its fwmark, so that one is reused.
             let mark = self.setup.mark().map_or_else(|| self.setup.free_table(), Ok)?;
             self.automatic_mark = Some(mark);
             let wireguard = Update { fwmark: Some(mark), ..Update::default() };
@@ -211,15 +211,15 @@ impl Supervisor {
     }
 
     pub(super) fn read_saved_peers(&mut self) -> Result<SavedPeers> {
-        // Once we are up this is a takeover, and a damaged file may be a copy that is still being written.
+        // After `up`, only a failover reads the file. A damaged one may then be a copy in progress, so it stays.
         let (path, may_rename) = (self.saved_state.path.clone(), !self.is_up);
         let saved = self.wait_for(|| Ok(SavedPeers::read(&path, may_rename)))?;
         self.saved_state.keep_handshakes_of(&saved);
         Ok(saved)
     }
 
-    /// Gives the running peers what was saved of them. With `greets_all`, a handshake then starts with every peer whose
-    /// endpoint is known, however long ago the last one was.
+    /// Restores the peers' saved endpoints and timestamps. With `greets_all`, a handshake then starts with every peer
+    /// whose endpoint is known, however long ago the last one was.
     pub(super) fn restore_peers(&mut self, saved: &mut SavedPeers, greets_all: bool) -> Result<()> {
         let tunnels = if greets_all { self.tunnels.ids() } else { saved.tunnels(&self.wireguard) };
         // With only DPDK ports, an answer to one of the host's addresses would never reach us.

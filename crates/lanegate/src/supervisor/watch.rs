@@ -18,9 +18,9 @@ use super::events::{Event, Handle};
 use crate::host::link::Link;
 use crate::link_name::RUN_FOLDER;
 
-/// The notices that we subscribe to: links, and the addresses, routes and rules of both IP versions.
+/// The netlink groups that we subscribe to: links, and the addresses, routes and rules of both IP versions.
 const NETLINK_GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x4_0000;
-/// How often to look when we may get no notices: without inotify, or with the link in another namespace.
+/// How often to poll when notifications may not come: without inotify, or with the link in another namespace.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// SIGINT and SIGTERM also set `must_stop`.
@@ -34,13 +34,13 @@ pub fn signals(handle: Handle, must_stop: &Arc<AtomicBool>) -> Result<()> {
     Ok(std::thread::Builder::new().name("signals".into()).spawn(forward).map(drop)?)
 }
 
-/// Stays set from an [`Event::HostChanged`] until it is handled, so that a storm of notices makes one event. The first
-/// flag is set by any change, and the second only by one of the network.
+/// Two flags that stay set until an [`Event::HostChanged`] is handled, so that a storm of notifications makes one
+/// event. Any change sets the first, and only a change of links, addresses, routes or rules sets the second.
 #[derive(Clone, Default)]
 pub struct Pending(Arc<[AtomicBool; 2]>);
 
 impl Pending {
-    /// Returns whether links, addresses or routes have changed.
+    /// Clears both flags, and returns whether links, addresses, routes or rules have changed.
     pub fn take(&self) -> bool {
         let [any, network] = &*self.0;
         any.store(false, Ordering::SeqCst);
@@ -61,7 +61,7 @@ fn watch_run_folder() -> rustix::io::Result<OwnedFd> {
     inotify::add_watch(&files, RUN_FOLDER, WatchFlags::DELETE | WatchFlags::MOVE).map(|_| files)
 }
 
-/// Discards the waiting notices, and returns whether there were any. The supervisor reads the state itself.
+/// Discards the waiting notifications, and returns whether there were any. The supervisor reads the state itself.
 fn drain(descriptor: impl AsFd) -> bool {
     let mut notice = [0; 4096];
     let notices = (0..1024)
@@ -73,7 +73,7 @@ fn mentions(files: &OwnedFd, name: &[u8]) -> bool {
     let mut buffer = [MaybeUninit::uninit(); 4096];
     let (mut notices, mut found) = (inotify::Reader::new(files, &mut buffer), false);
     while let Ok(notice) = notices.next() {
-        // A notice without a name says that others were lost.
+        // An inotify event without a file name means that the queue has overflowed.
         found |= notice.file_name().is_none_or(|file| file.to_bytes() == name);
     }
     found
@@ -89,11 +89,11 @@ pub fn host(link: Arc<Link>, socket_name: Vec<u8>, handle: Handle, pending: Pend
         loop {
             if link.is_moved() != is_moved {
                 is_moved = !is_moved;
-                // This needs a capability that we may lack, so a moved link is polled as well.
+                // Listening to all namespaces needs a capability that we may lack, so a moved link is polled too.
                 let _ = netlink.set_listen_all_namespaces(is_moved);
             }
             let is_network = drain(&netlink);
-            // Every tunnel on the machine has its files in that folder.
+            // All gateways share the run folder, so only events for our own socket count.
             let is_ours = files.as_ref().is_none_or(|files| mentions(files, &socket_name));
             let is_new = (is_network || is_ours || is_moved) && pending.set(is_network);
             if is_new && !handle.send(Event::HostChanged) {

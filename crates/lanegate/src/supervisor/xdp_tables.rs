@@ -1,6 +1,5 @@
-//! Derives the XDP program's tables from the routing state and the tunnel registry, so that the program takes a packet
-//! exactly when the router has a use for it. It remembers only what it has written, to write no more than the
-//! difference.
+//! Derives the XDP program's tables from the routing state and the tunnel registry, so that the program redirects only
+//! the packets that the router handles. It remembers what it has written, and writes only the difference.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -16,7 +15,7 @@ use crate::tunnels::{Edits, Tunnels};
 const NEVER_ROUTED: [&str; 6] =
     ["127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3", "::/127", "fe80::/10", "ff00::/8"];
 
-/// The class that the host, the ports or NAT give a prefix.
+/// A prefix's entry in the XDP program's table. Its class says whether the kernel or the router gets the packets.
 #[derive(Clone, Copy)]
 struct Destination {
     class: u8,
@@ -87,13 +86,13 @@ impl XdpTables {
         Self { program, is_enabled: false, destinations: Destinations::default(), forwards: HashSet::new() }
     }
 
-    /// The program takes no packet before this, so that it never works from half a picture of the host.
+    /// Lets the program start redirecting packets. Call it only once the host's routes are in the program's tables.
     pub fn enable(&mut self, routing: &Routing, udp_port: u16) -> io::Result<()> {
         self.is_enabled = true;
         self.write_ports(routing, udp_port)
     }
 
-    /// `routing` is given if it has changed. Otherwise this costs time only for the prefixes in `edits`.
+    /// Updates the destinations and port forwards. Without a changed `routing`, it visits only the prefixes in `edits`.
     pub fn write_routes(
         &mut self,
         routing: Option<&Routing>,
@@ -107,7 +106,7 @@ impl XdpTables {
             touched.extend(old.by_prefix.keys().chain(new.by_prefix.keys()));
             touched.extend(tunnels.all_prefixes().take_while(|_| old.ignores_tunnels != new.ignores_tunnels));
         }
-        // The host's narrow prefixes must be in the table before a wide one leads to us.
+        // Longest prefixes first, so that a tunnel's wide prefix never captures the host's packets for a moment.
         touched.sort_unstable_by_key(|prefix| (std::cmp::Reverse(prefix.prefix_len()), *prefix));
         touched.dedup();
         for prefix in touched {

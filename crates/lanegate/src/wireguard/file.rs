@@ -12,10 +12,10 @@ use super::uapi::Snapshot;
 use crate::config::{Config, Endpoint, Peer};
 use crate::tunnels::{TunnelSettings, Tunnels};
 
-/// Why the file is read, which decides how much of it counts.
+/// Why the file is read, which decides how much of it is applied.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Load {
-    /// Peers that a PreUp hook has added stay.
+    /// `lanegate up`. Peers that a PreUp hook has added stay.
     Up,
     Reload,
     /// `lanegate peer` has added or removed this peer. Any other edit waits for a reload.
@@ -75,7 +75,7 @@ impl<'a> FileChange<'a> {
     /// The update that makes the model match the new file. `paths` are the [`Self::endpoints_to_set`], resolved.
     pub fn update(&self, model: &Model, tunnels: &Tunnels, paths: Vec<Option<Path>>) -> Update {
         let Self { old, old_peers, new, load } = self;
-        // A key that neither file names may come from a hook, and a reload runs no hooks that could set it again.
+        // A secret key that neither file has may come from a hook. It is kept, as a reload runs no hooks.
         let has_hooks = !new.interface.hooks.is_empty();
         let wanted: HashSet<_> = new.peers.iter().map(|peer| peer.public_key).collect();
         let running = tunnels.ids().into_iter().filter_map(|it| Some(model.peers.get(&it)?.public_key));

@@ -1,5 +1,5 @@
-//! All that the supervisor knows of WireGuard. Only here does a public key identify a peer; the rest of the supervisor
-//! goes by `TunnelId`.
+//! WireGuard's keys and peers in the supervisor. Only these modules map a public key to a tunnel; the rest of the
+//! supervisor uses `TunnelId`.
 
 pub mod diagnosis;
 pub mod file;

@@ -25,7 +25,7 @@ pub struct Update {
     pub fwmark: Option<u32>,
     pub replace_peers: bool,
     pub peers: Vec<PeerUpdate>,
-    /// Only the file gives these.
+    /// Each peer's name, configured endpoint and policy. Only the file gives these; `wg set` leaves them as they are.
     pub settings: Option<PeerSettings>,
 }
 
@@ -75,7 +75,7 @@ pub struct Model {
     pub(super) public_key: Option<PublicKey>,
     pub(super) peers: HashMap<TunnelId, Peer>,
     pub(super) by_key: HashMap<PublicKey, TunnelId>,
-    /// Kept for peers that are absent too, so that one that `wg` removes and adds again gets its policy back.
+    /// The file's settings for each peer, running or not, so that a peer that `wg` adds again gets its policy back.
     settings: PeerSettings,
 }
 

@@ -29,7 +29,7 @@ const RECENT: Duration = Duration::from_secs(600);
 const INTERVAL_PER_PEER: Duration = Duration::from_millis(3);
 const MIN_INTERVAL: Duration = Duration::from_millis(1500);
 const MAX_INTERVAL: Duration = Duration::from_secs(9);
-/// Whatever the interval, saving takes at most one part in this many of the time.
+/// The next write waits at least this many times as long as the last one took.
 const TIME_SHARE: u32 = 20;
 
 #[derive(Serialize, Deserialize)]
@@ -195,7 +195,7 @@ impl SavedState {
         self.is_outdated = self.writer.is_none();
     }
 
-    /// Returns the work of writing the file, for any thread. `started` is when the caller began to gather `statuses`.
+    /// Returns a closure that writes the file, on any thread. `started` is when the caller began to gather `statuses`.
     pub fn prepare_write(
         &mut self,
         statuses: &[(TunnelId, PeerStatus)],

@@ -145,7 +145,7 @@ impl<'a> Reader<'a> {
         if squeezed.is_empty() && !key.has(Property::Repeats) && !key.has(Property::MayBeEmpty) {
             return Err(format!("{name} has no value; give it one, or remove the line"));
         }
-        // An endpoint's spaces are removed, which can join the pieces of a key.
+        // Parsing an endpoint removes its spaces, which can join the pieces of a secret key.
         let is_joined_key = name == Peer::Endpoint && holds_key(squeezed.as_bytes());
         if is_joined_key || key.has(Property::FreeText) && holds_key(entry.bare_value().as_bytes()) {
             let advice = "remove that, or give it a line of its own";

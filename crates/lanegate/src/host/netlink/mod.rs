@@ -58,7 +58,7 @@ pub struct RouteInfo {
     pub source: Option<IpAddr>,
     pub gateway: Option<IpAddr>,
     pub metric: u32,
-    /// Names what the route has beyond one link and one gateway, which the router cannot follow.
+    /// Names an attribute of the route that the router does not support, such as several next hops.
     pub extra: Option<&'static str>,
     /// The links of a multipath route's next hops.
     pub hop_links: Vec<u32>,
@@ -259,7 +259,7 @@ impl Netlink {
         self.change(action, message, [Message::NewRoute, Message::DelRoute])
     }
 
-    /// Shows every route of every table to `each`. There may be a million.
+    /// Calls `each` for every route of every table. There may be a million.
     pub fn routes(&mut self, mut each: impl FnMut(RouteInfo)) -> io::Result<()> {
         self.ask(Message::GetRoute(RouteMessage::default()), NLM_F_DUMP, |reply| {
             describe_route(reply).into_iter().for_each(&mut each)

@@ -87,7 +87,7 @@ impl NeighbourNotices {
         self.0.as_fd()
     }
 
-    /// Reads up to `most` waiting notices. In a storm the kernel drops some.
+    /// Reads up to `most` waiting notifications. The kernel drops some if they come faster than they are read.
     pub fn read(&self, most: usize) -> Vec<Neighbour> {
         let (mut buffer, mut found) = (Vec::with_capacity(4096), Vec::new());
         for _ in 0..most {

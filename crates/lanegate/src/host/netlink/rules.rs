@@ -18,9 +18,9 @@ const DEFAULT_TABLE: u32 = 253;
 pub enum Rule {
     /// Packets without this mark go to the table of the same number.
     Unmarked(u32),
-    /// The main table still counts, except for its default route.
+    /// Look up the main table, but ignore its default route (`suppress_prefixlength 0`).
     MainWithoutDefault,
-    /// The main table counts with its default route, for what the host sends from this address.
+    /// Look up the main table, default route included, for packets from this source address.
     MainFrom(IpAddr),
 }
 
@@ -53,7 +53,7 @@ impl Netlink {
         }
     }
 
-    /// The rules that lead past the main table, other than for our `mark`: whether each is of IPv4, and its priority.
+    /// The rules that XDP ports cannot mirror, such as those for other tables: whether each is IPv4, and its priority.
     pub fn foreign_rules(&mut self, mark: u32) -> io::Result<Vec<(bool, u32)>> {
         let mut found = Vec::new();
         self.ask(Message::GetRule(RuleMessage::default()), NLM_F_DUMP, |reply| {
