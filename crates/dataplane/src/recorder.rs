@@ -1,15 +1,15 @@
 //! For `lanegate capture`: keeps copies of the packets that match a filter, until the supervisor fetches them.
 
 use std::net::IpAddr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use etherparse::{LaxNetSlice, LaxSlicedPacket};
 use ipnet::IpNet;
 use lanegate_engine::clock;
-use lanegate_packet::Path;
 use lanegate_packet::tap::{Disposition, Layer, Tap};
 use lanegate_packet::tunnel::{DataPlane, TunnelId};
+use lanegate_packet::{Path, lock};
 use lanegate_wireguard::WireGuardData;
 use serde::{Deserialize, Serialize};
 
@@ -102,14 +102,10 @@ impl State {
 }
 
 impl Recorder {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Returns the records so far, and goes on with `filter`, whose peer now has this `endpoint`.
     pub fn take(&self, filter: Option<Filter>, endpoint: Option<Path>) -> Recording {
         let fresh = State { filter: filter.unwrap_or_default(), endpoint, ..State::default() };
-        let mut old = std::mem::replace(&mut *self.lock(), fresh);
+        let mut old = std::mem::replace(&mut *lock(&self.0), fresh);
         old.recording.records.retain(|record| match &record.layer {
             Layer::Outer(path) if old.filter.peer.is_some() => {
                 leads_to(path, old.endpoint) || leads_to(path, endpoint)
@@ -122,7 +118,7 @@ impl Recorder {
 
 impl Tap for Recorder {
     fn see(&self, layer: Layer, disposition: Disposition, bytes: &[u8]) {
-        let mut state = self.lock();
+        let mut state = lock(&self.0);
         if !state.may_want(layer, disposition, bytes) {
             return;
         }

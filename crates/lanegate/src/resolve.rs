@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, ToSocketAddrs};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -81,7 +81,7 @@ pub fn look_up(names: HashSet<Box<str>>, timeout: Duration) -> Lookups {
     let (names, (sender, answers)) = (Arc::new(Mutex::new(names.into_iter())), mpsc::channel());
     for _ in 0..workers {
         let (names, sender) = (names.clone(), sender.clone());
-        let next = move || names.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let next = move || lanegate_packet::lock(&names).next();
         std::thread::spawn(move || {
             std::iter::from_fn(next).try_for_each(|name| sender.send((name.clone(), addresses(&name))))
         });

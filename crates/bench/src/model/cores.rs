@@ -1,7 +1,7 @@
 //! What it costs for data to move between two cores. No gateway runs here.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -49,7 +49,7 @@ pub fn transfer_and_message(cpus: [usize; 2]) -> Result<(f64, LinearCost)> {
     let transfer = turn_nanos(cpus, || {})?;
     let each = |len: usize| {
         let touch = || {
-            for frame in batch.lock().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+            for frame in lanegate_packet::lock(&batch).iter_mut() {
                 let lines = frame.iter_mut().step_by(LINE_LEN).take(FIXED_LINES + len / LINE_LEN);
                 lines.for_each(|byte| *byte = byte.wrapping_add(1));
             }
@@ -64,6 +64,6 @@ pub fn free_lock_nanos() -> f64 {
     const TIMES: usize = 100_000;
     let lock = Mutex::new(0u64);
     let start = Instant::now();
-    (0..TIMES).for_each(|_| *std::hint::black_box(&lock).lock().unwrap_or_else(PoisonError::into_inner) += 1);
+    (0..TIMES).for_each(|_| *lanegate_packet::lock(std::hint::black_box(&lock)) += 1);
     nanos_each(start.elapsed(), TIMES)
 }

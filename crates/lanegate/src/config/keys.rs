@@ -135,7 +135,7 @@ keys! {
     NAT = "NAME", default "no NAT", [FreeText];
         read: draft.nat.egress = Some(values::name(value)?);
         print: out.texts(&it.nat.egress);
-    /// NAT translates to every address in these prefixes, 256 at most.
+    /// NAT translates to every address in these prefixes. The limit is 256, which includes one of a bypass port's own.
     NATAddress = "PREFIX, ...", default "the address of the NAT's link or port", [Repeats];
         read: draft.nat.addresses.extend(nat_and_policy::nat_addresses(value)?);
         print: out.list(&it.nat.addresses);

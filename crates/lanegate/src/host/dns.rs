@@ -10,13 +10,10 @@ use crate::link_name::LinkName;
 /// Debian's resolvconf ranks records by their names, so ours gets the first prefix in its `interface-order`.
 fn record(link: &LinkName) -> String {
     let is_debians = tool::find("resolvconf").is_some_and(|program| !program.is_symlink());
-    let order = std::fs::read_to_string("/etc/resolvconf/interface-order")
-        .ok()
-        .filter(|_| is_debians)
-        .unwrap_or_default();
+    let order = std::fs::read_to_string("/etc/resolvconf/interface-order").unwrap_or_default();
     let is_kind =
         |kind: &&str| !kind.is_empty() && kind.chars().all(|it| it.is_ascii_alphanumeric() || it == '-');
-    let kind = order.lines().find_map(|line| line.strip_suffix('*').filter(is_kind));
+    let kind = order.lines().find_map(|line| line.strip_suffix('*').filter(is_kind)).filter(|_| is_debians);
     kind.map_or_else(|| link.to_string(), |kind| format!("{kind}.{link}"))
 }
 

@@ -28,6 +28,7 @@ impl Hooks {
     pub fn new(link: &LinkName, file: &Path, config: &Config) -> Self {
         Self { link: link.clone(), file: file.into(), all: config.interface.hooks.clone() }
     }
+
     /// Runs a stage's hooks until one fails. With `captured`, what they print goes there instead of to our own output.
     pub fn run(&self, stage: Stage, mut captured: Option<&mut Vec<String>>) -> Result<()> {
         for (number, hook) in (1..).zip(self.all.iter().filter(|hook| hook.stage == stage)) {

@@ -211,7 +211,7 @@ impl Setup {
     }
 
     /// Puts back the link's addresses and routes that someone has removed.
-    pub fn restore_link(&mut self) -> Result<()> {
+    pub fn restore_addresses_and_routes(&mut self) -> Result<()> {
         let on_link: Vec<_> = self.items.iter().filter(|item| !item.outlives_link()).cloned().collect();
         self.add_all(&on_link, &mut Vec::new())
     }
@@ -311,7 +311,7 @@ impl Setup {
         self.items = remaining;
         // Removing an address also removes the others of its subnet, and removing the last one the link's routes.
         if items.iter().any(|item| matches!(item, Item::Address(_)))
-            && let Err(error) = self.restore_link()
+            && let Err(error) = self.restore_addresses_and_routes()
         {
             tracing::warn!("{error:#}");
         }

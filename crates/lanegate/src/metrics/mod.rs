@@ -5,7 +5,7 @@ mod text;
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -92,8 +92,7 @@ fn read_request(mut stream: &TcpStream) -> io::Result<Request> {
 
 impl Pages {
     fn page(&self) -> Option<Arc<str>> {
-        let (mut latest, start) =
-            (self.latest.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let (mut latest, start) = (lanegate_packet::lock(&self.latest), Instant::now());
         if latest.as_ref().is_none_or(|(_, fresh_until)| start >= *fresh_until) {
             let page = text::page(&(self.status)().ok()?).into();
             *latest = Some((page, start + FRESH_TIME.max(start.elapsed() * WORK_SHARE)));

@@ -61,7 +61,7 @@ impl Supervisor {
     /// Reads the kernel's routes if that is due. Then updates the routing rules and the failover state.
     pub(super) fn follow_host(&mut self) {
         if self.host_watch.deadline().is_some_and(|due| Instant::now() >= due) {
-            let (started, followed) = (Instant::now(), self.follow_routes());
+            let (started, followed) = (Instant::now(), self.sync_kernel_routes());
             self.host_watch.are_routes_stale = followed.is_err();
             let interval = if followed.is_ok() { ROUTE_CHECK_INTERVAL } else { ROUTE_RETRY_INTERVAL };
             let pause = interval.max(started.elapsed() * ROUTE_CHECK_SHARE);
@@ -80,7 +80,7 @@ impl Supervisor {
         }
     }
 
-    pub(super) fn follow_routes(&mut self) -> Result<()> {
+    pub(super) fn sync_kernel_routes(&mut self) -> Result<()> {
         self.forget_stale_sources()?;
         let mut routes = KernelRoutes { host: HostView::default(), ports: self.routing.ports.clone() };
         let Settings { relays, has_policies, follows_kernel_routes, .. } = self.routing.settings;
@@ -130,7 +130,7 @@ impl Supervisor {
             return Ok(());
         }
         // An XDP port must know the address before it can send from it.
-        self.follow_routes()?;
+        self.sync_kernel_routes()?;
         if !held.is_empty() && self.is_standby() {
             // The saved state may be a copy of the other gateway's, and newer than the running state.
             let mut saved = self.read_saved_peers()?;

@@ -13,7 +13,7 @@ use rustix::net::RecvFlags;
 
 use super::events::Handle;
 use super::ports::Port;
-use crate::host::netlink::{Neighbour, NeighbourNotices, Netlink};
+use crate::host::netlink::{Neighbour, NeighbourNotifications, Netlink};
 
 /// How many netlink notifications, and how many requests, are read before the router gets the results.
 const BATCH: usize = 256;
@@ -22,7 +22,7 @@ struct Follower {
     /// Each XDP port's index among the ports, and its link's ifindex.
     ports: Vec<(u16, u32)>,
     requests: OwnedFd,
-    notices: NeighbourNotices,
+    notices: NeighbourNotifications,
     netlink: Netlink,
 }
 
@@ -30,7 +30,7 @@ struct Follower {
 pub fn follow(ports: &[Port], requests: OwnedFd, handle: Handle) -> Result<()> {
     let ports = (0..).zip(ports).filter_map(|(position, port)| Some((position, port.xdp_link()?))).collect();
     let mut follower =
-        Follower { ports, requests, notices: NeighbourNotices::open()?, netlink: Netlink::open()? };
+        Follower { ports, requests, notices: NeighbourNotifications::open()?, netlink: Netlink::open()? };
     std::thread::Builder::new().name("neighbours".into()).spawn(move || {
         while let Ok(changes) = follower.next_changes() {
             if !changes.is_empty() && handle.call(|it| it.packet_process.apply(changes, &[])).is_err() {

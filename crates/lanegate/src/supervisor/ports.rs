@@ -61,14 +61,14 @@ pub struct PreparedPorts {
 pub fn prepare(config: &Config) -> Result<PreparedPorts> {
     let links = config.ports.iter().map(|port| port.kernel_link().map(XdpLink::find).transpose());
     let links: Vec<_> = links.collect::<Result<_>>()?;
-    let traits = config.ports.iter().zip(&links).map(|(port, link)| match (&port.driver, link) {
+    let nodes_and_queues = config.ports.iter().zip(&links).map(|(port, link)| match (&port.driver, link) {
         (Driver::Dpdk { device, queues, .. }, _) => {
             let presumed = if device.is_virtual() { 1 } else { MAX_THREADS };
             (pci::numa_node(Path::new("/"), device), queues.map_or(presumed, usize::from))
         }
         (_, link) => link.as_ref().map_or((None, 1), |link| (link.numa_node(), link.queues().into())),
     });
-    let (nodes, queues): (Vec<_>, Vec<_>) = traits.unzip();
+    let (nodes, queues): (Vec<_>, Vec<_>) = nodes_and_queues.unzip();
     let numa_node = nodes.into_iter().flatten().next();
     let machine = Machine::detect(numa_node, queues.into_iter().max().unwrap_or(MAX_THREADS))?;
     let choice = machine.choose(&config.interface, config.peers.len())?;

@@ -59,11 +59,8 @@ impl Supervisor {
         // Compare. Others may change the link at any time, so it is read anew.
         let was_link_up = self.link_state.is_up;
         self.read_link_state();
-        let earlier = Prerequisites {
-            metrics: self.metrics.as_ref().map(|server| server.address),
-            mark: self.underlay.mark,
-            mtu: self.link_state.mtu,
-        };
+        let metrics = self.metrics.as_ref().map(|server| server.address);
+        let earlier = Prerequisites { metrics, mark: self.underlay.mark, mtu: self.link_state.mtu };
         let target = Prerequisites {
             metrics: desired.settings.as_ref().map_or(earlier.metrics, |settings| settings.metrics),
             mark: desired.wireguard.fwmark.unwrap_or(earlier.mark),
@@ -170,8 +167,8 @@ impl Supervisor {
     fn update_forwarding(&mut self, desired: Desired, sockets: NewSockets, mtu: u32) -> Result<()> {
         let are_tunnels_up = |this: &Self| this.underlay.is_listening() && !this.is_standby();
         let (were_tunnels_up, old_port) = (are_tunnels_up(self), self.underlay.port);
-        let is_port_moved = desired.wireguard.listen_port.is_some_and(|port| port != old_port);
-        let mut changes = if is_port_moved { self.forget_all_sources() } else { Vec::new() };
+        let has_new_listen_port = desired.wireguard.listen_port.is_some_and(|port| port != old_port);
+        let mut changes = if has_new_listen_port { self.forget_all_sources() } else { Vec::new() };
         if let Some(addresses) = desired.failover_addresses {
             let sources = addresses.iter().copied().map(Into::into).collect();
             changes.push(wireguard::Change::Sources(sources).into());

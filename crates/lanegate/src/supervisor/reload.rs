@@ -70,11 +70,13 @@ impl Supervisor {
         self.automatic_mark = automatic_mark;
         self.endpoint_names.reset(&new);
         self.config = Rc::new(new);
-        self.follow_routes()?;
+        self.sync_kernel_routes()?;
         if load == Load::Reload {
             // This may read all of the host's routes, which can take seconds.
-            let restored =
-                self.setup.try_clone().and_then(|mut setup| self.wait_for(|| setup.restore_link()));
+            let restored = self
+                .setup
+                .try_clone()
+                .and_then(|mut setup| self.wait_for(|| setup.restore_addresses_and_routes()));
             warnings.extend(restored.err().map(|error| format!("{error:#}")));
         }
         warnings.extend(self.nat_warning());
@@ -129,9 +131,8 @@ impl Supervisor {
             Some((_, port)) => {
                 port.kernel_link().and_then(|_| nat_ports::clash(nat, &[self.underlay.port, tcp_port]))
             }
-            None => {
-                nat.egress.as_ref().and_then(|_| self.wait_for(|| Ok(nat::firewall_warning(&name))).ok()?)
-            }
+            None if nat.egress.is_none() => None,
+            None => self.wait_for(|| Ok(nat::firewall_warning(&name))).ok()?,
         }
     }
 }

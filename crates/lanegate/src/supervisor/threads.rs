@@ -82,11 +82,7 @@ impl Machine {
                 list(near)
             )
         });
-        let count = if plan.threads() == 1 {
-            "1 packet thread".into()
-        } else {
-            format!("{} packet threads", plan.threads())
-        };
+        let count = format!("{} packet thread{}", plan.threads(), if plan.threads() == 1 { "" } else { "s" });
         let summary = format!("architecture {}{reason}: {count}, {placement}", architecture.name());
         Ok(Choice { plan, cpu_sets, summary, warning })
     }

@@ -57,10 +57,10 @@ pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
     let (config, warnings) = Config::load(file)?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut supervisor = take_over(&name, std::path::absolute(file)?, config)?;
-    let was_refusing = !supervisor.setup.items.is_empty();
+    let was_fail_closed = !supervisor.setup.items.is_empty();
     if let Err(error) = supervisor.bring_up().and_then(|()| mode.report_ready(&name)) {
         // If an earlier gateway has left fail-closed routes and rules, they stay, so that nothing leaks.
-        if was_refusing {
+        if was_fail_closed {
             supervisor.stop(Some(supervisor.setup.fail_closed_items()))?;
             bail!("{error:#}; {REFUSED}");
         }
@@ -196,12 +196,12 @@ impl Supervisor {
             self.reconcile(Desired { wireguard, ..Desired::default() })?;
         }
         // The XDP program needs the kernel's routes before it can be enabled.
-        self.follow_routes()?;
+        self.sync_kernel_routes()?;
         let mtu = Some(self.setup.mtu_for(&config, &endpoints, self.underlay.mark)?);
         let host_items = Some(self.host_items(&config, &prefixes, self.underlay.mark)?);
         let run_state = Some(RunState::Forwarding);
         self.reconcile(Desired { host_items, mtu, run_state, ..Desired::default() })?;
-        self.follow_routes()?;
+        self.sync_kernel_routes()?;
 
         self.run_hooks(Stage::PostUp, None)?;
         // A PostUp hook may have added peers.
@@ -218,10 +218,14 @@ impl Supervisor {
         Ok(saved)
     }
 
-    /// Restores the peers' saved endpoints and timestamps. With `greets_all`, a handshake then starts with every peer
+    /// Restores the peers' saved endpoints and timestamps. With `shakes_hands_with_all`, a handshake then starts with every peer
     /// whose endpoint is known, however long ago the last one was.
-    pub(super) fn restore_peers(&mut self, saved: &mut SavedPeers, greets_all: bool) -> Result<()> {
-        let tunnels = if greets_all { self.tunnels.ids() } else { saved.tunnels(&self.wireguard) };
+    pub(super) fn restore_peers(
+        &mut self,
+        saved: &mut SavedPeers,
+        shakes_hands_with_all: bool,
+    ) -> Result<()> {
+        let tunnels = if shakes_hands_with_all { self.tunnels.ids() } else { saved.tunnels(&self.wireguard) };
         // With only DPDK ports, an answer to one of the host's addresses would never reach us.
         let on_host =
             if self.underlay.uses_kernel() { self.setup.netlink.usable_addresses()? } else { Vec::new() };
@@ -230,7 +234,7 @@ impl Supervisor {
         let statuses = self.packet_process.statuses(tunnels)?;
         let changes = statuses.iter().map(|running| {
             let mut peer = saved.take(running, &self.wireguard, &own_addresses);
-            peer.needs_handshake |= greets_all;
+            peer.needs_handshake |= shakes_hands_with_all;
             Change::Restore(running.0, peer.into()).into()
         });
         self.packet_process.apply(changes.collect(), &[])

@@ -23,7 +23,7 @@ use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use rustix::io::Errno;
 
-pub use self::neighbours::{Neighbour, NeighbourNotices};
+pub use self::neighbours::{Neighbour, NeighbourNotifications};
 pub use self::rules::Rule;
 
 pub const MAIN_TABLE: u32 = 254;

@@ -74,9 +74,9 @@ impl Netlink {
     }
 }
 
-pub struct NeighbourNotices(Socket);
+pub struct NeighbourNotifications(Socket);
 
-impl NeighbourNotices {
+impl NeighbourNotifications {
     pub fn open() -> io::Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind(&SocketAddr::new(0, NEIGHBOUR_GROUP))?;

@@ -63,11 +63,11 @@ impl Netlink {
             let is_to = |table: &u32| attributes.contains(&RuleAttribute::Table(*table));
             let is_usual = header.action == RuleAction::ToTable
                 && [LOCAL_TABLE, MAIN_TABLE, DEFAULT_TABLE].iter().any(is_to);
-            if !is_ours && !is_usual && [family(true), family(false)].contains(&header.family) {
+            let is_v4 = header.family == family(true);
+            if !is_ours && !is_usual && (is_v4 || header.family == family(false)) {
                 let priority =
                     |it: &RuleAttribute| if let RuleAttribute::Priority(it) = it { Some(*it) } else { None };
-                found
-                    .push((header.family == family(true), attributes.iter().find_map(priority).unwrap_or(0)));
+                found.push((is_v4, attributes.iter().find_map(priority).unwrap_or(0)));
             }
         })?;
         Ok(found)
