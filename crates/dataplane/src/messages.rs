@@ -6,6 +6,7 @@ use std::time::Duration;
 use lanegate_engine::{Counters, ThreadPlan};
 use lanegate_packet::Address;
 use lanegate_packet::ethernet::Mac;
+use lanegate_packet::tunnel::TunnelId;
 use lanegate_ports::{DeviceStats, xdp};
 use lanegate_router::{PortConfig, RouterChange};
 use serde::{Deserialize, Serialize};
@@ -60,6 +61,9 @@ pub enum Request {
     Apply(Vec<Change>),
     /// The reply is a [`Statistics`].
     Statistics,
+    /// The reply has each of these tunnels that has dropped packets, with its `DropReport`. It is as recent as the last
+    /// reply that every worker had a part in, such as a [`Statistics`].
+    TunnelDrops(Vec<TunnelId>),
     /// Captures from now on with this filter, or stops. The reply is the `Recording` since the last such request.
     Capture(Option<Filter>),
     WireGuard(wireguard::Query),

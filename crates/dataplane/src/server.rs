@@ -41,6 +41,7 @@ impl Server {
         match request {
             Request::Apply(changes) => self.apply(changes, descriptors).and_then(|()| channel.send(&(), &[])),
             Request::Statistics => channel.send(&self.statistics(), &[]),
+            Request::TunnelDrops(tunnels) => channel.send(&self.engine.tunnel_drops(tunnels), &[]),
             Request::Capture(filter) => channel.send(&self.capture(filter), &[]),
             Request::WireGuard(query) => query.answer(&self.engine, channel),
         }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
+use lanegate_packet::TunnelDrops;
 use lanegate_packet::tap::Tap;
-use lanegate_packet::tunnel::{ControlOutput, DataPlane};
+use lanegate_packet::tunnel::{ControlOutput, DataPlane, TunnelId};
 use lanegate_ports::Underlay;
 use lanegate_router::RouterChange;
 
@@ -19,11 +20,16 @@ pub enum EngineCommand<P: DataPlane> {
     TcpUnderlay(Option<Box<dyn Underlay>>),
     /// Starts or stops a capture.
     Tap(Option<Arc<dyn Tap>>),
-    /// Each worker answers with its counters, which also shows that it has carried out all earlier commands.
-    Report(Sender<Counters>),
+    /// Each worker answers with its counters, and with each tunnel's drops since the last report. That also shows that
+    /// it has carried out all earlier commands.
+    Report(Sender<(Counters, TunnelDrops)>),
 }
 
 impl<P: DataPlane> EngineCommand<P> {
+    pub(crate) fn removed_tunnel(&self) -> Option<TunnelId> {
+        if let Self::Router(RouterChange::TunnelRemoved(tunnel)) = self { Some(*tunnel) } else { None }
+    }
+
     /// A copy of the command for a worker other than `CONTROL_SENDER`, or `None` if only that one needs it. Call it
     /// from the last worker down, as it takes UDP sockets from the end of their list.
     pub(crate) fn split_for(&mut self, worker: usize) -> Option<Self> {

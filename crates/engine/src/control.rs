@@ -1,12 +1,12 @@
 //! The control thread, which keeps handshakes, timers and changes of configuration off the workers.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::mpsc::{channel, sync_channel};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use lanegate_packet::Now;
-use lanegate_packet::tunnel::{ControlOutput, ControlPlane};
+use lanegate_packet::tunnel::{ControlOutput, ControlPlane, TunnelId};
+use lanegate_packet::{DropReason, DropReport, Now, TunnelDrops, lock};
 
 use crate::clock;
 use crate::commands::EngineCommand;
@@ -14,6 +14,7 @@ use crate::counters::Counters;
 use crate::flood::FloodDetector;
 use crate::plan::CONTROL_SENDER;
 use crate::shared::Shared;
+use crate::sync::atomic::Ordering::Relaxed;
 use crate::sync::{MAX_MESSAGES, Work};
 
 const DEADLINES_PER_TURN: usize = 16;
@@ -26,11 +27,13 @@ const MAX_BEFORE_EXPENDABLE: usize = MAX_MESSAGES;
 /// Configures and queries a running engine. Dropping it stops all the engine's threads.
 pub struct EngineHandle<C: ControlPlane> {
     shared: Arc<Shared<C>>,
+    /// Each tunnel's drops, as of the last [`EngineHandle::synchronize`].
+    tunnel_drops: Mutex<TunnelDrops>,
 }
 
 impl<C: ControlPlane> EngineHandle<C> {
     pub(crate) fn spawn(control: C, shared: Arc<Shared<C>>) -> io::Result<Self> {
-        let handle = Self { shared: shared.clone() };
+        let handle = Self { shared: shared.clone(), tunnel_drops: Mutex::default() };
         std::thread::Builder::new().name("control".into()).spawn(move || run(control, &shared))?;
         Ok(handle)
     }
@@ -41,9 +44,14 @@ impl<C: ControlPlane> EngineHandle<C> {
         change: impl FnOnce(&mut C, Now, &mut Vec<EngineCommand<C::Data>>) -> T + Send + 'static,
     ) -> T {
         let (answer, answered) = sync_channel(1);
-        let inbox = &self.shared.control_inbox;
-        inbox.call(Box::new(move |control, now, commands| drop(answer.send(change(control, now, commands)))));
-        answered.recv().expect("the control thread outlives its handle")
+        self.shared.control_inbox.call(Box::new(move |control, now, commands| {
+            let result = change(control, now, commands);
+            let removed: Vec<_> = commands.iter().filter_map(EngineCommand::removed_tunnel).collect();
+            let _ = answer.send((result, removed));
+        }));
+        let (result, removed) = answered.recv().expect("the control thread outlives its handle");
+        removed.into_iter().for_each(|tunnel| lock(&self.tunnel_drops).forget(tunnel));
+        result
     }
 
     /// How long each packet thread has been busy, in the order of `ThreadPlan::thread_names`.
@@ -55,10 +63,24 @@ impl<C: ControlPlane> EngineHandle<C> {
     /// workers and the control thread also wipe their stacks.
     pub fn synchronize(&self) -> Counters {
         let (answer, answers) = channel();
-        self.call(|_, _, commands| commands.push(EngineCommand::Report(answer)));
-        let mut total = Counters::default();
-        answers.iter().for_each(|counters| total.merge(&counters));
+        let of_control = self.call(|control, _, commands| {
+            commands.push(EngineCommand::Report(answer));
+            control.take_tunnel_drops()
+        });
+        let (mut total, mut tunnel_drops) = (Counters::default(), lock(&self.tunnel_drops));
+        tunnel_drops.merge(of_control, clock::time());
+        for (counters, of_worker) in answers {
+            total.merge(&counters);
+            tunnel_drops.merge(of_worker, clock::time());
+        }
+        total.drops.add(DropReason::ReplyQueueFull, self.shared.unsent_replies.load(Relaxed) as usize);
         total
+    }
+
+    /// Those of `tunnels` that had dropped packets by the last [`EngineHandle::synchronize`].
+    pub fn tunnel_drops(&self, tunnels: Vec<TunnelId>) -> Vec<(TunnelId, DropReport)> {
+        let (totals, now) = (lock(&self.tunnel_drops), clock::time());
+        tunnels.into_iter().filter_map(|tunnel| Some((tunnel, totals.report(tunnel, now)?))).collect()
     }
 }
 
@@ -110,6 +132,7 @@ fn post<C: ControlPlane>(control: &mut C, mut commands: Vec<EngineCommand<C::Dat
                 _ => usize::MAX,
             });
             shared.mailboxes[worker].doorbell.ring();
+            shared.unsent_replies.fetch_add(commands.len() as u64, Relaxed);
         }
     };
     for worker in (CONTROL_SENDER + 1..shared.mailboxes.len()).rev() {

@@ -117,7 +117,10 @@ impl Handoffs {
             for refused in outgoing.drain(..) {
                 let frame = match refused {
                     Handoff::Notice(_) => continue,
-                    Handoff::Route(packet) => packet.frame,
+                    Handoff::Route(packet) => {
+                        packet.discard(DropReason::Overload, batch);
+                        continue;
+                    }
                     Handoff::Transmit(_, frame) | Handoff::TcpSegment(frame) => frame,
                     Handoff::TcpDatagram(datagram) => datagram.frame,
                 };

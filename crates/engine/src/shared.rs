@@ -49,6 +49,8 @@ pub struct Shared<C: ControlPlane> {
     pub job_rings: Vec<JobRing<Job<C::Data>>>,
     pub crypto_doorbells: Vec<Doorbell>,
     pub resolve_neighbour: Option<ResolveNeighbour>,
+    /// How many of the control plane's expendable messages have found their worker's mailbox full.
+    pub unsent_replies: CachePadded<AtomicU64>,
     is_stopped: AtomicBool,
     /// How many nanoseconds each thread has been busy: the workers, then the crypto workers.
     busy: Vec<CachePadded<AtomicU64>>,
@@ -66,6 +68,7 @@ impl<C: ControlPlane> Shared<C> {
                 .map(|_| Doorbell::new())
                 .collect::<io::Result<_>>()?,
             resolve_neighbour,
+            unsent_replies: CachePadded::default(),
             is_stopped: AtomicBool::new(false),
             busy: (0..plan.threads()).map(|_| CachePadded::default()).collect(),
         })

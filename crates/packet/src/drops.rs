@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Frame;
 use crate::tap::{Disposition, Layer, Tap};
-use crate::tunnel::{Datagram, Inner};
+use crate::tunnel::{Datagram, Inner, TunnelId};
+use crate::{Frame, TunnelDrops};
 
 macro_rules! drop_reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         pub enum DropReason { $($(#[$doc])* $variant,)* }
 
         impl DropReason {
@@ -68,6 +68,8 @@ drop_reasons! {
     Overload = "overload",
     /// The device or socket was full, down or closed.
     SendFailed = "send_failed",
+    /// The TCP connection that carries a tunnel closed before the datagram was sent or received whole.
+    ConnectionClosed = "connection_closed",
     UnknownMessage = "unknown_message",
     UnknownSession = "unknown_session",
     SessionExpired = "session_expired",
@@ -83,6 +85,8 @@ drop_reasons! {
     BadMac1 = "bad_mac1",
     /// Answered with a cookie, because we are under load.
     CookieNeeded = "cookie_needed",
+    /// One of our own replies that anyone can provoke, such as a cookie reply, found too many others waiting.
+    ReplyQueueFull = "reply_queue_full",
     HandshakeRateLimited = "handshake_rate_limited",
     UnknownPeer = "unknown_peer",
     /// A handshake message that does not decrypt, as when preshared keys differ.
@@ -140,9 +144,13 @@ impl std::fmt::Debug for Drops {
 }
 
 /// Collects one thread's finished frames, so that their buffers are recycled in batches.
+///
+/// Where a packet's tunnel is known, drop it with `discard_inner`, `discard_for` or `count_for`, which also count it
+/// for that tunnel. Do not if the tunnel may have been removed since, as its identifier may then be another peer's.
 #[derive(Default)]
 pub struct DropSink {
     pub drops: Drops,
+    pub by_tunnel: TunnelDrops,
     pub tap: Option<Arc<dyn Tap>>,
     frames: Vec<Frame>,
 }
@@ -160,11 +168,27 @@ impl DropSink {
 
     #[cold]
     pub fn discard_inner(&mut self, packet: Inner, reason: DropReason) {
+        self.by_tunnel.add(packet.tunnel, reason, 1);
         self.discard_as(Layer::Inner(packet.tunnel), packet.frame, reason);
     }
 
+    /// As `discard`, for a packet that came out of `tunnel` or was to go into it.
+    #[cold]
+    pub fn discard_for(&mut self, tunnel: TunnelId, frame: Frame, reason: DropReason) {
+        self.by_tunnel.add(tunnel, reason, 1);
+        self.discard(frame, reason);
+    }
+
+    /// Counts dropped packets of `tunnel` that have no frame.
+    #[cold]
+    pub fn count_for(&mut self, tunnel: TunnelId, reason: DropReason, packets: usize) {
+        self.by_tunnel.add(tunnel, reason, packets);
+        self.drops.add(reason, packets);
+    }
+
+    /// Counts the packet only for the gateway as a whole, whatever its layer.
     #[inline]
-    fn discard_as(&mut self, layer: Layer, frame: Frame, reason: DropReason) {
+    pub fn discard_as(&mut self, layer: Layer, frame: Frame, reason: DropReason) {
         if let Some(tap) = &self.tap {
             tap.see(layer, Disposition::Dropped(reason), &frame);
         }

@@ -20,6 +20,7 @@ mod time;
 mod token_bucket;
 pub mod transport;
 pub mod tunnel;
+mod tunnel_drops;
 
 pub use address::{Address, Path, Via};
 pub use drops::{DropReason, DropSink, Drops};
@@ -27,6 +28,7 @@ pub use frame::{Checksum, Frame, HEADROOM, RawFrame, Recycler, RecyclerHandle, T
 pub use pool::{Allocator, MAX_FRAME_LEN, Pool};
 pub use time::{Now, Time};
 pub use token_bucket::TokenBucket;
+pub use tunnel_drops::{DropReport, TunnelDrops};
 
 /// The most frames that one read from a queue gives, unless they are the segments of one GSO or GRO packet.
 pub const BURST: usize = 64;

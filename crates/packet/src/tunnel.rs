@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocator, DropSink, Frame, Now, Path, Time};
+use crate::{Allocator, DropSink, Frame, Now, Path, Time, TunnelDrops};
 
 /// One peer's tunnel. Identifiers are small and get reused, so they can index a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -134,4 +134,9 @@ pub trait ControlPlane: Send + 'static {
     /// Runs timers that are due. The work of one call is bounded, so the next deadline may be due already.
     fn on_deadline(&mut self, now: Now);
     fn outputs(&mut self) -> &mut Vec<ControlOutput<<Self::Data as DataPlane>::Command>>;
+
+    /// What the control plane itself has dropped since the last call, of the tunnels that still exist.
+    fn take_tunnel_drops(&mut self) -> TunnelDrops {
+        TunnelDrops::default()
+    }
 }

@@ -1,6 +1,7 @@
 //! The queues between the router and the engine's other stages.
 
 use lanegate_packet::flow_tuple::TransportAddress;
+use lanegate_packet::ip::IpView;
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
 use lanegate_packet::{Address, DropReason, Frame, Path, Time};
 
@@ -53,6 +54,20 @@ impl Batch {
     pub(crate) fn discard(&mut self, frame: Frame, reason: DropReason) {
         self.context.sink.discard(frame, reason);
     }
+
+    /// Drops an IP packet. If it came out of a tunnel, it counts for that tunnel too.
+    #[cold]
+    pub(crate) fn discard_from(&mut self, origin: Origin, mut frame: Frame, reason: DropReason) {
+        let Origin::Tunnel(tunnel) = origin else { return self.discard(frame, reason) };
+        // Hosts send router solicitations into every link, so a link-local source says nothing about the peer.
+        if reason == DropReason::SourceNotAllowed
+            && let Ok(packet) = IpView::parse(&mut frame)
+            && packet.source().is_routable()
+        {
+            self.context.sink.by_tunnel.note_refused_source(tunnel, packet.source());
+        }
+        self.context.sink.discard_for(tunnel, frame, reason);
+    }
 }
 
 /// What the router knows about a packet besides its bytes.
@@ -71,6 +86,18 @@ pub struct PacketHandoff {
     pub(crate) resume_at: ResumeAt,
     /// For the source and the destination tunnel, how often the sending worker has seen its identifier freed.
     pub(crate) generations: [u16; 2],
+}
+
+impl PacketHandoff {
+    /// Drops the packet on the worker that has made the handoff.
+    pub fn discard(self, reason: DropReason, batch: &mut Batch) {
+        match self.resume_at {
+            ResumeAt::TunnelPolicy(to) | ResumeAt::LoopCheck(to) => {
+                batch.context.sink.discard_for(to, self.frame, reason)
+            }
+            _ => batch.discard_from(self.meta.origin, self.frame, reason),
+        }
+    }
 }
 
 /// The step at which the receiving worker goes on with a [`PacketHandoff`].

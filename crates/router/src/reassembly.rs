@@ -147,7 +147,7 @@ impl Reassembly {
             let whole = is_new.and_then(|_| join(&partial, context));
             // On failure the caller counts this fragment as dropped, and the others are counted here.
             let others = partial.fragments.len() - usize::from(is_new.is_ok());
-            return whole.map(Some).inspect_err(|reason| context.sink.drops.add(*reason, others));
+            return whole.map(Some).inspect_err(|reason| count(origin, *reason, others, context));
         }
         self.bytes += partial.cost();
         self.partials.insert(key, partial);
@@ -162,7 +162,7 @@ impl Reassembly {
     fn drop_oldest(&mut self, context: &mut Context) -> Option<Partial> {
         let (_, (_, key)) = self.by_age.pop_first()?;
         self.remove(&key).inspect(|partial| {
-            context.sink.drops.add(DropReason::FragmentsIncomplete, partial.fragments.len())
+            count(partial.origin, DropReason::FragmentsIncomplete, partial.fragments.len(), context)
         })
     }
 
@@ -183,6 +183,13 @@ impl Reassembly {
     pub fn pop_expired(&mut self, context: &mut Context) -> Option<(Origin, Vec<u8>)> {
         self.next_deadline().filter(|deadline| *deadline <= context.now)?;
         self.drop_oldest(context).map(|partial| (partial.origin, partial.first_fragment))
+    }
+}
+
+fn count(origin: Origin, reason: DropReason, fragments: usize, context: &mut Context) {
+    match origin {
+        Origin::Tunnel(tunnel) => context.sink.count_for(tunnel, reason, fragments),
+        _ => context.sink.drops.add(reason, fragments),
     }
 }
 

@@ -183,6 +183,7 @@ impl<C: ControlPlane> Worker<C> {
         let mut reports = Vec::new();
         self.mailboxes().commands.take(&mut commands);
         for command in commands {
+            let removed_tunnel = command.removed_tunnel();
             let DataPath { router, protocol, tcp, batch, encrypted, .. } = &mut self.datapath;
             match command {
                 EngineCommand::Protocol(ControlOutput::Command(command)) => protocol.apply(command),
@@ -203,11 +204,15 @@ impl<C: ControlPlane> Worker<C> {
                 EngineCommand::Tap(tap) => batch.context.sink.tap = tap,
                 EngineCommand::Report(answer) => reports.push(answer),
             }
+            if let Some(tunnel) = removed_tunnel {
+                self.datapath.batch.context.sink.by_tunnel.forget(tunnel);
+            }
         }
         self.datapath.forward(Input::Queued)?;
         for answer in reports {
             crate::wipe_stack();
-            let _ = answer.send(self.counters());
+            let by_tunnel = std::mem::take(&mut self.datapath.batch.context.sink.by_tunnel);
+            let _ = answer.send((self.counters(), by_tunnel));
         }
         Ok(())
     }

@@ -67,7 +67,7 @@ impl Router {
         let table = if is_from_port { &mut self.port_fragments } else { &mut self.inner_fragments };
         let whole = match table.add(origin, &mut frame, &mut batch.context) {
             Ok(whole) => whole,
-            Err(reason) => return batch.discard(frame, reason),
+            Err(reason) => return batch.discard_from(origin, frame, reason),
         };
         batch.context.sink.recycle(frame);
         let Some(whole) = whole else { return };

@@ -32,7 +32,7 @@ impl Router {
                 batch.discard(frame, DropReason::Stranger)
             }
             Err(DropReason::ClosedPort) => self.reject(origin, frame, IcmpError::ClosedPort, batch),
-            Err(reason) => batch.discard(frame, reason),
+            Err(reason) => batch.discard_from(origin, frame, reason),
         }
     }
 

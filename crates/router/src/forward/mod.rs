@@ -41,7 +41,10 @@ enum Verdict {
     Reassemble,
     /// The shard with this number owns state that the packet needs.
     HandOff(u8, ResumeAt),
+    /// The drop counts for the tunnel that the packet came out of, if there is one.
     Drop(DropReason),
+    /// The drop counts for this tunnel, which the packet was to go into.
+    DropFor(TunnelId, DropReason),
 }
 
 /// What to do with a packet, or the ICMP error with which to reject it.
@@ -88,7 +91,7 @@ impl Router {
                 return Verdict::HandOff(owner, ResumeAt::TunnelPolicy(tunnel));
             }
             if let Err(reason) = self.policies.check_to_peer(packet, tunnel, meta.now) {
-                return Verdict::Drop(reason);
+                return Verdict::DropFor(tunnel, reason);
             }
         }
         mss::clamp(packet, self.smallest_mtu);
@@ -107,7 +110,8 @@ impl Router {
             Ok(Verdict::Local) => return self.deliver_locally(origin, frame, batch),
             Ok(Verdict::Reassemble) => return self.reassemble(origin, frame, batch),
             Ok(Verdict::HandOff(to, step)) => return self.hand_off(to, step, frame, meta, batch),
-            Ok(Verdict::Drop(reason)) => return batch.discard(frame, reason),
+            Ok(Verdict::Drop(reason)) => return batch.discard_from(origin, frame, reason),
+            Ok(Verdict::DropFor(to, reason)) => return batch.context.sink.discard_for(to, frame, reason),
             Err(error) => return self.reject(origin, frame, error, batch),
         };
         match mtu.min(meta.longest_fragment) {

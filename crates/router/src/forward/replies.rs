@@ -19,7 +19,15 @@ impl Router {
     #[cold]
     pub(crate) fn reject(&mut self, origin: Origin, mut frame: Frame, error: IcmpError, batch: &mut Batch) {
         self.send_error(origin, &mut frame, error, batch);
-        batch.discard(frame, error.reason());
+        let target = IpView::parse(&mut frame).map(|packet| self.fib.lookup(packet.destination()));
+        match (origin, error, target) {
+            (
+                Origin::Port { .. },
+                IcmpError::TooBig { .. } | IcmpError::TtlExpired,
+                Ok(Target::Tunnel(to)),
+            ) => batch.context.sink.discard_for(to, frame, error.reason()),
+            _ => batch.discard_from(origin, frame, error.reason()),
+        }
     }
 
     pub(crate) fn send_error(

@@ -85,6 +85,7 @@ impl WireGuardControl {
     pub fn remove_peer(&mut self, tunnel: TunnelId) {
         let Some(mut peer) = self.peers.get_mut(tunnel.index()).and_then(Option::take) else { return };
         self.drops.add(DropReason::NoSession, peer.wipe());
+        self.tunnel_drops.forget(tunnel);
         self.by_key.remove(&peer.public);
         if let Some(deadline) = peer.scheduled {
             self.schedule.remove(&(deadline, tunnel));

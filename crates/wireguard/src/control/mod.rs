@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use lanegate_packet::tap::{Disposition, Layer, Tap};
 use lanegate_packet::tunnel::{ControlOutput, ControlPlane, TunnelId};
-use lanegate_packet::{DropReason, Drops, Now, Time};
+use lanegate_packet::{DropReason, Drops, Now, Time, TunnelDrops};
 
 use self::cookie::CookieChecker;
 pub use self::entropy::Entropy;
@@ -51,6 +51,7 @@ pub struct WireGuardControl {
     entropy: Entropy,
     outputs: Vec<ControlOutput<Command>>,
     drops: Drops,
+    tunnel_drops: TunnelDrops,
     sources: SourceAddresses,
     /// The peers to report in the next [`Self::take_changed_peers`].
     changed: BTreeSet<TunnelId>,
@@ -79,6 +80,7 @@ impl WireGuardControl {
             entropy,
             outputs: Vec::new(),
             drops: Drops::default(),
+            tunnel_drops: TunnelDrops::default(),
             sources: SourceAddresses::default(),
             changed: BTreeSet::new(),
             unknown_senders: UnknownSenders::default(),
@@ -127,7 +129,8 @@ impl WireGuardControl {
 
     fn wipe(&mut self, tunnel: TunnelId) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
-        self.drops.add(DropReason::NoSession, peer.wipe());
+        let lost = peer.wipe();
+        self.count_unsent(tunnel, lost);
         self.changed.insert(tunnel);
         // The workers' snapshots hold the last references to the keys, and a flush replaces those.
         self.command(Command::Flush(tunnel));
@@ -201,7 +204,10 @@ impl ControlPlane for WireGuardControl {
                     self.initiate(tunnel, now);
                 }
                 Due::Reconnect => drop(self.initiate(tunnel, now)),
-                Due::GiveUp => self.drops.add(DropReason::NoSession, peer.shared.lock().staged.clear()),
+                Due::GiveUp => {
+                    let lost = peer.shared.lock().staged.clear();
+                    self.count_unsent(tunnel, lost);
+                }
                 Due::Keepalive => self.stage_keepalive(tunnel),
                 Due::Wipe => self.wipe(tunnel),
             }
@@ -211,5 +217,9 @@ impl ControlPlane for WireGuardControl {
 
     fn outputs(&mut self) -> &mut Vec<ControlOutput<Command>> {
         &mut self.outputs
+    }
+
+    fn take_tunnel_drops(&mut self) -> TunnelDrops {
+        std::mem::take(&mut self.tunnel_drops)
     }
 }

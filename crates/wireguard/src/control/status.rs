@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_packet::{Path, Time};
+use lanegate_packet::{DropReason, Path, Time};
 use serde::{Deserialize, Serialize};
 
 use super::peer::Peer;
@@ -100,8 +100,19 @@ impl WireGuardControl {
         std::mem::take(&mut self.changed).into_iter().filter_map(describe).collect()
     }
 
+    /// Counts staged packets that have waited for a session in vain.
+    pub(super) fn count_unsent(&mut self, tunnel: TunnelId, packets: usize) {
+        self.drops.add(DropReason::NoSession, packets);
+        self.tunnel_drops.add(tunnel, DropReason::NoSession, packets);
+    }
+
     /// Anyone can replay an old message, so the peer counts as changed only if the kind of failure is new.
     pub(super) fn note_refusal(&mut self, tunnel: TunnelId, failure: HandshakeFailure) {
+        match failure {
+            HandshakeFailure::StaleTimestamp => self.tunnel_drops.add(tunnel, DropReason::StaleTimestamp, 1),
+            HandshakeFailure::BadResponse => self.tunnel_drops.add(tunnel, DropReason::BadHandshake, 1),
+            _ => {}
+        }
         if peer_mut(&mut self.peers, tunnel).is_some_and(|it| it.refusal.replace(failure) != Some(failure)) {
             self.changed.insert(tunnel);
         }

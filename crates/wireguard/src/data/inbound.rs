@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, TAG_LEN};
 use lanegate_packet::ip::ecn;
+use lanegate_packet::tap::Layer;
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
 use lanegate_packet::{DropReason, DropSink, Time};
 use zerocopy::FromBytes;
@@ -68,7 +69,12 @@ impl WireGuardData {
         };
         let group = match self.inbound_group(header.receiver.get(), batch, context.now) {
             Ok(group) => group,
-            Err(reason) => return context.sink.discard_datagram(datagram, reason),
+            Err(reason) => {
+                if reason == DropReason::SessionExpired {
+                    context.sink.by_tunnel.add(self.indices.owner(header.receiver.get()), reason, 1);
+                }
+                return context.sink.discard_datagram(datagram, reason);
+            }
         };
         let at = batch.packets.len() as u32;
         let before = std::mem::replace(&mut batch.groups[group as usize].last, at);
@@ -204,7 +210,7 @@ impl Batch {
         }
     }
 
-    pub(super) fn deliver(&mut self, out: &mut Vec<Inner>, sink: &mut DropSink) {
+    pub(super) fn deliver(&mut self, out: &mut Vec<Inner>, Context { now, sink, .. }: &mut Context) {
         for Packet { datagram, group, verdict, .. } in self.packets.drain(..) {
             let unwrapped = |Datagram { mut frame, class, .. }: Datagram| {
                 frame.truncate(frame.len() - TAG_LEN);
@@ -214,10 +220,19 @@ impl Batch {
             match verdict {
                 Verdict::Accepted if datagram.frame.len() == KEEPALIVE_LEN => sink.recycle(datagram.frame),
                 Verdict::Accepted => out.push(unwrapped(datagram)),
-                Verdict::BadTag => sink.discard_datagram(datagram, DropReason::BadTag),
+                Verdict::BadTag => {
+                    let Group { ref session, tunnel, .. } = self.groups[group as usize];
+                    if session.can_receive(*now) {
+                        sink.by_tunnel.add(tunnel, DropReason::BadTag, 1);
+                    }
+                    sink.discard_datagram(datagram, DropReason::BadTag)
+                }
                 Verdict::Replayed => sink.discard_inner(unwrapped(datagram), DropReason::Replayed),
-                // The session ended between decryption and the replay check.
-                Verdict::Authentic => sink.discard_inner(unwrapped(datagram), DropReason::SessionExpired),
+                // The session ended between decryption and the replay check, perhaps with its tunnel.
+                Verdict::Authentic => {
+                    let Inner { frame, tunnel, .. } = unwrapped(datagram);
+                    sink.discard_as(Layer::Inner(tunnel), frame, DropReason::SessionExpired)
+                }
             }
         }
         self.groups.clear();

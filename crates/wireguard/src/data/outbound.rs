@@ -127,7 +127,7 @@ impl WireGuardData {
             for packet in staged {
                 match context.allocator.copy(&packet.bytes) {
                     Some(frame) => batch.push(peer.outbound_group, frame, packet.ecn, mtu, &mut context.sink),
-                    None => context.sink.drops.add(DropReason::NoBuffer, 1),
+                    None => context.sink.count_for(tunnel, DropReason::NoBuffer, 1),
                 }
             }
         }
@@ -138,7 +138,7 @@ impl WireGuardData {
     fn stage(&mut self, Inner { frame, tunnel, ecn }: Inner, context: &mut Context) {
         let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else { return };
         let lost = peer.shared.lock().staged.push(&frame, ecn, Some(peer.worker), &self.budget);
-        context.sink.drops.add(DropReason::NoSession, lost);
+        context.sink.count_for(tunnel, DropReason::NoSession, lost);
         context.sink.recycle(frame);
         peer.has_staged = true;
         if peer.is_stale() {
@@ -186,12 +186,12 @@ impl Batch {
     fn push(&mut self, group: u32, mut frame: Frame, ecn: u8, mtu: usize, sink: &mut DropSink) {
         let padding = padding(frame.len(), mtu);
         if frame.push_front(DATA_HEADER_LEN).is_none() {
-            return sink.discard(frame, DropReason::NoBuffer);
+            return sink.discard_for(self.groups[group as usize].tunnel, frame, DropReason::NoBuffer);
         }
         // The padding is shorter than the tag, so one write of fixed size covers it.
         match frame.push_back(padding + TAG_LEN) {
             Some(tail) => tail[..TAG_LEN].fill(0),
-            None => return sink.discard(frame, DropReason::NoBuffer),
+            None => return sink.discard_for(self.groups[group as usize].tunnel, frame, DropReason::NoBuffer),
         }
         let totals = &mut self.groups[group as usize];
         totals.packets += 1;
