@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use zeroize::Zeroizing;
 
 /// A file with more problems than this is probably no configuration at all.
 const MAX_SHOWN: usize = 100;
@@ -10,6 +11,11 @@ const MAX_SHOWN: usize = 100;
 const SUSPICIOUS_RUN: usize = 20;
 const CERTAIN_RUN: usize = 32;
 const LONGEST_QUOTE: usize = 80;
+/// The abbreviations in the names of settings, which would not pass for words.
+const ABBREVIATIONS: [&str; 13] =
+    ["IPv4", "IPv6", "IPs", "IP", "DNS", "MTU", "TCP", "UDP", "NAT", "CPUs", "CPU", "VLAN", "MAC"];
+/// A key has 43 digits, so nothing that passes for words is a whole one.
+const LONGEST_WORDS: usize = 40;
 
 pub fn is_base64(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || matches!(letter, '+' | '/')
@@ -34,13 +40,24 @@ pub fn may_hold_key(text: &[u8]) -> bool {
     holds_key(text) || has_mixed_run(text, SUSPICIOUS_RUN)
 }
 
+/// Whether base64 digits are words run together, like `ExcludedApplications`: only letters, mostly of one case, and
+/// with the vowels that words need. Fewer than one in 500 pieces of keys pass, of those with 20 digits or more.
+pub fn reads_as_words(run: &str) -> bool {
+    let rest = Zeroizing::new(ABBREVIATIONS.iter().fold(run.to_owned(), |rest, it| rest.replace(it, "")));
+    let capitals = rest.bytes().filter(u8::is_ascii_uppercase).count();
+    let vowels = rest.bytes().filter(|it| b"aeiouy".contains(&it.to_ascii_lowercase())).count();
+    run.len() <= LONGEST_WORDS
+        && rest.bytes().all(|it| it.is_ascii_alphabetic())
+        && (4 * capitals <= rest.len() || capitals == rest.len())
+        && 4 * vowels >= rest.len()
+}
+
 /// Quotes text from the file for a message, unless it may hold a key.
 fn quoted(text: &str) -> String {
     let squeezed = super::syntax::squeeze(text);
-    if squeezed.split(|letter| !is_base64(letter)).any(|run| run.len() >= SUSPICIOUS_RUN)
-        || squeezed.contains('=')
-        || has_mixed_run(squeezed.as_bytes(), 0)
-    {
+    let is_suspicious =
+        |run: &str| (run.len() >= SUSPICIOUS_RUN || has_mixed_run(run.as_bytes(), 0)) && !reads_as_words(run);
+    if squeezed.contains('=') || squeezed.split(|letter| !is_base64(letter)).any(is_suspicious) {
         return "this text (not shown, as it may be a key)".into();
     }
     let shown: String =
@@ -94,5 +111,32 @@ impl Problems {
         }
         let more = self.unshown_warnings;
         Ok(describe(self.warnings, (more > 0).then(|| format!("{more} more warnings are not shown"))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lanegate_wireguard::SecretKey;
+
+    use super::*;
+
+    #[test]
+    fn the_name_of_a_setting_is_shown_however_long() {
+        let names = "ExcludedApplications IncludedApplications PersistentKeepAliveInterval excludedapplications \
+            PERSISTENTKEEPALIVES DNSServers AllowedIPAddresses DisallowedIPv6Networks ExcludePrivateIPsFromTunnel";
+        for name in names.split(' ') {
+            assert_eq!(quoted(name), format!("`{name}`"));
+        }
+    }
+
+    #[test]
+    fn a_key_is_never_shown_and_a_long_piece_of_one_hardly_ever() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let keys: Vec<_> = (0..20_000)
+            .map(|_| SecretKey::new(&std::array::from_fn(|_| random.u8(..))).expose_base64())
+            .collect();
+        let shown = |len: usize| keys.iter().filter(|key| quoted(&key[..len]).starts_with('`')).count();
+        assert!(shown(SUSPICIOUS_RUN) < keys.len() / 500);
+        assert_eq!([CERTAIN_RUN, 43, 44].map(shown), [0; 3]);
     }
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 pub use self::peer::PeerDraft;
 use self::peer::Peers;
 use super::keys::PortDraft;
-use super::problem::{Problems, holds_key, is_base64};
+use super::problem::{Problems, holds_key, is_base64, reads_as_words};
 use super::schema::{Property, Section};
 use super::syntax::{Entry, Line, classify, squeeze};
 use super::values::Parsed;
@@ -85,7 +85,9 @@ const NO_EQUALS_SIGN: &str = "this line has no `=`; write `Key = value`, join it
 
 /// A base64 key on a line of its own ends in `=`, and so looks like an unknown name without a value.
 fn is_loose_key(line: &Entry) -> bool {
-    line.key.chars().all(is_base64) && line.bare_value().is_empty() && Section::with_key(&line.key).is_none()
+    let is_name =
+        Section::with_key(&line.key).is_some() || (line.key.len() >= 8 && reads_as_words(&line.key));
+    line.key.chars().all(is_base64) && line.bare_value().is_empty() && !is_name
 }
 
 impl<'a> Reader<'a> {
