@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use lanegate_engine::EngineCommand;
-use lanegate_packet::Pool;
 use lanegate_packet::tap::Tap;
+use lanegate_packet::{DropReason, Pool};
 use lanegate_ports::tcp::{KernelTcp, SocketSupply};
 use lanegate_ports::udp::{Sockets, UdpUnderlay};
 use lanegate_ports::{StatsReader, Underlay};
@@ -70,7 +70,8 @@ impl Server {
         let mut counters = self.engine.synchronize();
         let frames_in_use = self.pool.outstanding().saturating_sub(counters.spare_frames);
         counters.drops.merge(&self.engine.call(|protocol, _, _| protocol.drops().clone()));
-        let devices = self.stats_readers.iter().map(|read| read()).collect();
+        let devices: Vec<_> = self.stats_readers.iter().map(|read| read()).collect();
+        devices.iter().for_each(|device| counters.drops.add(DropReason::SendFailed, device.refused as usize));
         Statistics { counters, devices, busy_times: self.engine.busy_times(), frames_in_use }
     }
 

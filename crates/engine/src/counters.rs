@@ -32,7 +32,8 @@ impl PacketCount {
     #[inline]
     pub(crate) fn add_sent(&mut self, offered: Self, context: &mut Context, send: impl FnOnce(&mut Context)) {
         let failures = |it: &Context| {
-            it.sink.drops.get(DropReason::SendFailed) + it.sink.drops.get(DropReason::NoBuffer)
+            let reasons = [DropReason::SendFailed, DropReason::NoBuffer, DropReason::TooBig];
+            reasons.into_iter().map(|reason| it.sink.drops.get(reason)).sum::<u64>()
         };
         let before = failures(context);
         send(context);

@@ -336,3 +336,23 @@ fn stalled_crypto_workers_cost_data_but_neither_order_nor_greetings() {
     assert!(numbers.is_sorted() && numbers.len() <= CAPACITY + 32 * 64);
     assert_eq!(numbers.len() + shed, 100_000 - 1);
 }
+
+#[test]
+fn expendable_replies_that_find_no_room_are_counted() {
+    const REPLIES: usize = 5000;
+    let mut gateway = Gateway::start(Vec::new());
+    let path = Path::to(endpoint(1).parse().unwrap());
+    let reply = move |_| ControlOutput::Send { message: vec![1], path, class: 0, is_expendable: true };
+    gateway.control.call(move |greeter, _, _| greeter.0.extend((0..REPLIES).map(reply)));
+    let sent = gateway.run_workers().len();
+    let counters = std::thread::scope(|scope| {
+        let report = scope.spawn(|| gateway.control.synchronize());
+        while !report.is_finished() {
+            gateway.threads.workers[0].step().unwrap();
+            std::thread::yield_now();
+        }
+        report.join().unwrap()
+    });
+    let counted = counters.drops.get(DropReason::ReplyQueueFull) as usize;
+    assert!(counted > 0 && sent + counted == REPLIES, "{sent} sent, {counted} counted");
+}

@@ -77,7 +77,11 @@ impl Queue {
 pub struct DeviceStats {
     /// Frames that the device dropped for lack of receive buffers or ring space.
     pub missed: u64,
+    /// Frames that the device has accepted for sending, and that the kernel has then refused.
+    pub refused: u64,
     pub is_link_down: bool,
+    /// For DPDK's AF_PACKET driver, the index of the kernel's link that it uses.
+    pub kernel_link: Option<u32>,
 }
 
 /// Reads a device's statistics. Call it outside the packet threads, as a NIC may take milliseconds to answer.
@@ -117,4 +121,7 @@ pub trait Underlay: Send {
 
     /// Drains `datagrams`. Those that cannot be sent are counted as drops.
     fn send(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context);
+
+    /// Closes the sockets. Datagrams that still wait are counted as drops.
+    fn close(self: Box<Self>, _: &mut Context) {}
 }

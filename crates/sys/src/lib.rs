@@ -8,6 +8,7 @@ pub mod descriptor;
 pub mod ethtool;
 pub mod memory;
 pub mod mmsg;
+pub mod packet_socket;
 pub mod socket;
 #[cfg(feature = "sodium")]
 pub mod sodium;

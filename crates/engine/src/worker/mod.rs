@@ -218,7 +218,9 @@ impl<C: ControlPlane> Worker<C> {
     }
 
     fn set_sockets(&mut self, underlay: usize, sockets: Option<Box<dyn Underlay>>) {
-        self.datapath.io.sockets[underlay] = sockets;
+        if let Some(old) = std::mem::replace(&mut self.datapath.io.sockets[underlay], sockets) {
+            old.close(&mut self.datapath.batch.context);
+        }
         self.readable.sockets[underlay].fill(false);
     }
 

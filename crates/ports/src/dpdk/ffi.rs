@@ -41,8 +41,15 @@ unsafe extern "C" {
     ) -> u16;
     pub fn lg_rx_backlog_exceeds(port: u16, queue: u16, count: u16) -> bool;
     pub fn lg_missed(port: u16) -> u64;
+    pub fn lg_send_errors(port: u16) -> u64;
     pub fn lg_is_link_down(port: u16) -> bool;
-    pub fn lg_send(port: u16, queue: u16, frames: *const ShimFrame, count: u16) -> u16;
+    pub fn lg_send(
+        port: u16,
+        queue: u16,
+        frames: *const ShimFrame,
+        count: u16,
+        is_rejected: &mut bool,
+    ) -> u16;
     pub fn lg_send_lacp(port: u16, queue: u16);
     pub fn lg_allocate(pool: *mut Mempool, frame: *mut ShimFrame) -> bool;
     pub fn lg_free(buffers: *const NonNull<u8>, count: usize);

@@ -1,6 +1,7 @@
 //! The DPDK port driver. All ports share one mbuf pool, so a packet is encrypted and sent in the buffer it arrived in.
 #![allow(unsafe_code)]
 
+mod af_packet;
 mod ffi;
 mod queue;
 mod zero_copy_memif;
@@ -18,6 +19,7 @@ use lanegate_packet::ethernet::Mac;
 use lanegate_packet::{Frame, RawFrame, Recycler, RecyclerHandle};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use self::af_packet::KernelLink;
 use self::ffi::ShimFrame;
 use self::zero_copy_memif::MemoryFiles;
 use crate::dpdk_device::{DpdkDevice, eal_arguments};
@@ -181,6 +183,7 @@ fn start_eal(mut arguments: Vec<String>) -> Result<(), DpdkError> {
 struct StartedPort {
     id: u16,
     device: DpdkDevice,
+    kernel_link: Option<Arc<KernelLink>>,
 }
 
 impl Drop for StartedPort {
@@ -208,9 +211,12 @@ fn start_port(id: u16, request: &Request, mbufs: MbufPool) -> Result<Opened, Dpd
     // SAFETY: DPDK has started, and the memory files that earlier ports closed have been restored.
     let files = device.is_zero_copy_memif().then(|| unsafe { MemoryFiles::duplicate() });
     let files = files.transpose().map_err(|cause| failure("share its memory with", cause))?;
+    let kernel_link = device.argument("iface").next().filter(|_| device.is_af_packet()).map(KernelLink::find);
+    let kernel_link =
+        kernel_link.transpose().map_err(|cause| failure("find the link of", cause))?.map(Arc::new);
     // SAFETY: the port exists, and nothing else uses it.
     let result = unsafe { ffi::lg_port_start(id, mbufs.pool.as_ptr(), mtu, &mut info) };
-    let port = Arc::new(StartedPort { id, device: device.clone() });
+    let port = Arc::new(StartedPort { id, device: device.clone(), kernel_link });
     if result < 0 {
         // SAFETY: `step` always points to a NUL-terminated string literal, from above or from the shim.
         let step = unsafe { CStr::from_ptr(info.step) }.to_string_lossy();
@@ -224,8 +230,14 @@ fn start_port(id: u16, request: &Request, mbufs: MbufPool) -> Result<Opened, Dpd
         (0..info.queues).map(|at| unsafe { queue::open(&port, at, info.ring_size, mbufs) }).collect();
     // SAFETY: `port` keeps the device started. A `StatsReader` is not `Sync`, so one thread at a time calls it.
     let read_stats = move || unsafe {
-        let port: &StartedPort = &port;
-        DeviceStats { missed: ffi::lg_missed(port.id), is_link_down: ffi::lg_is_link_down(port.id) }
+        let (id, link) = (port.id, port.kernel_link.as_ref());
+        DeviceStats {
+            missed: ffi::lg_missed(id) + link.map_or(0, |link| link.missed()),
+            // Some other drivers' errors include the frames that they did not take, which are counted already.
+            refused: link.map_or(0, |_| ffi::lg_send_errors(id)),
+            is_link_down: ffi::lg_is_link_down(id),
+            kernel_link: link.map(|link| link.index),
+        }
     };
     let ffi::ShimDevice { mac, finishes_checksums, .. } = info;
     Ok(Opened { queues, mac: Mac(mac), finishes_checksums, read_stats: Box::new(read_stats) })

@@ -7,6 +7,7 @@ use arrayvec::ArrayVec;
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{BURST, Checksum, DropReason, Frame, RawFrame};
 
+use super::af_packet::MtuCheck;
 use super::ffi::{self, ShimFrame};
 use super::{MbufPool, StartedPort};
 use crate::{Queue, Receive, Transmit};
@@ -17,6 +18,7 @@ struct QueueHandle {
     queue: u16,
     mbufs: MbufPool,
     is_lacp_bond: bool,
+    mtu_check: Option<MtuCheck>,
 }
 
 struct Receiver {
@@ -27,8 +29,13 @@ struct Receiver {
 /// # Safety
 /// The port has this queue, and this is the only call for it.
 pub unsafe fn open(port: &Arc<StartedPort>, queue: u16, ring_size: u16, mbufs: MbufPool) -> Queue {
-    let handle =
-        || QueueHandle { port: port.clone(), queue, mbufs, is_lacp_bond: port.device.is_lacp_bond() };
+    let handle = || QueueHandle {
+        port: port.clone(),
+        queue,
+        mbufs,
+        is_lacp_bond: port.device.is_lacp_bond(),
+        mtu_check: port.kernel_link.clone().map(MtuCheck::new),
+    };
     Queue::new(Receiver { handle: handle(), ring_size }, handle())
 }
 
@@ -91,6 +98,9 @@ impl Transmit for QueueHandle {
     }
 
     fn send(&mut self, frames: &mut Vec<Frame>, context: &mut Context) {
+        if let Some(check) = &mut self.mtu_check {
+            check.drop_too_big(frames, context);
+        }
         let mut frames = frames.drain(..);
         while frames.len() > 0 {
             let mut burst = ArrayVec::<ShimFrame, BURST>::new();
@@ -106,13 +116,53 @@ impl Transmit for QueueHandle {
                 let [capacity, start, end] = [capacity as u16, start as u16, end as u16];
                 burst.push(ShimFrame { buffer, capacity, start, end, offloaded });
             }
-            // SAFETY: the port is started, and only this value uses the transmit queue. `burst` holds at most `BURST`
-            // mbufs of our pool, which no frame owns any more.
-            let sent = unsafe { ffi::lg_send(self.port.id, self.queue, burst.as_ptr(), burst.len() as u16) };
-            for &unsent in &burst[sent.into()..] {
+            let send = |rest: &[ShimFrame]| {
+                let (id, count, mut is_rejected) = (self.port.id, rest.len() as u16, false);
+                // SAFETY: the port is started, and only this value uses the transmit queue. `rest` holds at most `BURST`
+                // mbufs of our pool, which no frame owns any more and which the driver has not taken.
+                let taken = unsafe { ffi::lg_send(id, self.queue, rest.as_ptr(), count, &mut is_rejected) };
+                (taken.into(), is_rejected)
+            };
+            send_burst(&burst, send, |unsent| {
                 // SAFETY: the driver did not take this mbuf, so we still own it, with the bounds of its old frame.
                 context.sink.discard(unsafe { self.mbufs.make_frame(unsent) }, DropReason::SendFailed);
-            }
+            });
+        }
+    }
+}
+
+/// Each frame is either taken by `send` or given to `discard`, once. `send` returns how many it has taken, and whether
+/// it has stopped at a frame that the device rejects, rather than at a full ring.
+#[inline]
+fn send_burst<T: Copy>(
+    mut rest: &[T],
+    mut send: impl FnMut(&[T]) -> (usize, bool),
+    mut discard: impl FnMut(T),
+) {
+    while !rest.is_empty() {
+        let (taken, is_rejected) = send(rest);
+        let end = if is_rejected { taken + 1 } else { rest.len() };
+        rest[taken..end].iter().copied().for_each(&mut discard);
+        rest = &rest[end..];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::send_burst;
+
+    #[test]
+    fn a_rejected_frame_costs_only_itself_and_a_full_ring_the_rest() {
+        for (room, expected) in [(9, ("abcd", "XYZ")), (2, ("ab", "XYcdZ"))] {
+            let (mut sent, mut discarded) = (String::new(), String::new());
+            let device = |rest: &[char]| {
+                let prepared = rest.iter().take_while(|it| it.is_lowercase()).count();
+                let taken = prepared.min(room - sent.len());
+                sent.extend(&rest[..taken]);
+                (taken, taken == prepared && prepared < rest.len())
+            };
+            send_burst(&['X', 'a', 'Y', 'b', 'c', 'd', 'Z'], device, |it| discarded.push(it));
+            assert_eq!((&*sent, &*discarded), expected);
         }
     }
 }

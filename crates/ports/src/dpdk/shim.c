@@ -177,6 +177,12 @@ uint64_t lg_missed(uint16_t port)
 	return rte_eth_stats_get(port, &stats) == 0 ? stats.imissed : 0;
 }
 
+uint64_t lg_send_errors(uint16_t port)
+{
+	struct rte_eth_stats stats;
+	return rte_eth_stats_get(port, &stats) == 0 ? stats.oerrors : 0;
+}
+
 /* False if the driver cannot tell. */
 bool lg_is_link_down(uint16_t port)
 {
@@ -197,8 +203,9 @@ static void request_udp_checksum(struct rte_mbuf *mbuf)
 	mbuf->l4_len = sizeof(struct rte_udp_hdr);
 }
 
-/* Sends up to BURST frames in order, and returns how many the driver took. The caller still owns the rest. */
-uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, uint16_t count)
+/* Sends up to BURST frames in order, and returns how many the driver took. The caller still owns the rest.
+ * `is_rejected` tells that the first of those is at fault itself, so that the driver may well take the others. */
+uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, uint16_t count, bool *is_rejected)
 {
 	struct rte_mbuf *mbufs[BURST];
 	bool any_offloaded = false;
@@ -212,15 +219,15 @@ uint16_t lg_send(uint16_t port, uint16_t queue, const struct lg_frame *frames, u
 			any_offloaded = true;
 		}
 	}
-	if (any_offloaded)
-		count = rte_eth_tx_prepare(port, queue, mbufs, count);
+	uint16_t prepared = any_offloaded ? rte_eth_tx_prepare(port, queue, mbufs, count) : count;
 
 	/* Never an empty burst: some drivers look at the first mbuf before they look at the count. */
 	uint16_t sent = 0, taken = 1;
-	while (taken > 0 && sent < count) {
-		taken = rte_eth_tx_burst(port, queue, mbufs + sent, (uint16_t)(count - sent));
+	while (taken > 0 && sent < prepared) {
+		taken = rte_eth_tx_burst(port, queue, mbufs + sent, (uint16_t)(prepared - sent));
 		sent = (uint16_t)(sent + taken);
 	}
+	*is_rejected = sent == prepared && prepared < count;
 	return sent;
 }
 

@@ -23,6 +23,10 @@ fn record_len(start: &[u8]) -> usize {
 }
 
 impl Deframer {
+    pub fn is_within_datagram(&self) -> bool {
+        !self.partial.is_empty()
+    }
+
     fn split(&mut self, mut bytes: &[u8], mut each: impl FnMut(&[u8])) {
         while !bytes.is_empty() {
             if self.partial.is_empty()

@@ -17,6 +17,7 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::connections::{Connections, Entry, Id};
 use super::framing::{self, Deframer};
+use super::in_transit::{InTransit, Losses};
 use super::{BUFFER_LEN, KEEPALIVE_TIME, SocketSupply};
 use crate::{MAX_UNDERLAY_DESCRIPTORS, Underlay};
 
@@ -64,6 +65,7 @@ struct Connection {
     unsent: Vec<u8>,
     /// The socket did not take all of `unsent`, so epoll watches for it to become writable.
     is_blocked: bool,
+    in_transit: InTransit,
 }
 
 pub struct KernelTcp {
@@ -73,6 +75,7 @@ pub struct KernelTcp {
     connections: Connections<Connection>,
     buffer: Vec<u8>,
     to_flush: Vec<Id>,
+    losses: Losses,
 }
 
 impl KernelTcp {
@@ -85,7 +88,15 @@ impl KernelTcp {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let descriptors = descriptors.min(MAX_CONNECTIONS + OTHER_DESCRIPTORS);
         let connections = Connections::new(descriptors.saturating_sub(OTHER_DESCRIPTORS) as usize);
-        Ok(Self { epoll, listeners, supply, connections, buffer: vec![0; BUFFER_LEN], to_flush: Vec::new() })
+        Ok(Self {
+            epoll,
+            listeners,
+            supply,
+            connections,
+            buffer: vec![0; BUFFER_LEN],
+            to_flush: Vec::new(),
+            losses: Losses::default(),
+        })
     }
 
     fn register(&mut self, socket: Socket, path: Path) -> io::Result<Id> {
@@ -95,8 +106,13 @@ impl KernelTcp {
         socket.set_tcp_user_timeout(Some(2 * KEEPALIVE_TIME))?;
         // Data queued in the kernel only adds latency for the flows inside the tunnel, so keep that queue short.
         socket.set_tcp_notsent_lowat(BUFFER_LEN as u32)?;
-        let connection =
-            Connection { socket, deframer: Deframer::default(), unsent: Vec::new(), is_blocked: false };
+        let connection = Connection {
+            socket,
+            deframer: Deframer::default(),
+            unsent: Vec::new(),
+            is_blocked: false,
+            in_transit: self.losses.for_connection(),
+        };
         let id = self.connections.insert(path, connection);
         let entry = self.connections.get(id).ok_or(Errno::NOENT)?;
         let socket = &entry.connection.socket;
@@ -131,7 +147,10 @@ impl KernelTcp {
     fn read(&mut self, id: Id, datagrams: &mut Vec<Datagram>, context: &mut Context) {
         let Some(Entry { connection, path, .. }) = self.connections.get(id) else { return };
         match (&connection.socket).read(&mut self.buffer) {
-            Ok(len @ 1..) => connection.deframer.feed(&self.buffer[..len], *path, datagrams, context),
+            Ok(len @ 1..) => {
+                connection.deframer.feed(&self.buffer[..len], *path, datagrams, context);
+                connection.in_transit.is_receiving = connection.deframer.is_within_datagram();
+            }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Ok(0) | Err(_) => drop(self.connections.remove(id)),
         }
@@ -147,6 +166,7 @@ impl KernelTcp {
         };
         let result = flushed.and_then(|sent| {
             connection.unsent.drain(..sent);
+            connection.in_transit.on_sent(connection.unsent.len());
             let is_blocked = !connection.unsent.is_empty();
             if std::mem::replace(&mut connection.is_blocked, is_blocked) == is_blocked {
                 return Ok(());
@@ -176,6 +196,7 @@ impl KernelTcp {
         }
         connection.unsent.extend(framing::prefix(frame)?);
         connection.unsent.extend_from_slice(frame);
+        connection.in_transit.on_queued(framing::PREFIX_LEN + frame.len());
         Some(())
     }
 }
@@ -204,6 +225,7 @@ impl Underlay for KernelTcp {
                 }
             }
         }
+        self.losses.count(context);
     }
 
     fn send(&mut self, datagrams: &mut Vec<Datagram>, context: &mut Context) {
@@ -217,5 +239,11 @@ impl Underlay for KernelTcp {
             self.connections.on_sent(id, context.now);
             self.flush(id);
         }
+        self.losses.count(context);
+    }
+
+    fn close(self: Box<Self>, context: &mut Context) {
+        drop(self.connections);
+        self.losses.count(context);
     }
 }

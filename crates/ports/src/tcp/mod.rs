@@ -3,6 +3,7 @@
 
 mod connections;
 pub mod framing;
+mod in_transit;
 mod kernel;
 mod socket_supply;
 mod userspace;

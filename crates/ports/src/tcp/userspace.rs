@@ -21,6 +21,7 @@ use zerocopy::FromBytes;
 
 use super::connections::{Connections, Entry, Id};
 use super::framing::{self, Deframer};
+use super::in_transit::{InTransit, Losses};
 use super::{BUFFER_LEN, KEEPALIVE_TIME};
 
 const MAX_CONNECTIONS: usize = 1024;
@@ -106,8 +107,9 @@ struct Connection {
     /// The approximate sequence number up to which we have read, for `may_deliver`.
     read_up_to: u32,
     scheduled: Option<Time>,
-    /// The latest datagram, with its prefix, that was queued before the TCP handshake completed.
+    /// The datagrams, with their prefixes, that were queued before the TCP handshake completed.
     pending: Vec<u8>,
+    in_transit: InTransit,
 }
 
 impl Connection {
@@ -138,6 +140,7 @@ pub struct UserTcp {
     /// Each connection's next timer. An entry may outlive its connection, until the timer is due.
     schedule: BTreeSet<(Time, Id)>,
     to_poll: Vec<Id>,
+    losses: Losses,
     next_syn_due: Time,
     random_key: RandomState,
     random_counter: u64,
@@ -152,6 +155,7 @@ impl UserTcp {
             connections: Connections::new(MAX_CONNECTIONS),
             schedule: BTreeSet::new(),
             to_poll: Vec::new(),
+            losses: Losses::default(),
             next_syn_due: Time::default(),
             random_key: RandomState::new(),
             random_counter: 0,
@@ -195,6 +199,7 @@ impl UserTcp {
             read_up_to: 0,
             scheduled: None,
             pending: Vec::new(),
+            in_transit: self.losses.for_connection(),
         }
     }
 
@@ -276,16 +281,20 @@ impl UserTcp {
         };
         self.connections.on_sent(id, context.now);
         self.to_poll.push(id);
-        let Connection { sockets, handle, pending, .. } = &mut self.connections.get(id)?.connection;
+        let Connection { sockets, handle, pending, in_transit, .. } =
+            &mut self.connections.get(id)?.connection;
         let socket = sockets.get_mut::<Socket>(*handle);
         let prefix = framing::prefix(datagram)?;
+        let len = prefix.len() + datagram.len();
+        (pending.len() + socket.send_queue() + len <= socket.send_capacity()).then_some(())?;
         if socket.state() == State::SynSent {
             // smoltcp accepts no data yet, and losing this datagram would cost a tunnel handshake's timeout.
-            *pending = [&prefix[..], datagram].concat();
-            return Some(());
+            pending.extend(prefix.iter().chain(datagram));
+        } else {
+            socket.send_slice(&prefix).and_then(|_| socket.send_slice(datagram)).ok()?;
         }
-        let has_room = socket.send_capacity() - socket.send_queue() >= prefix.len() + datagram.len();
-        has_room.then(|| socket.send_slice(&prefix).and_then(|_| socket.send_slice(datagram)).ok())?.map(drop)
+        in_transit.on_queued(len);
+        Some(())
     }
 
     fn dial(&mut self, path: &Path, route: FindRoute, context: &mut Context) -> Option<Id> {
@@ -312,8 +321,17 @@ impl UserTcp {
         self.to_poll.dedup();
         while let Some(id) = self.to_poll.pop() {
             let Some(Entry { connection, path, .. }) = self.connections.get(id) else { continue };
-            let Connection { interface, sockets, handle, mtu, deframer, read_up_to, scheduled, pending } =
-                connection;
+            let Connection {
+                interface,
+                sockets,
+                handle,
+                mtu,
+                deframer,
+                read_up_to,
+                scheduled,
+                pending,
+                in_transit,
+            } = connection;
             let socket = sockets.get_mut::<Socket>(*handle);
             *read_up_to = read_up_to.wrapping_add(socket.recv_queue() as u32);
             while socket.can_recv()
@@ -327,6 +345,8 @@ impl UserTcp {
             let mut io = PacketIo::new(&mut self.segments, &mut context.allocator, *mtu);
             interface.poll(instant(context.now), &mut io, sockets);
 
+            in_transit.on_sent(pending.len() + sockets.get::<Socket>(*handle).send_queue());
+            in_transit.is_receiving = deframer.is_within_datagram();
             let is_closed = !sockets.get::<Socket>(*handle).is_active();
             let deadline = interface.poll_at(instant(context.now), sockets).filter(|_| !is_closed);
             let deadline = deadline
@@ -339,6 +359,7 @@ impl UserTcp {
                 self.connections.remove(id);
             }
         }
+        self.losses.count(context);
     }
 }
 

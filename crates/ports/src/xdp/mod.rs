@@ -100,8 +100,12 @@ pub fn open(
             sockets.push(socket);
         }
         let counters: Vec<_> = sockets.iter().map(Socket::missed_counter).collect();
-        let read =
-            move || DeviceStats { missed: counters.iter().map(|count| count()).sum(), is_link_down: false };
+        let refusals: Vec<_> = sockets.iter().map(Socket::refused_counter).collect();
+        let read = move || DeviceStats {
+            missed: counters.iter().map(|count| count()).sum(),
+            refused: refusals.iter().map(|count| count()).sum(),
+            ..DeviceStats::default()
+        };
         let queues = sockets.into_iter().map(|it| it.into_queue(is_zero_copy)).collect();
         Ok(Opened { queues, is_zero_copy, read_stats: Box::new(read) })
     };

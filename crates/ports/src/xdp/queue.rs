@@ -4,6 +4,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{BURST, DropReason, Frame};
@@ -70,6 +71,8 @@ struct Sender {
     /// How many chunks were put on the TX ring and have not come back on the completion ring.
     in_flight: usize,
     spare: Vec<Frame>,
+    /// How many frames the link has dropped in copy mode, as it does without a carrier or with a full queue.
+    refused: Arc<AtomicU64>,
 }
 
 impl Socket {
@@ -103,7 +106,8 @@ impl Socket {
         let mut receiver =
             Receiver { socket: socket.clone(), umem, fill, rx, sizes, to_refill, is_copy_mode: false };
         receiver.refill();
-        let sender = Sender { socket, umem, tx, completion, in_flight: 0, spare: Vec::new() };
+        let sender =
+            Sender { socket, umem, tx, completion, in_flight: 0, spare: Vec::new(), refused: Arc::default() };
         Ok(Self { receiver, sender })
     }
 
@@ -115,6 +119,15 @@ impl Socket {
     pub fn missed_counter(&self) -> impl Fn() -> u64 + Send + use<> {
         let socket = self.sender.socket.clone();
         move || sockopt::xdp_statistics(&socket).map_or(0, |it| it.rx_dropped + it.rx_ring_full.unwrap_or(0))
+    }
+
+    /// Returns a function that reads how many frames the kernel took from the TX ring and then dropped.
+    pub fn refused_counter(&self) -> impl Fn() -> u64 + Send + use<> {
+        let (socket, refused) = (self.sender.socket.clone(), self.sender.refused.clone());
+        move || {
+            refused.load(Ordering::Relaxed)
+                + sockopt::xdp_statistics(&socket).map_or(0, |it| it.tx_invalid_descs)
+        }
     }
 
     pub fn into_queue(self, is_zero_copy: bool) -> Queue {
@@ -175,9 +188,11 @@ impl Sender {
     fn kick(&mut self) -> bool {
         let calls = self.tx.len().div_ceil(FRAMES_PER_KICK);
         for _ in (0..=calls).take_while(|_| self.tx.len() > 0 && self.tx.needs_wakeup()) {
-            let result = rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT);
-            if !matches!(result, Err(Errno::AGAIN | Errno::BUSY)) {
-                break;
+            match rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT) {
+                Err(Errno::AGAIN) => {}
+                // The kernel stops with this error at each frame that it drops.
+                Err(Errno::BUSY) => _ = self.refused.fetch_add(1, Ordering::Relaxed),
+                _ => break,
             }
         }
         self.tx.len() > 0
