@@ -12,6 +12,7 @@ mod machine;
 mod measure;
 mod mix;
 mod model;
+mod output;
 mod peers;
 mod quick;
 mod report;
@@ -20,6 +21,7 @@ mod soak;
 mod table;
 mod wireguard;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -101,8 +103,7 @@ fn main() -> Result<()> {
         }
         Some(Command::Aead(arguments)) => results.aead = aead::run(&arguments)?,
         Some(Command::Forward(arguments)) if arguments.print_setup => {
-            print!("{}", arguments.external_setup());
-            return Ok(());
+            return output::print(|out| write!(out, "{}", arguments.external_setup()));
         }
         Some(Command::Forward(arguments)) => results.forward.push(forward::run(&[*arguments])?),
         Some(Command::Flood(arguments)) => results.flood.push(flood::run(&arguments)?),

@@ -1,7 +1,7 @@
 //! The command `peers`: a configuration with many peers, and a first handshake and ping from each of them.
 
 use std::collections::HashMap;
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
@@ -68,15 +68,16 @@ pub fn peer_section(peer: u32) -> String {
 }
 
 fn print_config(count: u32, preshared_keys: bool) -> Result<()> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    write!(out, "{}", interface_section())?;
-    for peer in 0..count {
-        write!(out, "{}", peer_section(peer))?;
-        if preshared_keys {
-            writeln!(out, "PresharedKey = {}", *keys::secret("preshared", peer).expose_base64())?;
+    crate::output::print(|out| {
+        write!(out, "{}", interface_section())?;
+        for peer in 0..count {
+            write!(out, "{}", peer_section(peer))?;
+            if preshared_keys {
+                writeln!(out, "PresharedKey = {}", *keys::secret("preshared", peer).expose_base64())?;
+            }
         }
-    }
-    Ok(out.flush()?)
+        Ok(())
+    })
 }
 
 enum Awaiting {
@@ -122,12 +123,8 @@ fn connect(count: u32, gateway: SocketAddr) -> Result<()> {
         }
         connector.retry_overdue()?;
     }
-    println!(
-        "{count} connected in {:.1} s, with {} retries",
-        started.elapsed().as_secs_f64(),
-        connector.retries
-    );
-    Ok(())
+    let (seconds, retries) = (started.elapsed().as_secs_f64(), connector.retries);
+    crate::output::print(|out| writeln!(out, "{count} connected in {seconds:.1} s, with {retries} retries"))
 }
 
 impl Connector {

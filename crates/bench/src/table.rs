@@ -1,6 +1,7 @@
 //! A table of results as text cells, which the report prints or turns into HTML.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 
 pub struct Table {
     /// May be empty.
@@ -21,13 +22,14 @@ impl Table {
         Self::new(title, &["figure", "value"], rows)
     }
 
-    pub fn print(&self) {
-        println!("{}{}", if self.title.is_empty() { "" } else { "\n" }, self.title);
+    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "{}{}", if self.title.is_empty() { "" } else { "\n" }, self.title)?;
         let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count()).max();
         for row in &self.rows {
             let cells = row.iter().enumerate().map(|(at, cell)| format!("{cell:0$}", width(at).unwrap_or(0)));
-            println!("{}", cells.collect::<Vec<_>>().join("  ").trim_end());
+            writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
         }
+        Ok(())
     }
 }
 

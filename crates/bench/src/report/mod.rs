@@ -3,6 +3,8 @@
 mod charts;
 mod plot;
 
+use std::io::Write;
+
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
@@ -69,17 +71,17 @@ fn parts(results: &Results) -> Result<Vec<Part>> {
 }
 
 pub fn print(results: &Results) -> Result<()> {
-    println!("{}", results.machine.describe());
-    for part in parts(results)? {
-        match part {
-            Part::Heading(text) => println!("\n== {text}"),
-            Part::Text(text) => println!("{text}"),
-            Part::List(title, items) => println!("\n{title}:\n- {}", items.join("\n- ")),
-            Part::Table(table) => table.print(),
-            Part::Charts(_) => {}
-        }
-    }
-    Ok(())
+    let parts = parts(results)?;
+    crate::output::print(|out| {
+        writeln!(out, "{}", results.machine.describe())?;
+        parts.iter().try_for_each(|part| match part {
+            Part::Heading(text) => writeln!(out, "\n== {text}"),
+            Part::Text(text) => writeln!(out, "{text}"),
+            Part::List(title, items) => writeln!(out, "\n{title}:\n- {}", items.join("\n- ")),
+            Part::Table(table) => table.write(out),
+            Part::Charts(_) => Ok(()),
+        })
+    })
 }
 
 fn tagged(tag: &str, text: &str) -> String {
