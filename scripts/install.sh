@@ -129,7 +129,7 @@ for purpose in "$@"; do
       wireguard_go
       ;;
     test)
-      packages traceroute libsodium23 nftables iptables netbase procps util-linux tshark keepalived strace
+      packages traceroute libsodium23 nftables iptables netbase procps util-linux tshark tcpdump keepalived strace
       packages shellcheck cppcheck
       # build-xdp.sh needs this version. Where the distribution lacks it, that script says what it cannot check.
       command -v clang-14 >/dev/null || packages clang-14 || packages clang

@@ -15,7 +15,9 @@ mod host;
 mod link_name;
 mod logging;
 mod metrics;
+mod pcap;
 mod pcapng;
+mod probe;
 mod program;
 mod resolve;
 mod status;
@@ -23,7 +25,6 @@ mod supervisor;
 mod tunnels;
 mod wireguard;
 
-use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -104,18 +105,13 @@ pub fn main() -> ExitCode {
         match Arguments::try_parse() {
             Ok(arguments) => run(arguments),
             Err(error) => {
-                return error
-                    .print()
-                    .map_or(ExitCode::FAILURE, |()| ExitCode::from(u8::from(error.use_stderr())));
+                return commands::output::unless_closed(error.print())
+                    .map_or(ExitCode::FAILURE, |_| ExitCode::from(u8::from(error.use_stderr())));
             }
         }
     };
     outcome.unwrap_or_else(|error| {
-        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
-            || error.chain().count() > 1
-        {
-            logging::fatal(&error);
-        }
+        logging::fatal(&error);
         ExitCode::FAILURE
     })
 }

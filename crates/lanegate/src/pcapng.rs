@@ -24,7 +24,7 @@ const INTERFACES: [(&str, DataLink); 4] = [
     ("port", DataLink::ETHERNET),
 ];
 const INBOUND: u32 = 1;
-const OUTBOUND: u32 = 2;
+pub const OUTBOUND: u32 = 2;
 const MAX_UDP_PAYLOAD: usize = 65_507;
 
 pub struct Writer<W: Write>(PcapNgWriter<W>);

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use lanegate_packet::Time;
 
+use crate::one_way::{OneWay, OneWayDetector};
+
 /// Traffic for a peer without a session requests a handshake at most this often.
 const REQUEST_GAP: Duration = Duration::from_millis(100);
 const REQUEST_PENDING: u64 = u64::MAX;
@@ -47,6 +49,7 @@ pub struct Activity {
     /// More data came in while `owed_reply` was running, which takes a second keepalive.
     pub owed_another: AtomicBool,
     is_polled: AtomicBool,
+    pub one_way: OneWayDetector,
     last_traffic: AtomicU64,
     next_request: AtomicU64,
     /// Set from a change of the endpoint until the next status report, so that one event covers all changes between.
@@ -64,6 +67,7 @@ impl Activity {
         self.last_traffic.store(now.0, Relaxed);
         if has_data {
             self.owed_reply.cancel();
+            self.one_way.on_data(OneWay::ToPeer, now);
         }
         has_data && self.awaited_reply.start(now) && self.start_polling()
     }
@@ -74,6 +78,9 @@ impl Activity {
         self.rx_bytes.fetch_add(bytes as u64, Relaxed);
         self.last_traffic.store(now.0, Relaxed);
         self.awaited_reply.cancel();
+        if data_packets > 0 {
+            self.one_way.on_data(OneWay::FromPeer, now);
+        }
         let started = data_packets > 0 && self.owed_reply.start(now);
         if data_packets > usize::from(started) {
             self.owed_another.store(true, Relaxed);

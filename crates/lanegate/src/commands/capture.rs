@@ -1,4 +1,4 @@
-//! `lanegate capture`: copies a running gateway's pcapng stream to a file or to standard output.
+//! `lanegate capture`: copies a running gateway's pcapng stream to a file or to standard output, as it is or as pcap.
 
 use std::fs::{File, Permissions};
 use std::io::{self, IsTerminal};
@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use super::output::unless_closed;
 use crate::config::locate;
 use crate::control::client::{self, Reply};
 use crate::control::{CaptureOptions, Request};
@@ -32,6 +33,9 @@ pub struct Arguments {
     /// Stop after this many packets
     #[arg(short, long)]
     count: Option<u64>,
+    /// Write classic pcap, which tcpdump reads. It has no comments with peers and drop reasons
+    #[arg(long)]
+    pcap: bool,
 }
 
 /// Only its owner may read the file, as it holds the tunnel's packets in plaintext.
@@ -43,11 +47,11 @@ fn create_private(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-pub fn run(Arguments { target, peer, drops, write, count }: Arguments) -> Result<()> {
+pub fn run(Arguments { target, peer, drops, write, count, pcap }: Arguments) -> Result<()> {
     let (name, path) = (LinkName::of_file(&locate(&target))?, write.filter(|path| path.as_os_str() != "-"));
     ensure!(
         path.is_some() || !io::stdout().is_terminal(),
-        "pcapng is not for a terminal; add `-w FILE`, or `| tshark -r -`"
+        "a capture is not for a terminal; add `-w FILE`, `| tshark -r -`, or `--pcap | tcpdump -nr -`"
     );
     let request = Request::Capture(CaptureOptions { peer, only_drops: drops, count });
     let mut packets = match client::ask_within(&name, &request, None)? {
@@ -67,5 +71,11 @@ pub fn run(Arguments { target, peer, drops, write, count }: Arguments) -> Result
         steps.try_for_each(|(_, how)| connection.shutdown(how))
     });
     tracing::info!("capturing on {name}");
-    Ok(io::copy(&mut packets, &mut out).map(drop)?)
+    if !pcap {
+        return Ok(unless_closed(io::copy(&mut packets, &mut out)).map(drop)?);
+    }
+    if let Some(missed @ 1..) = unless_closed(crate::pcap::convert(packets, out))? {
+        tracing::warn!("the capture has missed {missed} packets, as they were not read in time");
+    }
+    Ok(())
 }

@@ -80,8 +80,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
     } else {
         arguments.target.display().to_string()
     };
-    println!("Wrote {}. Let UDP port {listen_port} through your firewall, then run:", file.display());
-    println!("  lanegate up {target}\n  lanegate peer add {target} phone");
+    super::output::print(|out| {
+        writeln!(
+            out,
+            "Wrote {}. Let UDP port {listen_port} through your firewall, then run:",
+            file.display()
+        )?;
+        writeln!(out, "  lanegate up {target}\n  lanegate peer add {target} phone")
+    })?;
     Ok(())
 }
 

@@ -3,10 +3,11 @@
 pub mod capture;
 pub mod init;
 pub mod manuals;
+pub mod output;
 pub mod peer;
 pub mod status;
 
-use std::io::{self, BufWriter, Write};
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
@@ -31,7 +32,7 @@ fn random_key() -> Result<SecretKey> {
 pub fn check(target: &Path) -> Result<()> {
     let (config, warnings) = Config::load(&locate(target))?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    Ok(Writer { out: BufWriter::new(io::stdout().lock()), secrets: Secrets::Hidden }.config(&config)?)
+    output::print(|out| Writer { out, secrets: Secrets::Hidden }.config(&config)).map(drop)
 }
 
 pub fn strip(target: &Path) -> Result<()> {
@@ -41,7 +42,7 @@ pub fn strip(target: &Path) -> Result<()> {
     if !removed.is_empty() {
         tracing::warn!("left out, as wg-quick has nothing like them: {}", removed.join(", "));
     }
-    Ok(io::stdout().write_all(&text)?)
+    output::print(|out| out.write_all(&text)).map(drop)
 }
 
 pub fn reload(target: &Path) -> Result<()> {

@@ -1,19 +1,22 @@
 //! `lanegate status`: asks gateways for their counters, and computes rates from two readings.
 
-use std::collections::BTreeSet;
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, IsTerminal, Write};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use lanegate_engine::clock;
 
+use super::output;
 use crate::config::locate;
 use crate::control::Request;
 use crate::control::client::{self, Reply};
 use crate::link_name::{LinkName, RUN_FOLDER};
-use crate::status::{Status, text};
+use crate::probe;
+use crate::status::{Peer, Probe, Status, text};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The first rates are taken over this time.
@@ -29,6 +32,12 @@ pub struct Arguments {
     /// Only this peer, by name or public key. It is unhealthy unless connected
     #[arg(long)]
     peer: Option<String>,
+    /// Ping the peer through the tunnel, and find the largest packet that gets through
+    #[arg(long, requires_all = ["target", "peer"], conflicts_with = "watch")]
+    probe: bool,
+    /// The address that --probe pings [default: one from the peer's AllowedIPs]
+    #[arg(long, value_name = "ADDRESS", requires = "probe")]
+    to: Option<IpAddr>,
     /// Print one line of JSON for each gateway
     #[arg(long)]
     json: bool,
@@ -40,14 +49,21 @@ pub struct Arguments {
 /// Asks one gateway for its status. `None` if a program other than Lanegate answers.
 fn ask(name: &LinkName, peer: Option<&str>) -> Result<Option<Status>> {
     let problem = match client::ask_within(name, &Request::Status(peer.map(str::to_owned)), Some(TIMEOUT))? {
-        Reply::Done(json) => return serde_json::from_reader(json).context("its answer is cut off").map(Some),
+        Reply::Done(json) => {
+            let cut_off =
+                |error| anyhow!("its answer is cut off ({error}); see in its log whether it has stopped");
+            return serde_json::from_reader(json).map(Some).map_err(cut_off);
+        }
         Reply::Unsupported => return Ok(None),
         Reply::NotRunning if name.journal_path().exists() => {
-            "it has crashed, and its traffic is refused until `up` or `down` runs"
+            format!(
+                "it has crashed, and its traffic is refused until `up` or `down` runs; see its log for why, and run \
+                 `lanegate up {name}`"
+            )
         }
-        Reply::NotRunning => "it is not running",
+        Reply::NotRunning => format!("it is not running; `lanegate up {name}` starts it"),
     };
-    Ok(Some(Status::failed(name.as_str(), problem.into())))
+    Ok(Some(Status::failed(name.as_str(), problem)))
 }
 
 /// The names of the gateways that run, and of those that have crashed.
@@ -79,8 +95,19 @@ impl Arguments {
         Ok(all)
     }
 
-    fn print(&self, statuses: &[Status]) -> io::Result<()> {
-        let mut out = BufWriter::new(io::stdout().lock());
+    /// Each probed peer's public key, with its results.
+    fn probe(&self, statuses: &[Status]) -> Result<HashMap<String, Vec<Probe>>> {
+        let mut probes = HashMap::new();
+        for status in statuses.iter().filter(|_| self.probe) {
+            let name = status.name.parse().ok().context("the gateway's name is unreadable")?;
+            for Peer { public_key, .. } in &status.peers {
+                probes.insert(public_key.clone(), probe::run(&name, public_key, self.to)?);
+            }
+        }
+        Ok(probes)
+    }
+
+    fn write(&self, statuses: &[Status], mut out: impl Write) -> io::Result<()> {
         if self.watch && !self.json {
             write!(out, "{}", if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" })?;
         }
@@ -93,12 +120,14 @@ impl Arguments {
                 text::write(status, clock::now().wall.as_secs(), &mut out)?;
             }
         }
-        out.flush()
+        Ok(())
     }
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let (mut statuses, mut interval) = (arguments.gather()?, FIRST_INTERVAL);
+    // The probe comes before the reading that is printed, as its pings may connect an idle peer.
+    let mut probes = arguments.probe(&statuses)?;
     loop {
         if arguments.watch || statuses.iter().any(|status| !status.threads.is_empty()) {
             std::thread::sleep(std::mem::replace(&mut interval, WATCH_INTERVAL));
@@ -109,9 +138,13 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
                 }
             }
         }
-        arguments.print(&statuses)?;
-        if !arguments.watch {
-            return Ok(ExitCode::from(u8::from(!statuses.iter().all(|status| status.healthy))));
+        for peer in statuses.iter_mut().flat_map(|status| &mut status.peers) {
+            peer.probes = probes.remove(&peer.public_key).unwrap_or_default();
+        }
+        let is_read = output::print(|out| arguments.write(&statuses, out))?;
+        if !arguments.watch || !is_read {
+            let is_good = |it: &Status| it.healthy && !it.peers.iter().any(Peer::fails_probe);
+            return Ok(ExitCode::from(u8::from(!statuses.iter().all(is_good))));
         }
     }
 }

@@ -54,11 +54,15 @@ fn exchange(name: &LinkName, request: &str, timeout: Option<Duration>) -> Result
     loop {
         let line = match lines.next() {
             Ok(Some(line)) if is_sent => line,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!("{name} does not answer"),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                bail!(
+                    "{name} does not answer; its process is stopped or stuck, so see its log, or kill it and run `up`"
+                )
+            }
             _ => break,
         };
         match line.split_once('=') {
-            Some(("note", note)) => eprintln!("{note}"),
+            Some(("note", note)) => _ = writeln!(io::stderr(), "{note}"),
             Some(("error", error)) => errors.push(error.to_owned()),
             Some(("errno", number)) => errno = number.parse::<i32>().ok().map(i32::abs),
             _ => {}

@@ -79,5 +79,11 @@ pub fn page(status: &Status) -> String {
     // Two peers may have the same name, so the public key is a label too.
     let peer_labels = |it: &Peer| labels(&[("peer", it.label()), ("public_key", &it.public_key)]);
     page.families(&status.peers, peer_labels, &OF_PEER);
+    let peer_drops = status.peers.iter().flat_map(|peer| {
+        peer.drops.iter().map(|(reason, count)| {
+            (labels(&[("peer", peer.label()), ("public_key", &peer.public_key), ("reason", reason)]), count)
+        })
+    });
+    page.family("peer_dropped_packets_total", "A peer's dropped packets. Zero is left out.", peer_drops);
     page.0
 }

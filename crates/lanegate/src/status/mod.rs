@@ -4,6 +4,7 @@
 pub mod text;
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,7 @@ pub struct Status {
     pub version: u32,
     pub name: String,
     pub healthy: bool,
+    /// Why the gateway is unhealthy. Each is a sentence with the cause and, after a semicolon, the cure.
     pub problems: Vec<String>,
     pub standby: bool,
     pub program_version: String,
@@ -67,11 +69,29 @@ pub struct Peer {
     pub connected: bool,
     /// Why the peer is not connected.
     pub diagnosis: Option<String>,
+    /// What keeps a connected peer's traffic from flowing. It does not affect the gateway's health.
+    pub findings: Vec<String>,
+    /// Only the reasons whose count is not zero.
+    pub drops: BTreeMap<String, u64>,
+    /// The command fills these in, under `--probe`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub probes: Vec<Probe>,
     pub last_handshake_unix_seconds: Option<u64>,
     pub rx_bytes: u64,
     pub tx_bytes: u64,
     pub rx_bits_per_second: f64,
     pub tx_bits_per_second: f64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Probe {
+    pub ip_version: u8,
+    /// The address that has answered. It and `largest_packet` are `None` if the probe cannot tell.
+    pub address: Option<IpAddr>,
+    pub mtu: usize,
+    pub largest_packet: Option<usize>,
+    pub message: String,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -84,6 +104,13 @@ pub struct Stranger {
 impl Peer {
     pub fn label(&self) -> &str {
         self.name.as_ref().unwrap_or(&self.public_key)
+    }
+
+    /// Whether a probe has found an MTU black hole, or none could tell.
+    pub fn fails_probe(&self) -> bool {
+        let is_short = |probe: &Probe| probe.largest_packet.is_some_and(|largest| largest < probe.mtu);
+        self.probes.iter().any(is_short)
+            || (!self.probes.is_empty() && self.probes.iter().all(|probe| probe.largest_packet.is_none()))
     }
 }
 

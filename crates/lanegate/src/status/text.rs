@@ -62,15 +62,32 @@ fn peer_row(peer: &Peer, ago: impl Fn(u64) -> String) -> [String; 6] {
         peer.last_handshake_unix_seconds.map_or("never".into(), ago),
         traffic(peer.rx_bits_per_second, peer.rx_bytes),
         traffic(peer.tx_bits_per_second, peer.tx_bytes),
-        peer.diagnosis.as_ref().map_or("connected".into(), |why| format!("not connected: {why}")),
+        match &peer.diagnosis {
+            Some(why) => format!("not connected: {why}"),
+            None if peer.findings.is_empty() && !peer.fails_probe() => "connected".into(),
+            None => "connected, but see below".into(),
+        },
     ]
+}
+
+fn drop_rows(peer: &Peer) -> impl Iterator<Item = [String; 3]> {
+    peer.drops.iter().map(|(reason, count)| [peer.label().into(), reason.clone(), count.to_string()])
+}
+
+fn finding_rows(peer: &Peer) -> impl Iterator<Item = [String; 2]> {
+    let probes = peer.probes.iter().map(|probe| format!("IPv{} probe: {}", probe.ip_version, probe.message));
+    peer.findings.iter().cloned().chain(probes).map(|finding| [peer.label().into(), finding])
 }
 
 /// `now` is in seconds since the Unix epoch.
 pub fn write(status: &Status, now: u64, out: &mut impl Write) -> io::Result<()> {
-    let health =
-        if status.healthy { "healthy".into() } else { format!("unhealthy: {}", status.problems.join("; ")) };
-    writeln!(out, "{}: {health}{}", status.name, if status.standby { ", standby" } else { "" })?;
+    let standby = if status.standby { ", standby" } else { "" };
+    match status.healthy {
+        true => writeln!(out, "{}: healthy{standby}", status.name)?,
+        false => {
+            writeln!(out, "{}: unhealthy{standby}: {}", status.name, status.problems.join("\n  also: "))?
+        }
+    }
     if status.threads.is_empty() {
         return Ok(());
     }
@@ -89,6 +106,8 @@ pub fn write(status: &Status, now: u64, out: &mut impl Write) -> io::Result<()> 
     table(out, ["dropped", "packets"], drops.map(|(reason, count)| [reason.clone(), count.to_string()]))?;
     let peers = status.peers.iter().map(|peer| peer_row(peer, ago));
     table(out, ["peer", "endpoint", "handshake", "in", "out", "state"], peers)?;
+    table(out, ["peer", "dropped", "packets"], status.peers.iter().flat_map(drop_rows))?;
+    table(out, ["peer", "finding"], status.peers.iter().flat_map(finding_rows))?;
     let strangers = status.strangers.iter().map(|it| [ago(it.seen_unix_seconds), it.message.clone()]);
     table(out, ["strangers", ""], strangers)
 }

@@ -70,6 +70,9 @@ impl EventLog {
                 (Level::INFO, format!("has roamed from {from} to {to}"))
             }
             (_, PeerState::ConnectedAt(at)) => (Level::INFO, format!("is connected at {at}")),
+            (_, PeerState::Failing(why @ HandshakeFailure::Silent)) => {
+                (Level::INFO, format!("is no longer connected: {}", explain_failure(why, status)))
+            }
             (_, PeerState::Failing(why)) => {
                 (Level::WARN, format!("cannot connect: {}", explain_failure(why, status)))
             }
@@ -78,6 +81,14 @@ impl EventLog {
 }
 
 impl Supervisor {
+    /// Handshakes that fail in a routing loop are no fault of the peer's, so the loop is logged instead.
+    fn loop_event(&mut self, tunnel: TunnelId, status: &PeerStatus) -> Option<(Level, String)> {
+        status.failure?;
+        let drops = self.packet_process.tunnel_drops(vec![tunnel]).ok()?.pop().map(|(_, drops)| drops);
+        let fault = self.routing_loop(tunnel, status, &drops.unwrap_or_default(), &self.host_facts())?;
+        Some((Level::WARN, format!("cannot connect: {fault}")))
+    }
+
     pub(super) fn log_events(
         &mut self,
         changed: &[(TunnelId, PeerStatus)],
@@ -87,9 +98,11 @@ impl Supervisor {
         for (tunnel, status) in changed {
             let transition =
                 self.tunnels.serial(*tunnel).and_then(|it| self.event_log.transition(*tunnel, it, status));
-            let Some((level, event)) = transition else { continue };
-            let line = format!("peer {} {event}", self.label(*tunnel).unwrap_or_default());
+            let Some(transition) = transition else { continue };
             let is_allowed = self.event_log.rate_limit.take(now, LINE_COST, LINE_BURST);
+            let looping = if is_allowed { self.loop_event(*tunnel, status) } else { None };
+            let (level, event) = looping.unwrap_or(transition);
+            let line = format!("peer {} {event}", self.label(*tunnel).unwrap_or_default());
             let is_written = is_allowed && self.event_log.write(level, line);
             self.event_log.left_out += u64::from(!is_written);
         }

@@ -6,6 +6,7 @@ mod down;
 mod endpoint_names;
 mod event_log;
 mod events;
+mod findings;
 mod host_changes;
 mod kernel_routes;
 mod neighbours;

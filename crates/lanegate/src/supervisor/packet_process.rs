@@ -13,6 +13,7 @@ use lanegate_dataplane::channel::{Channel, is_hang_up};
 use lanegate_dataplane::messages::{Change, OpenPort, Request, StartReply, StartRequest, Statistics};
 use lanegate_dataplane::recorder::{Filter, Recording};
 use lanegate_dataplane::wireguard::Query;
+use lanegate_packet::DropReport;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_wireguard::{PeerStatus, UnknownSenders};
 use serde::Serialize;
@@ -113,6 +114,10 @@ impl PacketProcess {
 
     pub fn statistics(&mut self) -> Result<Statistics> {
         self.ask(&Request::Statistics, &[], QUERY_TIMEOUT)
+    }
+
+    pub fn tunnel_drops(&mut self, tunnels: Vec<TunnelId>) -> Result<Vec<(TunnelId, DropReport)>> {
+        self.ask(&Request::TunnelDrops(tunnels), &[], QUERY_TIMEOUT)
     }
 
     pub fn capture(&mut self, filter: Option<Filter>) -> Result<Recording> {

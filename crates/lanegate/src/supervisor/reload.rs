@@ -80,6 +80,7 @@ impl Supervisor {
             warnings.extend(restored.err().map(|error| format!("{error:#}")));
         }
         warnings.extend(self.nat_warning());
+        warnings.extend(self.loop_warnings()?);
         Ok(())
     }
 

@@ -1,5 +1,7 @@
 //! Gathers the status from the supervisor's own state, the packet process and the kernel.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, ensure};
 use lanegate_dataplane::messages::Statistics;
 use lanegate_engine::Traffic;
@@ -10,6 +12,11 @@ use lanegate_wireguard::PeerStatus;
 use super::Supervisor;
 use crate::status::{Peer, Port, Status, Stranger, Thread, VERSION};
 use crate::wireguard::diagnosis;
+
+const NO_CARRIER: &str =
+    "it has no carrier; check the cable and the switch's port, or the far end of a virtual link";
+const NO_PRIVATE_KEY: &str =
+    "there is no private key; add a PrivateKey to the file and reload, or use `wg set`";
 
 fn port(name: &str, driver: &str, up: bool, traffic: Traffic, missed_packets: u64) -> Port {
     Port {
@@ -39,31 +46,28 @@ impl Supervisor {
             identified == Some(*it) || self.tunnels.settings(*it).name.as_deref() == Some(wanted)
         });
         // The error does not repeat the text, which may be a private key given by mistake.
-        ensure!(!tunnels.is_empty(), "no peer has this name or public key");
+        ensure!(
+            !tunnels.is_empty(),
+            "no peer has this name or public key; `lanegate status` lists the peers"
+        );
         Ok(tunnels)
     }
 
     /// With `wanted`, the status lists only the peers of that name or public key, and needs them connected for health.
     pub(super) fn status(&mut self, wanted: Option<&str>) -> Result<Status> {
         let tunnels = wanted.map_or_else(|| Ok(self.tunnels.ids()), |wanted| self.find_tunnels(wanted))?;
-        let statuses = self.packet_process.statuses(tunnels)?;
+        // The statistics come first, as asking for them also brings the peers' drops up to date.
         let (statistics, uptime) = (self.packet_process.statistics()?, self.started.elapsed());
         let unknown_senders = diagnosis::explain_unknown_senders(&self.packet_process.unknown_senders()?);
         let public_key = self.wireguard.own_identity();
-        let own_fault = match public_key {
-            None => Some("this gateway has no private key"),
-            _ if !self.underlay.is_listening() => Some("this gateway's link is down"),
-            _ => self.is_standby().then_some("this gateway is the standby"),
-        };
-        let peers: Vec<_> =
-            statuses.iter().map(|(tunnel, it)| self.peer_status(*tunnel, it, own_fault)).collect();
+        let peers = self.peer_statuses(tunnels, public_key.is_some(), wanted.is_some())?;
 
-        let mut ports = self.device_statuses(&statistics)?;
-        let down = ports.iter().filter(|port| !port.up);
-        let mut problems: Vec<_> = down.map(|port| format!("the link of {} is down", port.name)).collect();
-        problems.extend(public_key.is_none().then(|| "there is no private key".to_owned()));
-        let missing = peers.iter().filter(|peer| wanted.is_some() && !peer.connected);
-        problems.extend(missing.map(|peer| format!("{} is not connected", peer.label())));
+        let mut problems = Vec::new();
+        let mut ports = self.device_statuses(&statistics, &mut problems)?;
+        problems.extend(public_key.is_none().then(|| NO_PRIVATE_KEY.to_owned()));
+        let missing =
+            peers.iter().filter(|_| wanted.is_some()).filter_map(|it| Some((it, it.diagnosis.as_ref()?)));
+        problems.extend(missing.map(|(peer, why)| format!("{} is not connected: {why}", peer.label())));
         if self.underlay.uses_kernel() {
             let ([udp, tcp], up) = (statistics.counters.underlays, self.underlay.is_listening());
             ports.push(port("udp", "socket", up, udp, self.underlay.missed_datagrams()));
@@ -97,40 +101,90 @@ impl Supervisor {
         })
     }
 
-    /// `own_fault` is what keeps this gateway from connecting to any peer.
-    fn peer_status(&self, tunnel: TunnelId, status: &PeerStatus, own_fault: Option<&str>) -> Peer {
-        let settings = self.tunnels.settings(tunnel);
-        let explain = || diagnosis::explain(status, settings.endpoint.as_ref(), self.underlay.port);
-        Peer {
-            public_key: self.wireguard.identity(tunnel).unwrap_or_default(),
-            name: settings.name.as_deref().map(Into::into),
-            endpoint: status.endpoint.as_ref().map(diagnosis::show_path),
-            connected: status.is_connected,
-            diagnosis: (!status.is_connected).then(|| own_fault.map_or_else(explain, Into::into)),
-            last_handshake_unix_seconds: status.last_handshake.map(|time| time.as_secs()),
-            rx_bytes: status.rx_bytes,
-            tx_bytes: status.tx_bytes,
-            ..Peer::default()
+    /// What keeps this gateway from connecting to any peer.
+    fn own_fault(&self, has_key: bool) -> Option<&'static str> {
+        match has_key {
+            false => Some("this gateway has no private key; give it one"),
+            true if !self.underlay.is_listening() => Some("this gateway's link is down; bring it up"),
+            true => self.is_standby().then_some("this gateway is the standby; ask the active one"),
         }
     }
 
-    /// One row for each device of the bypass ports, and then one for the TUN device.
-    fn device_statuses(&mut self, statistics: &Statistics) -> Result<Vec<Port>> {
+    fn peer_statuses(&mut self, tunnels: Vec<TunnelId>, has_key: bool, is_wanted: bool) -> Result<Vec<Peer>> {
+        let mut all_drops: HashMap<_, _> =
+            self.packet_process.tunnel_drops(tunnels.clone())?.into_iter().collect();
+        let (statuses, host) = (self.packet_process.statuses(tunnels)?, self.host_facts());
+        let own_fault = self.own_fault(has_key);
+        let describe = |(tunnel, status): (TunnelId, PeerStatus)| {
+            let drops = all_drops.remove(&tunnel).unwrap_or_default();
+            let routing_loop = self.routing_loop(tunnel, &status, &drops, &host);
+            let settings = self.tunnels.settings(tunnel);
+            let explain = || diagnosis::explain(&status, settings.endpoint.as_ref(), self.underlay.port);
+            let (diagnosis, findings) = match routing_loop {
+                _ if !status.is_connected => {
+                    (Some(own_fault.map(Into::into).or(routing_loop).unwrap_or_else(explain)), Vec::new())
+                }
+                Some(routing_loop) => (None, vec![routing_loop]),
+                None => (None, self.findings(tunnel, &status, &drops, &host, is_wanted)),
+            };
+            Peer {
+                public_key: self.wireguard.identity(tunnel).unwrap_or_default(),
+                name: settings.name.as_deref().map(Into::into),
+                endpoint: status.endpoint.as_ref().map(diagnosis::show_path),
+                connected: status.is_connected,
+                diagnosis,
+                findings,
+                drops: drops
+                    .counts
+                    .iter()
+                    .map(|(reason, packets, _)| (reason.name().into(), *packets))
+                    .collect(),
+                last_handshake_unix_seconds: status.last_handshake.map(|time| time.as_secs()),
+                rx_bytes: status.rx_bytes,
+                tx_bytes: status.tx_bytes,
+                ..Peer::default()
+            }
+        };
+        Ok(statuses.into_iter().map(describe).collect())
+    }
+
+    /// One row for each device of the bypass ports, and then one for the TUN device. Each whose link is down also gets
+    /// an entry in `problems`.
+    fn device_statuses(&mut self, statistics: &Statistics, problems: &mut Vec<String>) -> Result<Vec<Port>> {
         let (mut rows, traffic) = (Vec::new(), &statistics.counters.devices);
+        let mut add = |name: &str, driver, fault: Option<String>, traffic, missed| {
+            rows.push(port(name, driver, fault.is_none(), traffic, missed));
+            problems.extend(fault.map(|fault| format!("the link of {name} is down: {fault}")));
+        };
         for (index, (stats, traffic)) in statistics.devices.iter().zip(traffic).enumerate() {
             let mut ports = self.routing.ports.iter().filter(|port| port.device_index == index);
             let names: Vec<_> = ports.clone().map(|port| port.name.as_str()).collect();
-            let link = ports.find_map(|port| port.xdp_link()).map(|it| self.setup.netlink.link_at(it));
-            let (driver, up, missed_by_nic) = match link.transpose()? {
-                Some(Some(link)) => ("xdp", link.is_up && link.has_carrier, link.rx_missed),
-                Some(None) => ("xdp", false, 0),
-                None => ("dpdk", !stats.is_link_down, 0),
+            let xdp_link = ports.find_map(|port| port.xdp_link());
+            // DPDK's AF_PACKET driver says "up" whatever has become of its link, so the kernel is asked.
+            let link = xdp_link.or(stats.kernel_link).map(|it| self.setup.netlink.link_at(it)).transpose()?;
+            let fault = match &link {
+                Some(None) => Some(format!(
+                    "it has been deleted, or moved to another namespace; put it back, and run `lanegate restart {}`",
+                    self.name
+                )),
+                Some(Some(link)) if !link.is_up => {
+                    Some("it is set down; bring it up with `ip link set`".into())
+                }
+                Some(Some(link)) => (!link.has_carrier).then(|| NO_CARRIER.into()),
+                None => stats.is_link_down.then(|| NO_CARRIER.into()),
             };
-            rows.push(port(&names.join("+"), driver, up, *traffic, stats.missed + missed_by_nic));
+            let missed = stats.missed + link.flatten().map_or(0, |link| link.rx_missed);
+            add(&names.join("+"), if xdp_link.is_some() { "xdp" } else { "dpdk" }, fault, *traffic, missed);
         }
+        let fault = (!self.underlay.is_listening()).then(|| match self.link_state.is_up {
+            true => format!(
+                "it cannot listen on UDP port {}; stop what uses that port and reload, or choose another ListenPort",
+                self.underlay.port
+            ),
+            false => format!("it is set down; run `ip link set {} up`", self.name),
+        });
         let missed = self.link.info()?.map_or(0, |link| link.tx_dropped);
-        let traffic = traffic.last().copied().unwrap_or_default();
-        rows.push(port(self.name.as_str(), "tun", self.underlay.is_listening(), traffic, missed));
+        add(self.name.as_str(), "tun", fault, traffic.last().copied().unwrap_or_default(), missed);
         Ok(rows)
     }
 }

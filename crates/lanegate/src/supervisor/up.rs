@@ -207,6 +207,7 @@ impl Supervisor {
         // A PostUp hook may have added peers.
         self.restore_peers(&mut saved, false)?;
         self.nat_warning().inspect(|warning| tracing::warn!("{warning}"));
+        self.loop_warnings()?.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.follow_failover_addresses()
     }
 

@@ -22,7 +22,12 @@ pub fn explain_failure(failure: HandshakeFailure, status: &PeerStatus) -> String
         HandshakeFailure::BadResponse => {
             format!("the answer from {endpoint} does not decrypt; the PresharedKey differs")
         }
-        HandshakeFailure::WeakKey => "its PublicKey is not one that any private key has".into(),
+        HandshakeFailure::WeakKey => {
+            "its PublicKey is not one that any private key has; copy it from the peer again".into()
+        }
+        HandshakeFailure::Silent => format!(
+            "it went silent at {endpoint}; it has left or is switched off, or the path to it is broken"
+        ),
         HandshakeFailure::Unconfirmed => format!(
             "its handshakes arrive from {endpoint}, but it does not take our answers; the PresharedKey differs, \
              or our packets do not reach it"
@@ -41,7 +46,11 @@ pub fn explain(status: &PeerStatus, configured: Option<&Endpoint>, listen_port: 
         _ if status.unanswered_initiations > 0 => "we have sent a handshake, and wait for the answer".into(),
         _ if status.last_handshake.is_some() => "it is idle; the next packet starts a handshake".into(),
         (_, Some(_), _) => "no handshake is complete yet; the next packet starts one".into(),
-        (_, None, Some(endpoint)) => format!("the name of its endpoint {endpoint} does not resolve"),
+        (_, None, Some(endpoint)) => {
+            format!(
+                "the name of its endpoint {endpoint} does not resolve; check the name, and the host's resolver"
+            )
+        }
         (_, None, None) => format!(
             "it has no Endpoint, so it must call first, and no handshake has come with its key; check that UDP \
              port {listen_port} reaches us, and look for it among the strangers"

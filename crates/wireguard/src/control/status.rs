@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::peer::Peer;
 use super::{Timestamps, WireGuardControl, peer_mut};
 use crate::key::PublicKey;
+use crate::one_way::OneWay;
 
 /// How many handshakes must be incomplete to count as a failure. A single one may still be in flight.
 const FAILED_ATTEMPTS: u32 = 2;
@@ -27,6 +28,8 @@ pub struct PeerStatus {
     pub timestamps: Timestamps,
     pub rx_bytes: u64,
     pub tx_bytes: u64,
+    /// Set if data has lately gone only in this direction.
+    pub one_way: Option<OneWay>,
 }
 
 /// Why handshakes with a peer fail.
@@ -40,7 +43,10 @@ pub enum HandshakeFailure {
     WeakKey,
     /// We answer the peer's initiations, but it never uses the sessions.
     Unconfirmed,
+    /// Our initiations get no answer, and nothing shows that the keys are right.
     Unanswered,
+    /// Our initiations get no answer from a peer that has answered before.
+    Silent,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,9 +71,11 @@ impl Peer {
         let unanswered = self.timers.unanswered;
         let has_session = state.snapshot.keypairs.current.as_ref().is_some_and(|it| it.can_send(now));
         let is_connected = has_session && unanswered < FAILED_ATTEMPTS;
+        let has_answered = self.last_handshake.is_some() || self.newest_timestamp.0 != [0; _];
+        let no_answer = if has_answered { HandshakeFailure::Silent } else { HandshakeFailure::Unanswered };
         let failure = (self.refusal)
             .or((self.unconfirmed_responses >= FAILED_ATTEMPTS).then_some(HandshakeFailure::Unconfirmed))
-            .or((unanswered >= FAILED_ATTEMPTS).then_some(HandshakeFailure::Unanswered));
+            .or((unanswered >= FAILED_ATTEMPTS).then_some(no_answer));
         PeerStatus {
             endpoint: state.snapshot.endpoint,
             last_handshake: self.last_handshake,
@@ -77,6 +85,7 @@ impl Peer {
             timestamps: Timestamps { theirs: self.newest_timestamp.0, ours: self.clock.earliest },
             rx_bytes: self.shared.activity.rx_bytes.load(Relaxed),
             tx_bytes: self.shared.activity.tx_bytes.load(Relaxed),
+            one_way: self.shared.activity.one_way.get(now),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `lanegate capture`, as tshark reads it.
+//! `lanegate capture`, as tshark and tcpdump read it.
 
 use rustix::process::{Signal, kill_process};
 
@@ -73,4 +73,26 @@ fn it_filters_by_peer_by_drops_and_by_count() {
         "3"
     );
     assert!(site.gateway.fails(&format!("lanegate capture {} --peer rome", site.link)).contains("no peer"));
+}
+
+#[test]
+fn tcpdump_reads_its_pcap() {
+    let site = Site::new(Driver::Xdp, BERLIN);
+    let Site { gateway, link, lab, .. } = &site;
+    let pipe = format!("lanegate capture {link} --pcap | tcpdump -lner - > lines");
+    lab.spawn(gateway, &format!("bash -c '{pipe}'"));
+    eventually("it captures", || lab.log().contains("capturing on"));
+    site.host.ping("10.9.0.2");
+    site.host.ping("fd09::2");
+    site.remote.udp("10.9.0.2:0").send_to(b"denied", "10.1.0.2:7").unwrap();
+    // The capture still runs, so each packet must have been passed on at once.
+    for parts in [
+        [" Out ", "10.1.0.2 > 10.9.0.2: ICMP echo request"],
+        [" In ", "fd09::2 > fd01::2: ICMP6, echo reply"],
+        [" Out ", "198.51.100.1.51820 > 198.51.100.2.51821: UDP"],
+        [" In ", "> 10.1.0.2.7: UDP"],
+    ] {
+        let lines = || std::fs::read_to_string(lab.path("lines")).unwrap();
+        eventually(parts[1], || lines().lines().any(|line| parts.iter().all(|part| line.contains(part))));
+    }
 }

@@ -1,5 +1,9 @@
 //! What an operator can observe: status, log, metrics and captures.
 
 mod capture;
+mod losses;
 pub mod metrics;
+mod output;
+mod peers;
+mod probe;
 mod status;

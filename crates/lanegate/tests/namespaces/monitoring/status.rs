@@ -28,6 +28,10 @@ fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
     }
     site.lab.up(&site.gateway, &site.link, &site.config);
     site.host.ping("10.9.0.2");
+    // A DPDK port announces its addresses again after 2 s, which is a packet out without one in.
+    if variant.driver == Driver::Dpdk {
+        eventually("it has announced them", || site.status()["uptime_seconds"].as_f64() > Some(2.5));
+    }
     let (inside, outside) = (site.host.udp("10.1.0.2:9"), site.remote.udp("10.9.0.2:9"));
     let (unknown_host, before) = (site.remote.udp("198.51.100.2:0"), site.status());
     for _ in 0..EACH {
@@ -50,18 +54,16 @@ fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
     assert_eq!(received, sent + growth(&drops), "{before}\n{after}");
     assert_eq!(after["frames_in_use"], 0);
 
-    // What the gateway cannot take in time is counted too. DPDK's AF_PACKET driver has no such counter.
-    if variant.driver != Driver::Dpdk {
-        const FLOOD: i64 = 15_000;
-        kill_process(site.packet_process(), Signal::STOP).unwrap();
-        (0..FLOOD).for_each(|_| _ = unknown_host.send_to(&[0; 500], "198.51.100.1:51820").unwrap());
-        kill_process(site.packet_process(), Signal::CONT).unwrap();
-        let lost = |it: &Value| {
-            [total(it, "missed_packets") - total(&after, "missed_packets"), drops(it) - drops(&after)]
-        };
-        eventually("each is missed or dropped", || lost(&site.status()).iter().sum::<i64>() == FLOOD);
-        assert!(lost(&site.status())[0] > 0);
-    }
+    // What the gateway cannot take in time is counted too.
+    const FLOOD: i64 = 15_000;
+    kill_process(site.packet_process(), Signal::STOP).unwrap();
+    (0..FLOOD).for_each(|_| _ = unknown_host.send_to(&[0; 500], "198.51.100.1:51820").unwrap());
+    kill_process(site.packet_process(), Signal::CONT).unwrap();
+    let lost = |it: &Value| {
+        [total(it, "missed_packets") - total(&after, "missed_packets"), drops(it) - drops(&after)]
+    };
+    eventually("each is missed or dropped", || lost(&site.status()).iter().sum::<i64>() == FLOOD);
+    assert!(lost(&site.status())[0] > 0);
 }
 
 fn a_port_without_a_link_is_unhealthy(variant: Variant) {
@@ -77,6 +79,32 @@ fn a_port_without_a_link_is_unhealthy(variant: Variant) {
     host.sh(&format!("ip link set {link} down"));
     eventually("it is unhealthy", || !gateway.succeeds(&command));
     assert!(gateway.fails(&command).contains(&format!("the link of {name} is down")));
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn an_af_packet_port_is_unhealthy_without_its_kernel_link() {
+    let site = Site::new(Driver::Dpdk, INITIATING);
+    let Site { gateway, remote, .. } = &site;
+    for (host, change, cause, cure) in [
+        (remote, "ip link set eth0 down", "it has no carrier", "check the cable"),
+        (gateway, "ip link set wan down", "it is set down", "ip link set"),
+        (
+            gateway,
+            "ip link delete wan; ip link add wan up type veth",
+            "it has been deleted",
+            "lanegate restart",
+        ),
+    ] {
+        host.sh(change);
+        let status = site.status();
+        assert!(status["healthy"] == false && status["ports"][1]["up"] == false, "{status}");
+        let problem = status["problems"][0].as_str().unwrap();
+        assert!(
+            problem.starts_with(&format!("the link of wan is down: {cause}")) && problem.contains(cure),
+            "{problem}"
+        );
+    }
 }
 
 #[test]

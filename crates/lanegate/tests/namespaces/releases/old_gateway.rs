@@ -113,6 +113,10 @@ fn status_reload_peer_capture_and_down_work() {
         old.lanegate("capture $file --peer berlin --count 20 --write packets");
         let comments = site.gateway.sh("tshark -n -r packets -Y icmp -T fields -e frame.comment | sort -u");
         assert_eq!(comments, "peer: berlin");
+        let packets = old.lanegate("capture $file --count 20 --pcap | tcpdump -nr -");
+        assert!(packets.contains("10.1.0.2 > 10.9.0.2: ICMP echo request"), "{packets}");
+        let text = old.lanegate("status $file --peer berlin --probe");
+        assert!(text.contains("get through to 10.9.0.2 and back"), "{text}");
         old.assert_down_leaves_the_host_clean();
     });
 }
