@@ -6,6 +6,7 @@ use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
 use lanegate_packet::{Address, DropReason, Frame, Path, Time};
 
 use crate::Origin;
+use crate::flows::Direction;
 use crate::neighbours::Report;
 
 /// The packets that a worker is processing, each in the queue of the stage that it goes to next. The engine owns the
@@ -77,6 +78,8 @@ pub(crate) struct Metadata {
     pub now: Time,
     /// For a packet that we have reassembled, the length of its longest fragment. Otherwise `usize::MAX`.
     pub longest_fragment: usize,
+    /// The direction of the last rate limit that the packet has waited for, and must not be charged to again.
+    pub waited_for: Option<Direction>,
 }
 
 /// A partly routed packet, for the worker that owns the state it needs.

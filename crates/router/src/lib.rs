@@ -23,6 +23,7 @@ mod policy;
 mod prefix;
 mod reassembly;
 mod reserved;
+mod shaper;
 mod shard;
 
 use lanegate_packet::ethernet::Mac;
@@ -32,7 +33,7 @@ use lanegate_packet::{Address, Time};
 pub use crate::batch::{Batch, Notice, PacketHandoff};
 pub use crate::config::*;
 use crate::fib::{Fib, RouteCache};
-use crate::forward::FastPath;
+use crate::forward::{FastPath, Resumption};
 use crate::icmp::{IcmpError, IcmpLimits};
 use crate::ip_ids::IpIds;
 use crate::link::Port;
@@ -42,6 +43,7 @@ use crate::neighbours::{Evidence, Report};
 use crate::path_mtu::PathMtus;
 use crate::policy::Policies;
 use crate::reassembly::Reassembly;
+use crate::shaper::Shaper;
 pub use crate::shard::Shard;
 
 /// Where a packet came from, which is also where an ICMP message about it goes.
@@ -61,6 +63,7 @@ pub struct Router {
     fast_path: FastPath,
     nat: Option<Box<Nat>>,
     policies: Policies,
+    shaper: Shaper<Resumption>,
     relays: bool,
     tunnel_mtu: usize,
     /// The smallest MTU among the tunnel's and the ports', to which TCP's segment size is clamped.
@@ -87,6 +90,7 @@ impl Router {
             fast_path: FastPath::default(),
             nat: None,
             policies: Policies::default(),
+            shaper: Shaper::default(),
             relays: false,
             tunnel_mtu: 0,
             smallest_mtu: 0,
@@ -115,6 +119,7 @@ impl Router {
                 self.ports.iter_mut().for_each(|port| port.neighbours.forget_tunnel(tunnel));
                 self.nat.iter_mut().for_each(|nat| nat.flows.forget_tunnel(tunnel));
                 self.policies.forget_tunnel(tunnel);
+                self.shaper.forget_tunnel(tunnel);
                 self.shard.start_next_generation(tunnel);
                 self.inner_fragments.forget_tunnel(tunnel, &mut batch.context);
             }
@@ -185,6 +190,10 @@ impl Router {
         self.tunnel_mtu
     }
 
+    pub fn listen_port(&self) -> u16 {
+        self.listen_ports.udp
+    }
+
     pub fn nat_flows(&self) -> usize {
         self.nat.as_ref().map_or(0, |nat| nat.flows.len())
     }
@@ -193,6 +202,7 @@ impl Router {
         let tables = [
             self.nat.as_ref().and_then(|nat| nat.flows.next_deadline()),
             self.policies.next_deadline(),
+            self.shaper.next_deadline(),
             self.port_fragments.next_deadline(),
             self.inner_fragments.next_deadline(),
         ];
@@ -209,6 +219,7 @@ impl Router {
         }
         self.nat.iter_mut().for_each(|nat| nat.expire(batch.context.now));
         self.policies.expire(batch.context.now);
+        self.release_delayed(batch);
         while let Some((origin, mut first_fragment)) = (self.port_fragments.pop_expired(&mut batch.context))
             .or_else(|| self.inner_fragments.pop_expired(&mut batch.context))
         {

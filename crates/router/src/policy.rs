@@ -1,6 +1,6 @@
-//! `Permit`, `Deny` and `RateLimit`: which connections each peer may open, and how fast it may send and receive.
+//! Each peer's policy, and the `Permit` and `Deny` rules in it: which connections the peer may open.
 
-use std::time::Duration;
+use std::num::NonZeroU64;
 
 use lanegate_packet::flow_tuple::{FlowTuple, Kind, TransportAddress};
 use lanegate_packet::ip::{self, IpHeader, IpView};
@@ -13,24 +13,14 @@ use crate::nat::quoted;
 
 /// The most tracked connections that remote hosts have opened to peers. A peer may answer those despite its rules.
 const MAX_FLOWS: usize = 1 << 18;
-/// A peer's burst allowance: this much time at its rate, and at least two of the kernel's largest (64 KiB) GSO packets.
-const BURST_TIME: Duration = Duration::from_millis(100);
-const MIN_BURST_BYTES: u64 = 128 << 10;
 
 /// `Ok` if the packet may pass, or else why it is dropped.
 type Checked = Result<(), DropReason>;
 
 #[derive(Default)]
-struct PeerState {
-    policy: Policy,
-    /// For each direction, the time at which the rate limit's leaky bucket will be empty again.
-    drained_at: [Time; 2],
-}
-
-#[derive(Default)]
 pub struct Policies {
     default: Policy,
-    peers: Vec<PeerState>,
+    peers: Vec<Policy>,
     peers_with_policy: usize,
     flows: Option<Flows>,
 }
@@ -83,23 +73,18 @@ impl Policies {
     pub fn set(&mut self, tunnel: Option<TunnelId>, policy: Policy) {
         let Some(tunnel) = tunnel else { return self.default = longest_first(policy) };
         self.peers_with_policy += usize::from(!policy.is_empty());
-        let earlier = std::mem::replace(&mut self.state(tunnel).policy, longest_first(policy));
+        if self.peers.len() <= tunnel.index() {
+            self.peers.resize_with(tunnel.index() + 1, Policy::default);
+        }
+        let earlier = std::mem::replace(&mut self.peers[tunnel.index()], longest_first(policy));
         self.peers_with_policy -= usize::from(!earlier.is_empty());
     }
 
     pub fn forget_tunnel(&mut self, tunnel: TunnelId) {
         if tunnel.index() < self.peers.len() {
             self.set(Some(tunnel), Policy::default());
-            self.state(tunnel).drained_at = Default::default();
         }
         self.flows.iter_mut().for_each(|flows| flows.forget_tunnel(tunnel));
-    }
-
-    fn state(&mut self, tunnel: TunnelId) -> &mut PeerState {
-        if self.peers.len() <= tunnel.index() {
-            self.peers.resize_with(tunnel.index() + 1, PeerState::default);
-        }
-        &mut self.peers[tunnel.index()]
     }
 
     #[inline(always)]
@@ -108,7 +93,7 @@ impl Policies {
     }
 
     fn rules(&self, tunnel: TunnelId) -> Rules<'_> {
-        let own = self.peers.get(tunnel.index()).map_or(&self.default, |peer| &peer.policy);
+        let own = self.peers.get(tunnel.index()).unwrap_or(&self.default);
         let permit = if own.permit.is_empty() { &self.default.permit } else { &own.permit };
         Rules { permit, deny: if own.deny.is_empty() { &self.default.deny } else { &own.deny } }
     }
@@ -116,7 +101,7 @@ impl Policies {
     /// Whether any rule or rate limit applies to the peer, so that its packets must go to the shard that owns it.
     #[inline]
     pub fn applies_to(&self, tunnel: TunnelId) -> bool {
-        !self.default.is_empty() || self.peers.get(tunnel.index()).is_some_and(|it| !it.policy.is_empty())
+        !self.default.is_empty() || self.peers.get(tunnel.index()).is_some_and(|it| !it.is_empty())
     }
 
     /// Whether the peer has `Permit` or `Deny` rules. Those match TCP and UDP ports, so they need reassembled packets.
@@ -124,16 +109,11 @@ impl Policies {
         !self.rules(tunnel).are_empty()
     }
 
-    fn check_rate(&mut self, tunnel: TunnelId, direction: Direction, bytes: usize, now: Time) -> Checked {
-        let own = self.peers.get(tunnel.index()).and_then(|peer| peer.policy.bits_per_second);
-        let Some(rate) = own.or(self.default.bits_per_second) else { return Ok(()) };
-        let cost = |bytes: u64| Duration::from_nanos(bytes * 8_000_000_000 / rate.get());
-        let drained_at = &mut self.state(tunnel).drained_at[direction as usize];
-        if *drained_at > now + BURST_TIME.max(cost(MIN_BURST_BYTES)) {
-            return Err(DropReason::RateLimited);
-        }
-        *drained_at = now.max(*drained_at) + cost(bytes as u64);
-        Ok(())
+    /// The peer's `RateLimit` in bits a second, which the shaper applies.
+    #[inline]
+    pub fn rate_limit(&self, tunnel: TunnelId) -> Option<NonZeroU64> {
+        let own = self.peers.get(tunnel.index()).and_then(|policy| policy.bits_per_second);
+        own.or(self.default.bits_per_second)
     }
 
     fn remote_opened_flow(&self, key: &FlowKey, tunnel: TunnelId) -> Option<u32> {
@@ -148,7 +128,7 @@ impl Policies {
         {
             return Err(DropReason::Denied);
         }
-        self.check_rate(tunnel, Direction::FromPeer, packet.total_len(), now)
+        Ok(())
     }
 
     fn rules_allow(&mut self, packet: &mut IpView, tuple: &FlowTuple, tunnel: TunnelId, now: Time) -> bool {
@@ -174,7 +154,6 @@ impl Policies {
     }
 
     pub fn check_to_peer(&mut self, packet: &IpView, tunnel: TunnelId, now: Time) -> Checked {
-        self.check_rate(tunnel, Direction::ToPeer, packet.total_len(), now)?;
         let Some(tuple) =
             packet.flow_tuple().filter(|tuple| self.has_rules(tunnel) && tuple.kind != Kind::IcmpError)
         else {

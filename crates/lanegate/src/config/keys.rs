@@ -244,7 +244,7 @@ keys! {
     Deny = "RULE", default "as in `[Interface]`", [Repeats];
         read: nat_and_policy::add_rules(&mut draft.peer.policy.get_or_insert_default().deny, value)?;
         print: out.lines(it.policy.iter().flat_map(|policy| &policy.deny).map(nat_and_policy::show_rule));
-    /// The peer's bandwidth in each direction, counted on the packets inside the tunnel. The excess is dropped.
+    /// The peer's bandwidth in each direction, counted on the inner packets. The excess waits briefly, or is dropped.
     RateLimit = "RATE", default "as in `[Interface]`", [];
         read: draft.peer.policy.get_or_insert_default().bits_per_second = Some(nat_and_policy::rate(value)?);
         print: out.list(it.policy.iter().filter_map(|policy| policy.bits_per_second).map(nat_and_policy::show_rate));

@@ -1,8 +1,8 @@
 //! Routes the IP packets that the kernel has sent to the TUN device.
 
 use lanegate_packet::ip::{self, IpView};
-use lanegate_packet::tunnel::Inner;
-use lanegate_packet::{Frame, Path, Via};
+use lanegate_packet::tunnel::{Context, Inner, TunnelId};
+use lanegate_packet::{DropReason, Frame, Path, Via};
 
 use super::{Decision, Metadata, Verdict};
 use crate::batch::{Batch, ResumeAt};
@@ -21,6 +21,19 @@ impl Router {
                 Err(reason) => Ok(Verdict::Drop(reason)),
             };
             self.execute_for_host(decision, frame, meta, batch);
+        }
+    }
+
+    /// The tunnel whose allowed IPs hold the destination of this IP packet.
+    pub fn tunnel_for(&self, bytes: &mut [u8]) -> Option<TunnelId> {
+        self.fib.tunnel(IpView::parse(bytes).ok()?.destination())
+    }
+
+    /// Drops a packet from the host before it is routed, as one of the tunnel that it was for.
+    pub fn discard_from_host(&self, mut frame: Frame, reason: DropReason, context: &mut Context) {
+        match self.tunnel_for(&mut frame) {
+            Some(tunnel) => context.sink.discard_inner(Inner { frame, tunnel, ecn: 0 }, reason),
+            None => context.sink.discard(frame, reason),
         }
     }
 

@@ -103,6 +103,9 @@ impl Router {
             Err(DropReason::Denied) => return Err(IcmpError::Prohibited(DropReason::Denied)),
             Err(reason) => return Ok(Verdict::Drop(reason)),
         }
+        if has_policies && let Some(verdict) = self.limit_rate(packet, from, Direction::FromPeer, meta) {
+            return Ok(verdict);
+        }
         match target {
             Target::Port { port, via, .. } if needs_nat || self.port(port).config.role == Role::Inside => {
                 meta.check_ttl_and_mtu(packet, self.port(port).config.mtu)?;

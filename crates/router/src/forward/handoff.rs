@@ -12,7 +12,7 @@ impl Router {
     /// How often the identifiers of the packet's two tunnels have been freed. Workers learn of a peer's removal at
     /// different moments, and if two disagree on these counts the packet might reach the wrong peer, so it is dropped.
     #[inline]
-    fn generations(&self, origin: Origin, resume_at: ResumeAt) -> [u16; 2] {
+    pub(super) fn generations(&self, origin: Origin, resume_at: ResumeAt) -> [u16; 2] {
         let from = if let Origin::Tunnel(tunnel) = origin { self.shard.generation(tunnel) } else { 0 };
         match resume_at {
             ResumeAt::TunnelPolicy(to) | ResumeAt::LoopCheck(to) => [from, self.shard.generation(to)],

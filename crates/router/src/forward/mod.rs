@@ -13,6 +13,7 @@ mod handoff;
 mod local;
 mod mss;
 mod replies;
+mod shaping;
 mod underlay;
 
 use lanegate_packet::ip::{IpView, ecn};
@@ -20,8 +21,11 @@ use lanegate_packet::tunnel::{Inner, TunnelId};
 use lanegate_packet::{Address, DropReason, Frame};
 
 pub use self::fast_path::FastPath;
+pub use self::shaping::Resumption;
 use crate::batch::{Batch, Metadata, ResumeAt};
+use crate::flows::Direction;
 use crate::icmp::IcmpError;
+use crate::shaper::Departure;
 use crate::{Origin, Router};
 
 #[derive(Clone, Copy)]
@@ -41,6 +45,8 @@ enum Verdict {
     Reassemble,
     /// The shard with this number owns state that the packet needs.
     HandOff(u8, ResumeAt),
+    /// The packet exceeds a rate limit, and waits in that limit's queue.
+    Delay(Departure),
     /// The drop counts for the tunnel that the packet came out of, if there is one.
     Drop(DropReason),
     /// The drop counts for this tunnel, which the packet was to go into.
@@ -53,7 +59,7 @@ type Decision = Result<Verdict, IcmpError>;
 impl Metadata {
     #[inline(always)]
     fn new(origin: Origin, batch: &Batch) -> Self {
-        Self { origin, now: batch.context.now, longest_fragment: usize::MAX }
+        Self { origin, now: batch.context.now, longest_fragment: usize::MAX, waited_for: None }
     }
 
     #[inline(always)]
@@ -90,6 +96,9 @@ impl Router {
             if let Some(owner) = self.shard.other_owner(tunnel) {
                 return Verdict::HandOff(owner, ResumeAt::TunnelPolicy(tunnel));
             }
+            if let Some(verdict) = self.limit_rate(packet, tunnel, Direction::ToPeer, meta) {
+                return verdict;
+            }
             if let Err(reason) = self.policies.check_to_peer(packet, tunnel, meta.now) {
                 return Verdict::DropFor(tunnel, reason);
             }
@@ -110,6 +119,7 @@ impl Router {
             Ok(Verdict::Local) => return self.deliver_locally(origin, frame, batch),
             Ok(Verdict::Reassemble) => return self.reassemble(origin, frame, batch),
             Ok(Verdict::HandOff(to, step)) => return self.hand_off(to, step, frame, meta, batch),
+            Ok(Verdict::Delay(departure)) => return self.delay(departure, frame, meta, batch),
             Ok(Verdict::Drop(reason)) => return batch.discard_from(origin, frame, reason),
             Ok(Verdict::DropFor(to, reason)) => return batch.context.sink.discard_for(to, frame, reason),
             Err(error) => return self.reject(origin, frame, error, batch),

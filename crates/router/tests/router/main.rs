@@ -9,6 +9,7 @@ mod nat;
 mod nat_model;
 mod packets;
 mod policy;
+mod rate_limit;
 mod routing;
 mod shards;
 mod sizes;

@@ -1,6 +1,5 @@
-//! `Permit`, `Deny` and `RateLimit`.
+//! `Permit` and `Deny`.
 
-use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 
 use lanegate_packet::DropReason;
@@ -150,21 +149,6 @@ fn fragments_cannot_slip_through() {
         harness.send_all(A, &overlapping).expect_nothing();
         assert_eq!((harness.drops(DropReason::Denied), harness.drops(DropReason::BadFragment)), (1, 2));
     }
-}
-
-#[test]
-fn the_rate_is_limited_for_each_peer_and_direction() {
-    let (v, mut harness) = (Version::V4, Harness::new());
-    let policy = Policy { bits_per_second: NonZeroU64::new(800_000), ..Policy::default() };
-    harness.apply(RouterChange::Policy(None, Box::new(policy)));
-    let up = |host| Body::Udp.between(v.at(host, 1), v.at(PRINTER, 1)).with_len(1000);
-    let offers = [(A, up(ALICE)), (LAN, up(ALICE).reply()), (B, up(BOB))];
-    let mut second = || {
-        harness.wait(1);
-        offers.each_ref().map(|(place, packet)| harness.send_all(*place, &vec![packet.bytes(); 200]).0.len())
-    };
-    assert_eq!([second(), second(), second()], [[132; 3], [100; 3], [100; 3]]);
-    assert_eq!(harness.drops(DropReason::RateLimited), 3 * (600 - 332));
 }
 
 #[test]
