@@ -60,6 +60,11 @@ impl Staged {
         self.0.is_empty()
     }
 
+    /// Whether more than a keepalive waits.
+    pub fn has_data(&self) -> bool {
+        self.0.iter().any(|packet| !packet.bytes.is_empty())
+    }
+
     pub fn waits_for(&self, worker: u32) -> bool {
         self.0.iter().any(|packet| packet.waits_for(worker))
     }

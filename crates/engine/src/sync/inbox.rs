@@ -14,6 +14,8 @@ pub const MAX_MESSAGES: usize = 4096;
 const UNDER_LOAD_MESSAGES: usize = MAX_MESSAGES / 8;
 /// After this many messages, the events, timers and calls get their turn.
 const MESSAGES_PER_TURN: usize = 16;
+/// An event costs far less than a message. Taking many keeps an urgent one from waiting long behind those of all peers.
+const EVENTS_PER_TURN: usize = 8192;
 
 pub struct Work<Message, Event, Call> {
     pub messages: VecDeque<Message>,
@@ -95,8 +97,7 @@ impl<Message, Event, Call> Inbox<Message, Event, Call> {
         let work = &mut state.work;
         (turn.is_under_load, turn.is_closed) = (work.messages.len() >= UNDER_LOAD_MESSAGES, work.is_closed);
         turn.messages.extend(work.messages.drain(..work.messages.len().min(MESSAGES_PER_TURN)));
-        // Events are limited too: each may start a handshake, whose response would have to wait for all the events.
-        turn.events.extend(work.events.drain(..work.events.len().min(MESSAGES_PER_TURN)));
+        turn.events.extend(work.events.drain(..work.events.len().min(EVENTS_PER_TURN)));
         turn.calls.append(&mut work.calls);
         turn.has_emptied_inbox = work.messages.is_empty() && work.events.is_empty();
     }

@@ -4,6 +4,7 @@ mod configure;
 mod cookie;
 mod entropy;
 mod handshake;
+mod initiations;
 mod noise;
 mod peer;
 mod primitives;
@@ -23,6 +24,7 @@ use lanegate_packet::{DropReason, Drops, Now, Time, TunnelDrops};
 
 use self::cookie::CookieChecker;
 pub use self::entropy::Entropy;
+use self::initiations::{InitiationQueue, Priority};
 use self::noise::Identity;
 use self::peer::Peer;
 use self::rate_limit::RateLimiter;
@@ -37,6 +39,9 @@ use crate::limits::UNDER_LOAD_TIME;
 use crate::message::HandshakeMessage;
 use crate::staged::Budget;
 
+/// A timer costs far less than an initiation, so timers stay on time however many initiations wait.
+const TIMERS_PER_INITIATION: usize = 16;
+
 pub struct WireGuardControl {
     identity: Option<(Identity, CookieChecker)>,
     up: bool,
@@ -45,6 +50,7 @@ pub struct WireGuardControl {
     indices: IndexTable,
     /// When each peer's timers must next be checked. A peer has at most one entry.
     schedule: BTreeSet<(Time, TunnelId)>,
+    initiations: InitiationQueue,
     under_load_until: Time,
     limiter: RateLimiter,
     budget: Budget,
@@ -74,6 +80,7 @@ impl WireGuardControl {
             by_key: HashMap::new(),
             indices: IndexTable::for_peers(0),
             schedule: BTreeSet::new(),
+            initiations: InitiationQueue::default(),
             under_load_until: Time::default(),
             limiter: RateLimiter::default(),
             budget: Budget::default(),
@@ -105,6 +112,31 @@ impl WireGuardControl {
             self.schedule.remove(&(old, tunnel));
         }
         self.schedule.extend(deadline.map(|deadline| (deadline, tunnel)));
+    }
+
+    fn run_timers(&mut self, tunnel: TunnelId, now: Time) {
+        while let Some(peer) = peer_mut(&mut self.peers, tunnel)
+            && let Some(due) = peer.timers.pop_due(&peer.shared.activity, now)
+        {
+            match due {
+                Due::Initiate => {
+                    if let Some(path) = peer.fallback.take() {
+                        let silent = peer.shared.update(|snapshot| snapshot.endpoint.replace(*path));
+                        peer.fallback = silent.map(Box::new);
+                    }
+                    self.forget_source(tunnel);
+                    self.queue_initiation(tunnel, now);
+                }
+                Due::Reconnect => self.queue_initiation(tunnel, now),
+                Due::GiveUp => {
+                    let lost = peer.shared.lock().staged.clear();
+                    self.count_unsent(tunnel, lost);
+                }
+                Due::Keepalive => self.stage_keepalive(tunnel),
+                Due::Wipe => self.wipe(tunnel),
+            }
+        }
+        self.reschedule(tunnel, now);
     }
 
     fn send_keepalive(&mut self, tunnel: TunnelId, now: Time) {
@@ -172,11 +204,15 @@ impl ControlPlane for WireGuardControl {
             }
             EventKind::HandshakeRequest => {
                 peer.shared.activity.on_handshake_request(now.time);
+                // The first real packet must be able to ask again at once, which raises the priority.
+                if Priority::of(peer, now.time) == Priority::Low {
+                    peer.shared.activity.reset_request_gap();
+                }
                 peer.timers.reset_retries();
                 // Leave a pending handshake to the retry timer, which alone gives up a silent endpoint or source
                 // address. Under steady traffic a request would always come before the timer, which has jitter.
                 if peer.pending.is_none() || !peer.timers.will_retry() {
-                    self.initiate(tunnel, now);
+                    self.queue_initiation(tunnel, now.time);
                 }
             }
         }
@@ -184,35 +220,18 @@ impl ControlPlane for WireGuardControl {
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        self.schedule.first().map(|(deadline, _)| *deadline)
+        let next_timer = self.schedule.first().map(|(deadline, _)| *deadline);
+        if self.initiations.is_empty() { next_timer } else { Some(Time::default()) }
     }
 
     fn on_deadline(&mut self, now: Now) {
-        let Some(&(_, tunnel)) = self.schedule.first().filter(|(deadline, _)| *deadline <= now.time) else {
-            return;
-        };
-        while let Some(peer) = peer_mut(&mut self.peers, tunnel)
-            && let Some(due) = peer.timers.pop_due(&peer.shared.activity, now.time)
-        {
-            match due {
-                Due::Initiate => {
-                    if let Some(path) = peer.fallback.take() {
-                        let silent = peer.shared.update(|snapshot| snapshot.endpoint.replace(*path));
-                        peer.fallback = silent.map(Box::new);
-                    }
-                    self.forget_source(tunnel);
-                    self.initiate(tunnel, now);
-                }
-                Due::Reconnect => drop(self.initiate(tunnel, now)),
-                Due::GiveUp => {
-                    let lost = peer.shared.lock().staged.clear();
-                    self.count_unsent(tunnel, lost);
-                }
-                Due::Keepalive => self.stage_keepalive(tunnel),
-                Due::Wipe => self.wipe(tunnel),
+        for _ in 0..TIMERS_PER_INITIATION {
+            match self.schedule.first() {
+                Some(&(deadline, tunnel)) if deadline <= now.time => self.run_timers(tunnel, now.time),
+                _ => break,
             }
         }
-        self.reschedule(tunnel, now.time);
+        self.send_next_initiation(now);
     }
 
     fn outputs(&mut self) -> &mut Vec<ControlOutput<Command>> {

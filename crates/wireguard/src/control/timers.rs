@@ -22,6 +22,8 @@ pub enum Due {
 pub struct Timers {
     pub persistent_seconds: u16,
     pub reconnect: Option<Time>,
+    /// An initiation is due, and waits for its turn among those of all peers.
+    pub is_initiation_queued: bool,
     retry: Option<Time>,
     retries: u8,
     /// Initiations sent since the last complete handshake.
@@ -73,6 +75,7 @@ impl Timers {
     }
 
     pub fn on_handshake_complete(&mut self) {
+        self.is_initiation_queued = false;
         self.retry = None;
         self.retries = 0;
         self.unanswered = 0;

@@ -1,6 +1,7 @@
 //! The protocol's behaviour, on a simulated clock and network.
 
 mod data;
+mod dead_peers;
 mod endurance;
 mod handshakes;
 mod network;

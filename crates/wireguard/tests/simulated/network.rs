@@ -38,6 +38,9 @@ pub struct Node {
     pub control: WireGuardControl,
     pub address: SocketAddr,
     pub is_overloaded: bool,
+    /// How long each call of `on_deadline`, which may make an initiation, keeps the control plane from the next.
+    pub deadline_time: Duration,
+    busy_until: Time,
     pub wall_start: Duration,
     pub delivered: Vec<Vec<u8>>,
     data: WireGuardData,
@@ -56,6 +59,8 @@ impl Node {
             control,
             address: SocketAddr::from(([192, 0, 2, side as u8 + 1], 51820)),
             is_overloaded: false,
+            deadline_time: Duration::ZERO,
+            busy_until: START,
             wall_start: Duration::from_secs(1_800_000_000),
             delivered: Vec::new(),
             data,
@@ -111,8 +116,9 @@ impl Node {
                 .messages
                 .drain(..)
                 .for_each(|message| control.on_message(now, message, self.is_overloaded));
-            while control.next_deadline().is_some_and(|deadline| deadline <= time) {
+            while control.next_deadline().is_some_and(|deadline| deadline.max(self.busy_until) <= time) {
                 control.on_deadline(now);
+                self.busy_until = time + self.deadline_time;
             }
             if control.outputs().is_empty() && !data.has_backlog() {
                 return sent;
@@ -215,7 +221,8 @@ impl Network {
             if self.now == end {
                 return;
             }
-            let deadlines = self.nodes.iter().filter_map(|node| node.control.next_deadline());
+            let deadlines =
+                self.nodes.iter().filter_map(|node| Some(node.control.next_deadline()?.max(node.busy_until)));
             self.now = deadlines.chain(self.in_flight.keys().next().map(|key| key.0)).fold(end, Time::min);
         }
     }
