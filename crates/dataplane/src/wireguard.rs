@@ -15,6 +15,8 @@ type Commands = Vec<EngineCommand<WireGuardData>>;
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     PrivateKey(SecretKey),
+    /// Forgets the peers' handshake timestamps, which were for another key of ours.
+    ForgetTimestamps,
     AddPeer(TunnelId, PublicKey),
     RemovePeer(TunnelId),
     PresharedKey(TunnelId, SecretKey),
@@ -46,6 +48,7 @@ impl Change {
                 // Otherwise the next peer's struct could copy pieces of the key to the heap in its padding bytes.
                 crate::secrecy::wipe_stack();
             }
+            Self::ForgetTimestamps => protocol.forget_timestamps(),
             Self::AddPeer(tunnel, key) => protocol.add_peer(tunnel, key),
             Self::RemovePeer(tunnel) => {
                 protocol.remove_peer(tunnel);

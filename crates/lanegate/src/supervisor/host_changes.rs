@@ -133,8 +133,7 @@ impl Supervisor {
         self.sync_kernel_routes()?;
         if !held.is_empty() && self.is_standby() {
             // The saved state may be a copy of the other gateway's, and newer than the running state.
-            let mut saved = self.read_saved_peers()?;
-            self.restore_peers(&mut saved, true)?;
+            self.take_over_peers()?;
         }
         self.reconcile(Desired { failover_addresses: Some(held.clone()), ..Desired::default() })?;
         match held.first() {

@@ -15,6 +15,7 @@ mod ports;
 mod reconcile;
 mod reload;
 mod routing;
+mod saved_peers;
 mod status;
 mod threads;
 mod underlay;

@@ -179,6 +179,7 @@ impl Supervisor {
             changes.push(Change::TunnelsUp(!were_tunnels_up));
         }
         self.wireguard.apply(desired.wireguard, &mut self.tunnels, &mut changes);
+        self.restore_peers(&mut changes);
         let edits = std::mem::take(&mut self.tunnels.edits);
         let mut for_router = self.routing.update(desired.settings, desired.kernel_routes, mtu);
         let port = self.underlay.port;

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
-use lanegate_dataplane::wireguard::Change;
 use rustix::net::sockopt::socket_acceptconn;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
@@ -32,7 +31,7 @@ use crate::host::{Setup, plan};
 use crate::link_name::LinkName;
 use crate::wireguard::file::{FileChange, Load};
 use crate::wireguard::model::Update;
-use crate::wireguard::saved_state::{SavedPeers, SavedState};
+use crate::wireguard::saved_state::SavedState;
 
 /// Runs an unconfigured link, as wireguard-go does.
 pub fn run_bare(name: &LinkName, mode: StartMode) -> Result<()> {
@@ -178,12 +177,11 @@ impl Supervisor {
         }
         let endpoints = wireguard.peers.iter().filter_map(|it| Some(it.endpoint?.remote.ip())).collect();
         wireguard.fwmark = (config.interface.fwmark != 0).then_some(config.interface.fwmark);
-        let mut saved = self.read_saved_peers()?;
+        self.load_saved_state()?;
         // A gateway of a failover pair starts as the standby.
         let failover_addresses = (!config.interface.failover_addresses.is_empty()).then(Vec::new);
         let settings = Some(Settings::of(&config));
         self.reconcile(Desired { wireguard, settings, failover_addresses, ..Desired::default() })?;
-        self.restore_peers(&mut saved, false)?;
         self.endpoint_names.reset(&config);
 
         // These include the prefixes of peers that a PreUp hook has added.
@@ -204,40 +202,8 @@ impl Supervisor {
         self.sync_kernel_routes()?;
 
         self.run_hooks(Stage::PostUp, None)?;
-        // A PostUp hook may have added peers.
-        self.restore_peers(&mut saved, false)?;
         self.nat_warning().inspect(|warning| tracing::warn!("{warning}"));
         self.loop_warnings()?.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.follow_failover_addresses()
-    }
-
-    pub(super) fn read_saved_peers(&mut self) -> Result<SavedPeers> {
-        // After `up`, only a failover reads the file. A damaged one may then be a copy in progress, so it stays.
-        let (path, may_rename) = (self.saved_state.path.clone(), !self.is_up);
-        let saved = self.wait_for(|| Ok(SavedPeers::read(&path, may_rename)))?;
-        self.saved_state.keep_handshakes_of(&saved);
-        Ok(saved)
-    }
-
-    /// Restores the peers' saved endpoints and timestamps. With `shakes_hands_with_all`, a handshake then starts with every peer
-    /// whose endpoint is known, however long ago the last one was.
-    pub(super) fn restore_peers(
-        &mut self,
-        saved: &mut SavedPeers,
-        shakes_hands_with_all: bool,
-    ) -> Result<()> {
-        let tunnels = if shakes_hands_with_all { self.tunnels.ids() } else { saved.tunnels(&self.wireguard) };
-        // With only DPDK ports, an answer to one of the host's addresses would never reach us.
-        let on_host =
-            if self.underlay.uses_kernel() { self.setup.netlink.usable_addresses()? } else { Vec::new() };
-        let on_ports = self.routing.ports.iter().flat_map(|port| &port.config.addresses).map(|it| it.addr());
-        let own_addresses = on_host.into_iter().chain(on_ports).collect();
-        let statuses = self.packet_process.statuses(tunnels)?;
-        let changes = statuses.iter().map(|running| {
-            let mut peer = saved.take(running, &self.wireguard, &own_addresses);
-            peer.needs_handshake |= shakes_hands_with_all;
-            Change::Restore(running.0, peer.into()).into()
-        });
-        self.packet_process.apply(changes.collect(), &[])
     }
 }

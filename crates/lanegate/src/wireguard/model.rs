@@ -67,12 +67,17 @@ pub struct Peer {
     pub(super) public_key: PublicKey,
     pub(super) preshared_key: SecretKey,
     pub(super) persistent_keepalive: u16,
+    /// The file or `wg` has given the peer an endpoint.
+    pub(super) has_endpoint: bool,
 }
 
 #[derive(Default)]
 pub struct Model {
     pub(super) private_key: SecretKey,
     pub(super) public_key: Option<PublicKey>,
+    /// The public key for which the peers' handshake timestamps count. It stays while the gateway has no key, as
+    /// `wg syncconf` removes a key that its file lacks, and a script may then set the same one again.
+    pub(super) last_public_key: Option<PublicKey>,
     pub(super) peers: HashMap<TunnelId, Peer>,
     pub(super) by_key: HashMap<PublicKey, TunnelId>,
     /// The file's settings for each peer, running or not, so that a peer that `wg` adds again gets its policy back.
@@ -132,6 +137,9 @@ impl Model {
             self.public_key = key.public_key();
             if let Some(own) = self.public_key {
                 self.remove_peer(&own, tunnels, changes);
+                if self.last_public_key.replace(own).is_some_and(|last| last != own) {
+                    changes.push(Change::ForgetTimestamps.into());
+                }
             }
             self.private_key = key.clone();
             changes.push(Change::PrivateKey(key).into());
@@ -157,6 +165,7 @@ impl Model {
             peer.preshared_key = key.clone();
             changes.push(Change::PresharedKey(tunnel, key).into());
         }
+        peer.has_endpoint |= block.endpoint.is_some();
         changes.extend(block.endpoint.map(|path| Change::Endpoint(tunnel, path).into()));
         if let Some(seconds) = block.persistent_keepalive.filter(|it| *it != peer.persistent_keepalive) {
             peer.persistent_keepalive = seconds;
@@ -179,7 +188,12 @@ impl Model {
     fn add_peer(&mut self, public_key: PublicKey, tunnels: &mut Tunnels, changes: &mut Changes) -> TunnelId {
         let tunnel = tunnels.add();
         tunnels.configure(tunnel, self.settings.get(&public_key).cloned());
-        let peer = Peer { public_key, preshared_key: SecretKey::default(), persistent_keepalive: 0 };
+        let peer = Peer {
+            public_key,
+            preshared_key: SecretKey::default(),
+            persistent_keepalive: 0,
+            has_endpoint: false,
+        };
         self.peers.insert(tunnel, peer);
         self.by_key.insert(public_key, tunnel);
         changes.push(Change::AddPeer(tunnel, public_key).into());

@@ -1,5 +1,6 @@
 //! Peers' endpoints and handshake timestamps, kept for the next start. The file holds no secret and no counter.
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -10,6 +11,8 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use lanegate_dataplane::messages;
+use lanegate_dataplane::wireguard::Change;
 use lanegate_engine::clock;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, Path, Via};
@@ -17,6 +20,7 @@ use lanegate_wireguard::{HandshakeFailure, PeerStatus, PublicKey, SavedPeer, Tim
 use serde::{Deserialize, Serialize};
 
 use super::model::Model;
+use crate::config::MAX_PEERS;
 use crate::config::edit::write_atomically;
 use crate::link_name::LinkName;
 
@@ -25,6 +29,8 @@ const FOLDER: &str = "/var/lib/lanegate";
 const FOLDER_VARIABLE: &str = "LANEGATE_STATE_DIRECTORY";
 /// A peer whose last handshake is older has no session with us, and may be anywhere by now.
 const RECENT: Duration = Duration::from_secs(600);
+/// The entry of a peer that the gateway does not have stays in the file for this long.
+const KEEP_UNUSED: Duration = Duration::from_secs(7 * 24 * 3600);
 /// The file is written whole, so a larger one is written less often.
 const INTERVAL_PER_PEER: Duration = Duration::from_millis(3);
 const MIN_INTERVAL: Duration = Duration::from_millis(1500);
@@ -35,10 +41,12 @@ const TIME_SHARE: u32 = 20;
 #[derive(Serialize, Deserialize)]
 struct Contents {
     version: u32,
+    /// The gateway's own key, for which the peers' timestamps count. Release 0.1.0 did not write it.
+    public_key: Option<String>,
     peers: Vec<Entry>,
 }
 
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Entry {
     public_key: String,
@@ -54,15 +62,26 @@ struct Entry {
     /// TAI64N, in hexadecimal.
     their_timestamp: String,
     our_timestamp_unix_nanoseconds: u64,
+    /// When a gateway first read the entry without having its peer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unused_since_unix_seconds: Option<u64>,
 }
 
-/// The entries that were read from the file, and have not been given to a peer yet.
+/// What was read from the file.
 #[derive(Default)]
-pub struct SavedPeers(HashMap<PublicKey, Entry>);
+pub struct SavedPeers {
+    /// The gateway's own key, if the file names it.
+    public_key: Option<PublicKey>,
+    entries: HashMap<PublicKey, Entry>,
+}
 
 #[derive(Default)]
 pub struct SavedState {
     pub path: PathBuf,
+    /// The entries that no peer has taken yet. A hook, `wg set` or a reload may add their peers at any time.
+    unused: SavedPeers,
+    /// Set once the peers that were running when the file was read have taken their entries.
+    has_served_running_peers: bool,
     /// The handshake times of earlier runs, so that two restarts in a row forget nothing.
     earlier_handshakes: HashMap<PublicKey, u64>,
     is_outdated: bool,
@@ -80,8 +99,16 @@ pub struct WriteOutcome {
 fn parse(bytes: &[u8]) -> Result<SavedPeers> {
     let contents: Contents = serde_json::from_slice(bytes)?;
     ensure!(contents.version == VERSION, "it has format version {}", contents.version);
-    let keyed = |entry: Entry| Ok((entry.public_key.parse().context("a public key is damaged")?, entry));
-    contents.peers.into_iter().map(keyed).collect::<Result<_>>().map(SavedPeers)
+    let key = |text: &str| text.parse::<PublicKey>().context("a public key is damaged");
+    let entries = contents.peers.into_iter().map(|entry| Ok((key(&entry.public_key)?, entry)));
+    Ok(SavedPeers {
+        public_key: contents.public_key.as_deref().map(key).transpose()?,
+        entries: entries.collect::<Result<_>>()?,
+    })
+}
+
+fn is_within(age: Duration, unix_seconds: Option<u64>, now: Duration) -> bool {
+    unix_seconds.is_some_and(|then| now.as_secs().saturating_sub(then) < age.as_secs())
 }
 
 impl Entry {
@@ -101,10 +128,11 @@ impl Entry {
             last_handshake_unix_seconds: handshake.or(state.earlier_handshakes.get(key).copied()),
             their_timestamp: hex::encode(status.timestamps.theirs),
             our_timestamp_unix_nanoseconds: status.timestamps.ours.as_nanos().try_into().unwrap_or(0),
+            unused_since_unix_seconds: None,
         })
     }
 
-    /// `configured` is the file's `Endpoint`. If that is a name that does not resolve, `has_endpoint` is false.
+    /// `configured` is the file's `Endpoint`. `has_endpoint` says whether that has resolved, or `wg` has set one.
     fn restore(
         &self,
         configured: Option<String>,
@@ -112,10 +140,8 @@ impl Entry {
         own_addresses: &HashSet<IpAddr>,
         now: Duration,
     ) -> SavedPeer {
-        let age = self.last_handshake_unix_seconds.map(|it| now.as_secs().saturating_sub(it));
-        let is_recent = age.is_some_and(|age| age < RECENT.as_secs());
-        let is_better =
-            configured == self.configured_endpoint && (is_recent || configured.is_none() || !has_endpoint);
+        let is_recent = is_within(RECENT, self.last_handshake_unix_seconds, now);
+        let is_better = configured == self.configured_endpoint && (is_recent || !has_endpoint);
         let path = |remote: SocketAddr| {
             let is_usable = |ip: &IpAddr| own_addresses.contains(ip) && ip.is_ipv4() == remote.is_ipv4();
             let local = self.local_address.filter(is_usable).map(Address::from).unwrap_or_default();
@@ -148,21 +174,18 @@ impl SavedPeers {
         })
     }
 
-    /// The running tunnels that still have an entry here.
-    pub fn tunnels(&self, model: &Model) -> Vec<TunnelId> {
-        self.0.keys().filter_map(|key| model.by_key.get(key).copied()).collect()
+    /// Drops the peers' timestamps if they were saved under another key of the gateway than `own`.
+    fn follow_key(&mut self, own: PublicKey) {
+        if self.public_key.replace(own).is_some_and(|saved| saved != own) {
+            self.entries.values_mut().for_each(|entry| entry.their_timestamp.clear());
+        }
     }
 
-    /// Takes out what was saved of a tunnel's peer. `sources` are the addresses that the gateway can send from.
-    pub fn take(
-        &mut self,
-        peer: &(TunnelId, PeerStatus),
-        model: &Model,
-        sources: &HashSet<IpAddr>,
-    ) -> SavedPeer {
-        let (key, has_endpoint) = (&model.peers[&peer.0].public_key, peer.1.endpoint.is_some());
-        let entry = self.0.remove(key).unwrap_or_default();
-        entry.restore(model.configured_endpoint(key), has_endpoint, sources, clock::now().wall)
+    /// The entries to write again, for peers that may yet be added.
+    fn worth_keeping(&self, now: Duration) -> impl Iterator<Item = &Entry> {
+        self.entries
+            .values()
+            .filter(move |entry| is_within(KEEP_UNUSED, entry.unused_since_unix_seconds, now))
     }
 }
 
@@ -173,9 +196,44 @@ impl SavedState {
         Ok(Self { path, ..Self::default() })
     }
 
-    pub fn keep_handshakes_of(&mut self, saved: &SavedPeers) {
-        let handshakes = saved.0.iter().filter_map(|(key, it)| Some((*key, it.last_handshake_unix_seconds?)));
-        self.earlier_handshakes = handshakes.collect();
+    /// Takes in what was read from the file. [`Self::restore`] then hands it to the peers.
+    pub fn load(&mut self, mut saved: SavedPeers) {
+        let now = clock::now().wall.as_secs();
+        saved.entries.values_mut().for_each(|entry| _ = entry.unused_since_unix_seconds.get_or_insert(now));
+        let handshake = |(key, entry): (&PublicKey, &Entry)| Some((*key, entry.last_handshake_unix_seconds?));
+        self.earlier_handshakes = saved.entries.iter().filter_map(handshake).collect();
+        self.unused = saved;
+        self.has_served_running_peers = false;
+    }
+
+    /// Appends to `changes` what was saved of the peers that they add, so that no such peer runs for a moment without
+    /// its timestamp. A gateway without a key restores nothing until it has one, as the timestamps depend on that.
+    /// `own_addresses` gives the addresses that the gateway can send from.
+    pub fn restore(
+        &mut self,
+        model: &Model,
+        changes: &mut Vec<messages::Change>,
+        own_addresses: impl FnOnce() -> HashSet<IpAddr>,
+    ) {
+        let Some(own) = model.last_public_key else { return };
+        self.unused.follow_key(own);
+        let added = |change: &messages::Change| match change {
+            messages::Change::WireGuard(Change::AddPeer(_, key)) => Some(*key),
+            _ => None,
+        };
+        let keys: Vec<_> = if std::mem::replace(&mut self.has_served_running_peers, true) {
+            changes.iter().filter_map(added).collect()
+        } else {
+            self.unused.entries.keys().copied().collect()
+        };
+        let (own_addresses, now) = (LazyCell::new(own_addresses), clock::now().wall);
+        changes.extend(keys.iter().filter_map(|key| {
+            let tunnel = *model.by_key.get(key)?;
+            let entry = self.unused.entries.remove(key)?;
+            let has_endpoint = model.peers[&tunnel].has_endpoint;
+            let saved = entry.restore(model.configured_endpoint(key), has_endpoint, &own_addresses, now);
+            Some(Change::Restore(tunnel, saved.into()).into())
+        }));
     }
 
     /// Notes the peers that have changed, and returns whether it is time to save.
@@ -203,7 +261,11 @@ impl SavedState {
         started: Instant,
     ) -> impl FnOnce() -> WriteOutcome + use<> {
         let entry = |(id, status): &_| Entry::new(&model.peers.get(id)?.public_key, status, model, self);
-        let contents = Contents { version: VERSION, peers: statuses.iter().filter_map(entry).collect() };
+        // Until the gateway has a key, its peers have not taken their entries and have learned nothing new.
+        let running = statuses.iter().filter(|_| self.has_served_running_peers).filter_map(entry);
+        let peers = running.chain(self.unused.worth_keeping(clock::now().wall).cloned()).take(MAX_PEERS);
+        let public_key = self.unused.public_key.map(|key| key.to_string());
+        let contents = Contents { version: VERSION, public_key, peers: peers.collect() };
         let (path, has_warned) = (self.path.clone(), self.last_write.has_failed);
         let earlier_writer = self.writer.take();
         move || {
@@ -240,7 +302,7 @@ mod tests {
         "our_timestamp_unix_nanoseconds":999000000000}]}"#;
 
     fn restored(configured: Option<&str>, has_endpoint: bool, own: &str, now: u64) -> SavedPeer {
-        let entry = &parse(VERSION_1.as_bytes()).unwrap().0[&PublicKey([7; 32])];
+        let entry = &parse(VERSION_1.as_bytes()).unwrap().entries[&PublicKey([7; 32])];
         entry.restore(
             configured.map(Into::into),
             has_endpoint,

@@ -10,6 +10,7 @@ use zerocopy::IntoBytes;
 use super::noise::{Pending, UnverifiedInitiation};
 use super::peer::Peer;
 use super::{HandshakeFailure, UnknownSender, WireGuardControl, peer_mut};
+use crate::data::Command;
 use crate::limits::MIN_INITIATION_GAP;
 use crate::message::{Body, CookieReply, HANDSHAKE_CLASS, HandshakeMessage, Initiation, Mac, Response};
 use crate::session::{Role, Session};
@@ -115,14 +116,14 @@ impl WireGuardControl {
             .static_secret(us)
             .and_then(|secret| unverified.verify(&secret))
             .ok_or(DropReason::BadHandshake)?;
-        if verified.timestamp <= peer.newest_timestamp {
+        if peer.is_replay(verified.timestamp) {
             self.note_refusal(tunnel, HandshakeFailure::StaleTimestamp);
             return Err(DropReason::StaleTimestamp);
         }
         if now < peer.accept_from {
             return Err(DropReason::HandshakeRateLimited);
         }
-        peer.newest_timestamp = verified.timestamp;
+        peer.accept_timestamp(verified.timestamp, wall);
         peer.accept_from = now + MIN_INITIATION_GAP;
         peer.pending = None;
 
@@ -132,7 +133,9 @@ impl WireGuardControl {
             .respond(&peer.preshared, self.entropy.ephemeral(), index)
             .ok_or(DropReason::BadHandshake)?;
         let session = Session::new(keys, Role::Responder, index, body.sender.get(), now);
-        install(peer, session, message, size_of::<Initiation>(), now);
+        if install(peer, session, message, size_of::<Initiation>(), now) {
+            self.outputs.push(ControlOutput::Command(Command::Refresh(tunnel)));
+        }
         peer.refusal = None;
         peer.unconfirmed_responses = peer.unconfirmed_responses.saturating_add(1);
         peer.timers.on_response_sent(now, self.entropy.jitter());
@@ -158,7 +161,9 @@ impl WireGuardControl {
         };
         peer.pending = None;
         let session = Session::new(keys, Role::Initiator, index, body.sender.get(), now.time);
-        install(peer, session, message, size_of::<Response>(), now.time);
+        if install(peer, session, message, size_of::<Response>(), now.time) {
+            self.outputs.push(ControlOutput::Command(Command::Refresh(tunnel)));
+        }
         peer.on_handshake_complete(now.wall);
         // The responder cannot use the session until it has received a data message on it.
         self.send_keepalive(tunnel, now.time);
@@ -187,14 +192,24 @@ fn finish_message<Command>(
 }
 
 /// Gives the peer the session that `message`, of `len` bytes, has completed, and counts that message as received.
-fn install(peer: &mut Peer, session: Arc<Session>, message: &HandshakeMessage, len: usize, now: Time) {
-    peer.shared.update(|snapshot| {
-        snapshot.keypairs.install(session);
+/// Returns whether an earlier session has ended to make room.
+fn install(
+    peer: &mut Peer,
+    session: Arc<Session>,
+    message: &HandshakeMessage,
+    len: usize,
+    now: Time,
+) -> bool {
+    let has_ended_one = peer.shared.update(|snapshot| {
         snapshot.endpoint = Some(message.path);
         // The implementations that set this DSCP on their handshakes are also those that propagate ECN.
         snapshot.supports_ecn = message.class & !ecn::MASK == HANDSHAKE_CLASS;
+        let before = snapshot.keypairs.iter().count();
+        snapshot.keypairs.install(session);
+        snapshot.keypairs.iter().count() <= before
     });
     peer.shared.activity.on_received(now, len, 0);
     peer.timers.on_keypair_derived(now);
     peer.fallback = None;
+    has_ended_one
 }

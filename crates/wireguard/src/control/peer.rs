@@ -24,7 +24,11 @@ pub struct Peer {
     pub pending: Option<Box<Pending>>,
     pub cookie: PeerCookie,
     pub clock: RisingClock,
+    /// The newest timestamp of the peer's initiations that was plausible by our clock. It is saved for the next run.
     pub newest_timestamp: Timestamp,
+    /// The newest one that was far in the future. It is not saved, or a clock that was wrong once would lock the peer
+    /// out even after a restart.
+    future_timestamp: Timestamp,
     /// The peer's initiations are dropped until this time, which limits how fast it can start handshakes.
     pub accept_from: Time,
     pub timers: Timers,
@@ -51,6 +55,7 @@ impl Peer {
             cookie: PeerCookie::default(),
             clock: RisingClock::default(),
             newest_timestamp: Timestamp::default(),
+            future_timestamp: Timestamp::default(),
             accept_from: Time::default(),
             timers: Timers::default(),
             scheduled: None,
@@ -74,6 +79,23 @@ impl Peer {
         self.pending = None;
         self.shared.lock().snapshot.keypairs.disable_sending();
         self.timers.allow_initiation();
+    }
+
+    pub fn is_replay(&self, timestamp: Timestamp) -> bool {
+        timestamp <= self.newest_timestamp.max(self.future_timestamp)
+    }
+
+    pub fn accept_timestamp(&mut self, timestamp: Timestamp, wall: Duration) {
+        if timestamp.is_far_ahead_of(wall) {
+            self.future_timestamp = timestamp;
+        } else {
+            self.newest_timestamp = timestamp;
+        }
+    }
+
+    pub fn forget_timestamps(&mut self) {
+        self.newest_timestamp = Timestamp::default();
+        self.future_timestamp = Timestamp::default();
     }
 
     /// Our indices for this peer's sessions and its pending handshake.

@@ -10,6 +10,22 @@ const UNIX_EPOCH_LABEL: u64 = 0x4000_0000_0000_000a;
 /// Timestamps are rounded down to this step, as a finer time would tell the peer too much about our clock.
 const STEP_NANOS: u32 = 1 << 24;
 
+/// A peer's clock counts as wrong if it is this far ahead of ours. A wrong time zone makes less of a difference.
+const MAX_LEAD: Duration = Duration::from_secs(2 * 24 * 3600);
+
+impl Timestamp {
+    fn at(time: Duration) -> Self {
+        let mut bytes = [0; 12];
+        bytes[..8].copy_from_slice(&(UNIX_EPOCH_LABEL + time.as_secs()).to_be_bytes());
+        bytes[8..].copy_from_slice(&time.subsec_nanos().to_be_bytes());
+        Self(bytes)
+    }
+
+    pub fn is_far_ahead_of(self, wall: Duration) -> bool {
+        self > Self::at(wall + MAX_LEAD)
+    }
+}
+
 /// Makes the timestamps for one peer rise even when the wall clock steps back. The peer would refuse them otherwise.
 #[derive(Default)]
 pub struct RisingClock {
@@ -21,10 +37,7 @@ impl RisingClock {
         let time = wall.max(self.earliest);
         let time = Duration::new(time.as_secs(), time.subsec_nanos() / STEP_NANOS * STEP_NANOS);
         self.earliest = time + Duration::from_nanos(STEP_NANOS.into());
-        let mut bytes = [0; 12];
-        bytes[..8].copy_from_slice(&(UNIX_EPOCH_LABEL + time.as_secs()).to_be_bytes());
-        bytes[8..].copy_from_slice(&time.subsec_nanos().to_be_bytes());
-        Timestamp(bytes)
+        Timestamp::at(time)
     }
 }
 

@@ -3,6 +3,8 @@
 mod inbound;
 mod outbound;
 mod prefetch;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -25,6 +27,9 @@ const CIPHER_BATCH: usize = 64;
 pub enum Command {
     SetPeer(TunnelId, Option<Arc<SharedPeer>>),
     SetIndices(IndexTable),
+    /// Take a new snapshot of this peer. The old one may hold the last reference to a session's keys, and a worker
+    /// that sees none of the peer's packets would never replace it.
+    Refresh(TunnelId),
     /// Take a new snapshot of this peer, and send what is staged for it.
     Flush(TunnelId),
 }
@@ -162,6 +167,11 @@ impl DataPlane for WireGuardData {
                 self.peers[tunnel.index()] = shared.map(|shared| CachedPeer::new(shared, self.worker));
             }
             Command::SetIndices(indices) => self.indices = indices,
+            Command::Refresh(tunnel) => {
+                if let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) {
+                    peer.refresh_if_stale();
+                }
+            }
             Command::Flush(tunnel) => {
                 if let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) {
                     peer.refresh();

@@ -5,3 +5,4 @@ mod privileges;
 mod process_contract;
 mod reload;
 mod restart;
+mod saved_peers;
