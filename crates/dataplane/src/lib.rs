@@ -7,6 +7,7 @@
 
 pub mod account;
 pub mod channel;
+pub mod deadline;
 pub mod messages;
 mod ports;
 pub mod recorder;
@@ -46,7 +47,7 @@ pub fn main() -> Result<()> {
         signal_hook::flag::register(signal, Arc::default())?;
     }
     let _ = rustix::process::setsid();
-    let mut channel = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
+    let mut channel = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
     let (request, descriptors): (StartRequest, _) = channel.receive()?;
     let started = start(&request, descriptors);
     let reply: StartReply = started.as_ref().map(|it| it.ports.clone()).map_err(|error| format!("{error:#}"));

@@ -1,10 +1,13 @@
 //! Starts the packet process, sends it requests, and relays its log.
+//!
+//! That process reads hostile packets, so it may have been taken over. Nothing that it sends or withholds may make the
+//! supervisor wait for ever, run out of memory or lose a peer.
 
-use std::io::{BufRead, BufReader, ErrorKind};
+use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -12,9 +15,10 @@ use anyhow::{Context, Result, anyhow};
 use lanegate_dataplane::channel::{Channel, is_hang_up};
 use lanegate_dataplane::messages::{Change, OpenPort, Request, StartReply, StartRequest, Statistics};
 use lanegate_dataplane::recorder::{Filter, Recording};
-use lanegate_dataplane::wireguard::Query;
-use lanegate_packet::DropReport;
+use lanegate_dataplane::wireguard::{self, Query};
+use lanegate_engine::clock;
 use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{DropReport, TokenBucket};
 use lanegate_wireguard::{PeerStatus, UnknownSenders};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -27,11 +31,35 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A process that takes longer to answer is stuck, and is killed. Opening NICs or loading a million peers is slow.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(300);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
+/// A reply may have this many bytes, which is enough for a capture, and `REPLY_BYTES_PER_TUNNEL` more for each tunnel.
+const REPLY_BYTES: usize = 32 << 20;
+const REPLY_BYTES_PER_TUNNEL: usize = 1 << 10;
+/// A longer line of the process's log is relayed in pieces.
+const MAX_LINE_LEN: u64 = 4096;
+/// The rate limit for the process's log: a burst of `LINE_BURST` lines, and then ten a second.
+const LINE_COST: Duration = Duration::from_millis(100);
+const LINE_BURST: u32 = 2000;
 
 pub struct PacketProcess {
     channel: Channel,
     child: Child,
     log_relay: Option<JoinHandle<()>>,
+}
+
+/// Passes each line of the process's log to `relay`, as plain text of bounded length and at a bounded rate.
+fn read_log(log: impl Read, mut relay: impl FnMut(&str)) {
+    let (mut log, mut rate_limit, mut is_over_limit) = (BufReader::new(log), TokenBucket::default(), false);
+    let mut line = Vec::new();
+    while log.by_ref().take(MAX_LINE_LEN).read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
+        let now = clock::time();
+        is_over_limit &= !rate_limit.is_full(now);
+        if rate_limit.take(now, LINE_COST, LINE_BURST) {
+            relay(&String::from_utf8_lossy(line.trim_ascii_end()).replace(char::is_control, " "));
+        } else if !std::mem::replace(&mut is_over_limit, true) {
+            relay("the packet process logs too much, so some of its lines are left out");
+        }
+        line.clear();
+    }
 }
 
 impl PacketProcess {
@@ -42,23 +70,27 @@ impl PacketProcess {
         on_exit: impl FnOnce() + Send + 'static,
     ) -> Result<(Self, Vec<OpenPort>)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let (log, log_writer) = std::io::pipe()?;
-        let child = program::this_program()
-            .arg(FLAG)
-            .stdin(Stdio::from(OwnedFd::from(theirs)))
-            .stdout(log_writer.try_clone()?)
-            .stderr(log_writer)
-            .spawn()
-            .context("cannot start the packet process")?;
-        let log_relay = std::thread::spawn(move || {
-            let lines = BufReader::new(log).split(b'\n').map_while(Result::ok);
-            lines.for_each(|line| logging::relay(&String::from_utf8_lossy(&line)));
-            on_exit();
-        });
-        let mut process = Self { channel: Channel(ours), child, log_relay: Some(log_relay) };
+        let mut command = program::this_program();
+        command.arg(FLAG).stdin(Stdio::from(OwnedFd::from(theirs)));
+        let mut process = Self::spawn(command, ours, on_exit).context("cannot start the packet process")?;
         let ports =
             process.ask::<StartReply>(start, descriptors, CHANGE_TIMEOUT)?.map_err(|cause| anyhow!(cause))?;
         Ok((process, ports))
+    }
+
+    fn spawn(
+        mut command: Command,
+        socket: UnixStream,
+        on_exit: impl FnOnce() + Send + 'static,
+    ) -> Result<Self> {
+        let (log, log_writer) = std::io::pipe()?;
+        let child = command.stdout(log_writer.try_clone()?).stderr(log_writer).spawn()?;
+        let log_relay = std::thread::spawn(move || {
+            read_log(log, logging::relay);
+            on_exit();
+        });
+        let channel = Channel { max_len: REPLY_BYTES, ..Channel::new(socket) };
+        Ok(Self { channel, child, log_relay: Some(log_relay) })
     }
 
     fn ask<Reply: DeserializeOwned>(
@@ -67,20 +99,24 @@ impl PacketProcess {
         descriptors: &[BorrowedFd],
         timeout: Duration,
     ) -> Result<Reply> {
-        self.channel.0.set_write_timeout(Some(timeout))?;
-        self.channel.0.set_read_timeout(Some(timeout))?;
-        let reply = self.channel.send(request, descriptors).and_then(|()| self.channel.receive());
-        if reply.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-            let seconds = timeout.as_secs();
-            tracing::error!("the packet process has not answered for {seconds} s, so it is killed");
-            let _ = self.child.kill();
-            // A late answer must not be taken for that of the next request.
-            let _ = self.channel.0.shutdown(Shutdown::Both);
-        }
-        match reply {
+        self.channel.deadline = Some(Instant::now() + timeout);
+        match self.channel.send(request, descriptors).and_then(|()| self.channel.receive()) {
+            Ok((reply, _)) => Ok(reply),
             Err(error) if is_hang_up(&error) => Err(self.exit_error()),
-            reply => Ok(reply.context("the packet process does not answer")?.0),
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                Err(self.kill(&format!("has not answered for {} s", timeout.as_secs())))
+            }
+            Err(error) => Err(self.kill(&format!("does not answer properly ({error})"))),
         }
+    }
+
+    /// Ends a process that has failed a request. It may lack a change, and the rest of its reply must not be taken for
+    /// the next one.
+    fn kill(&mut self, fault: &str) -> anyhow::Error {
+        tracing::error!("the packet process {fault}, so it is killed");
+        let _ = self.child.kill();
+        let _ = self.channel.socket.shutdown(Shutdown::Both);
+        anyhow!("the packet process {fault}")
     }
 
     pub fn id(&self) -> u32 {
@@ -95,12 +131,22 @@ impl PacketProcess {
     }
 
     pub fn apply(&mut self, changes: Vec<Change>, sockets: &[BorrowedFd]) -> Result<()> {
+        for change in &changes {
+            if let Change::WireGuard(wireguard::Change::AddPeer(tunnel, _)) = change {
+                let len = REPLY_BYTES + (tunnel.index() + 1) * REPLY_BYTES_PER_TUNNEL;
+                self.channel.max_len = self.channel.max_len.max(len);
+            }
+        }
         if changes.is_empty() { Ok(()) } else { self.ask(&Request::Apply(changes), sockets, CHANGE_TIMEOUT) }
     }
 
     pub fn statuses(&mut self, tunnels: Vec<TunnelId>) -> Result<Vec<(TunnelId, PeerStatus)>> {
         let request = Request::WireGuard(Query::Statuses(tunnels.clone()));
         let statuses: Vec<PeerStatus> = self.ask(&request, &[], QUERY_TIMEOUT)?;
+        // The peers that a short list leaves out would be missing from `wg show`, and from the file after `SaveConfig`.
+        if statuses.len() != tunnels.len() {
+            return Err(self.kill(&format!("reports {} peers instead of {}", statuses.len(), tunnels.len())));
+        }
         Ok(tunnels.into_iter().zip(statuses).collect())
     }
 
@@ -126,7 +172,7 @@ impl PacketProcess {
 
     /// Closes the channel and waits for the process to exit. After [`EXIT_TIMEOUT`] the process is killed.
     pub fn stop(&mut self) {
-        let _ = self.channel.0.shutdown(Shutdown::Both);
+        let _ = self.channel.socket.shutdown(Shutdown::Both);
         let deadline = Instant::now() + EXIT_TIMEOUT;
         while matches!(self.child.try_wait(), Ok(None)) {
             if Instant::now() > deadline {
@@ -134,12 +180,79 @@ impl PacketProcess {
             }
             std::thread::sleep(Duration::from_millis(2));
         }
-        let _ = self.log_relay.take().map(JoinHandle::join);
+        // The log stays open for good if the process has passed its descriptor on, so this wait is bounded too.
+        let (log_relay, deadline) = (self.log_relay.take(), Instant::now() + EXIT_TIMEOUT);
+        while log_relay.as_ref().is_some_and(|it| !it.is_finished()) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
     }
 }
 
 impl Drop for PacketProcess {
     fn drop(&mut self) {
         self.stop();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    /// A process that only sleeps, with `answer` in its place at the far end of the channel.
+    fn impostor(answer: impl FnOnce(Channel) + Send + 'static) -> PacketProcess {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        std::thread::spawn(|| {
+            let mut channel = Channel::new(theirs);
+            channel.receive::<Request>().unwrap();
+            answer(channel)
+        });
+        let mut sleep = Command::new("sleep");
+        sleep.arg("60");
+        PacketProcess::spawn(sleep, ours, || ()).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_killed<T>(outcome: Result<T>, mut process: PacketProcess, fault: &str) {
+        let error = outcome.err().expect("the reply is refused").to_string();
+        assert!(error.contains(fault), "{error}");
+        assert_eq!(process.child.wait().unwrap().signal(), Some(9));
+    }
+
+    #[test]
+    fn a_short_list_of_peers_is_refused() {
+        let mut process = impostor(|mut channel| channel.send(&vec![PeerStatus::default()], &[]).unwrap());
+        assert_killed(process.statuses(vec![TunnelId(0), TunnelId(1)]), process, "1 peers instead of 2");
+    }
+
+    #[test]
+    fn a_dripped_reply_times_out() {
+        let mut process = impostor(|mut channel| {
+            for byte in 200usize.to_ne_bytes().into_iter().chain([0; 200]) {
+                let _ = channel.socket.write_all(&[byte]);
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        });
+        let reply = process.ask::<()>(&Request::Statistics, &[], Duration::from_millis(300));
+        assert_killed(reply, process, "has not answered");
+    }
+
+    #[test]
+    fn a_reply_longer_than_the_peers_explain_is_refused() {
+        let mut process =
+            impostor(|mut channel| channel.socket.write_all(&(REPLY_BYTES + 1).to_ne_bytes()).unwrap());
+        assert_killed(process.statistics(), process, "does not answer properly");
+    }
+
+    #[test]
+    fn the_log_is_relayed_as_bounded_plain_lines() {
+        let endless = std::io::repeat(b'x').take(u64::from(2 * LINE_BURST) * MAX_LINE_LEN);
+        let mut lines = Vec::new();
+        read_log((&b"one\x1b[2J\rline\n"[..]).chain(endless), |line| lines.push(line.to_owned()));
+        assert_eq!(lines[0], "one [2J line");
+        assert!(lines.iter().all(|line| line.len() as u64 <= MAX_LINE_LEN));
+        assert_eq!(lines.iter().filter(|line| line.contains("left out")).count(), 1);
     }
 }
