@@ -45,6 +45,11 @@ pub enum RunState {
 #[error("the limits are {MAX_PEERS} peers and {MAX_PREFIXES} prefixes")]
 pub struct TooLarge;
 
+/// Marks an error that came too late for a rollback. The rest of the change holds.
+#[derive(Debug, thiserror::Error)]
+#[error("a part of the change has failed")]
+pub struct Incomplete;
+
 /// The values that are set before the rest of a change, and set back if it fails.
 #[derive(Clone, Copy)]
 struct Prerequisites {
@@ -54,7 +59,7 @@ struct Prerequisites {
 }
 
 impl Supervisor {
-    /// Applies `desired`. A failure rolls back the host's items and the [`Prerequisites`], but not `update_forwarding`.
+    /// Applies `desired`. A failure rolls back the host's items and the [`Prerequisites`], unless it is [`Incomplete`].
     pub(super) fn reconcile(&mut self, mut desired: Desired) -> Result<()> {
         // Compare. Others may change the link at any time, so it is read anew.
         let was_link_up = self.link_state.is_up;
@@ -81,7 +86,7 @@ impl Supervisor {
         }
 
         // Apply: add to the host, switch the packet process over, and only then remove from the host.
-        let mut transaction = None;
+        let (mut transaction, mut forwarding) = (None, Ok(()));
         let apply = || {
             self.set_prerequisites(interim)?;
             // The XDP program must filter before the kernel has a route into the tunnel, by which it could forward an
@@ -96,7 +101,8 @@ impl Supervisor {
             }
             // Bind only now: the metrics server has freed its old TCP port, and the NAT's ports are reserved.
             let sockets = self.bind_sockets(&desired, interim.mark, was_link_up)?;
-            self.update_forwarding(desired, sockets, target.mtu)
+            forwarding = self.update_forwarding(desired, sockets, target.mtu);
+            anyhow::Ok(())
         };
         if let Err(error) = apply() {
             transaction.into_iter().for_each(|it| self.setup.roll_back(it));
@@ -104,7 +110,7 @@ impl Supervisor {
             return Err(error);
         }
         transaction.into_iter().for_each(|it| self.setup.commit(it));
-        self.set_prerequisites(target)
+        forwarding.and(self.set_prerequisites(target)).context(Incomplete)
     }
 
     fn read_link_state(&mut self) {
@@ -187,15 +193,19 @@ impl Supervisor {
         let changed_routing = (!for_router.is_empty()).then_some(&self.routing);
         changes.extend(self.tunnels.router_changes(&edits).chain(for_router).map(Change::Router));
 
-        // The TCP underlay comes first, as the changes may start a handshake over it.
-        self.underlay.sync_tcp(&self.routing.settings, &mut self.packet_process)?;
+        // The TCP underlay comes first, as the changes may start a handshake over it. Even if that fails, the packet
+        // process must get the changes, or it would go on serving a peer that our own state no longer has.
+        let tcp = self.underlay.sync_tcp(&self.routing.settings, &mut self.packet_process);
         let descriptors = if socket_change.is_some() { self.underlay.udp_descriptors() } else { Vec::new() };
         changes.extend(socket_change);
         self.packet_process.apply(changes, &descriptors)?;
         // The XDP program comes last, so that the router is ready for each packet that the program sends it.
-        let Some(tables) = &mut self.xdp_tables else { return Ok(()) };
+        let Some(tables) = &mut self.xdp_tables else { return tcp };
         tables.write_routes(changed_routing, &self.tunnels, &edits).context(XDP_FAILED)?;
-        changed_routing.map_or(Ok(()), |routing| tables.write_ports(routing, port)).context(XDP_FAILED)
+        changed_routing
+            .map_or(Ok(()), |routing| tables.write_ports(routing, port))
+            .context(XDP_FAILED)
+            .and(tcp)
     }
 
     fn stop_forwarding(&mut self) {

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use ipnet::IpNet;
 use rustix::io::Errno;
 
 use super::Supervisor;
-use super::reconcile::Desired;
+use super::reconcile::{Desired, Incomplete};
 use super::routing::Settings;
 use crate::config::Config;
 use crate::control::Responder;
@@ -23,7 +23,10 @@ impl Supervisor {
     pub(super) fn answer_reload(&mut self, load: Load, edited: Option<&Path>, client: Option<Responder>) {
         let mut warnings = Vec::new();
         let outcome = self.reload(load, edited, &mut warnings);
-        let outcome = outcome.map_err(|error| anyhow!("{error:#}\n{} runs on unchanged", self.name));
+        let outcome = outcome.map_err(|error| {
+            let state = if error.is::<Incomplete>() { "with the new file" } else { "unchanged" };
+            anyhow!("{error:#}\n{} runs on {state}", self.name)
+        });
         let file = self.file.clone();
         // A log or a client that does not read must not hold up `wg`.
         let _ = self.wait_for(|| {
@@ -66,11 +69,14 @@ impl Supervisor {
             host_items: Some(self.host_items(&new, &prefixes, mark)?),
             ..Desired::default()
         };
-        self.reconcile(desired)?;
+        let outcome = match self.reconcile(desired) {
+            Err(error) if !error.is::<Incomplete>() => return Err(error),
+            outcome => outcome,
+        };
         self.automatic_mark = automatic_mark;
         self.endpoint_names.reset(&new);
         self.config = Rc::new(new);
-        self.sync_kernel_routes()?;
+        outcome.and(self.sync_kernel_routes().context(Incomplete))?;
         if load == Load::Reload {
             // This may read all of the host's routes, which can take seconds.
             let restored = self

@@ -118,14 +118,16 @@ impl Underlay {
     pub fn sync_tcp(&mut self, settings: &Settings, packet_process: &mut PacketProcess) -> Result<()> {
         let is_wanted = self.is_listening() && settings.uses_tcp && self.uses_kernel();
         let wanted = is_wanted.then_some((settings.listen_tcp, self.mark));
-        if std::mem::replace(&mut self.tcp_in_use, wanted) == wanted {
+        if self.tcp_in_use == wanted {
             return Ok(());
         }
         if !is_wanted {
+            self.tcp_in_use = None;
             return packet_process.apply(vec![Change::TcpSockets], &[]);
         }
         self.tcp_listeners.iter().try_for_each(|listener| tcp::set_mark(listener, self.mark))?;
         let supply = SocketSupply::supply(self.mark).context("cannot open TCP sockets")?;
+        self.tcp_in_use = wanted;
         let descriptors: Vec<_> = self.tcp_listeners.iter().chain(&supply.0).map(AsFd::as_fd).collect();
         packet_process.apply(vec![Change::TcpSockets], &descriptors)
     }

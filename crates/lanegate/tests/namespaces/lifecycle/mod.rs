@@ -1,5 +1,6 @@
 //! How a gateway starts, reloads, restarts, fails over and ends, and with which privileges.
 
+mod failed_reload;
 mod failover;
 mod privileges;
 mod process_contract;
