@@ -91,11 +91,16 @@ impl Peers {
         if let Some(earlier) = self.key_lines.get(at as usize) {
             let warning = format!("line {earlier} has the same PublicKey, so this section changes that peer");
             problems.warn(line, warning);
-            // Read the section again, this time on top of the earlier peer. Its errors are reported already.
+            // Read the section again, this time on top of the earlier peer. Only what the two add up to can fail.
             swap(&mut draft.peer, &mut self.peers[at as usize]);
             draft.entries.retain(|(key, _)| *key != Peer::AllowedIPs);
             for (key, entry) in &take(&mut draft.entries) {
-                let _ = Peer::read(key, &mut draft, &mut KeyLine { entry, number: line, problems });
+                if let Err(error) =
+                    Peer::read(key, &mut draft, &mut KeyLine { entry, number: line, problems })
+                {
+                    problems.error(line, format!("{key}: with this peer's earlier sections, {error}"));
+                    break;
+                }
             }
             self.peers[at as usize] = draft.peer;
         } else if self.peers.len() == MAX_PEERS {

@@ -62,6 +62,15 @@ fn what_could_open_too_much_is_refused_with_its_line() {
 }
 
 #[test]
+fn a_peers_sections_share_one_limit_of_rules() {
+    let prefixes: Vec<_> = (0..2048).map(|at| format!("10.{}.{}.0/24", at / 256, at % 256)).collect();
+    let section = peer(&format!("Deny = {}", prefixes.join(", ")));
+    assert_eq!(read(interface("") + &section.repeat(2)).peers[0].policy.as_ref().unwrap().deny.len(), 4096);
+    let error = parse(interface("") + &section.repeat(3)).unwrap_err();
+    assert!(error.contains("earlier sections, the limit is 4096"), "{error}");
+}
+
+#[test]
 fn metrics_and_failover_take_only_addresses() {
     let file =
         interface("metrics = [::1]:9586\nFailoverAddress = 2001:db8::1\nFailoverAddress = 198.51.100.1/24");
