@@ -9,6 +9,7 @@ mod commands;
 mod config;
 mod control;
 mod daemon;
+mod folder_lock;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod host;

@@ -15,6 +15,7 @@ use super::peer::public_endpoint;
 use crate::config::edit::ENDPOINT_NOTE;
 use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Interface, Nat, edit, locate, values};
+use crate::folder_lock::FolderLock;
 use crate::host::netlink::Netlink;
 use crate::link_name::LinkName;
 
@@ -44,7 +45,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let (name, folder) = (LinkName::of_file(&file)?, file.parent().context("the file has no folder")?);
     let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
     created.with_context(|| format!("cannot create {}", folder.display()))?;
-    let _lock = edit::lock_folder(&file)?;
+    let _lock = FolderLock::around(&file)?;
     ensure!(
         file.symlink_metadata().is_err(),
         "{} exists already; choose another name, or remove it",

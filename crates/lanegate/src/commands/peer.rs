@@ -18,6 +18,7 @@ use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Endpoint, Interface, Peer, Source, edit, locate, values};
 use crate::control::Task;
 use crate::control::client::{self, Reply};
+use crate::folder_lock::FolderLock;
 use crate::host::netlink::Netlink;
 use crate::host::plan::{dpdk_ports, inside_networks};
 use crate::link_name::LinkName;
@@ -72,7 +73,7 @@ pub fn run(command: Command) -> Result<()> {
     let (Command::Add(Add { target, .. }) | Command::Remove { target, .. }) = &command;
     let file = std::path::absolute(locate(target))?;
     let link = LinkName::of_file(&file)?;
-    let lock = edit::lock_folder(&file)?;
+    let lock = FolderLock::around(&file)?;
     let source = Source::read(&file)?;
     let (config, _) = source.parse()?;
     let (key, peer) = match command {

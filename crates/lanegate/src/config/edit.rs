@@ -124,14 +124,6 @@ impl Source {
     }
 }
 
-/// Locks the folder that holds `path`. Other callers for that folder wait until the returned file is dropped.
-pub fn lock_folder(path: &Path) -> Result<File> {
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let folder = path.parent().unwrap_or(&path);
-    let lock = File::open(folder).and_then(|folder| folder.lock().map(|()| folder));
-    lock.with_context(|| format!("cannot lock the folder {}", folder.display()))
-}
-
 /// Replaces the file whole or not at all, with mode 0600. It follows a symbolic link, and keeps the owner.
 pub fn write_atomically(path: &Path, text: &[u8]) -> Result<()> {
     let write = || -> std::io::Result<()> {

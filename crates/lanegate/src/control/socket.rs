@@ -9,9 +9,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
 
+use crate::accept::Limit;
+use crate::folder_lock::FolderLock;
 use crate::link_name::{LinkName, RUN_FOLDER};
 
-const MAX_CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: Limit = Limit::CloseNewest(256);
 
 /// Removes its file when dropped.
 pub struct ControlSocket {
@@ -31,7 +33,7 @@ impl ControlSocket {
         let context = || format!("cannot create {}; Lanegate must run as root", path.display());
         DirBuilder::new().recursive(true).mode(0o755).create(RUN_FOLDER).with_context(context)?;
         // Two starts at once must not both find the socket dead.
-        let _lock = crate::config::edit::lock_folder(&path)?;
+        let _lock = FolderLock::around(&path).with_context(context)?;
         match UnixStream::connect(&path) {
             Ok(_) => bail!("{name} is running already; `lanegate down {name}` stops it"),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -60,7 +62,7 @@ impl ControlSocket {
         self.inode.is_some() && inode(&self.path) != self.inode
     }
 
-    pub fn serve(&self, serve_client: impl Fn(UnixStream) + Send + Sync + 'static) -> Result<()> {
+    pub fn serve(&self, serve_client: impl Fn(&UnixStream) + Send + Sync + 'static) -> Result<()> {
         let listener = self.listener.try_clone()?;
         listener.set_nonblocking(false)?;
         Ok(crate::accept::spawn("socket", MAX_CONNECTIONS, move || Ok(listener.accept()?.0), serve_client)?)

@@ -12,9 +12,10 @@ use anyhow::{Context, Result};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use self::http::Request;
+use crate::accept::Limit;
 use crate::status::Status;
 
-const MAX_CONNECTIONS: usize = 16;
+const MAX_CONNECTIONS: Limit = Limit::CloseOldest(16);
 /// How long a client may take to send its whole request, and to read the whole reply.
 const REQUEST_TIME: Duration = Duration::from_secs(5);
 const REPLY_TIME: Duration = Duration::from_secs(30);
@@ -52,7 +53,8 @@ impl Server {
         let listener = Arc::new(listen(address).with_context(context)?);
         let server = Self { address, listener: listener.clone() };
         let pages = Pages { status: Box::new(status), latest: Mutex::default() };
-        let (accept, serve) = (move || Ok(listener.accept()?.0), move |stream| _ = pages.answer(stream));
+        let (accept, serve) =
+            (move || Ok(listener.accept()?.0), move |stream: &TcpStream| _ = pages.answer(stream));
         crate::accept::spawn("metrics", MAX_CONNECTIONS, accept, serve).with_context(context)?;
         Ok(server)
     }
@@ -100,8 +102,8 @@ impl Pages {
         latest.as_ref().map(|(page, _)| page.clone())
     }
 
-    fn answer(&self, mut stream: TcpStream) -> io::Result<()> {
-        let (head, body) = read_request(&stream)?.reply(|| self.page());
+    fn answer(&self, mut stream: &TcpStream) -> io::Result<()> {
+        let (head, body) = read_request(stream)?.reply(|| self.page());
         let deadline = Instant::now() + REPLY_TIME;
         for mut rest in [head.as_bytes(), body.as_bytes()] {
             while !rest.is_empty() {

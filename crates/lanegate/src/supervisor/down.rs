@@ -15,6 +15,7 @@ use super::reconcile::{Desired, RunState};
 use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Source, Stage, edit};
 use crate::control::Responder;
+use crate::folder_lock::FolderLock;
 use crate::host::hooks::Hooks;
 use crate::host::plan::Item;
 use crate::host::undo_leftovers;
@@ -148,7 +149,7 @@ impl Supervisor {
         self.wait_for(|| {
             let mut text = Zeroizing::new(Vec::new());
             Writer { out: &mut *text, secrets: Secrets::Shown }.config(&config)?;
-            let _lock = edit::lock_folder(&file)?;
+            let _lock = FolderLock::around(&file)?;
             if let Ok(old) = Source::read(&file) {
                 text = Source::new(&file, text)?.with_notes_of(&old, edit::ENDPOINT_NOTE);
             }

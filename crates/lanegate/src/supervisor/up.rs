@@ -155,7 +155,7 @@ impl Supervisor {
         watch::host(link.clone(), socket.file_name(), inbox.handle.clone(), host_watch.pending.clone())?;
         supervisor.reconcile(Desired::default())?;
         let (handle, scopes) = (supervisor.inbox.handle.clone(), supervisor.routing.scopes());
-        supervisor.socket.serve(move |stream| clients::serve(&stream, &handle, &scopes))?;
+        supervisor.socket.serve(move |stream| clients::serve(stream, &handle, &scopes))?;
         Ok(supervisor)
     }
 

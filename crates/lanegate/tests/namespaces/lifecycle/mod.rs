@@ -2,6 +2,7 @@
 
 mod failed_reload;
 mod failover;
+mod other_users;
 mod privileges;
 mod process_contract;
 mod reload;
