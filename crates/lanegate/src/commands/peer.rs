@@ -148,7 +148,7 @@ fn add(arguments: &Add, source: &Source, config: &Config) -> Result<Peer> {
         persistent_keepalive: CLIENT_KEEPALIVE,
         ..Peer::new(gateway_key)
     };
-    let (dns_servers, mtu) = (arguments.dns.clone(), config.interface.mtu);
+    let (dns_servers, mtu) = (arguments.dns.iter().map(|&ip| ip.into()).collect(), config.interface.mtu);
     let interface = Interface { private_key, addresses, dns_servers, mtu, ..Interface::default() };
     let mut client_file = Zeroizing::new(Vec::with_capacity(4096));
     let client = Config { interface, ports: vec![], peers: vec![gateway] };

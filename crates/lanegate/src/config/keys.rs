@@ -28,7 +28,7 @@ pub struct Interface {
     pub listen_port: u16,
     pub fwmark: u32,
     pub addresses: Vec<IpNet>,
-    pub dns_servers: Vec<IpAddr>,
+    pub dns_servers: Vec<values::NameServer>,
     pub dns_domains: Vec<String>,
     pub mtu: Option<u16>,
     pub table: Table,
@@ -80,10 +80,11 @@ keys! {
         read: values::add_addresses(&mut draft.addresses, value)?;
         print: out.list(&it.addresses);
         strip: strip::joined(values::spaced_list(value, strip::prefix));
-    /// Name servers and search domains for the host to use while the tunnel is up. Needs resolvconf(8).
+    /// Name servers and search domains for the host to use while the tunnel is up. A link-local server names its link,
+    /// as in `fe80::1%eth0`. Needs resolvconf(8).
     DNS = "ADDRESS|DOMAIN, ...", default "none", [WgQuick, Repeats, FreeText];
         read: values::add_dns(&mut draft.dns_servers, &mut draft.dns_domains, value)?;
-        print: out.names(it.dns_servers.iter().map(IpAddr::to_string).chain(it.dns_domains.clone()));
+        print: out.names(it.dns_servers.iter().map(ToString::to_string).chain(it.dns_domains.clone()));
         strip: strip::joined(values::spaced_list(value, strip::dns));
     /// The MTU of the tunnel's link: 68 to 65535, and at least 1280 with an IPv6 `Address`.
     MTU = "NUMBER", default "80 less than the smallest MTU towards the peers", [WgQuick, MayBeEmpty];

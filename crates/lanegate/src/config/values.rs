@@ -13,6 +13,7 @@ use lanegate_packet::{Address, Path, Via};
 use lanegate_ports::dpdk_device::DpdkDevice;
 use lanegate_router::Route;
 use lanegate_wireguard::KeyError;
+use serde::{Deserialize, Serialize};
 
 use super::problem::complaint;
 use super::syntax::{Entry, bare, squeeze};
@@ -211,10 +212,51 @@ fn is_host_name(text: &str) -> bool {
         && text.chars().all(|it| it.is_ascii_alphanumeric() || matches!(it, '.' | '-' | '_'))
 }
 
-/// A name server's address, or `None` for a search domain.
-pub fn dns(text: &str) -> Parsed<Option<IpAddr>> {
+/// A name server's address. The journal stores it as text.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct NameServer {
+    pub address: IpAddr,
+    /// The link that an IPv6 address is on, as in `fe80::1%eth0`.
+    pub zone: Option<String>,
+}
+
+impl From<IpAddr> for NameServer {
+    fn from(address: IpAddr) -> Self {
+        Self { address, zone: None }
+    }
+}
+
+impl TryFrom<String> for NameServer {
+    type Error = String;
+
+    fn try_from(text: String) -> Parsed<Self> {
+        let unbracketed = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(&text);
+        let Some((ip, zone)) = unbracketed.split_once('%') else { return address(&text).map(Self::from) };
+        match (ip.parse(), zone.parse::<LinkName>()) {
+            (Ok(ip), Ok(_)) => Ok(Self { address: IpAddr::V6(ip), zone: Some(zone.into()) }),
+            _ => Err(complaint(&text, "is no IPv6 address with a link; write it like fe80::1%eth0")),
+        }
+    }
+}
+
+impl Display for NameServer {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", self.address)?;
+        self.zone.iter().try_for_each(|zone| write!(out, "%{zone}"))
+    }
+}
+
+impl From<NameServer> for String {
+    fn from(server: NameServer) -> Self {
+        server.to_string()
+    }
+}
+
+/// A name server, or `None` for a search domain.
+pub fn dns(text: &str) -> Parsed<Option<NameServer>> {
     if text.is_empty() || text.contains(':') || is_dotted_number(text) {
-        address(text).map(Some)
+        NameServer::try_from(text.to_owned()).map(Some)
     } else if is_host_name(text.trim_start_matches('~')) {
         Ok(None)
     } else {
@@ -222,7 +264,7 @@ pub fn dns(text: &str) -> Parsed<Option<IpAddr>> {
     }
 }
 
-pub fn add_dns(servers: &mut Vec<IpAddr>, domains: &mut Vec<String>, text: &str) -> Parsed<()> {
+pub fn add_dns(servers: &mut Vec<NameServer>, domains: &mut Vec<String>, text: &str) -> Parsed<()> {
     for (server, item) in spaced_list(text, |item| Ok((dns(item)?, item.to_owned())))? {
         domains.extend(server.is_none().then_some(item));
         servers.extend(server);

@@ -1,10 +1,9 @@
 //! Gives the tunnel's name servers to `resolvconf`.
 
-use std::net::IpAddr;
-
 use anyhow::{Result, ensure};
 
 use super::tool;
+use crate::config::values::NameServer;
 use crate::link_name::LinkName;
 
 /// Debian's resolvconf ranks records by their names, so ours gets the first prefix in its `interface-order`.
@@ -17,7 +16,7 @@ fn record(link: &LinkName) -> String {
     kind.map_or_else(|| link.to_string(), |kind| format!("{kind}.{link}"))
 }
 
-pub fn set(link: &LinkName, servers: &[IpAddr], domains: &[String]) -> Result<()> {
+pub fn set(link: &LinkName, servers: &[NameServer], domains: &[String]) -> Result<()> {
     ensure!(
         tool::find("resolvconf").is_some(),
         "`resolvconf` is not installed; install openresolv, or remove the DNS line"

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::firewall::DefaultRouteRules;
 use super::nat::KernelNat;
 use super::netlink::{MAIN_TABLE, Rule};
+use crate::config::values::NameServer;
 use crate::config::{Config, Port, Table};
 
 /// The metric of our unreachable routes, so high that any ordinary route wins. The link's index is added to it, so that
@@ -26,7 +27,7 @@ pub enum Item {
     /// The tunnel's link is up.
     LinkUp,
     /// The record that `resolvconf` has of the tunnel.
-    Dns { servers: Vec<IpAddr>, domains: Vec<String> },
+    Dns { servers: Vec<NameServer>, domains: Vec<String> },
     /// A route into the tunnel's link.
     Route { prefix: IpNet, table: u32 },
     /// A route into the tunnel's link, for the host to reach a network behind a DPDK port. The host's own routes win.
