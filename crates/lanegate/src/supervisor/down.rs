@@ -19,7 +19,7 @@ use crate::folder_lock::FolderLock;
 use crate::host::hooks::Hooks;
 use crate::host::plan::Item;
 use crate::host::undo_leftovers;
-use crate::wireguard::file::{FileChange, Load, with_running_state};
+use crate::wireguard::file::with_running_state;
 use crate::wireguard::saved_state::WriteOutcome;
 use crate::{daemon, program};
 
@@ -73,7 +73,6 @@ impl Supervisor {
         // The new program may know configuration keys that we do not, so a file that only we reject is no error.
         let new = self.wait_for(|| program::check_with(program, &file).map(|()| Config::load(&file).ok()))?;
         let new = new.map(|(config, _)| config);
-        new.iter().try_for_each(|new| self.check_names_can_resolve(new))?;
         self.run_hooks(Stage::PreDown, Some(notes))?;
         // `SaveConfig` must not overwrite the edit that the restart is meant to apply.
         if self.config.interface.save_config && new.as_ref() != Some(&self.config) {
@@ -82,21 +81,6 @@ impl Supervisor {
             return Ok(());
         }
         self.save_config()
-    }
-
-    /// Refuses new endpoint names if the default route is in the tunnel, as DNS is unreachable during the restart.
-    fn check_names_can_resolve(&self, new: &Config) -> Result<()> {
-        let change = FileChange::new(&self.config, new, Load::Reload);
-        let mut named =
-            new.peers.iter().filter(|peer| peer.endpoint.as_ref().is_some_and(|it| it.literal().is_none()));
-        match named.find(|peer| change.has_new_endpoint(peer)).filter(|_| self.setup.mark().is_some()) {
-            Some(peer) => bail!(
-                "the new Endpoint of {} cannot be looked up while the default route is in the tunnel and that is down; \
-                 run `lanegate reload` first, or `down` and `up`",
-                peer.label()
-            ),
-            None => Ok(()),
-        }
     }
 
     /// Returns only if the restart fails, or if a signal to stop has come meanwhile.

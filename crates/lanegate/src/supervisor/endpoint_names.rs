@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use ipnet::IpNet;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_wireguard::PeerStatus;
 
@@ -10,7 +11,7 @@ use super::Supervisor;
 use super::events::Event;
 use super::reconcile::Desired;
 use crate::config::Config;
-use crate::resolve::{self, Lookups};
+use crate::resolve::{self, Lookups, ResolvConf, Upstream};
 use crate::wireguard::model::Update;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -26,6 +27,8 @@ pub struct EndpointNames {
     is_looking_up: bool,
     /// Each tunnel's count of unanswered initiations at its last lookup. The next lookup waits for that to change.
     unanswered: HashMap<TunnelId, u32>,
+    /// The host's resolv.conf as it was at the first lookup of `up`, which comes before `DNS` and PostUp change it.
+    original_resolv_conf: Option<ResolvConf>,
 }
 
 impl EndpointNames {
@@ -42,6 +45,32 @@ impl EndpointNames {
 }
 
 impl Supervisor {
+    /// The tunnels that the host's DNS queries may enter: by a default route, or to reach the servers of `DNS`.
+    fn tunnels_with_dns(&self) -> Vec<TunnelId> {
+        // Only a mark can take our queries past a default route. Without one, that route is not the host's own.
+        let defaults = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
+        let by_default =
+            defaults.iter().filter(|_| self.underlay.mark != 0).filter_map(|it| self.tunnels.owner(it));
+        let by_server = self.config.interface.dns_servers.iter().filter_map(|server| {
+            let mut prefixes = std::iter::successors(Some(IpNet::from(server.address)), IpNet::supernet);
+            prefixes.find_map(|prefix| self.tunnels.owner(&prefix))
+        });
+        by_default.chain(by_server).collect()
+    }
+
+    /// How to look names up past the tunnel. `None` while the tunnel works, or is not in the way of DNS, so that no
+    /// name leaves in the clear without need.
+    pub(super) fn upstream(&mut self) -> Option<Upstream> {
+        let original =
+            self.endpoint_names.original_resolv_conf.get_or_insert_with(ResolvConf::of_host).clone();
+        let statuses = self.packet_process.statuses(self.tunnels_with_dns()).ok()?;
+        // After a crash and in a restart, the earlier gateway's rules refuse DNS before there is any tunnel.
+        let is_refused = statuses.is_empty() && self.setup.mark().is_some();
+        let is_down = is_refused || statuses.iter().any(|(_, status)| !status.is_connected);
+        let mark = self.setup.mark().unwrap_or(self.underlay.mark);
+        is_down.then(|| Upstream::new(mark, original, &self.config.interface))
+    }
+
     fn silent_named_tunnels(&mut self) -> Vec<(TunnelId, PeerStatus)> {
         let named = self.tunnels.with_endpoint_name.iter().copied().collect();
         let mut statuses = self.packet_process.statuses(named).unwrap_or_default();
@@ -62,8 +91,9 @@ impl Supervisor {
             }
         }
         if !names.is_empty() {
-            let handle = self.inbox.handle.clone();
-            let look_up = move || handle.send(Event::Resolved(resolve::look_up(names, LOOKUP_TIMEOUT)));
+            let (handle, upstream) = (self.inbox.handle.clone(), self.upstream());
+            let look_up =
+                move || handle.send(Event::Resolved(resolve::look_up(names, upstream, LOOKUP_TIMEOUT)));
             self.endpoint_names.is_looking_up =
                 std::thread::Builder::new().name("resolver".into()).spawn(look_up).is_ok();
         }

@@ -93,7 +93,8 @@ impl Supervisor {
     /// The update that makes the keys and peers those of the new file. Looking up names may take seconds.
     pub(super) fn file_update(&mut self, change: FileChange, warnings: &mut Vec<String>) -> Result<Update> {
         let (endpoints, scopes) = (change.endpoints_to_set(&self.wireguard), self.routing.scopes());
-        let paths = self.wait_for(|| scopes.paths(&endpoints, warnings))?;
+        let upstream = self.upstream();
+        let paths = self.wait_for(|| scopes.paths(&endpoints, upstream, warnings))?;
         Ok(change.update(&self.wireguard, &self.tunnels, paths))
     }
 

@@ -170,11 +170,6 @@ impl Supervisor {
         let no_file = Config::default();
         let mut wireguard = self.file_update(FileChange::new(&no_file, &config, Load::Up), &mut warnings)?;
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        if !warnings.is_empty() && self.setup.mark().is_some() {
-            tracing::warn!(
-                "lookups are refused until the tunnel works; if no saved endpoint answers, run `down` and `up`"
-            );
-        }
         let endpoints = wireguard.peers.iter().filter_map(|it| Some(it.endpoint?.remote.ip())).collect();
         wireguard.fwmark = (config.interface.fwmark != 0).then_some(config.interface.fwmark);
         self.load_saved_state()?;

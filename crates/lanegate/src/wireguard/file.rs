@@ -58,7 +58,7 @@ impl<'a> FileChange<'a> {
         Self { old, old_peers: by_key(old), new, load }
     }
 
-    pub fn has_new_endpoint(&self, peer: &Peer) -> bool {
+    fn has_new_endpoint(&self, peer: &Peer) -> bool {
         self.old_peers.get(&peer.public_key).is_none_or(|old| old.endpoint != peer.endpoint)
     }
 

@@ -160,14 +160,11 @@ fn nothing_leaves_in_the_clear_while_it_restarts_or_recovers() {
 }
 
 #[test]
-fn a_restart_that_could_not_look_a_name_up_is_refused_and_a_signal_ends_one() {
+fn a_signal_ends_a_restart() {
     let site = Site::before_up(Driver::Kernel, Extra { interface: "PostDown = kill $PPID", ..INITIATING });
     let (before, config) = (site.gateway.state(), site.config.clone() + "AllowedIPs = 0.0.0.0/0\n");
-    let (name, restart) = (format!("{}.conf", site.link), format!("lanegate restart {}", site.link));
+    let restart = format!("lanegate restart {}", site.link);
     site.lab.up(&site.gateway, &site.link, &config);
-    site.lab.write(&name, config.replace("198.51.100.2:", "localhost:"));
-    assert!(site.gateway.fails(&restart).contains("cannot be looked up"));
-    site.lab.write(&name, config);
     assert!(site.gateway.fails(&restart).contains("told to stop"));
     eventually("all is undone", || site.gateway.state() == before);
 }

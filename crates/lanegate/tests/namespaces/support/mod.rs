@@ -4,6 +4,7 @@ pub mod bare;
 pub mod guest;
 pub mod hub;
 pub mod lab;
+pub mod name_server;
 pub mod site;
 pub mod traffic;
 pub mod variant;

@@ -3,6 +3,7 @@
 mod compatibility;
 mod control_socket;
 mod endpoint_names;
+mod names_past_the_tunnel;
 mod reconnect;
 mod selftest_paths;
 mod selftest_settings;

@@ -1,19 +1,27 @@
 //! Resolves endpoints as the user wrote them: DNS names, and the links that link-local addresses name.
 
+mod query;
+mod upstream;
+
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, ToSocketAddrs};
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use lanegate_packet::Path;
 
+pub use self::upstream::{ResolvConf, Upstream};
 use crate::config::Endpoint;
 use crate::host::netlink::Netlink;
 
 const PARALLEL_LOOKUPS: usize = 16;
 /// `up` and `reload` wait this long for DNS, and then go on without the unresolved names.
 const FIRST_LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// The system's resolver has this long before the name servers are asked past the tunnel. That is enough for
+/// `/etc/hosts`, and for a tunnel that was only idle to shake hands, in which case the name does not leave in the clear.
+const HEAD_START: Duration = Duration::from_secs(2);
 
 /// The links that a link-local address may name: the bypass ports, and the host's links too unless DPDK carries
 /// all of the underlay.
@@ -54,11 +62,12 @@ impl Scopes {
     pub fn paths(
         &self,
         endpoints: &[Option<&Endpoint>],
+        upstream: Option<Upstream>,
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Option<Path>>> {
         let named = endpoints.iter().flatten().filter(|it| it.literal().is_none());
         let names: HashSet<_> = named.map(|it| it.host.clone()).collect();
-        let lookups = look_up(names.clone(), FIRST_LOOKUP_TIMEOUT);
+        let lookups = look_up(names.clone(), upstream, FIRST_LOOKUP_TIMEOUT);
         for name in names.iter().filter(|name| !matches!(lookups.get(*name), Some(Ok(_)))).take(20) {
             let cause =
                 lookups.get(name).and_then(|it| it.as_ref().err()).map_or("no answer", String::as_str);
@@ -75,15 +84,17 @@ impl Scopes {
 /// Each name's addresses in the resolver's order, or why it has none.
 pub type Lookups = HashMap<Box<str>, Result<Vec<IpAddr>, String>>;
 
-/// Names that have no answer within `timeout` are left out.
-pub fn look_up(names: HashSet<Box<str>>, timeout: Duration) -> Lookups {
+/// Names that have no answer within `timeout` are left out. With `upstream`, a name that the system's resolver does not
+/// find is looked up past the tunnel.
+pub fn look_up(names: HashSet<Box<str>>, upstream: Option<Upstream>, timeout: Duration) -> Lookups {
     let (deadline, workers) = (Instant::now() + timeout, names.len().min(PARALLEL_LOOKUPS));
     let (names, (sender, answers)) = (Arc::new(Mutex::new(names.into_iter())), mpsc::channel());
     for _ in 0..workers {
-        let (names, sender) = (names.clone(), sender.clone());
+        let (names, sender, upstream) = (names.clone(), sender.clone(), upstream.clone());
         let next = move || lanegate_packet::lock(&names).next();
         std::thread::spawn(move || {
-            std::iter::from_fn(next).try_for_each(|name| sender.send((name.clone(), addresses(&name))))
+            std::iter::from_fn(next)
+                .try_for_each(|name| sender.send((name.clone(), addresses(&name, upstream.as_ref()))))
         });
     }
     drop(sender);
@@ -91,8 +102,33 @@ pub fn look_up(names: HashSet<Box<str>>, timeout: Duration) -> Lookups {
         .collect()
 }
 
-fn addresses(name: &str) -> Result<Vec<IpAddr>, String> {
-    let found = (name, 0).to_socket_addrs().map_err(|error| error.to_string())?;
-    let mut seen = HashSet::new();
-    Ok(found.map(|address| address.ip().to_canonical()).filter(|ip| seen.insert(*ip)).collect())
+fn addresses(name: &str, upstream: Option<&Upstream>) -> Result<Vec<IpAddr>, String> {
+    let found =
+        upstream.map_or_else(|| ask_system(name), |upstream| ask_system_then_upstream(name, upstream));
+    let (mut found, mut seen) = (found.map_err(|error| format!("{error:#}"))?, HashSet::new());
+    found.retain(|ip| seen.insert(*ip));
+    Ok(found)
+}
+
+fn ask_system(name: &str) -> Result<Vec<IpAddr>> {
+    Ok((name, 0).to_socket_addrs()?.map(|address| address.ip().to_canonical()).collect())
+}
+
+/// The system's resolver may wait for half a minute on a dead tunnel, so it runs on a thread that can be left behind.
+fn ask_system_then_upstream(name: &str, upstream: &Upstream) -> Result<Vec<IpAddr>> {
+    let ((sender, answer), owned_name) = (mpsc::channel(), name.to_owned());
+    std::thread::Builder::new().spawn(move || sender.send(ask_system(&owned_name)))?;
+    loop {
+        match answer.recv_timeout(HEAD_START) {
+            Ok(Ok(found)) => return Ok(found),
+            Err(RecvTimeoutError::Timeout) => {
+                if let Ok(found) = upstream.addresses(name) {
+                    return Ok(found);
+                }
+            }
+            Ok(Err(_)) | Err(RecvTimeoutError::Disconnected) => {
+                return upstream.addresses(name).context("past the tunnel");
+            }
+        }
+    }
 }
