@@ -20,6 +20,13 @@ pub const FRAGMENT: u8 = 44;
 pub const ICMPV6: u8 = 58;
 pub const DESTINATION_OPTIONS: u8 = 60;
 
+/// Whether the protocol is an extension header (RFC 7045) that [`IpView::upper`] stops at, although a transport header
+/// may follow: AH, Mobility, HIP, Shim6 and the two for experiments. To look past AH would let NAT and the MSS clamp
+/// change what it protects.
+pub fn hides_transport(protocol: u8) -> bool {
+    matches!(protocol, 51 | 135 | 139 | 140 | 253 | 254)
+}
+
 pub const DONT_FRAGMENT: u16 = 0x4000;
 pub const MORE_FRAGMENTS: u16 = 0x2000;
 const OFFSET_MASK: u16 = 0x1fff;

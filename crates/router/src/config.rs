@@ -114,6 +114,8 @@ impl Policy {
 pub struct HostView {
     /// The host's addresses on the TUN link, each with the prefix length of its subnet.
     pub addresses: Vec<IpNet>,
+    /// The same for its other links.
+    pub other_addresses: Vec<IpNet>,
     /// The addresses and networks that the host has on its other links.
     pub networks: Vec<IpNet>,
     /// With `Table = off`, the kernel's routes to the TUN link. Only destinations within them go into tunnels.

@@ -18,6 +18,7 @@ mod ip_ids;
 mod link;
 mod nat;
 mod neighbours;
+mod own_addresses;
 mod path_mtu;
 mod policy;
 mod prefix;
@@ -40,6 +41,7 @@ use crate::link::Port;
 pub use crate::nat::EchoIds;
 use crate::nat::{ListenPorts, Nat};
 use crate::neighbours::{Evidence, Report};
+use crate::own_addresses::OwnAddresses;
 use crate::path_mtu::PathMtus;
 use crate::policy::Policies;
 use crate::reassembly::Reassembly;
@@ -102,7 +104,7 @@ impl Router {
             ip_ids: IpIds::new(shard.index, shard.count),
             shard,
         };
-        router.fib.rebuild(&router.ports);
+        router.follow_addresses();
         router.set_tunnel_mtu(tunnel_mtu);
         router
     }
@@ -131,13 +133,13 @@ impl Router {
             Nat(config) => self.set_nat(config.map(|config| *config)),
             Host(host) => {
                 self.fib.host = *host;
-                self.fib.rebuild(&self.ports);
+                self.follow_addresses();
             }
             Port(port, config, mac) => {
                 let Some(port) = self.ports.get_mut(usize::from(port)) else { return };
                 port.device.mac = mac;
                 port.configure(*config);
-                self.fib.rebuild(&self.ports);
+                self.follow_addresses();
                 self.set_tunnel_mtu(self.tunnel_mtu);
             }
             Neighbour(port, ip, mac) => match (self.ports.get_mut(usize::from(port)), mac) {
@@ -159,6 +161,12 @@ impl Router {
         };
     }
 
+    /// Rebuilds the tables that depend on the addresses of the host, the ports and the NAT.
+    fn follow_addresses(&mut self) {
+        self.fib.rebuild(&self.ports);
+        self.policies.own_addresses = OwnAddresses::new(&self.fib.host, &self.ports);
+    }
+
     fn set_tunnel_mtu(&mut self, mtu: usize) {
         self.tunnel_mtu = mtu;
         self.smallest_mtu = self.ports.iter().map(|port| port.config.mtu).fold(mtu, usize::min);
@@ -178,7 +186,7 @@ impl Router {
             port.set_nat_addresses(addresses.copied().map(Address::from).collect());
         }
         self.nat = config.map(|config| Box::new(self.shard.new_nat(config)));
-        self.fib.rebuild(&self.ports);
+        self.follow_addresses();
     }
 
     /// For the tests that compare the fast path with the slow path.

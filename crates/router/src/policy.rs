@@ -2,14 +2,17 @@
 
 use std::num::NonZeroU64;
 
+use ipnet::IpNet;
 use lanegate_packet::flow_tuple::{FlowTuple, Kind, TransportAddress};
 use lanegate_packet::ip::{self, IpHeader, IpView};
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_packet::{DropReason, Time};
+use lanegate_packet::{Address, DropReason, Time};
 
 use crate::config::{Policy, Protocol, Rule};
+use crate::fib::Fib;
 use crate::flows::{Direction, FlowKey, Flows, is_opening, tcp_header};
 use crate::nat::quoted;
+use crate::own_addresses::OwnAddresses;
 
 /// The most tracked connections that remote hosts have opened to peers. A peer may answer those despite its rules.
 const MAX_FLOWS: usize = 1 << 18;
@@ -23,11 +26,13 @@ pub struct Policies {
     peers: Vec<Policy>,
     peers_with_policy: usize,
     flows: Option<Flows>,
+    pub own_addresses: OwnAddresses,
 }
 
 struct Rules<'a> {
     permit: &'a [Rule],
     deny: &'a [Rule],
+    own_addresses: &'a OwnAddresses,
 }
 
 impl Rule {
@@ -44,20 +49,44 @@ impl Rule {
     }
 }
 
+/// Whether the prefix is one address, or has only addresses that no router forwards. A rule with such a prefix cannot
+/// match a broadcast, multicast or link-local address by accident.
+fn is_specific(prefix: &IpNet) -> bool {
+    let has_no_routable_end =
+        [prefix.network(), prefix.broadcast()].iter().all(|it| !Address::from(*it).is_routable());
+    prefix.prefix_len() == prefix.max_prefix_len() || (prefix.prefix_len() > 1 && has_no_routable_end)
+}
+
 impl Rules<'_> {
     fn are_empty(&self) -> bool {
         self.permit.is_empty() && self.deny.is_empty()
     }
 
-    /// The longest matching prefix decides, and a denial wins a tie.
-    fn allow(&self, key: &FlowKey) -> bool {
-        let longest = |rules: &[Rule]| {
-            rules.iter().find(|rule| rule.matches(key.protocol, key.remote)).map(|it| it.prefix.prefix_len())
-        };
+    /// The longest matching prefix decides, and a denial wins a tie. If the target is permitted, returns the prefix of
+    /// the rule that permits it, if there is one.
+    fn decide(&self, protocol: u8, target: TransportAddress) -> Result<Option<IpNet>, ()> {
+        let longest =
+            |rules: &[Rule]| rules.iter().find(|rule| rule.matches(protocol, target)).map(|it| it.prefix);
         match (longest(self.permit), longest(self.deny)) {
-            (None, None) => self.permit.is_empty(),
-            (permit, deny) => permit > deny,
+            (None, None) if self.permit.is_empty() => Ok(None),
+            (Some(permit), deny) if deny.is_none_or(|it| it.prefix_len() < permit.prefix_len()) => {
+                Ok(Some(permit))
+            }
+            _ => Err(()),
         }
+    }
+
+    /// A broadcast or the like also reaches the gateway. So unless a rule names it, the gateway must be permitted too.
+    fn allow_target(&self, protocol: u8, target: TransportAddress) -> bool {
+        self.decide(protocol, target).is_ok_and(|permit| {
+            let mut reached = self.own_addresses.reached_by(target.address);
+            reached.all(|address| self.decide(protocol, TransportAddress { address, ..target }).is_ok())
+                || permit.as_ref().is_some_and(is_specific)
+        })
+    }
+
+    fn allow(&self, key: &FlowKey) -> bool {
+        self.allow_target(key.protocol, key.remote)
     }
 }
 
@@ -95,7 +124,13 @@ impl Policies {
     fn rules(&self, tunnel: TunnelId) -> Rules<'_> {
         let own = self.peers.get(tunnel.index()).unwrap_or(&self.default);
         let permit = if own.permit.is_empty() { &self.default.permit } else { &own.permit };
-        Rules { permit, deny: if own.deny.is_empty() { &self.default.deny } else { &own.deny } }
+        let deny = if own.deny.is_empty() { &self.default.deny } else { &own.deny };
+        Rules { permit, deny, own_addresses: &self.own_addresses }
+    }
+
+    /// Whether the peer's rules let it open a connection to `target`.
+    pub fn may_open(&self, tunnel: TunnelId, protocol: u8, target: TransportAddress) -> bool {
+        self.rules(tunnel).allow_target(protocol, target)
     }
 
     /// Whether any rule or rate limit applies to the peer, so that its packets must go to the shard that owns it.
@@ -122,30 +157,47 @@ impl Policies {
     }
 
     /// If the peer has rules, `packet` must not be a fragment.
-    pub fn check_from_peer(&mut self, packet: &mut IpView, tunnel: TunnelId, now: Time) -> Checked {
+    pub fn check_from_peer(
+        &mut self,
+        packet: &mut IpView,
+        tunnel: TunnelId,
+        fib: &Fib,
+        now: Time,
+    ) -> Checked {
         if self.has_rules(tunnel)
-            && !packet.flow_tuple().is_some_and(|tuple| self.rules_allow(packet, &tuple, tunnel, now))
+            && !packet.flow_tuple().is_some_and(|tuple| self.rules_allow(packet, &tuple, tunnel, fib, now))
         {
             return Err(DropReason::Denied);
         }
         Ok(())
     }
 
-    fn rules_allow(&mut self, packet: &mut IpView, tuple: &FlowTuple, tunnel: TunnelId, now: Time) -> bool {
-        // Options and extension headers can name a further destination, which the rules would not see.
-        if tuple.upper.offset != IpHeader::len_for(tuple.source.address) {
+    fn rules_allow(
+        &mut self,
+        packet: &mut IpView,
+        tuple: &FlowTuple,
+        tunnel: TunnelId,
+        fib: &Fib,
+        now: Time,
+    ) -> bool {
+        // Options and extension headers can hide a further destination or the ports from the rules.
+        if tuple.upper.offset != IpHeader::len_for(tuple.source.address)
+            || ip::hides_transport(tuple.upper.protocol)
+        {
             return false;
         }
         let key = FlowKey::of(tuple, Direction::FromPeer);
-        if self.rules(tunnel).allow(&key) {
-            return true;
-        }
-        // An ICMP error is allowed if the flow of the packet that it quotes is.
+        // An ICMP error must be about a packet to this peer, or it could disturb another peer's connection. It is then
+        // allowed also if that packet's flow is.
         if tuple.kind == Kind::IcmpError {
             let about = quoted(packet, tuple).map(|(_, quoted)| FlowKey::of(&quoted, Direction::ToPeer));
-            return about.is_some_and(|key| {
-                self.rules(tunnel).allow(&key) || self.remote_opened_flow(&key, tunnel).is_some()
+            return about.filter(|it| fib.tunnel(it.inside.address) == Some(tunnel)).is_some_and(|about| {
+                let rules = self.rules(tunnel);
+                rules.allow(&key) || rules.allow(&about) || self.remote_opened_flow(&about, tunnel).is_some()
             });
+        }
+        if self.rules(tunnel).allow(&key) {
+            return true;
         }
         let flow = self.remote_opened_flow(&key, tunnel).filter(|_| !is_opening(packet, tuple));
         let Some((flow, flows)) = flow.zip(self.flows.as_mut()) else { return false };

@@ -44,6 +44,7 @@ impl KernelRoutes {
             if link == own_link {
                 host.addresses.push(address)
             } else {
+                host.other_addresses.push(address);
                 host.networks.push(address.addr().into())
             }
         }

@@ -6,6 +6,7 @@ use lanegate_packet::transport::UdpHeader;
 use lanegate_packet::{DropReason, Frame};
 use zerocopy::FromBytes;
 
+use super::hairpin::Hairpin;
 use super::{Decision, Metadata, Verdict, is_fragment};
 use crate::batch::{Batch, ResumeAt};
 use crate::config::Role;
@@ -170,6 +171,12 @@ impl Router {
         }
         let inside = nat.find_inside(&key)?;
         let tunnel = self.fib.tunnel(inside.to.address).filter(|tunnel| nat.belongs_to(&inside, *tunnel))?;
+        if let Origin::Tunnel(sender) = meta.origin
+            && let hairpin = (Hairpin { sender, receiver: tunnel, key: &key, target: &inside })
+            && let Err(reason) = hairpin.check(self.relays, &self.policies, nat)
+        {
+            return Some(Ok(Verdict::Drop(reason)));
+        }
         if let Err(error) = meta.check_ttl_and_mtu(packet, self.tunnel_mtu) {
             return Some(Err(error));
         }

@@ -84,6 +84,10 @@ impl Router {
             return Ok(Verdict::Drop(DropReason::Congestion));
         }
         let (target, destination) = (self.target_from_tunnel(packet, from), packet.destination());
+        let goes_to_kernel = matches!(target, Target::Host | Target::BehindHost);
+        if self.policies.own_addresses.is_forged(packet.source(), goes_to_kernel) {
+            return Ok(Verdict::Drop(DropReason::SourceNotAllowed));
+        }
         let needs_nat = self.nat.as_ref().is_some_and(|nat| match target {
             Target::Port { port, .. } => port == nat.config.port,
             Target::Local => nat.owns(destination),
@@ -98,7 +102,11 @@ impl Router {
         if (needs_nat || (has_policies && self.policies.has_rules(from))) && is_fragment(packet) {
             return Ok(Verdict::Reassemble);
         }
-        match if has_policies { self.policies.check_from_peer(packet, from, meta.now) } else { Ok(()) } {
+        match if has_policies {
+            self.policies.check_from_peer(packet, from, &self.fib, meta.now)
+        } else {
+            Ok(())
+        } {
             Ok(()) => mss::clamp(packet, self.smallest_mtu),
             Err(DropReason::Denied) => return Err(IcmpError::Prohibited(DropReason::Denied)),
             Err(reason) => return Ok(Verdict::Drop(reason)),

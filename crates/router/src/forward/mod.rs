@@ -9,6 +9,7 @@ mod fragments;
 mod from_device;
 mod from_host;
 mod from_tunnel;
+mod hairpin;
 mod handoff;
 mod local;
 mod mss;

@@ -13,8 +13,7 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{BURST, DropReason, Time};
 
 pub use self::port_allocator::{EchoIds, PortAllocators};
-use self::table::Translation;
-pub use self::table::{ListenPorts, Nat};
+pub use self::table::{ListenPorts, Nat, Translation};
 use crate::fib::Fib;
 use crate::flows::{Direction, FlowKey, tcp_header};
 

@@ -102,7 +102,7 @@ pub fn ports() -> Vec<(PortConfig, DeviceInfo)> {
 }
 
 pub fn host_view() -> HostView {
-    HostView { addresses: nets("10.9.0.1/16"), networks: nets("192.168.7.0/24"), tun_routes: None }
+    HostView { addresses: nets("10.9.0.1/16"), networks: nets("192.168.7.0/24"), ..HostView::default() }
 }
 
 pub fn nat(addresses: &[&str], ports: RangeInclusive<u16>, forwards: Vec<Forward>) -> RouterChange {

@@ -2,6 +2,7 @@
 
 mod checksums;
 mod damage;
+mod evasion;
 mod fast_path;
 mod harness;
 mod link;

@@ -80,6 +80,7 @@ fn damaged_and_unrelated_errors_stay_out() {
 fn peers_meet_at_their_outside_ends_and_so_do_their_errors() {
     for (v, body) in BOTH.into_iter().flat_map(|v| [(v, Body::Udp), (v, tcp(SYN))]) {
         let (mut harness, alice, bob) = (Harness::with_nat(), v.at(ALICE, 700), v.at(BOB, 700));
+        harness.apply(RouterChange::Relay(true));
         let alice_outside = harness.open(A, &body.between(alice, v.at(SERVER, 80)));
         let bob_outside = harness.open(B, &body.between(bob, v.at(SERVER, 80)));
         harness.send(B, &body.between(bob, alice_outside)).expect_nothing();
@@ -249,6 +250,7 @@ fn a_forwarded_port_leads_to_its_peer_from_outside_and_from_behind() {
             harness.send(WAN, &syn.from(v.at(forged, 999))).expect_nothing();
         }
         let (sent, arrived) = (syn.from(v.at(ALICE, 5000)), tcp(SYN).between(v.at(OUTSIDE, 5000), bob));
+        harness.apply(RouterChange::Relay(true));
         harness.send(A, &sent).expect(B, &arrived.hop());
         harness.send(B, &arrived.reply()).expect(A, &sent.reply().hop());
         assert_ne!(harness.open(A, &tcp(SYN).between(v.at(ALICE, 8080), syn.from)).port(), 8080);

@@ -81,6 +81,7 @@ fn replies_errors_and_hairpins_find_their_flow_and_no_port_is_given_twice() {
             let error = |packet: &Packet| packet.error(v.ip(SERVER), CLOSED_PORT, 0);
             workers.send(other, WAN, &error(&packet.from(outside))).expect(place, &error(packet).hop());
         }
+        workers.apply(&RouterChange::Relay(true));
         workers.send(one, A, &alice.to(outside[1])).expect_nothing();
         workers.send(other, B, &bob.to(outside[0])).expect(A, &bob.from(outside[1]).to(alice.from).hop());
     }
