@@ -35,6 +35,8 @@ pub struct Peer {
     /// The time of this peer's entry in the control plane's schedule.
     pub scheduled: Option<Time>,
     pub last_handshake: Option<Duration>,
+    /// A handshake has completed under our present private key.
+    pub has_connected: bool,
     /// Why a handshake has failed since the last complete one. That also resets `unconfirmed_responses`.
     pub refusal: Option<HandshakeFailure>,
     pub unconfirmed_responses: u32,
@@ -60,6 +62,7 @@ impl Peer {
             timers: Timers::default(),
             scheduled: None,
             last_handshake: None,
+            has_connected: false,
             refusal: None,
             unconfirmed_responses: 0,
             fallback: None,
@@ -76,6 +79,7 @@ impl Peer {
 
     pub fn on_new_identity(&mut self) {
         self.static_secret = None;
+        self.has_connected = false;
         self.pending = None;
         self.shared.lock().snapshot.keypairs.disable_sending();
         self.timers.allow_initiation();
@@ -113,6 +117,7 @@ impl Peer {
     pub fn on_handshake_complete(&mut self, wall: Duration) {
         self.timers.on_handshake_complete();
         self.last_handshake = Some(wall);
+        self.has_connected = true;
         self.refusal = None;
         self.unconfirmed_responses = 0;
     }

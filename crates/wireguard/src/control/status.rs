@@ -71,7 +71,8 @@ impl Peer {
         let unanswered = self.timers.unanswered;
         let has_session = state.snapshot.keypairs.current.as_ref().is_some_and(|it| it.can_send(now));
         let is_connected = has_session && unanswered < FAILED_ATTEMPTS;
-        let has_answered = self.last_handshake.is_some() || self.newest_timestamp.0 != [0; _];
+        // The timestamp of the peer's last initiation outlives a restart, and it too proves both public keys.
+        let has_answered = self.has_connected || self.newest_timestamp.0 != [0; _];
         let no_answer = if has_answered { HandshakeFailure::Silent } else { HandshakeFailure::Unanswered };
         let failure = (self.refusal)
             .or((self.unconfirmed_responses >= FAILED_ATTEMPTS).then_some(HandshakeFailure::Unconfirmed))

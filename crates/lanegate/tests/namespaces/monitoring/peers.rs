@@ -150,4 +150,8 @@ fn a_peer_that_leaves_is_not_suspected_of_a_wrong_key() {
     assert!(!lab.log().lines().any(|line| line.contains("warning") && line.contains("berlin")));
     let text = gateway.fails(&format!("lanegate status {link} --peer berlin"));
     assert!(text.contains(SILENT) && !text.contains("PublicKey"), "{text}");
+
+    // Once our own key has changed, a wrong key is the likely cause again.
+    gateway.sh(&format!("wg set {link} private-key <(echo {})", Keys::new().private));
+    assert!(gateway.fails(&format!("lanegate status {link} --peer berlin")).contains("wrong PublicKey"));
 }
