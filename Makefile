@@ -5,7 +5,7 @@ BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build deb demo test test-compatibility test-package test-pci test-releases lint fuzz bench
+.PHONY: build deb demo test test-compatibility test-host-changes test-package test-pci test-releases lint fuzz bench
 
 build:
 	scripts/install.sh build
@@ -44,6 +44,10 @@ test:
 test-compatibility:
 	scripts/install.sh build run test rivals guest
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces compatibility -- --ignored
+
+test-host-changes:
+	scripts/install.sh build run test
+	HOST_CHANGES=200 cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces host::random_changes -- --nocapture --test-threads 1
 
 test-package: deb
 	scripts/install.sh run container

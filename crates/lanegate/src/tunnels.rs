@@ -2,6 +2,7 @@
 //! adds and removes tunnels here, and keeps to itself what else identifies the far end.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -47,6 +48,13 @@ pub struct Edits {
     /// For each prefix that was touched, the owner that it had before.
     pub earlier_owners: HashMap<IpNet, Option<TunnelId>>,
     policies: BTreeSet<TunnelId>,
+    /// The tunnels that were removed. Their identifiers may belong to new ones already.
+    removed: BTreeSet<TunnelId>,
+}
+
+/// Every prefix that includes the address, from the longest to the default route.
+pub fn covering_prefixes(address: IpAddr) -> impl Iterator<Item = IpNet> {
+    std::iter::successors(Some(IpNet::from(address)), IpNet::supernet)
 }
 
 impl Tunnels {
@@ -66,6 +74,7 @@ impl Tunnels {
         self.with_endpoint_name.remove(&id);
         self.by_id[id.index()] = None;
         self.free_ids.push(id);
+        self.edits.removed.insert(id);
     }
 
     fn get(&self, id: TunnelId) -> Option<&Tunnel> {
@@ -130,6 +139,25 @@ impl Tunnels {
     pub fn clear_prefixes(&mut self, id: TunnelId) {
         let prefixes: Vec<_> = self.prefixes_of(id).collect();
         prefixes.into_iter().for_each(|prefix| self.set_owner(prefix, None));
+    }
+
+    /// If `edits` have taken the address from the tunnel that had it, the prefix by which that tunnel had it.
+    pub fn lost_prefix(&self, address: IpAddr, edits: &Edits) -> Option<IpNet> {
+        let earlier_owner =
+            |it: &IpNet| edits.earlier_owners.get(it).copied().unwrap_or_else(|| self.owner(it));
+        let (prefix, earlier) = covering_prefixes(address).find_map(|it| Some((it, earlier_owner(&it)?)))?;
+        let owner = covering_prefixes(address).find_map(|it| self.owner(&it));
+        (owner != Some(earlier) || edits.removed.contains(&earlier)).then_some(prefix)
+    }
+
+    /// False if [`Self::lost_prefix`] is `None` for every address.
+    pub fn may_have_moved_addresses(&self, edits: &Edits) -> bool {
+        edits.earlier_owners.iter().any(|(prefix, earlier)| match earlier {
+            Some(earlier) => self.owner(prefix) != Some(*earlier) || edits.removed.contains(earlier),
+            None => {
+                std::iter::successors(prefix.supernet(), IpNet::supernet).any(|it| self.owner(&it).is_some())
+            }
+        })
     }
 
     /// What the router must be told of `edits`. A prefix that ends up with its earlier owner is left out.

@@ -20,7 +20,7 @@ use crate::config::{Config, Source, locate};
 use crate::control::Task;
 use crate::control::client::{self, Reply};
 use crate::host::hooks::Hooks;
-use crate::host::{predecessor, undo_leftovers};
+use crate::host::{predecessor, remove_hook_rules, undo_leftovers};
 use crate::link_name::LinkName;
 
 fn random_key() -> Result<SecretKey> {
@@ -89,8 +89,10 @@ fn clean_up_after_crash(name: &LinkName) -> Result<()> {
         bail!("{name} is not running");
     }
     tracing::warn!("{name} had crashed; what it left on the host is removed");
-    let Some(file) = leftovers.flatten() else { return Ok(()) };
-    let (config, _) = Config::load(&file)?;
-    Hooks::new(name, &file, &config).run_after_crash();
-    Ok(())
+    let journal = leftovers.unwrap_or_default();
+    let run_hooks =
+        |file: &Path| Config::load(file).map(|(it, _)| Hooks::new(name, file, &it).run_after_crash());
+    let outcome = journal.file.map_or(Ok(()), |file| run_hooks(file.as_ref()));
+    remove_hook_rules(&journal.hook_rules);
+    outcome
 }

@@ -8,9 +8,10 @@ use lanegate_packet::Address;
 use lanegate_packet::ip::{self, V6_MIN_MTU};
 use lanegate_router::{Forward, MAX_NAT_ADDRESSES, PortConfig};
 
-use super::problem::Problems;
+use super::problem::{Problems, complaint};
 use super::reader::Lines;
-use super::{Config, Driver, Hook, Interface, Port};
+use super::values::NO_TABLE;
+use super::{Config, Driver, Hook, Interface, Port, Stage, Table};
 use crate::link_name::LinkName;
 
 /// Records an error at the line of one of the section's keys. The arguments are the key's name and the message.
@@ -37,6 +38,11 @@ fn check_interface(Config { interface, ports, .. }: &Config, error: Report) {
     let needs_confirmation = (interface.relays || !ports.is_empty()) && !interface.bypasses_firewall;
     if let Some(hook) = interface.hooks.iter().find(|hook| needs_confirmation && runs_firewall(hook)) {
         error(&format!("{:?}", hook.stage), BYPASSED_FIREWALL);
+    }
+    if let Table::Unknown(name) = &interface.table
+        && interface.commands(Stage::PreUp).next().is_none()
+    {
+        error(Interface::Table, &complaint(name, NO_TABLE));
     }
     if interface.architecture == Some(Architecture::Single) && interface.threads.is_some_and(|it| it > 1) {
         error(Interface::Threads, "`single` has one thread; remove this line, or Architecture");

@@ -46,6 +46,8 @@ pub struct Interface {
     pub metrics: Option<SocketAddr>,
     pub failover_addresses: BTreeSet<IpAddr>,
     pub bypasses_firewall: bool,
+    /// `Repair = off`.
+    pub only_reports_drift: bool,
     pub eal: Vec<String>,
 }
 
@@ -93,7 +95,12 @@ keys! {
     /// The routing table that gets a [route](#routes) for each prefix in `AllowedIPs`. `off` adds no routes.
     Table = "auto|off|NUMBER|NAME", default "`auto`", [WgQuick, MayBeEmpty];
         read: draft.table = values::table(value)?;
-        print: match it.table { Table::Auto => Ok(()), Table::Off => out.list(["off"]), Table::Id(id) => out.list([id]) };
+        print: match &it.table {
+            Table::Auto => Ok(()),
+            Table::Off => out.list(["off"]),
+            Table::Id(id) => out.list([id]),
+            Table::Unknown(name) => out.texts([name]),
+        };
         strip: strip::table(value);
     /// A hook that runs before the tunnel is set up.
     PreUp = "COMMAND", default "none", [WgQuick, Repeats, Command];
@@ -176,6 +183,10 @@ keys! {
     HostFirewall = "bypass", default "not confirmed", [];
         read: draft.bypasses_firewall = choice(value, &[("bypass", true)])?;
         print: out.list(it.bypasses_firewall.then_some("bypass"));
+    /// With `off`, what other programs take from the host is only reported, and not [restored](repair.md).
+    Repair = "on|off", default "`on`", [];
+        read: draft.only_reports_drift = choice(value, &[("on", false), ("off", true)])?;
+        print: out.list(it.only_reports_drift.then_some("off"));
     /// Further arguments for DPDK's Environment Abstraction Layer, such as `--single-file-segments`.
     EAL = "ARGUMENT ...", default "none", [Repeats, NeedsRestart, FreeText];
         read: draft.eal.extend(values::words(&line.entry.value).into_iter().map(str::to_owned));

@@ -51,10 +51,10 @@ pub fn range(text: &str, allowed: RangeInclusive<u16>) -> Parsed<RangeInclusive<
     Ok(first..=number(last, first..=*allowed.end())?)
 }
 
-pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
+pub fn choice<T: Clone>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
     let written = squeeze(text);
     let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(written.trim_end_matches('.')));
-    found.map(|(_, value)| *value).ok_or_else(|| {
+    found.map(|(_, value)| value.clone()).ok_or_else(|| {
         let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
         complaint(text, &format!("is not possible here; write {}", words.join(" or ")))
     })
@@ -100,13 +100,18 @@ pub fn udp_port(text: &str) -> Parsed<u16> {
     number(text, 0..=u16::MAX).or_else(|error| find_row("/etc/services", service).ok_or(error))
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Table {
     #[default]
     Auto,
     Off,
     Id(u32),
+    /// A name that iproute2's files lack. A PreUp hook may still add it.
+    Unknown(String),
 }
+
+pub const NO_TABLE: &str =
+    "is no routing table; write auto, off, a number, or a name from /etc/iproute2/rt_tables";
 
 /// Looks a routing table's name up in the files that iproute2 reads.
 fn table_id(name: &str) -> Option<u32> {
@@ -122,8 +127,10 @@ pub fn table(text: &str) -> Parsed<Table> {
     use Table::{Auto, Id, Off};
     let words = [("auto", Auto), ("off", Off), ("main", Id(254)), ("0", Id(254)), ("default", Id(253))];
     let word = if text.is_empty() { Some(Auto) } else { choice(text, &words).ok() };
-    let fault = "is no routing table; write auto, off, a number, or a name from /etc/iproute2/rt_tables";
-    word.or_else(|| decimal_or_hex(text).or_else(|| table_id(text)).map(Id)).ok_or(complaint(text, fault))
+    let is_name = text.starts_with(char::is_alphabetic)
+        && text.chars().all(|it| it.is_ascii_alphanumeric() || "_.-".contains(it));
+    let known = word.or_else(|| decimal_or_hex(text).or_else(|| table_id(text)).map(Id));
+    known.or_else(|| is_name.then(|| Table::Unknown(text.into()))).ok_or(complaint(text, NO_TABLE))
 }
 
 pub fn address(text: &str) -> Parsed<IpAddr> {

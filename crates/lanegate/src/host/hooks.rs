@@ -29,19 +29,29 @@ impl Hooks {
         Self { link: link.clone(), file: file.into(), all: config.interface.hooks.clone() }
     }
 
+    /// The stage's hooks, each with its number.
+    pub fn of(&self, stage: Stage) -> impl Iterator<Item = (usize, &Hook)> {
+        (1..).zip(self.all.iter().filter(move |hook| hook.stage == stage))
+    }
+
     /// Runs a stage's hooks until one fails. With `captured`, what they print goes there instead of to our own output.
     pub fn run(&self, stage: Stage, mut captured: Option<&mut Vec<String>>) -> Result<()> {
-        for (number, hook) in (1..).zip(self.all.iter().filter(|hook| hook.stage == stage)) {
-            let context = || format!("{stage:?} command {number} of {} failed", self.file.display());
-            self.run_one(hook, captured.as_deref_mut()).with_context(context)?;
-        }
-        Ok(())
+        self.of(stage).try_for_each(|hook| self.run_numbered(hook, captured.as_deref_mut()))
+    }
+
+    pub fn run_numbered(
+        &self,
+        (number, hook): (usize, &Hook),
+        captured: Option<&mut Vec<String>>,
+    ) -> Result<()> {
+        let context = || format!("{:?} command {number} of {} failed", hook.stage, self.file.display());
+        self.run_one(hook, captured).with_context(context)
     }
 
     /// Runs the down hooks that a crash has skipped. Any may fail as the link is gone, so none stops the others.
     pub fn run_after_crash(&self) {
         for stage in [Stage::PreDown, Stage::PostDown] {
-            for (number, hook) in (1..).zip(self.all.iter().filter(|hook| hook.stage == stage)) {
+            for (number, hook) in self.of(stage) {
                 if let Err(error) = self.run_one(hook, None) {
                     tracing::warn!("after the crash, {stage:?} command {number} failed: {error:#}");
                 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::link;
+use super::netlink::RuleInfo;
 use super::plan::Item;
 use super::predecessor::Process;
 use crate::config::edit::write_atomically;
@@ -27,6 +28,12 @@ pub struct Journal {
     /// The supervisor and the packet process, whose end the next start must wait for.
     #[serde(default)]
     pub processes: Vec<Process>,
+    /// The routing rules among `items`, with the priorities that the kernel has given them.
+    #[serde(default)]
+    pub rules: Vec<RuleInfo>,
+    /// The routing rules that hooks have added into our table. They are removed once the down hooks have run.
+    #[serde(default)]
+    pub hook_rules: Vec<RuleInfo>,
 }
 
 impl Journal {

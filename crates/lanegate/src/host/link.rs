@@ -18,6 +18,8 @@ pub const DEFAULT_MTU: u32 = 1420;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct LinkState {
+    /// `None` while the link is in another network namespace.
+    pub index: Option<u32>,
     pub is_up: bool,
     pub mtu: u32,
 }
@@ -61,7 +63,7 @@ impl Link {
             anyhow!("cannot create the link {name}: {error}; {fix}")
         })?;
         let link = Self { device: queues.remove(0), further_queues: queues, is_inherited: false };
-        link.set_default_mtu().map(|()| link)
+        link.set_mtu(DEFAULT_MTU).map(|()| link)
     }
 
     pub fn adopt(device: OwnedFd) -> Result<Self> {
@@ -69,13 +71,15 @@ impl Link {
         let link = Self { device, further_queues: Vec::new(), is_inherited: true };
         // A caller that keeps the privileges, or the link in another namespace, must see to the MTU itself.
         if !link.is_moved() {
-            let _ = link.set_default_mtu();
+            let _ = link.set_mtu(DEFAULT_MTU);
         }
         Ok(link)
     }
 
-    fn set_default_mtu(&self) -> Result<()> {
-        Netlink::open()?.set_mtu(self.index()?, DEFAULT_MTU).context("cannot set the link's MTU")
+    pub fn set_mtu(&self, mtu: u32) -> Result<()> {
+        let index = self.index()?;
+        let set = self.in_its_namespace(|mut netlink, _| netlink.set_mtu(index, mtu).map(Some));
+        set.map(drop).with_context(|| format!("cannot set the MTU to {mtu}"))
     }
 
     pub fn queues(&self) -> Vec<BorrowedFd<'_>> {
@@ -95,16 +99,24 @@ impl Link {
         self.foreign_namespace().is_some()
     }
 
-    /// Reads the link's state in its own namespace. No socket stays open there, as it would keep the namespace alive.
-    pub fn info(&self) -> io::Result<Option<LinkInfo>> {
+    /// Runs `work` with the link's present name, in its namespace. No socket stays open there, as it would keep the
+    /// namespace alive. `None` if the link is gone.
+    fn in_its_namespace<T: Send>(
+        &self,
+        work: impl FnOnce(Netlink, &str) -> io::Result<Option<T>> + Send,
+    ) -> io::Result<Option<T>> {
         let Ok(description) = tun::describe(&self.device) else { return Ok(None) };
-        let info = || Netlink::open()?.link(&description.name);
-        let Some(namespace) = self.foreign_namespace() else { return info() };
+        let work = || work(Netlink::open()?, &description.name);
+        let Some(namespace) = self.foreign_namespace() else { return work() };
         let visit = || {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
-            info()
+            work()
         };
         std::thread::scope(|scope| scope.spawn(visit).join().unwrap_or(Ok(None)))
+    }
+
+    pub fn info(&self) -> io::Result<Option<LinkInfo>> {
+        self.in_its_namespace(|mut netlink, name| netlink.link(name))
     }
 
     pub fn index(&self) -> Result<u32> {
@@ -114,7 +126,12 @@ impl Link {
     /// `None` while the link is being moved or renamed, or if it is gone.
     pub fn state(&self) -> Result<Option<LinkState>> {
         let info = self.info().context("cannot read the link's state")?;
-        Ok(info.map(|LinkInfo { is_up, mtu, .. }| LinkState { is_up, mtu }))
+        let is_here = !self.is_moved();
+        Ok(info.map(|LinkInfo { index, is_up, mtu, .. }| LinkState {
+            index: is_here.then_some(index),
+            is_up,
+            mtu,
+        }))
     }
 
     /// Deletes the link now, if it is ours and in our namespace. Otherwise it goes when its last descriptor closes.

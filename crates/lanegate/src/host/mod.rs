@@ -1,17 +1,20 @@
 //! What `up` does to the host, and how it is undone.
 
 mod dns;
-mod firewall;
+pub mod firewall;
 pub mod hooks;
 pub mod journal;
 pub mod link;
-pub mod nat;
+mod nat;
+pub mod nat_links;
 pub mod nat_ports;
 pub mod netlink;
 pub mod plan;
 pub mod predecessor;
+pub mod ruleset;
 mod setup;
+mod sysctl;
 mod tool;
 pub mod xdp;
 
-pub use self::setup::{Setup, undo_leftovers};
+pub use self::setup::{Area, Findings, Object, Setup, remove_hook_rules, undo_leftovers};

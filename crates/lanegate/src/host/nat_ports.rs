@@ -46,6 +46,10 @@ fn reserved() -> Result<BTreeSet<u16>> {
     Ok(parse(&String::from_utf8_lossy(&list[..len.with_context(|| format!("cannot read {RESERVED}"))?])))
 }
 
+pub fn is_reserved(range: &RangeInclusive<u16>) -> bool {
+    reserved().is_ok_and(|ports| ports.range(range.clone()).count() == range.len())
+}
+
 fn all_ports(nat: &Nat) -> BTreeSet<u16> {
     range(nat).chain(nat.forwards.iter().map(|forward| forward.port)).collect()
 }

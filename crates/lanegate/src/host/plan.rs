@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
+use anyhow::{Result, bail};
 use ipnet::IpNet;
 use lanegate_packet::Address;
 use lanegate_router::{PortConfig, Role};
@@ -18,6 +19,8 @@ use crate::config::{Config, Port, Table};
 /// The metric of our unreachable routes, so high that any ordinary route wins. The link's index is added to it, so that
 /// the routes of two gateways never collide.
 pub const UNREACHABLE_METRIC: u32 = 4_000_000_000;
+/// The metric of an [`Item::PortRoute`]. The link's index is added to it too.
+pub const PORT_ROUTE_METRIC: u32 = 1_000_000;
 
 /// One thing that the gateway puts on the host. The journal stores items, so their names and fields must not change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -59,6 +62,10 @@ impl Item {
         matches!(self, Self::Unreachable { .. } | Self::Rule { .. } | Self::ValidMarks)
     }
 
+    pub fn is_nat(&self) -> bool {
+        matches!(self, Self::Nat(_) | Self::NatAddress { .. } | Self::ReservedPorts(_))
+    }
+
     /// Whether the host can have only one of the two items, so that adding one replaces the other.
     pub fn displaces(&self, other: &Self) -> bool {
         match (self, other) {
@@ -88,9 +95,16 @@ impl fmt::Display for Item {
             Self::Dns { .. } => write!(out, "the name servers"),
             Self::Route { prefix, .. } | Self::PortRoute(prefix) => write!(out, "the route to {prefix}"),
             Self::Unreachable { prefix, .. } => write!(out, "the unreachable route to {prefix}"),
-            Self::Rule { .. } => write!(out, "a routing rule"),
-            Self::Firewall(_) => write!(out, "the firewall rules"),
-            Self::Nat(_) => write!(out, "NAT"),
+            Self::Rule { is_v4, rule } => {
+                write!(out, "the IPv{} routing rule ", if *is_v4 { 4 } else { 6 })?;
+                match rule {
+                    Rule::Unmarked(mark) => write!(out, "`not fwmark {mark} lookup {mark}`"),
+                    Rule::MainWithoutDefault => write!(out, "`lookup main suppress_prefixlength 0`"),
+                    Rule::MainFrom(address) => write!(out, "`from {address} lookup main`"),
+                }
+            }
+            Self::Firewall(rules) => write!(out, "the IPv{} firewall rules", if rules.is_v4 { 4 } else { 6 }),
+            Self::Nat(_) => write!(out, "the NAT's firewall table"),
             Self::NatAddress { address, .. } => write!(out, "the NAT address {address}"),
             Self::ReservedPorts(_) => write!(out, "net.ipv4.ip_local_reserved_ports"),
             Self::ValidMarks => write!(out, "net.ipv4.conf.all.src_valid_mark"),
@@ -103,8 +117,13 @@ pub fn needs_mark(config: &Config, prefixes: &[IpNet]) -> bool {
     config.interface.table == Table::Auto && prefixes.iter().any(|prefix| prefix.prefix_len() == 0)
 }
 
+/// Whether the kernel adds a route to the subnet of this address.
+pub fn has_subnet(address: &IpNet) -> bool {
+    (1..address.max_prefix_len()).contains(&address.prefix_len())
+}
+
 /// The items for a configuration, except for NAT, in the order in which to add them.
-pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Vec<Item> {
+pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Result<Vec<Item>> {
     let interface = &config.interface;
     let mut items: Vec<_> =
         interface.addresses.iter().copied().map(Item::Address).chain([Item::LinkUp]).collect();
@@ -115,15 +134,18 @@ pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Vec<I
         });
     }
     if interface.table == Table::Off {
-        return items;
+        return Ok(items);
+    }
+    if let Table::Unknown(name) = &interface.table {
+        bail!("{name} is no routing table; add it to /etc/iproute2/rt_tables, or correct the Table line");
     }
     let unreachable = |prefix: IpNet, table: u32| {
         let is_shared = Address::from(prefix.addr()).is_link_local() || prefix.addr().is_multicast();
         let metric = UNREACHABLE_METRIC.saturating_add(link);
         (!is_shared).then_some(Item::Unreachable { prefix, table, metric })
     };
-    let has_route = |address: &&IpNet| (1..address.max_prefix_len()).contains(&address.prefix_len());
-    let mut subnets: Vec<_> = interface.addresses.iter().filter(has_route).map(IpNet::trunc).collect();
+    let mut subnets: Vec<_> =
+        interface.addresses.iter().copied().filter(has_subnet).map(|it| it.trunc()).collect();
     subnets.sort_unstable();
     subnets.dedup();
     if interface.table == Table::Auto {
@@ -149,7 +171,7 @@ pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Vec<I
         items.extend(is_v4.then_some(Item::ValidMarks));
     }
     items.extend(inside_networks(config).into_iter().map(Item::PortRoute));
-    items
+    Ok(items)
 }
 
 /// With a default route into a tunnel, adds rules so that the host's replies from these addresses still use the main

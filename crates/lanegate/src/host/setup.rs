@@ -1,14 +1,17 @@
 //! Brings the host from one plan to another, all or nothing. What would outlive a crash is written to a
 //! journal first, so that the next `up` or `down` can remove it.
 
+mod drift;
+mod hook_changes;
+mod nat;
+
 use std::collections::HashSet;
 use std::fs;
 use std::io;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use ipnet::IpNet;
+use anyhow::{Result, bail};
 use lanegate_packet::ip::{V6_HEADER_LEN, V6_MIN_MTU};
 use lanegate_packet::transport::UDP_HEADER_LEN;
 use lanegate_packet::tunnel::DataPlane;
@@ -16,30 +19,38 @@ use lanegate_router::Role;
 use lanegate_wireguard::WireGuardData;
 use rustix::io::Errno;
 
+pub use self::drift::{Area, Findings, Object};
+pub use self::hook_changes::remove_hook_rules;
 use super::journal::Journal;
-use super::nat::KernelNat;
-use super::netlink::{Action, MAIN_TABLE, Netlink, RouteInfo, Rule};
+use super::netlink::{Action, MAIN_TABLE, Netlink, OwnRoutes, RouteInfo, Rule, RuleInfo};
 use super::plan::{self, Item};
-use super::{dns, nat_ports};
-use crate::config::nat_and_policy::every_address;
-use crate::config::{Config, Interface, MIN_MTU};
+use super::{dns, nat_links, nat_ports};
+use crate::config::{Config, MIN_MTU};
 use crate::link_name::LinkName;
 
 const FIRST_AUTOMATIC_TABLE: u32 = 51_820;
 const OVERHEAD: u32 = (V6_HEADER_LEN + UDP_HEADER_LEN + WireGuardData::OVERHEAD) as u32;
 const ETHERNET_MTU: u32 = 1500;
-const PORT_ROUTE_METRIC: u32 = 1_000_000;
 const VALID_MARKS: &str = "/proc/sys/net/ipv4/conf/all/src_valid_mark";
 
 /// What the gateway has put on the host.
 pub struct Setup {
     name: LinkName,
-    link: u32,
+    /// The index that the link has, or last had, in our network namespace.
+    pub link: u32,
+    is_link_moved: bool,
     pub netlink: Netlink,
     pub items: Vec<Item>,
     /// The journal's other fields. Its `items` is empty here, and is filled only when the journal is written.
     pub journal: Journal,
+    /// Rises with each change of `items`.
+    generation: u64,
+    /// Each item that is firewall rules, with those rules as the host listed them after we or a hook last wrote them.
+    listings: Vec<(Item, String)>,
+    pub hook_changes: hook_changes::HookChanges,
+    nat: nat::NatState,
     has_warned_of_ipv6: bool,
+    is_valid_marks_read_only: bool,
 }
 
 /// A change of plan whose new items are on the host, and whose outdated ones are not removed yet.
@@ -67,19 +78,35 @@ fn missing_from(list: &[Item], other: &[Item]) -> Vec<Item> {
     list.iter().filter(|item| !other.contains(item)).cloned().collect()
 }
 
-/// Removes what a crashed gateway has left. Returns `None` if there was none, and else the file that it ran, if known.
-pub fn undo_leftovers(name: &LinkName) -> Result<Option<Option<PathBuf>>> {
+fn is_on(sysctl: impl AsRef<Path>) -> bool {
+    fs::read_to_string(sysctl).is_ok_and(|value| value.trim() == "1")
+}
+
+/// Removes the items that a crashed gateway has left, and returns its journal.
+pub fn undo_leftovers(name: &LinkName) -> Result<Option<Journal>> {
     let Some(journal) = Journal::read(name)? else { return Ok(None) };
-    let file = journal.file.clone().map(PathBuf::from);
-    Setup::new(name, 0, journal)?.commit(Transaction::default());
-    Ok(Some(file))
+    let mut setup = Setup::new(name, 0, journal)?;
+    setup.commit(Transaction::default());
+    Ok(Some(setup.journal))
 }
 
 impl Setup {
     /// Starts from the items that `journal` lists.
     pub fn new(name: &LinkName, link: u32, mut journal: Journal) -> Result<Self> {
-        let (netlink, items) = (Netlink::open()?, std::mem::take(&mut journal.items));
-        Ok(Self { name: name.clone(), link, netlink, items, journal, has_warned_of_ipv6: false })
+        Ok(Self {
+            name: name.clone(),
+            link,
+            is_link_moved: false,
+            netlink: Netlink::open()?,
+            items: std::mem::take(&mut journal.items),
+            journal,
+            generation: 0,
+            listings: Vec::new(),
+            hook_changes: Default::default(),
+            nat: Default::default(),
+            has_warned_of_ipv6: false,
+            is_valid_marks_read_only: false,
+        })
     }
 
     /// Removes what an earlier gateway has left, except for its [`Self::fail_closed_items`], which stay until a new
@@ -87,21 +114,30 @@ impl Setup {
     pub fn take_over(name: &LinkName, file: &Path, link: u32) -> Result<(Self, bool)> {
         let earlier = Journal::read(name)?;
         let has_crashed = earlier.as_ref().is_some_and(|journal| !journal.ran_down_hooks);
-        let Journal { items, turned_on_valid_marks, .. } = earlier.unwrap_or_default();
-        let file = file.to_str().map(str::to_owned);
+        let (file, earlier) = (file.to_str().map(str::to_owned), earlier.unwrap_or_default());
         let mut setup =
-            Self::new(name, link, Journal { file, items, turned_on_valid_marks, ..Journal::default() })?;
+            Self::new(name, link, Journal { file, ran_down_hooks: false, processes: Vec::new(), ..earlier })?;
         setup.commit(Transaction { plan: setup.fail_closed_items(), ..Transaction::default() });
         // Someone may have removed an item by hand. Routes are added again now, and rules with the next plan.
+        let (listed, known) = (setup.netlink.rules()?, std::mem::take(&mut setup.journal.rules));
         for item in std::mem::take(&mut setup.items) {
-            match item {
-                Item::Rule { is_v4, rule } if !setup.netlink.has_rule(is_v4, rule)? => continue,
-                Item::Rule { .. } => {}
-                _ => setup.add_all(std::slice::from_ref(&item), &mut Vec::new())?,
+            if let Item::Rule { is_v4, rule } = item {
+                // The journal of release 0.1.0 has no priorities.
+                let known = known.iter().find(|it| it.is(is_v4, rule));
+                let is_ours = |it: &&RuleInfo| known.map_or(it.is(is_v4, rule), |known| known == *it);
+                let Some(ours) = listed.iter().find(is_ours) else { continue };
+                setup.journal.rules.push(*ours);
+            } else {
+                setup.add_all(std::slice::from_ref(&item), &mut Vec::new())?;
             }
             setup.items.push(item);
         }
         Ok((setup, has_crashed))
+    }
+
+    /// Notes the link's index, or with `None` that it is in another network namespace.
+    pub fn locate_link(&mut self, index: Option<u32>) {
+        (self.link, self.is_link_moved) = (index.unwrap_or(self.link), index.is_none());
     }
 
     /// The items that keep the tunnel's traffic refused while no gateway runs.
@@ -150,19 +186,16 @@ impl Setup {
         Ok(next_hops.into_iter().filter_map(mtu).min())
     }
 
-    pub fn set_mtu(&mut self, mtu: u32) -> Result<()> {
-        self.netlink.set_mtu(self.link, mtu).with_context(|| format!("cannot set the MTU to {mtu}"))
-    }
-
     /// The mark that our rules exempt from a default route into the tunnel, if we have such rules.
     pub fn mark(&self) -> Option<u32> {
-        self.items.iter().find_map(|it| {
+        self.items_after_routes().find_map(|it| {
             if let Item::Rule { rule: Rule::Unmarked(mark), .. } = it { Some(*mark) } else { None }
         })
     }
 
-    /// Adds the items of `plan` that the host lacks. If that fails, the host is as it was.
-    pub fn begin(&mut self, plan: Vec<Item>) -> Result<Transaction> {
+    /// Adds the new items of `plan`, except for those that a hook has removed. If that fails, the host is as it was.
+    pub fn begin(&mut self, mut plan: Vec<Item>) -> Result<Transaction> {
+        plan.retain(|item| !self.hook_changes.has_removed(item));
         let mut transaction = Transaction { new: missing_from(&plan, &self.items), plan, added: Vec::new() };
         if !transaction.new.is_empty() {
             self.write_journal(&transaction.new)?;
@@ -204,53 +237,20 @@ impl Setup {
         }
     }
 
-    /// A copy with a netlink socket of its own, for use on another thread.
-    pub fn try_clone(&self) -> Result<Self> {
-        let journal = Journal { items: self.items.clone(), ..self.journal.clone() };
-        Ok(Self { has_warned_of_ipv6: self.has_warned_of_ipv6, ..Self::new(&self.name, self.link, journal)? })
+    /// The plan's last items, which are few: all but the link's addresses and the routes for peers. The last comes first.
+    fn items_after_routes(&self) -> impl Iterator<Item = &Item> {
+        self.items
+            .iter()
+            .rev()
+            .take_while(|item| !matches!(item, Item::Route { .. } | Item::Unreachable { .. }))
     }
 
-    /// Puts back the link's addresses and routes that someone has removed.
-    pub fn restore_addresses_and_routes(&mut self) -> Result<()> {
-        let on_link: Vec<_> = self.items.iter().filter(|item| !item.outlives_link()).cloned().collect();
-        self.add_all(&on_link, &mut Vec::new())
-    }
-
-    /// The part of the plan that NAT on one of the kernel's links needs. It leaves out addresses that the host has.
-    pub fn nat_items(&mut self, config: &Config) -> Result<Vec<Item>> {
-        let Interface { nat, addresses: own, .. } = &config.interface;
-        let exit = config.nat_port().map_or(nat.egress.as_deref(), |(_, port)| port.kernel_link());
-        let Some(exit) = exit.map(str::to_owned) else { return Ok(Vec::new()) };
-        let missing = || format!("NAT names the link {exit}, which this host does not have");
-        let link = self.netlink.link(&exit)?.with_context(missing)?.index;
-        let (addresses, present) = (every_address(&nat.addresses), self.netlink.addresses()?);
-        let is_ours = |address: IpAddr| {
-            let item = Item::NatAddress { link, address };
-            (self.items.contains(&item) || present.iter().all(|(_, it)| it.addr() != address)).then_some(item)
-        };
-        // In a failover pair the NAT addresses move with the shared address, so we do not add them.
-        let claimed = addresses.iter().copied().filter(|_| config.interface.failover_addresses.is_empty());
-        let mut items: Vec<_> = claimed.filter_map(is_ours).collect();
-        if !config.ports.is_empty() {
-            let ranges = nat_ports::to_reserve(nat, reservations(&self.items))?;
-            return Ok(items.into_iter().chain(ranges.into_iter().map(Item::ReservedPorts)).collect());
-        }
-        let has =
-            |is_v4: bool| own.iter().copied().chain(config.prefixes()).any(|it| it.addr().is_ipv4() == is_v4);
-        items.push(Item::Nat(Box::new(KernelNat {
-            exit,
-            addresses,
-            ports: nat.ports.clone(),
-            forwards: nat.forwards.clone(),
-            tunnel_addresses: own.iter().map(IpNet::addr).collect(),
-            has_v4: has(true),
-            has_v6: has(false),
-        })));
-        Ok(items)
+    fn rule_priority(&self, is_v4: bool, rule: Rule) -> Option<u32> {
+        self.journal.rules.iter().find(|it| it.is(is_v4, rule)).map(|it| it.priority)
     }
 
     fn add_all(&mut self, items: &[Item], added: &mut Vec<Item>) -> Result<()> {
-        let mut routed_here: Option<HashSet<(IpNet, u32)>> = None;
+        let mut routed_here: Option<OwnRoutes> = None;
         for item in items {
             let Err(error) = self.apply(Action::Add, item) else {
                 added.push(item.clone());
@@ -258,24 +258,26 @@ impl Setup {
             };
             match (errno(&error), item) {
                 (Some(Errno::EXIST), Item::Route { prefix, table }) => {
-                    if routed_here.is_none() {
-                        let (routes, link) = (routed_here.insert(HashSet::new()), Some(self.link));
-                        self.netlink
-                            .routes(|it| routes.extend((it.link == link).then_some((it.prefix, it.table))))?;
-                    }
-                    if !routed_here.as_ref().is_some_and(|routes| routes.contains(&(*prefix, *table))) {
+                    let routes = routed_here.take().map_or_else(|| OwnRoutes::read(Some(self.link)), Ok)?;
+                    if !routed_here.insert(routes).into_link.contains(&(*prefix, *table)) {
                         bail!(
                             "the host has a route to {prefix} on another link; remove it, change AllowedIPs, or set `Table = off`"
                         );
                     }
                 }
-                (Some(Errno::EXIST), _) => {}
+                // A route into a link that is down is added by the repair, when the link comes up.
+                (Some(Errno::EXIST), _) | (Some(Errno::NETDOWN), Item::Route { .. } | Item::PortRoute(_)) => {
+                }
                 (Some(Errno::ACCESS | Errno::AFNOSUPPORT | Errno::OPNOTSUPP), _) if item.is_v6() => {
                     if !std::mem::replace(&mut self.has_warned_of_ipv6, true) {
                         tracing::warn!("IPv6 is turned off on this host, so {} carries only IPv4", self.name);
                     }
                 }
-                _ => return Err(error.context(format!("cannot set up {item}"))),
+                _ => {
+                    // The NAT's table may be there even though its sysctls could not be set.
+                    added.extend(matches!(item, Item::Nat(_)).then(|| item.clone()));
+                    return Err(error.context(format!("cannot set up {item}")));
+                }
             }
         }
         Ok(())
@@ -310,10 +312,10 @@ impl Setup {
         }
         self.items = remaining;
         // Removing an address also removes the others of its subnet, and removing the last one the link's routes.
-        if items.iter().any(|item| matches!(item, Item::Address(_)))
-            && let Err(error) = self.restore_addresses_and_routes()
-        {
-            tracing::warn!("{error:#}");
+        if items.iter().any(|item| matches!(item, Item::Address(_))) {
+            let is_lost = |item: &&Item| !item.outlives_link() && **item != Item::LinkUp;
+            let on_link: Vec<_> = self.items.iter().filter(is_lost).cloned().collect();
+            self.add_all(&on_link, &mut Vec::new()).unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
         if let Err(error) = self.write_journal(&[]) {
             tracing::warn!("{error:#}");
@@ -323,6 +325,8 @@ impl Setup {
     fn apply(&mut self, action: Action, item: &Item) -> Result<()> {
         let Self { name, link, netlink, journal, .. } = self;
         match (item, action) {
+            // Whoever has moved the link to another namespace gives it its addresses and routes there.
+            _ if self.is_link_moved && !item.outlives_link() => {}
             (Item::Address(address), _) => netlink.address(action, *link, *address)?,
             (Item::LinkUp, Action::Add) => netlink.set_up(*link)?,
             (Item::LinkUp, Action::Remove) => {}
@@ -331,24 +335,46 @@ impl Setup {
             (Item::Route { prefix, table }, _) => {
                 netlink.route(action, *prefix, *table, Some(*link), None)?
             }
-            (Item::PortRoute(prefix), _) => {
-                netlink.route(action, *prefix, MAIN_TABLE, Some(*link), Some(PORT_ROUTE_METRIC + *link))?
-            }
+            (Item::PortRoute(prefix), _) => netlink.route(
+                action,
+                *prefix,
+                MAIN_TABLE,
+                Some(*link),
+                Some(plan::PORT_ROUTE_METRIC + *link),
+            )?,
             (Item::Unreachable { prefix, table, metric }, _) => {
                 netlink.route(action, *prefix, *table, None, Some(*metric))?
             }
-            (Item::Rule { is_v4, rule }, _) => netlink.rule(action, *is_v4, *rule)?,
+            (&Item::Rule { is_v4, rule }, Action::Add) => {
+                journal.rules.push(netlink.add_rule(is_v4, rule, None)?)
+            }
+            (&Item::Rule { is_v4, rule }, Action::Remove) => {
+                let priority = self.rule_priority(is_v4, rule);
+                self.journal.rules.retain(|it| !it.is(is_v4, rule));
+                self.netlink.remove_rule(is_v4, rule, priority)?
+            }
             (Item::Firewall(rules), Action::Add) => rules.install(name)?,
             (Item::Firewall(rules), Action::Remove) => rules.remove(name, false)?,
-            (Item::Nat(nat), Action::Add) => nat.install(name)?,
-            (Item::Nat(nat), Action::Remove) => nat.remove(name)?,
+            (Item::Nat(nat), Action::Add) => nat.install(&self.name, self.nat_listing(), &self.nat.links)?,
+            (Item::Nat(nat), Action::Remove) => {
+                let other_tunnels = nat_links::other_tunnels(netlink, name)?;
+                nat.remove(&self.name, self.nat_listing(), &other_tunnels)?
+            }
             (Item::NatAddress { link, address }, _) => netlink.address(action, *link, (*address).into())?,
             (Item::ReservedPorts(range), _) => nat_ports::reserve(range, action == Action::Add, |_| false)?,
             (Item::ValidMarks, Action::Add) => self.turn_on_valid_marks(),
             (Item::ValidMarks, Action::Remove) => {
-                if std::mem::take(&mut journal.turned_on_valid_marks) && !netlink.has_ipv4_mark_rule()? {
+                if std::mem::take(&mut journal.turned_on_valid_marks)
+                    && !netlink.has_ipv4_mark_rule(&journal.hook_rules)?
+                {
                     fs::write(VALID_MARKS, "0")?;
                 }
+            }
+        }
+        if matches!(item, Item::Firewall(_) | Item::Nat(_)) {
+            self.listings.retain(|(listed, _)| !listed.displaces(item));
+            if action == Action::Add {
+                self.listings.push((item.clone(), drift::list(item, &self.name)));
             }
         }
         Ok(())
@@ -356,13 +382,13 @@ impl Setup {
 
     /// In a container the sysctl is read-only, and it matters only under a strict reverse-path filter.
     fn turn_on_valid_marks(&mut self) {
-        let is_on = |path: PathBuf| fs::read_to_string(path).is_ok_and(|value| value.trim() == "1");
-        if is_on(VALID_MARKS.into()) {
+        if is_on(VALID_MARKS) {
             return;
         }
         self.journal.turned_on_valid_marks = fs::write(VALID_MARKS, "1").is_ok();
+        self.is_valid_marks_read_only = !self.journal.turned_on_valid_marks;
         let mut links = fs::read_dir("/proc/sys/net/ipv4/conf").into_iter().flatten().flatten();
-        if !self.journal.turned_on_valid_marks && links.any(|link| is_on(link.path().join("rp_filter"))) {
+        if self.is_valid_marks_read_only && links.any(|link| is_on(link.path().join("rp_filter"))) {
             tracing::warn!(
                 "{VALID_MARKS} is read-only and rp_filter is strict, so replies from peers may be dropped; \
                  start the container with `--sysctl net.ipv4.conf.all.src_valid_mark=1`"
@@ -370,7 +396,13 @@ impl Setup {
         }
     }
 
-    fn write_journal(&self, upcoming: &[Item]) -> Result<()> {
+    /// Every change of `items` ends here.
+    fn write_journal(&mut self, upcoming: &[Item]) -> Result<()> {
+        self.generation += 1;
+        let table = self.mark();
+        self.journal
+            .hook_rules
+            .extend(self.hook_changes.routing_rules.extract_if(.., |it| Some(it.table) == table));
         if self.items.is_empty() && upcoming.is_empty() {
             return Journal::remove(&self.name);
         }

@@ -18,6 +18,8 @@ pub struct Status {
     pub healthy: bool,
     /// Why the gateway is unhealthy. Each is a sentence with the cause and, after a semicolon, the cure.
     pub problems: Vec<String>,
+    /// What may keep traffic from flowing, but does not make the gateway unhealthy.
+    pub warnings: Vec<String>,
     pub standby: bool,
     pub program_version: String,
     pub uptime_seconds: f64,

@@ -88,6 +88,7 @@ pub fn write(status: &Status, now: u64, out: &mut impl Write) -> io::Result<()> 
             writeln!(out, "{}: unhealthy{standby}: {}", status.name, status.problems.join("\n  also: "))?
         }
     }
+    status.warnings.iter().try_for_each(|warning| writeln!(out, "warning: {warning}"))?;
     if status.threads.is_empty() {
         return Ok(());
     }

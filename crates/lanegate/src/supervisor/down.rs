@@ -18,7 +18,7 @@ use crate::control::Responder;
 use crate::folder_lock::FolderLock;
 use crate::host::hooks::Hooks;
 use crate::host::plan::Item;
-use crate::host::undo_leftovers;
+use crate::host::{remove_hook_rules, undo_leftovers};
 use crate::wireguard::file::with_running_state;
 use crate::wireguard::saved_state::WriteOutcome;
 use crate::{daemon, program};
@@ -28,6 +28,7 @@ pub const REFUSED: &str = "traffic for the tunnel is refused until `up` or `down
 impl Supervisor {
     /// Ends the packet process and deletes the link. The host keeps the items in `kept`, or with `None` all of ours.
     pub(super) fn stop(&mut self, kept: Option<Vec<Item>>) -> Result<()> {
+        self.repair.is_active = false;
         if let Some(write) = self.prepare_saved_state() {
             // No periodic write of the saved state may start during this last one.
             self.is_up = false;
@@ -40,18 +41,32 @@ impl Supervisor {
         self.reconcile(Desired { host_items, run_state: Some(RunState::Stopped), ..Desired::default() })
     }
 
+    /// Stops and undoes `up`, without running the down hooks.
+    pub(super) fn stop_and_clean_up(&mut self) -> Result<()> {
+        remove_hook_rules(&self.setup.journal.hook_rules);
+        self.stop(Some(Vec::new()))
+    }
+
     /// Stops after a fatal error. As after a crash, our items stay on the host, so the tunnel's traffic cannot leak.
     pub(super) fn fail(&mut self, cause: &str) -> Result<()> {
         self.stop(None)?;
         if self.is_bare() { bail!("{cause}") } else { bail!("{cause}; {REFUSED}") }
     }
 
-    pub(super) fn refuse_to_stop(&self, client: Responder, error: &anyhow::Error) {
+    pub(super) fn refuse_to_stop(&mut self, client: Responder, error: &anyhow::Error) {
+        self.repair.is_active = self.is_up;
         client.refuse(Errno::IO, &format!("{error:#}; {} stays up", self.name));
     }
 
+    /// With `output`, what the hooks print goes there instead of to our own output.
+    pub(super) fn run_pre_down(&mut self, output: Option<&mut Vec<String>>) -> Result<()> {
+        self.repair.is_active = false;
+        let hooks = Hooks::new(&self.name, &self.file, &self.config);
+        self.wait_for(|| hooks.run(Stage::PreDown, output))
+    }
+
     pub(super) fn prepare_down(&mut self, notes: &mut Vec<String>) -> Result<()> {
-        self.run_hooks(Stage::PreDown, Some(notes)).and_then(|()| self.save_config())
+        self.run_pre_down(Some(notes)).and_then(|()| self.save_config())
     }
 
     pub(super) fn finish_down(mut self, client: Option<Responder>) -> Result<()> {
@@ -64,8 +79,12 @@ impl Supervisor {
     /// Removes the control socket before it runs the hooks, as `wg` in a hook would wait for an answer for ever.
     fn run_post_down(self, output: Option<&mut Vec<String>>) -> Result<()> {
         let hooks = Hooks::new(&self.name, &self.file, &self.config);
+        let hook_rules = self.setup.journal.hook_rules.clone();
         drop(self);
-        hooks.run(Stage::PostDown, output)
+        // A PostDown hook may remove these rules itself, and would fail if they were gone.
+        let outcome = hooks.run(Stage::PostDown, output);
+        remove_hook_rules(&hook_rules);
+        outcome
     }
 
     pub(super) fn prepare_restart(&mut self, program: &Path, notes: &mut Vec<String>) -> Result<()> {
@@ -73,7 +92,7 @@ impl Supervisor {
         // The new program may know configuration keys that we do not, so a file that only we reject is no error.
         let new = self.wait_for(|| program::check_with(program, &file).map(|()| Config::load(&file).ok()))?;
         let new = new.map(|(config, _)| config);
-        self.run_hooks(Stage::PreDown, Some(notes))?;
+        self.run_pre_down(Some(notes))?;
         // `SaveConfig` must not overwrite the edit that the restart is meant to apply.
         if self.config.interface.save_config && new.as_ref() != Some(&self.config) {
             let file = file.display();

@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
-use ipnet::IpNet;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, DropReport, Path};
 use lanegate_wireguard::{OneWay, PeerStatus};
 
 use super::Supervisor;
+use crate::tunnels::covering_prefixes;
 
 /// For how long after the last dropped packet its fault is named. A loop drops a handshake every 5 s.
 const WRONG_SOURCE_TIME: Duration = Duration::from_secs(60);
@@ -86,8 +86,7 @@ impl Supervisor {
 
     /// The tunnel with the longest prefix that has this address.
     fn tunnel_for(&self, address: IpAddr) -> Option<TunnelId> {
-        std::iter::successors(Some(IpNet::from(address)), IpNet::supernet)
-            .find_map(|it| self.tunnels.owner(&it))
+        covering_prefixes(address).find_map(|it| self.tunnels.owner(&it))
     }
 
     /// Names a routing loop: one that the host's routes show, or one in which the peer's datagrams were just dropped.

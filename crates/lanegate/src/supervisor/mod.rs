@@ -8,12 +8,15 @@ mod event_log;
 mod events;
 mod findings;
 mod host_changes;
+mod kernel_flows;
 mod kernel_routes;
 mod neighbours;
 mod packet_process;
 mod ports;
 mod reconcile;
 mod reload;
+mod repair;
+mod route_findings;
 mod routing;
 mod saved_peers;
 mod status;
@@ -36,10 +39,9 @@ use rustix::io::Errno;
 use self::events::Event;
 pub use self::packet_process::FLAG as PACKET_PROCESS_FLAG;
 pub use self::up::{run_bare, run_file};
-use crate::config::{Config, Stage};
+use crate::config::Config;
 use crate::control::{ControlSocket, Task};
 use crate::host::Setup;
-use crate::host::hooks::Hooks;
 use crate::host::link::{Link, LinkState};
 use crate::link_name::LinkName;
 use crate::tunnels::Tunnels;
@@ -57,6 +59,8 @@ struct Supervisor {
     is_up: bool,
     /// The fwmark, and the routing table of that number, that we chose for a default route as the file has no `FwMark`.
     automatic_mark: Option<u32>,
+    /// The file's NAT addresses that the host did not have by itself, and that we put on the NAT's link.
+    nat_addresses_to_add: Vec<IpAddr>,
 
     // The present state, which `reconcile` changes.
     wireguard: Model,
@@ -74,6 +78,8 @@ struct Supervisor {
 
     inbox: events::Inbox,
     host_watch: host_changes::HostWatch,
+    repair: repair::Repair,
+    flow_counter: kernel_flows::FlowCounter,
     endpoint_names: endpoint_names::EndpointNames,
     event_log: event_log::EventLog,
     saved_state: SavedState,
@@ -113,7 +119,7 @@ impl Supervisor {
                 Event::Hangup => self.answer_reload(Load::Reload, None, None),
                 // Unlike `down`, a signal cannot be refused.
                 Event::Terminate => {
-                    let prepared = self.run_hooks(Stage::PreDown, None).and(self.save_config());
+                    let prepared = self.run_pre_down(None).and(self.save_config());
                     return prepared.and(self.finish_down(None));
                 }
                 Event::Resolved(lookups) => self.try_new_addresses(&lookups),
@@ -125,7 +131,7 @@ impl Supervisor {
                     self.host_watch.take_notice();
                     // Whoever has removed the link or the socket, such as `wg-quick down`, runs the hooks.
                     if self.link.is_deleted() || self.socket.is_deleted() {
-                        return self.stop(Some(Vec::new()));
+                        return self.stop_and_clean_up();
                     }
                     if let Some(link) = self.lost_xdp_link() {
                         return self.fail(&format!("the XDP port's link {link} is gone"));
@@ -134,12 +140,6 @@ impl Supervisor {
                 }
             }
         }
-    }
-
-    /// With `output`, what the hooks print goes there instead of to our own output.
-    fn run_hooks(&mut self, stage: Stage, output: Option<&mut Vec<String>>) -> Result<()> {
-        let hooks = Hooks::new(&self.name, &self.file, &self.config);
-        self.wait_for(|| hooks.run(stage, output))
     }
 
     fn is_bare(&self) -> bool {

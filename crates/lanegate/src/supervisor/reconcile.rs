@@ -119,6 +119,7 @@ impl Supervisor {
             Err(error) if !self.link.is_deleted() => tracing::error!("{error:#}"),
             Err(_) => {}
         }
+        self.setup.locate_link(self.link_state.index);
     }
 
     /// Opens the sockets that `desired` needs and the underlay lacks. Nothing uses them yet.
@@ -150,7 +151,7 @@ impl Supervisor {
             self.packet_process.apply(self.forget_all_sources(), &[])?;
         }
         if mtu != self.link_state.mtu {
-            self.setup.set_mtu(mtu)?;
+            self.link.set_mtu(mtu)?;
             self.link_state.mtu = mtu;
         }
         // Metrics come last, so that a rollback which cannot get the old TCP port back still restores the forwarding.
@@ -199,6 +200,7 @@ impl Supervisor {
         let descriptors = if socket_change.is_some() { self.underlay.udp_descriptors() } else { Vec::new() };
         changes.extend(socket_change);
         self.packet_process.apply(changes, &descriptors)?;
+        self.end_flows_of_former_owners(&edits);
         // The XDP program comes last, so that the router is ready for each packet that the program sends it.
         let Some(tables) = &mut self.xdp_tables else { return tcp };
         tables.write_routes(changed_routing, &self.tunnels, &edits).context(XDP_FAILED)?;

@@ -1,5 +1,6 @@
 //! Reloading: builds the desired state from the configuration file, and passes it to `reconcile`.
 
+use std::net::IpAddr;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -10,10 +11,10 @@ use rustix::io::Errno;
 use super::Supervisor;
 use super::reconcile::{Desired, Incomplete};
 use super::routing::Settings;
-use crate::config::Config;
+use crate::config::{Config, Interface};
 use crate::control::Responder;
+use crate::host::nat_ports;
 use crate::host::plan::{self, Item};
-use crate::host::{nat, nat_ports};
 use crate::wireguard::file::{FileChange, Load};
 use crate::wireguard::model::Update;
 
@@ -62,28 +63,25 @@ impl Supervisor {
         let wireguard = self.file_update(FileChange::new(&old, &new, load), warnings)?;
         let prefixes: Vec<_> = new.prefixes().collect();
         let (mark, automatic_mark) = self.mark_for(&new, &prefixes, load)?;
+        let nat_addresses = self.setup.nat_addresses_to_add(&new)?;
         let desired = Desired {
             wireguard: Update { fwmark: Some(mark), ..wireguard },
             settings: Some(Settings::of(&new)),
             mtu: self.mtu_for(&new)?,
-            host_items: Some(self.host_items(&new, &prefixes, mark)?),
+            host_items: Some(self.host_items(&new, &prefixes, mark, &nat_addresses)?),
             ..Desired::default()
         };
         let outcome = match self.reconcile(desired) {
             Err(error) if !error.is::<Incomplete>() => return Err(error),
             outcome => outcome,
         };
-        self.automatic_mark = automatic_mark;
+        (self.automatic_mark, self.nat_addresses_to_add) = (automatic_mark, nat_addresses);
+        self.setup.hook_changes.mtu.take_if(|_| new.interface.mtu != old.interface.mtu);
         self.endpoint_names.reset(&new);
         self.config = Rc::new(new);
         outcome.and(self.sync_kernel_routes().context(Incomplete))?;
         if load == Load::Reload {
-            // This may read all of the host's routes, which can take seconds.
-            let restored = self
-                .setup
-                .try_clone()
-                .and_then(|mut setup| self.wait_for(|| setup.restore_addresses_and_routes()));
-            warnings.extend(restored.err().map(|error| format!("{error:#}")));
+            warnings.extend(self.repair_now().unwrap_or_else(|error| vec![format!("{error:#}")]));
         }
         warnings.extend(self.nat_warning());
         warnings.extend(self.loop_warnings()?);
@@ -98,9 +96,15 @@ impl Supervisor {
         Ok(change.update(&self.wireguard, &self.tunnels, paths))
     }
 
-    pub(super) fn host_items(&mut self, config: &Config, prefixes: &[IpNet], mark: u32) -> Result<Vec<Item>> {
-        let mut items = plan::items(config, prefixes, mark, self.link.index()?);
-        items.extend(self.setup.nat_items(config)?);
+    pub(super) fn host_items(
+        &mut self,
+        config: &Config,
+        prefixes: &[IpNet],
+        mark: u32,
+        nat_addresses: &[IpAddr],
+    ) -> Result<Vec<Item>> {
+        let mut items = plan::items(config, prefixes, mark, self.setup.link)?;
+        items.extend(self.setup.nat_items(config, nat_addresses)?);
         Ok(plan::with_reply_rules(items, &self.routing.outside_addresses()))
     }
 
@@ -122,6 +126,9 @@ impl Supervisor {
 
     /// The link's new MTU. `None` if neither the old file nor the new one names an MTU; the link then keeps its own.
     fn mtu_for(&mut self, new: &Config) -> Result<Option<u32>> {
+        if self.setup.hook_changes.mtu.is_some() && new.interface.mtu == self.config.interface.mtu {
+            return Ok(self.setup.hook_changes.mtu);
+        }
         if new.interface.mtu.is_some() || self.config.interface.mtu.is_none() {
             return Ok(new.interface.mtu.map(Into::into));
         }
@@ -131,16 +138,10 @@ impl Supervisor {
         self.setup.mtu_for(new, &endpoints, self.underlay.mark).map(Some)
     }
 
-    /// What on the host keeps NAT from working, if anything does.
-    pub(super) fn nat_warning(&mut self) -> Option<String> {
-        let (name, config) = (self.name.clone(), self.config.clone());
-        let (nat, tcp_port) = (&config.interface.nat, config.interface.listen_tcp.unwrap_or(0));
-        match config.nat_port() {
-            Some((_, port)) => {
-                port.kernel_link().and_then(|_| nat_ports::clash(nat, &[self.underlay.port, tcp_port]))
-            }
-            None if nat.egress.is_none() => None,
-            None => self.wait_for(|| Ok(nat::firewall_warning(&name))).ok()?,
-        }
+    /// A warning if a NAT on XDP takes a port that the host uses.
+    pub(super) fn nat_warning(&self) -> Option<String> {
+        let Interface { nat, listen_tcp, .. } = &self.config.interface;
+        self.config.nat_port()?.1.kernel_link()?;
+        nat_ports::clash(nat, &[self.underlay.port, listen_tcp.unwrap_or(0)])
     }
 }

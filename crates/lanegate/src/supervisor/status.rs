@@ -10,6 +10,7 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_wireguard::PeerStatus;
 
 use super::Supervisor;
+use super::route_findings::MAX_PEERS_LOOKED_UP;
 use crate::status::{Peer, Port, Status, Stranger, Thread, VERSION};
 use crate::wireguard::diagnosis;
 
@@ -65,6 +66,7 @@ impl Supervisor {
         let mut problems = Vec::new();
         let mut ports = self.device_statuses(&statistics, &mut problems)?;
         problems.extend(public_key.is_none().then(|| NO_PRIVATE_KEY.to_owned()));
+        problems.extend(self.host_problems());
         let missing =
             peers.iter().filter(|_| wanted.is_some()).filter_map(|it| Some((it, it.diagnosis.as_ref()?)));
         problems.extend(missing.map(|(peer, why)| format!("{} is not connected: {why}", peer.label())));
@@ -82,6 +84,7 @@ impl Supervisor {
             name: self.name.to_string(),
             healthy: problems.is_empty(),
             problems,
+            warnings: self.repair.firewall_warnings.clone(),
             standby: self.is_standby(),
             program_version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: uptime.as_secs_f64(),
@@ -92,7 +95,7 @@ impl Supervisor {
                 .map(|(name, it)| Thread { name, busy_seconds: it.as_secs_f64(), load: 0.0 })
                 .collect(),
             drops: DropReason::ALL.iter().map(|&it| (it.name().into(), counters.drops.get(it))).collect(),
-            nat_flows: counters.nat_flows as u64,
+            nat_flows: counters.nat_flows as u64 + self.kernel_nat_flows(),
             frames_in_use: frames_in_use as u64,
             peers,
             strangers: strangers
@@ -115,18 +118,22 @@ impl Supervisor {
             self.packet_process.tunnel_drops(tunnels.clone())?.into_iter().collect();
         let (statuses, host) = (self.packet_process.statuses(tunnels)?, self.host_facts());
         let own_fault = self.own_fault(has_key);
+        let looks_up_routes = statuses.len() <= MAX_PEERS_LOOKED_UP;
         let describe = |(tunnel, status): (TunnelId, PeerStatus)| {
             let drops = all_drops.remove(&tunnel).unwrap_or_default();
-            let routing_loop = self.routing_loop(tunnel, &status, &drops, &host);
+            let routing_fault = (self.routing_loop(tunnel, &status, &drops, &host))
+                .or_else(|| looks_up_routes.then(|| self.missing_route_to_endpoint(&status))?);
+            let diverted = looks_up_routes.then(|| self.diverted_prefix(tunnel)).flatten();
             let settings = self.tunnels.settings(tunnel);
             let explain = || diagnosis::explain(&status, settings.endpoint.as_ref(), self.underlay.port);
-            let (diagnosis, findings) = match routing_loop {
+            let (diagnosis, mut findings) = match routing_fault {
                 _ if !status.is_connected => {
-                    (Some(own_fault.map(Into::into).or(routing_loop).unwrap_or_else(explain)), Vec::new())
+                    (Some(own_fault.map(Into::into).or(routing_fault).unwrap_or_else(explain)), Vec::new())
                 }
-                Some(routing_loop) => (None, vec![routing_loop]),
+                Some(fault) => (None, vec![fault]),
                 None => (None, self.findings(tunnel, &status, &drops, &host, is_wanted)),
             };
+            findings.extend(diverted);
             Peer {
                 public_key: self.wireguard.identity(tunnel).unwrap_or_default(),
                 name: settings.name.as_deref().map(Into::into),

@@ -20,14 +20,14 @@ use super::routing::{Routing, Settings};
 use super::underlay::Underlay;
 use super::xdp_tables::XdpTables;
 use super::{Supervisor, clients, neighbours, watch};
-use crate::config::{Config, Stage};
+use crate::config::{Config, Stage, Table, values};
 use crate::control::ControlSocket;
 use crate::daemon::{StartMode, inherited};
 use crate::host::hooks::Hooks;
 use crate::host::journal::Journal;
 use crate::host::link::Link;
 use crate::host::predecessor::{self, Process};
-use crate::host::{Setup, plan};
+use crate::host::{Setup, plan, remove_hook_rules};
 use crate::link_name::LinkName;
 use crate::wireguard::file::{FileChange, Load};
 use crate::wireguard::model::Update;
@@ -63,7 +63,7 @@ pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
             supervisor.stop(Some(supervisor.setup.fail_closed_items()))?;
             bail!("{error:#}; {REFUSED}");
         }
-        return supervisor.stop(Some(Vec::new())).and(Err(error));
+        return supervisor.stop_and_clean_up().and(Err(error));
     }
     supervisor.is_up = true;
     tracing::info!("{name} is up");
@@ -77,7 +77,8 @@ fn take_over(name: &LinkName, file: PathBuf, config: Config) -> Result<Superviso
     // With bypass ports the TUN link carries only the host's own traffic, so one queue is enough.
     let without_ports = config.ports.is_empty().then(|| ports::prepare(&config)).transpose()?;
     let link = Link::create(name, without_ports.as_ref().map_or(1, |it| it.request.plan.queues()))?;
-    let (setup, has_crashed) = Setup::take_over(name, &file, link.index()?)?;
+    let (mut setup, has_crashed) = Setup::take_over(name, &file, link.index()?)?;
+    let earlier_hook_rules = std::mem::take(&mut setup.journal.hook_rules);
     if has_crashed || without_ports.is_none() {
         // No one serves the socket yet, so `wg` in a hook must not find it.
         drop(socket);
@@ -85,9 +86,12 @@ fn take_over(name: &LinkName, file: PathBuf, config: Config) -> Result<Superviso
         if has_crashed {
             hooks.run_after_crash();
         }
+        remove_hook_rules(&earlier_hook_rules);
         // With ports PreUp runs this early, as it may have to prepare their devices.
-        if without_ports.is_none() {
+        if without_ports.is_none() && hooks.of(Stage::PreUp).next().is_some() {
+            let mut before = setup.before_hook()?;
             hooks.run(Stage::PreUp, None)?;
+            setup.after_hook(&mut before)?;
         }
         socket = ControlSocket::bind(name)?;
     }
@@ -131,6 +135,7 @@ impl Supervisor {
             config: Rc::new(config),
             is_up: false,
             automatic_mark: None,
+            nat_addresses_to_add: Vec::new(),
             wireguard: Default::default(),
             tunnels: Default::default(),
             routing: Routing { ports, ..Routing::default() },
@@ -144,6 +149,8 @@ impl Supervisor {
             metrics: None,
             packet_process,
             inbox,
+            repair: Default::default(),
+            flow_counter: Default::default(),
             endpoint_names: Default::default(),
             event_log: EventLog::start()?,
             is_capturing: false,
@@ -162,10 +169,16 @@ impl Supervisor {
     /// Reconciles in steps, as each needs the one before: peers, the fwmark, the kernel's routes, the host's items.
     #[inline(never)]
     fn bring_up(&mut self) -> Result<()> {
-        let config = self.config.clone();
-        if config.ports.is_empty() {
-            self.run_hooks(Stage::PreUp, None)?;
+        if self.config.ports.is_empty() {
+            self.run_up_hooks(Stage::PreUp)?;
         }
+        // A PreUp hook may have given the routing table its name.
+        if let Table::Unknown(name) = &self.config.interface.table
+            && let Ok(table) = values::table(name)
+        {
+            Rc::make_mut(&mut self.config).interface.table = table;
+        }
+        let config = self.config.clone();
         let mut warnings = Vec::new();
         let no_file = Config::default();
         let mut wireguard = self.file_update(FileChange::new(&no_file, &config, Load::Up), &mut warnings)?;
@@ -191,14 +204,36 @@ impl Supervisor {
         // The XDP program needs the kernel's routes before it can be enabled.
         self.sync_kernel_routes()?;
         let mtu = Some(self.setup.mtu_for(&config, &endpoints, self.underlay.mark)?);
-        let host_items = Some(self.host_items(&config, &prefixes, self.underlay.mark)?);
+        self.nat_addresses_to_add = self.setup.nat_addresses_to_add(&config)?;
+        let nat_addresses = self.nat_addresses_to_add.clone();
+        let host_items = Some(self.host_items(&config, &prefixes, self.underlay.mark, &nat_addresses)?);
+        // The NAT's table must know the host's other uplinks and tunnels from its first moment.
+        self.setup.follow_nat_links(&config, self.underlay.mark)?;
         let run_state = Some(RunState::Forwarding);
         self.reconcile(Desired { host_items, mtu, run_state, ..Desired::default() })?;
         self.sync_kernel_routes()?;
 
-        self.run_hooks(Stage::PostUp, None)?;
+        self.run_up_hooks(Stage::PostUp)?;
         self.nat_warning().inspect(|warning| tracing::warn!("{warning}"));
         self.loop_warnings()?.iter().for_each(|warning| tracing::warn!("{warning}"));
-        self.follow_failover_addresses()
+        self.follow_failover_addresses()?;
+        self.start_repair()
+    }
+
+    /// After each hook, what it has done to the host is noted, so that no reload or repair undoes it.
+    fn run_up_hooks(&mut self, stage: Stage) -> Result<()> {
+        let hooks = Hooks::new(&self.name, &self.file, &self.config);
+        let Some(mut before) = hooks.of(stage).next().map(|_| self.setup.before_hook()).transpose()? else {
+            return Ok(());
+        };
+        for hook in hooks.of(stage) {
+            let (mtu, outcome) = (self.link_state.mtu, self.wait_for(|| hooks.run_numbered(hook, None)));
+            self.follow_link();
+            if stage == Stage::PostUp && self.link_state.mtu != mtu {
+                self.setup.hook_changes.mtu = Some(self.link_state.mtu);
+            }
+            outcome.and(self.setup.after_hook(&mut before))?;
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,9 @@
 //! The few rtnetlink requests that we make, each waiting for its answer.
 
+pub mod conntrack;
 mod neighbours;
+mod notifications;
+mod own_routes;
 mod rules;
 
 use std::io;
@@ -9,7 +12,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use lanegate_packet::ethernet::Mac;
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage,
+    NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{
@@ -24,7 +28,9 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use rustix::io::Errno;
 
 pub use self::neighbours::{Neighbour, NeighbourNotifications};
-pub use self::rules::Rule;
+pub use self::notifications::{Notification, Notifications};
+pub use self::own_routes::{OwnRoutes, V6_BEST_METRIC, V6_DEFAULT_METRIC, V6_SUBNET_METRIC};
+pub use self::rules::{Rule, RuleInfo};
 
 pub const MAIN_TABLE: u32 = 254;
 pub const LOCAL_TABLE: u32 = 255;
@@ -38,6 +44,7 @@ pub enum Action {
 #[derive(Default)]
 pub struct LinkInfo {
     pub index: u32,
+    pub name: String,
     pub is_up: bool,
     pub has_carrier: bool,
     /// Packets that the NIC had no room for.
@@ -69,7 +76,7 @@ fn family(is_v4: bool) -> AddressFamily {
 }
 
 /// Another program's route may have attributes that `netlink-packet-route` cannot parse. Such a message is left out.
-fn messages(mut rest: &[u8]) -> impl Iterator<Item = NetlinkMessage<Message>> {
+fn messages<M: NetlinkDeserializable>(mut rest: &[u8]) -> impl Iterator<Item = NetlinkMessage<M>> {
     let next = move || {
         let len = u32::from_ne_bytes(*rest.first_chunk()?) as usize;
         rest.split_off(..len.next_multiple_of(4).clamp(4, rest.len()))
@@ -85,12 +92,21 @@ pub struct Netlink {
 
 impl Netlink {
     pub fn open() -> io::Result<Self> {
-        Ok(Self { socket: Socket::new(NETLINK_ROUTE)?, buffer: Vec::with_capacity(64 << 10), sequence: 0 })
+        Self::with_protocol(NETLINK_ROUTE)
     }
 
-    fn ask(&mut self, request: Message, flags: u16, mut each: impl FnMut(Message)) -> io::Result<()> {
+    fn with_protocol(protocol: isize) -> io::Result<Self> {
+        Ok(Self { socket: Socket::new(protocol)?, buffer: Vec::with_capacity(64 << 10), sequence: 0 })
+    }
+
+    fn ask<M: NetlinkSerializable + NetlinkDeserializable>(
+        &mut self,
+        request: M,
+        flags: u16,
+        mut each: impl FnMut(M),
+    ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
-        let mut request = NetlinkMessage::from(request);
+        let mut request = NetlinkMessage::new(Default::default(), NetlinkPayload::InnerMessage(request));
         (request.header.flags, request.header.sequence_number) =
             (NLM_F_REQUEST | NLM_F_ACK | flags, self.sequence);
         request.finalize();
@@ -138,6 +154,7 @@ impl Netlink {
             });
             for attribute in attributes {
                 match attribute {
+                    LinkAttribute::IfName(name) => info.name = name,
                     LinkAttribute::Mtu(mtu) => info.mtu = mtu,
                     LinkAttribute::Address(bytes) if header.link_layer_type == LinkLayerType::Ether => {
                         info.mac = bytes.try_into().ok().map(Mac)
@@ -176,6 +193,20 @@ impl Netlink {
             found |= attributes.contains(&LinkAttribute::Link(link)) && attributes.iter().any(is_vlan);
         })?;
         Ok(found)
+    }
+
+    /// The names of the links of the kernel's own WireGuard.
+    pub fn kernel_wireguard_links(&mut self) -> io::Result<Vec<String>> {
+        let (kind, mut names) = (Detail::Kind(InfoKind::Wireguard), Vec::new());
+        let is_wireguard =
+            |it: &LinkAttribute| matches!(it, LinkAttribute::LinkInfo(all) if all.contains(&kind));
+        self.ask(Message::GetLink(LinkMessage::default()), NLM_F_DUMP, |reply| {
+            let Message::NewLink(LinkMessage { attributes, .. }) = reply else { return };
+            let name =
+                |it: &LinkAttribute| if let LinkAttribute::IfName(it) = it { Some(it.clone()) } else { None };
+            names.extend(attributes.iter().find_map(name).filter(|_| attributes.iter().any(is_wireguard)));
+        })?;
+        Ok(names)
     }
 
     pub fn set_mtu(&mut self, link: u32, mtu: u32) -> io::Result<()> {
@@ -246,16 +277,11 @@ impl Netlink {
         link: Option<u32>,
         metric: Option<u32>,
     ) -> io::Result<()> {
-        let (mut message, is_v4) = (RouteMessage::default(), prefix.addr().is_ipv4());
-        let header = &mut message.header;
-        (header.address_family, header.destination_prefix_length) = (family(is_v4), prefix.prefix_len());
-        header.protocol = RouteProtocol::Boot;
-        header.kind = if link.is_some() { RouteType::Unicast } else { RouteType::Unreachable };
-        header.scope = if is_v4 && link.is_some() { RouteScope::Link } else { RouteScope::Universe };
-        message.attributes =
-            vec![RouteAttribute::Destination(prefix.addr().into()), RouteAttribute::Table(table)];
-        message.attributes.extend(link.map(RouteAttribute::Oif));
-        message.attributes.extend(metric.map(RouteAttribute::Priority));
+        let mut message = route_message(prefix, table, link, metric);
+        // Release 0.1.0 gave its unreachable routes another protocol, and they must be found too.
+        if action == Action::Remove && link.is_none() {
+            message.header.protocol = RouteProtocol::Unspec;
+        }
         self.change(action, message, [Message::NewRoute, Message::DelRoute])
     }
 
@@ -279,6 +305,21 @@ impl Netlink {
         let mut found = None;
         self.ask(Message::GetRoute(request), 0, |reply| found = describe_route(reply)).ok().and(found)
     }
+}
+
+fn route_message(prefix: IpNet, table: u32, link: Option<u32>, metric: Option<u32>) -> RouteMessage {
+    let (mut message, is_v4) = (RouteMessage::default(), prefix.addr().is_ipv4());
+    let header = &mut message.header;
+    (header.address_family, header.destination_prefix_length) = (family(is_v4), prefix.prefix_len());
+    // systemd-networkd deletes the unreachable routes that it does not know, except those of the protocol `kernel`.
+    header.protocol = if link.is_some() { RouteProtocol::Boot } else { RouteProtocol::Kernel };
+    header.kind = if link.is_some() { RouteType::Unicast } else { RouteType::Unreachable };
+    header.scope = if is_v4 && link.is_some() { RouteScope::Link } else { RouteScope::Universe };
+    message.attributes =
+        vec![RouteAttribute::Destination(prefix.addr().into()), RouteAttribute::Table(table)];
+    message.attributes.extend(link.map(RouteAttribute::Oif));
+    message.attributes.extend(metric.map(RouteAttribute::Priority));
+    message
 }
 
 fn about_link(index: u32) -> LinkMessage {

@@ -1,7 +1,7 @@
 //! What NAT on the kernel path does to the host, and what it leaves.
 
 use crate::support::hub::{Hub, SERVER};
-use crate::support::lab::Keys;
+use crate::support::lab::{Keys, eventually};
 use crate::support::variant::Driver;
 
 const FORWARDING: &str = "cat /proc/sys/net/ipv4/ip_forward";
@@ -29,10 +29,6 @@ fn down_removes_the_table_the_addresses_and_forwarding() {
             .replace("NAT = wan", "NAT = lo"),
     );
     hub.gateway.sh(&format!("lanegate down {}", hub.link));
-    assert_eq!(state(), before);
-
-    hub.lab.write(&format!("{}.conf", hub.link), hub.config.replace("NAT = wan", "NAT = missing"));
-    assert!(hub.gateway.fails(&format!("lanegate up {}.conf", hub.link)).contains("link missing"));
     assert_eq!(state(), before);
 }
 
@@ -70,4 +66,63 @@ fn up_prints_the_fix_for_a_firewall_table_that_drops() {
         hub.alice.ping(SERVER[0]);
         assert_eq!(hub.gateway.sh(&format!("lanegate reload {} 2>&1", hub.link)), "");
     }
+}
+
+#[test]
+fn the_nats_link_may_appear_late_and_be_made_anew() {
+    let hub = Hub::before_up(Driver::Kernel, "NAT = ppp0\nNATAddress = 192.0.2.99", "");
+    let Hub { gateway, internet, link, .. } = &hub;
+    let before = gateway.state();
+    hub.up();
+    gateway.await_problem(link, "ppp0 does not exist");
+    for _ in 0..2 {
+        gateway.connect("ppp0", internet, "isp");
+        gateway.add_addresses("ppp0", &["192.0.2.97/29"]);
+        internet.add_addresses("isp", &["192.0.2.98/29"]);
+        gateway.sh("ip route add 203.0.113.0/24 via 192.0.2.98");
+        gateway.await_healthy(link);
+        assert_eq!(hub.alice.exchange_file(internet, SERVER[0], 1000).to_string(), "192.0.2.99");
+        gateway.sh("ip link delete ppp0");
+        gateway.await_problem(link, "ppp0 does not exist");
+    }
+    gateway.sh(&format!("lanegate down {link}"));
+    assert_eq!(gateway.state(), before);
+}
+
+#[test]
+fn no_tunnel_address_appears_on_a_second_uplink() {
+    let hub = Hub::before_up(Driver::Kernel, "NAT = wan", "");
+    let Hub { gateway, internet, link, .. } = &hub;
+    gateway.connect("wan1", internet, "eth1");
+    gateway.add_addresses("wan1", &["192.0.2.97/29"]);
+    internet.add_addresses("eth1", &["192.0.2.98/29"]);
+    // The clients' own datagrams keep to one link, and each flow to the server may take either.
+    gateway.sh("ip route add 192.0.2.0/29 via 198.51.100.2; sysctl net.ipv4.fib_multipath_hash_policy=1
+                ip route replace default nexthop via 198.51.100.2 nexthop via 192.0.2.98");
+    hub.up();
+    let [leaked, on_second] =
+        ["ip saddr 10.9.0.0/24", "udp dport 9"].map(|it| internet.count_arrivals("eth1", it));
+    let send_flows = || (0..40).for_each(|_| drop(hub.alice.udp("0.0.0.0:0").send_to(b"", (SERVER[0], 9))));
+    let on_first = internet.count_arrivals("eth0", "udp dport 9");
+    send_flows();
+    eventually("some flows leave by the NAT's link", || on_first() > 0);
+    gateway.await_problem(link, "out of wan1");
+    assert_eq!(leaked(), 0);
+
+    // The cure that the status names works.
+    gateway.sh(&format!("iptables -t nat -A POSTROUTING -o wan1 -j MASQUERADE; lanegate reload {link}"));
+    send_flows();
+    eventually("some flows leave by the second link", || on_second() > 0);
+    gateway.await_healthy(link);
+    assert_eq!(leaked(), 0);
+}
+
+#[test]
+fn nat_into_a_lan_leaves_the_default_route_alone() {
+    let hub = Hub::before_up(Driver::Kernel, "NAT = lan", "");
+    hub.gateway.connect("lan", &hub.lab.host("lan"), "eth0");
+    hub.gateway.add_addresses("lan", &["10.1.0.1/24"]);
+    hub.internet.sh("ip route add 10.9.0.0/24 via 198.51.100.1");
+    hub.up();
+    assert_eq!(hub.alice.exchange_file(&hub.internet, SERVER[0], 1000).to_string(), "10.9.0.2");
 }

@@ -14,8 +14,12 @@ pub const EVERYTHING: &str = "AllowedIPs = 0.0.0.0/0, ::/0\n";
 
 /// A site that is not up yet. The endpoint lies behind the default route, and the reverse-path filter is strict.
 pub fn distant_site(interface: &str) -> Site {
+    distant_site_on(Driver::Kernel, interface)
+}
+
+pub fn distant_site_on(driver: Driver, interface: &str) -> Site {
     let extra = Extra { interface, peer: "Endpoint = 203.0.113.2:51821", ..Extra::default() };
-    let site = Site::before_up(Driver::Kernel, extra);
+    let site = Site::before_up(driver, extra);
     site.remote.add_addresses("lo", &["203.0.113.2", FAR[0], FAR[1]]);
     site.remote.sh("echo 2 > /proc/sys/net/ipv4/conf/all/arp_announce
                     ip route add 198.51.100.1 dev eth0 src 203.0.113.2");
@@ -47,14 +51,14 @@ pub fn iptables_rules(host: &Host) -> String {
 }
 
 /// A host on its own, with a default route that leads nowhere.
-struct LoneHost {
-    host: Host,
-    link: String,
-    lab: Lab,
+pub struct LoneHost {
+    pub host: Host,
+    pub link: String,
+    pub lab: Lab,
 }
 
 impl LoneHost {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let lab = Lab::new();
         let host = lab.host("host");
         host.connect("wan", &lab.host("far"), "eth0");
@@ -65,7 +69,7 @@ impl LoneHost {
     }
 
     /// Writes the configuration with these extra lines, in which `$LAB` stands for the lab's folder.
-    fn write(&self, interface: &str, peer: &str) -> String {
+    pub fn write(&self, interface: &str, peer: &str) -> String {
         let (private, public) = (Keys::new().private, Keys::new().public);
         let text = format!(
             "[Interface]\nPrivateKey = {private}\n{interface}\n[Peer]\nPublicKey = {public}\n{peer}\n"
@@ -74,15 +78,15 @@ impl LoneHost {
             .write(&format!("{}.conf", self.link), text.replace("$LAB/", self.lab.path("").to_str().unwrap()))
     }
 
-    fn up(&self, interface: &str, peer: &str) {
+    pub fn up(&self, interface: &str, peer: &str) {
         self.host.sh(&format!("lanegate up {}", self.write(interface, peer)));
     }
 
-    fn down(&self) -> String {
+    pub fn down(&self) -> String {
         self.host.sh(&format!("lanegate down {} 2>&1", self.link))
     }
 
-    fn routes(&self, table: &str) -> Vec<String> {
+    pub fn routes(&self, table: &str) -> Vec<String> {
         let listed = self.host.sh(&format!(
             "for v in 4 6; do ip -$v route show table {table} dev {} || true; done | cut -d' ' -f1",
             self.link
@@ -271,7 +275,7 @@ fn save_config_writes_the_running_state() {
     assert_eq!(host.sh(&format!("lanegate up {link}.conf; wg showconf {link}")), running);
 }
 
-fn crash(site: &Site) {
+pub fn crash(site: &Site) {
     for pid in site.gateway.processes("lanegate up") {
         kill_process(pid, Signal::KILL).unwrap();
     }

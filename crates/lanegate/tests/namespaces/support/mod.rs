@@ -2,6 +2,7 @@
 
 pub mod bare;
 pub mod guest;
+mod health;
 pub mod hub;
 pub mod lab;
 pub mod name_server;

@@ -99,3 +99,17 @@ pub fn stays_silent(socket: &UdpSocket) -> bool {
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     is_silent
 }
+
+impl Host {
+    /// Counts the packets that arrive on a link and meet an nftables condition. Returns a function that reads the count.
+    pub fn count_arrivals(&self, link: &str, condition: &str) -> impl Fn() -> usize + use<'_> {
+        let table = format!("netdev t{}", fastrand::u32(..));
+        self.sh(&format!(
+            "nft 'add table {table}; add chain {table} c {{ type filter hook ingress device {link} priority 0; }}
+                  add rule {table} c {condition} counter'"
+        ));
+        move || {
+            self.sh(&format!("nft list table {table} | grep -o 'packets [0-9]*' | cut -c9-")).parse().unwrap()
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The host's other links, as far as they matter to NAT on the kernel path. They may come and go at any time.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use anyhow::Result;
+
+use super::firewall::table_name;
+use super::netlink::Netlink;
+use super::tool;
+use crate::link_name::{LinkName, RUN_FOLDER};
+
+/// The chains of the NAT's table that [`NatLinks::script`] fills.
+pub const CHAINS: [&str; 2] = ["other_uplinks", "other_tunnels"];
+/// The routes to these networks of a DNS root server stand for the routes to the internet. No packet is sent there.
+pub const INTERNET: (Ipv4Addr, Ipv6Addr) =
+    (Ipv4Addr::new(198, 41, 0, 0), Ipv6Addr::new(0x2001, 0x503, 0xba3e, 0, 0, 0, 0, 0));
+/// The kernel chooses among a route's next hops by a hash of the addresses, so this many addresses are looked up.
+const LOOKUPS: u8 = 96;
+
+#[derive(Clone, Default, PartialEq)]
+pub struct NatLinks {
+    /// The links other than the NAT's by which the host reaches the internet. Peers' addresses must not appear there.
+    /// Each has the IP version for which it is one: true for IPv4.
+    pub other_uplinks: BTreeSet<(String, bool)>,
+    /// The host's other WireGuard links, to which the NAT's link may need to forward.
+    pub other_tunnels: BTreeSet<String>,
+}
+
+/// The links by which packets of one IP version and with this mark leave for the internet.
+pub fn uplinks(netlink: &mut Netlink, is_v4: bool, mark: u32) -> BTreeSet<u32> {
+    let address = |host: u8| match is_v4 {
+        true => IpAddr::from(Ipv4Addr::from(INTERNET.0.to_bits() + u32::from(host))),
+        false => IpAddr::from(Ipv6Addr::from(INTERNET.1.to_bits() + u128::from(host))),
+    };
+    (1..=LOOKUPS).filter_map(|host| netlink.route_to(address(host), None, mark)?.link).collect()
+}
+
+/// The WireGuard links in our network namespace but `own`: the kernel's, and those that have a control socket.
+pub fn other_tunnels(netlink: &mut Netlink, own: &LinkName) -> io::Result<BTreeSet<String>> {
+    let mut names: BTreeSet<_> = netlink.kernel_wireguard_links()?.into_iter().collect();
+    for entry in std::fs::read_dir(RUN_FOLDER).into_iter().flatten().flatten() {
+        let name =
+            entry.file_name().to_str().and_then(|it| it.strip_suffix(".sock")?.parse::<LinkName>().ok());
+        if let Some(name) = name.filter(|name| name != own)
+            && netlink.link(name.as_str())?.is_some()
+        {
+            names.insert(name.to_string());
+        }
+    }
+    Ok(names)
+}
+
+impl NatLinks {
+    /// The script that fills [`CHAINS`] in the table of the gateway `link`.
+    pub fn script(&self, link: &LinkName) -> String {
+        let table = table_name(link);
+        let rule = |chain: &str, name: &str, rest: &str| match name.contains(['"', '\\', '*']) {
+            // nftables has no way to quote these characters in a link's name.
+            true => String::new(),
+            false => format!("add rule inet {table} {chain} oifname \"{name}\" {rest}\n"),
+        };
+        let mut script = CHAINS.map(|chain| format!("flush chain inet {table} {chain}\n")).concat();
+        for (name, is_v4) in &self.other_uplinks {
+            script += &rule(
+                CHAINS[0],
+                name,
+                &format!("meta nfproto ipv{} counter drop", if *is_v4 { 4 } else { 6 }),
+            );
+        }
+        script.extend(self.other_tunnels.iter().map(|name| rule(CHAINS[1], name, "accept")));
+        script
+    }
+
+    /// The other uplinks on which the table has had to drop a packet, as no one has translated it.
+    pub fn uplinks_with_drops(&self, link: &LinkName) -> Result<BTreeSet<String>> {
+        if self.other_uplinks.is_empty() {
+            return Ok(BTreeSet::new());
+        }
+        let rules = tool::nft(&format!("list chain inet {} {}\n", table_name(link), CHAINS[0]))?;
+        let with_drops = rules.lines().filter(|rule| !rule.contains(" counter packets 0 "));
+        Ok(with_drops.filter_map(|rule| Some(rule.split('"').nth(1)?.into())).collect())
+    }
+}

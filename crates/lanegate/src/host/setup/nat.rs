@@ -1,0 +1,158 @@
+//! The part of the plan that NAT needs. It follows the host's links: the NAT's own may appear late, or be made anew.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use anyhow::Result;
+use ipnet::IpNet;
+use lanegate_packet::Address;
+
+use super::{Setup, reservations};
+use crate::config::nat_and_policy::every_address;
+use crate::config::{Config, Interface};
+use crate::host::nat::KernelNat;
+use crate::host::nat_links::{self, NatLinks};
+use crate::host::plan::Item;
+use crate::host::{nat_ports, tool};
+
+#[derive(Default)]
+pub struct NatState {
+    pub(super) links: NatLinks,
+    /// The name of the NAT's link, to which the next two fields refer.
+    link: String,
+    has_worked: bool,
+    /// The IP versions for which the route to the internet has led out of the link: true for IPv4. A LAN's link has none.
+    uplink_versions: Vec<bool>,
+}
+
+/// The name of the kernel's link on which the NAT translates.
+fn exit(config: &Config) -> Option<&str> {
+    config.nat_port().map_or(config.interface.nat.egress.as_deref(), |(_, port)| port.kernel_link())
+}
+
+/// Whether the tunnels carry this IP version.
+fn carries(config: &Config, is_v4: bool) -> bool {
+    config.interface.addresses.iter().copied().chain(config.prefixes()).any(|it| it.addr().is_ipv4() == is_v4)
+}
+
+impl Setup {
+    /// The NAT's addresses that are ours to add: those that the host lacks, or has only because we have added them.
+    pub fn nat_addresses_to_add(&mut self, config: &Config) -> Result<Vec<IpAddr>> {
+        // In a failover pair the NAT addresses move with the shared address, so we do not add them.
+        if exit(config).is_none() || !config.interface.failover_addresses.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut others = self.netlink.addresses()?;
+        let ours: Vec<_> = self.items_after_routes().collect();
+        others.retain(|&(link, it)| !ours.contains(&&Item::NatAddress { link, address: it.addr() }));
+        let mut addresses = every_address(&config.interface.nat.addresses);
+        addresses.retain(|address| others.iter().all(|(_, it)| it.addr() != *address));
+        Ok(addresses)
+    }
+
+    /// `to_add` are the addresses for the NAT's link. They wait while the host has no such link.
+    pub fn nat_items(&mut self, config: &Config, to_add: &[IpAddr]) -> Result<Vec<Item>> {
+        let Interface { nat, addresses: own, .. } = &config.interface;
+        let Some(exit) = exit(config) else { return Ok(Vec::new()) };
+        let link = self.netlink.link(exit)?.map(|it| it.index);
+        let mut items: Vec<_> =
+            to_add.iter().filter_map(|&address| Some(Item::NatAddress { link: link?, address })).collect();
+        if !config.ports.is_empty() {
+            let ranges = nat_ports::to_reserve(nat, reservations(&self.items))?;
+            return Ok(items.into_iter().chain(ranges.into_iter().map(Item::ReservedPorts)).collect());
+        }
+        items.push(Item::Nat(Box::new(KernelNat {
+            exit: exit.into(),
+            addresses: every_address(&nat.addresses),
+            ports: nat.ports.clone(),
+            forwards: nat.forwards.clone(),
+            tunnel_addresses: own.iter().map(IpNet::addr).collect(),
+            has_v4: carries(config, true),
+            has_v6: carries(config, false),
+        })));
+        Ok(items)
+    }
+
+    /// The present plan with these NAT items, or `None` if it has just these.
+    pub fn with_nat_items(&self, mut items: Vec<Item>) -> Option<Vec<Item>> {
+        items.retain(|item| !self.hook_changes.has_removed(item));
+        let present: Vec<_> = self.items_after_routes().filter(|item| item.is_nat()).collect();
+        let is_same = present.len() == items.len() && items.iter().all(|item| present.contains(&item));
+        (!is_same).then(|| self.items.iter().filter(|item| !item.is_nat()).cloned().chain(items).collect())
+    }
+
+    pub fn has_kernel_nat(&self) -> bool {
+        self.items_after_routes().any(|item| matches!(item, Item::Nat(_)))
+    }
+
+    /// Tells the NAT's table of the host's other uplinks and tunnels. Returns any problem of the NAT's own link.
+    pub fn follow_nat_links(&mut self, config: &Config, mark: u32) -> Result<Option<String>> {
+        let Some(name) = exit(config) else { return Ok(None) };
+        let link = self.netlink.link(name)?;
+        let index = link.as_ref().map(|it| it.index);
+        let is_usable =
+            |&(on, it): &(u32, IpNet)| Some(on) == index && Address::from(it.addr()).is_routable();
+        let mut fault = match link {
+            None => Some("does not exist; create it, or correct the NAT line".to_owned()),
+            Some(link) if !link.is_up || !link.has_carrier => {
+                Some("is down; set it up, or check its cable".into())
+            }
+            _ if !self.netlink.addresses()?.iter().any(is_usable) => {
+                Some("has no address; give it one".into())
+            }
+            _ => None,
+        };
+        if self.nat.link != name {
+            (self.nat.link, self.nat.has_worked, self.nat.uplink_versions) = (name.into(), false, Vec::new());
+        }
+        self.nat.has_worked |= fault.is_none();
+        let mut other_uplinks = BTreeSet::new();
+        for is_v4 in [true, false].into_iter().filter(|is_v4| carries(config, *is_v4)) {
+            let mut uplinks = nat_links::uplinks(&mut self.netlink, is_v4, mark);
+            let was_uplink = self.nat.uplink_versions.contains(&is_v4);
+            match index.is_some_and(|index| uplinks.remove(&index)) {
+                true if !was_uplink => self.nat.uplink_versions.push(is_v4),
+                false if was_uplink => {
+                    let version = if is_v4 { 4 } else { 6 };
+                    fault.get_or_insert(format!(
+                        "has lost its IPv{version} default route; check `ip route` and `ip rule`"
+                    ));
+                }
+                _ => {}
+            }
+            // A link that has never worked may turn out to be an uplink.
+            uplinks.retain(|it| {
+                *it != self.link && (self.nat.uplink_versions.contains(&is_v4) || !self.nat.has_worked)
+            });
+            let named = |index| Some((self.netlink.link_at(index).ok()??.name, is_v4));
+            other_uplinks.extend(uplinks.into_iter().filter_map(named));
+        }
+        if config.ports.is_empty() {
+            let other_tunnels = nat_links::other_tunnels(&mut self.netlink, &self.name)?;
+            other_uplinks.retain(|(name, _)| !other_tunnels.contains(name));
+            let links = NatLinks { other_uplinks, other_tunnels };
+            // If the table is gone, it gets the links when it is restored.
+            if std::mem::replace(&mut self.nat.links, links) != self.nat.links && self.has_kernel_nat() {
+                tool::nft(&self.nat.links.script(&self.name))?;
+            }
+        }
+        Ok(fault.map(|fault| format!("the NAT's link {name} {fault}")))
+    }
+
+    /// Starts the counts behind [`Self::untranslated_uplinks`] at 0 again.
+    pub fn forget_untranslated(&self) -> Result<()> {
+        let is_counting = !self.nat.links.other_uplinks.is_empty() && self.has_kernel_nat();
+        if is_counting { tool::nft(&self.nat.links.script(&self.name)).map(drop) } else { Ok(()) }
+    }
+
+    /// A problem for each link by which the host tries to send peers' packets to the internet without NAT.
+    pub fn untranslated_uplinks(&self) -> Vec<String> {
+        let describe = |name| {
+            format!(
+                "the host routes peers' packets out of {name}, which NAT does not name, so they are dropped; \
+                 route them out of the NAT's link, or add a masquerade rule for {name}, and reload"
+            )
+        };
+        self.nat.links.uplinks_with_drops(&self.name).unwrap_or_default().into_iter().map(describe).collect()
+    }
+}

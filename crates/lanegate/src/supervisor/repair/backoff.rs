@@ -1,0 +1,83 @@
+//! Keeps the repair from fighting another program: an object that is removed again and again is restored ever later.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use crate::host::Object;
+
+/// An object is restored at once this many times in a row. Then each wait is twice as long as the one before.
+const PROMPT_REPAIRS: u32 = 10;
+const FIRST_WAIT: Duration = Duration::from_secs(5);
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+/// An object that has stayed in place for this long starts with a count of 0.
+const FORGET_AFTER: Duration = Duration::from_secs(60);
+
+struct History {
+    repairs: u32,
+    last_repair: Instant,
+    missing_since: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Backoff(HashMap<Object, History>);
+
+impl History {
+    fn wait(&self) -> Duration {
+        let doublings = self.repairs.checked_sub(PROMPT_REPAIRS);
+        doublings
+            .map_or(Duration::ZERO, |it| FIRST_WAIT.saturating_mul(2u32.saturating_pow(it)).min(LONGEST_WAIT))
+    }
+}
+
+impl Backoff {
+    /// Splits all the objects that are missing into those to restore now, and those that must wait.
+    pub fn split(&mut self, missing: Vec<Object>, now: Instant) -> (Vec<Object>, Vec<Object>) {
+        let is_missing: HashSet<_> = missing.iter().collect();
+        self.0.retain(|object, history| {
+            let is_remembered = history.missing_since.unwrap_or(now) - history.last_repair < FORGET_AFTER;
+            history.missing_since = is_missing.contains(object).then(|| history.missing_since.unwrap_or(now));
+            is_remembered
+        });
+        let is_due =
+            |history: &History| history.missing_since.is_none_or(|since| now >= since + history.wait());
+        missing.into_iter().partition(|object| self.0.get(object).is_none_or(is_due))
+    }
+
+    pub fn on_restored(&mut self, objects: Vec<Object>, now: Instant) {
+        for object in objects {
+            let repairs = self.0.get(&object).map_or(0, |history| history.repairs) + 1;
+            self.0.insert(object, History { repairs, last_repair: now, missing_since: None });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The seconds that each repair waits, if the object is removed `stays` seconds after each.
+    fn waits(stays: &[u64]) -> Vec<u64> {
+        let (mut backoff, mut now) = (Backoff::default(), Instant::now());
+        let object = Object::SubnetRoute("10.9.0.1/24".parse().unwrap());
+        let wait = |seconds: &u64| {
+            let removed = now + Duration::from_secs(*seconds);
+            let is_due = |now: &Instant| !backoff.split(vec![object.clone()], *now).0.is_empty();
+            now = (0..).map(|later| removed + Duration::from_secs(later)).find(is_due).unwrap();
+            backoff.on_restored(vec![object.clone()], now);
+            (now - removed).as_secs()
+        };
+        stays.iter().map(wait).collect()
+    }
+
+    #[test]
+    fn the_wait_doubles_up_to_an_hour() {
+        let waits = waits(&[1; 22]);
+        assert_eq!(waits[..10], [0; 10]);
+        assert_eq!(waits[10..], [5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560, 3600, 3600]);
+    }
+
+    #[test]
+    fn a_quiet_minute_ends_the_backoff() {
+        assert_eq!(waits(&[&[1; 12][..], &[60, 1]].concat())[10..], [5, 10, 0, 0]);
+    }
+}

@@ -1,0 +1,172 @@
+//! Self-repair: restores what other programs take from the host, and keeps for the status what it cannot restore.
+//!
+//! The threads in [`watch`] learn of changes and inspect the host. The supervisor's own thread decides and restores.
+
+mod backoff;
+mod watch;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use anyhow::Result;
+
+use self::backoff::Backoff;
+use super::Supervisor;
+use super::reconcile::Desired;
+use crate::host::ruleset::{self, FirewallRule};
+use crate::host::{Area, Findings, Object};
+use crate::link_name::LinkName;
+
+#[derive(Default)]
+pub struct Repair {
+    /// False until `up` has run its hooks, and again from the first down hook on. Nothing is restored meanwhile.
+    pub is_active: bool,
+    backoffs: BTreeMap<Area, Backoff>,
+    /// What is missing in each area and stays so, with the cause and the cure.
+    problems: BTreeMap<Area, Vec<String>>,
+    nat_problem: Option<String>,
+    /// What the host's other firewall rules may break. We cannot be sure, so the gateway stays healthy.
+    pub firewall_warnings: Vec<String>,
+}
+
+/// Names the first of the objects, and counts the rest.
+fn list(objects: &[Object]) -> Option<String> {
+    match objects {
+        [] => None,
+        [only] => Some(only.to_string()),
+        [first, second] => Some(format!("{first} and {second}")),
+        [first, rest @ ..] => Some(format!("{first} and {} more", rest.len())),
+    }
+}
+
+/// Compares the host's firewall with what the gateway depends on. On a host with many rules this takes seconds.
+fn check_firewall(name: &LinkName, has_nat: bool, hook_rules: &BTreeSet<FirewallRule>) -> Vec<String> {
+    if !has_nat && hook_rules.is_empty() {
+        return Vec::new();
+    }
+    let listing = ruleset::list_all();
+    let gone = hook_rules.difference(&ruleset::parse(&listing)).next().map(|FirewallRule { table, chain, .. }| {
+        format!(
+            "firewall rules that hooks have added are gone, such as one in the chain {chain:?} of the table {table:?}; \
+             Lanegate does not restore those, so add them again, or run `lanegate restart {name}`"
+        )
+    });
+    gone.into_iter().chain(ruleset::forward_policy_warning(name, &listing).filter(|_| has_nat)).collect()
+}
+
+impl Supervisor {
+    /// Restores what an inspection has found missing, unless `Repair = off` or the backoff forbids it. With `is_asked`
+    /// they do not. Returns whether the area must be inspected again.
+    fn mend(&mut self, findings: Findings, is_asked: bool) -> bool {
+        if self.setup.has_outdated(&findings) {
+            return true;
+        }
+        let (area, now) = (findings.area, Instant::now());
+        let backoff = self.repair.backoffs.entry(area).or_default();
+        // What the kernel removes when the link goes down is no other program's doing.
+        if is_asked || findings.is_link_down {
+            *backoff = Backoff::default();
+        }
+        let is_allowed = is_asked || !self.config.interface.only_reports_drift;
+        let (due, held) =
+            if is_allowed { backoff.split(findings.missing, now) } else { (Vec::new(), findings.missing) };
+        let (mut restored, mut failed, mut cause) = (Vec::new(), Vec::new(), String::new());
+        for object in due {
+            match self.setup.restore(&object) {
+                Ok(true) => restored.push(object),
+                Ok(false) => {}
+                Err(error) => {
+                    cause = if failed.is_empty() { format!("{error:#}") } else { cause };
+                    failed.push(object);
+                }
+            }
+        }
+        list(&restored).inspect(|list| tracing::warn!("restored {list}, which the host had lost"));
+        if restored.iter().any(Object::is_nat_table) {
+            self.end_untranslated_flows();
+        }
+        self.repair.backoffs.entry(area).or_default().on_restored(restored, now);
+
+        let reload = format!("run `lanegate reload {}`", self.name);
+        let held = list(&held).map(|list| match is_allowed {
+            true => format!(
+                "another program keeps removing {list}, so repairs now wait; stop that program, and {reload}"
+            ),
+            false => format!("the host has lost {list}, and Repair is off; {reload}"),
+        });
+        let failed = list(&failed)
+            .map(|list| format!("cannot restore {list}: {cause}; mend that, or change the file"));
+        self.set_problems(area, held.into_iter().chain(failed).collect())
+    }
+
+    /// Logs those that are new, and returns whether there are any.
+    fn set_problems(&mut self, area: Area, problems: Vec<String>) -> bool {
+        let known = self.repair.problems.entry(area).or_default();
+        problems.iter().filter(|it| !known.contains(it)).for_each(|problem| tracing::error!("{problem}"));
+        *known = problems;
+        !known.is_empty()
+    }
+
+    /// Adapts the NAT to the host's links. Its own may have appeared or been made anew, and others may be uplinks now.
+    fn follow_nat_links(&mut self) -> Result<()> {
+        let config = self.config.clone();
+        let items = self.setup.nat_items(&config, &self.nat_addresses_to_add)?;
+        if let host_items @ Some(_) = self.setup.with_nat_items(items) {
+            self.reconcile(Desired { host_items, ..Desired::default() })?;
+        }
+        let problem = self.setup.follow_nat_links(&config, self.underlay.mark)?;
+        if problem != self.repair.nat_problem {
+            problem.iter().for_each(|problem| tracing::warn!("{problem}"));
+        }
+        self.repair.nat_problem = problem;
+        Ok(())
+    }
+
+    /// Returns the work of [`check_firewall`], to be done on another thread.
+    fn firewall_check(&self) -> impl FnOnce() -> Vec<String> + use<> {
+        let (name, hook_rules) = (self.name.clone(), self.setup.hook_changes.firewall_rules.clone());
+        let has_nat = self.setup.has_kernel_nat();
+        move || check_firewall(&name, has_nat, &hook_rules)
+    }
+
+    fn set_firewall_warnings(&mut self, warnings: Vec<String>) {
+        let is_new = |warning: &&String| !self.repair.firewall_warnings.contains(warning);
+        warnings.iter().filter(is_new).for_each(|warning| tracing::warn!("{warning}"));
+        self.repair.firewall_warnings = warnings;
+    }
+
+    fn check_links_and_firewall(&mut self) -> Result<()> {
+        self.follow_nat_links()?;
+        let check = self.firewall_check();
+        let warnings = self.wait_for(|| Ok(check()))?;
+        self.set_firewall_warnings(warnings);
+        Ok(())
+    }
+
+    /// The last step of `up`. From here on, the host is kept as it is now.
+    pub(super) fn start_repair(&mut self) -> Result<()> {
+        self.check_links_and_firewall()?;
+        self.repair.is_active = true;
+        watch::start(&self.inbox.handle, &self.name, self.setup.link)
+    }
+
+    /// For a reload: restores all that is missing, at once. Returns what is still wrong.
+    pub(super) fn repair_now(&mut self) -> Result<Vec<String>> {
+        for area in Area::ALL {
+            let inspection = self.setup.inspection(area);
+            let findings = self.wait_for(|| inspection.run())?;
+            self.mend(findings, true);
+        }
+        self.setup.forget_untranslated()?;
+        self.check_links_and_firewall()?;
+        Ok([self.host_problems(), self.repair.firewall_warnings.clone()].concat())
+    }
+
+    /// The faults of the host that keep the gateway from working, each with its cause and cure.
+    pub(super) fn host_problems(&self) -> Vec<String> {
+        // A standby may get its uplink's address and routes only when it takes over, which it must be healthy to do.
+        let nat_problem = self.repair.nat_problem.iter().filter(|_| !self.is_standby());
+        let problems = self.repair.problems.values().flatten().chain(nat_problem).cloned();
+        problems.chain(self.setup.untranslated_uplinks()).collect()
+    }
+}
