@@ -20,8 +20,10 @@ use lanegate_router::{Batch, Router};
 
 use crate::cipher_stage::{CipherMode, CipherStage};
 use crate::handoff::{Handoff, Handoffs, Priority};
+use crate::host_queue::HostQueue;
 use crate::io::{Io, TCP, UDP};
 use crate::loops::LoopGuard;
+use crate::nested_loops::NestedLoopGuard;
 use crate::shared::Shared;
 use crate::tcp::TcpUnderlay;
 
@@ -48,6 +50,7 @@ pub enum Input {
 pub struct DataPath<C: ControlPlane> {
     pub shared: Arc<Shared<C>>,
     pub io: Io,
+    pub host_queue: HostQueue,
     pub tcp: TcpUnderlay,
     pub router: Router,
     /// The tunnel protocol: keys, nonces, the cipher and the replay check.
@@ -55,6 +58,7 @@ pub struct DataPath<C: ControlPlane> {
     pub cipher: CipherStage<C>,
     pub handoffs: Handoffs,
     pub loop_guard: LoopGuard,
+    pub nested_loop_guard: NestedLoopGuard,
     /// The queues that the router fills. It empties the next three: `received`, `decrypted` and `encrypted`.
     pub batch: Batch,
     pub received: Vec<Frame>,
@@ -82,8 +86,11 @@ impl<C: ControlPlane> DataPath<C> {
                 count
             }
             Input::Host => {
-                let count = self.io.read_host(&mut self.received, &mut self.batch.context)?;
-                self.router.route_from_host(&mut self.received, &mut self.batch);
+                let Self { shared, io, router, batch, received, .. } = self;
+                self.host_queue.read(io, router, received, &mut batch.context)?;
+                let (count, looping) = (received.len(), &shared.looping_flows);
+                self.nested_loop_guard.check(received, C::Data::is_data, looping, router, &mut batch.context);
+                router.route_from_host(received, batch);
                 count
             }
             Input::Socket { underlay, descriptor } => {

@@ -68,12 +68,28 @@ impl Io {
         Ok((*device, frames.len()))
     }
 
-    pub fn read_host(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<usize> {
+    pub fn read_host(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()> {
         if let Some((host, traffic)) = self.host.as_mut().zip(self.device_traffic.last_mut()) {
             host.receive(frames, context)?;
             traffic.received.add(PacketCount::of_frames(frames));
         }
-        Ok(frames.len())
+        Ok(())
+    }
+
+    /// See [`Receive::receive_one`]. Returns how many frames were skipped.
+    pub fn read_one_from_host(
+        &mut self,
+        mut is_unwanted: impl FnMut(&mut [u8]) -> bool,
+        frames: &mut Vec<Frame>,
+        context: &mut Context,
+    ) -> io::Result<usize> {
+        let Some((host, traffic)) = self.host.as_mut().zip(self.device_traffic.last_mut()) else {
+            return Ok(0);
+        };
+        let skipped = host.receive_one(&mut is_unwanted, frames, context)?;
+        traffic.received.add(PacketCount::of_frames(frames));
+        traffic.received.add(PacketCount { packets: skipped.frames as u64, bytes: skipped.bytes as u64 });
+        Ok(skipped.frames)
     }
 
     /// Appends to `datagrams`, and returns how many it has added.

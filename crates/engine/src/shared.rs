@@ -8,6 +8,7 @@ use lanegate_packet::{Address, DropReason, Now};
 
 use crate::commands::EngineCommand;
 use crate::handoff::Mailboxes;
+use crate::nested_loops::LoopingFlows;
 use crate::plan::{EXIT, ThreadPlan};
 use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::sync::{CachePadded, Doorbell, Inbox, JobRing};
@@ -42,6 +43,7 @@ pub struct JobRunner<Cipher> {
 
 pub struct Shared<C: ControlPlane> {
     pub plan: ThreadPlan,
+    pub looping_flows: LoopingFlows,
     pub control_inbox: Inbox<Message<C>, Event<C>, Call<C>>,
     /// For each worker.
     pub mailboxes: Vec<Mailboxes<C::Data>>,
@@ -61,6 +63,7 @@ impl<C: ControlPlane> Shared<C> {
         let rings = if plan.is_pipeline() { plan.workers() } else { 0 };
         Ok(Self {
             plan,
+            looping_flows: LoopingFlows::default(),
             control_inbox: Inbox::default(),
             mailboxes: (0..plan.workers()).map(|_| Mailboxes::new()).collect::<io::Result<_>>()?,
             job_rings: (0..rings).map(|_| JobRing::new(plan.job_ring_slots())).collect(),

@@ -16,8 +16,10 @@ use crate::counters::Traffic;
 use crate::crypto_worker::CryptoWorker;
 use crate::datapath::DataPath;
 use crate::handoff::Handoffs;
+use crate::host_queue::HostQueue;
 use crate::io::{Io, Transmitter};
 use crate::loops::LoopGuard;
+use crate::nested_loops::NestedLoopGuard;
 use crate::plan::{TCP_OWNER, ThreadPlan};
 use crate::shared::{ResolveNeighbour, Shared};
 use crate::tcp::TcpUnderlay;
@@ -63,12 +65,14 @@ pub fn start<C: ControlPlane>(
         let path = DataPath {
             shared: shared.clone(),
             io,
+            host_queue: HostQueue::default(),
             tcp: TcpUnderlay::new(index == TCP_OWNER, needs_tcp_stack),
             router: Router::new(ports.clone(), tunnel_mtu, shard),
             protocol: data.for_another_worker(),
             cipher: CipherStage::new(shared.clone(), index),
             handoffs: Handoffs::new(index, plan.workers()),
             loop_guard: LoopGuard::default(),
+            nested_loop_guard: NestedLoopGuard::default(),
             batch: Batch::new(device_count, Context::new(pool.allocator())),
             received: Vec::new(),
             decrypted: Vec::new(),

@@ -79,6 +79,12 @@ pub trait DataPlane: Send + 'static {
     /// still accepted under overload.
     fn is_control(datagram: &[u8]) -> bool;
 
+    /// Whether this looks like the start of a data message of the protocol, for any key. It serves to find a routing
+    /// loop through a second tunnel link, which pads inner packets, so a protocol that forbids that keeps the default.
+    fn is_data(_datagram: &[u8]) -> bool {
+        false
+    }
+
     /// Creates a further worker's data plane. Create them all before the first command, and give each every command.
     fn for_another_worker(&self) -> Self;
     fn apply(&mut self, command: Self::Command);
@@ -129,6 +135,7 @@ pub trait ControlPlane: Send + 'static {
 
     /// `is_under_load` says that messages arrive faster than they are handled.
     fn on_message(&mut self, now: Now, message: <Self::Data as DataPlane>::Message, is_under_load: bool);
+    /// Events come by the thousand, so this must be cheap. Leave costly work to `on_deadline`.
     fn on_event(&mut self, now: Now, event: <Self::Data as DataPlane>::Event);
     fn next_deadline(&self) -> Option<Time>;
     /// Runs timers that are due. The work of one call is bounded, so the next deadline may be due already.

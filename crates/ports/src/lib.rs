@@ -35,10 +35,28 @@ pub trait Receive: Send {
     /// Appends the frames that have arrived. An error means that the port has failed permanently.
     fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()>;
 
+    /// As `receive`, but the TUN device takes only one packet, which with segmentation offload becomes many frames.
+    /// That costs more than the read, so such a UDP packet is skipped if `is_unwanted` says so of its bytes.
+    fn receive_one(
+        &mut self,
+        _is_unwanted: &mut dyn FnMut(&mut [u8]) -> bool,
+        frames: &mut Vec<Frame>,
+        context: &mut Context,
+    ) -> io::Result<Skipped> {
+        self.receive(frames, context).map(|()| Skipped::default())
+    }
+
     /// Whether the queue is so full that the device will soon drop arriving packets, control traffic included.
     fn is_nearly_full(&self) -> bool {
         false
     }
+}
+
+/// The frames that a skipped packet would have become. The caller counts them as dropped.
+#[derive(Default)]
+pub struct Skipped {
+    pub frames: usize,
+    pub bytes: usize,
 }
 
 /// One transmit queue.

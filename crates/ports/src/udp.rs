@@ -18,7 +18,11 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::{MAX_UNDERLAY_DESCRIPTORS, Underlay};
 
-const SOCKET_BUFFER_BYTES: i32 = 4 << 20;
+const RECEIVE_BUFFER_BYTES: i32 = 4 << 20;
+/// A datagram counts against the send buffer until it has left the host. If that buffer could fill, those that wait for
+/// one slow link or silent neighbour would stop all others. So only the kernel's queue for that link or neighbour
+/// limits them, as it does for forwarded packets.
+const SEND_BUFFER_BYTES: i32 = 512 << 20;
 const SLOT_LEN: usize = 1 << 16;
 const MAX_SLOTS: usize = 32;
 /// The most segments that the oldest kernels with UDP GSO accept in one message.
@@ -56,7 +60,8 @@ impl Sockets {
             let ttl = DEFAULT_TTL.into();
             if address.is_ipv4() { socket.set_ttl_v4(ttl) } else { socket.set_unicast_hops_v6(ttl) }?;
             socket::enable_packet_info(&socket, address.is_ipv4())?;
-            socket::set_buffers(&socket, SOCKET_BUFFER_BYTES)?;
+            socket::set_receive_buffer(&socket, RECEIVE_BUFFER_BYTES)?;
+            socket::set_send_buffer(&socket, SEND_BUFFER_BYTES)?;
             // GRO is optional: without it, each message holds one datagram.
             let _ = socket::enable_gro(&socket);
             if mark != 0 {

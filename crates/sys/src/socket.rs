@@ -38,14 +38,20 @@ pub fn has_gso(socket: impl AsFd) -> bool {
     set(socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
 }
 
-/// Sets the size of both socket buffers. Without `CAP_NET_ADMIN`, the kernel caps it at `rmem_max` and `wmem_max`.
+/// Without `CAP_NET_ADMIN`, the kernel caps the size at `rmem_max`.
+pub fn set_receive_buffer(socket: impl AsFd, bytes: c_int) -> io::Result<()> {
+    set(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes)
+        .or_else(|_| set(&socket, libc::SOL_SOCKET, libc::SO_RCVBUF, bytes))
+}
+
+/// Without `CAP_NET_ADMIN`, the kernel caps the size at `wmem_max`.
+pub fn set_send_buffer(socket: impl AsFd, bytes: c_int) -> io::Result<()> {
+    set(&socket, libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, bytes)
+        .or_else(|_| set(&socket, libc::SOL_SOCKET, libc::SO_SNDBUF, bytes))
+}
+
 pub fn set_buffers(socket: impl AsFd, bytes: c_int) -> io::Result<()> {
-    [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
-        .into_iter()
-        .try_for_each(|(forced, capped)| {
-            set(&socket, libc::SOL_SOCKET, forced, bytes)
-                .or_else(|_| set(&socket, libc::SOL_SOCKET, capped, bytes))
-        })
+    set_receive_buffer(&socket, bytes).and_then(|()| set_send_buffer(&socket, bytes))
 }
 
 /// The bytes in use in the receive buffer, and the buffer's size.

@@ -86,7 +86,7 @@ impl<C: ControlPlane> Worker<C> {
         self.datapath.cipher.run_cipher_job()
     }
 
-    /// Carries out commands, forwards one burst from each input, and runs timers. Returns whether any input had work.
+    /// Carries out commands, runs timers, and forwards one burst from each input. Returns whether there was work.
     pub fn step(&mut self) -> io::Result<bool> {
         let now = clock::time();
         self.datapath.batch.context.now = now;
@@ -100,6 +100,12 @@ impl<C: ControlPlane> Worker<C> {
         while self.roles.is_exit && self.serve(Input::FinishedJob { worker: self.index })? {
             is_busy = true;
         }
+        // Timers release the packets that have waited for a rate limit, so they too need room on the job ring.
+        if self.next_deadline().is_some_and(|deadline| deadline <= now) && self.has_room() {
+            self.run_router_timers();
+            self.datapath.forward(Input::Queued)?;
+            is_busy = true;
+        }
         for _ in 0..self.inputs.len() {
             if !self.has_room() {
                 break;
@@ -108,11 +114,7 @@ impl<C: ControlPlane> Worker<C> {
             self.next_input = if self.next_input + 1 == self.inputs.len() { 0 } else { self.next_input + 1 };
             is_busy |= self.serve(input)?;
         }
-        let is_due = self.next_deadline().is_some_and(|deadline| deadline <= now);
-        if is_due {
-            self.run_router_timers();
-        }
-        if is_due || self.can_forward_queued() {
+        if self.can_forward_queued() {
             self.datapath.forward(Input::Queued)?;
         }
         Ok(is_busy)
@@ -122,7 +124,7 @@ impl<C: ControlPlane> Worker<C> {
     #[inline]
     fn serve(&mut self, input: Input) -> io::Result<bool> {
         let may_have_work = match input {
-            Input::Host => std::mem::take(&mut self.readable.host),
+            Input::Host => std::mem::take(&mut self.readable.host) || self.datapath.host_queue.has_frames(),
             Input::Socket { underlay, descriptor } => {
                 std::mem::take(&mut self.readable.sockets[underlay][descriptor])
             }
@@ -184,7 +186,7 @@ impl<C: ControlPlane> Worker<C> {
         self.mailboxes().commands.take(&mut commands);
         for command in commands {
             let removed_tunnel = command.removed_tunnel();
-            let DataPath { router, protocol, tcp, batch, encrypted, .. } = &mut self.datapath;
+            let DataPath { router, protocol, tcp, batch, encrypted, host_queue, .. } = &mut self.datapath;
             match command {
                 EngineCommand::Protocol(ControlOutput::Command(command)) => protocol.apply(command),
                 EngineCommand::Protocol(ControlOutput::Send { message, path, class, .. }) => {
@@ -196,6 +198,9 @@ impl<C: ControlPlane> Worker<C> {
                 EngineCommand::Router(change) => {
                     if let (RouterChange::ListenTcp(port), Some(stack)) = (&change, &mut tcp.stack) {
                         stack.listen_port = *port;
+                    }
+                    if let RouterChange::Allow(_, tunnel) = change {
+                        host_queue.on_tunnel(tunnel);
                     }
                     router.apply(change, batch);
                 }

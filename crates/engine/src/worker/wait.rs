@@ -82,6 +82,7 @@ impl<C: ControlPlane> Worker<C> {
             || self.has_handoffs(Priority::Control)
             || self.can_forward_queued()
             || (has_room && (self.has_handoffs(Priority::Data) || self.readable.any()))
+            || (has_room && self.datapath.host_queue.has_frames())
             || (self.roles.is_exit && rings.any(|(_, ring)| ring.has_finished()))
             || (self.roles.runs_jobs && shared.has_unclaimed_job())
             || shared.is_stopped()

@@ -16,7 +16,7 @@ use lanegate_sys::tun;
 use rustix::io::Errno;
 
 use self::coalesce::Coalescer;
-use crate::{Queue, Receive, Transmit};
+use crate::{Queue, Receive, Skipped, Transmit};
 
 struct Reader {
     device: Arc<OwnedFd>,
@@ -41,6 +41,32 @@ pub fn open(device: OwnedFd) -> io::Result<Queue> {
     Ok(Queue::new(Reader { device: device.clone(), has_header, buffer }, Writer { device, coalescer }))
 }
 
+impl Reader {
+    /// Reads the next packet into the buffer, and returns its length. `None` if there is none.
+    #[inline]
+    fn read(&mut self) -> io::Result<Option<usize>> {
+        match rustix::io::read(&self.device, self.buffer.as_mut_slice()) {
+            Ok(len) => Ok(Some(len)),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+            // The kernel dropped a packet that a virtio header cannot describe. An empty read counts that drop.
+            Err(Errno::INVAL) => Ok(Some(0)),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    #[inline]
+    fn make_frames(&mut self, len: usize, frames: &mut Vec<Frame>, context: &mut Context) {
+        let read = &mut self.buffer[..len];
+        let outcome = match self.has_header {
+            true => split::split(read, frames, &mut context.allocator),
+            false => context.allocator.copy(read).map(|frame| frames.push(frame)).ok_or(DropReason::NoBuffer),
+        };
+        if let Err(reason) = outcome {
+            context.sink.drops.add(reason, 1);
+        }
+    }
+}
+
 impl Receive for Reader {
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.device.as_fd())
@@ -48,27 +74,30 @@ impl Receive for Reader {
 
     fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()> {
         for _ in 0..BURST {
-            let read = match rustix::io::read(&self.device, self.buffer.as_mut_slice()) {
-                Ok(len) => &mut self.buffer[..len],
-                Err(Errno::AGAIN | Errno::INTR) => break,
-                // The kernel dropped a packet that a virtio header cannot describe. An empty read counts that drop.
-                Err(Errno::INVAL) => &mut [],
-                Err(errno) => return Err(errno.into()),
-            };
-            let outcome = match self.has_header {
-                true => split::split(read, frames, &mut context.allocator),
-                false => {
-                    context.allocator.copy(read).map(|frame| frames.push(frame)).ok_or(DropReason::NoBuffer)
-                }
-            };
-            if let Err(reason) = outcome {
-                context.sink.drops.add(reason, 1);
-            }
+            let Some(len) = self.read()? else { break };
+            self.make_frames(len, frames, context);
             if frames.len() >= BURST {
                 break;
             }
         }
         Ok(())
+    }
+
+    fn receive_one(
+        &mut self,
+        is_unwanted: &mut dyn FnMut(&mut [u8]) -> bool,
+        frames: &mut Vec<Frame>,
+        context: &mut Context,
+    ) -> io::Result<Skipped> {
+        let Some(len) = self.read()? else { return Ok(Skipped::default()) };
+        if self.has_header
+            && let Some((packet, segments)) = split::udp_segments(&mut self.buffer[..len])
+            && is_unwanted(packet)
+        {
+            return Ok(segments);
+        }
+        self.make_frames(len, frames, context);
+        Ok(Skipped::default())
     }
 }
 

@@ -7,6 +7,7 @@ use lanegate_packet::{Allocator, DropReason, Frame};
 use zerocopy::FromBytes;
 
 use super::virtio::{self, VirtioHeader};
+use crate::Skipped;
 
 const MALFORMED: DropReason = DropReason::Malformed;
 
@@ -24,6 +25,19 @@ pub fn split(read: &mut [u8], frames: &mut Vec<Frame>, allocator: &mut Allocator
         virtio::GSO_UDP_L4 => segment(header, packet, ip::UDP, frames, allocator),
         _ => Err(MALFORMED),
     }
+}
+
+/// If `read` is UDP with segmentation offload, returns its IP packet, and what [`split`] would make of that.
+pub fn udp_segments(read: &mut [u8]) -> Option<(&mut [u8], Skipped)> {
+    let (header, packet) = VirtioHeader::mut_from_prefix(read).ok()?;
+    let segment_len = usize::from(header.segment_len.get());
+    if header.gso_type != virtio::GSO_UDP_L4 || segment_len == 0 {
+        return None;
+    }
+    let headers_len = usize::from(header.checksum_start.get()) + UDP_HEADER_LEN;
+    let data_len = packet.len().checked_sub(headers_len)?;
+    let frames = data_len.div_ceil(segment_len);
+    Some((packet, Skipped { frames, bytes: frames * headers_len + data_len }))
 }
 
 /// Completes a partial checksum, whose field already holds the sum of the pseudo-header.

@@ -150,6 +150,11 @@ impl DataPlane for WireGuardData {
         matches!(datagram, [1..=3, 0, 0, 0, ..])
     }
 
+    #[inline]
+    fn is_data(datagram: &[u8]) -> bool {
+        matches!(datagram, [4, 0, 0, 0, ..])
+    }
+
     fn for_another_worker(&self) -> Self {
         Self {
             worker: self.next_worker.fetch_add(1, Ordering::Relaxed),

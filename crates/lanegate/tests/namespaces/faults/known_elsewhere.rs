@@ -113,8 +113,8 @@ fn memory_stays_flat_under_overload() {
     let processes = [a.packet_process(), b.packet_process()];
     // Each datagram becomes 43 packets. The pauses make sure of an overload, however fast the cipher is.
     let flood = |megabytes: usize| {
-        let send = || (0..80).for_each(|_| drop(sender.send_to(&[0; 60_000], "10.9.0.2:7000")));
-        for round in 0..megabytes / 10 {
+        let send = || (0..120).for_each(|_| drop(sender.send_to(&[0; 60_000], "10.9.0.2:7000")));
+        for round in 0..megabytes / 15 {
             while_stopped(processes[round % 2], send);
             send();
         }

@@ -1,7 +1,9 @@
 //! Floods and outages. Legitimate traffic must go on or resume, and each drop must be counted under the right reason.
 
+mod fairness;
 mod full_tables;
 mod known_elsewhere;
+mod loops;
 mod outages;
 mod unauthenticated;
 mod wiretap;
