@@ -6,6 +6,7 @@ pub mod framing;
 mod in_transit;
 mod kernel;
 mod socket_supply;
+mod syn_cookies;
 mod userspace;
 
 use std::time::Duration;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use lanegate_packet::ip::IpView;
 use lanegate_packet::transport::{TcpHeader, tcp};
 use lanegate_packet::tunnel::{Context, Datagram};
-use lanegate_packet::{Address, Allocator, DropReason, Frame, Path, Time, Via};
+use lanegate_packet::{Address, Allocator, DropReason, Frame, Path, Time, TokenBucket, Via};
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::socket::tcp::{CongestionControl, Socket, SocketBuffer, State};
@@ -22,13 +22,13 @@ use zerocopy::FromBytes;
 use super::connections::{Connections, Entry, Id};
 use super::framing::{self, Deframer};
 use super::in_transit::{InTransit, Losses};
+use super::syn_cookies::{Segment, SynCookies, renumber};
 use super::{BUFFER_LEN, KEEPALIVE_TIME};
 
 const MAX_CONNECTIONS: usize = 1024;
-/// A rate limit on segments that match no connection, so that a SYN flood takes a bounded share of the thread's time:
-/// one in each `SYN_INTERVAL` on average, and `SYN_BURST / SYN_INTERVAL` in a burst.
-const SYN_INTERVAL: Duration = Duration::from_micros(200);
-const SYN_BURST: Duration = Duration::from_millis(200);
+/// The rate limit on accepting connections, each of which takes large buffers, and a separate one on sending resets.
+const STRANGER_INTERVAL: Duration = Duration::from_micros(200);
+const STRANGER_BURST: u32 = 1000;
 
 /// Looks up our source address and the MTU for a path.
 pub type FindRoute<'a> = &'a mut dyn FnMut(&Path) -> Option<(Address, usize)>;
@@ -98,11 +98,27 @@ fn ip_address(address: Address) -> IpAddress {
     address.ip().into()
 }
 
+fn accepted_path(Segment { source, destination, .. }: &Segment) -> Path {
+    Path {
+        remote: source.address,
+        local: destination.address,
+        link: 0,
+        port: source.port,
+        via: Via::AcceptedTcp,
+    }
+}
+
+fn renumber_outgoing(segments: &mut [Frame], offset: u32) {
+    segments.iter_mut().for_each(|segment| _ = renumber(segment, |it| &mut it.sequence, offset));
+}
+
 struct Connection {
     interface: Interface,
     sockets: SocketSet<'static>,
     handle: SocketHandle,
     mtu: usize,
+    /// Our sequence numbers on the wire, which start at the SYN cookie, less those that smoltcp uses.
+    sequence_offset: u32,
     deframer: Deframer,
     /// The approximate sequence number up to which we have read, for `may_deliver`.
     read_up_to: u32,
@@ -119,10 +135,10 @@ impl Connection {
 
     /// Whether smoltcp may be given this segment. It can panic on a sequence number about 2^31 from its window, and it
     /// reuses old state once a reset has returned its socket to `Listen`. Both cases are filtered out here.
-    fn may_deliver(&mut self, sequence: u32, is_new: bool) -> bool {
+    fn may_deliver(&mut self, sequence: u32) -> bool {
         match self.socket().state() {
-            State::Listen if !is_new => false,
-            State::Listen | State::SynSent => {
+            State::Listen => false,
+            State::SynSent => {
                 self.read_up_to = sequence;
                 true
             }
@@ -141,7 +157,9 @@ pub struct UserTcp {
     schedule: BTreeSet<(Time, Id)>,
     to_poll: Vec<Id>,
     losses: Losses,
-    next_syn_due: Time,
+    syn_cookies: SynCookies,
+    accept_limit: TokenBucket,
+    reset_limit: TokenBucket,
     random_key: RandomState,
     random_counter: u64,
 }
@@ -156,7 +174,9 @@ impl UserTcp {
             schedule: BTreeSet::new(),
             to_poll: Vec::new(),
             losses: Losses::default(),
-            next_syn_due: Time::default(),
+            syn_cookies: SynCookies::default(),
+            accept_limit: TokenBucket::default(),
+            reset_limit: TokenBucket::default(),
             random_key: RandomState::new(),
             random_counter: 0,
         }
@@ -167,13 +187,7 @@ impl UserTcp {
         self.random_key.hash_one(self.random_counter)
     }
 
-    fn new_connection(
-        &mut self,
-        local: Address,
-        mtu: usize,
-        buffer_len: usize,
-        context: &mut Context,
-    ) -> Connection {
+    fn new_connection(&mut self, local: Address, mtu: usize, context: &mut Context) -> Connection {
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = self.random();
         let mut io = PacketIo::new(&mut self.segments, &mut context.allocator, mtu);
@@ -182,8 +196,7 @@ impl UserTcp {
         interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(ip_address(local), 0)]));
         // Right after the handshake smoltcp accepts 65,535 bytes times the window scale. That fits the buffer
         // only if its length is just below a power of two.
-        let [incoming, outgoing] =
-            [buffer_len.saturating_sub(1), buffer_len].map(|len| SocketBuffer::new(vec![0; len]));
+        let [incoming, outgoing] = [BUFFER_LEN - 1, BUFFER_LEN].map(|len| SocketBuffer::new(vec![0; len]));
         let mut socket = Socket::new(incoming, outgoing);
         socket.set_nagle_enabled(false);
         socket.set_congestion_control(CongestionControl::Cubic);
@@ -195,6 +208,7 @@ impl UserTcp {
             handle: sockets.add(socket),
             sockets,
             mtu,
+            sequence_offset: 0,
             deframer: Deframer::default(),
             read_up_to: 0,
             scheduled: None,
@@ -217,50 +231,58 @@ impl UserTcp {
         let packet = IpView::parse(bytes).ok()?;
         let flow = packet.flow_tuple()?;
         let (header, _) = TcpHeader::read_from_prefix(packet.payload(&flow.upper)).ok()?;
-        let is_syn = header.flags & (tcp::SYN | tcp::ACK | tcp::RST) == tcp::SYN;
-        let (remote, local) = (flow.source, flow.destination);
-        let mut resetter = None;
-        let known = self.connections.find(remote.address, remote.port);
-        let connection = match known {
-            Some(id) => {
-                self.to_poll.push(id);
-                &mut self.connections.get(id)?.connection
+        let id = match self.connections.find(flow.source.address, flow.source.port) {
+            Some(id) => id,
+            None if self.listen_port != Some(flow.destination.port) => return None,
+            None if header.flags & (tcp::SYN | tcp::ACK | tcp::RST) == tcp::SYN => {
+                let syn = Segment::parse(&packet)?;
+                let answer = self.syn_cookies.answer(&syn, route(&accepted_path(&syn))?.1, context.now);
+                return answer.to_frame(&mut context.allocator).map(|frame| self.segments.push(frame));
             }
-            None if self.listen_port != Some(local.port) || self.next_syn_due > context.now + SYN_BURST => {
-                return None;
-            }
-            None => {
-                self.next_syn_due = context.now.max(self.next_syn_due) + SYN_INTERVAL;
-                let path = Path {
-                    remote: remote.address,
-                    local: local.address,
-                    link: 0,
-                    port: remote.port,
-                    via: Via::AcceptedTcp,
-                };
-                let (_, mtu) = route(&path)?;
-                if is_syn
-                    && packet.transport_sum(&flow.upper).is_valid()
-                    && self.connections.make_room(context.now)
-                {
-                    let mut connection = self.new_connection(local.address, mtu, BUFFER_LEN, context);
-                    connection.socket().listen(local.port).ok()?;
-                    let id = self.connections.insert(path, connection);
-                    self.to_poll.push(id);
-                    &mut self.connections.get(id)?.connection
-                } else {
-                    // A closed socket answers with a reset, so that a client from before a restart reconnects.
-                    resetter.insert(self.new_connection(local.address, mtu, 0, context))
-                }
-            }
+            None if header.flags & (tcp::ACK | tcp::RST) != tcp::ACK => return None,
+            None => self.accept_or_reset(&Segment::parse(&packet)?, route, context)?,
         };
-        if known.is_some() || is_syn {
-            connection.may_deliver(header.sequence.get(), known.is_none()).then_some(())?;
-        }
+        self.to_poll.push(id);
+        let connection = &mut self.connections.get(id)?.connection;
+        connection.may_deliver(header.sequence.get()).then_some(())?;
+        renumber(bytes, |it| &mut it.acknowledged, connection.sequence_offset.wrapping_neg())?;
+        let first_answer = self.segments.len();
         let mut io = PacketIo::new(&mut self.segments, &mut context.allocator, connection.mtu);
         io.incoming = Some(bytes);
         connection.interface.poll_ingress_single(instant(context.now), &mut io, &mut connection.sockets);
-        resetter.is_none().then_some(())
+        renumber_outgoing(&mut self.segments[first_answer..], connection.sequence_offset);
+        Some(())
+    }
+
+    /// Makes a connection if `ack` returns a SYN cookie. Any other acknowledgement gets a reset, so that a client from
+    /// before a restart reconnects.
+    fn accept_or_reset(&mut self, ack: &Segment, route: FindRoute, context: &mut Context) -> Option<Id> {
+        let now = context.now;
+        if let Some((syn, cookie)) = self.syn_cookies.verify(ack, now) {
+            self.accept_limit.take(now, STRANGER_INTERVAL, STRANGER_BURST).then_some(())?;
+            if self.connections.make_room(now) {
+                return self.accept(&syn, cookie, route, context);
+            }
+        }
+        if self.reset_limit.take(now, STRANGER_INTERVAL, STRANGER_BURST) {
+            self.segments.extend(ack.reset()?.to_frame(&mut context.allocator));
+        }
+        None
+    }
+
+    /// Gives smoltcp the client's SYN. Its SYN-ACK is not sent, as the client has had the one with the cookie.
+    fn accept(&mut self, syn: &Segment, cookie: u32, route: FindRoute, context: &mut Context) -> Option<Id> {
+        let path = accepted_path(syn);
+        let mut connection = self.new_connection(path.local, route(&path)?.1, context);
+        connection.socket().listen(syn.destination.port).ok()?;
+        let (frame, mut answers) = (syn.to_frame(&mut context.allocator)?, Vec::new());
+        let mut io = PacketIo::new(&mut answers, &mut context.allocator, connection.mtu);
+        io.incoming = Some(&frame);
+        connection.interface.poll(instant(context.now), &mut io, &mut connection.sockets);
+        let syn_ack = Segment::parse(&IpView::parse(answers.first_mut()?).ok()?)?;
+        connection.sequence_offset = cookie.wrapping_sub(syn_ack.header.seq_number.0 as u32);
+        connection.read_up_to = syn.header.seq_number.0 as u32;
+        Some(self.connections.insert(path, connection))
     }
 
     pub fn send(&mut self, datagrams: &mut Vec<Datagram>, route: FindRoute, context: &mut Context) {
@@ -300,7 +322,7 @@ impl UserTcp {
     fn dial(&mut self, path: &Path, route: FindRoute, context: &mut Context) -> Option<Id> {
         let (local, mtu) = route(path)?;
         let local_port = self.dial_ports.clone().nth(self.random() as usize % self.dial_ports.len())?;
-        let mut connection = self.new_connection(local, mtu, BUFFER_LEN, context);
+        let mut connection = self.new_connection(local, mtu, context);
         let socket = connection.sockets.get_mut::<Socket>(connection.handle);
         let remote = (ip_address(path.remote), path.port);
         socket.connect(connection.interface.context(), remote, (ip_address(local), local_port)).ok()?;
@@ -331,6 +353,7 @@ impl UserTcp {
                 scheduled,
                 pending,
                 in_transit,
+                sequence_offset,
             } = connection;
             let socket = sockets.get_mut::<Socket>(*handle);
             *read_up_to = read_up_to.wrapping_add(socket.recv_queue() as u32);
@@ -342,8 +365,10 @@ impl UserTcp {
             {
                 socket.close();
             }
+            let first_segment = self.segments.len();
             let mut io = PacketIo::new(&mut self.segments, &mut context.allocator, *mtu);
             interface.poll(instant(context.now), &mut io, sockets);
+            renumber_outgoing(&mut self.segments[first_segment..], *sequence_offset);
 
             in_transit.on_sent(pending.len() + sockets.get::<Socket>(*handle).send_queue());
             in_transit.is_receiving = deframer.is_within_datagram();

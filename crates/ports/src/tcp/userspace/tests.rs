@@ -1,4 +1,4 @@
-//! Malformed and out-of-window segments must not panic the user-space stack, or stop it from serving the client.
+//! Floods, and malformed or out-of-window segments, must not panic the user-space stack, or stop it from serving the client.
 
 use etherparse::{PacketBuilder, SlicedPacket, TcpOptionElement, TransportSlice};
 use lanegate_packet::Pool;
@@ -17,20 +17,50 @@ struct Client {
 }
 
 impl Client {
-    /// A client that has sent its SYN and received the SYN-ACK.
-    fn new(pool: &'static Pool) -> Self {
+    fn unconnected(pool: &'static Pool) -> Self {
         let stack = UserTcp { listen_port: Some(443), ..UserTcp::new(1..=1) };
-        let mut client = Self {
+        Self {
             stack,
             context: Context::new(pool.allocator()),
             burst: vec![],
             next: [77, 0],
             datagrams: vec![],
-        };
-        client.queue(tcp::SYN, [0, 0], &[]);
+        }
+    }
+
+    /// A client that has completed the TCP handshake.
+    fn new(pool: &'static Pool) -> Self {
+        let mut client = Self::unconnected(pool);
+        client.send_syn();
+        client.queue(tcp::ACK, [0, 0], &[]);
         client.deliver();
-        assert_eq!(client.next[0], 78);
         client
+    }
+
+    fn send_syn(&mut self) {
+        self.queue(tcp::SYN, [0, 0], &[]);
+        self.deliver();
+        assert_eq!(self.next[0], 78);
+    }
+
+    /// Whether a datagram arrives that is sent with these offsets to the two sequence numbers.
+    fn is_heard(&mut self, offsets: [u32; 2]) -> bool {
+        self.queue(tcp::ACK, offsets, &[&[0, 32][..], &[9; 32]].concat());
+        self.deliver();
+        self.datagrams.drain(..).map(|it| it.frame.to_vec()).eq([[9; 32]])
+    }
+
+    /// Three thousand segments arrive from as many other addresses, within a millisecond.
+    fn suffer_flood(&mut self, flags: u8) {
+        for number in 0..3000u16 {
+            let ([high, low], mut bytes) = (number.to_be_bytes(), Vec::new());
+            let tcp = PacketBuilder::ipv4([198, 18, high, low], [192, 0, 2, 1], 64).tcp(5000, 443, 1, 1000);
+            if flags == tcp::SYN { tcp.syn() } else { tcp.ack(1) }.write(&mut bytes, &[]).unwrap();
+            self.burst.push(self.context.allocator.copy(&bytes).unwrap());
+        }
+        let next = self.next;
+        self.deliver();
+        self.next = next;
     }
 
     fn queue(&mut self, flags: u8, offsets: [u32; 2], data: &[u8]) {
@@ -80,6 +110,52 @@ impl Client {
         self.deliver();
         assert!(self.datagrams.iter().map(|it| &*it.frame).eq([&[9; 32][..]]));
     }
+}
+
+#[test]
+fn a_client_connects_through_a_flood_which_leaves_no_state() {
+    for flags in [tcp::SYN, tcp::ACK] {
+        let mut client = Client::unconnected(Pool::new());
+        client.suffer_flood(flags);
+        client.send_syn();
+        client.context.now = client.context.now + Duration::from_secs(1);
+        client.suffer_flood(flags);
+        assert_eq!(client.stack.next_deadline(), None);
+        assert!(client.is_heard([0, 0]));
+    }
+}
+
+#[test]
+fn only_a_fresh_and_unchanged_cookie_makes_a_connection() {
+    let pool = Pool::new();
+    for (seconds, offsets, is_accepted) in [
+        (59, [0, 0], true),
+        (60, [0, 0], false),
+        (0, [1, 0], false),
+        (0, [0, 1], false),
+        (0, [0, 1 << 24], false),
+    ] {
+        let mut client = Client::unconnected(pool);
+        client.send_syn();
+        client.context.now = client.context.now + Duration::from_secs(seconds);
+        assert_eq!(client.is_heard(offsets), is_accepted, "{seconds} s, {offsets:?}");
+    }
+}
+
+/// The client's window of 1,000 bytes is scaled by 2^7, and without a segment size of its own it gets the default.
+#[test]
+fn a_connection_has_the_options_of_the_client_s_syn_and_continues_from_the_cookie() {
+    let mut client = Client::new(Pool::new());
+    let path = Path { via: Via::AcceptedTcp, ..Path::to(([192, 0, 2, 2], 5000).into()) };
+    let Client { stack, context, next: [_, first], .. } = &mut client;
+    let frame = context.allocator.frame(1500).unwrap();
+    stack.send(&mut vec![Datagram { frame, path, class: 0 }], &mut |_| None, context);
+    stack.advance(&mut Vec::new(), context);
+    let describe = |frame: &Frame| match SlicedPacket::from_ip(frame).unwrap().transport {
+        Some(TransportSlice::Tcp(it)) => (it.sequence_number().wrapping_sub(*first), it.payload().len()),
+        _ => panic!("not TCP"),
+    };
+    assert_eq!(Vec::from_iter(stack.segments.iter().map(describe)), [(0, 536), (536, 536), (1072, 430)]);
 }
 
 #[test]
