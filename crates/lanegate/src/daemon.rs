@@ -31,6 +31,7 @@ pub fn become_successor(path: &Path, name: &LinkName, file: &Path, client: &Resp
         .arg(file)
         .env(RESTART_VARIABLE, client.stream.as_raw_fd().to_string());
     command.envs(logging::uses_system_log().then_some((SYSTEM_LOG_VARIABLE, name.as_str())));
+    logging::flush();
     let error = fcntl_setfd(&client.stream, FdFlags::empty()).map_or_else(Into::into, |()| command.exec());
     anyhow::Error::new(error).context(format!("cannot run {}", path.display()))
 }
@@ -62,6 +63,10 @@ pub enum StartMode {
 impl StartMode {
     /// Runs `gateway` in the right process, which may be another one.
     pub fn run(foreground: bool, gateway: impl FnOnce(Self) -> Result<()>) -> Result<ExitCode> {
+        let gateway = |mode| {
+            logging::write_in_background().context("cannot start the log's thread")?;
+            gateway(mode)
+        };
         if let Some(client) = inherited(RESTART_VARIABLE)? {
             return Self::run_restarted(client, gateway);
         }
@@ -90,6 +95,8 @@ impl StartMode {
         if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
             tracing::warn!("cannot tell the service manager that {name} is ready: {error}");
         }
+        // Whoever waits for the gateway expects its warnings first, and standard error may be about to close.
+        logging::flush();
         let mut pipe = match self {
             Self::Foreground => return Ok(()),
             Self::Restarted(client) => return client.report(Errno::IO, Ok(())),

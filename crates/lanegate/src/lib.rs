@@ -14,6 +14,7 @@ mod folder_lock;
 pub mod fuzzing;
 mod host;
 mod link_name;
+mod log_queue;
 mod logging;
 mod metrics;
 mod pcap;
@@ -111,10 +112,12 @@ pub fn main() -> ExitCode {
             }
         }
     };
-    outcome.unwrap_or_else(|error| {
+    let code = outcome.unwrap_or_else(|error| {
         logging::fatal(&error);
         ExitCode::FAILURE
-    })
+    });
+    logging::flush();
+    code
 }
 
 fn run(arguments: Arguments) -> Result<ExitCode> {

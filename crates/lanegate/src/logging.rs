@@ -1,4 +1,7 @@
 //! Messages go to standard error, and to the system log once the gateway has left its terminal.
+//!
+//! A command writes its messages itself. A gateway must not wait for the log's reader, so the supervisor's messages
+//! pass through a [`LogQueue`]. The packet process writes to a pipe, which the supervisor empties into that queue.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
@@ -9,12 +12,14 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt::MakeWriter;
 
 use crate::link_name::LinkName;
+use crate::log_queue::LogQueue;
 
 const PROGRAM: &str = "lanegate: ";
 const LABELS: [(Level, &str); 3] =
     [(Level::ERROR, "error: "), (Level::WARN, "warning: "), (Level::DEBUG, "debug: ")];
 
 static DETACHED_AS: OnceLock<LinkName> = OnceLock::new();
+static QUEUE: OnceLock<LogQueue> = OnceLock::new();
 
 /// The level that `LOG_LEVEL` asks for, read as wireguard-go reads it.
 pub fn chosen_level() -> Option<LevelFilter> {
@@ -31,6 +36,26 @@ pub fn start(default: LevelFilter) {
     // The subscriber formats only the message, and the sink adds the rest of the line.
     let subscriber = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
     subscriber.with_max_level(chosen_level().unwrap_or(default)).with_writer(Sink(Level::INFO)).init();
+}
+
+/// From now on no message blocks, not even a panic's. Call [`flush`] before the process exits or is replaced.
+pub fn write_in_background() -> io::Result<()> {
+    std::thread::Builder::new().name("log".into()).spawn(|| QUEUE.wait().write_for_ever(write_line))?;
+    QUEUE.get_or_init(LogQueue::default);
+    std::panic::set_hook(Box::new(|panic| {
+        fatal(&anyhow::anyhow!("the thread `{}` {panic}", std::thread::current().name().unwrap_or_default()));
+        flush();
+    }));
+    Ok(())
+}
+
+/// Waits until the log has taken every message, but at most a few seconds.
+pub fn flush() {
+    QUEUE.get().inspect(|queue| queue.flush());
+}
+
+pub fn dropped_lines() -> u64 {
+    QUEUE.get().map_or(0, LogQueue::dropped)
 }
 
 pub fn use_system_log(name: &LinkName) {
@@ -73,14 +98,12 @@ impl MakeWriter<'_> for Sink {
 }
 
 impl Write for Sink {
-    /// A log that is gone or full must not stop the gateway, so errors are ignored.
     fn write(&mut self, message: &[u8]) -> io::Result<usize> {
-        let label = LABELS.iter().find(|(level, _)| *level == self.0).map_or("", |(_, label)| label);
-        let labelled = [label.as_bytes(), message].concat();
-        let _ = match DETACHED_AS.get() {
-            Some(name) => self.to_system_log(name, &labelled),
-            None => io::stderr().write_all(&[PROGRAM.as_bytes(), &labelled].concat()),
-        };
+        match QUEUE.get() {
+            Some(queue) => queue.push(self.0, message),
+            // A command whose standard error is closed has nowhere to say so.
+            None => drop(write_line(self.0, message)),
+        }
         Ok(message.len())
     }
 
@@ -89,18 +112,26 @@ impl Write for Sink {
     }
 }
 
-impl Sink {
-    fn to_system_log(&self, name: &LinkName, message: &[u8]) -> io::Result<()> {
-        const DAEMON_FACILITY: u8 = 3 << 3;
-        let severity = match self.0 {
-            Level::ERROR => 3,
-            Level::WARN => 4,
-            Level::INFO => 6,
-            _ => 7,
-        };
-        let header = format!("<{}>lanegate[{}]: {name}: ", DAEMON_FACILITY + severity, std::process::id());
-        let socket = UnixDatagram::unbound()?;
-        socket.set_nonblocking(true)?;
-        socket.send_to(&[header.as_bytes(), message.trim_ascii_end()].concat(), "/dev/log").map(drop)
+/// Blocks until the log has taken the line.
+fn write_line(level: Level, message: &[u8]) -> io::Result<()> {
+    let label = LABELS.iter().find(|(labelled, _)| *labelled == level).map_or("", |(_, label)| label);
+    let labelled = [label.as_bytes(), message].concat();
+    match DETACHED_AS.get() {
+        Some(name) => write_to_system_log(level, name, &labelled),
+        None => io::stderr().write_all(&[PROGRAM.as_bytes(), &labelled].concat()),
     }
+}
+
+fn write_to_system_log(level: Level, name: &LinkName, message: &[u8]) -> io::Result<()> {
+    const DAEMON_FACILITY: u8 = 3 << 3;
+    let severity = match level {
+        Level::ERROR => 3,
+        Level::WARN => 4,
+        Level::INFO => 6,
+        _ => 7,
+    };
+    let header = format!("<{}>lanegate[{}]: {name}: ", DAEMON_FACILITY + severity, std::process::id());
+    UnixDatagram::unbound()?
+        .send_to(&[header.as_bytes(), message.trim_ascii_end()].concat(), "/dev/log")
+        .map(drop)
 }

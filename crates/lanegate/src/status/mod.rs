@@ -30,6 +30,7 @@ pub struct Status {
     pub drops: BTreeMap<String, u64>,
     pub nat_flows: u64,
     pub frames_in_use: u64,
+    pub dropped_log_lines: u64,
     pub peers: Vec<Peer>,
     /// The last handshakes that came from no peer.
     pub strangers: Vec<Stranger>,

@@ -112,8 +112,7 @@ impl Supervisor {
             let next =
                 paths.iter().position(|path| Some(*path) == current).map_or(0, |at| (at + 1) % paths.len());
             let path = paths.get(next).copied().filter(|path| Some(*path) != current)?;
-            self.event_log
-                .write(tracing::Level::INFO, format!("trying {} for {endpoint}", path.socket_address()));
+            tracing::info!("trying {} for {endpoint}", path.socket_address());
             self.wireguard.endpoint_update(tunnel, path)
         });
         let wireguard = Update { peers: peers.collect(), ..Update::default() };

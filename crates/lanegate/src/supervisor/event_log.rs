@@ -1,10 +1,8 @@
-//! Logs what happens to peers, at a bounded rate. A thread writes the lines, so that a stalled log holds up no request.
+//! Logs what happens to peers, at a bounded rate.
 
 use std::collections::HashMap;
-use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
-use anyhow::Result;
 use lanegate_engine::clock;
 use lanegate_packet::TokenBucket;
 use lanegate_packet::tunnel::TunnelId;
@@ -27,8 +25,8 @@ enum PeerState {
     Failing(HandshakeFailure),
 }
 
+#[derive(Default)]
 pub struct EventLog {
-    lines: SyncSender<(Level, String)>,
     /// Each tunnel's serial number, and its state at the last event.
     states: HashMap<TunnelId, (u64, PeerState)>,
     rate_limit: TokenBucket,
@@ -38,22 +36,6 @@ pub struct EventLog {
 }
 
 impl EventLog {
-    pub fn start() -> Result<Self> {
-        let (lines, queued) = mpsc::sync_channel::<(Level, String)>(2 * LINE_BURST as usize);
-        std::thread::Builder::new().name("observer".into()).spawn(move || {
-            for (level, line) in queued {
-                if level == Level::WARN { tracing::warn!("{line}") } else { tracing::info!("{line}") }
-            }
-        })?;
-        let (states, rate_limit) = (HashMap::new(), TokenBucket::default());
-        Ok(Self { lines, states, rate_limit, left_out: 0, unknown_senders: Default::default() })
-    }
-
-    /// Returns false if the log has stalled for so long that the line is dropped.
-    pub fn write(&self, level: Level, line: String) -> bool {
-        self.lines.try_send((level, line)).is_ok()
-    }
-
     /// Notes a tunnel's status, and describes the change if there is one worth a line.
     fn transition(&mut self, tunnel: TunnelId, serial: u64, status: &PeerStatus) -> Option<(Level, String)> {
         let state = match (status.endpoint.filter(|_| status.is_connected), status.failure) {
@@ -99,18 +81,17 @@ impl Supervisor {
             let transition =
                 self.tunnels.serial(*tunnel).and_then(|it| self.event_log.transition(*tunnel, it, status));
             let Some(transition) = transition else { continue };
-            let is_allowed = self.event_log.rate_limit.take(now, LINE_COST, LINE_BURST);
-            let looping = if is_allowed { self.loop_event(*tunnel, status) } else { None };
-            let (level, event) = looping.unwrap_or(transition);
+            if !self.event_log.rate_limit.take(now, LINE_COST, LINE_BURST) {
+                self.event_log.left_out += 1;
+                continue;
+            }
+            let (level, event) = self.loop_event(*tunnel, status).unwrap_or(transition);
             let line = format!("peer {} {event}", self.label(*tunnel).unwrap_or_default());
-            let is_written = is_allowed && self.event_log.write(level, line);
-            self.event_log.left_out += u64::from(!is_written);
+            if level == Level::WARN { tracing::warn!("{line}") } else { tracing::info!("{line}") }
         }
         let log = &mut self.event_log;
-        let summary =
-            |count| format!("{count} more events of peers are left out; `lanegate status` shows each peer");
-        if log.left_out > 0 && log.write(Level::INFO, summary(log.left_out)) {
-            log.left_out = 0;
+        if let count @ 1.. = std::mem::take(&mut log.left_out) {
+            tracing::info!("{count} more events of peers are left out; `lanegate status` shows each peer");
         }
         for (kind, latest) in explain_unknown_senders(unknown_senders).into_iter().enumerate() {
             let (last_logged, rate_limit) = &mut log.unknown_senders[kind];
@@ -119,7 +100,7 @@ impl Supervisor {
                 && rate_limit.take(now, UNKNOWN_SENDER_INTERVAL, 1)
             {
                 *last_logged = seen;
-                log.write(Level::INFO, message);
+                tracing::info!("{message}");
             }
         }
     }

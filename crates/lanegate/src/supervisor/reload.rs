@@ -28,20 +28,16 @@ impl Supervisor {
             let state = if error.is::<Incomplete>() { "with the new file" } else { "unchanged" };
             anyhow!("{error:#}\n{} runs on {state}", self.name)
         });
-        let file = self.file.clone();
-        // A log or a client that does not read must not hold up `wg`.
-        let _ = self.wait_for(|| {
-            match &outcome {
-                Ok(()) => tracing::info!("reloaded {}", file.display()),
-                Err(error) => tracing::error!("{error}"),
-            }
-            let Some(mut client) = client else {
-                warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                return Ok(());
-            };
-            client.notes.extend(warnings.iter().map(|warning| format!("lanegate: warning: {warning}")));
-            client.report(Errno::INVAL, outcome)
-        });
+        match &outcome {
+            Ok(()) => tracing::info!("reloaded {}", self.file.display()),
+            Err(error) => tracing::error!("{error}"),
+        }
+        let Some(mut client) = client else {
+            return warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        };
+        client.notes.extend(warnings.iter().map(|warning| format!("lanegate: warning: {warning}")));
+        // A client that does not read must not hold up `wg`.
+        let _ = self.wait_for(|| client.report(Errno::INVAL, outcome));
     }
 
     fn reload(&mut self, load: Load, edited: Option<&Path>, warnings: &mut Vec<String>) -> Result<()> {

@@ -97,6 +97,7 @@ impl Supervisor {
             drops: DropReason::ALL.iter().map(|&it| (it.name().into(), counters.drops.get(it))).collect(),
             nat_flows: counters.nat_flows as u64 + self.kernel_nat_flows(),
             frames_in_use: frames_in_use as u64,
+            dropped_log_lines: crate::logging::dropped_lines(),
             peers,
             strangers: strangers
                 .map(|(seen, message)| Stranger { seen_unix_seconds: seen.as_secs(), message })

@@ -152,7 +152,7 @@ impl Supervisor {
             repair: Default::default(),
             flow_counter: Default::default(),
             endpoint_names: Default::default(),
-            event_log: EventLog::start()?,
+            event_log: EventLog::default(),
             is_capturing: false,
             thread_plan: request.plan,
             started: Instant::now(),

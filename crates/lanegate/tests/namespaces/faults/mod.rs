@@ -5,6 +5,7 @@ mod full_tables;
 mod known_elsewhere;
 mod loops;
 mod outages;
+mod stalled_log;
 mod unauthenticated;
 mod wiretap;
 
