@@ -3,6 +3,7 @@
 
 mod aead;
 mod compare;
+mod fairness;
 mod flood;
 mod forward;
 mod host;
@@ -55,6 +56,9 @@ enum Command {
     Forward(Box<forward::Arguments>),
     /// Established traffic and new peers under a flood of handshakes, over ports in memory
     Flood(flood::Arguments),
+    /// What one peer can cost another, and what TCP gets of a RateLimit. It needs root
+    #[command(subcommand)]
+    Fairness(fairness::Command),
     /// Many peers that rekey while the file is reloaded. It fails on loss or a leak, and needs root
     Soak(soak::Arguments),
     /// Lanegate beside other gateways, end to end in network namespaces. It needs root
@@ -107,6 +111,7 @@ fn main() -> Result<()> {
         }
         Some(Command::Forward(arguments)) => results.forward.push(forward::run(&[*arguments])?),
         Some(Command::Flood(arguments)) => results.flood.push(flood::run(&arguments)?),
+        Some(Command::Fairness(command)) => results.fairness.push(fairness::run(&command)?),
         Some(Command::Soak(arguments)) => {
             let outcome = soak::run(&arguments)?;
             let faults = outcome.faults();

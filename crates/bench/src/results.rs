@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::Machine;
-use crate::{aead, compare, flood, forward, model, soak};
+use crate::{aead, compare, fairness, flood, forward, model, soak};
 
 /// Fields may be added under the same version, and only with a default.
 const VERSION: u32 = 1;
@@ -25,6 +25,8 @@ pub struct Results {
     pub flood: Vec<flood::Figures>,
     #[serde(default)]
     pub soak: Vec<soak::Outcome>,
+    #[serde(default)]
+    pub fairness: Vec<fairness::Figures>,
 }
 
 impl Results {
@@ -57,6 +59,7 @@ impl Results {
         self.forward.extend(later.forward);
         self.flood.extend(later.flood);
         self.soak.extend(later.soak);
+        self.fairness.extend(later.fairness);
         self.model = later.model.or(self.model);
         Ok(if later.compare.is_empty() { self } else { Self { compare: later.compare, ..self } })
     }

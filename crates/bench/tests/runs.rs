@@ -108,3 +108,15 @@ fn a_short_soak_rekeys_and_reloads_without_a_loss() {
     assert!(count("/handshakes") > 20 && count("/on_old_session") > 0 && count("/reloads") > 0, "{outcome}");
     assert!(count("/to_server/received") > 0 && count("/to_peers/received") > 0, "{outcome}");
 }
+
+#[test]
+fn each_measurement_of_fairness_carries_its_traffic() {
+    for (arguments, first_word, count) in [
+        ("dead-peers --peers 300 --later 0 --rounds 1", "300", 2),
+        ("rate-limit --rates 20 --round-trips 20 --congestion-controls reno --seconds 0", "20mbit", 1),
+        ("busy-peer --cases slow-link --seconds 1", "slow-link", 1),
+    ] {
+        let rows = rows(&format!("fairness {arguments}"), &[first_word]);
+        assert!(rows.len() == count && !rows[0].contains("100.00%"), "{rows:?}");
+    }
+}

@@ -52,6 +52,9 @@ fn parts(results: &Results) -> Result<Vec<Part>> {
     for figures in &results.flood {
         parts.extend([Part::Heading("Under a flood of handshakes".into()), Part::Table(figures.table())]);
     }
+    for figures in &results.fairness {
+        parts.extend([Part::Heading("Fairness".into()), Part::Table(figures.table())]);
+    }
     for outcome in &results.soak {
         parts.push(Part::Heading("Soak".into()));
         parts.extend(outcome.tables().map(Part::Table));
