@@ -85,7 +85,7 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
         tunnel_mtu: 0,
         pool: Pool::with_extra_frames(request.plan.held_frames()),
     };
-    let (ports, stats_readers) = ports::open(request, &mut descriptors, &mut engine_config)?;
+    let (ports, stats_readers, early_fragments) = ports::open(request, &mut descriptors, &mut engine_config)?;
     let tun_queues: io::Result<_> = descriptors.into_iter().map(tun::open).collect();
     engine_config.host = tun_queues.context("cannot use the TUN device")?;
     confine(request)?;
@@ -94,7 +94,17 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
     let (control_plane, data_plane) = WireGuardControl::new(entropy);
     let (engine, threads) = lanegate_engine::start(control_plane, data_plane, engine_config)?;
     let threads = threads.spawn(&request.cpu_sets, fail).context("cannot start the packet threads")?;
-    let server = Server { engine, workers: request.plan.workers(), stats_readers, pool, recorder: None };
+    if let Some(fragments) = early_fragments {
+        ports::pass_on_early_fragments(fragments, request, &ports, engine.frame_sender())?;
+    }
+    let server = Server {
+        engine,
+        workers: request.plan.workers(),
+        stats_readers,
+        pool,
+        mirror: Default::default(),
+        recorder: None,
+    };
     Ok(Running { server, threads, ports })
 }
 

@@ -8,7 +8,7 @@ use lanegate_packet::Address;
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_ports::{DeviceStats, xdp};
-use lanegate_router::{PortConfig, RouterChange};
+use lanegate_router::{MirrorChanges, PortConfig, RouterChange};
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
@@ -16,7 +16,7 @@ use crate::recorder::Filter;
 use crate::wireguard;
 
 /// The first request, whose reply is a [`StartReply`]. Its descriptors are the TUN device's queues and, with XDP ports,
-/// the XDP program's two shared tables and a socket for [`NeighbourRequest`]s.
+/// the XDP program's three shared tables and a socket for [`NeighbourRequest`]s.
 #[derive(Serialize, Deserialize)]
 pub struct StartRequest {
     pub ports: Vec<(PortDevice, PortConfig)>,
@@ -59,6 +59,8 @@ pub const MAX_NEIGHBOUR_REQUEST_LEN: usize = 32;
 pub enum Request {
     /// Each worker applies all of the changes between two batches. The reply, `()`, comes when every worker has.
     Apply(Vec<Change>),
+    /// Changes the mirror of the kernel's routes. The reply, `()`, comes when every worker uses the result.
+    Mirror(MirrorChanges),
     /// The reply is a [`Statistics`].
     Statistics,
     /// The reply has each of these tunnels that has dropped packets, with its `DropReport`. It is as recent as the last

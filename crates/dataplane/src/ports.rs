@@ -1,9 +1,12 @@
 //! Opens the bypass ports.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use lanegate_engine::{EngineConfig, XdpSupport};
+use lanegate_engine::{EngineConfig, FrameSender, XdpSupport};
+use lanegate_packet::tunnel::ControlPlane;
+use lanegate_ports::xdp::EarlyFragments;
 use lanegate_ports::{StatsReader, xdp};
 use lanegate_router::DeviceInfo;
 use rustix::net::SendFlags;
@@ -13,13 +16,14 @@ use crate::messages::{MAX_NEIGHBOUR_REQUEST_LEN, NeighbourRequest, OpenPort, Por
 /// The opened ports of one driver in the file's order, and a reader of each of its devices' counters.
 type Opened = (Vec<(DeviceInfo, OpenPort)>, Vec<StatsReader>);
 
-/// Takes XDP's descriptors from the end of `descriptors`. Returns the ports, and a reader of each device's counters.
+/// Takes XDP's descriptors from the end of `descriptors`. Returns the ports, a reader of each device's counters,
+/// and with XDP ports their early fragments.
 pub fn open(
     request: &StartRequest,
     descriptors: &mut Vec<OwnedFd>,
     engine: &mut EngineConfig,
-) -> Result<(Vec<OpenPort>, Vec<StatsReader>)> {
-    let (xdp, mut stats_readers) = open_xdp(request, descriptors, engine)?;
+) -> Result<(Vec<OpenPort>, Vec<StatsReader>, Option<EarlyFragments>)> {
+    let ((xdp, mut stats_readers), early_fragments) = open_xdp(request, descriptors, engine)?;
     let (dpdk, dpdk_readers) = open_dpdk(request, engine)?;
     stats_readers.extend(dpdk_readers);
     let (mut xdp, mut dpdk) = (xdp.into_iter(), dpdk.into_iter());
@@ -29,24 +33,45 @@ pub fn open(
         engine.ports.push((config.clone(), device));
         Some(port)
     });
-    Ok((found.collect(), stats_readers))
+    Ok((found.collect(), stats_readers, early_fragments))
+}
+
+/// Starts a thread for these rare packets, so that the workers need not poll for them.
+pub fn pass_on_early_fragments<C: ControlPlane>(
+    mut fragments: EarlyFragments,
+    request: &StartRequest,
+    ports: &[OpenPort],
+    sender: FrameSender<C>,
+) -> Result<()> {
+    let links =
+        request.ports.iter().zip(ports).filter_map(|((it, _), port)| Some((it.xdp()?.link, port.device)));
+    let devices: HashMap<u32, usize> = links.collect();
+    let pass_on = move || loop {
+        let frames = fragments.receive().into_iter();
+        sender.send(frames.filter_map(|(link, frame)| Some((*devices.get(&link)?, frame))).collect());
+    };
+    std::thread::Builder::new()
+        .name("fragments".into())
+        .spawn(pass_on)
+        .map(drop)
+        .context("cannot start a thread")
 }
 
 fn open_xdp(
     request: &StartRequest,
     descriptors: &mut Vec<OwnedFd>,
     engine: &mut EngineConfig,
-) -> Result<Opened> {
+) -> Result<(Opened, Option<EarlyFragments>)> {
     let ports = request.ports.iter().filter_map(|(device, _)| match device {
         PortDevice::Xdp(request, mac) => Some((request.clone(), *mac)),
         PortDevice::Dpdk { .. } => None,
     });
     let (requests, macs): (Vec<_>, Vec<_>) = ports.unzip();
     if requests.is_empty() {
-        return Ok(Opened::default());
+        return Ok(Default::default());
     }
     let mut next = || descriptors.pop().context("a descriptor for XDP is missing");
-    let (requests_socket, echo_ids, sockets) = (next()?, next()?, next()?);
+    let (requests_socket, early_fragments, echo_ids, sockets) = (next()?, next()?, next()?, next()?);
     // A request that finds the socket full is lost, but the router repeats it a second later.
     let resolve_neighbour = Box::new(move |port, address| {
         let mut buffer = [0; MAX_NEIGHBOUR_REQUEST_LEN];
@@ -65,7 +90,8 @@ fn open_xdp(
         let device = DeviceInfo { index, mac, finishes_checksums: false, kernel_link: Some(request.link) };
         ((device, port), opened.read_stats)
     };
-    Ok(opened.into_iter().zip(&requests).zip(macs).map(describe).unzip())
+    let opened = opened.into_iter().zip(&requests).zip(macs).map(describe).unzip();
+    Ok((opened, Some(EarlyFragments::open(early_fragments)?)))
 }
 
 #[cfg(feature = "dpdk")]

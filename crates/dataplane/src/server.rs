@@ -10,6 +10,7 @@ use lanegate_packet::{DropReason, Pool};
 use lanegate_ports::tcp::{KernelTcp, SocketSupply};
 use lanegate_ports::udp::{Sockets, UdpUnderlay};
 use lanegate_ports::{StatsReader, Underlay};
+use lanegate_router::MirrorWriter;
 
 use crate::channel::Channel;
 use crate::messages::{Change, Request, Statistics};
@@ -21,6 +22,7 @@ pub struct Server {
     pub workers: usize,
     pub stats_readers: Vec<StatsReader>,
     pub pool: &'static Pool,
+    pub mirror: MirrorWriter,
     pub recorder: Option<Arc<Recorder>>,
 }
 
@@ -40,6 +42,13 @@ impl Server {
         let (request, descriptors) = channel.receive()?;
         match request {
             Request::Apply(changes) => self.apply(changes, descriptors).and_then(|()| channel.send(&(), &[])),
+            Request::Mirror(changes) => {
+                self.mirror.apply(&changes, |version| {
+                    self.engine.call(|_, _, commands| commands.push(EngineCommand::Mirror(version)));
+                    self.engine.synchronize();
+                });
+                channel.send(&(), &[])
+            }
             Request::Statistics => channel.send(&self.statistics(), &[]),
             Request::TunnelDrops(tunnels) => channel.send(&self.engine.tunnel_drops(tunnels), &[]),
             Request::Capture(filter) => channel.send(&self.capture(filter), &[]),

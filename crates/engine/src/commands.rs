@@ -7,13 +7,16 @@ use lanegate_packet::TunnelDrops;
 use lanegate_packet::tap::Tap;
 use lanegate_packet::tunnel::{ControlOutput, DataPlane, TunnelId};
 use lanegate_ports::Underlay;
-use lanegate_router::RouterChange;
+use lanegate_router::{MirrorVersion, RouterChange};
 
 use crate::counters::Counters;
 
 pub enum EngineCommand<P: DataPlane> {
     Protocol(ControlOutput<P::Command>),
     Router(RouterChange),
+    Mirror(MirrorVersion),
+    /// Ethernet frames to treat as received, each with its device. The worker drops the sender when it has them.
+    Frames(Vec<(usize, Vec<u8>)>, Sender<()>),
     /// Replaces the kernel's UDP sockets, with one entry for each worker. An empty list closes them.
     UdpUnderlays(Vec<Box<dyn Underlay>>),
     /// Replaces or closes the kernel's TCP sockets.
@@ -34,9 +37,12 @@ impl<P: DataPlane> EngineCommand<P> {
     /// from the last worker down, as it takes UDP sockets from the end of their list.
     pub(crate) fn split_for(&mut self, worker: usize) -> Option<Self> {
         Some(match self {
-            Self::Protocol(ControlOutput::Send { .. }) | Self::TcpUnderlay(_) => return None,
+            Self::Protocol(ControlOutput::Send { .. }) | Self::TcpUnderlay(_) | Self::Frames(..) => {
+                return None;
+            }
             Self::Protocol(ControlOutput::Command(it)) => Self::Protocol(ControlOutput::Command(it.clone())),
             Self::Router(change) => Self::Router(change.clone()),
+            Self::Mirror(version) => Self::Mirror(version.clone()),
             Self::UdpUnderlays(all) => Self::UdpUnderlays(all.split_off(worker.min(all.len()))),
             Self::Tap(tap) => Self::Tap(tap.clone()),
             Self::Report(answer) => Self::Report(answer.clone()),

@@ -12,6 +12,7 @@ use crate::clock;
 use crate::commands::EngineCommand;
 use crate::counters::Counters;
 use crate::flood::FloodDetector;
+use crate::frame_sender::FrameSender;
 use crate::plan::CONTROL_SENDER;
 use crate::shared::Shared;
 use crate::sync::atomic::Ordering::Relaxed;
@@ -52,6 +53,10 @@ impl<C: ControlPlane> EngineHandle<C> {
         let (result, removed) = answered.recv().expect("the control thread outlives its handle");
         removed.into_iter().for_each(|tunnel| lock(&self.tunnel_drops).forget(tunnel));
         result
+    }
+
+    pub fn frame_sender(&self) -> FrameSender<C> {
+        FrameSender(self.shared.clone())
     }
 
     /// How long each packet thread has been busy, in the order of `ThreadPlan::thread_names`.

@@ -39,6 +39,8 @@ drop_reasons! {
     NotForwarded = "not_forwarded",
     RelayOff = "relay_off",
     NoRoute = "no_route",
+    /// The router cannot tell where the kernel would route the packet, or cannot do what that route asks for.
+    RouteUnknown = "route_unknown",
     /// The host routed a tunnel's own datagram back into that tunnel.
     RoutingLoop = "routing_loop",
     ClosedPort = "closed_port",

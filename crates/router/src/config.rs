@@ -31,6 +31,7 @@ pub struct PortConfig {
     pub vlan: Option<u16>,
     /// The port's own addresses, each with the prefix length of its subnet.
     pub addresses: Vec<IpNet>,
+    /// A mirrored port has none here, as the mirror holds its routes.
     pub routes: Vec<Route>,
     pub neighbours: Vec<(IpAddr, Mac)>,
 }
@@ -116,10 +117,8 @@ pub struct HostView {
     pub addresses: Vec<IpNet>,
     /// The same for its other links.
     pub other_addresses: Vec<IpNet>,
-    /// The addresses and networks that the host has on its other links.
-    pub networks: Vec<IpNet>,
-    /// With `Table = off`, the kernel's routes to the TUN link. Only destinations within them go into tunnels.
-    pub tun_routes: Option<Vec<IpNet>>,
+    /// With `Table = off`, only destinations that the kernel routes to the TUN link go into tunnels.
+    pub follows_kernel_routes: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

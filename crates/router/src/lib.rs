@@ -34,6 +34,10 @@ use lanegate_packet::{Address, Time};
 pub use crate::batch::{Batch, Notice, PacketHandoff};
 pub use crate::config::*;
 use crate::fib::{Fib, RouteCache};
+pub use crate::fib::{
+    MAIN_TABLE, MirrorChanges, MirrorVersion, MirrorWriter, NextHop, Rejection, RouteAction, RouteSet,
+    RouteSetId, RoutingRule, RoutingRules, RuleAction, Selectors,
+};
 use crate::forward::{FastPath, Resumption};
 use crate::icmp::{IcmpError, IcmpLimits};
 use crate::ip_ids::IpIds;
@@ -150,6 +154,15 @@ impl Router {
                 (Some(port), None) => port.neighbours.forget(ip.into()),
                 (None, _) => {}
             },
+        }
+    }
+
+    /// Switches to a new version of the kernel's routes. The time that this takes does not depend on their number.
+    pub fn set_mirror(&mut self, version: MirrorVersion) {
+        self.fib.mirror = version.mirror;
+        match version.changed {
+            Some(prefixes) => prefixes.into_iter().for_each(|prefix| self.route_cache.forget(prefix)),
+            None => self.route_cache.invalidate(),
         }
     }
 

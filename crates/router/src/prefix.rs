@@ -47,6 +47,7 @@ pub struct Match<V> {
     pub value: V,
 }
 
+#[derive(Clone)]
 struct Family<N: Net, V> {
     trie: PrefixMap<N, V>,
     /// While the trie has at most `SHORT_LIST` entries: the network, mask and value of each, longest prefix first.
@@ -87,8 +88,20 @@ impl<N: Net, V: Copy> Family<N, V> {
     fn lookup_in_trie(&self, bits: N::Bits) -> Option<Match<V>> {
         self.trie.get_lpm(&N::host(bits)).map(|(prefix, &value)| Match { len: prefix.prefix_len(), value })
     }
+
+    #[inline]
+    fn find_longest<R>(&self, bits: N::Bits, accept: impl Fn(Match<V>) -> Option<R>) -> Option<R> {
+        accept(self.lookup(bits)?).or_else(|| self.find_among_all(bits, accept))
+    }
+
+    #[inline(never)]
+    fn find_among_all<R>(&self, bits: N::Bits, accept: impl Fn(Match<V>) -> Option<R>) -> Option<R> {
+        let shortest_first = self.trie.cover(&N::host(bits));
+        shortest_first.filter_map(|(prefix, &value)| accept(Match { len: prefix.prefix_len(), value })).last()
+    }
 }
 
+#[derive(Clone)]
 pub struct PrefixTable<V> {
     v4: Family<Ipv4Net, V>,
     v6: Family<Ipv6Net, V>,
@@ -110,7 +123,7 @@ impl<V: Copy> PrefixTable<V> {
         self.set(prefix, None);
     }
 
-    fn set(&mut self, prefix: IpNet, value: Option<V>) {
+    pub fn set(&mut self, prefix: IpNet, value: Option<V>) {
         match prefix.trunc() {
             IpNet::V4(prefix) => self.v4.set(prefix, value),
             IpNet::V6(prefix) => self.v6.set(prefix, value),
@@ -120,6 +133,16 @@ impl<V: Copy> PrefixTable<V> {
     #[inline(always)]
     pub fn lookup(&self, address: Address) -> Option<Match<V>> {
         if address.is_v4() { self.v4.lookup(address.low_bits()) } else { self.v6.lookup(address.bits()) }
+    }
+
+    /// What `accept` makes of the longest matching prefix that it does not refuse.
+    #[inline(always)]
+    pub fn find_longest<R>(&self, address: Address, accept: impl Fn(Match<V>) -> Option<R>) -> Option<R> {
+        if address.is_v4() {
+            self.v4.find_longest(address.low_bits(), accept)
+        } else {
+            self.v6.find_longest(address.bits(), accept)
+        }
     }
 }
 

@@ -183,6 +183,7 @@ impl<C: ControlPlane> Worker<C> {
     fn carry_out_commands(&mut self) -> io::Result<()> {
         let mut commands = VecDeque::new();
         let mut reports = Vec::new();
+        let mut frames = Vec::new();
         self.mailboxes().commands.take(&mut commands);
         for command in commands {
             let removed_tunnel = command.removed_tunnel();
@@ -204,6 +205,8 @@ impl<C: ControlPlane> Worker<C> {
                     }
                     router.apply(change, batch);
                 }
+                EngineCommand::Mirror(version) => router.set_mirror(version),
+                EngineCommand::Frames(mut more, _) => frames.append(&mut more),
                 EngineCommand::UdpUnderlays(sockets) => self.set_sockets(UDP, sockets.into_iter().next()),
                 EngineCommand::TcpUnderlay(sockets) => self.set_sockets(TCP, sockets),
                 EngineCommand::Tap(tap) => batch.context.sink.tap = tap,
@@ -212,6 +215,15 @@ impl<C: ControlPlane> Worker<C> {
             if let Some(tunnel) = removed_tunnel {
                 self.datapath.batch.context.sink.by_tunnel.forget(tunnel);
             }
+        }
+        // The frames come after all commands, one of which may give a tunnel's identifier to another peer.
+        let DataPath { router, batch, received, .. } = &mut self.datapath;
+        for (device, bytes) in frames {
+            match batch.context.allocator.copy(&bytes) {
+                Some(frame) => received.push(frame),
+                None => batch.context.sink.drops.add(DropReason::NoBuffer, 1),
+            }
+            router.route_from_device(device, received, batch);
         }
         self.datapath.forward(Input::Queued)?;
         for answer in reports {

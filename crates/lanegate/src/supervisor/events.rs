@@ -114,10 +114,18 @@ impl Supervisor {
         outcome.unwrap_or_else(|_| run())
     }
 
+    /// Serves calls until one of them has made `is_done` true, or until `deadline`.
+    pub(super) fn serve_calls_until(&mut self, deadline: Instant, is_done: impl Fn(&Self) -> bool) {
+        while !is_done(self) && Instant::now() < deadline {
+            self.receive(Some(deadline));
+        }
+    }
+
     /// Takes at most one message, and returns whether it was [`Message::WorkDone`].
     fn receive(&mut self, deadline: Option<Instant>) -> bool {
         if Instant::now() >= self.inbox.next_poll {
             self.poll_packet_process();
+            self.poll_routing();
             self.inbox.next_poll = Instant::now() + POLL_INTERVAL;
         }
         let until = deadline.map_or(self.inbox.next_poll, |it| it.min(self.inbox.next_poll));

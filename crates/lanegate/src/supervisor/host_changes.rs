@@ -1,43 +1,74 @@
 //! Updates the gateway after another program has changed the host's links, addresses or routes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use lanegate_dataplane::wireguard::Change;
 use lanegate_packet::Path;
-use lanegate_router::{FIRST_UNMIRRORED_LINK, HostView};
+use lanegate_router::FIRST_UNMIRRORED_LINK;
 
 use super::Supervisor;
+use super::mirror::Mirror;
 use super::reconcile::Desired;
-use super::routing::{KernelRoutes, Settings};
-use super::watch::Pending;
+use super::watch::{Changes, Pending};
+use super::xdp_tables::XdpTables;
 use crate::host::plan;
 
-/// Reading the routes is slow with many routes or peers, so the next read waits this many times as long as it took.
-const ROUTE_CHECK_SHARE: u32 = 20;
-const ROUTE_CHECK_INTERVAL: Duration = Duration::from_millis(20);
-const ROUTE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// A check is slow with many addresses or peers, so the next one waits this many times as long as it took.
+const CHECK_SHARE: u32 = 20;
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Work that the kernel's notifications ask for, and that must not take all of the supervisor's time.
+#[derive(Default)]
+struct Check {
+    is_wanted: bool,
+    earliest: Option<Instant>,
+}
+
+impl Check {
+    fn deadline(&self) -> Option<Instant> {
+        self.is_wanted.then(|| self.earliest.unwrap_or_else(Instant::now))
+    }
+
+    fn is_due(&self) -> bool {
+        self.deadline().is_some_and(|due| Instant::now() >= due)
+    }
+
+    /// Does the work, and returns the check's next state.
+    fn run(work: impl FnOnce() -> Result<()>) -> Self {
+        let (started, outcome) = (Instant::now(), work());
+        let interval = if outcome.is_ok() { CHECK_INTERVAL } else { RETRY_INTERVAL };
+        let earliest = Some(Instant::now() + interval.max(started.elapsed() * CHECK_SHARE));
+        let outcome = outcome.inspect_err(|error| tracing::debug!("cannot follow the host: {error:#}"));
+        Self { is_wanted: outcome.is_err(), earliest }
+    }
+}
 
 #[derive(Default)]
 pub struct HostWatch {
     pub pending: Pending,
-    are_routes_stale: bool,
-    next_route_check: Option<Instant>,
-    /// The kernel's routes, rules and link settings that XDP ports cannot mirror, as last logged.
-    unsupported: BTreeSet<String>,
+    /// Starts once the gateway has ports or relays.
+    pub mirror: Option<Mirror>,
+    addresses: Check,
+    sources: Check,
+    /// The problems of the XDP ports' links, as last logged.
+    link_problems: Vec<String>,
     /// The outside addresses for which the host's rules were last updated.
     outside_addresses: Vec<IpAddr>,
 }
 
 impl HostWatch {
     pub fn take_notice(&mut self) {
-        self.are_routes_stale |= self.pending.take();
+        let Changes { links, routes } = self.pending.take();
+        self.addresses.is_wanted |= links;
+        self.sources.is_wanted |= links || routes;
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.are_routes_stale.then(|| self.next_route_check.unwrap_or_else(Instant::now))
+        self.addresses.deadline().into_iter().chain(self.sources.deadline()).min()
     }
 }
 
@@ -58,15 +89,14 @@ impl Supervisor {
         links.find(|it| matches!(self.setup.netlink.link_at(it.link), Ok(None))).map(|it| it.name.clone())
     }
 
-    /// Reads the kernel's routes if that is due. Then updates the routing rules and the failover state.
+    /// Makes the checks that are due. Then updates the routing rules and the failover state.
     pub(super) fn follow_host(&mut self) {
-        if self.host_watch.deadline().is_some_and(|due| Instant::now() >= due) {
-            let (started, followed) = (Instant::now(), self.sync_kernel_routes());
-            self.host_watch.are_routes_stale = followed.is_err();
-            let interval = if followed.is_ok() { ROUTE_CHECK_INTERVAL } else { ROUTE_RETRY_INTERVAL };
-            let pause = interval.max(started.elapsed() * ROUTE_CHECK_SHARE);
-            self.host_watch.next_route_check = Some(Instant::now() + pause);
-            followed.unwrap_or_else(|error| tracing::debug!("cannot follow the host's routes: {error:#}"));
+        if self.host_watch.sources.is_due() {
+            self.host_watch.pending.watch_routes_again();
+            self.host_watch.sources = Check::run(|| self.forget_stale_sources());
+        }
+        if self.host_watch.addresses.is_due() {
+            self.host_watch.addresses = Check::run(|| self.follow_addresses());
         }
         let addresses = self.routing.outside_addresses();
         if addresses != self.host_watch.outside_addresses {
@@ -80,20 +110,33 @@ impl Supervisor {
         }
     }
 
+    /// Returns once the packet process has the host's present routes and addresses.
     pub(super) fn sync_kernel_routes(&mut self) -> Result<()> {
         self.forget_stale_sources()?;
-        let mut routes = KernelRoutes { host: HostView::default(), ports: self.routing.ports.clone() };
-        let Settings { relays, has_policies, follows_kernel_routes, .. } = self.routing.settings;
-        // Without ports or `Relay` the kernel does all the routing, and policies need only the host's addresses.
-        let needs_routes = relays || !routes.ports.is_empty();
-        if needs_routes || has_policies {
-            routes.host.tun_routes = (needs_routes && follows_kernel_routes).then(Vec::new);
-            let (link, mark) = (self.link.index()?, self.underlay.mark);
-            let mut warned = self.host_watch.unsupported.clone();
-            self.wait_for(|| routes.read(link, mark, needs_routes, &mut warned))?;
-            self.host_watch.unsupported = warned;
-        }
-        self.reconcile(Desired { kernel_routes: Some(routes), ..Desired::default() })
+        self.sync_mirror()?;
+        self.follow_addresses()
+    }
+
+    pub(super) fn follow_addresses(&mut self) -> Result<()> {
+        let kernel_routes = Some(self.read_addresses()?);
+        let problems = self.xdp_link_problems();
+        let earlier = std::mem::replace(&mut self.host_watch.link_problems, problems.clone());
+        problems.iter().filter(|it| !earlier.contains(it)).for_each(|problem| tracing::warn!("{problem}"));
+        self.reconcile(Desired { kernel_routes, ..Desired::default() })
+    }
+
+    /// Runs once a second, for what no notification tells of.
+    pub(super) fn poll_routing(&mut self) {
+        self.xdp_tables.iter_mut().for_each(|tables| tables.flush(&self.tunnels));
+        self.host_watch.mirror.iter_mut().for_each(|mirror| mirror.set_mark(self.underlay.mark));
+    }
+
+    /// What keeps the router or the XDP program from doing as the kernel's routes and links say.
+    pub(super) fn routing_problems(&mut self) -> Vec<String> {
+        let mut problems = self.xdp_link_problems();
+        problems.extend(self.xdp_tables.as_ref().and_then(XdpTables::problem));
+        problems.extend(self.host_watch.mirror.iter().flat_map(Mirror::problems).cloned());
+        problems
     }
 
     /// Our source address towards a peer stays while the host has it, and while its route leads out by the link that

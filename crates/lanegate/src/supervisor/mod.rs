@@ -10,6 +10,7 @@ mod findings;
 mod host_changes;
 mod kernel_flows;
 mod kernel_routes;
+mod mirror;
 mod neighbours;
 mod packet_process;
 mod ports;

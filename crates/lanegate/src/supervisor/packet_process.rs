@@ -19,6 +19,7 @@ use lanegate_dataplane::wireguard::{self, Query};
 use lanegate_engine::clock;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{DropReport, TokenBucket};
+use lanegate_router::MirrorChanges;
 use lanegate_wireguard::{PeerStatus, UnknownSenders};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -138,6 +139,10 @@ impl PacketProcess {
             }
         }
         if changes.is_empty() { Ok(()) } else { self.ask(&Request::Apply(changes), sockets, CHANGE_TIMEOUT) }
+    }
+
+    pub fn change_mirror(&mut self, changes: MirrorChanges) -> Result<()> {
+        self.ask(&Request::Mirror(changes), &[], CHANGE_TIMEOUT)
     }
 
     pub fn statuses(&mut self, tunnels: Vec<TunnelId>) -> Result<Vec<(TunnelId, PeerStatus)>> {

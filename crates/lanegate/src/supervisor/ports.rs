@@ -18,7 +18,7 @@ use crate::host::xdp::{self, XdpLink};
 pub struct Port {
     pub name: String,
     pub device: PortDevice,
-    /// The port's addresses, routes and role: from the file for a DPDK port, and from the kernel for an XDP port.
+    /// From the file for a DPDK port. An XDP port has its link's addresses here, and its routes in the mirror.
     pub config: PortConfig,
     /// The packet process's index of the device. Ports with different VLAN tags share one.
     pub device_index: usize,

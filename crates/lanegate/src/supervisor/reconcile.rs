@@ -16,8 +16,6 @@ use crate::host::plan::Item;
 use crate::metrics;
 use crate::wireguard::model::Update;
 
-const XDP_FAILED: &str = "cannot fill the XDP tables";
-
 /// The desired state. A field that is left at its default keeps its present value.
 #[derive(Default)]
 pub struct Desired {
@@ -92,7 +90,9 @@ impl Supervisor {
             // The XDP program must filter before the kernel has a route into the tunnel, by which it could forward an
             // unknown host's packets.
             if let (Some(RunState::Forwarding), Some(tables)) = (desired.run_state, &mut self.xdp_tables) {
-                tables.enable(&self.routing, self.underlay.port).context(XDP_FAILED)?;
+                tables
+                    .enable(&self.routing, self.underlay.port, &self.tunnels)
+                    .context("cannot fill the XDP tables")?;
             }
             transaction = desired.host_items.take().map(|items| self.setup.begin(items)).transpose()?;
             if desired.run_state == Some(RunState::Stopped) {
@@ -202,12 +202,10 @@ impl Supervisor {
         self.packet_process.apply(changes, &descriptors)?;
         self.end_flows_of_former_owners(&edits);
         // The XDP program comes last, so that the router is ready for each packet that the program sends it.
-        let Some(tables) = &mut self.xdp_tables else { return tcp };
-        tables.write_routes(changed_routing, &self.tunnels, &edits).context(XDP_FAILED)?;
-        changed_routing
-            .map_or(Ok(()), |routing| tables.write_ports(routing, port))
-            .context(XDP_FAILED)
-            .and(tcp)
+        if let Some(tables) = &mut self.xdp_tables {
+            tables.update(changed_routing, port, &self.tunnels, &edits);
+        }
+        tcp
     }
 
     fn stop_forwarding(&mut self) {

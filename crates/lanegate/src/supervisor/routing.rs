@@ -1,4 +1,4 @@
-//! The supervisor's routing state: ports, the host's routes and NAT. The router and the XDP tables are derived from it.
+//! The supervisor's routing state: ports, the host's addresses and NAT. The router and the XDP tables are derived from it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -24,7 +24,6 @@ pub struct Settings {
     pub follows_kernel_routes: bool,
     pub listen_tcp: Option<u16>,
     pub uses_tcp: bool,
-    pub has_policies: bool,
     pub metrics: Option<SocketAddr>,
     /// The NAT, with only the addresses that the file names. `None` on the kernel path, where nftables translates.
     nat: Option<NatConfig>,
@@ -49,7 +48,6 @@ impl Settings {
             follows_kernel_routes: interface.table == Table::Off,
             listen_tcp: interface.listen_tcp,
             uses_tcp: dials_tcp || interface.listen_tcp.is_some(),
-            has_policies: !interface.policy.is_empty() || peers.iter().any(|peer| peer.policy.is_some()),
             metrics: interface.metrics,
             nat,
             default_policy: interface.policy.clone(),
@@ -57,10 +55,10 @@ impl Settings {
     }
 }
 
-/// The kernel's addresses and routes at one moment, as the router needs them.
+/// The kernel's addresses at one moment, and the routes that follow from them. The mirror has all other routes.
 pub struct KernelRoutes {
     pub host: HostView,
-    /// Every bypass port. The XDP ports have the addresses and routes of their links.
+    /// Every bypass port. The XDP ports have the addresses of their links.
     pub ports: Vec<Port>,
 }
 

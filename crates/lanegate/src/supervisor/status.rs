@@ -65,6 +65,7 @@ impl Supervisor {
 
         let mut problems = Vec::new();
         let mut ports = self.device_statuses(&statistics, &mut problems)?;
+        problems.extend(self.routing_problems());
         problems.extend(public_key.is_none().then(|| NO_PRIVATE_KEY.to_owned()));
         problems.extend(self.host_problems());
         let missing =
@@ -181,7 +182,8 @@ impl Supervisor {
                 Some(Some(link)) => (!link.has_carrier).then(|| NO_CARRIER.into()),
                 None => stats.is_link_down.then(|| NO_CARRIER.into()),
             };
-            let missed = stats.missed + link.flatten().map_or(0, |link| link.rx_missed);
+            let missed =
+                stats.missed + self.missed_by_xdp(index) + link.flatten().map_or(0, |link| link.rx_missed);
             add(&names.join("+"), if xdp_link.is_some() { "xdp" } else { "dpdk" }, fault, *traffic, missed);
         }
         let fault = (!self.underlay.is_listening()).then(|| match self.link_state.is_up {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
+use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,6 +21,8 @@ use crate::link_name::RUN_FOLDER;
 
 /// The netlink groups that we subscribe to: links, and the addresses, routes and rules of both IP versions.
 const NETLINK_GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x4_0000;
+/// The types of the messages about links and addresses are below this one.
+const RTM_NEWROUTE: u16 = 24;
 /// How often to poll when notifications may not come: without inotify, or with the link in another namespace.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
@@ -34,24 +37,44 @@ pub fn signals(handle: Handle, must_stop: &Arc<AtomicBool>) -> Result<()> {
     Ok(std::thread::Builder::new().name("signals".into()).spawn(forward).map(drop)?)
 }
 
-/// Two flags that stay set until an [`Event::HostChanged`] is handled, so that a storm of notifications makes one
-/// event. Any change sets the first, and only a change of links, addresses, routes or rules sets the second.
+/// What the kernel's notifications were about.
+#[derive(Clone, Copy, Default)]
+pub struct Changes {
+    /// Links or addresses.
+    pub links: bool,
+    /// Routes or rules.
+    pub routes: bool,
+}
+
+/// Flags that stay set until the supervisor has acted on them, so that a storm of notifications makes one event.
 #[derive(Clone, Default)]
-pub struct Pending(Arc<[AtomicBool; 2]>);
+pub struct Pending(Arc<Flags>);
+
+#[derive(Default)]
+struct Flags {
+    event: AtomicBool,
+    links: AtomicBool,
+    routes: AtomicBool,
+}
 
 impl Pending {
-    /// Clears both flags, and returns whether links, addresses, routes or rules have changed.
-    pub fn take(&self) -> bool {
-        let [any, network] = &*self.0;
-        any.store(false, Ordering::SeqCst);
-        network.swap(false, Ordering::SeqCst)
+    /// Call this for each [`Event::HostChanged`]. Routes make no further event until [`Pending::watch_routes_again`].
+    pub fn take(&self) -> Changes {
+        let Flags { event, links, routes } = &*self.0;
+        event.store(false, Ordering::SeqCst);
+        Changes { links: links.swap(false, Ordering::SeqCst), routes: routes.load(Ordering::SeqCst) }
+    }
+
+    pub fn watch_routes_again(&self) {
+        self.0.routes.store(false, Ordering::SeqCst);
     }
 
     /// Returns whether an event must be sent.
-    fn set(&self, is_network: bool) -> bool {
-        let [any, network] = &*self.0;
-        network.fetch_or(is_network, Ordering::SeqCst);
-        !any.swap(true, Ordering::SeqCst)
+    fn set(&self, changes: Changes, has_other_cause: bool) -> bool {
+        let Flags { event, links, routes } = &*self.0;
+        links.fetch_or(changes.links, Ordering::SeqCst);
+        let is_first_route = changes.routes && !routes.swap(true, Ordering::SeqCst);
+        (changes.links || is_first_route || has_other_cause) && !event.swap(true, Ordering::SeqCst)
     }
 }
 
@@ -61,12 +84,18 @@ fn watch_run_folder() -> rustix::io::Result<OwnedFd> {
     inotify::add_watch(&files, RUN_FOLDER, WatchFlags::DELETE | WatchFlags::MOVE).map(|_| files)
 }
 
-/// Discards the waiting notifications, and returns whether there were any. The supervisor reads the state itself.
-fn drain(descriptor: impl AsFd) -> bool {
-    let mut notice = [0; 4096];
-    let notices = (0..1024)
-        .take_while(|_| matches!(rustix::io::read(&descriptor, &mut notice), Ok(1..) | Err(Errno::NOBUFS)));
-    notices.count() > 0
+/// Discards the waiting notifications, and returns what they were about. The supervisor reads the state itself.
+fn drain(descriptor: impl AsFd) -> Changes {
+    let (mut header, mut changes) = ([0; 16], Changes::default());
+    for _ in 0..1024 {
+        match rustix::io::read(&descriptor, &mut header) {
+            Ok(1..) if NetlinkBuffer::new(&header).message_type() < RTM_NEWROUTE => changes.links = true,
+            Ok(1..) => changes.routes = true,
+            Err(Errno::NOBUFS) => changes = Changes { links: true, routes: true },
+            _ => break,
+        }
+    }
+    changes
 }
 
 fn mentions(files: &OwnedFd, name: &[u8]) -> bool {
@@ -92,11 +121,10 @@ pub fn host(link: Arc<Link>, socket_name: Vec<u8>, handle: Handle, pending: Pend
                 // Listening to all namespaces needs a capability that we may lack, so a moved link is polled too.
                 let _ = netlink.set_listen_all_namespaces(is_moved);
             }
-            let is_network = drain(&netlink);
+            let changes = drain(&netlink);
             // All gateways share the run folder, so only events for our own socket count.
             let is_ours = files.as_ref().is_none_or(|files| mentions(files, &socket_name));
-            let is_new = (is_network || is_ours || is_moved) && pending.set(is_network);
-            if is_new && !handle.send(Event::HostChanged) {
+            if pending.set(changes, is_ours || is_moved) && !handle.send(Event::HostChanged) {
                 return;
             }
             let sources = [netlink.as_fd()].into_iter().chain(files.as_ref().map(AsFd::as_fd));

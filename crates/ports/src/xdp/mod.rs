@@ -1,6 +1,7 @@
 //! The AF_XDP port driver, for links that the kernel keeps using too. The supervisor holds the XDP [`Program`] that
 //! selects our packets, and the packet process opens a socket for each receive queue.
 
+mod early_fragments;
 mod partial_checksum;
 mod program;
 mod queue;
@@ -19,6 +20,7 @@ use rustix::net::xdp::{
 };
 use serde::{Deserialize, Serialize};
 
+pub use self::early_fragments::EarlyFragments;
 pub use self::program::{PortEntry, Program, class};
 use self::queue::{RingSizes, Socket};
 use self::umem::Umem;
@@ -53,6 +55,8 @@ pub struct Opened {
 pub enum XdpError {
     #[error("there is no memory for the frames of the XDP ports: {0}")]
     Memory(io::Error),
+    #[error("cannot use the XDP program's table of {0}: {1}")]
+    Table(&'static str, io::Error),
     #[error("cannot open queue {queue} of {link} with AF_XDP: {cause}{}", remedy(cause))]
     Queue { link: String, queue: u16, cause: io::Error },
 }
@@ -82,7 +86,7 @@ pub fn open(
     let mtu = ports.iter().map(|port| port.mtu).max().unwrap_or(0);
     let umem = Umem::new(chunks + held_frames, mtu).map_err(XdpError::Memory)?;
     let table = MapData::from_fd(sockets).and_then(|table| XskMap::try_from(Map::XskMap(table)));
-    let mut table = table.map_err(|error| XdpError::Memory(io::Error::other(error)))?;
+    let mut table = table.map_err(|error| XdpError::Table("sockets", io::Error::other(error)))?;
     let open_port = |port: &LinkSpec| {
         let mut sockets: Vec<Socket> = Vec::new();
         let mut is_zero_copy = false;
@@ -131,5 +135,17 @@ fn bind(port: &LinkSpec, queue: u16, umem: Umem, first: Option<BorrowedFd>) -> i
             Err(Errno::BUSY) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(20)),
             bound => return Ok(bound.map(|()| socket)?),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_descriptor_that_is_no_table_of_sockets_is_not_blamed_on_memory() {
+        let (not_a_table, _) = io::pipe().unwrap();
+        let error = open(&[], not_a_table.into(), 1, 1).err().unwrap().to_string();
+        assert!(error.starts_with("cannot use the XDP program's table of sockets"), "{error}");
     }
 }

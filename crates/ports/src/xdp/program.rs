@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use aya::maps::lpm_trie::{Key, LpmTrie};
-use aya::maps::{HashMap, Map, MapData};
+use aya::maps::{Array, HashMap, Map, MapData};
 use aya::programs::links::FdLink;
 use aya::programs::{ProgramError, Xdp, XdpMode};
 use aya::{Ebpf, EbpfLoader};
@@ -42,6 +42,7 @@ pub struct Program {
     ports: HashMap<MapData, u32, [u16; 11]>,
     destinations: LpmTrie<MapData, [u8; 20], u8>,
     forwards: HashMap<MapData, u32, u8>,
+    missed: Array<MapData, u64>,
 }
 
 /// Keeps the OS error code if the chain of causes has one, so that the caller can match on it.
@@ -79,6 +80,7 @@ impl Program {
             ports: take_map(&mut ebpf, "ports")?,
             destinations: take_map(&mut ebpf, "destinations")?,
             forwards: take_map(&mut ebpf, "forwards")?,
+            missed: take_map(&mut ebpf, "missed")?,
             attachments: Vec::new(),
             ebpf,
         })
@@ -95,12 +97,18 @@ impl Program {
         Ok(())
     }
 
-    /// The maps that the packet process needs: the sockets, for [`super::open`], and the NAT's ICMP identifiers.
-    pub fn shared_maps(&self) -> [BorrowedFd<'_>; 2] {
-        ["sockets", "echo_ids"].map(|name| match self.ebpf.map(name) {
-            Some(Map::XskMap(table) | Map::Array(table)) => table.fd().as_fd(),
+    /// The maps that the packet process needs: the sockets, for [`super::open`], the NAT's ICMP identifiers, and
+    /// the ring buffer for [`super::EarlyFragments`].
+    pub fn shared_maps(&self) -> [BorrowedFd<'_>; 3] {
+        ["sockets", "echo_ids", "early_fragments"].map(|name| match self.ebpf.map(name) {
+            Some(Map::XskMap(table) | Map::Array(table) | Map::RingBuf(table)) => table.fd().as_fd(),
             _ => unreachable!("steer.c has these tables"),
         })
+    }
+
+    /// How many packets the program could not hand to the port whose sockets begin at this index.
+    pub fn missed_packets(&self, first_socket: u16) -> u64 {
+        self.missed.get(&first_socket.into(), 0).unwrap_or(0)
     }
 
     pub fn set_port(&mut self, link: u32, port: &PortEntry) -> io::Result<()> {

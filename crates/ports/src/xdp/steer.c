@@ -17,14 +17,21 @@
 
 static void *(*const lookup)(const void *, const void *) = (void *)BPF_FUNC_map_lookup_elem;
 static long (*const update)(const void *, const void *, const void *, __u64) = (void *)BPF_FUNC_map_update_elem;
-static long (*const delete)(const void *, const void *) = (void *)BPF_FUNC_map_delete_elem;
 static long (*const redirect)(const void *, __u64, __u64) = (void *)BPF_FUNC_redirect_map;
+static void *(*const reserve)(const void *, __u64, __u64) = (void *)BPF_FUNC_ringbuf_reserve;
+static void (*const submit)(void *, __u64) = (void *)BPF_FUNC_ringbuf_submit;
 
 #define DHCP_CLIENT_OFFSET 28
+/* The longest frame that an XDP port takes, rounded up to whole words. */
+#define MAX_FRAME_LEN 3520
 
 /* Flags that classify a destination: routed into a tunnel, a port's own address, a NAT address, the address that port
  * forwards apply to. Packets to a destination with none go to the kernel. */
 enum { TUNNEL = 1, OWN = 2, NAT = 4, FORWARDS = 8 };
+
+/* Who gets a packet. The kernel can pass an underlay datagram on to Lanegate's UDP socket, so it gets one that cannot
+ * be redirected. Both get a fragment that has overtaken the first of its packet, which alone tells whose it is. */
+enum owner { KERNEL, LANEGATE, LANEGATE_OR_KERNEL, BOTH };
 
 struct port {
 	__u8 mac[ETH_ALEN];
@@ -45,6 +52,11 @@ struct fragment_key {
 	__u32 source[4], destination[4], id;
 };
 
+struct early_fragment {
+	__u32 link, len;
+	__u8 frame[MAX_FRAME_LEN];
+};
+
 struct map {
 	__u32 type, key_len, value_len, entries, flags;
 };
@@ -57,8 +69,11 @@ struct map destinations SECTION("maps") = { BPF_MAP_TYPE_LPM_TRIE, sizeof(struct
 struct map forwards SECTION("maps") = { BPF_MAP_TYPE_HASH, 4, 1, 8192, BPF_F_NO_PREALLOC };
 /* A use count for each ICMP identifier, kept by the NAT. Replies with an unused one are for the host's ping. */
 struct map echo_ids SECTION("maps") = { BPF_MAP_TYPE_ARRAY, 4, 2 << 16, 1, BPF_F_MMAPABLE };
-/* The packets whose first fragment went to the NAT. Later fragments have no transport header to classify by. */
+/* The owners of the fragmented packets for NAT addresses. Later fragments have no transport header to classify by. */
 struct map fragments SECTION("maps") = { BPF_MAP_TYPE_LRU_HASH, sizeof(struct fragment_key), 1, 4096, 0 };
+struct map early_fragments SECTION("maps") = { BPF_MAP_TYPE_RINGBUF, 0, 0, 1 << 20, 0 };
+/* How many packets could not be handed to Lanegate, by the index of their port's first socket. */
+struct map missed SECTION("maps") = { BPF_MAP_TYPE_ARRAY, 4, 8, 8192, 0 };
 
 /* The start of a UDP, TCP or ICMP header. */
 union transport_header {
@@ -179,23 +194,24 @@ INLINE bool is_error_for_lanegate(const struct port *port, __u8 class, const str
 }
 
 /* Classifies a packet to a port's address by its transport header. It may be a first fragment. */
-INLINE bool is_for_lanegate(const struct port *port, __u8 class, const struct packet *packet)
+INLINE enum owner owner_by_header(const struct port *port, __u8 class, const struct packet *packet)
 {
 	if ((const void *)(packet->transport + 1) > packet->end)
-		return false;
+		return KERNEL;
 	if (has_ports(packet)) {
 		__u16 number = BSWAP16(packet->transport->destination);
 		/* Fragmented underlay datagrams go to the kernel, which reassembles them for our UDP socket. */
-		return (packet->protocol == IPPROTO_UDP && number == port->listen_udp && !packet->is_fragment) ||
-		       is_nat_port(port, class, packet, number);
+		if (packet->protocol == IPPROTO_UDP && number == port->listen_udp && !packet->is_fragment)
+			return LANEGATE_OR_KERNEL;
+		return is_nat_port(port, class, packet, number) ? LANEGATE : KERNEL;
 	}
 	if (!is_icmp(packet))
-		return false;
+		return KERNEL;
 	__u8 type = packet->transport->type;
 	if (packet->version == 4 ? type == 0 || type == 14 : type == 129)
-		return is_nat_id(class, BSWAP16(packet->transport->id));
+		return is_nat_id(class, BSWAP16(packet->transport->id)) ? LANEGATE : KERNEL;
 	bool is_error = packet->version == 4 ? type == 3 || type == 11 || type == 12 : type >= 1 && type <= 4;
-	return is_error && is_error_for_lanegate(port, class, packet);
+	return is_error && is_error_for_lanegate(port, class, packet) ? LANEGATE : KERNEL;
 }
 
 /* A DHCP reply goes to an address that the host does not have yet, and that a peer's prefix may cover. */
@@ -225,20 +241,52 @@ INLINE __u8 class_of(const struct packet *packet)
 }
 
 /* Decides on a packet to a port's address. Later fragments follow the decision on their first fragment. */
-INLINE bool should_redirect(const struct port *port, __u8 class, const struct packet *packet)
+INLINE enum owner owner_of(const struct port *port, __u8 class, const struct packet *packet)
 {
 	if (!port->has_nat)
 		class = OWN;
 
 	struct fragment_key key = packet->key;
-	if (packet->is_later_fragment)
-		return (class & NAT) && lookup(&fragments, &key);
-	bool is_redirected = is_for_lanegate(port, class, packet);
-	if (packet->is_fragment && is_redirected)
-		update(&fragments, &key, &class, BPF_ANY);
-	else if (packet->is_fragment)
-		delete(&fragments, &key);
-	return is_redirected;
+	if (packet->is_later_fragment) {
+		if (!(class & NAT))
+			return KERNEL;
+		const __u8 *known = lookup(&fragments, &key);
+		return known ? *known : BOTH;
+	}
+	__u8 owner = (__u8)owner_by_header(port, class, packet);
+	if (packet->is_fragment && (class & NAT))
+		update(&fragments, &key, &owner, BPF_ANY);
+	return owner;
+}
+
+INLINE void count_missed(const struct port *port)
+{
+	__u32 index = port->first_socket;
+	__u64 *count = lookup(&missed, &index);
+	if (count)
+		__sync_fetch_and_add(count, 1);
+}
+
+/* Linux 5.10 has no helper that copies a packet, so this goes a word at a time. The last word may overlap another. */
+INLINE bool copy_early_fragment(const struct xdp_md *context)
+{
+	const __u8 *start = (const void *)(long)context->data, *end = (const void *)(long)context->data_end;
+	__u64 last = (__u64)(end - start) - 8;
+	/* The verifier must see the bound on this very value, and not on one that the compiler derives from it. */
+	__asm__ volatile("" : "+r"(last));
+	if (last > MAX_FRAME_LEN - 8 || start + last + 8 > end)
+		return false;
+	__u64 last_word = *(const __u64 *)(start + last);
+	struct early_fragment *copy = reserve(&early_fragments, sizeof(*copy), 0);
+	if (!copy)
+		return false;
+	copy->link = context->ingress_ifindex;
+	copy->len = (__u32)last + 8;
+	*(__u64 *)(copy->frame + last) = last_word;
+	for (__u32 at = 0; at < MAX_FRAME_LEN && start + at + 8 <= end; at += 8)
+		*(__u64 *)(copy->frame + at) = *(const __u64 *)(start + at);
+	submit(copy, 0);
+	return true;
 }
 
 INLINE bool is_vlan_type(__be16 type)
@@ -280,11 +328,18 @@ SECTION("xdp") int lanegate(const struct xdp_md *context)
 		set_ttl_to_one((struct iphdr *)next);
 		return XDP_PASS;
 	}
-	if (!(class & TUNNEL) && !((class & OWN) && should_redirect(port, class, &packet)))
+	enum owner owner = class & TUNNEL ? LANEGATE : class & OWN ? owner_of(port, class, &packet) : KERNEL;
+	if (owner == BOTH && !copy_early_fragment(context))
+		count_missed(port);
+	if (owner == KERNEL || owner == BOTH)
 		return XDP_PASS;
-	/* Without a socket, drop a packet bound for a tunnel: the kernel might forward it there, whoever sent it. */
-	__u32 fallback = class & TUNNEL ? XDP_DROP : XDP_PASS;
-	return (int)(queue < port->queues ? redirect(&sockets, port->first_socket + queue, fallback) : fallback);
+	if (queue < port->queues && redirect(&sockets, port->first_socket + queue, XDP_DROP) == XDP_REDIRECT)
+		return XDP_REDIRECT;
+	if (owner == LANEGATE_OR_KERNEL)
+		return XDP_PASS;
+	/* The kernel might forward a packet into a tunnel whoever sent it, and would reset a connection of the NAT. */
+	count_missed(port);
+	return XDP_DROP;
 }
 
 const char licence[] SECTION("license") = "MIT";

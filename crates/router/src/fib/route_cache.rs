@@ -1,12 +1,15 @@
 //! A direct-mapped cache of IPv4 route lookups, which spares the fast path the longest-prefix match.
 
+use ipnet::IpNet;
 use lanegate_packet::Address;
 use lanegate_packet::tunnel::TunnelId;
 
-use super::{Fib, Target};
+use super::{Fib, Flow, Found, KernelRoute, MAIN_TABLE, NextHop, RouteAction, RouteSetId, Target};
 
 /// The cache holds this many distinct next hops. Routes by any other take the slow path.
 const MAX_NEXT_HOPS: usize = 64;
+/// For a changed prefix that is shorter than this, clearing the whole cache is as fast as visiting each address.
+const MIN_FORGOTTEN_LEN: u8 = 20;
 
 /// A table that [`slot`] can index without a bounds check.
 pub type AddressTable = Box<[u64; 1 << 16]>;
@@ -31,6 +34,7 @@ impl CachedRoute {
     pub const LOCAL: Self = Self(u32::MAX - 1);
     const SLOW_PATH: Self = Self(u32::MAX);
     const FIRST_NEXT_HOP: u32 = 1 << 30;
+    const FIRST_MULTIPATH: u32 = 1 << 31;
 
     #[inline(always)]
     pub fn to_tunnel(tunnel: TunnelId) -> Self {
@@ -45,12 +49,12 @@ impl CachedRoute {
     pub fn tunnel(self) -> Option<TunnelId> {
         (self.0 < Self::FIRST_NEXT_HOP).then_some(TunnelId(self.0))
     }
-}
 
-#[derive(Clone, Copy, PartialEq)]
-pub struct NextHop {
-    pub port: u16,
-    pub via: Option<Address>,
+    /// `None` unless the route has several next hops.
+    #[inline]
+    pub fn multipath(self, fib: &Fib) -> Option<&RouteAction> {
+        fib.mirror.set(RouteSetId(self.0.checked_sub(Self::FIRST_MULTIPATH)?))?.action(MAIN_TABLE)
+    }
 }
 
 pub struct RouteCache {
@@ -72,6 +76,20 @@ impl RouteCache {
         self.is_stale = true;
     }
 
+    /// Removes the routes of the prefix's addresses.
+    pub fn forget(&mut self, prefix: IpNet) {
+        let IpNet::V4(prefix) = prefix else { return };
+        if prefix.prefix_len() < MIN_FORGOTTEN_LEN {
+            return self.invalidate();
+        }
+        for address in prefix.network().to_bits()..=prefix.broadcast().to_bits() {
+            let entry = &mut self.entries[slot(address, 0)];
+            if (*entry >> 32) as u32 == address {
+                *entry = 0;
+            }
+        }
+    }
+
     /// Must be called before the first lookup of each batch.
     #[inline]
     pub fn clear_if_stale(&mut self) {
@@ -90,13 +108,25 @@ impl RouteCache {
     #[cold]
     fn fill(&mut self, bits: u32, fib: &Fib) -> CachedRoute {
         let address = Address::v4(bits);
-        let route = match fib.lookup(address) {
+        let found =
+            fib.find_for_peer(address, || Flow { source: None, destination: address, transport: None });
+        let route = match found.target() {
             _ if !address.is_routable() => CachedRoute::SLOW_PATH,
+            // The cache holds one route for each destination, which does not apply to packets from this address.
+            Target::Tunnel(_) if fib.has_rule_for_source(address) => CachedRoute::SLOW_PATH,
             Target::Tunnel(tunnel) if tunnel.0 < CachedRoute::FIRST_NEXT_HOP => {
                 CachedRoute::to_tunnel(tunnel)
             }
             Target::Local => CachedRoute::LOCAL,
-            Target::Port { port, via, .. } => self.route_by(NextHop { port, via }),
+            Target::Port { port, via, .. } => match found {
+                Found::Kernel(Some(KernelRoute {
+                    action: RouteAction::Ports { hops, .. },
+                    main_set,
+                    ..
+                })) if hops.len() > 1 => main_set
+                    .map_or(CachedRoute::SLOW_PATH, |set| CachedRoute(CachedRoute::FIRST_MULTIPATH + set.0)),
+                _ => self.route_by(NextHop { port, via }),
+            },
             _ => CachedRoute::SLOW_PATH,
         };
         self.entries[slot(bits, 0)] = u64::from(bits) << 32 | u64::from(route.0);
@@ -111,7 +141,7 @@ impl RouteCache {
         index.map_or(CachedRoute::SLOW_PATH, CachedRoute::to_next_hop)
     }
 
-    /// `None` unless the route leads out of a port.
+    /// `None` unless the route leads out of a port, by a single next hop.
     #[inline(always)]
     pub fn next_hop(&self, route: CachedRoute) -> Option<&NextHop> {
         self.next_hops.get(route.0.wrapping_sub(CachedRoute::FIRST_NEXT_HOP) as usize)
@@ -121,6 +151,9 @@ impl RouteCache {
     #[inline(always)]
     pub fn is_behind_port(&mut self, source: u32, port: u16, fib: &Fib) -> bool {
         let route = self.lookup(source, fib);
-        self.next_hop(route).is_some_and(|next_hop| next_hop.port == port)
+        match self.next_hop(route) {
+            Some(next_hop) => next_hop.port == port,
+            None => route.multipath(fib).is_some_and(|action| action.leads_out_of(port)),
+        }
     }
 }

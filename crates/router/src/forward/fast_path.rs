@@ -129,7 +129,9 @@ impl Router {
         }
         frame.set_checksum(Checksum::Unchecked);
         let route = self.route_cache.lookup(packet.destination(), &self.fib);
-        let Some(&NextHop { port: index, via }) = self.route_cache.next_hop(route) else {
+        let single = self.route_cache.next_hop(route).copied();
+        let Some(NextHop { port: index, via }) = single.or_else(|| self.cached_multipath_hop(route, &packet))
+        else {
             let may_relay = self.relays && self.fits_fast_path(&packet, self.tunnel_mtu);
             let Some(to) = route.tunnel().filter(|to| may_relay && *to != from) else { return Some(frame) };
             packet.lower_ttl(&mut frame);

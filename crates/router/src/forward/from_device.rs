@@ -10,7 +10,7 @@ use super::hairpin::Hairpin;
 use super::{Decision, Metadata, Verdict, is_fragment};
 use crate::batch::{Batch, ResumeAt};
 use crate::config::Role;
-use crate::fib::Target;
+use crate::fib::{Rejection, Target};
 use crate::flows::Direction;
 use crate::icmp::IcmpError;
 use crate::nat::inbound_key;
@@ -127,6 +127,10 @@ impl Router {
     #[inline(always)]
     fn decide_from_port(&mut self, packet: &mut IpView, port: u16, meta: Metadata) -> Decision {
         let (source, destination) = (packet.source(), packet.destination());
+        // The XDP program sends only packets for tunnels and for the NAT, whose sources cannot be checked now.
+        if self.fib.mirror.is_incomplete && self.port(port).is_mirrored() {
+            return Rejection::Unknown.decision();
+        }
         if self.nat.as_ref().is_some_and(|nat| nat.config.port == port && nat.owns(destination)) {
             if is_fragment(packet) {
                 return Ok(Verdict::Reassemble);
@@ -155,6 +159,7 @@ impl Router {
             Target::Port { .. } | Target::BehindHost => Err(IcmpError::Prohibited(DropReason::NotForwarded)),
             Target::Broadcast => Ok(Verdict::Drop(DropReason::Martian)),
             Target::Unreachable | Target::TunLink => Err(IcmpError::NoRoute),
+            Target::Rejected(rejection) => rejection.decision(),
         }
     }
 

@@ -40,7 +40,8 @@ impl Router {
     #[inline(always)]
     fn decide_from_host(&mut self, packet: &mut IpView, meta: Metadata) -> Decision {
         let destination = packet.destination();
-        let target = if self.ports.is_empty() || !destination.is_routable() {
+        // While the mirror is incomplete, it is enough that the kernel has routed the packet to the TUN link.
+        let target = if self.ports.is_empty() || !destination.is_routable() || self.fib.mirror.is_incomplete {
             self.fib.tunnel(destination).map_or(Target::Unreachable, Target::Tunnel)
         } else {
             self.fib.lookup(destination)

@@ -64,7 +64,7 @@ impl Router {
         if (self.ports.is_empty() && !self.relays) || !may_cross_routers {
             return Target::Host;
         }
-        match self.fib.lookup(destination) {
+        match self.route_for_peer(packet) {
             Target::Tunnel(other) if other != tunnel => Target::Tunnel(other),
             _ if self.ports.is_empty() => Target::Host,
             Target::Tunnel(_) => Target::Unreachable,
@@ -131,6 +131,7 @@ impl Router {
             Target::Local => Ok(Verdict::Local),
             Target::Broadcast => Ok(Verdict::Drop(DropReason::Martian)),
             Target::Unreachable | Target::TunLink => Err(IcmpError::NoRoute),
+            Target::Rejected(rejection) => rejection.decision(),
         }
     }
 

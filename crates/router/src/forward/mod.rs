@@ -13,6 +13,7 @@ mod hairpin;
 mod handoff;
 mod local;
 mod mss;
+mod next_hop;
 mod replies;
 mod shaping;
 mod underlay;

@@ -13,7 +13,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::Verdict;
 use crate::Router;
 use crate::batch::Batch;
-use crate::fib::Target;
+use crate::fib::{NextHop, Target};
+use crate::link::Port;
 
 /// A tunnel datagram that is still inside its IP packet.
 pub(super) struct FoundDatagram {
@@ -84,21 +85,22 @@ impl Router {
     fn egress_for(&mut self, path: &Path, now: Time) -> Option<Egress> {
         let remote = TransportAddress { address: path.remote, port: path.port };
         let path_mtu = self.path_mtus.before_sending(remote, now).unwrap_or(usize::MAX);
-        let by_port = |index: u16| {
-            let port = self.ports.get(usize::from(index))?;
-            let next_hop = port.next_hop(path.remote)?;
+        let by_hop = |port: &Port, next_hop: Address| {
+            let is_on_subnet = !next_hop.is_link_local() && next_hop.is_v4() == path.remote.is_v4();
             let source = match path.local {
-                Address::UNSPECIFIED if next_hop.is_link_local() => port.address_for(path.remote)?,
-                Address::UNSPECIFIED => port.address_for(next_hop)?,
+                Address::UNSPECIFIED => {
+                    port.address_for(if is_on_subnet { next_hop } else { path.remote })?
+                }
                 sticky => sticky,
             };
-            Some(Egress { port: index, source, next_hop, mtu: port.config.mtu.min(path_mtu) })
+            Some(Egress { port: port.index, source, next_hop, mtu: port.config.mtu.min(path_mtu) })
         };
         let is_scoped = path.remote.is_link_local();
         let heard_on = self.ports.iter().find(|it| it.link == path.link && (is_scoped || !it.is_mirrored()));
-        heard_on.and_then(|port| by_port(port.index)).or_else(|| {
-            let best = self.fib.underlay_port(path.remote)?;
-            by_port(best).filter(|_| !(is_scoped && self.port(best).is_mirrored()))
+        heard_on.and_then(|port| by_hop(port, port.next_hop(path.remote)?)).or_else(|| {
+            let NextHop { port, via } = self.underlay_hop(path)?;
+            let port = self.ports.get(usize::from(port)).filter(|port| !(is_scoped && port.is_mirrored()))?;
+            by_hop(port, via.filter(|_| !is_scoped).unwrap_or(path.remote))
         })
     }
 
@@ -138,12 +140,13 @@ impl Router {
             return batch.to_udp_socket.append(datagrams);
         }
         let has_fast_path = self.fast_path.is_enabled;
+        let has_rules = self.fib.mirror.rules.underlay.is_some();
         let mut last_lookup: Option<(Path, Option<Egress>)> = None;
         for Datagram { frame, path, class } in datagrams.drain(..) {
-            // The UDP port matters only to IPv6's path MTU discovery.
+            // The UDP port matters only to IPv6's path MTU discovery, and to routing rules.
             let has_same_route = |known: &Path| {
                 (known.remote, known.local, known.link) == (path.remote, path.local, path.link)
-                    && (path.remote.is_v4() || known.port == path.port)
+                    && (known.port == path.port || (path.remote.is_v4() && !has_rules))
             };
             let egress = match &last_lookup {
                 Some((known, egress)) if has_same_route(known) => egress,

@@ -183,9 +183,10 @@ impl Port {
     }
 
     #[cold]
-    fn hold(&mut self, frame: Frame, next_hop: Address, origin: Option<Origin>, batch: &mut Batch) {
-        let lost =
-            self.neighbours.wait(next_hop, self.is_gateway(next_hop), &frame, origin, batch.context.now);
+    fn hold(&mut self, mut frame: Frame, next_hop: Address, origin: Option<Origin>, batch: &mut Batch) {
+        let is_gateway = IpView::parse(&mut frame).is_ok_and(|packet| packet.destination() != next_hop)
+            || self.is_gateway(next_hop);
+        let lost = self.neighbours.wait(next_hop, is_gateway, &frame, origin, batch.context.now);
         batch.context.sink.drops.add(DropReason::NoNeighbour, lost);
         batch.context.sink.recycle(frame);
     }
@@ -226,7 +227,9 @@ impl Port {
     /// Enters a report in the neighbour table. Returns `None` if the other workers need not hear of it.
     pub fn apply_report(&mut self, report: Report, batch: &mut Batch) -> Option<()> {
         let Report { address, mac, evidence } = report;
-        let is_on_link = self.next_hop(address) == Some(address) || self.is_gateway(address);
+        // A mirrored port's reports come from the kernel, which knows what is on its link.
+        let is_on_link =
+            self.is_mirrored() || self.next_hop(address) == Some(address) || self.is_gateway(address);
         if !is_on_link
             || !address.is_unicast()
             || self.owns(address)

@@ -46,14 +46,14 @@ fn sample(rng: &mut Rng) -> (Place, Vec<u8>) {
 }
 
 fn change(rng: &mut Rng) -> RouterChange {
-    let tun_routes = HostView { tun_routes: Some(nets("10.9.2.0/24")), ..host_view() };
+    let steered = HostView { follows_kernel_routes: true, ..host_view() };
     let denial = lanegate_router::Rule { prefix: V4.net("10.1.0.0/24"), protocol: None, ports: Vec::new() };
     match rng.usize(..10) {
         0 => RouterChange::Relay(rng.bool()),
         1 => RouterChange::Allow(V4.net("10.9.1.0/24"), TunnelId(rng.u32(1..3))),
         2 => RouterChange::Allow(V4.net("10.1.0.5/32"), TunnelId(3)),
         3 => RouterChange::Disallow(V4.net("10.1.0.5/32")),
-        4 => RouterChange::Host(Box::new(if rng.usize(..4) == 0 { tun_routes } else { host_view() })),
+        4 => RouterChange::Host(Box::new(if rng.usize(..4) == 0 { steered } else { host_view() })),
         5 | 8 | 9 => nat(&[OUTSIDE], 2000..=2000, Vec::new()),
         6 => RouterChange::Nat(None),
         _ => RouterChange::Policy(
@@ -99,6 +99,10 @@ proptest! {
             if rng.usize(..20) == 0 {
                 let change = change(&mut rng);
                 [&mut fast, &mut slow].into_iter().for_each(|harness| harness.apply(change.clone()));
+            }
+            if rng.usize(..10) == 0 {
+                let changes = crate::mirror::random_change(&mut rng);
+                [&mut fast, &mut slow].into_iter().for_each(|harness| harness.change_mirror(&changes));
             }
             let ((place, bytes), ecn, refused) = (sample(&mut rng), rng.u8(..4), slow.drops(DropReason::BadChecksum));
             let expected = outcome(&mut slow, place, &bytes, ecn);

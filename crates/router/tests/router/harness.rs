@@ -9,7 +9,8 @@ use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, Inner, TunnelId};
 use lanegate_packet::{DropReason, Pool, Time};
 use lanegate_router::{
-    Batch, DeviceInfo, Forward, HostView, NatConfig, PortConfig, Role, Route, Router, RouterChange, Shard,
+    Batch, DeviceInfo, Forward, HostView, MirrorChanges, MirrorWriter, NatConfig, PortConfig, Role, Route,
+    Router, RouterChange, Shard,
 };
 
 use crate::packets::*;
@@ -102,7 +103,7 @@ pub fn ports() -> Vec<(PortConfig, DeviceInfo)> {
 }
 
 pub fn host_view() -> HostView {
-    HostView { addresses: nets("10.9.0.1/16"), networks: nets("192.168.7.0/24"), ..HostView::default() }
+    HostView { addresses: nets("10.9.0.1/16"), ..HostView::default() }
 }
 
 pub fn nat(addresses: &[&str], ports: RangeInclusive<u16>, forwards: Vec<Forward>) -> RouterChange {
@@ -136,6 +137,7 @@ fn unframed(frame: &[u8]) -> Option<Vec<u8>> {
 pub struct Harness {
     pub router: Router,
     pub batch: Batch,
+    mirror: MirrorWriter,
     pub pool: &'static Pool,
     /// All that the devices sent during the last call.
     pub frames: Vec<(usize, Vec<u8>)>,
@@ -162,11 +164,13 @@ impl Harness {
         let mut harness = Self {
             router: Router::new(ports, TUNNEL_MTU, shard),
             batch: Batch::new(2, context),
+            mirror: MirrorWriter::default(),
             pool,
             frames: Vec::new(),
         };
         harness.apply(RouterChange::ListenPort(LISTEN_PORT));
         harness.apply(RouterChange::Host(Box::new(host_view())));
+        harness.change_mirror(&crate::mirror::host_network());
         for peer in 1..=3 {
             nets(&format!("10.9.{peer}.0/24"))
                 .into_iter()
@@ -177,6 +181,10 @@ impl Harness {
 
     pub fn apply(&mut self, change: RouterChange) {
         self.router.apply(change, &mut self.batch);
+    }
+
+    pub fn change_mirror(&mut self, changes: &MirrorChanges) {
+        self.mirror.apply(changes, |version| self.router.set_mirror(version));
     }
 
     pub fn send(&mut self, place: Place, packet: &Packet) -> Sent {

@@ -6,6 +6,7 @@ mod evasion;
 mod fast_path;
 mod harness;
 mod link;
+mod mirror;
 mod nat;
 mod nat_model;
 mod packets;

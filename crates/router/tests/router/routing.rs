@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{HostView, Role, Route, RouterChange};
+use lanegate_router::{HostView, Role, Route, RouteSet, RouterChange};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -131,16 +131,17 @@ fn an_unowned_address_of_the_tunnel_does_not_follow_the_default_route() {
 fn when_steered_only_the_kernel_s_routes_lead_into_tunnels() {
     for v in BOTH {
         let mut harness = Harness::new();
+        harness.apply(RouterChange::Host(Box::new(HostView { follows_kernel_routes: true, ..host_view() })));
         let steer =
-            |prefix| RouterChange::Host(Box::new(HostView { tun_routes: Some(nets(prefix)), ..host_view() }));
+            |prefix| crate::mirror::routes(0, prefix, RouteSet { is_to_tun: true, actions: Vec::new() });
         harness.apply(RouterChange::Allow(v.net("172.16.0.0/16"), TunnelId(1)));
         harness.apply(RouterChange::Allow(v.net("10.1.0.5/32"), TunnelId(2)));
         let (routed, unrouted) = (udp(v, PRINTER, "172.16.1.1"), udp(v, PRINTER, "172.16.2.1"));
-        harness.apply(steer("172.16.1.0/24"));
+        harness.change_mirror(&steer("172.16.1.0/24"));
         harness.send(LAN, &routed).expect(A, &routed.hop());
         harness.send(LAN, &unrouted).expect(LAN, &unrouted.error(v.ip(INSIDE), PROHIBITED, 0));
         harness.send(A, &unrouted.reply()).expect(LAN, &unrouted.reply().hop());
-        harness.apply(steer("172.16.0.0/12"));
+        harness.change_mirror(&steer("172.16.0.0/12"));
         harness.send(LAN, &unrouted).expect(A, &unrouted.hop());
         let unowned = udp(v, PRINTER, "172.17.0.1");
         harness.send(LAN, &unowned).expect(LAN, &unowned.error(v.ip(INSIDE), NO_ROUTE, 0));

@@ -4,6 +4,8 @@ pub mod conntrack;
 mod neighbours;
 mod notifications;
 mod own_routes;
+pub mod routing_feed;
+pub mod routing_messages;
 mod rules;
 
 use std::io;

@@ -10,9 +10,7 @@ use netlink_packet_route::route::RouteProtocol;
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 use serde::{Deserialize, Serialize};
 
-use super::{LOCAL_TABLE, MAIN_TABLE, Netlink, family};
-
-const DEFAULT_TABLE: u32 = 253;
+use super::{MAIN_TABLE, Netlink, family};
 
 /// The rules that send all but the underlay's own packets to a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -130,25 +128,5 @@ impl Netlink {
         let mut rules =
             self.list_rules()?.into_iter().filter(|(rule, _)| rule.is_v4 && !ignored.contains(rule));
         Ok(rules.any(|(_, message)| message.attributes.iter().any(has_mark)))
-    }
-
-    /// The rules that XDP ports cannot mirror, such as those for other tables: whether each is IPv4, and its priority.
-    pub fn foreign_rules(&mut self, mark: u32) -> io::Result<Vec<(bool, u32)>> {
-        let mut found = Vec::new();
-        self.ask(Message::GetRule(RuleMessage::default()), NLM_F_DUMP, |reply| {
-            let Message::NewRule(RuleMessage { header, attributes, .. }) = reply else { return };
-            let is_ours =
-                header.flags.contains(RuleFlags::Invert) && attributes.contains(&RuleAttribute::Table(mark));
-            let is_to = |table: &u32| attributes.contains(&RuleAttribute::Table(*table));
-            let is_usual = header.action == RuleAction::ToTable
-                && [LOCAL_TABLE, MAIN_TABLE, DEFAULT_TABLE].iter().any(is_to);
-            let is_v4 = header.family == family(true);
-            if !is_ours && !is_usual && (is_v4 || header.family == family(false)) {
-                let priority =
-                    |it: &RuleAttribute| if let RuleAttribute::Priority(it) = it { Some(*it) } else { None };
-                found.push((is_v4, attributes.iter().find_map(priority).unwrap_or(0)));
-            }
-        })?;
-        Ok(found)
     }
 }

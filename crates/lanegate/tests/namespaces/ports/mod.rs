@@ -2,5 +2,8 @@
 
 mod bypass;
 mod pci;
+mod random_routes;
+mod routes;
 mod virtual_links;
 mod xdp;
+mod xdp_faults;

@@ -19,7 +19,7 @@ const EVERYTHING: Extra =
     Extra { peer: "Endpoint = 198.51.100.2:51821\nAllowedIPs = 0.0.0.0/0, ::/0", ..INITIATING };
 
 /// Counts what the kernel gets on a link, after XDP. Returns a function that reads the count.
-fn count<'a>(host: &'a Host, link: &str, matching: &str) -> impl Fn() -> usize + use<'a> {
+pub fn count<'a>(host: &'a Host, link: &str, matching: &str) -> impl Fn() -> usize + use<'a> {
     let table = format!("netdev t{}", fastrand::u32(..));
     host.sh(&format!(
         "nft 'add table {table}; add chain {table} c {{ type filter hook ingress device {link} priority 0; }}
@@ -298,14 +298,13 @@ fn a_neighbour_in_use_is_kept_fresh_without_a_loss() {
 fn up_names_what_it_cannot_follow() {
     let site = Site::before_up(Xdp, EVERYTHING);
     site.gateway
-        .sh("ip rule add from 10.1.0.7 table 7 priority 77; ip route add 10.6.0.0/16 via 10.1.0.2 mtu 1300
-         ip route add 10.7.0.0/16 nexthop via 10.1.0.2 nexthop via 10.1.0.3");
+        .sh("ip rule add tos 0x10 prohibit priority 77; ip route add 10.6.0.0/16 via 10.1.0.2 mtu 1300
+         ip route add 10.7.0.0/16 tos 0x10 via 10.1.0.2");
     site.lab.up(&site.gateway, &site.link, &site.config);
     let log = site.lab.log();
     let said: Vec<_> =
         log.lines().filter_map(|line| line.split_once("cannot follow ")).map(|it| it.1).collect();
-    let routes =
-        ["the MTU of the route to 10.6.0.0/16", "the route to 10.7.0.0/16, which has several next hops"];
+    let routes = ["the MTU of the route to 10.6.0.0/16", "the route to 10.7.0.0/16, which has a TOS"];
     assert_eq!(said, [&["rule 77 of `ip -4 rule`"], &routes[..]].concat());
 }
 

@@ -1,5 +1,7 @@
 //! Whether a link can be an XDP port, and what to do if not. Nothing here changes a link's settings.
 
+mod holder;
+
 use std::io;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -135,11 +137,12 @@ impl XdpLink {
         };
         match attached {
             Ok(is_native) => Ok(is_native),
-            Err(error) if has(&error, &[Errno::BUSY, Errno::EXIST]) => {
-                bail!(
+            Err(error) if has(&error, &[Errno::BUSY, Errno::EXIST]) => match holder::advice(self.index) {
+                Some(advice) => bail!("{name} has an XDP program already, {advice}"),
+                None => bail!(
                     "{name} has an XDP program already; stop what put it there, or run `ip link set {name} xdp off`"
-                )
-            }
+                ),
+            },
             Err(error) => {
                 bail!("the driver of {name} refuses the XDP program: {error}; {}", self.likely_fixes())
             }

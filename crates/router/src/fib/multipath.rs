@@ -1,0 +1,28 @@
+//! Chooses one of a route's next hops for a flow.
+
+use lanegate_packet::Address;
+
+use super::NextHop;
+
+/// The same for all packets of a flow. `ports` are the TCP or UDP ports, or zero.
+#[inline(always)]
+pub fn flow_hash(source: Address, destination: Address, ports: [u16; 2]) -> u32 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    let mix = |hash: u64, word: u64| (hash ^ word).wrapping_mul(GOLDEN_RATIO).rotate_left(32);
+    let [source, destination] =
+        [source, destination].map(|it| mix((it.bits() >> 64) as u64, it.bits() as u64));
+    let ports = u64::from(ports[0]) << 16 | u64::from(ports[1]);
+    mix(mix(mix(0, source), destination), ports) as u32
+}
+
+/// Gives each hop whose port `is_usable` a share of the hashes that matches its weight (hash-threshold, RFC 2992).
+#[inline]
+pub fn choose_hop(hops: &[(NextHop, u16)], hash: u32, is_usable: impl Fn(u16) -> bool) -> Option<NextHop> {
+    let usable = || hops.iter().filter(|(hop, _)| is_usable(hop.port));
+    let total: u64 = usable().map(|(_, weight)| u64::from(*weight)).sum();
+    let (point, mut threshold) = ((u64::from(hash) * total) >> 32, 0);
+    usable().find_map(|&(hop, weight)| {
+        threshold += u64::from(weight);
+        (point < threshold).then_some(hop)
+    })
+}

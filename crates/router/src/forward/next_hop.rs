@@ -1,0 +1,94 @@
+//! Turns one of the kernel's routes into the next hop for a peer's packet or for a tunnel's datagram.
+
+use lanegate_packet::flow_tuple::Kind;
+use lanegate_packet::ip::{self, IpView};
+use lanegate_packet::simple_ipv4::SimpleIpv4;
+use lanegate_packet::{Address, DropReason, Path, Via};
+
+use super::{Decision, Verdict, is_fragment};
+use crate::Router;
+use crate::config::Role;
+use crate::fib::{CachedRoute, Flow, Found, NextHop, Rejection, RouteAction, Target, choose_hop, flow_hash};
+use crate::icmp::IcmpError;
+
+/// All fragments of a packet must take one route, and only the first has the ports, so none counts as having any.
+fn ports_of(packet: &IpView) -> [u16; 2] {
+    let tuple = packet.flow_tuple().filter(|tuple| tuple.kind == Kind::TcpOrUdp && !is_fragment(packet));
+    tuple.map_or([0; 2], |tuple| [tuple.source.port, tuple.destination.port])
+}
+
+impl Rejection {
+    pub(super) fn decision(self) -> Decision {
+        match self {
+            Self::Blackhole => Ok(Verdict::Drop(DropReason::NoRoute)),
+            Self::Unreachable => Err(IcmpError::NoRoute),
+            Self::Prohibit => Err(IcmpError::Prohibited(DropReason::NoRoute)),
+            // An ICMP error could end a connection, and the route may be known again in a moment.
+            Self::Unknown => Ok(Verdict::Drop(DropReason::RouteUnknown)),
+        }
+    }
+}
+
+impl Router {
+    #[inline]
+    fn translates_on(&self, port: u16) -> bool {
+        self.nat.as_ref().is_some_and(|nat| nat.config.port == port)
+    }
+
+    #[inline]
+    fn peers_may_use(&self, port: u16) -> bool {
+        self.translates_on(port) || self.port(port).config.role == Role::Inside
+    }
+
+    /// As `Fib::lookup`, but by the kernel's rules, and with the next hop for this packet's flow.
+    #[inline(always)]
+    pub(super) fn route_for_peer(&self, packet: &IpView) -> Target {
+        let (source, destination) = (packet.source(), packet.destination());
+        let transport = || packet.upper().map(|upper| (upper.protocol, ports_of(packet)));
+        let flow = || Flow { source: Some(source), destination, transport: transport() };
+        let route = match self.fib.find_for_peer(destination, flow) {
+            Found::Kernel(Some(route)) => route,
+            found => return found.target(),
+        };
+        match route.action {
+            RouteAction::Ports { hops, .. } if hops.len() > 1 => {
+                let hash = flow_hash(source, destination, ports_of(packet));
+                let hop = choose_hop(hops, hash, |port| self.peers_may_use(port));
+                hop.map_or(route.target(), |hop| route.target_by(hop))
+            }
+            // The kernel would send the packet out of an uplink with the peer's own address.
+            RouteAction::LeftToKernel(ports)
+                if ports.iter().any(|&it| self.translates_on(it) || !self.peers_may_use(it)) =>
+            {
+                Target::Rejected(Rejection::Unknown)
+            }
+            _ => route.target(),
+        }
+    }
+
+    /// The fast path's next hop for a peer's packet, if its cached route has several.
+    #[inline]
+    pub(super) fn cached_multipath_hop(&self, route: CachedRoute, packet: &SimpleIpv4) -> Option<NextHop> {
+        let RouteAction::Ports { hops, .. } = route.multipath(&self.fib)? else { return None };
+        let (_, source, destination) = packet.flow_tuple()?;
+        let hash = flow_hash(source.address, destination.address, [source.port, destination.port]);
+        choose_hop(hops, hash, |port| self.peers_may_use(port))
+    }
+
+    /// The port and the neighbour for a tunnel's datagram. `None` leaves it to the kernel's sockets.
+    pub(super) fn underlay_hop(&self, path: &Path) -> Option<NextHop> {
+        let source = Some(path.local).filter(|local| *local != Address::UNSPECIFIED);
+        let transport = (path.via == Via::Udp).then_some((ip::UDP, [self.listen_ports.udp, path.port]));
+        let hops = match self.fib.find_for_underlay(&Flow { source, destination: path.remote, transport }) {
+            Found::Own(Target::Port { port, via, .. }) => return Some(NextHop { port, via }),
+            Found::Kernel(Some(route)) => match route.action {
+                RouteAction::Ports { hops, has_other_links: false } => hops,
+                _ => return None,
+            },
+            _ => return None,
+        };
+        // An uplink may filter out another uplink's addresses, so of several a datagram takes the one that has its source.
+        let is_usable = |port| hops.len() == 1 || source.is_none_or(|source| self.port(port).owns(source));
+        choose_hop(hops, flow_hash(path.local, path.remote, [0; 2]), is_usable)
+    }
+}
