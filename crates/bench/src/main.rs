@@ -18,6 +18,7 @@ mod peers;
 mod quick;
 mod report;
 mod results;
+mod routes;
 mod soak;
 mod table;
 mod wireguard;
@@ -61,6 +62,8 @@ enum Command {
     Fairness(fairness::Command),
     /// Many peers that rekey while the file is reloaded. It fails on loss or a leak, and needs root
     Soak(soak::Arguments),
+    /// Start-up time, memory and a ping's worst time beside a full routing table. It needs root
+    Routes(routes::Arguments),
     /// Lanegate beside other gateways, end to end in network namespaces. It needs root
     Compare(compare::Arguments),
     /// Fit a cost model on this machine, and predict what other hardware will carry
@@ -120,6 +123,7 @@ fn main() -> Result<()> {
             }
             results.soak.push(outcome);
         }
+        Some(Command::Routes(arguments)) => results.routes.push(routes::run(&arguments)?),
         Some(Command::Compare(arguments)) => results.compare = compare::run(&arguments)?,
         Some(Command::Model(arguments)) => results.model = Some(model::run(&arguments, &results.machine)?.0),
         Some(Command::Report { files, headline }) => {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::Machine;
-use crate::{aead, compare, fairness, flood, forward, model, soak};
+use crate::{aead, compare, fairness, flood, forward, model, routes, soak};
 
 /// Fields may be added under the same version, and only with a default.
 const VERSION: u32 = 1;
@@ -27,6 +27,8 @@ pub struct Results {
     pub soak: Vec<soak::Outcome>,
     #[serde(default)]
     pub fairness: Vec<fairness::Figures>,
+    #[serde(default)]
+    pub routes: Vec<Vec<routes::Figures>>,
 }
 
 impl Results {
@@ -60,6 +62,7 @@ impl Results {
         self.flood.extend(later.flood);
         self.soak.extend(later.soak);
         self.fairness.extend(later.fairness);
+        self.routes.extend(later.routes);
         self.model = later.model.or(self.model);
         Ok(if later.compare.is_empty() { self } else { Self { compare: later.compare, ..self } })
     }

@@ -120,3 +120,9 @@ fn each_measurement_of_fairness_carries_its_traffic() {
         assert!(rows.len() == count && !rows[0].contains("100.00%"), "{rows:?}");
     }
 }
+
+#[test]
+fn pings_are_answered_beside_a_table_and_a_flapping_route() {
+    let rows = rows("routes --routes 600 --rounds 1 --seconds 1 --full-tunnel", &["0 ", "600 "]);
+    assert_eq!(rows.len(), 2, "the baseline and the table: {rows:?}");
+}
