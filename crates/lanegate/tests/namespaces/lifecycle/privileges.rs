@@ -125,3 +125,15 @@ fn neither_process_dumps_core() {
     assert_eq!(lab.wait(shell), Some(134));
     assert!(lab.log().contains("Aborted") && !lab.log().contains("core dumped"));
 }
+
+#[test]
+fn the_supervisor_does_not_collect_an_endless_log_line() {
+    let lab = Lab::new();
+    let host = lab.host("a");
+    lab.up(&host, &lab.link("a"), "[Interface]\nListenPort = 51820\n");
+    let packets = host.processes("--packet-process")[0].as_raw_pid();
+    host.sh(&format!("printf '~%.0s' $(seq 9000) > /proc/{packets}/fd/2"));
+    let pieces =
+        || lab.log().lines().map(|it| it.matches('~').count()).filter(|len| *len > 0).collect::<Vec<_>>();
+    eventually("the line is logged in pieces", || pieces() == [4096, 4096]);
+}
