@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use ipnet::IpNet;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_wireguard::PeerStatus;
@@ -11,6 +12,8 @@ use super::Supervisor;
 use super::events::Event;
 use super::reconcile::Desired;
 use crate::config::Config;
+use crate::host::firewall::DefaultRouteRules;
+use crate::host::plan::Item;
 use crate::resolve::{self, Lookups, ResolvConf, Upstream};
 use crate::wireguard::model::Update;
 
@@ -31,10 +34,13 @@ pub struct EndpointNames {
     original_resolv_conf: Option<ResolvConf>,
 }
 
+fn has_names(config: &Config) -> bool {
+    config.peers.iter().filter_map(|it| it.endpoint.as_ref()).any(|it| it.literal().is_none())
+}
+
 impl EndpointNames {
     pub fn reset(&mut self, config: &Config) {
-        self.has_names =
-            config.peers.iter().filter_map(|it| it.endpoint.as_ref()).any(|it| it.literal().is_none());
+        self.has_names = has_names(config);
         self.unanswered.clear();
         self.schedule();
     }
@@ -69,6 +75,15 @@ impl Supervisor {
         let is_down = is_refused || statuses.iter().any(|(_, status)| !status.is_connected);
         let mark = self.setup.mark().unwrap_or(self.underlay.mark);
         is_down.then(|| Upstream::new(mark, original, &self.config.interface))
+    }
+
+    /// Call this before the first lookup of `up`. Under the routing rules that an earlier gateway has left, IPv4's
+    /// reverse-path filter drops a name server's answers, unless our firewall rules give them the mark of the query.
+    pub(super) fn admit_dns_answers(&mut self) -> Result<()> {
+        let Some(mark) = self.setup.mark().filter(|_| has_names(&self.config)) else { return Ok(()) };
+        let rules = Item::Firewall(Box::new(DefaultRouteRules { is_v4: true, addresses: Vec::new(), mark }));
+        let host_items = Some(self.setup.items.iter().cloned().chain([rules]).collect());
+        self.reconcile(Desired { host_items, ..Desired::default() })
     }
 
     fn silent_named_tunnels(&mut self) -> Vec<(TunnelId, PeerStatus)> {

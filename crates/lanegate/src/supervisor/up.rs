@@ -179,6 +179,7 @@ impl Supervisor {
             Rc::make_mut(&mut self.config).interface.table = table;
         }
         let config = self.config.clone();
+        self.admit_dns_answers()?;
         let mut warnings = Vec::new();
         let no_file = Config::default();
         let mut wireguard = self.file_update(FileChange::new(&no_file, &config, Load::Up), &mut warnings)?;

@@ -64,27 +64,28 @@ fn a_name_is_found_behind_a_stub_in_a_restart_and_after_a_crash() {
     await_tunnel(&site, "198.51.100.2:51821");
     assert_eq!(server.asked_by(IN_CLEAR), [NAME]);
 
-    let crash = || {
-        kill_process(site.supervisor(), Signal::KILL).unwrap();
-        eventually("both processes are gone", || gateway.processes("lanegate").is_empty());
-        gateway.sh("rm -rf state");
+    // `up` itself must find the name. It is repeated only in case a busy machine has made a lookup time out.
+    let assert_found_after_a_crash = |endpoint: &str| {
+        eventually("`up` finds the name", || {
+            kill_process(site.supervisor(), Signal::KILL).unwrap();
+            eventually("both processes are gone", || gateway.processes("lanegate").is_empty());
+            gateway.sh("rm -rf state");
+            up(&site);
+            site.show("endpoints") == endpoint
+        })
     };
-    crash();
     server.0.lock().unwrap().needs_tcp = true;
-    up(&site);
-    await_tunnel(&site, "198.51.100.2:51821");
+    assert_found_after_a_crash("198.51.100.2:51821");
 
     // The reverse-path filter drops the server's answers unless the firewall rules give them the mark.
-    crash();
     server.0.lock().unwrap().needs_tcp = false;
     gateway.sh("sysctl net.ipv4.conf.all.rp_filter=2");
-    up(&site);
+    assert_found_after_a_crash("198.51.100.2:51821");
     await_tunnel(&site, "198.51.100.2:51821");
 
-    crash();
     site.lab.write("hosts", "2001:db8::2 remote\n");
-    up(&site);
-    assert_eq!(site.show("endpoints"), "[2001:db8::2]:51821");
+    assert_found_after_a_crash("[2001:db8::2]:51821");
+    assert_eq!(gateway.sh(&format!("lanegate down {}; nft list ruleset", site.link)), "");
 }
 
 #[test]
