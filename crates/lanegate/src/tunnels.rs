@@ -48,8 +48,16 @@ pub struct Edits {
     /// For each prefix that was touched, the owner that it had before.
     pub earlier_owners: HashMap<IpNet, Option<TunnelId>>,
     policies: BTreeSet<TunnelId>,
-    /// The tunnels that were removed. Their identifiers may belong to new ones already.
-    removed: BTreeSet<TunnelId>,
+    /// The tunnels that were removed, each with the new tunnel to the same far end if there is one. Their identifiers may
+    /// belong to other tunnels already.
+    pub successors: HashMap<TunnelId, Option<TunnelId>>,
+}
+
+impl Edits {
+    /// The tunnel that the far end of an earlier tunnel has now.
+    fn successor(&self, earlier: TunnelId) -> Option<TunnelId> {
+        self.successors.get(&earlier).copied().unwrap_or(Some(earlier))
+    }
 }
 
 /// Every prefix that includes the address, from the longest to the default route.
@@ -74,7 +82,7 @@ impl Tunnels {
         self.with_endpoint_name.remove(&id);
         self.by_id[id.index()] = None;
         self.free_ids.push(id);
-        self.edits.removed.insert(id);
+        self.edits.successors.insert(id, None);
     }
 
     fn get(&self, id: TunnelId) -> Option<&Tunnel> {
@@ -147,13 +155,13 @@ impl Tunnels {
             |it: &IpNet| edits.earlier_owners.get(it).copied().unwrap_or_else(|| self.owner(it));
         let (prefix, earlier) = covering_prefixes(address).find_map(|it| Some((it, earlier_owner(&it)?)))?;
         let owner = covering_prefixes(address).find_map(|it| self.owner(&it));
-        (owner != Some(earlier) || edits.removed.contains(&earlier)).then_some(prefix)
+        (owner.is_none() || owner != edits.successor(earlier)).then_some(prefix)
     }
 
     /// False if [`Self::lost_prefix`] is `None` for every address.
     pub fn may_have_moved_addresses(&self, edits: &Edits) -> bool {
         edits.earlier_owners.iter().any(|(prefix, earlier)| match earlier {
-            Some(earlier) => self.owner(prefix) != Some(*earlier) || edits.removed.contains(earlier),
+            Some(earlier) => self.owner(prefix).is_none() || self.owner(prefix) != edits.successor(*earlier),
             None => {
                 std::iter::successors(prefix.supernet(), IpNet::supernet).any(|it| self.owner(&it).is_some())
             }

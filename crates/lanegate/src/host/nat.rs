@@ -121,7 +121,8 @@ impl KernelNat {
         writeln!(table, "iifname \"{link}\" oifname \"{link}\" ct status dnat masquerade")?;
         // This chain runs after every table's NAT, so that no packet leaves for the internet with a peer's address.
         writeln!(table, "}}\nchain untranslated {{\ntype filter hook postrouting priority srcnat + 10")?;
-        writeln!(table, "iifname != \"{link}\" accept\nct status snat,dnat accept")?;
+        writeln!(table, "iifname != \"{link}\" accept\nct direction original ct status snat accept")?;
+        writeln!(table, "ct direction reply ct status dnat accept")?;
         writeln!(table, "oifname \"{exit}\" drop\njump {other_uplinks}")?;
         writeln!(table, "}}\nchain guard {{\ntype filter hook forward priority filter")?;
         writeln!(table, "iifname \"{exit}\" ct state established,related accept")?;

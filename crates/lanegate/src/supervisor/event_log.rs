@@ -63,11 +63,12 @@ impl EventLog {
 }
 
 impl Supervisor {
-    /// Handshakes that fail in a routing loop are no fault of the peer's, so the loop is logged instead.
-    fn loop_event(&mut self, tunnel: TunnelId, status: &PeerStatus) -> Option<(Level, String)> {
+    /// Handshakes that fail in a routing loop or for lack of a route are no fault of the peer's, so that is logged instead.
+    fn routing_event(&mut self, tunnel: TunnelId, status: &PeerStatus) -> Option<(Level, String)> {
         status.failure?;
         let drops = self.packet_process.tunnel_drops(vec![tunnel]).ok()?.pop().map(|(_, drops)| drops);
-        let fault = self.routing_loop(tunnel, status, &drops.unwrap_or_default(), &self.host_facts())?;
+        let routing_loop = self.routing_loop(tunnel, status, &drops.unwrap_or_default(), &self.host_facts());
+        let fault = routing_loop.or_else(|| self.missing_route_to_endpoint(status))?;
         Some((Level::WARN, format!("cannot connect: {fault}")))
     }
 
@@ -85,7 +86,7 @@ impl Supervisor {
                 self.event_log.left_out += 1;
                 continue;
             }
-            let (level, event) = self.loop_event(*tunnel, status).unwrap_or(transition);
+            let (level, event) = self.routing_event(*tunnel, status).unwrap_or(transition);
             let line = format!("peer {} {event}", self.label(*tunnel).unwrap_or_default());
             if level == Level::WARN { tracing::warn!("{line}") } else { tracing::info!("{line}") }
         }

@@ -5,8 +5,6 @@ use std::net::IpAddr;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use ipnet::IpNet;
-
 use super::Supervisor;
 use crate::host::netlink::conntrack::{self, Flow};
 use crate::tunnels::{Edits, covering_prefixes};
@@ -35,7 +33,7 @@ fn count() -> Count {
     let (started, mut flows) = (Instant::now(), HashMap::new());
     visit(|flow| {
         if flow.is_translated {
-            *flows.entry(flow.inside).or_default() += 1;
+            *flows.entry(flow.ends[usize::from(!flow.hides_opener)]).or_default() += 1;
         }
         true
     });
@@ -68,19 +66,22 @@ impl Supervisor {
     }
 
     /// Ends the flows of each address that `edits` have taken from its peer, so that no other peer gets their packets.
-    pub(super) fn end_flows_of_former_owners(&self, edits: &Edits) {
+    /// The host must still have the routes from before the edits.
+    pub(super) fn end_flows_of_former_owners(&mut self, edits: &Edits) {
         // At `up` every address is new, and the flows from before a restart go on.
         if !self.is_up || !self.tunnels.may_have_moved_addresses(edits) {
             return;
         }
-        let is_wide = |prefix: &IpNet| prefix.prefix_len() == 0;
-        visit(|flow| {
-            !flow.is_translated || self.tunnels.lost_prefix(flow.inside, edits).is_none_or(|it| is_wide(&it))
-        });
+        let mut verdicts = HashMap::new();
+        let mut has_moved = |address: &IpAddr| {
+            self.tunnels.lost_prefix(*address, edits).is_some_and(|prefix| prefix.prefix_len() > 0)
+                && *verdicts.entry(*address).or_insert_with(|| !self.setup.is_routed_elsewhere(*address))
+        };
+        visit(|flow| !flow.is_translated || !flow.ends.iter().any(&mut has_moved));
     }
 
     /// Ends the flows that peers have begun while the NAT's table was missing. The kernel would never translate them.
     pub(super) fn end_untranslated_flows(&self) {
-        visit(|flow| flow.is_translated || flow.has_reply || !self.is_peers(flow.inside));
+        visit(|flow| flow.hides_opener || flow.has_reply || !self.is_peers(flow.ends[0]));
     }
 }

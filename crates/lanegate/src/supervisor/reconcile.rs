@@ -200,11 +200,11 @@ impl Supervisor {
         let descriptors = if socket_change.is_some() { self.underlay.udp_descriptors() } else { Vec::new() };
         changes.extend(socket_change);
         self.packet_process.apply(changes, &descriptors)?;
-        self.end_flows_of_former_owners(&edits);
         // The XDP program comes last, so that the router is ready for each packet that the program sends it.
         if let Some(tables) = &mut self.xdp_tables {
             tables.update(changed_routing, port, &self.tunnels, &edits);
         }
+        self.end_flows_of_former_owners(&edits);
         tcp
     }
 

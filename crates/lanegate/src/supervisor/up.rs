@@ -205,6 +205,7 @@ impl Supervisor {
         // The XDP program needs the kernel's routes before it can be enabled.
         self.sync_kernel_routes()?;
         let mtu = Some(self.setup.mtu_for(&config, &endpoints, self.underlay.mark)?);
+        self.setup.restore_fail_closed_items()?;
         self.nat_addresses_to_add = self.setup.nat_addresses_to_add(&config)?;
         let nat_addresses = self.nat_addresses_to_add.clone();
         let host_items = Some(self.host_items(&config, &prefixes, self.underlay.mark, &nat_addresses)?);
@@ -234,7 +235,10 @@ impl Supervisor {
                 self.setup.hook_changes.mtu = Some(self.link_state.mtu);
             }
             outcome.and(self.setup.after_hook(&mut before))?;
+            if stage == Stage::PostUp {
+                self.setup.note_removals()?;
+            }
         }
-        Ok(())
+        self.setup.accept_removals()
     }
 }

@@ -144,11 +144,11 @@ impl Model {
             self.private_key = key.clone();
             changes.push(Change::PrivateKey(key).into());
         }
-        if update.replace_peers {
-            let keys: Vec<_> = self.by_key.keys().copied().collect();
-            keys.iter().for_each(|key| self.remove_peer(key, tunnels, changes));
-        }
+        let replaced = if update.replace_peers { self.by_key.clone() } else { HashMap::new() };
+        replaced.keys().for_each(|key| self.remove_peer(key, tunnels, changes));
         update.peers.into_iter().for_each(|block| self.update_peer(block, tunnels, changes));
+        let successors = replaced.iter().map(|(key, tunnel)| (*tunnel, self.by_key.get(key).copied()));
+        tunnels.edits.successors.extend(successors);
     }
 
     fn update_peer(&mut self, block: PeerUpdate, tunnels: &mut Tunnels, changes: &mut Changes) {

@@ -18,9 +18,11 @@ use super::Netlink;
 const ZONE: u16 = 18;
 
 pub struct Flow {
-    /// The address of the end that the NAT hides: the opener, or the target of a port forwarding.
-    pub inside: IpAddr,
+    /// The real addresses of the end that has opened the flow, and of the end that answers.
+    pub ends: [IpAddr; 2],
     pub is_translated: bool,
+    /// The source is translated. Otherwise a translated flow is that of a port forwarding, which hides the other end.
+    pub hides_opener: bool,
     pub has_reply: bool,
 }
 
@@ -47,7 +49,8 @@ fn describe(attributes: &[Attribute]) -> Option<Flow> {
         }
     }
     Some(Flow {
-        inside: if status.contains(Status::DstNat) { opener.and(answerer)? } else { opener? },
+        ends: [opener?, answerer?],
+        hides_opener: status.contains(Status::SrcNat),
         is_translated: status.intersects(Status::NatMask),
         has_reply: status.contains(Status::SeenReply),
     })

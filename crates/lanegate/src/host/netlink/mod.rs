@@ -296,13 +296,26 @@ impl Netlink {
 
     /// The route that a packet would take.
     pub fn route_to(&mut self, destination: IpAddr, source: Option<IpAddr>, mark: u32) -> Option<RouteInfo> {
+        self.find_route(destination, source, RouteAttribute::Mark(mark))
+    }
+
+    /// The route by which the host would forward a packet that arrives on `link`.
+    pub fn route_from(&mut self, link: u32, source: IpAddr, destination: IpAddr) -> Option<RouteInfo> {
+        self.find_route(destination, Some(source), RouteAttribute::Iif(link))
+    }
+
+    fn find_route(
+        &mut self,
+        destination: IpAddr,
+        source: Option<IpAddr>,
+        selector: RouteAttribute,
+    ) -> Option<RouteInfo> {
         let mut request = RouteMessage::default();
         let len = IpNet::from(destination).prefix_len();
         (request.header.address_family, request.header.destination_prefix_length) =
             (family(destination.is_ipv4()), len);
         request.header.source_prefix_length = source.map_or(0, |_| len);
-        request.attributes =
-            vec![RouteAttribute::Destination(destination.into()), RouteAttribute::Mark(mark)];
+        request.attributes = vec![RouteAttribute::Destination(destination.into()), selector];
         request.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
         let mut found = None;
         self.ask(Message::GetRoute(request), 0, |reply| found = describe_route(reply)).ok().and(found)

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 use std::io;
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, RouteType};
 
-use super::{Action, MAIN_TABLE, Netlink, describe_route, family, route_message};
+use super::{MAIN_TABLE, Netlink, describe_route, family, route_message};
 
 /// The metrics that the kernel gives an IPv6 route: one to an address's subnet, and one that is added without a metric.
 pub const V6_SUBNET_METRIC: u32 = 256;
@@ -50,28 +50,39 @@ impl OwnRoutes {
 }
 
 impl Netlink {
-    /// Adds a route into `link`. If another program's route has taken its place, that one stays, and ours wins.
     pub fn restore_route(&mut self, prefix: IpNet, table: u32, link: u32) -> io::Result<()> {
-        match self.route(Action::Add, prefix, table, Some(link), None) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            added => return added,
-        }
-        // Of two routes with one metric, IPv4 prefers the newer and IPv6 the older. This fails if ours is there.
-        self.ask(Message::NewRoute(route_message(prefix, table, Some(link), None)), NLM_F_CREATE, drop)?;
-        if prefix.addr().is_ipv6() {
-            self.route(Action::Add, prefix, table, Some(link), Some(V6_BEST_METRIC))?;
-            self.route(Action::Remove, prefix, table, Some(link), Some(V6_DEFAULT_METRIC))?;
-        }
-        Ok(())
+        self.add_ahead(prefix, V6_DEFAULT_METRIC, |metric| route_message(prefix, table, Some(link), metric))
     }
 
     /// Adds the route that the kernel makes for the subnet of one of the link's addresses.
     pub fn restore_subnet_route(&mut self, address: IpNet, link: u32) -> io::Result<()> {
-        let is_v4 = address.addr().is_ipv4();
-        let metric = (!is_v4).then_some(V6_SUBNET_METRIC);
-        let mut message = route_message(address.trunc(), MAIN_TABLE, Some(link), metric);
-        message.header.protocol = RouteProtocol::Kernel;
-        message.attributes.extend(is_v4.then(|| RouteAttribute::PrefSource(address.addr().into())));
-        self.ask(Message::NewRoute(message), NLM_F_CREATE | NLM_F_APPEND, drop)
+        self.add_ahead(address, V6_SUBNET_METRIC, |metric| {
+            let mut message = route_message(address.trunc(), MAIN_TABLE, Some(link), metric);
+            message.header.protocol = RouteProtocol::Kernel;
+            let source = address.addr().is_ipv4().then(|| RouteAttribute::PrefSource(address.addr().into()));
+            message.attributes.extend(source);
+            message
+        })
+    }
+
+    /// Adds the route that `with_metric` describes. If another program's has taken its place, that stays, and ours wins.
+    fn add_ahead(
+        &mut self,
+        prefix: IpNet,
+        v6_metric: u32,
+        with_metric: impl Fn(Option<u32>) -> RouteMessage,
+    ) -> io::Result<()> {
+        let metric = prefix.addr().is_ipv6().then_some(v6_metric);
+        match self.ask(Message::NewRoute(with_metric(metric)), NLM_F_CREATE | NLM_F_EXCL, drop) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            added => return added,
+        }
+        // Of two routes with one metric, IPv4 prefers the newer and IPv6 the older. This fails if ours is there.
+        self.ask(Message::NewRoute(with_metric(metric)), NLM_F_CREATE, drop)?;
+        if metric.is_some() {
+            self.ask(Message::NewRoute(with_metric(Some(V6_BEST_METRIC))), NLM_F_CREATE, drop)?;
+            self.ask(Message::DelRoute(with_metric(metric)), 0, drop)?;
+        }
+        Ok(())
     }
 }

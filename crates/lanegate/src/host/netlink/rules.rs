@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_ECHO};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_ECHO, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::route::RouteProtocol;
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
@@ -83,13 +83,14 @@ fn read(RuleMessage { header, attributes, .. }: &RuleMessage) -> Option<RuleInfo
 }
 
 impl Netlink {
-    /// Without a `priority`, the rule goes ahead of all others but the kernel's own.
+    /// Without a `priority`, the rule goes ahead of all others but the kernel's own. With one, it must be new.
     pub fn add_rule(&mut self, is_v4: bool, rule: Rule, priority: Option<u32>) -> io::Result<RuleInfo> {
         let (mut message, mut added) = (describe(is_v4, rule), None);
         message.attributes.extend(priority.map(RuleAttribute::Priority));
         // systemd-networkd deletes every rule that it does not know, except those of this protocol.
         message.attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
-        self.ask(Message::NewRule(message), NLM_F_CREATE | NLM_F_ECHO, |reply| {
+        let flags = NLM_F_CREATE | NLM_F_ECHO | priority.map_or(0, |_| NLM_F_EXCL);
+        self.ask(Message::NewRule(message), flags, |reply| {
             let Message::NewRule(rule) = reply else { return };
             added = read(&rule);
         })?;

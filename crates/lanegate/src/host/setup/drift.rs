@@ -3,16 +3,20 @@
 use std::collections::HashSet;
 use std::{fmt, io};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ipnet::IpNet;
 
 use super::{Setup, VALID_MARKS, is_on};
+use crate::host::nat_links::NatLinks;
 use crate::host::netlink::{Action, MAIN_TABLE, Netlink, OwnRoutes, RuleInfo};
 use crate::host::plan::{self, Item};
 use crate::host::ruleset;
 use crate::host::sysctl::Sysctl;
 use crate::host::{firewall, nat_links, nat_ports};
 use crate::link_name::LinkName;
+
+/// The flag with which nftables lists a table that is switched off.
+const DORMANT: &str = "flags dormant";
 
 /// The parts of the host that are inspected one by one, as each has its own notifications and its own cost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +44,16 @@ pub enum Object {
 }
 
 impl Object {
+    /// Names the first of the objects, and counts the rest.
+    pub fn summary<'a>(objects: impl IntoIterator<Item = &'a Self>) -> Option<String> {
+        match objects.into_iter().collect::<Vec<_>>()[..] {
+            [] => None,
+            [only] => Some(only.to_string()),
+            [first, second] => Some(format!("{first} and {second}")),
+            [first, ref rest @ ..] => Some(format!("{first} and {} more", rest.len())),
+        }
+    }
+
     pub fn is_nat_table(&self) -> bool {
         matches!(self, Self::Item(Item::Nat(_)))
     }
@@ -64,6 +78,7 @@ pub struct Inspection {
     objects: Vec<Object>,
     rules: Vec<RuleInfo>,
     listings: Vec<(Item, String)>,
+    nat_links: NatLinks,
     generation: u64,
 }
 
@@ -81,7 +96,8 @@ impl Inspection {
     }
 
     pub fn run(self) -> Result<Findings> {
-        let Self { area, name, mut link, objects: mut missing, rules, listings, generation } = self;
+        let Self { area, name, mut link, objects: mut missing, rules, listings, nat_links, generation } =
+            self;
         let mut is_link_down = false;
         if let (Some(index), Area::Addresses | Area::Routes) = (link, area) {
             is_link_down = !Netlink::open()?.link_at(index)?.is_some_and(|it| it.is_up);
@@ -121,9 +137,13 @@ impl Inspection {
             }
             Area::Tables => {
                 let is_damaged = |(item, listing): &&(Item, String)| {
-                    let mut wanted = ruleset::parse(listing);
+                    let now = list(item, &name);
+                    let (mut wanted, rules) = (ruleset::parse(listing), ruleset::parse(&now));
                     wanted.retain(|rule| !nat_links::CHAINS.contains(&rule.chain.as_str()));
-                    !wanted.is_subset(&ruleset::parse(&list(item, &name)))
+                    now.is_empty()
+                        || now.contains(DORMANT) != listing.contains(DORMANT)
+                        || !wanted.is_subset(&rules)
+                        || (matches!(item, Item::Nat(_)) && !nat_links.are_in(&rules))
                 };
                 missing =
                     listings.iter().filter(is_damaged).map(|(item, _)| Object::Item(item.clone())).collect();
@@ -167,6 +187,7 @@ impl Setup {
             objects,
             rules: self.journal.rules.clone(),
             listings: if area == Area::Tables { self.listings.clone() } else { Vec::new() },
+            nat_links: self.nat.links.clone(),
             generation: self.generation,
         }
     }
@@ -201,12 +222,16 @@ impl Setup {
 
     /// Puts the object back as it was after the hooks. Returns false if it was there after all.
     pub fn restore(&mut self, object: &Object) -> Result<bool> {
-        let listing = |item: &Item| self.listings.iter().find(|(it, _)| it == item).map(|(_, text)| text);
+        // Firewall rules that were gone before they could be listed are installed anew.
+        let listing = self
+            .listings
+            .iter()
+            .find(|(item, text)| matches!(object, Object::Item(it) if it == item) && !text.is_empty());
         let restored = match object {
             Object::SubnetRoute(address) => {
                 self.netlink.restore_subnet_route(*address, self.link).map_err(Into::into)
             }
-            Object::Sysctl(sysctl) => self.restore_sysctl(sysctl),
+            Object::Sysctl(sysctl) => sysctl.set_to(true),
             &Object::Item(Item::Route { prefix, table }) => {
                 self.netlink.restore_route(prefix, table, self.link).map_err(Into::into)
             }
@@ -215,10 +240,12 @@ impl Setup {
                 let priority = self.rule_priority(is_v4, rule);
                 self.netlink.add_rule(is_v4, rule, priority).map(drop).map_err(Into::into)
             }
-            Object::Item(item @ Item::Firewall(rules)) => {
-                rules.restore(&self.name, listing(item).context("the rules were never listed")?)
+            Object::Item(Item::Firewall(rules)) if let Some((_, text)) = listing => {
+                rules.restore(&self.name, text)
             }
-            Object::Item(Item::Nat(nat)) => nat.restore(&self.name, self.nat_listing(), &self.nat.links),
+            Object::Item(Item::Nat(nat)) if let Some((_, text)) = listing => {
+                nat.restore(&self.name, text, &self.nat.links)
+            }
             Object::Item(Item::ValidMarks) => std::fs::write(VALID_MARKS, "1").map_err(Into::into),
             Object::Item(item) => self.apply(Action::Add, item),
         };
@@ -231,17 +258,6 @@ impl Setup {
                 Ok(false)
             }
             restored => restored.map(|()| true),
-        }
-    }
-
-    /// If the host had this sysctl on by itself until now, the NAT's table is written anew: it must note that we have
-    /// turned it on, and limit what the host forwards.
-    fn restore_sysctl(&mut self, sysctl: &Sysctl) -> Result<()> {
-        let is_noted = sysctl.chain().is_none() || Sysctl::marked_in(self.nat_listing()).contains(sysctl);
-        let nat = self.items_after_routes().find(|item| matches!(item, Item::Nat(_))).cloned();
-        match nat.filter(|_| !is_noted && sysctl.is_set_to(false)) {
-            Some(nat) => self.apply(Action::Add, &nat),
-            None => sysctl.set_to(true),
         }
     }
 

@@ -14,6 +14,8 @@ use crate::host::ruleset::{self, FirewallRule};
 pub struct HookChanges {
     /// The objects of ours that a hook has removed.
     pub(super) removed: HashSet<Object>,
+    /// The unreachable routes that we have removed ourselves, as a hook has removed the routes in front of them.
+    withdrawn: HashSet<Item>,
     /// A hook has moved the link to another network namespace, and so answers for its addresses and routes.
     has_moved_link: bool,
     /// The MTU that a hook has given the link.
@@ -32,18 +34,9 @@ pub struct RulesBeforeHook {
 impl HookChanges {
     /// Whether a plan must leave the item out.
     pub(super) fn has_removed(&self, item: &Item) -> bool {
-        match item {
-            _ if self.has_moved_link
-                && (!item.outlives_link() || matches!(item, Item::Unreachable { .. })) =>
-            {
-                true
-            }
-            _ if self.removed.is_empty() => false,
-            Item::Firewall(_) | Item::Nat(_) => {
-                self.removed.iter().any(|it| matches!(it, Object::Item(removed) if removed.displaces(item)))
-            }
-            _ => self.removed.contains(&Object::Item(item.clone())),
-        }
+        let needs_link = !item.outlives_link() || matches!(item, Item::Unreachable { .. });
+        (self.has_moved_link && needs_link)
+            || (!self.removed.is_empty() && self.removed.contains(&Object::Item(item.clone())))
     }
 }
 
@@ -61,7 +54,7 @@ impl Setup {
         Ok(RulesBeforeHook { routing: self.netlink.rules()?, firewall: ruleset::parse(&ruleset::list_all()) })
     }
 
-    /// Takes what has changed since `before` as the hook's work. Updates `before` for the next hook.
+    /// Takes the rules that are new since `before` as the hook's work. Updates `before` for the next hook.
     pub fn after_hook(&mut self, before: &mut RulesBeforeHook) -> Result<()> {
         let after = self.before_hook()?;
         let firewall_rules = &mut self.hook_changes.firewall_rules;
@@ -78,36 +71,70 @@ impl Setup {
             }
         }
         *before = after;
-        self.listings.iter_mut().for_each(|(item, listing)| *listing = list(item, &self.name));
-        self.accept_removals()
+        self.write_journal(&[])
     }
 
-    fn accept_removals(&mut self) -> Result<()> {
+    /// After each PostUp hook: finds our objects that the hooks have removed so far. A later hook may still add one again.
+    pub fn note_removals(&mut self) -> Result<()> {
+        self.hook_changes.removed.clear();
         let mut removed = HashSet::new();
         for area in [Area::Rules, Area::Addresses, Area::Routes, Area::Sysctls] {
             removed.extend(self.inspection(area).run()?.missing);
         }
-        let tables = self.listings.extract_if(.., |(_, listing)| listing.is_empty());
-        removed.extend(tables.map(|(item, _)| Object::Item(item)));
-        removed.iter().for_each(|object| tracing::debug!("a hook has removed {object}, so it stays away"));
+        for (item, listing) in &mut self.listings {
+            *listing = list(item, &self.name);
+            removed.extend(listing.is_empty().then(|| Object::Item(item.clone())));
+        }
         let route = |object: &Object| match *object {
             Object::Item(Item::Route { prefix, table }) => Some((prefix, table)),
             Object::SubnetRoute(address) => Some((address.trunc(), MAIN_TABLE)),
             _ => None,
         };
         let routes: HashSet<_> = removed.iter().filter_map(route).collect();
-        self.hook_changes.has_moved_link |= self.is_link_moved;
         // An unreachable route without the route that it backs up would cut the host off from the prefix.
         for item in self.items.clone() {
-            if let Item::Unreachable { prefix, table, .. } = item
-                && (self.is_link_moved || routes.contains(&(prefix, table)))
-                && removed.insert(Object::Item(item.clone()))
-            {
-                self.apply(Action::Remove, &item)?;
+            let Item::Unreachable { prefix, table, .. } = item else { continue };
+            let object = Object::Item(item.clone());
+            if self.is_link_moved || routes.contains(&(prefix, table)) {
+                if removed.insert(object) {
+                    self.apply(Action::Remove, &item)?;
+                    self.hook_changes.withdrawn.insert(item);
+                }
+            } else if self.hook_changes.withdrawn.remove(&item) && removed.remove(&object) {
+                self.apply(Action::Add, &item)?;
             }
         }
-        self.hook_changes.removed.extend(removed);
-        self.items.retain(|item| !self.hook_changes.has_removed(item));
+        self.hook_changes.removed = removed;
+        Ok(())
+    }
+
+    /// After the last PostUp hook: what the hooks have removed is no longer part of any plan.
+    pub fn accept_removals(&mut self) -> Result<()> {
+        let Self { hook_changes: changes, items, listings, journal, .. } = self;
+        changes.has_moved_link = self.is_link_moved;
+        if let Some(list) = Object::summary(&changes.removed) {
+            tracing::info!("the hooks have removed {list}, which Lanegate will not restore");
+        }
+        items.retain(|item| !changes.has_removed(item));
+        listings.retain(|(item, _)| !changes.has_removed(item));
+        let is_kept = |is_v4, rule| !changes.has_removed(&Item::Rule { is_v4, rule });
+        journal.rules.retain(|it| it.form.is_some_and(|rule| is_kept(it.is_v4, rule)));
         self.write_journal(&[])
+    }
+
+    /// Restores the rules and routes that an earlier gateway has left, if a hook has removed them before we set the link
+    /// up. Such a hook only means to clean up.
+    pub fn restore_fail_closed_items(&mut self) -> Result<()> {
+        if self.items.is_empty() {
+            return Ok(());
+        }
+        for area in Area::ALL {
+            self.inspection(area)
+                .run()?
+                .missing
+                .iter()
+                .try_for_each(|object| self.restore(object).map(drop))?;
+        }
+        Ok(())
     }
 }

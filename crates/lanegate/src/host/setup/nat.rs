@@ -7,7 +7,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 use lanegate_packet::Address;
 
-use super::{Setup, reservations};
+use super::{Object, Setup, reservations};
 use crate::config::nat_and_policy::every_address;
 use crate::config::{Config, Interface};
 use crate::host::nat::KernelNat;
@@ -18,6 +18,8 @@ use crate::host::{nat_ports, tool};
 #[derive(Default)]
 pub struct NatState {
     pub(super) links: NatLinks,
+    /// Writing `links` into the NAT's table has failed.
+    are_links_unwritten: bool,
     /// The name of the NAT's link, to which the next two fields refer.
     link: String,
     has_worked: bool,
@@ -33,6 +35,12 @@ fn exit(config: &Config) -> Option<&str> {
 /// Whether the tunnels carry this IP version.
 fn carries(config: &Config, is_v4: bool) -> bool {
     config.interface.addresses.iter().copied().chain(config.prefixes()).any(|it| it.addr().is_ipv4() == is_v4)
+}
+
+/// An address from which a peer may send.
+fn peer_address(config: &Config, is_v4: bool) -> Option<IpAddr> {
+    let prefixes = config.prefixes().filter(|it| it.addr().is_ipv4() == is_v4 && it.prefix_len() > 0);
+    prefixes.filter_map(|it| it.hosts().next_back()).find(|address| Address::from(*address).is_routable())
 }
 
 impl Setup {
@@ -81,6 +89,12 @@ impl Setup {
         (!is_same).then(|| self.items.iter().filter(|item| !item.is_nat()).cloned().chain(items).collect())
     }
 
+    /// Whether the host reaches the address by another link than ours, as it may a part of a peer's wide prefix.
+    pub fn is_routed_elsewhere(&mut self, address: IpAddr) -> bool {
+        let link = self.netlink.route_to(address, None, 0).and_then(|route| route.link);
+        link.is_some_and(|link| link != self.link)
+    }
+
     pub fn has_kernel_nat(&self) -> bool {
         self.items_after_routes().any(|item| matches!(item, Item::Nat(_)))
     }
@@ -108,7 +122,14 @@ impl Setup {
         self.nat.has_worked |= fault.is_none();
         let mut other_uplinks = BTreeSet::new();
         for is_v4 in [true, false].into_iter().filter(|is_v4| carries(config, *is_v4)) {
-            let mut uplinks = nat_links::uplinks(&mut self.netlink, is_v4, mark);
+            // Routing rules may treat peers' packets apart. The kernel cannot say how while it would refuse them.
+            let peer = peer_address(config, is_v4).filter(|_| config.ports.is_empty());
+            let forwarded =
+                |peer| nat_links::uplinks(is_v4, |to| self.netlink.route_from(self.link, peer, to));
+            let mut uplinks = match peer.map(forwarded).filter(|links| !links.is_empty()) {
+                Some(links) => links,
+                None => nat_links::uplinks(is_v4, |to| self.netlink.route_to(to, None, mark)),
+            };
             let was_uplink = self.nat.uplink_versions.contains(&is_v4);
             match index.is_some_and(|index| uplinks.remove(&index)) {
                 true if !was_uplink => self.nat.uplink_versions.push(is_v4),
@@ -131,9 +152,15 @@ impl Setup {
             let other_tunnels = nat_links::other_tunnels(&mut self.netlink, &self.name)?;
             other_uplinks.retain(|(name, _)| !other_tunnels.contains(name));
             let links = NatLinks { other_uplinks, other_tunnels };
-            // If the table is gone, it gets the links when it is restored.
-            if std::mem::replace(&mut self.nat.links, links) != self.nat.links && self.has_kernel_nat() {
+            self.nat.are_links_unwritten |= std::mem::replace(&mut self.nat.links, links) != self.nat.links;
+            if self.nat.are_links_unwritten && self.has_kernel_nat() {
                 tool::nft(&self.nat.links.script(&self.name))?;
+            }
+            self.nat.are_links_unwritten = false;
+            if !self.has_kernel_nat() && self.hook_changes.removed.iter().any(Object::is_nat_table) {
+                return Ok(Some(
+                    "a PostUp hook has removed the NAT's firewall table; change the hook, and restart".into(),
+                ));
             }
         }
         Ok(fault.map(|fault| format!("the NAT's link {name} {fault}")))

@@ -29,16 +29,6 @@ pub struct Repair {
     pub firewall_warnings: Vec<String>,
 }
 
-/// Names the first of the objects, and counts the rest.
-fn list(objects: &[Object]) -> Option<String> {
-    match objects {
-        [] => None,
-        [only] => Some(only.to_string()),
-        [first, second] => Some(format!("{first} and {second}")),
-        [first, rest @ ..] => Some(format!("{first} and {} more", rest.len())),
-    }
-}
-
 /// Compares the host's firewall with what the gateway depends on. On a host with many rules this takes seconds.
 fn check_firewall(name: &LinkName, has_nat: bool, hook_rules: &BTreeSet<FirewallRule>) -> Vec<String> {
     if !has_nat && hook_rules.is_empty() {
@@ -81,20 +71,20 @@ impl Supervisor {
                 }
             }
         }
-        list(&restored).inspect(|list| tracing::warn!("restored {list}, which the host had lost"));
+        Object::summary(&restored).inspect(|list| tracing::warn!("restored {list}, which the host had lost"));
         if restored.iter().any(Object::is_nat_table) {
             self.end_untranslated_flows();
         }
         self.repair.backoffs.entry(area).or_default().on_restored(restored, now);
 
         let reload = format!("run `lanegate reload {}`", self.name);
-        let held = list(&held).map(|list| match is_allowed {
+        let held = Object::summary(&held).map(|list| match is_allowed {
             true => format!(
                 "another program keeps removing {list}, so repairs now wait; stop that program, and {reload}"
             ),
             false => format!("the host has lost {list}, and Repair is off; {reload}"),
         });
-        let failed = list(&failed)
+        let failed = Object::summary(&failed)
             .map(|list| format!("cannot restore {list}: {cause}; mend that, or change the file"));
         self.set_problems(area, held.into_iter().chain(failed).collect())
     }
@@ -108,18 +98,23 @@ impl Supervisor {
     }
 
     /// Adapts the NAT to the host's links. Its own may have appeared or been made anew, and others may be uplinks now.
-    fn follow_nat_links(&mut self) -> Result<()> {
+    /// Returns whether that must be tried again.
+    fn follow_nat_links(&mut self) -> bool {
         let config = self.config.clone();
-        let items = self.setup.nat_items(&config, &self.nat_addresses_to_add)?;
-        if let host_items @ Some(_) = self.setup.with_nat_items(items) {
-            self.reconcile(Desired { host_items, ..Desired::default() })?;
-        }
-        let problem = self.setup.follow_nat_links(&config, self.underlay.mark)?;
+        let replanned = self.setup.nat_items(&config, &self.nat_addresses_to_add).and_then(|items| {
+            let host_items = self.setup.with_nat_items(items);
+            host_items
+                .map_or(Ok(()), |it| self.reconcile(Desired { host_items: Some(it), ..Desired::default() }))
+        });
+        let followed = self.setup.follow_nat_links(&config, self.underlay.mark);
+        let outcome =
+            replanned.and(followed).map_err(|error| format!("cannot adapt the NAT to the host: {error:#}"));
+        let (has_failed, problem) = (outcome.is_err(), outcome.unwrap_or_else(Some));
         if problem != self.repair.nat_problem {
             problem.iter().for_each(|problem| tracing::warn!("{problem}"));
         }
         self.repair.nat_problem = problem;
-        Ok(())
+        has_failed
     }
 
     /// Returns the work of [`check_firewall`], to be done on another thread.
@@ -136,7 +131,7 @@ impl Supervisor {
     }
 
     fn check_links_and_firewall(&mut self) -> Result<()> {
-        self.follow_nat_links()?;
+        self.follow_nat_links();
         let check = self.firewall_check();
         let warnings = self.wait_for(|| Ok(check()))?;
         self.set_firewall_warnings(warnings);

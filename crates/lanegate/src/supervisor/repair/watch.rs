@@ -109,7 +109,7 @@ fn concerns(check: Check, notification: &Notification, link: u32, table: &str) -
         (_, Notification::Lost)
         | (Objects(Area::Rules) | NatLinks, Notification::Rule)
         | (Objects(Area::Addresses) | NatLinks, Notification::Link(_))
-        | (Objects(Area::Sysctls), Notification::Sysctl)
+        | (Objects(Area::Sysctls) | NatLinks, Notification::Sysctl)
         | (NatLinks, Notification::Uplinks)
         | (Firewall, Notification::Firewall(_)) => true,
         _ => false,
@@ -182,15 +182,7 @@ impl Watcher {
                 };
                 Ok((self.if_active(mend)?.unwrap_or(true), work))
             }
-            Check::NatLinks => {
-                let Some((followed, work)) = self.if_active(|it| timed(|| it.follow_nat_links()))? else {
-                    return Ok(PAUSED);
-                };
-                Ok((
-                    followed.inspect_err(|error| tracing::debug!("cannot adapt the NAT: {error:#}")).is_err(),
-                    work,
-                ))
-            }
+            Check::NatLinks => Ok(self.if_active(|it| timed(|| it.follow_nat_links()))?.unwrap_or(PAUSED)),
             Check::Firewall => {
                 let Some(check) = self.if_active(|it| it.firewall_check())? else { return Ok(PAUSED) };
                 let (warnings, work) = timed(check);

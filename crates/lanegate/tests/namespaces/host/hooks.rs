@@ -106,3 +106,34 @@ fn after_a_firewall_flush_it_warns_that_the_hooks_rules_are_gone() {
     host.sh(hook);
     eventually("the warning ends", || warnings() == "[]");
 }
+
+#[test]
+fn a_pre_up_hook_that_cleans_up_does_not_cancel_the_rules_in_a_restart() {
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
+    lone.up("PreUp = ip rule delete not fwmark 51820 table 51820 || true\nPostUp = true", EVERYTHING);
+    let rules = host.sh("ip rule");
+    assert_eq!(host.sh(&format!("lanegate restart {link}.conf; ip rule")), rules);
+}
+
+#[test]
+fn what_one_hook_removes_and_the_next_adds_again_is_still_ours() {
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
+    let (before, rule, route) = (host.state(), "not fwmark 51820 table 51820", "10.2.0.0/16 dev %i");
+    let hooks = format!(
+        "PostUp = ip rule delete {rule}; ip route delete {route}\nPostUp = ip rule add {rule} priority 99; ip route add {route}"
+    );
+    lone.up(&hooks, &format!("{EVERYTHING}AllowedIPs = 10.2.0.0/16"));
+    let running = sorted_state(host);
+    assert!(running.iter().any(|line| line.starts_with("unreachable 10.2.0.0/16")));
+    host.sh(&format!("ip rule delete priority 99; ip route delete 10.2.0.0/16 dev {link}"));
+    eventually("both are back", || sorted_state(host) == running);
+    lone.down();
+    assert_eq!(host.state(), before);
+}
+
+#[test]
+fn a_hook_that_removes_the_nat_makes_the_gateway_unhealthy() {
+    let lone @ LoneHost { host, link, .. } = &LoneHost::new();
+    lone.up("Address = 10.9.0.1/24\nNAT = wan\nPostUp = nft flush ruleset", "");
+    host.await_problem(link, "hook has removed the NAT's firewall table");
+}

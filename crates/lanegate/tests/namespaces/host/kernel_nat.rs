@@ -126,3 +126,33 @@ fn nat_into_a_lan_leaves_the_default_route_alone() {
     hub.up();
     assert_eq!(hub.alice.exchange_file(&hub.internet, SERVER[0], 1000).to_string(), "10.9.0.2");
 }
+
+#[test]
+fn an_uplink_that_only_peers_use_counts_as_one() {
+    let hub = Hub::before_up(Driver::Kernel, "NAT = wan1", "");
+    let Hub { gateway, internet, link, .. } = &hub;
+    gateway.connect("wan1", internet, "eth1");
+    gateway.add_addresses("wan1", &["192.0.2.97/29"]);
+    internet.add_addresses("eth1", &["192.0.2.98/29"]);
+    gateway.sh(&format!("ip route add default via 192.0.2.98 table 7; ip rule add iif {link} lookup 7"));
+    hub.up();
+    assert_eq!(hub.alice.exchange_file(internet, SERVER[0], 1000).to_string(), "192.0.2.97");
+    gateway.sh("ip route flush table 7");
+    gateway.await_problem(link, "lost its IPv4 default route");
+    let leaked = internet.count_arrivals("eth0", "ip saddr 10.9.0.0/24");
+    hub.alice.cannot_ping(SERVER[0]);
+    assert_eq!(leaked(), 0);
+}
+
+#[test]
+fn flows_outlive_wg_setconf_and_the_removal_of_another_peers_wide_prefix() {
+    let hub = Hub::new(Driver::Kernel, "NAT = wan", "");
+    let (Hub { gateway, link, .. }, wide) = (&hub, Keys::new().public);
+    // This peer's prefix has the server in it, which the host does not route into the tunnel.
+    gateway.sh(&format!("wg set {link} peer {wide} allowed-ips 203.0.0.0/16"));
+    hub.alice.udp("0.0.0.0:0").send_to(b"", (SERVER[0], 9)).unwrap();
+    eventually("the flow exists", || gateway.status(link)["nat_flows"] == 1);
+    gateway
+        .sh(&format!("wg set {link} peer {wide} remove; wg showconf {link} > same; wg setconf {link} same"));
+    assert_eq!(gateway.status(link)["nat_flows"], 1);
+}

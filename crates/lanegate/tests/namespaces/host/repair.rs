@@ -47,6 +47,7 @@ fn a_full_tunnels_rules_routes_addresses_and_firewall_are_restored() {
         "ip address delete 10.9.0.1/24 dev %i; ip address delete fd09::1/64 dev %i",
         "nft flush ruleset",
         "nft flush chain ip lanegate-%i shield",
+        "nft 'add table ip lanegate-%i { flags dormant; }'",
         "sysctl net.ipv4.conf.all.src_valid_mark=0",
     ];
     assert_restored(&site.gateway, &site.link, &damages);
@@ -63,6 +64,10 @@ fn a_route_that_has_replaced_ours_stays_and_ours_wins() {
         assert!(gateway.sh("ip -4 route show table 51820; ip -6 route show table 51820").contains(router));
     }
     assert_eq!(seen_as(site), IN_TUNNEL);
+    gateway.sh("ip route replace 10.9.0.0/24 via 198.51.100.2; ip route replace fd09::/64 via 2001:db8::2 metric 256");
+    for peer in ["10.9.0.2", "fd09::2"] {
+        eventually("the subnet's route wins", || gateway.sh(&format!("ip route get {peer}")).contains(link));
+    }
 }
 
 #[test]
@@ -117,7 +122,7 @@ fn forwarding_that_the_host_had_on_by_itself_is_restored_too() {
     hub.up();
     hub.gateway.sh("sysctl net.ipv4.ip_forward=0");
     hub.alice.ping(SERVER[0]);
-    assert_eq!(hub.gateway.sh(&format!("lanegate down {}; sysctl -n net.ipv4.ip_forward", hub.link)), "0");
+    assert_eq!(hub.gateway.sh(&format!("lanegate down {}; sysctl -n net.ipv4.ip_forward", hub.link)), "1");
 }
 
 #[test]

@@ -178,7 +178,7 @@ fn a_virtual_device_gets_its_socket_again() {
     let port = format!("[Port]\nName = lan\nDriver = dpdk\nDevice = {device}\nAddress = 10.1.0.1/24\n");
     lab.up(&host, &link, &format!("[Interface]\nPrivateKey = {}\n{port}", Keys::new().private));
     host.sh(&format!("test -S memif; lanegate restart {link}; ss -xl | grep memif"));
-    assert_eq!(host.status(&link)["problems"][0], "the link of lan is down");
+    assert!(host.status(&link)["problems"][0].as_str().unwrap().starts_with("the link of lan is down: "));
 }
 
 /// A real initiation of the remote, which has not reached the gateway.
