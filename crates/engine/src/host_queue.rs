@@ -87,33 +87,24 @@ impl HostQueue {
         context: &mut Context,
     ) -> io::Result<()> {
         self.kept_by_tunnel.clear();
-        let (mut has_dropped, mut unflushed) = (false, 0);
+        let mut has_dropped = false;
         for _ in 0..MAX_READS {
-            let mut flooded = None;
+            let mut tunnel = None;
             let has_its_share = |packet: &mut [u8]| {
-                flooded = router
-                    .tunnel_for(packet)
-                    .filter(|it| self.kept_by_tunnel.get(&Some(*it)) >= Some(&SHARE));
-                flooded.is_some()
+                tunnel = router.tunnel_for(packet);
+                self.kept_by_tunnel.get(&tunnel).is_some_and(|kept| *kept >= SHARE)
             };
             let skipped = io.read_one_from_host(has_its_share, frames, context)?;
-            if let Some(tunnel) = flooded {
-                context.sink.count_for(tunnel, DropReason::Overload, skipped);
-                has_dropped = true;
-                continue;
-            }
-            let Some(first) = frames.first_mut() else { break };
-            let kept = self.kept_by_tunnel.entry(router.tunnel_for(first)).or_default();
-            if *kept < SHARE {
-                *kept += if ends_with_tcp_offload(frames, 1) { 1 } else { frames.len() };
-                self.kept.extend(frames.drain(..));
-            } else {
-                (has_dropped, unflushed) = (true, unflushed + frames.len());
-                frames.drain(..).for_each(|it| router.discard_from_host(it, DropReason::Overload, context));
-            }
-            if unflushed >= BURST {
-                context.sink.flush();
-                unflushed = 0;
+            has_dropped |= skipped > 0;
+            match (skipped, tunnel) {
+                (0, _) if frames.is_empty() => break,
+                (0, _) => {
+                    let count = if ends_with_tcp_offload(frames, 1) { 1 } else { frames.len() };
+                    *self.kept_by_tunnel.entry(tunnel).or_default() += count;
+                    self.kept.extend(frames.drain(..));
+                }
+                (_, Some(tunnel)) => context.sink.count_for(tunnel, DropReason::Overload, skipped),
+                (_, None) => context.sink.drops.add(DropReason::NoRoute, skipped),
             }
             if self.kept.len() >= MAX_KEPT {
                 break;

@@ -36,7 +36,7 @@ pub trait Receive: Send {
     fn receive(&mut self, frames: &mut Vec<Frame>, context: &mut Context) -> io::Result<()>;
 
     /// As `receive`, but the TUN device takes only one packet, which with segmentation offload becomes many frames.
-    /// That costs more than the read, so such a UDP packet is skipped if `is_unwanted` says so of its bytes.
+    /// Making frames can cost more than the read, so the packet is skipped if `is_unwanted` says so of its bytes.
     fn receive_one(
         &mut self,
         _is_unwanted: &mut dyn FnMut(&mut [u8]) -> bool,

@@ -90,11 +90,16 @@ impl Receive for Reader {
         context: &mut Context,
     ) -> io::Result<Skipped> {
         let Some(len) = self.read()? else { return Ok(Skipped::default()) };
-        if self.has_header
-            && let Some((packet, segments)) = split::udp_segments(&mut self.buffer[..len])
+        let read = &mut self.buffer[..len];
+        let measured = if self.has_header {
+            split::measure(read)
+        } else {
+            Some((read, Skipped { frames: 1, bytes: len }))
+        };
+        if let Some((packet, skipped)) = measured
             && is_unwanted(packet)
         {
-            return Ok(segments);
+            return Ok(skipped);
         }
         self.make_frames(len, frames, context);
         Ok(Skipped::default())

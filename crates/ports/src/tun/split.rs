@@ -27,16 +27,20 @@ pub fn split(read: &mut [u8], frames: &mut Vec<Frame>, allocator: &mut Allocator
     }
 }
 
-/// If `read` is UDP with segmentation offload, returns its IP packet, and what [`split`] would make of that.
-pub fn udp_segments(read: &mut [u8]) -> Option<(&mut [u8], Skipped)> {
+/// The IP packet in `read`, and how much [`split`] would make of it.
+pub fn measure(read: &mut [u8]) -> Option<(&mut [u8], Skipped)> {
     let (header, packet) = VirtioHeader::mut_from_prefix(read).ok()?;
-    let segment_len = usize::from(header.segment_len.get());
-    if header.gso_type != virtio::GSO_UDP_L4 || segment_len == 0 {
-        return None;
-    }
-    let headers_len = usize::from(header.checksum_start.get()) + UDP_HEADER_LEN;
+    let transport = usize::from(header.checksum_start.get());
+    let headers_len = match header.gso_type {
+        virtio::GSO_NONE => {
+            let whole = Skipped { frames: 1, bytes: packet.len() };
+            return Some((packet, whole));
+        }
+        virtio::GSO_UDP_L4 => transport + UDP_HEADER_LEN,
+        _ => transport + tcp_header(packet.get_mut(transport..)?).ok()?.header_len(),
+    };
     let data_len = packet.len().checked_sub(headers_len)?;
-    let frames = data_len.div_ceil(segment_len);
+    let frames = data_len.div_ceil(header.segment_len.get().max(1).into());
     Some((packet, Skipped { frames, bytes: frames * headers_len + data_len }))
 }
 

@@ -10,7 +10,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::coalesce::Coalescer;
-use super::split::split;
+use super::split::{measure, split};
 use super::virtio;
 
 static POOL: LazyLock<&Pool> = LazyLock::new(Pool::new);
@@ -74,7 +74,10 @@ fn writes(packets: &[Vec<u8>], offloads: Offloads, refuses_merged: bool) -> Vec<
 fn split_all(writes: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
     let (mut frames, mut allocator) = (Vec::new(), POOL.allocator());
     for mut write in writes {
+        let (first, measured) = (frames.len(), measure(&mut write).unwrap().1);
         split(&mut write, &mut frames, &mut allocator).unwrap();
+        let made = &frames[first..];
+        assert_eq!((measured.frames, measured.bytes), (made.len(), made.iter().map(|it| it.len()).sum()));
     }
     frames.iter().map(|frame| frame.to_vec()).collect()
 }
