@@ -39,7 +39,8 @@ impl FolderLock {
                 return Ok(Self(None));
             }
             let (file, found) = (file?, found?);
-            if !is_shared {
+            // Whoever owns the folder may have put one of root's other files under this name, to be given it.
+            if !is_shared && found.is_file() && found.len() == 0 && found.nlink() == 1 {
                 // The folder's owner must be able to wait for root, and to take the lock after root has crashed.
                 let _ = std::os::unix::fs::fchown(&file, Some(folder.uid()), None);
             }
@@ -63,6 +64,18 @@ impl Drop for FolderLock {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn another_file_under_the_locks_name_is_not_given_to_the_folders_owner() {
+        let folder = tempfile::tempdir().unwrap();
+        let secret = folder.path().join("secret");
+        fs::write(&secret, "key")
+            .and_then(|()| fs::hard_link(&secret, folder.path().join(FILE_NAME)))
+            .unwrap();
+        std::os::unix::fs::chown(&folder, Some(4321), None).expect("CANNOT RUN: this test needs root");
+        drop(FolderLock::around(&secret).unwrap());
+        assert_eq!(secret.metadata().unwrap().uid(), 0);
+    }
 
     #[test]
     fn holders_take_turns_and_leave_no_file() {

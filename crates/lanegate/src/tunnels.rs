@@ -130,6 +130,11 @@ impl Tunnels {
         self.owners.get(prefix).map(|(id, _)| *id)
     }
 
+    /// The tunnel with the longest prefix that has this address.
+    pub fn tunnel_for(&self, address: IpAddr) -> Option<TunnelId> {
+        covering_prefixes(address).find_map(|it| self.owner(&it))
+    }
+
     /// A prefix has at most one owner, so this takes it from any other tunnel.
     pub fn set_owner(&mut self, prefix: IpNet, owner: Option<TunnelId>) {
         let earlier = self.owners.remove(&prefix);
@@ -154,7 +159,7 @@ impl Tunnels {
         let earlier_owner =
             |it: &IpNet| edits.earlier_owners.get(it).copied().unwrap_or_else(|| self.owner(it));
         let (prefix, earlier) = covering_prefixes(address).find_map(|it| Some((it, earlier_owner(&it)?)))?;
-        let owner = covering_prefixes(address).find_map(|it| self.owner(&it));
+        let owner = self.tunnel_for(address);
         (owner.is_none() || owner != edits.successor(earlier)).then_some(prefix)
     }
 

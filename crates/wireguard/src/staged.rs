@@ -20,6 +20,8 @@ pub struct StagedPacket {
     /// Empty for a keepalive.
     pub bytes: Box<[u8]>,
     pub ecn: u8,
+    /// True also for a keepalive that stands in for a packet for which the budget had no room.
+    is_data: bool,
     /// Only the worker that staged a packet sends it, so that its later packets cannot overtake. `None` is any worker.
     worker: Option<u32>,
     budget: Budget,
@@ -42,17 +44,19 @@ pub struct Staged(VecDeque<StagedPacket>);
 
 impl Staged {
     /// Returns how many packets were lost to make room. A keepalive always finds room.
-    pub fn push(&mut self, bytes: &[u8], ecn: u8, worker: Option<u32>, budget: &Budget) -> usize {
-        let mut lost = 0;
-        let over_budget = || !bytes.is_empty() && budget.0.load(Relaxed) + bytes.len() > MAX_BYTES;
-        while self.0.len() >= MAX_PACKETS || over_budget() {
+    pub fn push(&mut self, mut bytes: &[u8], ecn: u8, worker: Option<u32>, budget: &Budget) -> usize {
+        let (mut lost, is_data) = (0, !bytes.is_empty());
+        while self.0.len() >= MAX_PACKETS
+            || (!bytes.is_empty() && budget.0.load(Relaxed) + bytes.len() > MAX_BYTES)
+        {
             match self.0.pop_front() {
                 Some(oldest) => lost += usize::from(!oldest.bytes.is_empty()),
-                None => return lost + 1,
+                // Other peers, maybe dead ones, have taken the budget. This peer's handshake must still count as urgent.
+                None => (lost, bytes) = (lost + 1, &[]),
             }
         }
         budget.0.fetch_add(bytes.len() + OVERHEAD, Relaxed);
-        self.0.push_back(StagedPacket { bytes: bytes.into(), ecn, worker, budget: budget.clone() });
+        self.0.push_back(StagedPacket { bytes: bytes.into(), ecn, is_data, worker, budget: budget.clone() });
         lost
     }
 
@@ -62,7 +66,7 @@ impl Staged {
 
     /// Whether more than a keepalive waits.
     pub fn has_data(&self) -> bool {
-        self.0.iter().any(|packet| !packet.bytes.is_empty())
+        self.0.iter().any(|packet| packet.is_data)
     }
 
     pub fn waits_for(&self, worker: u32) -> bool {
@@ -90,6 +94,7 @@ mod tests {
         let budget = Budget::default();
         let mut peers: Vec<_> = (0..10).map(|_| Staged::default()).collect();
         let lost: usize = (0..1000).map(|n| peers[n / 100].push(&[0; 60_000], 0, None, &budget)).sum();
+        assert!(peers.iter().all(Staged::has_data), "also those for whom there was no room");
         let kept: usize = peers.iter_mut().map(Staged::clear).sum();
         assert_eq!((kept, lost), (MAX_BYTES / (60_000 + OVERHEAD), 1000 - kept));
         assert_eq!(budget.0.load(Relaxed), 0);

@@ -4,12 +4,13 @@ mod query;
 mod upstream;
 
 use std::collections::{HashMap, HashSet};
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::IpAddr;
 use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use dns_lookup::{LookupError, LookupErrorKind};
 use lanegate_packet::Path;
 
 pub use self::upstream::{ResolvConf, Upstream};
@@ -84,8 +85,8 @@ impl Scopes {
 /// Each name's addresses in the resolver's order, or why it has none.
 pub type Lookups = HashMap<Box<str>, Result<Vec<IpAddr>, String>>;
 
-/// Names that have no answer within `timeout` are left out. With `upstream`, a name that the system's resolver does not
-/// find is looked up past the tunnel.
+/// Names that have no answer within `timeout` are left out. With `upstream`, a name for which the system's resolver gets
+/// no answer is looked up past the tunnel.
 pub fn look_up(names: HashSet<Box<str>>, upstream: Option<Upstream>, timeout: Duration) -> Lookups {
     let (deadline, workers) = (Instant::now() + timeout, names.len().min(PARALLEL_LOOKUPS));
     let (names, (sender, answers)) = (Arc::new(Mutex::new(names.into_iter())), mpsc::channel());
@@ -104,14 +105,14 @@ pub fn look_up(names: HashSet<Box<str>>, upstream: Option<Upstream>, timeout: Du
 
 fn addresses(name: &str, upstream: Option<&Upstream>) -> Result<Vec<IpAddr>, String> {
     let found =
-        upstream.map_or_else(|| ask_system(name), |upstream| ask_system_then_upstream(name, upstream));
+        upstream.map_or_else(|| Ok(ask_system(name)?), |upstream| ask_system_then_upstream(name, upstream));
     let (mut found, mut seen) = (found.map_err(|error| format!("{error:#}"))?, HashSet::new());
     found.retain(|ip| seen.insert(*ip));
     Ok(found)
 }
 
-fn ask_system(name: &str) -> Result<Vec<IpAddr>> {
-    Ok((name, 0).to_socket_addrs()?.map(|address| address.ip().to_canonical()).collect())
+fn ask_system(name: &str) -> Result<Vec<IpAddr>, LookupError> {
+    Ok(dns_lookup::lookup_host(name)?.map(|address| address.to_canonical()).collect())
 }
 
 /// The system's resolver may wait for half a minute on a dead tunnel, so it runs on a thread that can be left behind.
@@ -121,6 +122,10 @@ fn ask_system_then_upstream(name: &str, upstream: &Upstream) -> Result<Vec<IpAdd
     loop {
         match answer.recv_timeout(HEAD_START) {
             Ok(Ok(found)) => return Ok(found),
+            // "No such name" is an answer, so DNS works, and the name must not leave in the clear.
+            Ok(Err(error)) if matches!(error.kind(), LookupErrorKind::NoName | LookupErrorKind::NoData) => {
+                return Err(error.into());
+            }
             Err(RecvTimeoutError::Timeout) => {
                 if let Ok(found) = upstream.addresses(name) {
                     return Ok(found);

@@ -57,10 +57,12 @@ impl Supervisor {
         let defaults = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
         let by_default =
             defaults.iter().filter(|_| self.underlay.mark != 0).filter_map(|it| self.tunnels.owner(it));
-        let by_server = self.config.interface.dns_servers.iter().filter_map(|server| {
-            let mut prefixes = std::iter::successors(Some(IpNet::from(server.address)), IpNet::supernet);
-            prefixes.find_map(|prefix| self.tunnels.owner(&prefix))
-        });
+        let by_server = self
+            .config
+            .interface
+            .dns_servers
+            .iter()
+            .filter_map(|server| self.tunnels.tunnel_for(server.address));
         by_default.chain(by_server).collect()
     }
 

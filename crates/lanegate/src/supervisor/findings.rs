@@ -1,7 +1,6 @@
 //! What keeps a peer's traffic from flowing, apart from its handshakes. Each finding is a sentence with cause and cure.
 //! None makes the gateway unhealthy, as a failover would not mend it.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,7 +9,6 @@ use lanegate_packet::{Address, DropReason, DropReport, Path};
 use lanegate_wireguard::{OneWay, PeerStatus};
 
 use super::Supervisor;
-use crate::tunnels::covering_prefixes;
 
 /// For how long after the last dropped packet its fault is named. A loop drops a handshake every 5 s.
 const WRONG_SOURCE_TIME: Duration = Duration::from_secs(60);
@@ -56,7 +54,7 @@ impl Supervisor {
     ) -> Vec<String> {
         let mut findings = Vec::new();
         if let Some((source, _)) = drops.refused_source.filter(|(_, age)| *age < WRONG_SOURCE_TIME)
-            && self.tunnel_for(source.ip()) != Some(tunnel)
+            && self.tunnels.tunnel_for(source.ip()) != Some(tunnel)
         {
             findings.push(format!(
                 "it sends from {}, which is not in its AllowedIPs; correct the Address on the peer, or add that one \
@@ -82,11 +80,6 @@ impl Supervisor {
         findings.extend(is_unanswered.then(|| NO_RETURN_ROUTE.into()));
         findings.extend((status.one_way == Some(OneWay::ToPeer)).then(|| NO_REPLY.into()));
         findings
-    }
-
-    /// The tunnel with the longest prefix that has this address.
-    fn tunnel_for(&self, address: IpAddr) -> Option<TunnelId> {
-        covering_prefixes(address).find_map(|it| self.tunnels.owner(&it))
     }
 
     /// Names a routing loop: one that the host's routes show, or one in which the peer's datagrams were just dropped.
@@ -123,7 +116,7 @@ impl Supervisor {
             && path.remote.is_routable()
             // This quick test spares most peers the slower ones.
             && self.tunnels.prefixes_of(tunnel).any(|prefix| prefix.contains(&endpoint))
-            && self.tunnel_for(endpoint) == Some(tunnel)
+            && self.tunnels.tunnel_for(endpoint) == Some(tunnel)
             && host.link.is_some()
             && self.setup.netlink.route_to(endpoint, source, self.underlay.mark).and_then(|it| it.link) == host.link
     }

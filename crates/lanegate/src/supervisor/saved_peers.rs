@@ -20,8 +20,8 @@ impl Supervisor {
 
     /// Appends to `changes` what was saved of the peers that have not had their entry yet.
     pub(super) fn restore_peers(&mut self, changes: &mut Vec<Change>) {
-        let Self { saved_state, wireguard, underlay, setup, routing, .. } = self;
-        saved_state.restore(wireguard, changes, || {
+        let Self { saved_state, wireguard, underlay, setup, routing, is_up, .. } = self;
+        saved_state.restore(wireguard, *is_up, changes, || {
             // With only DPDK ports, an answer to one of the host's addresses would never reach us. If the host's
             // addresses cannot be read, the routes choose our source address.
             let on_host =

@@ -132,6 +132,14 @@ impl Entry {
         })
     }
 
+    fn timestamps(&self) -> Timestamps {
+        let theirs = hex::decode(&self.their_timestamp).ok().and_then(|bytes| bytes.try_into().ok());
+        Timestamps {
+            theirs: theirs.unwrap_or_default(),
+            ours: Duration::from_nanos(self.our_timestamp_unix_nanoseconds),
+        }
+    }
+
     /// `configured` is the file's `Endpoint`. `has_endpoint` says whether that has resolved, or `wg` has set one.
     fn restore(
         &self,
@@ -148,10 +156,8 @@ impl Entry {
             let via = if self.over_tcp { Via::DialedTcp } else { Via::Udp };
             Path { local, via, ..Path::to(remote) }
         };
-        let theirs = hex::decode(&self.their_timestamp).ok().and_then(|bytes| bytes.try_into().ok());
-        let ours = Duration::from_nanos(self.our_timestamp_unix_nanoseconds);
         SavedPeer {
-            timestamps: Timestamps { theirs: theirs.unwrap_or_default(), ours },
+            timestamps: self.timestamps(),
             endpoint: self.endpoint.filter(|_| is_better).map(path),
             needs_handshake: is_recent,
         }
@@ -198,7 +204,13 @@ impl SavedState {
 
     /// Takes in what was read from the file. [`Self::restore`] then hands it to the peers.
     pub fn load(&mut self, mut saved: SavedPeers) {
-        let now = clock::now().wall.as_secs();
+        let wall = clock::now().wall;
+        // Release 0.1.0, which did not name its key, also saved timestamps that would lock their peer out for good.
+        let unchecked = saved.entries.values_mut().filter(|_| saved.public_key.is_none());
+        unchecked
+            .filter(|it| it.timestamps().is_theirs_far_ahead_of(wall))
+            .for_each(|it| it.their_timestamp.clear());
+        let now = wall.as_secs();
         saved.entries.values_mut().for_each(|entry| _ = entry.unused_since_unix_seconds.get_or_insert(now));
         let handshake = |(key, entry): (&PublicKey, &Entry)| Some((*key, entry.last_handshake_unix_seconds?));
         self.earlier_handshakes = saved.entries.iter().filter_map(handshake).collect();
@@ -212,6 +224,7 @@ impl SavedState {
     pub fn restore(
         &mut self,
         model: &Model,
+        is_up: bool,
         changes: &mut Vec<messages::Change>,
         own_addresses: impl FnOnce() -> HashSet<IpAddr>,
     ) {
@@ -221,6 +234,7 @@ impl SavedState {
             messages::Change::WireGuard(Change::AddPeer(_, key)) => Some(*key),
             _ => None,
         };
+        let is_later_addition = is_up && self.has_served_running_peers;
         let keys: Vec<_> = if std::mem::replace(&mut self.has_served_running_peers, true) {
             changes.iter().filter_map(added).collect()
         } else {
@@ -231,7 +245,11 @@ impl SavedState {
             let tunnel = *model.by_key.get(key)?;
             let entry = self.unused.entries.remove(key)?;
             let has_endpoint = model.peers[&tunnel].has_endpoint;
-            let saved = entry.restore(model.configured_endpoint(key), has_endpoint, &own_addresses, now);
+            let configured = model.configured_endpoint(key);
+            // An endpoint that `wg set` gives a running gateway is newer than any that was saved.
+            let is_set_by_hand = is_later_addition && has_endpoint && configured.is_none();
+            let mut saved = entry.restore(configured, has_endpoint, &own_addresses, now);
+            saved.endpoint.take_if(|_| is_set_by_hand);
             Some(Change::Restore(tunnel, saved.into()).into())
         }));
     }

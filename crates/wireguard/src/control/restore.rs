@@ -17,6 +17,12 @@ pub struct Timestamps {
     pub ours: Duration,
 }
 
+impl Timestamps {
+    pub fn is_theirs_far_ahead_of(&self, wall: Duration) -> bool {
+        Timestamp(self.theirs).is_far_ahead_of(wall)
+    }
+}
+
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedPeer {
     pub timestamps: Timestamps,

@@ -114,6 +114,22 @@ fn a_timestamp_far_in_the_future_ends_with_the_gateway() {
 }
 
 #[test]
+fn a_timestamp_far_in_the_future_that_the_first_release_has_saved_is_dropped() {
+    let pair = Pair::new();
+    let entry = serde_json::json!({
+        "public_key": pair.peer.public, "over_tcp": false,
+        "their_timestamp": "400000100000000000000000", "our_timestamp_unix_nanoseconds": 0,
+    });
+    let (folder, state) = (pair.host.state_folder(), serde_json::json!({"version": 1, "peers": [entry]}));
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::write(folder.join(format!("{}.json", pair.link)), state.to_string()).unwrap();
+    pair.write_with_peer();
+    pair.lanegate("up");
+    pair.assert_accepts(SystemTime::now());
+    assert!(!pair.lab.log().contains("cannot use"));
+}
+
+#[test]
 fn a_peer_that_is_added_later_gets_its_timestamp_and_endpoint() {
     let (pair, now) = (Pair::new(), SystemTime::now());
     let add = || pair.host.sh(&format!("wg set {} peer {}", pair.link, pair.peer.public));
@@ -127,6 +143,13 @@ fn a_peer_that_is_added_later_gets_its_timestamp_and_endpoint() {
     add();
     assert_eq!(pair.host.sh(&format!("wg show {} endpoints | cut -f2", pair.link)), endpoint);
     pair.assert_refuses(now - HOUR);
+
+    pair.lanegate("restart");
+    let with_endpoint = format!(
+        "wg set {0} peer {1} endpoint 127.0.0.1:7; wg show {0} endpoints | cut -f2",
+        pair.link, pair.peer.public
+    );
+    assert_eq!(pair.host.sh(&with_endpoint), "127.0.0.1:7");
 
     // Removing a peer makes the gateway forget it, also for the next run.
     pair.host.sh(&format!("wg set {} peer {} remove", pair.link, pair.peer.public));

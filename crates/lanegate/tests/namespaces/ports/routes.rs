@@ -1,6 +1,5 @@
 //! XDP ports route as the kernel does, whatever its table holds, and never by a wider route.
 
-use crate::ports::xdp::count;
 use crate::support::lab::{eventually, while_stopped};
 use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::variant::Driver::Xdp;
@@ -37,7 +36,7 @@ fn beside_a_large_table_nothing_for_the_lan_or_a_blackhole_leaves_by_the_uplink(
     site.gateway.sh("ip route add 172.20.0.0/16 via 10.1.0.2; ip route add blackhole 172.21.0.0/16
          ip route add prohibit 172.22.0.0/16; ip route add throw 172.23.0.0/16");
     site.lab.up(&site.gateway, &site.link, &site.config);
-    let leaked = count(&site.remote, "eth0", "ip daddr 172.16.0.0/12");
+    let leaked = site.remote.count_arrivals("eth0", "ip daddr 172.16.0.0/12");
     site.gateway.ping("10.9.0.2");
     site.remote.ping("172.20.0.1");
     assert!(!is_answered(&site, "172.21.0.1"));
@@ -104,7 +103,7 @@ fn a_route_that_only_the_kernel_can_follow_is_left_to_it_both_ways_but_not_on_an
          ip route add 172.21.0.0/16 via 10.1.0.2; ip route add 172.21.0.0/16 tos 0x10 via 198.51.100.2");
     site.lab.up(&site.gateway, &site.link, &site.config);
     assert!(site.lab.log().contains("cannot follow the route to 172.20.0.0/16, which has a TOS"));
-    let leaked = count(&site.remote, "eth0", "ip daddr 172.16.0.0/12");
+    let leaked = site.remote.count_arrivals("eth0", "ip daddr 172.16.0.0/12");
     site.gateway.ping("10.9.0.2");
     site.remote.ping("172.20.0.1");
     eventually("the packet is dropped", || {
@@ -120,7 +119,7 @@ fn a_rule_is_followed_or_else_named_and_never_passed_over() {
         "ip route add 172.20.0.0/16 via 10.1.0.2 table 7; ip rule add from 10.9.0.0/24 table 7 priority 70",
     );
     site.lab.up(&site.gateway, &site.link, &site.config);
-    let leaked = count(&site.remote, "eth0", "ip daddr 172.16.0.0/12");
+    let leaked = site.remote.count_arrivals("eth0", "ip daddr 172.16.0.0/12");
     site.gateway.ping("10.9.0.2");
     site.remote.ping("172.20.0.1");
 

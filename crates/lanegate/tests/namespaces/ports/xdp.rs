@@ -18,24 +18,16 @@ const FILE_LEN: usize = 1 << 20;
 const EVERYTHING: Extra =
     Extra { peer: "Endpoint = 198.51.100.2:51821\nAllowedIPs = 0.0.0.0/0, ::/0", ..INITIATING };
 
-/// Counts what the kernel gets on a link, after XDP. Returns a function that reads the count.
-pub fn count<'a>(host: &'a Host, link: &str, matching: &str) -> impl Fn() -> usize + use<'a> {
-    let table = format!("netdev t{}", fastrand::u32(..));
-    host.sh(&format!(
-        "nft 'add table {table}; add chain {table} c {{ type filter hook ingress device {link} priority 0; }}
-              add rule {table} c {matching} counter'"
-    ));
-    move || host.sh(&format!("nft list table {table} | grep -o 'packets [0-9]*' | cut -c9-")).parse().unwrap()
-}
-
 #[test]
 fn the_kernel_keeps_its_services_beside_a_peer_that_owns_every_address() {
     let site = Site::new(Xdp, EVERYTHING);
     assert!(site.lab.log().contains("port wan: native XDP on wan, copy mode, 4 queues"));
     site.remote.add_addresses("lo", &["192.0.2.1/32", "2001:db8:7::1/128"]);
     site.host.ping("192.0.2.1");
-    let seen =
-        [count(&site.gateway, "wan", "udp dport 51820"), count(&site.gateway, "lan", "meta l4proto tcp")];
+    let seen = [
+        site.gateway.count_arrivals("wan", "udp dport 51820"),
+        site.gateway.count_arrivals("lan", "meta l4proto tcp"),
+    ];
     for far in ["192.0.2.1", "2001:db8:7::1"] {
         site.host.exchange_file(&site.remote, far, FILE_LEN);
     }
@@ -94,7 +86,7 @@ fn tunnel_and_nat_on_one_link_follow_its_address() {
     );
     // The port may follow a moment later than the kernel.
     hub.alice.time_to_resume(SERVER[0], std::time::Instant::now());
-    let seen = count(&hub.gateway, "wan", "meta l4proto { tcp, udp }");
+    let seen = hub.gateway.count_arrivals("wan", "meta l4proto { tcp, udp }");
     assert_eq!(hub.alice.exchange_file(&hub.internet, SERVER[0], FILE_LEN).to_string(), "198.51.100.77");
     assert_eq!(seen(), 0);
 }
@@ -192,7 +184,8 @@ const NO_VLAN: &[u8] = &[0x81, 0, 0xa0, 0];
 fn a_vlan_frame_goes_to_the_kernel_and_a_priority_tag_is_no_vlan() {
     let site = Site::new(Xdp, INITIATING);
     site.host.ping("10.9.0.2");
-    let (listener, tagged) = (site.remote.udp("10.9.0.2:7000"), count(&site.gateway, "lan", "vlan id 100"));
+    let (listener, tagged) =
+        (site.remote.udp("10.9.0.2:7000"), site.gateway.count_arrivals("lan", "vlan id 100"));
     let addresses = ["10.1.0.2:1", "10.9.0.2:7000"];
     send_frames(
         &site,
@@ -209,7 +202,8 @@ fn a_dhcp_lease_reaches_the_host_and_no_lookalike_reaches_a_tunnel() {
     let site = Site::new(Xdp, EVERYTHING);
     site.gateway.forward();
     site.host.ping("10.9.0.2");
-    let (listener, leases) = (site.remote.udp("10.9.0.2:68"), count(&site.gateway, "wan", "udp dport 68"));
+    let (listener, leases) =
+        (site.remote.udp("10.9.0.2:68"), site.gateway.count_arrivals("wan", "udp dport 68"));
     let lease = [&[2; 28][..], &mac_of(&site.gateway, "wan"), &[0; 220]].concat();
     let (addresses, twice) = (["10.1.0.2:67", "10.9.0.2:68"], NO_VLAN.repeat(2));
     send_frames(
@@ -289,7 +283,7 @@ fn a_neighbour_in_use_is_kept_fresh_without_a_loss() {
     site.host.sh(&format!("ip neighbour replace 10.1.0.1 lladdr {mac} dev eth0"));
     site.gateway.sh("cd /proc/sys/net/ipv4/neigh/lan; echo 1 > delay_first_probe_time; echo 1000 > base_reachable_time_ms");
     site.host.ping("10.9.0.2");
-    let probes = count(&site.host, "eth0", "arp operation request");
+    let probes = site.host.count_arrivals("eth0", "arp operation request");
     assert!(site.host.sh("ping -n -q -c 84 -i 0.5 -W 10 10.9.0.2").contains(" 0% packet loss"));
     assert!(probes() > 0);
 }

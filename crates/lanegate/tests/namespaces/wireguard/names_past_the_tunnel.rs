@@ -100,3 +100,20 @@ fn a_server_that_has_moved_is_found_although_dns_names_a_server_in_the_tunnel() 
     server.0.lock().unwrap().address = [198, 51, 100, 2].into();
     await_tunnel(&site, "198.51.100.2:51821");
 }
+
+#[test]
+fn a_name_that_the_hosts_resolver_denies_does_not_leave_in_the_clear() {
+    // The host's resolver is reached through the LAN, and the peer with the default route is idle.
+    let site = site(Driver::Kernel, "", "Endpoint = unknown.test:51821\nAllowedIPs = 0.0.0.0/0");
+    site.lab.write("resolv.conf", "nameserver 10.1.0.2\n");
+    site.gateway.sh(&format!(
+        "mkdir -p run/systemd/resolve; echo nameserver {RESOLVER} > run/systemd/resolve/resolv.conf"
+    ));
+    let own = NameServer::start(&site.host, "10.1.0.2", "198.51.100.2");
+    let outside = NameServer::start(&site.remote, RESOLVER, "198.51.100.2");
+    up(&site);
+    site.lab.write(&format!("{}.conf", site.link), site.config.replace("unknown.test", "other.test"));
+    assert!(site.gateway.sh(&format!("lanegate reload {} 2>&1", site.link)).contains("cannot look up"));
+    assert!(own.asked_by("10.1.0.1").contains(&"other.test".into()));
+    assert!(outside.asked_by(IN_CLEAR).is_empty());
+}
