@@ -3,29 +3,15 @@
 use std::fs::OpenOptions;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::net::UnixDatagram;
 
 use crate::{check, ifreq_for};
-
-/// The packets that each queue holds. The kernel's 500 last about a millisecond of a flood, which is less than the reader
-/// may have to wait for a CPU.
-const QUEUE_LEN: libc::c_int = 4096;
 
 /// Creates a TUN device that puts a virtio header before each IP packet, and returns a descriptor for each queue. The
 /// device exists until the last of them is closed.
 pub fn create(name: &str, queues: usize) -> io::Result<Vec<OwnedFd>> {
     let mode = if queues > 1 { libc::IFF_MULTI_QUEUE } else { 0 };
     let attach = |queue| attach(name, mode | if queue == 0 { libc::IFF_TUN_EXCL } else { 0 });
-    let descriptors = (0..queues).map(attach).collect::<io::Result<_>>()?;
-    set_queue_len(name).map(|()| descriptors)
-}
-
-fn set_queue_len(name: &str) -> io::Result<()> {
-    let (mut request, socket) = (ifreq_for(name)?, UnixDatagram::unbound()?);
-    // `libc` lacks the union's member `ifr_qlen`, which is an `int` like this one.
-    request.ifr_ifru.ifru_metric = QUEUE_LEN;
-    // SAFETY: SIOCSIFTXQLEN reads one `ifreq`, and `request` is one.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFTXQLEN as _, &raw mut request) }).map(drop)
+    (0..queues).map(attach).collect()
 }
 
 fn attach(name: &str, flags: libc::c_int) -> io::Result<OwnedFd> {

@@ -15,6 +15,9 @@ use crate::link_name::LinkName;
 
 const DEVICE_FILE: &str = "/dev/net/tun";
 pub const DEFAULT_MTU: u32 = 1420;
+/// The packets that each of the device's queues holds. The kernel's 500 last about a millisecond of a flood, which is less
+/// than the reader may have to wait for a CPU.
+const QUEUE_LEN: u32 = 4096;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct LinkState {
@@ -63,6 +66,9 @@ impl Link {
             anyhow!("cannot create the link {name}: {error}; {fix}")
         })?;
         let link = Self { device: queues.remove(0), further_queues: queues, is_inherited: false };
+        Netlink::open()?
+            .set_queue_len(link.index()?, QUEUE_LEN)
+            .context("cannot set the link's queue length")?;
         link.set_mtu(DEFAULT_MTU).map(|()| link)
     }
 

@@ -172,8 +172,9 @@ impl Supervisor {
         if self.is_up && self.failover_addresses.as_ref() == Some(&held) {
             return Ok(());
         }
-        // An XDP port must know the address before it can send from it.
-        self.sync_kernel_routes()?;
+        // An XDP port must know the address before it can send from it. The mirror may be busy for long, so it is not awaited.
+        self.forget_stale_sources()?;
+        self.follow_addresses()?;
         if !held.is_empty() && self.is_standby() {
             // The saved state may be a copy of the other gateway's, and newer than the running state.
             self.take_over_peers()?;

@@ -48,6 +48,8 @@ pub enum RouteAction {
     Reject(Rejection),
     /// The lookup goes on with the next rule.
     Throw,
+    /// The route leads into the TUN link. Only a lookup by rules gives this; a [`RouteSet`] lists such routes apart.
+    TunLink,
 }
 
 impl RouteAction {
@@ -66,6 +68,8 @@ impl RouteAction {
 pub struct RouteSet {
     /// Whether the kernel prefers a route into the TUN link.
     pub is_to_tun: bool,
+    /// The tables whose best route leads into the TUN link.
+    pub tun_tables: Vec<u32>,
     /// For each table, its best route that does not lead into the TUN link. The underlay never takes one that does.
     pub actions: Vec<(u32, RouteAction)>,
 }
@@ -153,13 +157,29 @@ impl Mirror {
         })
     }
 
-    pub fn route_by_rules(&self, rules: &[RoutingRule], flow: &Flow) -> Option<KernelRoute<'_>> {
+    /// As [`Self::route_in`], but a route into the TUN link counts too.
+    pub fn route_or_tun_in(&self, table: u32, address: Address) -> Option<KernelRoute<'_>> {
+        let into_tun = self.prefixes.find_longest(address, |found| {
+            let route = KernelRoute { len: found.len, action: &RouteAction::TunLink, main_set: None };
+            self.set(found.value)?.tun_tables.contains(&table).then_some(route)
+        });
+        // Of two with one length, this takes the last.
+        self.route_in(table, address).into_iter().chain(into_tun).max_by_key(|route| route.len)
+    }
+
+    /// `look_up` finds a table's route for an address.
+    pub fn route_by_rules<'a>(
+        &'a self,
+        rules: &[RoutingRule],
+        flow: &Flow,
+        look_up: fn(&'a Self, u32, Address) -> Option<KernelRoute<'a>>,
+    ) -> Option<KernelRoute<'a>> {
         rules.iter().find_map(|rule| {
             let is_match = rule.matches(flow);
             let route = match rule.action {
                 _ if is_match == Some(false) => return None,
                 RuleAction::Lookup { table, min_len } => {
-                    self.route_in(table, flow.destination).filter(|route| match route.action {
+                    look_up(self, table, flow.destination).filter(|route| match route.action {
                         RouteAction::Throw => false,
                         // In IPv4, such a route ends the lookup before its length is compared.
                         RouteAction::Reject(_) if flow.destination.is_v4() => true,

@@ -80,6 +80,7 @@ impl KernelRoute<'_> {
             RouteAction::Host | RouteAction::LeftToKernel(_) => Target::BehindHost,
             RouteAction::Reject(rejection) => Target::Rejected(*rejection),
             RouteAction::Throw => Target::Unreachable,
+            RouteAction::TunLink => Target::TunLink,
         }
     }
 
@@ -210,7 +211,14 @@ impl Fib {
     #[inline(always)]
     pub(crate) fn find_for_peer(&self, destination: Address, flow: impl FnOnce() -> Flow) -> Found<'_> {
         match (self.find(destination), &self.mirror.rules.from_peers) {
-            (Found::Kernel(_), Some(rules)) => Found::Kernel(self.mirror.route_by_rules(rules, &flow())),
+            (Found::Kernel(_), Some(rules)) => {
+                match self.mirror.route_by_rules(rules, &flow(), Mirror::route_or_tun_in) {
+                    Some(KernelRoute { action: RouteAction::TunLink, .. }) => {
+                        Found::Own(self.tunnel(destination).map_or(Target::TunLink, Target::Tunnel))
+                    }
+                    route => Found::Kernel(route),
+                }
+            }
             (found, _) => found,
         }
     }
@@ -225,7 +233,7 @@ impl Fib {
         let route = match &self.mirror.rules.underlay {
             _ if !self.has_kernel_sockets => None,
             _ if self.mirror.is_incomplete => return Found::Own(Target::BehindHost),
-            Some(rules) => self.mirror.route_by_rules(rules, flow),
+            Some(rules) => self.mirror.route_by_rules(rules, flow, Mirror::route_in),
             None => self.mirror.route_in(MAIN_TABLE, remote),
         };
         let own = self.own_underlay.lookup(remote).filter(|own| route.is_none_or(|it| own.len >= it.len));

@@ -114,6 +114,8 @@ impl RouteCache {
             _ if !address.is_routable() => CachedRoute::SLOW_PATH,
             // The cache holds one route for each destination, which does not apply to packets from this address.
             Target::Tunnel(_) if fib.has_rule_for_source(address) => CachedRoute::SLOW_PATH,
+            // A rule for peers' packets has chosen the tunnel, and the cache also serves packets from ports.
+            target @ Target::Tunnel(_) if fib.lookup(address) != target => CachedRoute::SLOW_PATH,
             Target::Tunnel(tunnel) if tunnel.0 < CachedRoute::FIRST_NEXT_HOP => {
                 CachedRoute::to_tunnel(tunnel)
             }

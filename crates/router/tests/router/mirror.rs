@@ -21,7 +21,7 @@ pub fn routes(id: u32, prefix: &str, set: RouteSet) -> MirrorChanges {
 }
 
 fn in_table(table: u32, action: RouteAction) -> RouteSet {
-    RouteSet { is_to_tun: false, actions: vec![(table, action)] }
+    RouteSet { actions: vec![(table, action)], ..RouteSet::default() }
 }
 
 /// A network on a link that is no port. No test uses its set's identifier.

@@ -133,7 +133,7 @@ fn when_steered_only_the_kernel_s_routes_lead_into_tunnels() {
         let mut harness = Harness::new();
         harness.apply(RouterChange::Host(Box::new(HostView { follows_kernel_routes: true, ..host_view() })));
         let steer =
-            |prefix| crate::mirror::routes(0, prefix, RouteSet { is_to_tun: true, actions: Vec::new() });
+            |prefix| crate::mirror::routes(0, prefix, RouteSet { is_to_tun: true, ..RouteSet::default() });
         harness.apply(RouterChange::Allow(v.net("172.16.0.0/16"), TunnelId(1)));
         harness.apply(RouterChange::Allow(v.net("10.1.0.5/32"), TunnelId(2)));
         let (routed, unrouted) = (udp(v, PRINTER, "172.16.1.1"), udp(v, PRINTER, "172.16.2.1"));

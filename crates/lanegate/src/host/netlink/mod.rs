@@ -212,8 +212,16 @@ impl Netlink {
     }
 
     pub fn set_mtu(&mut self, link: u32, mtu: u32) -> io::Result<()> {
+        self.set_link_attribute(link, LinkAttribute::Mtu(mtu))
+    }
+
+    pub fn set_queue_len(&mut self, link: u32, packets: u32) -> io::Result<()> {
+        self.set_link_attribute(link, LinkAttribute::TxQueueLen(packets))
+    }
+
+    fn set_link_attribute(&mut self, link: u32, attribute: LinkAttribute) -> io::Result<()> {
         let mut request = about_link(link);
-        request.attributes.push(LinkAttribute::Mtu(mtu));
+        request.attributes.push(attribute);
         self.ask(Message::SetLink(request), 0, drop)
     }
 

@@ -266,7 +266,7 @@ fn multipath(mut rest: &[u8]) -> Vec<Hop> {
     std::iter::from_fn(next).collect()
 }
 
-/// `None` for what is no route of IPv4 or IPv6, and for the entries that the kernel derives from the host's addresses.
+/// `None` for what is no route of IPv4 or IPv6, and for the local table's entries for single addresses of the host.
 fn route(payload: &[u8]) -> Option<(IpNet, Route)> {
     let &[family, prefix_len, source_len, tos, table, protocol, scope, kind] = payload.first_chunk()?;
     let (mut network, flags) = (any_address(family)?, number(&payload[8..])?);
@@ -290,7 +290,10 @@ fn route(payload: &[u8]) -> Option<(IpNet, Route)> {
             _ => single.read_attribute((attribute, value)),
         }
     }
-    if flags & RTM_F_CLONED != 0 || (key.table, protocol) == (super::LOCAL_TABLE, RTPROT_KERNEL) {
+    // An address on the loopback link makes its whole subnet local, and that route is kept.
+    let is_address = (key.table, protocol) == (super::LOCAL_TABLE, RTPROT_KERNEL)
+        && prefix_len == IpNet::from(network).prefix_len();
+    if flags & RTM_F_CLONED != 0 || is_address {
         return None;
     }
     let target = match (kind, object) {

@@ -68,8 +68,8 @@ pub struct Follower {
     dump: Option<Dump>,
     wanted_dump: Option<Purpose>,
     earliest_dump: Instant,
-    /// The prefixes that the last dump lacked, and may have skipped.
-    suspects: BTreeSet<IpNet>,
+    /// The prefixes, each with a table, that the last dump lacked and may have skipped.
+    suspects: BTreeSet<(IpNet, u32)>,
     publisher: Publisher,
     report: Report,
 }
@@ -81,7 +81,7 @@ fn is_removal(notice: &Notice) -> bool {
 impl Follower {
     pub fn new(scope: Scope) -> Self {
         Self {
-            request: Request { scope, serial: 0 },
+            request: Request { scope, serial: 0, wants_dump: false },
             notifications: None,
             has_read_all_notifications: false,
             rib: Rib::new(MAX_PREFIXES),
@@ -139,6 +139,9 @@ impl Follower {
     fn take_request(&mut self, request: Request) {
         if request.scope != self.request.scope {
             (self.rib.changed.next_hops, self.have_rules_changed) = (true, true);
+        }
+        if request.wants_dump {
+            self.wanted_dump = Some(Purpose::Change);
         }
         self.request = request;
     }
@@ -210,7 +213,7 @@ impl Follower {
         }
         let may_have_skipped = backlog.iter().any(is_removal) || !self.has_read_all_notifications;
         let may_be_skipped =
-            |prefix: &IpNet| may_have_skipped && prefix.addr().is_ipv6() && !self.suspects.contains(prefix);
+            |it: &(IpNet, u32)| may_have_skipped && it.0.addr().is_ipv6() && !self.suspects.contains(it);
         self.suspects = self.rib.adopt(rib, may_be_skipped).into_iter().collect();
         self.completeness = match self.completeness {
             Completeness::Unknown if may_have_skipped => Completeness::Unconfirmed,

@@ -40,6 +40,8 @@ struct Scope {
 struct Request {
     scope: Scope,
     serial: u64,
+    /// Also read all routes again, in the background.
+    wants_dump: bool,
 }
 
 /// What the thread tells the supervisor along with each change.
@@ -63,14 +65,14 @@ pub struct Mirror {
 impl Mirror {
     fn start(scope: Scope, handle: Handle) -> Result<Self> {
         let ((requests, received), (rung, doorbell)) = (mpsc::channel(), std::io::pipe()?);
-        let last_request = Request { scope: scope.clone(), serial: 0 };
+        let last_request = Request { scope: scope.clone(), serial: 0, wants_dump: false };
         let follow = move || Follower::new(scope).run(&received, &rung, &handle);
         std::thread::Builder::new().name("routes".into()).spawn(follow)?;
         Ok(Self { requests, doorbell, last_request, report: Report::default() })
     }
 
-    fn request(&mut self, scope: Scope) -> Result<()> {
-        self.last_request = Request { scope, serial: self.last_request.serial + 1 };
+    fn request(&mut self, scope: Scope, wants_dump: bool) -> Result<()> {
+        self.last_request = Request { scope, serial: self.last_request.serial + 1, wants_dump };
         self.requests
             .send(self.last_request.clone())
             .ok()
@@ -82,8 +84,13 @@ impl Mirror {
     pub fn set_mark(&mut self, mark: u32) {
         if mark != self.last_request.scope.mark {
             // The thread ends only with the packet process, and an event tells of that.
-            let _ = self.request(Scope { mark, ..self.last_request.scope.clone() });
+            let _ = self.request(Scope { mark, ..self.last_request.scope.clone() }, false);
         }
+    }
+
+    /// For a reload, which must mend the mirror even if it has missed a change in a way that we do not know of.
+    pub fn read_again(&mut self) -> Result<()> {
+        self.request(self.last_request.scope.clone(), true)
     }
 
     pub fn is_uplink(&self, link: u32) -> bool {
@@ -114,7 +121,7 @@ impl Supervisor {
             Some(mirror) => mirror,
             none => none.insert(Mirror::start(scope.clone(), self.inbox.handle.clone())?),
         };
-        mirror.request(scope)?;
+        mirror.request(scope, false)?;
         let (serial, deadline) = (mirror.last_request.serial, Instant::now() + SYNC_TIMEOUT);
         self.serve_calls_until(deadline, |it| {
             it.host_watch.mirror.as_ref().is_none_or(|mirror| mirror.report.serial >= serial)

@@ -62,10 +62,19 @@ impl Publisher {
 
     /// The rules for the router, if they have changed. They depend on which tables have routes.
     pub fn rule_changes(&mut self, all: &[KernelRule], scope: &Scope) -> Option<RoutingRules> {
-        let tables = self.sets.iter().flat_map(|set| &set.actions).map(|(table, _)| *table).collect();
+        let tables: BTreeSet<_> =
+            self.sets.iter().flat_map(|set| &set.actions).map(|(table, _)| *table).collect();
+        // Our own rule for a full tunnel adds nothing, as the router puts the peers' prefixes before any rule.
+        let tun_tables =
+            self.sets.iter().flat_map(|set| &set.tun_tables).filter(|table| **table != scope.mark);
+        let peers_tables = tun_tables.chain(&tables).copied().collect();
         let mut unknown = Vec::new();
         let rules = RoutingRules {
-            from_peers: PacketKind { input_link: &scope.own_name, mark: 0 }.rules(all, &tables, &mut unknown),
+            from_peers: PacketKind { input_link: &scope.own_name, mark: 0 }.rules(
+                all,
+                &peers_tables,
+                &mut unknown,
+            ),
             // The kernel's sockets take a datagram whose route the router cannot tell, so none is lost.
             underlay: PacketKind { input_link: "lo", mark: scope.mark }.rules(all, &tables, &mut Vec::new()),
         };

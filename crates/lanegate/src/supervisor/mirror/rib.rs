@@ -9,7 +9,7 @@ use lanegate_router::RouteSetId;
 use prefix_trie::joint::JointPrefixMap;
 
 use super::route_list;
-use crate::host::netlink::routing_messages::{Hop, LinkFlags, NextHopObject, Notice, Route, Target};
+use crate::host::netlink::routing_messages::{Edit, Hop, LinkFlags, NextHopObject, Notice, Route, Target};
 use crate::supervisor::kernel_routes::is_routable;
 
 /// With every peer's prefix, this many still fit the XDP program's table.
@@ -140,6 +140,11 @@ impl Rib {
             Notice::Address { link, .. } => has_hop(&|hop| hop.link == link && hop.is_dead),
             Notice::LinkDownPolicy(link) => link.is_none_or(uses_link),
             Notice::NextHop(id, None) => self.any_route(|route| route.target == Target::Object(id)),
+            // The notification does not tell whether IPv6 routes of the protocol `ra` were siblings, and so have all gone.
+            Notice::Route(prefix @ IpNet::V6(_), Edit::Replace, ref route) => {
+                self.routes(&prefix).iter().filter(|it| it.key == route.key && !it.can_have_siblings).count()
+                    > 1
+            }
             Notice::NextHop(..) | Notice::Route(..) | Notice::Rule => false,
         }
     }
@@ -183,10 +188,30 @@ impl Rib {
         self.links.get(&hop.link).is_none_or(|link| link.flags.has_carrier)
     }
 
-    /// Takes over what a dump has found. A prefix that the dump lacks stays if it `may_be_missed`; those are returned.
-    pub fn adopt(&mut self, dumped: Self, may_be_missed: impl Fn(&IpNet) -> bool) -> Vec<IpNet> {
-        let missing = self.prefixes.keys().filter(|prefix| !dumped.prefixes.contains_key(prefix));
-        let (kept, gone): (Vec<_>, Vec<_>) = missing.partition(may_be_missed);
+    /// Takes over what a dump has found. If the dump lacks a prefix in a table, its routes there stay if they
+    /// `may_be_missed`; those prefixes and tables are returned.
+    pub fn adopt(
+        &mut self,
+        mut dumped: Self,
+        may_be_missed: impl Fn(&(IpNet, u32)) -> bool,
+    ) -> Vec<(IpNet, u32)> {
+        let mut kept = Vec::new();
+        for (prefix, id) in self.prefixes() {
+            let is_kept = |route: &&Route| {
+                let table = route.key.table;
+                may_be_missed(&(prefix, table))
+                    && dumped.routes(&prefix).iter().all(|it| it.key.table != table)
+            };
+            let mut routes: Vec<_> = self.routes_in(Some(id)).iter().filter(is_kept).cloned().collect();
+            if !routes.is_empty() {
+                kept.extend(routes.iter().map(|route| (prefix, route.key.table)));
+                routes.extend_from_slice(dumped.routes(&prefix));
+                routes.sort_by_key(|route| route.key);
+                dumped.set(prefix, &routes);
+            }
+        }
+        let gone: Vec<_> =
+            self.prefixes.keys().filter(|prefix| !dumped.prefixes.contains_key(prefix)).collect();
         gone.into_iter().for_each(|prefix| self.set(prefix, &[]));
         self.is_overfull = dumped.is_overfull;
         dumped.prefixes().for_each(|(prefix, id)| self.set(prefix, dumped.routes_in(Some(id))));
@@ -250,7 +275,7 @@ mod tests {
     use lanegate_router::{MAIN_TABLE, Rejection};
 
     use super::*;
-    use crate::host::netlink::routing_messages::{Edit, RouteKey};
+    use crate::host::netlink::routing_messages::RouteKey;
 
     fn blackhole(prefix: &str, edit: Edit) -> Notice {
         let route = Route {
@@ -281,11 +306,27 @@ mod tests {
     }
 
     #[test]
+    fn a_dump_that_may_have_skipped_one_table_keeps_that_tables_route() {
+        let in_table_7 = || {
+            let Notice::Route(prefix, edit, mut route) = blackhole("fd01::/64", Edit::Create) else {
+                unreachable!()
+            };
+            route.key.table = 7;
+            Notice::Route(prefix, edit, route)
+        };
+        let (mut rib, mut dump) = (with_room_for_two(&["fd01::/64"]), Rib::new(2));
+        [&mut rib, &mut dump].into_iter().for_each(|it| it.apply(&in_table_7()));
+        rib.changed = Changed::default();
+        assert_eq!(rib.adopt(dump, |_| true), [("fd01::/64".parse().unwrap(), MAIN_TABLE)]);
+        assert!(rib.changed.prefixes.is_empty());
+    }
+
+    #[test]
     fn a_dump_changes_only_what_differs_and_keeps_what_it_may_have_skipped() {
         let mut rib = with_room_for_two(&["10.1.0.0/16", "fd01::/64"]);
         let (dump, skipped) = (|| with_room_for_two(&["10.1.0.0/16"]), "fd01::/64".parse::<IpNet>().unwrap());
         rib.changed = Changed::default();
-        assert_eq!(rib.adopt(dump(), |_| true), [skipped]);
+        assert_eq!(rib.adopt(dump(), |_| true), [(skipped, MAIN_TABLE)]);
         assert!(rib.changed.prefixes.is_empty());
         rib.adopt(dump(), |_| false);
         assert_eq!(rib.changed.prefixes, [skipped]);

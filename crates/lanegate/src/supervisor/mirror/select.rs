@@ -34,8 +34,10 @@ impl Selector<'_> {
             let mut usable: Vec<_> = of_table.iter().filter_map(|route| self.usable(route)).collect();
             usable.sort_by_key(|it| (it.route.key.metric, -it.route.preference));
             let is_to_tun = |it: &Usable| it.hops.iter().any(|hop| Some(hop.link) == self.scope.own_link);
-            let counts = table == MAIN_TABLE || self.scope.follows_kernel_routes;
-            set.is_to_tun |= counts && usable.first().is_some_and(is_to_tun);
+            if usable.first().is_some_and(is_to_tun) {
+                set.is_to_tun |= table == MAIN_TABLE || self.scope.follows_kernel_routes;
+                set.tun_tables.push(table);
+            }
             usable.retain(|it| !is_to_tun(it));
             set.actions.extend(self.action(&usable).map(|action| (table, action)));
         }

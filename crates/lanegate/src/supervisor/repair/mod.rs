@@ -12,6 +12,7 @@ use anyhow::Result;
 
 use self::backoff::Backoff;
 use super::Supervisor;
+use super::mirror::Mirror;
 use super::reconcile::Desired;
 use crate::host::ruleset::{self, FirewallRule};
 use crate::host::{Area, Findings, Object};
@@ -152,6 +153,7 @@ impl Supervisor {
             let findings = self.wait_for(|| inspection.run())?;
             self.mend(findings, true);
         }
+        self.host_watch.mirror.iter_mut().try_for_each(Mirror::read_again)?;
         self.setup.forget_untranslated()?;
         self.check_links_and_firewall()?;
         Ok([self.host_problems(), self.repair.firewall_warnings.clone()].concat())

@@ -178,7 +178,7 @@ mod tests {
     }
 
     fn with_routes(prefixes: &[&str]) -> Destinations {
-        let set = RouteSet { is_to_tun: false, actions: vec![(MAIN_TABLE, RouteAction::Host)] };
+        let set = RouteSet { actions: vec![(MAIN_TABLE, RouteAction::Host)], ..RouteSet::default() };
         let prefixes = prefixes.iter().map(|it| (net(it), Some(RouteSetId(0)))).collect();
         let mut destinations = Destinations::default();
         let sets = vec![(RouteSetId(0), set)];

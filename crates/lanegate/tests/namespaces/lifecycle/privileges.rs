@@ -137,3 +137,16 @@ fn the_supervisor_does_not_collect_an_endless_log_line() {
         || lab.log().lines().map(|it| it.matches('~').count()).filter(|len| *len > 0).collect::<Vec<_>>();
     eventually("the line is logged in pieces", || pieces() == [4096, 4096]);
 }
+
+#[test]
+fn it_runs_in_a_user_namespace_as_in_a_rootless_container() {
+    let lab = Lab::new();
+    let (host, link) = (lab.host("a"), lab.link("a"));
+    let peer = format!("[Peer]\nPublicKey = {}\nAllowedIPs = 0.0.0.0/0", Keys::new().public);
+    let file = lab
+        .write(&format!("{link}.conf"), format!("[Interface]\nPrivateKey = {}\n{peer}", Keys::new().private));
+    let script = format!(
+        "lanegate up {file} >> log 2>&1; trap \"lanegate down {link}\" EXIT; lanegate status {link}; ip link"
+    );
+    assert!(host.sh(&format!("unshare --map-root-user --net bash -ec '{script}'")).contains("qlen 4096"));
+}

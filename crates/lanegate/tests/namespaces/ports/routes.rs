@@ -135,3 +135,24 @@ fn a_rule_is_followed_or_else_named_and_never_passed_over() {
     site.gateway.sh("ip rule del priority 77");
     eventually("the gateway is healthy", || site.status()["healthy"] == true);
 }
+
+#[test]
+fn a_route_into_the_tunnel_in_a_rules_table_and_a_subnet_on_loopback_are_not_passed_over() {
+    let site = site_with_networks(Xdp, WITH_NAT);
+    site.gateway.sh("ip address add 172.21.0.1/24 dev lo; ip route add default via 198.51.100.2 table 7
+                     ip rule add from 10.9.0.0/24 to 172.20.0.0/16 table 7 priority 70");
+    let hook = "NAT = wan\nPostUp = ip route add 172.20.0.0/24 dev %i table 7";
+    site.lab.up(&site.gateway, &site.link, &site.config.replace("NAT = wan", hook));
+    // The reload returns once the mirror has the hook's route.
+    site.gateway.sh(&format!("lanegate reload {}", site.link));
+    let leaked = site.remote.count_arrivals("eth0", "ip daddr 172.16.0.0/12");
+    site.gateway.ping("10.9.0.2");
+    site.remote.ping("172.21.0.5");
+    eventually("it is refused", || {
+        site.remote.fails("ping -n -c 1 -W 0.3 172.20.0.1").contains("Unreachable")
+    });
+    assert_eq!(leaked(), 0);
+    eventually("another address takes the default route", || {
+        !is_answered(&site, "172.20.1.1") && leaked() > 0
+    });
+}
