@@ -1,4 +1,5 @@
-//! The command `routes`: what a large routing table costs a gateway with XDP ports, at its start and while a route flaps.
+//! The command `routes`: what a large routing table costs a gateway with XDP ports, at its start and while a route
+//! flaps.
 //!
 //! ```text
 //! client ─────────── wan  gateway  lan ──────────── server

@@ -63,8 +63,8 @@ pub enum Request {
     Mirror(MirrorChanges),
     /// The reply is a [`Statistics`].
     Statistics,
-    /// The reply has each of these tunnels that has dropped packets, with its `DropReport`. It is as recent as the last
-    /// reply that every worker had a part in, such as a [`Statistics`].
+    /// The reply has each of these tunnels that has dropped packets, with its `DropReport`. The counts date from the
+    /// last request that every worker has answered, such as the one for [`Statistics`].
     TunnelDrops(Vec<TunnelId>),
     /// Captures from now on with this filter, or stops. The reply is the `Recording` since the last such request.
     Capture(Option<Filter>),

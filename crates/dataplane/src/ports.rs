@@ -36,7 +36,8 @@ pub fn open(
     Ok((found.collect(), stats_readers, early_fragments))
 }
 
-/// Starts a thread for these rare packets, so that the workers need not poll for them.
+/// Starts a thread that gives the engine the fragments that have overtaken their packet's first one. They are rare, so
+/// the workers do not poll for them.
 pub fn pass_on_early_fragments<C: ControlPlane>(
     mut fragments: EarlyFragments,
     request: &StartRequest,

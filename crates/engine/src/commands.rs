@@ -15,7 +15,8 @@ pub enum EngineCommand<P: DataPlane> {
     Protocol(ControlOutput<P::Command>),
     Router(RouterChange),
     Mirror(MirrorVersion),
-    /// Ethernet frames to treat as received, each with its device. The worker drops the sender when it has them.
+    /// Ethernet frames to treat as received, each with its device. The worker acknowledges them by dropping the
+    /// `Sender`.
     Frames(Vec<(usize, Vec<u8>)>, Sender<()>),
     /// Replaces the kernel's UDP sockets, with one entry for each worker. An empty list closes them.
     UdpUnderlays(Vec<Box<dyn Underlay>>),

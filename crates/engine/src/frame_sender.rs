@@ -11,7 +11,8 @@ use crate::shared::Shared;
 pub struct FrameSender<C: ControlPlane>(pub(crate) Arc<Shared<C>>);
 
 impl<C: ControlPlane> FrameSender<C> {
-    /// Each frame comes with the index of its device. Waits until a worker has them, so that none pile up in the engine.
+    /// Each frame comes with the index of its device. Waits until a worker has them, so that none pile up in the
+    /// engine.
     pub fn send(&self, frames: Vec<(usize, Vec<u8>)>) {
         let (taken, is_taken) = channel();
         let mailboxes = &self.0.mailboxes[self.0.plan.entrance().unwrap_or(0)];

@@ -18,7 +18,7 @@ use crate::io::Io;
 /// The queue is emptied at once after this many packets have been read without reaching its end. That is a quarter of
 /// its length, so it overflows before then only at five times the rate that the worker can forward.
 const STANDING_QUEUE: usize = 1024;
-/// How many packets one tunnel keeps. It is what the queue of a TUN device holds by default.
+/// How many packets each tunnel keeps when the queue is emptied. It is what the queue of a TUN device holds by default.
 const SHARE: usize = 512;
 /// Emptying the queue ends early when this many frames have been kept, or after this many reads.
 const MAX_KEPT: usize = 4 * SHARE;
@@ -33,8 +33,9 @@ pub struct HostQueue {
     kept_by_tunnel: HashMap<Option<TunnelId>, usize>,
 }
 
-/// Whether `frames` end with a TCP segment and are more than `singles`, which only TCP segmentation offload causes. Such
-/// a packet takes one place in the queue, and its sender adapts to our rate, so it counts for little.
+/// Whether `frames` end with an offloaded TCP packet: the last is TCP, and there are more than the `singles` that the
+/// read gives without offload. Such a packet takes one place in the queue, and its sender adapts to our rate, so it is
+/// no sign of a flood.
 fn ends_with_tcp_offload(frames: &mut [Frame], singles: usize) -> bool {
     let is_tcp = |frame: &mut Frame| {
         IpView::parse(frame).is_ok_and(|packet| packet.upper().is_some_and(|it| it.protocol == ip::TCP))

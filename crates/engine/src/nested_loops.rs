@@ -2,9 +2,10 @@
 //! into ours.
 //!
 //! The other link's datagrams are encrypted, and look the same when its tunnel simply runs inside ours. But only in a
-//! loop do their lengths depend on what we send. So we pad those in a band of lengths, which a receiver ignores, to one
-//! of four *length classes*, and change that class at random. In a loop every packet grows with each round, so they
-//! come back a little longer. If those lengths follow twenty changes in a row, they are our own packets.
+//! loop do their lengths depend on what we send. So we pad those whose length is in a certain range, the *band*, to one
+//! of four *length classes*, and change that class at random. The receiver ignores the padding. In a loop every packet
+//! grows with each round, so they come back a little longer. If those lengths follow twenty changes in a row, they are
+//! our own packets.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -30,7 +31,8 @@ const BAND_STARTS: [usize; 2] = [160, 672];
 /// What a packet gains in one round: at least two tunnels' headers over IPv4, at most those over IPv6 and our padding.
 const MIN_GROWTH: usize = 120;
 const MAX_GROWTH: usize = 240;
-/// The lengths, counted from the band's start, of packets that were in the band one round ago. None can skip them.
+/// The lengths, counted from the band's start, of packets that were in the band one round ago. The range is as wide as
+/// `MAX_GROWTH`, so no looping packet can skip it.
 const RETURNING: Range<usize> = MAX_GROWTH..2 * MAX_GROWTH;
 const BAND_LEN: usize = RETURNING.end - MIN_GROWTH;
 const TESTED_LENS: Range<usize> = BAND_STARTS[0]..BAND_STARTS[1] + RETURNING.end;
@@ -39,7 +41,8 @@ const SAMPLE_LEN: usize = 16;
 const LEAD: usize = 12;
 /// A change is given up after this many samples, which is more than the queues of a loop hold.
 const MAX_SAMPLES: usize = 512;
-/// Other traffic follows a change by chance at most one time in three.
+/// The lengths must follow this many changes in a row to prove a loop. Other traffic follows a change by chance at most
+/// one time in three.
 const PROOF: usize = 20;
 /// How long a flow that loops is dropped. After that it is tested again.
 const BLOCK_TIME: Duration = Duration::from_secs(2);
@@ -53,7 +56,7 @@ type Flow = (u16, TransportAddress);
 #[derive(Default)]
 pub struct LoopingFlows {
     blocked_until: Mutex<HashMap<Flow, Time>>,
-    /// The latest of those times, so that no lock is taken while there is no loop.
+    /// The latest time in `blocked_until`, so that no lock is taken while there is no loop.
     last_end: AtomicU64,
 }
 

@@ -51,7 +51,8 @@ pub struct Shared<C: ControlPlane> {
     pub job_rings: Vec<JobRing<Job<C::Data>>>,
     pub crypto_doorbells: Vec<Doorbell>,
     pub resolve_neighbour: Option<ResolveNeighbour>,
-    /// How many of the control plane's expendable messages have found their worker's mailbox full.
+    /// How many of the control plane's messages that may be dropped, such as cookie replies, have found their worker's
+    /// mailbox full.
     pub unsent_replies: CachePadded<AtomicU64>,
     is_stopped: AtomicBool,
     /// How many nanoseconds each thread has been busy: the workers, then the crypto workers.

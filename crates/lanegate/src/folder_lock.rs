@@ -39,7 +39,7 @@ impl FolderLock {
                 return Ok(Self(None));
             }
             let (file, found) = (file?, found?);
-            // Whoever owns the folder may have put one of root's other files under this name, to be given it.
+            // The folder's owner may have put one of root's other files under this name, so that we would `chown` it.
             if !is_shared && found.is_file() && found.len() == 0 && found.nlink() == 1 {
                 // The folder's owner must be able to wait for root, and to take the lock after root has crashed.
                 let _ = std::os::unix::fs::fchown(&file, Some(folder.uid()), None);

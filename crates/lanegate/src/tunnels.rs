@@ -48,13 +48,13 @@ pub struct Edits {
     /// For each prefix that was touched, the owner that it had before.
     pub earlier_owners: HashMap<IpNet, Option<TunnelId>>,
     policies: BTreeSet<TunnelId>,
-    /// The tunnels that were removed, each with the new tunnel to the same far end if there is one. Their identifiers may
-    /// belong to other tunnels already.
+    /// The tunnels that were removed, each with the new tunnel to the same far end if there is one. Their identifiers
+    /// may belong to other tunnels already.
     pub successors: HashMap<TunnelId, Option<TunnelId>>,
 }
 
 impl Edits {
-    /// The tunnel that the far end of an earlier tunnel has now.
+    /// The tunnel that now leads to the same peer as the `earlier` one did.
     fn successor(&self, earlier: TunnelId) -> Option<TunnelId> {
         self.successors.get(&earlier).copied().unwrap_or(Some(earlier))
     }

@@ -148,7 +148,8 @@ impl std::fmt::Debug for Drops {
 /// Collects one thread's finished frames, so that their buffers are recycled in batches.
 ///
 /// Where a packet's tunnel is known, drop it with `discard_inner`, `discard_for` or `count_for`, which also count it
-/// for that tunnel. Do not if the tunnel may have been removed since, as its identifier may then be another peer's.
+/// for that tunnel. Do not use them if the tunnel may have been removed since, as its identifier may then be another
+/// peer's.
 #[derive(Default)]
 pub struct DropSink {
     pub drops: Drops,

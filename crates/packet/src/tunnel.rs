@@ -79,8 +79,9 @@ pub trait DataPlane: Send + 'static {
     /// still accepted under overload.
     fn is_control(datagram: &[u8]) -> bool;
 
-    /// Whether this looks like the start of a data message of the protocol, for any key. It serves to find a routing
-    /// loop through a second tunnel link, which pads inner packets, so a protocol that forbids that keeps the default.
+    /// Whether this looks like the start of a data message of the protocol, for any key. The engine uses it to find a
+    /// routing loop through a second tunnel link. That test pads inner packets, so a protocol that forbids padding
+    /// keeps the default.
     fn is_data(_datagram: &[u8]) -> bool {
         false
     }

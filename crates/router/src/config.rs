@@ -31,7 +31,7 @@ pub struct PortConfig {
     pub vlan: Option<u16>,
     /// The port's own addresses, each with the prefix length of its subnet.
     pub addresses: Vec<IpNet>,
-    /// A mirrored port has none here, as the mirror holds its routes.
+    /// The configured routes. An XDP port has none, as its routes are in the mirror of the kernel's routes.
     pub routes: Vec<Route>,
     pub neighbours: Vec<(IpAddr, Mac)>,
 }
@@ -115,7 +115,7 @@ impl Policy {
 pub struct HostView {
     /// The host's addresses on the TUN link, each with the prefix length of its subnet.
     pub addresses: Vec<IpNet>,
-    /// The same for its other links.
+    /// The host's addresses on its other links, in the same form.
     pub other_addresses: Vec<IpNet>,
     /// With `Table = off`, only destinations that the kernel routes to the TUN link go into tunnels.
     pub follows_kernel_routes: bool,

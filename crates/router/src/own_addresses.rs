@@ -10,9 +10,10 @@ use crate::link::Port;
 
 #[derive(Default)]
 pub struct OwnAddresses {
-    /// Each address, and whether it is only on a link that the router has nothing to do with.
+    /// Each address, and whether it is only on a link that is neither the TUN link nor a bypass port.
     all: AHashMap<Address, bool>,
-    /// One bit for the last six bits of each key of the two tables. It spares most packets a hash lookup.
+    /// A filter that spares most packets a hash lookup: bit N is set if the last six bits of some key of `all` or
+    /// `of_subnets` are N.
     endings: u64,
     in_tunnel: Vec<Address>,
     /// Each subnet's broadcast address, or for IPv6 its subnet-router anycast address, with our address in it.
@@ -46,8 +47,8 @@ impl OwnAddresses {
         Self { all, endings, of_subnets, in_tunnel }
     }
 
-    /// Whether a peer's packet from `source` would pass for ours. For a packet that goes to the kernel, addresses on the
-    /// host's other links are left to the kernel's own check, as they may belong to another VRF.
+    /// Whether a peer's packet from `source` would pass for ours. For a packet that goes to the kernel, addresses on
+    /// the host's other links are left to the kernel's own check, as they may belong to another VRF.
     #[inline(always)]
     pub fn is_forged(&self, source: Address, goes_to_kernel: bool) -> bool {
         self.endings & ending(source) != 0

@@ -24,7 +24,7 @@ const MIN_BURST_BYTES: usize = 128 << 10;
 const QUEUE_TIME: Duration = Duration::from_millis(50);
 const MIN_QUEUE_BYTES: usize = 24 << 10;
 const LONGEST_QUEUE_TIME: Duration = Duration::from_millis(200);
-/// The limit for all queues together. One queue may hold as much as is still free, so it never takes all.
+/// The limit for all queues together. No queue may grow larger than the part that is still free, so none takes all.
 const MAX_BYTES: usize = 32 << 20;
 /// Buffers are a multiple of this long, so that most packets fit a buffer that another has left.
 const BUFFER_UNIT: usize = 1536;
@@ -126,7 +126,7 @@ impl<T> Shaper<T> {
         let cost = |bytes: usize| Duration::from_nanos(bytes as u64 * 8_000_000_000 / rate);
         let free_bytes = MAX_BYTES.saturating_sub(self.waiting_bytes);
         let bucket = self.bucket(tunnel, direction);
-        // What was charged at a lower rate could hold up the peer for minutes.
+        // A new rate empties the bucket, as what was charged at a lower rate could hold up the peer for minutes.
         if std::mem::replace(&mut bucket.bits_per_second, rate.get()) != rate.get() {
             bucket.drained_at = now;
         }

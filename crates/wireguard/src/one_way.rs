@@ -1,7 +1,7 @@
 //! Notices a tunnel whose data flows in only one direction, which is how a missing return route looks from here.
 //!
-//! Every conversation ends with packets that get no reply, and begins with some that have none yet. So it takes data at
-//! several separate moments, with none the other way in between, to count.
+//! Every conversation ends with packets that get no reply, and begins with some that have none yet. So a tunnel counts
+//! as one-way only after data at several separate moments, with none the other way in between.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use lanegate_packet::Time;
 use serde::{Deserialize, Serialize};
 
-/// Time is kept in ticks of 2^29 ns, about half a second. Those that fit in 29 bits last for nine years.
+/// Time is kept in ticks of 2^29 ns, about half a second. A 29-bit count of ticks wraps after nine years.
 const TICK_SHIFT: u32 = 29;
 const TICK_MASK: u32 = u32::MAX >> 3;
 /// The data must come in this many ticks, each at most `MAX_GAP` ticks after the one before.

@@ -51,7 +51,8 @@ impl Staged {
         {
             match self.0.pop_front() {
                 Some(oldest) => lost += usize::from(!oldest.bytes.is_empty()),
-                // Other peers, maybe dead ones, have taken the budget. This peer's handshake must still count as urgent.
+                // Other peers, maybe dead ones, have taken the budget. This peer's handshake must still count as
+                // urgent.
                 None => (lost, bytes) = (lost + 1, &[]),
             }
         }

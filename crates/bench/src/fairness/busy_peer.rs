@@ -51,7 +51,7 @@ pub struct Row {
     /// The flood's packets a second: those that the server has sent, and those that the gateway has encrypted.
     offered_rate: f64,
     forwarded_rate: f64,
-    /// The other peer's packets.
+    /// How many packets were sent to the peer that is not flooded.
     sent: usize,
     lost: usize,
 }

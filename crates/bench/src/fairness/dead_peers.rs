@@ -1,4 +1,5 @@
-//! How long a packet waits for its peer's handshake, while the gateway calls many dead peers for their keepalives.
+//! How long a packet waits for its peer's handshake, while the gateway sends handshakes to many dead peers for their
+//! keepalives.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -28,7 +29,7 @@ pub struct Arguments {
 pub struct Row {
     dead_peers: u32,
     seconds_after_start: u16,
-    /// For each round.
+    /// How long the packet took to reach the live peer, in each round.
     seconds_to_reach: Vec<f64>,
 }
 

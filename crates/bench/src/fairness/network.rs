@@ -35,7 +35,7 @@ pub struct Network {
 }
 
 impl Network {
-    /// The clients run, and wait for the gateway to call them.
+    /// The clients run, and wait for the gateway to start a handshake.
     pub fn new() -> Result<Self> {
         let (gateway, server, mut clients) = (Host::new()?, Host::new()?, [Host::new()?, Host::new()?]);
         gateway.connect("lan", &server, "eth0", 1500)?;

@@ -14,7 +14,8 @@ pub const MAX_MESSAGES: usize = 4096;
 const UNDER_LOAD_MESSAGES: usize = MAX_MESSAGES / 8;
 /// After this many messages, the events, timers and calls get their turn.
 const MESSAGES_PER_TURN: usize = 16;
-/// An event costs far less than a message. Taking many keeps an urgent one from waiting long behind those of all peers.
+/// How many events the control thread takes at a time. An event costs far less than a handshake message, and taking
+/// many keeps an urgent event from waiting long behind those of all peers.
 const EVENTS_PER_TURN: usize = 8192;
 
 pub struct Work<Message, Event, Call> {

@@ -52,7 +52,8 @@ pub struct Add {
     /// A network behind the peer
     #[arg(long, value_name = "PREFIX", value_parser = values::prefix, value_delimiter = ',')]
     network: Vec<IpNet>,
-    /// What the client sends into the tunnel [default: everything with NAT, else the tunnel's subnets and those of inside ports]
+    /// What the client sends into the tunnel [default: everything with NAT, else the tunnel's subnets and those of
+    /// inside ports]
     #[arg(long, value_name = "PREFIX", value_parser = values::prefix, value_delimiter = ',')]
     route: Vec<IpNet>,
     /// A name server for the client

@@ -14,7 +14,7 @@ const LONGEST_QUOTE: usize = 80;
 /// The abbreviations in the names of settings, which would not pass for words.
 const ABBREVIATIONS: [&str; 13] =
     ["IPv4", "IPv6", "IPs", "IP", "DNS", "MTU", "TCP", "UDP", "NAT", "CPUs", "CPU", "VLAN", "MAC"];
-/// A key has 43 digits, so nothing that passes for words is a whole one.
+/// The longest text that may pass for words. A WireGuard key has 43 base64 digits, so a whole key never does.
 const LONGEST_WORDS: usize = 40;
 
 pub fn is_base64(letter: char) -> bool {

@@ -15,8 +15,8 @@ use crate::link_name::LinkName;
 
 const DEVICE_FILE: &str = "/dev/net/tun";
 pub const DEFAULT_MTU: u32 = 1420;
-/// The packets that each of the device's queues holds. The kernel's 500 last about a millisecond of a flood, which is less
-/// than the reader may have to wait for a CPU.
+/// How many packets each of the TUN device's queues holds. The kernel's default of 500 lasts about a millisecond of a
+/// flood, which is less than the reader may have to wait for a CPU.
 const QUEUE_LEN: u32 = 4096;
 
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -128,8 +128,8 @@ impl KernelNat {
         writeln!(table, "iifname \"{exit}\" ct state established,related accept")?;
         writeln!(table, "iifname \"{exit}\" ct status dnat accept")?;
         writeln!(table, "iifname \"{exit}\" oifname \"{link}\" drop")?;
-        // A host that did not forward before must not become a router for those outside. But its operator may have
-        // meant to turn forwarding on for another tunnel, and we cannot see that once it is on.
+        // A host that did not forward before must not become a router for hosts on the NAT's link. But its operator may
+        // have meant to turn forwarding on for another tunnel, and we cannot see that once it is on.
         writeln!(table, "jump {other_tunnels}")?;
         for is_v4 in [true, false].into_iter().filter(|&is_v4| ours.contains(&Sysctl::Forwarding { is_v4 })) {
             let (version, _) = family(is_v4);

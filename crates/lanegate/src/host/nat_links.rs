@@ -23,7 +23,7 @@ const LOOKUPS: u8 = 96;
 #[derive(Clone, Default, PartialEq)]
 pub struct NatLinks {
     /// The links other than the NAT's by which the host reaches the internet. Peers' addresses must not appear there.
-    /// Each has the IP version for which it is one: true for IPv4.
+    /// Each name comes with the IP version for which the link is an uplink: true for IPv4.
     pub other_uplinks: BTreeSet<(String, bool)>,
     /// The host's other WireGuard links, to which the NAT's link may need to forward.
     pub other_tunnels: BTreeSet<String>,

@@ -237,7 +237,8 @@ impl Setup {
         }
     }
 
-    /// The plan's last items, which are few: all but the link's addresses and the routes for peers. The last comes first.
+    /// The plan's last items, which are few: all but the link's addresses and the routes for peers. The last comes
+    /// first.
     fn items_after_routes(&self) -> impl Iterator<Item = &Item> {
         self.items
             .iter()
@@ -396,7 +397,7 @@ impl Setup {
         }
     }
 
-    /// Every change of `items` ends here.
+    /// Every change of `items` must end with a call of this.
     fn write_journal(&mut self, upcoming: &[Item]) -> Result<()> {
         self.generation += 1;
         let table = self.mark();

@@ -20,8 +20,9 @@ use crate::host::netlink::Netlink;
 const PARALLEL_LOOKUPS: usize = 16;
 /// `up` and `reload` wait this long for DNS, and then go on without the unresolved names.
 const FIRST_LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
-/// The system's resolver has this long before the name servers are asked past the tunnel. That is enough for
-/// `/etc/hosts`, and for a tunnel that was only idle to shake hands, in which case the name does not leave in the clear.
+/// The system's resolver has this long before the name servers are asked outside the tunnel. That is enough for
+/// `/etc/hosts`, and for a tunnel that was only idle to shake hands, in which case the name does not leave in the
+/// clear.
 const HEAD_START: Duration = Duration::from_secs(2);
 
 /// The links that a link-local address may name: the bypass ports, and the host's links too unless DPDK carries
@@ -85,8 +86,8 @@ impl Scopes {
 /// Each name's addresses in the resolver's order, or why it has none.
 pub type Lookups = HashMap<Box<str>, Result<Vec<IpAddr>, String>>;
 
-/// Names that have no answer within `timeout` are left out. With `upstream`, a name for which the system's resolver gets
-/// no answer is looked up past the tunnel.
+/// Names that have no answer within `timeout` are left out. With `upstream`, a name for which the system's resolver
+/// gets no answer is looked up outside the tunnel.
 pub fn look_up(names: HashSet<Box<str>>, upstream: Option<Upstream>, timeout: Duration) -> Lookups {
     let (deadline, workers) = (Instant::now() + timeout, names.len().min(PARALLEL_LOOKUPS));
     let (names, (sender, answers)) = (Arc::new(Mutex::new(names.into_iter())), mpsc::channel());

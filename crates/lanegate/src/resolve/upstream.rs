@@ -1,4 +1,4 @@
-//! Finds the name servers of the network that the host is on, and asks them past the tunnel.
+//! Finds the name servers of the network that the host is on, and asks them outside the tunnel.
 //!
 //! While a tunnel that carries the host's DNS is down, the system's resolver cannot look up that tunnel's endpoint. Its
 //! queries, and those of a local stub such as systemd-resolved, go into the tunnel or are refused. Ours have the
@@ -64,7 +64,7 @@ impl ResolvConf {
     }
 }
 
-/// What a lookup past the tunnel needs to know.
+/// What a lookup outside the tunnel needs to know.
 #[derive(Clone)]
 pub struct Upstream {
     mark: u32,
@@ -100,7 +100,8 @@ impl Upstream {
         servers
     }
 
-    /// Asks one server after another. A server that does not know the name may be another VPN's, so it is not the last.
+    /// Asks one server after another. A server that does not know the name may be another VPN's, so the next is asked
+    /// too.
     pub fn addresses(&self, name: &str) -> Result<Vec<IpAddr>> {
         let mut failures = Vec::new();
         for (server, file) in self.servers() {

@@ -53,7 +53,8 @@ impl EndpointNames {
 impl Supervisor {
     /// The tunnels that the host's DNS queries may enter: by a default route, or to reach the servers of `DNS`.
     fn tunnels_with_dns(&self) -> Vec<TunnelId> {
-        // Only a mark can take our queries past a default route. Without one, that route is not the host's own.
+        // Our queries can avoid a default route into the tunnel only by a fwmark. Without a fwmark, the host's own
+        // traffic does not use that route.
         let defaults = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
         let by_default =
             defaults.iter().filter(|_| self.underlay.mark != 0).filter_map(|it| self.tunnels.owner(it));
@@ -66,7 +67,7 @@ impl Supervisor {
         by_default.chain(by_server).collect()
     }
 
-    /// How to look names up past the tunnel. `None` while the tunnel works, or is not in the way of DNS, so that no
+    /// How to look names up outside the tunnel. `None` while the tunnel works, or is not in the way of DNS, so that no
     /// name leaves in the clear without need.
     pub(super) fn upstream(&mut self) -> Option<Upstream> {
         let original =

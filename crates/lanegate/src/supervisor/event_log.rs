@@ -63,7 +63,8 @@ impl EventLog {
 }
 
 impl Supervisor {
-    /// Handshakes that fail in a routing loop or for lack of a route are no fault of the peer's, so that is logged instead.
+    /// Handshakes that fail in a routing loop or for lack of a route are no fault of the peer's, so the routing fault
+    /// is logged instead.
     fn routing_event(&mut self, tunnel: TunnelId, status: &PeerStatus) -> Option<(Level, String)> {
         status.failure?;
         let drops = self.packet_process.tunnel_drops(vec![tunnel]).ok()?.pop().map(|(_, drops)| drops);

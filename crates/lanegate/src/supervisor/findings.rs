@@ -114,7 +114,7 @@ impl Supervisor {
             (path.remote.ip(), (path.local != Address::UNSPECIFIED).then(|| path.local.ip()));
         self.routing.ports.is_empty()
             && path.remote.is_routable()
-            // This quick test spares most peers the slower ones.
+            // For most peers this quick test fails, which saves the slower tests.
             && self.tunnels.prefixes_of(tunnel).any(|prefix| prefix.contains(&endpoint))
             && self.tunnels.tunnel_for(endpoint) == Some(tunnel)
             && host.link.is_some()

@@ -50,7 +50,7 @@ impl Check {
 #[derive(Default)]
 pub struct HostWatch {
     pub pending: Pending,
-    /// Starts once the gateway has ports or relays.
+    /// The mirror of the kernel's routes. `None` until the gateway has bypass ports or `Relay = on`.
     pub mirror: Option<Mirror>,
     addresses: Check,
     sources: Check,
@@ -125,7 +125,7 @@ impl Supervisor {
         self.reconcile(Desired { kernel_routes, ..Desired::default() })
     }
 
-    /// Runs once a second, for what no notification tells of.
+    /// Runs once a second, for the routing work that no notification triggers.
     pub(super) fn poll_routing(&mut self) {
         self.xdp_tables.iter_mut().for_each(|tables| tables.flush(&self.tunnels));
         self.host_watch.mirror.iter_mut().for_each(|mirror| mirror.set_mark(self.underlay.mark));
@@ -172,7 +172,8 @@ impl Supervisor {
         if self.is_up && self.failover_addresses.as_ref() == Some(&held) {
             return Ok(());
         }
-        // An XDP port must know the address before it can send from it. The mirror may be busy for long, so it is not awaited.
+        // An XDP port must know the address before it can send from it. The mirror may be busy for long, so it is not
+        // awaited.
         self.forget_stale_sources()?;
         self.follow_addresses()?;
         if !held.is_empty() && self.is_standby() {

@@ -206,7 +206,7 @@ mod tests {
 
     use super::*;
 
-    /// A process that only sleeps, with `answer` in its place at the far end of the channel.
+    /// A fake packet process: the child only sleeps, and `answer` serves the far end of the channel.
     fn impostor(answer: impl FnOnce(Channel) + Send + 'static) -> PacketProcess {
         let (ours, theirs) = UnixStream::pair().unwrap();
         std::thread::spawn(|| {

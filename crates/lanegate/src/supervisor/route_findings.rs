@@ -28,7 +28,8 @@ impl Supervisor {
         })
     }
 
-    /// Names a prefix of the peer that the host routes out of another link, because of a route or rule that is not ours.
+    /// Names a prefix of the peer that the host routes out of another link, because of a route or rule that is not
+    /// ours.
     pub(super) fn diverted_prefix(&mut self, tunnel: TunnelId) -> Option<String> {
         if self.is_bare() || self.config.interface.table != Table::Auto || self.link_state.index.is_none() {
             return None;

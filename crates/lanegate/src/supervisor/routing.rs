@@ -1,4 +1,5 @@
-//! The supervisor's routing state: ports, the host's addresses and NAT. The router and the XDP tables are derived from it.
+//! The supervisor's routing state: ports, the host's addresses and NAT. The router and the XDP tables are derived from
+//! it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;

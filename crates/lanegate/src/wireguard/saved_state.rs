@@ -67,7 +67,7 @@ struct Entry {
     unused_since_unix_seconds: Option<u64>,
 }
 
-/// What was read from the file.
+/// The peers' entries, as read from the saved state's file.
 #[derive(Default)]
 pub struct SavedPeers {
     /// The gateway's own key, if the file names it.

@@ -118,8 +118,8 @@ impl Transmit for QueueHandle {
             }
             let send = |rest: &[ShimFrame]| {
                 let (id, count, mut is_rejected) = (self.port.id, rest.len() as u16, false);
-                // SAFETY: the port is started, and only this value uses the transmit queue. `rest` holds at most `BURST`
-                // mbufs of our pool, which no frame owns any more and which the driver has not taken.
+                // SAFETY: the port is started, and only this value uses the transmit queue. `rest` holds at most
+                // `BURST` mbufs of our pool, which no frame owns any more and which the driver has not taken.
                 let taken = unsafe { ffi::lg_send(id, self.queue, rest.as_ptr(), count, &mut is_rejected) };
                 (taken.into(), is_rejected)
             };

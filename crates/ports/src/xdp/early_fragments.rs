@@ -1,7 +1,8 @@
 //! The fragments for a NAT address that have overtaken their packet's first fragment.
 //!
 //! Only the first fragment tells whether a packet is for the NAT or for the host. So the XDP program passes an earlier
-//! one to the kernel, and puts a copy in a ring buffer. Whoever gets the first fragment then completes the packet.
+//! one to the kernel, and puts a copy in a ring buffer. Whichever of the kernel and the router gets the first fragment
+//! can then reassemble the packet.
 
 use std::io;
 use std::os::fd::OwnedFd;

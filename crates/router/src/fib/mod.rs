@@ -68,7 +68,7 @@ impl Found<'_> {
 }
 
 impl KernelRoute<'_> {
-    /// Of several next hops, this names the first.
+    /// Where the packet goes. If the route has several next hops, this is the first.
     #[inline]
     pub fn target(self) -> Target {
         match self.action {
@@ -97,7 +97,7 @@ pub struct Fib {
     /// Changing this takes effect at the next [`Fib::rebuild`].
     pub host: HostView,
     pub(crate) mirror: Arc<Mirror>,
-    /// The host's and the ports' addresses, and the routes of the ports that are not mirrored.
+    /// The host's and the ports' addresses, and the configured routes of DPDK ports.
     own: PrefixTable<Target>,
     /// The part of `own` that applies to the underlay.
     own_underlay: PrefixTable<Target>,

@@ -10,7 +10,7 @@ use super::Rejection;
 
 /// What rules can select a packet by.
 pub(crate) struct Flow {
-    /// An absent source is in no prefix but the one of all addresses.
+    /// `None` matches only a rule that is for every source address.
     pub source: Option<Address>,
     pub destination: Address,
     /// The IP protocol, and the source and destination ports or zeros. `None` if they are not known.
@@ -23,7 +23,7 @@ pub struct Selectors {
     pub from: IpNet,
     pub to: IpNet,
     pub protocol: Option<u8>,
-    /// For the source and the destination.
+    /// The ranges of source and destination TCP or UDP ports.
     pub ports: [Option<RangeInclusive<u16>>; 2],
     /// The rule also selects by something that the router does not look at, such as the TOS.
     pub has_others: bool,
@@ -75,7 +75,7 @@ pub struct RoutingRule {
 }
 
 impl RoutingRule {
-    /// `None` if that depends on something unknown.
+    /// Whether the flow is selected, or `None` if that depends on something that the router does not know.
     pub(crate) fn matches(&self, flow: &Flow) -> Option<bool> {
         if self.selectors.is_v4() != flow.destination.is_v4() {
             return Some(false);

@@ -19,7 +19,8 @@ pub struct Hairpin<'a> {
 }
 
 impl Hairpin<'_> {
-    /// This runs in the receiver's shard, so it can use the rules and the port forwards, but none of the sender's flows.
+    /// This runs in the receiver's shard, so it can use the rules and the port forwards, but none of the sender's
+    /// flows.
     #[cold]
     pub fn check(&self, relays: bool, policies: &Policies, nat: &Nat) -> Result<(), DropReason> {
         let Self { sender, receiver, key, target } = *self;

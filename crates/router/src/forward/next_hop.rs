@@ -11,7 +11,8 @@ use crate::config::Role;
 use crate::fib::{CachedRoute, Flow, Found, NextHop, Rejection, RouteAction, Target, choose_hop, flow_hash};
 use crate::icmp::IcmpError;
 
-/// All fragments of a packet must take one route, and only the first has the ports, so none counts as having any.
+/// The TCP or UDP ports for routing. They are zero for every fragment, as all fragments of a packet must take one route
+/// and only the first has the ports.
 fn ports_of(packet: &IpView) -> [u16; 2] {
     let tuple = packet.flow_tuple().filter(|tuple| tuple.kind == Kind::TcpOrUdp && !is_fragment(packet));
     tuple.map_or([0; 2], |tuple| [tuple.source.port, tuple.destination.port])
@@ -87,7 +88,8 @@ impl Router {
             },
             _ => return None,
         };
-        // An uplink may filter out another uplink's addresses, so of several a datagram takes the one that has its source.
+        // An uplink may filter out another uplink's addresses, so of several a datagram takes the one that has its
+        // source.
         let is_usable = |port| hops.len() == 1 || source.is_none_or(|source| self.port(port).owns(source));
         choose_hop(hops, flow_hash(path.local, path.remote, [0; 2]), is_usable)
     }

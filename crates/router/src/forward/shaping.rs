@@ -1,6 +1,7 @@
 //! Puts a packet that exceeds a peer's `RateLimit` into the shaper's queue, and goes on routing it when it is due.
 //!
-//! A packet resumes as one from another worker does, so it is dropped if either of its peers was removed meanwhile.
+//! A delayed packet resumes like a handoff from another worker, so it is dropped if either of its peers was removed
+//! meanwhile.
 
 use lanegate_packet::ip::IpView;
 use lanegate_packet::tunnel::TunnelId;

@@ -31,8 +31,8 @@ impl WireGuardControl {
         self.tunnels().into_iter().for_each(|tunnel| self.resume(tunnel, now));
     }
 
-    /// Forgets the timestamps of the peers' initiations. Call it when our key is replaced: no initiation for the old key
-    /// can be replayed to the new one, and whoever knew the old private key could forge any timestamp for any peer.
+    /// Forgets the timestamps of the peers' initiations. Call it when our key is replaced: no initiation for the old
+    /// key can be replayed to the new one, and whoever knew the old private key could forge any timestamp for any peer.
     pub fn forget_timestamps(&mut self) {
         self.peers.iter_mut().flatten().for_each(|peer| peer.forget_timestamps());
     }

@@ -21,7 +21,7 @@ pub struct Flow {
     /// The real addresses of the end that has opened the flow, and of the end that answers.
     pub ends: [IpAddr; 2],
     pub is_translated: bool,
-    /// The source is translated. Otherwise a translated flow is that of a port forwarding, which hides the other end.
+    /// Whether the opener's address is translated (source NAT). A port forwarding translates the other end's instead.
     pub hides_opener: bool,
     pub has_reply: bool,
 }

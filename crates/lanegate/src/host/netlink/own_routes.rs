@@ -25,7 +25,7 @@ pub struct OwnRoutes {
 }
 
 impl OwnRoutes {
-    /// The kernel leaves out all other routes, of which there may be a million.
+    /// Reads these routes with filtered dumps, as the host may have a million others.
     pub fn read(link: Option<u32>) -> io::Result<Self> {
         let (mut netlink, mut routes) = (Netlink::open()?, Self::default());
         netlink.socket.set_netlink_get_strict_chk(true)?;
@@ -65,7 +65,8 @@ impl Netlink {
         })
     }
 
-    /// Adds the route that `with_metric` describes. If another program's has taken its place, that stays, and ours wins.
+    /// Adds the route that `with_metric` describes. If another program's has taken its place, that stays, and ours
+    /// wins.
     fn add_ahead(
         &mut self,
         prefix: IpNet,

@@ -149,7 +149,7 @@ pub struct Route {
 /// Where a route goes among those with its key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Edit {
-    /// There is no other.
+    /// No other route has this key.
     Create,
     Prepend,
     Append,
@@ -169,7 +169,7 @@ pub enum NextHopObject {
 pub struct LinkFlags {
     pub is_up: bool,
     pub has_carrier: bool,
-    /// This follows the carrier only when the kernel acts on the change, which may be a second later.
+    /// The link's operational state, which may lag a second behind its carrier.
     pub is_running: bool,
 }
 
@@ -195,7 +195,7 @@ pub enum Notice {
 #[derive(Clone, Debug)]
 pub struct KernelRule {
     pub priority: u32,
-    /// The rule without the selectors below, which look at no header.
+    /// The rule's action, and its selectors on packet headers. The fields below are its other selectors.
     pub by_headers: RoutingRule,
     pub mark: u32,
     pub mark_mask: u32,

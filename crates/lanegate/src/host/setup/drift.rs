@@ -1,4 +1,5 @@
-//! Finds what others have taken from the host since we put it there, and puts it back.
+//! Finds the addresses, routes, rules, firewall tables and sysctls of ours that other programs have removed from the
+//! host, and restores them.
 
 use std::collections::HashSet;
 use std::{fmt, io};
@@ -69,7 +70,7 @@ impl fmt::Display for Object {
     }
 }
 
-/// All that it takes to inspect one area on another thread.
+/// What the host should have in one area, copied so that another thread can compare the host with it.
 pub struct Inspection {
     area: Area,
     name: LinkName,
@@ -194,7 +195,7 @@ impl Setup {
 
     fn add_objects(&self, item: &Item, area: Area, objects: &mut Vec<Object>) {
         match (area, item) {
-            // What the host has refused from the start, no one has taken away.
+            // IPv6 items that the host has refused from the start do not count as missing.
             _ if item.is_v6() && self.has_warned_of_ipv6 => {}
             (Area::Sysctls, Item::ValidMarks) if self.is_valid_marks_read_only => {}
             (Area::Routes, Item::Address(address)) => {

@@ -16,12 +16,12 @@ pub struct HookChanges {
     pub(super) removed: HashSet<Object>,
     /// The unreachable routes that we have removed ourselves, as a hook has removed the routes in front of them.
     withdrawn: HashSet<Item>,
-    /// A hook has moved the link to another network namespace, and so answers for its addresses and routes.
+    /// A hook has moved the link to another network namespace, and so is responsible for its addresses and routes.
     has_moved_link: bool,
     /// The MTU that a hook has given the link.
     pub mtu: Option<u32>,
     pub firewall_rules: BTreeSet<FirewallRule>,
-    /// The routing rules that hooks have added. Those that lead into our table go on into the journal.
+    /// The routing rules that hooks have added. Those that lead into our table are also recorded in the journal.
     pub(super) routing_rules: Vec<RuleInfo>,
 }
 
@@ -74,7 +74,8 @@ impl Setup {
         self.write_journal(&[])
     }
 
-    /// After each PostUp hook: finds our objects that the hooks have removed so far. A later hook may still add one again.
+    /// After each PostUp hook: finds our objects that the hooks have removed so far. A later hook may still add one
+    /// again.
     pub fn note_removals(&mut self) -> Result<()> {
         self.hook_changes.removed.clear();
         let mut removed = HashSet::new();
@@ -122,8 +123,8 @@ impl Setup {
         self.write_journal(&[])
     }
 
-    /// Restores the rules and routes that an earlier gateway has left, if a hook has removed them before we set the link
-    /// up. Such a hook only means to clean up.
+    /// Restores the rules and routes that an earlier gateway has left, if a hook has removed them before we set the
+    /// link up. Such a hook only means to clean up.
     pub fn restore_fail_closed_items(&mut self) -> Result<()> {
         if self.items.is_empty() {
             return Ok(());

@@ -23,7 +23,8 @@ pub struct NatState {
     /// The name of the NAT's link, to which the next two fields refer.
     link: String,
     has_worked: bool,
-    /// The IP versions for which the route to the internet has led out of the link: true for IPv4. A LAN's link has none.
+    /// The IP versions for which the route to the internet has led out of the link: true for IPv4. Empty if the NAT's
+    /// link leads only to a LAN.
     uplink_versions: Vec<bool>,
 }
 
@@ -122,7 +123,8 @@ impl Setup {
         self.nat.has_worked |= fault.is_none();
         let mut other_uplinks = BTreeSet::new();
         for is_v4 in [true, false].into_iter().filter(|is_v4| carries(config, *is_v4)) {
-            // Routing rules may treat peers' packets apart. The kernel cannot say how while it would refuse them.
+            // Routing rules may route peers' packets differently from the host's, so ask for a peer's route. The kernel
+            // answers that only while it would forward the packet.
             let peer = peer_address(config, is_v4).filter(|_| config.ports.is_empty());
             let forwarded =
                 |peer| nat_links::uplinks(is_v4, |to| self.netlink.route_from(self.link, peer, to));
@@ -141,7 +143,7 @@ impl Setup {
                 }
                 _ => {}
             }
-            // A link that has never worked may turn out to be an uplink.
+            // Other uplinks count only if the NAT's link is an uplink too, or has never worked and may yet be one.
             uplinks.retain(|it| {
                 *it != self.link && (self.nat.uplink_versions.contains(&is_v4) || !self.nat.has_worked)
             });

@@ -38,9 +38,9 @@ enum Purpose {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Completeness {
-    /// The kernel may have any routes.
+    /// No dump has ended since the start, or since notifications were lost, so any route may be missing.
     Unknown,
-    /// One dump has ended since, but it may have skipped routes.
+    /// One dump has ended, but it may have skipped routes.
     Unconfirmed,
     Complete,
 }
@@ -68,7 +68,7 @@ pub struct Follower {
     dump: Option<Dump>,
     wanted_dump: Option<Purpose>,
     earliest_dump: Instant,
-    /// The prefixes, each with a table, that the last dump lacked and may have skipped.
+    /// The prefixes, each with its table, that the last dump lacked and may have skipped.
     suspects: BTreeSet<(IpNet, u32)>,
     publisher: Publisher,
     report: Report,

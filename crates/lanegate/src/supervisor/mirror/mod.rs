@@ -1,5 +1,5 @@
-//! Keeps the packet process's mirror of the kernel's routes true. A thread of its own follows the kernel, so a large
-//! table holds up neither the supervisor nor the workers, and the supervisor passes its changes on.
+//! Keeps the packet process's mirror (its copy of the kernel's routes) up to date. A thread of its own follows the
+//! kernel, so a large table holds up neither the supervisor nor the workers, and the supervisor passes its changes on.
 
 mod follower;
 mod publisher;
@@ -23,7 +23,7 @@ use super::events::{Event, Handle};
 /// If the routes keep changing faster than they can be read, `up` and `reload` go on after this long.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What the kernel's routes mean for this gateway.
+/// The facts about this gateway that are needed to interpret the kernel's routes.
 #[derive(Clone, PartialEq)]
 struct Scope {
     /// The TUN link's index, unless the link is in another namespace.
@@ -88,7 +88,7 @@ impl Mirror {
         }
     }
 
-    /// For a reload, which must mend the mirror even if it has missed a change in a way that we do not know of.
+    /// Starts a new dump of all routes, so that a reload corrects the mirror even if it has missed a change unnoticed.
     pub fn read_again(&mut self) -> Result<()> {
         self.request(self.last_request.scope.clone(), true)
     }

@@ -24,7 +24,7 @@ pub struct Publisher {
     warned: BTreeSet<String>,
 }
 
-/// All that the XDP program's table depends on.
+/// The properties of a route set that the XDP program's table depends on.
 fn xdp_view(set: &RouteSet) -> (bool, bool) {
     (set.is_to_tun, set.action(MAIN_TABLE).is_some())
 }

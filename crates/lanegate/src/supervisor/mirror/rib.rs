@@ -140,7 +140,8 @@ impl Rib {
             Notice::Address { link, .. } => has_hop(&|hop| hop.link == link && hop.is_dead),
             Notice::LinkDownPolicy(link) => link.is_none_or(uses_link),
             Notice::NextHop(id, None) => self.any_route(|route| route.target == Target::Object(id)),
-            // The notification does not tell whether IPv6 routes of the protocol `ra` were siblings, and so have all gone.
+            // The notification does not tell whether IPv6 routes of the protocol `ra` were siblings, and so have all
+            // gone.
             Notice::Route(prefix @ IpNet::V6(_), Edit::Replace, ref route) => {
                 self.routes(&prefix).iter().filter(|it| it.key == route.key && !it.can_have_siblings).count()
                     > 1

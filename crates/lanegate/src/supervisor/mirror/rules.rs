@@ -8,7 +8,8 @@ use crate::host::netlink::routing_messages::KernelRule;
 
 const MAIN_LOOKUP: RuleAction = RuleAction::Lookup { table: MAIN_TABLE, min_len: 0 };
 
-/// What the kernel would know of each packet of a kind, besides its headers. Its user would be root.
+/// What the kernel would know of each packet of a kind, besides its headers. For `uidrange`, the packets count as
+/// root's.
 pub struct PacketKind<'a> {
     pub input_link: &'a str,
     pub mark: u32,

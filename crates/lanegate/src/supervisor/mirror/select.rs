@@ -8,7 +8,7 @@ use crate::host::netlink::LOCAL_TABLE;
 use crate::host::netlink::routing_messages::{Hop, Route, Target};
 use crate::host::plan::UNREACHABLE_METRIC;
 
-/// A route that the kernel does not skip, with its living next hops.
+/// A route that the kernel does not skip, with those of its next hops that are not dead.
 struct Usable<'a> {
     route: &'a Route,
     hops: Vec<Hop>,

@@ -1,4 +1,5 @@
-//! Keeps the repair from fighting another program: an object that is removed again and again is restored ever later.
+//! Keeps the repair from fighting another program: an object that is removed again and again is restored after ever
+//! longer waits.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};

@@ -1,4 +1,5 @@
-//! Self-repair: restores what other programs take from the host, and keeps for the status what it cannot restore.
+//! Self-repair: restores what other programs remove of our setup on the host. The status reports what it cannot
+//! restore.
 //!
 //! The threads in [`watch`] learn of changes and inspect the host. The supervisor's own thread decides and restores.
 
@@ -46,8 +47,8 @@ fn check_firewall(name: &LinkName, has_nat: bool, hook_rules: &BTreeSet<Firewall
 }
 
 impl Supervisor {
-    /// Restores what an inspection has found missing, unless `Repair = off` or the backoff forbids it. With `is_asked`
-    /// they do not. Returns whether the area must be inspected again.
+    /// Restores what an inspection has found missing, unless `Repair = off` or the backoff forbids it. A reload sets
+    /// `is_asked`, which overrides both. Returns whether the area must be inspected again.
     fn mend(&mut self, findings: Findings, is_asked: bool) -> bool {
         if self.setup.has_outdated(&findings) {
             return true;
@@ -90,7 +91,7 @@ impl Supervisor {
         self.set_problems(area, held.into_iter().chain(failed).collect())
     }
 
-    /// Logs those that are new, and returns whether there are any.
+    /// Replaces the area's problems, and logs the new ones. Returns whether the area has any problem.
     fn set_problems(&mut self, area: Area, problems: Vec<String>) -> bool {
         let known = self.repair.problems.entry(area).or_default();
         problems.iter().filter(|it| !known.contains(it)).for_each(|problem| tracing::error!("{problem}"));
@@ -98,8 +99,8 @@ impl Supervisor {
         !known.is_empty()
     }
 
-    /// Adapts the NAT to the host's links. Its own may have appeared or been made anew, and others may be uplinks now.
-    /// Returns whether that must be tried again.
+    /// Adapts the NAT to the host's links. The NAT's link may have appeared or been created again, and others may be
+    /// uplinks now. Returns whether that must be tried again.
     fn follow_nat_links(&mut self) -> bool {
         let config = self.config.clone();
         let replanned = self.setup.nat_items(&config, &self.nat_addresses_to_add).and_then(|items| {

@@ -39,7 +39,7 @@ pub struct Destinations {
     /// With `Table = off`, the kernel's routes to the TUN link stand in for the tunnels' prefixes.
     follows_kernel_routes: bool,
     kernel_routes: JointPrefixMap<IpNet, KernelRoute>,
-    /// What each of the mirror's route sets amounts to.
+    /// What each of the mirror's route sets means for this table.
     route_sets: Vec<Option<KernelRoute>>,
     /// The prefixes that lead into tunnels, and are wide enough to have exceptions.
     tunnel_prefixes: JointPrefixSet<IpNet>,
@@ -150,7 +150,8 @@ impl Destinations {
             dirty.into_iter().chain(within).map(|prefix| (prefix, self.wanted_class(&prefix, tunnels)));
         let mut writes: Vec<_> =
             wanted.filter(|(prefix, class)| self.written.get(prefix) != class.as_ref()).collect();
-        // A tunnel's wide prefix comes after its exceptions and goes before them, so it never takes the host's packets.
+        // A tunnel's wide prefix is added after its exceptions and removed before them, so it never takes the host's
+        // packets.
         writes.sort_unstable_by_key(|&(prefix, class)| match class {
             Some(_) => (0, Reverse(prefix.prefix_len()), prefix),
             None => (1 + prefix.prefix_len(), Reverse(0), prefix),

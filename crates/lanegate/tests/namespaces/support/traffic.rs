@@ -101,7 +101,8 @@ pub fn stays_silent(socket: &UdpSocket) -> bool {
 }
 
 impl Host {
-    /// Counts the packets that arrive on a link and meet an nftables condition. Returns a function that reads the count.
+    /// Counts the packets that arrive on a link and meet an nftables condition. Returns a function that reads the
+    /// count.
     pub fn count_arrivals(&self, link: &str, condition: &str) -> impl Fn() -> usize + use<'_> {
         let table = format!("netdev t{}", fastrand::u32(..));
         self.sh(&format!(

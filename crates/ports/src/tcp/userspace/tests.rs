@@ -1,4 +1,5 @@
-//! Floods, and malformed or out-of-window segments, must not panic the user-space stack, or stop it from serving the client.
+//! Floods, and malformed or out-of-window segments, must not panic the user-space stack, or stop it from serving the
+//! client.
 
 use etherparse::{PacketBuilder, SlicedPacket, TcpOptionElement, TransportSlice};
 use lanegate_packet::Pool;
