@@ -181,8 +181,8 @@ impl Mirror {
                 RuleAction::Lookup { table, min_len } => {
                     look_up(self, table, flow.destination).filter(|route| match route.action {
                         RouteAction::Throw => false,
-                        // In IPv4, such a route ends the lookup before its length is compared.
-                        RouteAction::Reject(_) if flow.destination.is_v4() => true,
+                        // Such a route ends the kernel's lookup before its length is compared.
+                        RouteAction::Reject(_) => true,
                         _ => route.len >= min_len,
                     })?
                 }

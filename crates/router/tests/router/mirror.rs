@@ -36,10 +36,10 @@ fn by_ports(weights: [u16; 2]) -> RouteAction {
     RouteAction::Ports { hops: hops.collect(), has_other_links: false }
 }
 
-/// One rule for IPv4, and then the main table.
+/// One rule and then the main table, for the IP version of the selectors only.
 fn with_rule(selectors: Selectors, is_inverted: bool, action: RuleAction) -> MirrorChanges {
     let main = RuleAction::Lookup { table: MAIN_TABLE, min_len: 0 };
-    let main = RoutingRule { selectors: Selectors::all(true), is_inverted: false, action: main };
+    let main = RoutingRule { selectors: Selectors::all(selectors.is_v4()), is_inverted: false, action: main };
     let from_peers = Some(vec![RoutingRule { selectors, is_inverted, action }, main]);
     MirrorChanges { rules: Some(RoutingRules { from_peers, underlay: None }), ..MirrorChanges::default() }
 }
@@ -131,5 +131,23 @@ fn while_the_mirror_is_incomplete_no_packet_takes_a_route_that_may_be_too_wide()
         harness.send(A, &to(IN_TUNNEL)).expect(Place::Host, &to(IN_TUNNEL));
         harness.change_mirror(&MirrorChanges { is_incomplete: Some(false), ..MirrorChanges::default() });
         harness.open(A, &flow(v, 2000));
+    }
+}
+
+#[test]
+fn a_rule_suppresses_a_short_route_but_no_blackhole() {
+    for v in BOTH {
+        let (mut harness, packet) = (Harness::new(), flow(v, 2000));
+        let only_host_routes = RuleAction::Lookup { table: 7, min_len: v.pick(32, 128) };
+        harness.change_mirror(&with_rule(Selectors::all(v == V4), false, only_host_routes));
+        harness.change_mirror(&routes(0, "172.20.0.0/16", in_table(MAIN_TABLE, by_ports([0, 1]))));
+        harness.change_mirror(&routes(1, "172.20.0.0/24", in_table(7, RouteAction::Host)));
+        harness.send(A, &packet).expect(LAN, &packet.hop());
+        harness.change_mirror(&routes(
+            1,
+            "172.20.0.0/24",
+            in_table(7, RouteAction::Reject(Rejection::Blackhole)),
+        ));
+        harness.send(A, &packet).expect_nothing();
     }
 }

@@ -101,7 +101,8 @@ fn change_rule(rng: &mut Rng, version: usize) -> String {
         "not fwmark 9 table 7".into(),
         "fwmark 9 table 7".into(),
         "iif lo table 7".into(),
-        "table 7 suppress_prefixlength 16".into(),
+        // For the IPv6 routes of one nexthop object, the kernel compares the length of whichever it has used first.
+        format!("table 7 suppress_prefixlength {}", [16, 0][version]),
     ];
     let (ip, priority) = (format!("ip -{} rule", [4, 6][version]), rng.choice([100, 101, 40_000]).unwrap());
     let add = if rng.bool() {
