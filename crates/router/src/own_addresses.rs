@@ -14,7 +14,7 @@ pub struct OwnAddresses {
     all: AHashMap<Address, bool>,
     /// A filter that spares most packets a hash lookup: bit N is set if the last six bits of some key of `all` or
     /// `of_subnets` are N.
-    endings: u64,
+    low_bits_filter: u64,
     in_tunnel: Vec<Address>,
     /// Each subnet's broadcast address, or for IPv6 its subnet-router anycast address, with our address in it.
     of_subnets: AHashMap<Address, Address>,
@@ -43,15 +43,16 @@ impl OwnAddresses {
             (shared.into(), subnet.addr().into())
         });
         let of_subnets: AHashMap<_, _> = of_subnets.collect();
-        let endings = all.keys().chain(of_subnets.keys()).fold(0, |bits, address| bits | ending(*address));
-        Self { all, endings, of_subnets, in_tunnel }
+        let low_bits_filter =
+            all.keys().chain(of_subnets.keys()).fold(0, |bits, address| bits | ending(*address));
+        Self { all, low_bits_filter, of_subnets, in_tunnel }
     }
 
     /// Whether a peer's packet from `source` would pass for ours. For a packet that goes to the kernel, addresses on
     /// the host's other links are left to the kernel's own check, as they may belong to another VRF.
     #[inline(always)]
     pub fn is_forged(&self, source: Address, goes_to_kernel: bool) -> bool {
-        self.endings & ending(source) != 0
+        self.low_bits_filter & ending(source) != 0
             && self.all.get(&source).is_some_and(|is_elsewhere| !(*is_elsewhere && goes_to_kernel))
     }
 
@@ -62,7 +63,8 @@ impl OwnAddresses {
         let is_alias = !destination.is_unicast() || (destination.is_link_local() && !destination.is_v4());
         let on_link = if is_alias { &self.in_tunnel[..] } else { &[] };
         let of_version = on_link.iter().filter(move |it| it.is_v4() == destination.is_v4());
-        let in_subnet = (self.endings & ending(destination) != 0).then(|| self.of_subnets.get(&destination));
+        let in_subnet =
+            (self.low_bits_filter & ending(destination) != 0).then(|| self.of_subnets.get(&destination));
         of_version.chain(in_subnet.flatten()).copied()
     }
 }

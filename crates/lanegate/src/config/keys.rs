@@ -46,7 +46,7 @@ pub struct Interface {
     pub metrics: Option<SocketAddr>,
     pub failover_addresses: BTreeSet<IpAddr>,
     pub bypasses_firewall: bool,
-    /// `Repair = off`.
+    /// What other programs remove from the host is not restored (`Repair = off`).
     pub only_reports_drift: bool,
     pub eal: Vec<String>,
 }
@@ -183,7 +183,7 @@ keys! {
     HostFirewall = "bypass", default "not confirmed", [];
         read: draft.bypasses_firewall = choice(value, &[("bypass", true)])?;
         print: out.list(it.bypasses_firewall.then_some("bypass"));
-    /// With `off`, what other programs take from the host is only reported, and not [restored](repair.md).
+    /// With `off`, Lanegate only reports the loss of its addresses, routes and rules, and does not [restore](repair.md) them.
     Repair = "on|off", default "`on`", [];
         read: draft.only_reports_drift = choice(value, &[("on", false), ("off", true)])?;
         print: out.list(it.only_reports_drift.then_some("off"));

@@ -19,7 +19,7 @@ use lanegate_router::Role;
 use lanegate_wireguard::WireGuardData;
 use rustix::io::Errno;
 
-pub use self::drift::{Area, Findings, Object};
+pub use self::drift::{Area, Drift, Object};
 pub use self::hook_changes::remove_hook_rules;
 use super::journal::Journal;
 use super::netlink::{Action, MAIN_TABLE, Netlink, OwnRoutes, RouteInfo, Rule, RuleInfo};

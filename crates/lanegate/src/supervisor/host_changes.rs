@@ -17,7 +17,7 @@ use super::xdp_tables::XdpTables;
 use crate::host::plan;
 
 /// A check is slow with many addresses or peers, so the next one waits this many times as long as it took.
-const CHECK_SHARE: u32 = 20;
+const PAUSE_FACTOR: u32 = 20;
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -41,7 +41,7 @@ impl Check {
     fn run(work: impl FnOnce() -> Result<()>) -> Self {
         let (started, outcome) = (Instant::now(), work());
         let interval = if outcome.is_ok() { CHECK_INTERVAL } else { RETRY_INTERVAL };
-        let earliest = Some(Instant::now() + interval.max(started.elapsed() * CHECK_SHARE));
+        let earliest = Some(Instant::now() + interval.max(started.elapsed() * PAUSE_FACTOR));
         let outcome = outcome.inspect_err(|error| tracing::debug!("cannot follow the host: {error:#}"));
         Self { is_wanted: outcome.is_err(), earliest }
     }

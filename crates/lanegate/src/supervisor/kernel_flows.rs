@@ -33,7 +33,7 @@ fn count() -> Count {
     let (started, mut flows) = (Instant::now(), HashMap::new());
     visit(|flow| {
         if flow.is_translated {
-            *flows.entry(flow.ends[usize::from(!flow.hides_opener)]).or_default() += 1;
+            *flows.entry(flow.addresses[usize::from(!flow.is_source_nat)]).or_default() += 1;
         }
         true
     });
@@ -77,11 +77,11 @@ impl Supervisor {
             self.tunnels.lost_prefix(*address, edits).is_some_and(|prefix| prefix.prefix_len() > 0)
                 && *verdicts.entry(*address).or_insert_with(|| !self.setup.is_routed_elsewhere(*address))
         };
-        visit(|flow| !flow.is_translated || !flow.ends.iter().any(&mut has_moved));
+        visit(|flow| !flow.is_translated || !flow.addresses.iter().any(&mut has_moved));
     }
 
     /// Ends the flows that peers have begun while the NAT's table was missing. The kernel would never translate them.
     pub(super) fn end_untranslated_flows(&self) {
-        visit(|flow| flow.hides_opener || flow.has_reply || !self.is_peers(flow.ends[0]));
+        visit(|flow| flow.is_source_nat || flow.has_reply || !self.is_peers(flow.addresses[0]));
     }
 }

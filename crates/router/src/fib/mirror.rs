@@ -140,7 +140,7 @@ impl Mirror {
         self.sets.get(id.0 as usize)
     }
 
-    /// The longest prefix with a route into the TUN link or in the main table. `None` for the route means the former.
+    /// The longest prefix with a route into the TUN link or in the main table. A route into the TUN link is given as `None`.
     #[inline(always)]
     pub fn main_or_tun(&self, address: Address) -> Option<(u8, Option<KernelRoute<'_>>)> {
         self.prefixes.find_longest(address, |found| {
@@ -163,7 +163,7 @@ impl Mirror {
             let route = KernelRoute { len: found.len, action: &RouteAction::TunLink, main_set: None };
             self.set(found.value)?.tun_tables.contains(&table).then_some(route)
         });
-        // Of two with one length, this takes the last.
+        // Of two routes for one prefix, the one into the TUN link wins.
         self.route_in(table, address).into_iter().chain(into_tun).max_by_key(|route| route.len)
     }
 

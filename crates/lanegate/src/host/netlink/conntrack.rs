@@ -19,10 +19,10 @@ const ZONE: u16 = 18;
 
 pub struct Flow {
     /// The real addresses of the end that has opened the flow, and of the end that answers.
-    pub ends: [IpAddr; 2],
+    pub addresses: [IpAddr; 2],
     pub is_translated: bool,
     /// Whether the opener's address is translated (source NAT). A port forwarding translates the other end's instead.
-    pub hides_opener: bool,
+    pub is_source_nat: bool,
     pub has_reply: bool,
 }
 
@@ -49,8 +49,8 @@ fn describe(attributes: &[Attribute]) -> Option<Flow> {
         }
     }
     Some(Flow {
-        ends: [opener?, answerer?],
-        hides_opener: status.contains(Status::SrcNat),
+        addresses: [opener?, answerer?],
+        is_source_nat: status.contains(Status::SrcNat),
         is_translated: status.intersects(Status::NatMask),
         has_reply: status.contains(Status::SeenReply),
     })

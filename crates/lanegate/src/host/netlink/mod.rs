@@ -65,12 +65,7 @@ pub struct RouteInfo {
     pub link: Option<u32>,
     pub mtu: Option<u32>,
     pub source: Option<IpAddr>,
-    pub gateway: Option<IpAddr>,
     pub metric: u32,
-    /// Names an attribute of the route that the router does not support, such as several next hops.
-    pub extra: Option<&'static str>,
-    /// The links of a multipath route's next hops.
-    pub hop_links: Vec<u32>,
 }
 
 fn family(is_v4: bool) -> AddressFamily {
@@ -363,19 +358,10 @@ fn describe_route(message: Message) -> Option<RouteInfo> {
         AddressFamily::Inet6 => IpAddr::from([0u8; 16]),
         _ => return None,
     };
-    let extra = (header.tos != 0).then_some("a TOS");
-    let mut route = RouteInfo { table: header.table.into(), extra, ..RouteInfo::default() };
+    let mut route = RouteInfo { table: header.table.into(), ..RouteInfo::default() };
     for attribute in attributes {
         match attribute {
-            RouteAttribute::Gateway(address) => route.gateway = ip(address),
             RouteAttribute::Priority(priority) => route.metric = priority,
-            RouteAttribute::MultiPath(hops) => {
-                route.extra = Some("several next hops");
-                route.hop_links = hops.iter().map(|hop| hop.interface_index).collect();
-            }
-            RouteAttribute::Via(_) => route.extra = Some("a gateway of the other IP version"),
-            RouteAttribute::EncapType(_) => route.extra = Some("an encapsulation"),
-            RouteAttribute::Source(_) => route.extra = Some("a source prefix"),
             RouteAttribute::Destination(address) => network = ip(address)?,
             RouteAttribute::PrefSource(address) => route.source = ip(address),
             RouteAttribute::Table(id) => route.table = id,

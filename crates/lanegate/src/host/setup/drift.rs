@@ -83,7 +83,7 @@ pub struct Inspection {
     generation: u64,
 }
 
-pub struct Findings {
+pub struct Drift {
     pub area: Area,
     pub missing: Vec<Object>,
     /// The link's addresses and routes do not count as missing while it is down.
@@ -96,7 +96,7 @@ impl Inspection {
         self.objects.is_empty()
     }
 
-    pub fn run(self) -> Result<Findings> {
+    pub fn run(self) -> Result<Drift> {
         let Self { area, name, mut link, objects: mut missing, rules, listings, nat_links, generation } =
             self;
         let mut is_link_down = false;
@@ -159,7 +159,7 @@ impl Inspection {
                 });
             }
         }
-        Ok(Findings { area, missing, is_link_down, generation })
+        Ok(Drift { area, missing, is_link_down, generation })
     }
 }
 
@@ -216,9 +216,9 @@ impl Setup {
         }
     }
 
-    /// Whether the plan has changed since the inspection began, so that its findings mean nothing.
-    pub fn has_outdated(&self, findings: &Findings) -> bool {
-        findings.generation != self.generation
+    /// Whether the plan has changed since the inspection began, so that its drift mean nothing.
+    pub fn is_stale(&self, drift: &Drift) -> bool {
+        drift.generation != self.generation
     }
 
     /// Puts the object back as it was after the hooks. Returns false if it was there after all.

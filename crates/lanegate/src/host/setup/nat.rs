@@ -29,7 +29,7 @@ pub struct NatState {
 }
 
 /// The name of the kernel's link on which the NAT translates.
-fn exit(config: &Config) -> Option<&str> {
+fn nat_link_name(config: &Config) -> Option<&str> {
     config.nat_port().map_or(config.interface.nat.egress.as_deref(), |(_, port)| port.kernel_link())
 }
 
@@ -48,7 +48,7 @@ impl Setup {
     /// The NAT's addresses that are ours to add: those that the host lacks, or has only because we have added them.
     pub fn nat_addresses_to_add(&mut self, config: &Config) -> Result<Vec<IpAddr>> {
         // In a failover pair the NAT addresses move with the shared address, so we do not add them.
-        if exit(config).is_none() || !config.interface.failover_addresses.is_empty() {
+        if nat_link_name(config).is_none() || !config.interface.failover_addresses.is_empty() {
             return Ok(Vec::new());
         }
         let mut others = self.netlink.addresses()?;
@@ -62,7 +62,7 @@ impl Setup {
     /// `to_add` are the addresses for the NAT's link. They wait while the host has no such link.
     pub fn nat_items(&mut self, config: &Config, to_add: &[IpAddr]) -> Result<Vec<Item>> {
         let Interface { nat, addresses: own, .. } = &config.interface;
-        let Some(exit) = exit(config) else { return Ok(Vec::new()) };
+        let Some(exit) = nat_link_name(config) else { return Ok(Vec::new()) };
         let link = self.netlink.link(exit)?.map(|it| it.index);
         let mut items: Vec<_> =
             to_add.iter().filter_map(|&address| Some(Item::NatAddress { link: link?, address })).collect();
@@ -102,7 +102,7 @@ impl Setup {
 
     /// Tells the NAT's table of the host's other uplinks and tunnels. Returns any problem of the NAT's own link.
     pub fn follow_nat_links(&mut self, config: &Config, mark: u32) -> Result<Option<String>> {
-        let Some(name) = exit(config) else { return Ok(None) };
+        let Some(name) = nat_link_name(config) else { return Ok(None) };
         let link = self.netlink.link(name)?;
         let index = link.as_ref().map(|it| it.index);
         let is_usable =

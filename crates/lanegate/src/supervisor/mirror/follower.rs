@@ -112,7 +112,7 @@ impl Follower {
             if let Err(error) = self.read_notifications().and_then(|()| self.advance_dump()) {
                 self.start_over(error);
             }
-            if let Some((changes, report)) = self.news()
+            if let Some((changes, report)) = self.pending_changes()
                 && handle.call(move |supervisor| supervisor.apply_mirror_changes(changes, report)).is_err()
             {
                 return;
@@ -259,7 +259,7 @@ impl Follower {
     }
 
     /// What the supervisor has not been told yet, if anything.
-    fn news(&mut self) -> Option<(MirrorChanges, Report)> {
+    fn pending_changes(&mut self) -> Option<(MirrorChanges, Report)> {
         let (changed, fault) = (std::mem::take(&mut self.rib.changed), self.fault());
         let scope = &self.request.scope;
         let mut changes = self.publisher.route_changes(&self.rib, scope, changed);

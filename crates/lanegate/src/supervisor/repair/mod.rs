@@ -16,7 +16,7 @@ use super::Supervisor;
 use super::mirror::Mirror;
 use super::reconcile::Desired;
 use crate::host::ruleset::{self, FirewallRule};
-use crate::host::{Area, Findings, Object};
+use crate::host::{Area, Drift, Object};
 use crate::link_name::LinkName;
 
 #[derive(Default)]
@@ -48,20 +48,20 @@ fn check_firewall(name: &LinkName, has_nat: bool, hook_rules: &BTreeSet<Firewall
 
 impl Supervisor {
     /// Restores what an inspection has found missing, unless `Repair = off` or the backoff forbids it. A reload sets
-    /// `is_asked`, which overrides both. Returns whether the area must be inspected again.
-    fn mend(&mut self, findings: Findings, is_asked: bool) -> bool {
-        if self.setup.has_outdated(&findings) {
+    /// `is_reload`, which overrides both. Returns whether the area must be inspected again.
+    fn restore_missing(&mut self, drift: Drift, is_reload: bool) -> bool {
+        if self.setup.is_stale(&drift) {
             return true;
         }
-        let (area, now) = (findings.area, Instant::now());
+        let (area, now) = (drift.area, Instant::now());
         let backoff = self.repair.backoffs.entry(area).or_default();
         // What the kernel removes when the link goes down is no other program's doing.
-        if is_asked || findings.is_link_down {
+        if is_reload || drift.is_link_down {
             *backoff = Backoff::default();
         }
-        let is_allowed = is_asked || !self.config.interface.only_reports_drift;
+        let is_allowed = is_reload || !self.config.interface.only_reports_drift;
         let (due, held) =
-            if is_allowed { backoff.split(findings.missing, now) } else { (Vec::new(), findings.missing) };
+            if is_allowed { backoff.split(drift.missing, now) } else { (Vec::new(), drift.missing) };
         let (mut restored, mut failed, mut cause) = (Vec::new(), Vec::new(), String::new());
         for object in due {
             match self.setup.restore(&object) {
@@ -151,8 +151,8 @@ impl Supervisor {
     pub(super) fn repair_now(&mut self) -> Result<Vec<String>> {
         for area in Area::ALL {
             let inspection = self.setup.inspection(area);
-            let findings = self.wait_for(|| inspection.run())?;
-            self.mend(findings, true);
+            let drift = self.wait_for(|| inspection.run())?;
+            self.restore_missing(drift, true);
         }
         self.host_watch.mirror.iter_mut().try_for_each(Mirror::read_again)?;
         self.setup.forget_untranslated()?;

@@ -175,12 +175,12 @@ impl Watcher {
                 if inspection.is_empty() && !had_problems {
                     return Ok((false, Duration::ZERO));
                 }
-                let (findings, work) = timed(|| inspection.run());
-                let mend = move |it: &mut Supervisor| match findings {
-                    Ok(findings) => it.mend(findings, false),
+                let (drift, work) = timed(|| inspection.run());
+                let restore = move |it: &mut Supervisor| match drift {
+                    Ok(drift) => it.restore_missing(drift, false),
                     Err(error) => it.set_problems(area, vec![format!("cannot inspect the host: {error:#}")]),
                 };
-                Ok((self.if_active(mend)?.unwrap_or(true), work))
+                Ok((self.if_active(restore)?.unwrap_or(true), work))
             }
             Check::NatLinks => Ok(self.if_active(|it| timed(|| it.follow_nat_links()))?.unwrap_or(PAUSED)),
             Check::Firewall => {

@@ -98,7 +98,7 @@ fn a_forwarded_port_works_from_outside_and_inside(variant: Variant) {
         "Forward = tcp 8080 10.9.0.2:80\nForward = tcp 8080 [fd09::2]:80\nForward = udp 5353 10.9.0.2:53";
     let hub = Hub::new(
         variant,
-        &format!("NAT = wan\nNATAddress = 198.51.100.8, 2001:db8::8\n{forwards}"),
+        &format!("NAT = wan\nRelay = on\nNATAddress = 198.51.100.8, 2001:db8::8\n{forwards}"),
         "Deny = 0.0.0.0/0, ::/0",
     );
     // Alice must have a route back to whoever connects.
