@@ -18,7 +18,7 @@ pub struct Arguments {
     #[arg(long, value_delimiter = ',', default_value = "0,100000")]
     #[arg(value_parser = clap::value_parser!(u32).range(..=1_000_000))]
     peers: Vec<u32>,
-    /// When the second live peer is called, in seconds after the gateway's start. The first is called at once
+    /// When the second live peer is sent a packet, in seconds after the gateway's start. The first is sent one at once
     #[arg(long, default_value_t = 12)]
     later: u16,
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]

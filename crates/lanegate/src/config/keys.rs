@@ -183,7 +183,7 @@ keys! {
     HostFirewall = "bypass", default "not confirmed", [];
         read: draft.bypasses_firewall = choice(value, &[("bypass", true)])?;
         print: out.list(it.bypasses_firewall.then_some("bypass"));
-    /// With `off`, Lanegate only reports the loss of its addresses, routes and rules, and does not [restore](repair.md) them.
+    /// With `off`, Lanegate's lost addresses, routes and rules are only reported, and not [restored](repair.md).
     Repair = "on|off", default "`on`", [];
         read: draft.only_reports_drift = choice(value, &[("on", false), ("off", true)])?;
         print: out.list(it.only_reports_drift.then_some("off"));

@@ -99,6 +99,9 @@ impl fmt::Display for Item {
                 write!(out, "the IPv{} routing rule ", if *is_v4 { 4 } else { 6 })?;
                 match rule {
                     Rule::Unmarked(mark) => write!(out, "`not fwmark {mark} lookup {mark}`"),
+                    Rule::UnmarkedIfRefused(mark) => {
+                        write!(out, "`not fwmark {mark} lookup {mark} suppress_prefixlength 0`")
+                    }
                     Rule::MainWithoutDefault => write!(out, "`lookup main suppress_prefixlength 0`"),
                     Rule::MainFrom(address) => write!(out, "`from {address} lookup main`"),
                 }
@@ -177,12 +180,21 @@ pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Resul
 /// With a default route into a tunnel, adds rules so that the host's replies from these addresses still use the main
 /// table. Otherwise a peer that is allowed every address would lock the operator out.
 pub fn with_reply_rules(mut items: Vec<Item>, addresses: &[IpAddr]) -> Vec<Item> {
-    items.retain(|item| !matches!(item, Item::Rule { rule: Rule::MainFrom(_), .. }));
+    items.retain(|item| {
+        !matches!(item, Item::Rule { rule: Rule::MainFrom(_) | Rule::UnmarkedIfRefused(_), .. })
+    });
     for is_v4 in [true, false] {
-        if items.contains(&Item::Rule { is_v4, rule: Rule::MainWithoutDefault }) {
-            let of_version = addresses.iter().filter(|address| address.is_ipv4() == is_v4);
-            items.extend(of_version.map(|address| Item::Rule { is_v4, rule: Rule::MainFrom(*address) }));
-        }
+        let mark_rule = |(at, item): (usize, &Item)| match *item {
+            Item::Rule { is_v4: version, rule: Rule::Unmarked(mark) } if version == is_v4 => Some((at, mark)),
+            _ => None,
+        };
+        let Some((at, mark)) = items.iter().enumerate().find_map(mark_rule) else { continue };
+        let mut rules: Vec<_> =
+            addresses.iter().filter(|it| it.is_ipv4() == is_v4).copied().map(Rule::MainFrom).collect();
+        // If IPv6 finds no route for a new connection, it picks a source address and tries again. Without this rule, the
+        // connection would then pass for a reply, and leave in the clear.
+        rules.extend((!is_v4 && !rules.is_empty()).then_some(Rule::UnmarkedIfRefused(mark)));
+        items.splice(at + 1..at + 1, rules.into_iter().map(|rule| Item::Rule { is_v4, rule }));
     }
     items
 }

@@ -296,7 +296,9 @@ impl Setup {
                 (Item::Firewall(rules), Some(Item::Firewall(earlier))) if is_rollback => {
                     rules.remove(&self.name, true).and(earlier.remove(&self.name, true))
                 }
-                (Item::Firewall(rules), Some(_)) => rules.remove(&self.name, true),
+                (Item::Firewall(rules), Some(successor)) => {
+                    rules.remove(&self.name, true).map(|()| self.note_listing(successor))
+                }
                 (Item::ReservedPorts(range), _) => nat_ports::reserve(range, false, &kept_ports),
                 (_, Some(_)) => Ok(()),
                 (_, None) => self.apply(Action::Remove, item),
@@ -372,13 +374,18 @@ impl Setup {
                 }
             }
         }
-        if matches!(item, Item::Firewall(_) | Item::Nat(_)) {
-            self.listings.retain(|(listed, _)| !listed.displaces(item));
-            if action == Action::Add {
-                self.listings.push((item.clone(), drift::list(item, &self.name)));
-            }
+        match (item, action) {
+            (Item::Firewall(_) | Item::Nat(_), Action::Add) => self.note_listing(item),
+            (_, Action::Add) => {}
+            (_, Action::Remove) => self.listings.retain(|(listed, _)| !listed.displaces(item)),
         }
         Ok(())
+    }
+
+    /// Takes the firewall rules that the host now has of this item as those to keep.
+    fn note_listing(&mut self, item: &Item) {
+        self.listings.retain(|(listed, _)| !listed.displaces(item));
+        self.listings.push((item.clone(), drift::list(item, &self.name)));
     }
 
     /// In a container the sysctl is read-only, and it matters only under a strict reverse-path filter.

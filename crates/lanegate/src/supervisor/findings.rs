@@ -66,6 +66,7 @@ impl Supervisor {
         // Many gateways need not forward, and bypass ports do it themselves. So forwarding is not named without cause.
         let is_kernel_path = self.routing.ports.is_empty();
         if is_unanswered || (is_wanted && is_kernel_path) {
+            findings.extend(self.forward_policy_finding().filter(|_| is_kernel_path));
             let beyond = if is_kernel_path { "beyond it" } else { "to a link that is no bypass port" };
             for &(is_v4, sysctl) in &host.not_forwarding {
                 if self.tunnels.prefixes_of(tunnel).any(|prefix| prefix.addr().is_ipv4() == is_v4) {

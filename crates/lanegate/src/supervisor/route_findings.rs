@@ -28,6 +28,22 @@ impl Supervisor {
         })
     }
 
+    /// An unnumbered uplink may be intended, so this is only for a peer that the operator asks about.
+    pub(super) fn unnumbered_uplink(&mut self, status: &PeerStatus) -> Option<String> {
+        let endpoint = status
+            .endpoint
+            .filter(|path| path.remote.is_routable() && self.underlay.uses_kernel())?
+            .remote
+            .ip();
+        let netlink = &mut self.setup.netlink;
+        let link = netlink.route_to(endpoint, None, self.underlay.mark)?.link?;
+        let is_on_link = |(on, it): &(u32, IpNet)| *on == link && it.addr().is_ipv4() == endpoint.is_ipv4();
+        let name = netlink.link_at(link).ok()??.name;
+        (!netlink.addresses().ok()?.iter().any(is_on_link)).then(|| {
+            format!("the route to its endpoint {endpoint} leads out of {name}, which has no address of that IP version; unless that is intended, give it one")
+        })
+    }
+
     /// Names a prefix of the peer that the host routes out of another link, because of a route or rule that is not
     /// ours.
     pub(super) fn diverted_prefix(&mut self, tunnel: TunnelId) -> Option<String> {

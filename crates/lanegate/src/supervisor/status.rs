@@ -85,7 +85,7 @@ impl Supervisor {
             name: self.name.to_string(),
             healthy: problems.is_empty(),
             problems,
-            warnings: self.repair.firewall_warnings.clone(),
+            warnings: self.firewall_warnings(),
             standby: self.is_standby(),
             program_version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: uptime.as_secs_f64(),
@@ -126,6 +126,7 @@ impl Supervisor {
             let routing_fault = (self.routing_loop(tunnel, &status, &drops, &host))
                 .or_else(|| looks_up_routes.then(|| self.missing_route_to_endpoint(&status))?);
             let diverted = looks_up_routes.then(|| self.diverted_prefix(tunnel)).flatten();
+            let unnumbered = is_wanted.then(|| self.unnumbered_uplink(&status)).flatten();
             let settings = self.tunnels.settings(tunnel);
             let explain = || diagnosis::explain(&status, settings.endpoint.as_ref(), self.underlay.port);
             let (diagnosis, mut findings) = match routing_fault {
@@ -135,7 +136,7 @@ impl Supervisor {
                 Some(fault) => (None, vec![fault]),
                 None => (None, self.findings(tunnel, &status, &drops, &host, is_wanted)),
             };
-            findings.extend(diverted);
+            findings.extend(diverted.into_iter().chain(unnumbered));
             Peer {
                 public_key: self.wireguard.identity(tunnel).unwrap_or_default(),
                 name: settings.name.as_deref().map(Into::into),

@@ -44,6 +44,8 @@ impl WireGuardControl {
         }
         for tunnel in self.tunnels() {
             if !up && let Some(peer) = peer_mut(&mut self.peers, tunnel) {
+                // The peer keeps its session, and would need 15 seconds to notice that ours is gone.
+                peer.needs_handshake |= peer.shared.lock().snapshot.keypairs.iter().next().is_some();
                 peer.timers.stop(&peer.shared.activity);
                 self.wipe(tunnel);
             }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, RouteType};
 
@@ -50,6 +50,16 @@ impl OwnRoutes {
 }
 
 impl Netlink {
+    /// For a full tunnel's own table. Another program's route must not stay there, as traffic would leave by it in the
+    /// clear whenever the link is down or gone.
+    pub fn replace_route(&mut self, prefix: IpNet, table: u32, link: u32) -> io::Result<()> {
+        self.ask(
+            Message::NewRoute(route_message(prefix, table, Some(link), None)),
+            NLM_F_CREATE | NLM_F_REPLACE,
+            drop,
+        )
+    }
+
     pub fn restore_route(&mut self, prefix: IpNet, table: u32, link: u32) -> io::Result<()> {
         self.add_ahead(prefix, V6_DEFAULT_METRIC, |metric| route_message(prefix, table, Some(link), metric))
     }

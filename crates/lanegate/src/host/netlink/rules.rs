@@ -21,6 +21,8 @@ pub enum Rule {
     MainWithoutDefault,
     /// Look up the main table, default route included, for packets from this source address.
     MainFrom(IpAddr),
+    /// As `Unmarked`, but only the table's unreachable route counts, which is reached while the link is down or gone.
+    UnmarkedIfRefused(u32),
 }
 
 /// One of the host's rules. The journal stores these, so the fields must not change.
@@ -46,6 +48,11 @@ fn describe(is_v4: bool, rule: Rule) -> RuleMessage {
         Rule::Unmarked(mark) => {
             message.header.flags = RuleFlags::Invert;
             message.attributes = vec![RuleAttribute::FwMark(mark), RuleAttribute::Table(mark)];
+        }
+        // The kernel suppresses the default route into the link, but never an unreachable one.
+        Rule::UnmarkedIfRefused(mark) => {
+            message = describe(is_v4, Rule::Unmarked(mark));
+            message.attributes.push(RuleAttribute::SuppressPrefixLen(0));
         }
         Rule::MainFrom(address) => {
             message.header.src_len = IpNet::from(address).prefix_len();
@@ -73,6 +80,9 @@ fn read(RuleMessage { header, attributes, .. }: &RuleMessage) -> Option<RuleInfo
     }
     let form = match (&selectors[..], header.flags.contains(RuleFlags::Invert), table) {
         ([FwMark(mark)], true, _) if *mark == table => Some(Rule::Unmarked(table)),
+        ([SuppressPrefixLen(0), FwMark(mark)], true, _) if *mark == table => {
+            Some(Rule::UnmarkedIfRefused(table))
+        }
         ([SuppressPrefixLen(0)], false, MAIN_TABLE) => Some(Rule::MainWithoutDefault),
         ([Source(address)], false, MAIN_TABLE) if header.src_len == IpNet::from(*address).prefix_len() => {
             Some(Rule::MainFrom(*address))

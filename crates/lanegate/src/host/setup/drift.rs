@@ -216,7 +216,7 @@ impl Setup {
         }
     }
 
-    /// Whether the plan has changed since the inspection began, so that its drift mean nothing.
+    /// Whether the plan has changed since the inspection began, so that its result means nothing.
     pub fn is_stale(&self, drift: &Drift) -> bool {
         drift.generation != self.generation
     }
@@ -233,6 +233,9 @@ impl Setup {
                 self.netlink.restore_subnet_route(*address, self.link).map_err(Into::into)
             }
             Object::Sysctl(sysctl) => sysctl.set_to(true),
+            &Object::Item(Item::Route { prefix, table }) if Some(table) == self.mark() => {
+                self.netlink.replace_route(prefix, table, self.link).map_err(Into::into)
+            }
             &Object::Item(Item::Route { prefix, table }) => {
                 self.netlink.restore_route(prefix, table, self.link).map_err(Into::into)
             }

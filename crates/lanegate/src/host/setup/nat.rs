@@ -20,12 +20,14 @@ pub struct NatState {
     pub(super) links: NatLinks,
     /// Writing `links` into the NAT's table has failed.
     are_links_unwritten: bool,
-    /// The name of the NAT's link, to which the next two fields refer.
+    /// The name of the NAT's link, to which the next three fields refer.
     link: String,
     has_worked: bool,
     /// The IP versions for which the route to the internet has led out of the link: true for IPv4. Empty if the NAT's
     /// link leads only to a LAN.
     uplink_versions: Vec<bool>,
+    /// The IP versions of which the link has had an address that is not our doing.
+    address_versions: Vec<bool>,
 }
 
 /// The name of the kernel's link on which the NAT translates.
@@ -36,6 +38,13 @@ fn nat_link_name(config: &Config) -> Option<&str> {
 /// Whether the tunnels carry this IP version.
 fn carries(config: &Config, is_v4: bool) -> bool {
     config.interface.addresses.iter().copied().chain(config.prefixes()).any(|it| it.addr().is_ipv4() == is_v4)
+}
+
+/// Notes in `versions` that the link has something for this IP version. Returns whether it had that, and has it no more.
+fn has_lost(versions: &mut Vec<bool>, is_v4: bool, has_it: bool) -> bool {
+    let had_it = versions.contains(&is_v4);
+    versions.extend((has_it && !had_it).then_some(is_v4));
+    had_it && !has_it
 }
 
 /// An address from which a peer may send.
@@ -107,18 +116,17 @@ impl Setup {
         let index = link.as_ref().map(|it| it.index);
         let is_usable =
             |&(on, it): &(u32, IpNet)| Some(on) == index && Address::from(it.addr()).is_routable();
+        let addresses: Vec<_> = self.netlink.addresses()?.into_iter().filter(is_usable).collect();
         let mut fault = match link {
             None => Some("does not exist; create it, or correct the NAT line".to_owned()),
             Some(link) if !link.is_up || !link.has_carrier => {
                 Some("is down; set it up, or check its cable".into())
             }
-            _ if !self.netlink.addresses()?.iter().any(is_usable) => {
-                Some("has no address; give it one".into())
-            }
+            _ if addresses.is_empty() => Some("has no address; give it one".into()),
             _ => None,
         };
         if self.nat.link != name {
-            (self.nat.link, self.nat.has_worked, self.nat.uplink_versions) = (name.into(), false, Vec::new());
+            self.nat = NatState { link: name.into(), links: self.nat.links.clone(), ..NatState::default() };
         }
         self.nat.has_worked |= fault.is_none();
         let mut other_uplinks = BTreeSet::new();
@@ -132,16 +140,23 @@ impl Setup {
                 Some(links) => links,
                 None => nat_links::uplinks(is_v4, |to| self.netlink.route_to(to, None, mark)),
             };
-            let was_uplink = self.nat.uplink_versions.contains(&is_v4);
-            match index.is_some_and(|index| uplinks.remove(&index)) {
-                true if !was_uplink => self.nat.uplink_versions.push(is_v4),
-                false if was_uplink => {
-                    let version = if is_v4 { 4 } else { 6 };
-                    fault.get_or_insert(format!(
-                        "has lost its IPv{version} default route; check `ip route` and `ip rule`"
-                    ));
-                }
-                _ => {}
+            let is_hosts_own = |&(link, it): &(u32, IpNet)| {
+                let added = Item::NatAddress { link, address: it.addr() };
+                it.addr().is_ipv4() == is_v4 && self.items_after_routes().all(|item| *item != added)
+            };
+            let has_address = addresses.iter().any(is_hosts_own);
+            let version = if is_v4 { 4 } else { 6 };
+            if has_lost(&mut self.nat.address_versions, is_v4, has_address) {
+                fault.get_or_insert(format!("has lost its IPv{version} address; give it one again"));
+            }
+            if has_lost(
+                &mut self.nat.uplink_versions,
+                is_v4,
+                index.is_some_and(|index| uplinks.remove(&index)),
+            ) {
+                fault.get_or_insert(format!(
+                    "has lost its IPv{version} default route; check `ip route` and `ip rule`"
+                ));
             }
             // Other uplinks count only if the NAT's link is an uplink too, or has never worked and may yet be one.
             uplinks.retain(|it| {

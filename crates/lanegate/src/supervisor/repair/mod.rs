@@ -27,23 +27,27 @@ pub struct Repair {
     /// What is missing in each area and stays so, with the cause and the cure.
     problems: BTreeMap<Area, Vec<String>>,
     nat_problem: Option<String>,
-    /// What the host's other firewall rules may break. We cannot be sure, so the gateway stays healthy.
-    pub firewall_warnings: Vec<String>,
+    firewall: FirewallFaults,
+}
+
+/// What the host's other firewall rules may break. We cannot be sure, so the gateway stays healthy.
+#[derive(Default)]
+struct FirewallFaults {
+    lost_hook_rules: Option<String>,
+    /// Many gateways need not forward, so this is a warning only with NAT, and otherwise a finding about a peer.
+    forward_policy: Option<String>,
 }
 
 /// Compares the host's firewall with what the gateway depends on. On a host with many rules this takes seconds.
-fn check_firewall(name: &LinkName, has_nat: bool, hook_rules: &BTreeSet<FirewallRule>) -> Vec<String> {
-    if !has_nat && hook_rules.is_empty() {
-        return Vec::new();
-    }
+fn check_firewall(name: &LinkName, hook_rules: &BTreeSet<FirewallRule>) -> FirewallFaults {
     let listing = ruleset::list_all();
-    let gone = hook_rules.difference(&ruleset::parse(&listing)).next().map(|FirewallRule { table, chain, .. }| {
+    let lost_hook_rules = hook_rules.difference(&ruleset::parse(&listing)).next().map(|FirewallRule { table, chain, .. }| {
         format!(
             "firewall rules that hooks have added are gone, such as one in the chain {chain:?} of the table {table:?}; \
              Lanegate does not restore those, so add them again, or run `lanegate restart {name}`"
         )
     });
-    gone.into_iter().chain(ruleset::forward_policy_warning(name, &listing).filter(|_| has_nat)).collect()
+    FirewallFaults { lost_hook_rules, forward_policy: ruleset::forward_policy_warning(name, &listing) }
 }
 
 impl Supervisor {
@@ -120,23 +124,44 @@ impl Supervisor {
     }
 
     /// Returns the work of [`check_firewall`], to be done on another thread.
-    fn firewall_check(&self) -> impl FnOnce() -> Vec<String> + use<> {
+    fn firewall_check(&self) -> impl FnOnce() -> FirewallFaults + use<> {
         let (name, hook_rules) = (self.name.clone(), self.setup.hook_changes.firewall_rules.clone());
-        let has_nat = self.setup.has_kernel_nat();
-        move || check_firewall(&name, has_nat, &hook_rules)
+        move || check_firewall(&name, &hook_rules)
     }
 
-    fn set_firewall_warnings(&mut self, warnings: Vec<String>) {
-        let is_new = |warning: &&String| !self.repair.firewall_warnings.contains(warning);
-        warnings.iter().filter(is_new).for_each(|warning| tracing::warn!("{warning}"));
-        self.repair.firewall_warnings = warnings;
+    fn set_firewall_faults(&mut self, faults: FirewallFaults) {
+        let known = self.firewall_warnings();
+        self.repair.firewall = faults;
+        self.firewall_warnings()
+            .iter()
+            .filter(|it| !known.contains(it))
+            .for_each(|warning| tracing::warn!("{warning}"));
     }
 
+    pub(super) fn firewall_warnings(&self) -> Vec<String> {
+        let FirewallFaults { lost_hook_rules, forward_policy } = &self.repair.firewall;
+        lost_hook_rules
+            .iter()
+            .chain(forward_policy.iter().filter(|_| self.setup.has_kernel_nat()))
+            .cloned()
+            .collect()
+    }
+
+    /// What keeps the kernel from forwarding a peer's packets, unless a warning says so already.
+    pub(super) fn forward_policy_finding(&self) -> Option<String> {
+        self.repair.firewall.forward_policy.clone().filter(|_| !self.setup.has_kernel_nat())
+    }
+
+    /// For `up` and `reload`, which wait for the firewall's listing only if it could lead to a warning.
     fn check_links_and_firewall(&mut self) -> Result<()> {
         self.follow_nat_links();
-        let check = self.firewall_check();
-        let warnings = self.wait_for(|| Ok(check()))?;
-        self.set_firewall_warnings(warnings);
+        if self.setup.has_kernel_nat() || !self.setup.hook_changes.firewall_rules.is_empty() {
+            let check = self.firewall_check();
+            let faults = self.wait_for(|| Ok(check()))?;
+            // A reload may have turned NAT on, so that what was known is a new warning.
+            self.repair.firewall.forward_policy = None;
+            self.set_firewall_faults(faults);
+        }
         Ok(())
     }
 
@@ -157,7 +182,7 @@ impl Supervisor {
         self.host_watch.mirror.iter_mut().try_for_each(Mirror::read_again)?;
         self.setup.forget_untranslated()?;
         self.check_links_and_firewall()?;
-        Ok([self.host_problems(), self.repair.firewall_warnings.clone()].concat())
+        Ok([self.host_problems(), self.firewall_warnings()].concat())
     }
 
     /// The faults of the host that keep the gateway from working, each with its cause and cure.

@@ -17,6 +17,8 @@ use crate::supervisor::events::Handle;
 /// After a check, the next of its kind waits this many times as long as it took. So a storm of changes on a host with
 /// many routes or rules cannot keep a core busy.
 const PAUSE_FACTOR: u32 = 4;
+/// Listing the whole firewall leads only to warnings, so it pauses this many times longer still.
+const FIREWALL_WEIGHT: u32 = 5;
 /// How soon a check is repeated that has left something to do.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -185,8 +187,8 @@ impl Watcher {
             Check::NatLinks => Ok(self.if_active(|it| timed(|| it.follow_nat_links()))?.unwrap_or(PAUSED)),
             Check::Firewall => {
                 let Some(check) = self.if_active(|it| it.firewall_check())? else { return Ok(PAUSED) };
-                let (warnings, work) = timed(check);
-                Ok((self.if_active(|it| it.set_firewall_warnings(warnings))?.is_none(), work))
+                let (faults, work) = timed(check);
+                Ok((self.if_active(|it| it.set_firewall_faults(faults))?.is_none(), work * FIREWALL_WEIGHT))
             }
         }
     }

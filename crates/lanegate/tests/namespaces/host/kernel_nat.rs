@@ -89,13 +89,17 @@ fn the_nats_link_may_appear_late_and_be_made_anew() {
     assert_eq!(gateway.state(), before);
 }
 
+fn add_second_uplink(Hub { gateway, internet, .. }: &Hub) {
+    gateway.connect("wan1", internet, "eth1");
+    gateway.add_addresses("wan1", &["192.0.2.97/29"]);
+    internet.add_addresses("eth1", &["192.0.2.98/29"]);
+}
+
 #[test]
 fn no_tunnel_address_appears_on_a_second_uplink() {
     let hub = Hub::before_up(Driver::Kernel, "NAT = wan", "");
     let Hub { gateway, internet, link, .. } = &hub;
-    gateway.connect("wan1", internet, "eth1");
-    gateway.add_addresses("wan1", &["192.0.2.97/29"]);
-    internet.add_addresses("eth1", &["192.0.2.98/29"]);
+    add_second_uplink(&hub);
     // The clients' own datagrams keep to one link, and each flow to the server may take either.
     gateway.sh("ip route add 192.0.2.0/29 via 198.51.100.2; sysctl net.ipv4.fib_multipath_hash_policy=1
                 ip route replace default nexthop via 198.51.100.2 nexthop via 192.0.2.98");
@@ -131,9 +135,7 @@ fn nat_into_a_lan_leaves_the_default_route_alone() {
 fn an_uplink_that_only_peers_use_counts_as_one() {
     let hub = Hub::before_up(Driver::Kernel, "NAT = wan1", "");
     let Hub { gateway, internet, link, .. } = &hub;
-    gateway.connect("wan1", internet, "eth1");
-    gateway.add_addresses("wan1", &["192.0.2.97/29"]);
-    internet.add_addresses("eth1", &["192.0.2.98/29"]);
+    add_second_uplink(&hub);
     gateway.sh(&format!("ip route add default via 192.0.2.98 table 7; ip rule add iif {link} lookup 7"));
     hub.up();
     assert_eq!(hub.alice.exchange_file(internet, SERVER[0], 1000).to_string(), "192.0.2.97");

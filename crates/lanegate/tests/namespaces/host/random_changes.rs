@@ -53,7 +53,7 @@ const OF_A_NAT: [&str; 4] = [
 const OUTAGES: [(&str, &str, &[&str]); 6] = [
     ("ip link set %i down", "ip link set %i up", &["is down"]),
     ("ip link set wan down", "ip link set wan up", &["is down", "no route"]),
-    ("ip address delete 198.51.100.1/24 dev wan", "", &["default route", "no route"]),
+    ("ip address delete 198.51.100.1/24 dev wan", "", &["lost its IPv4", "no route", "no address"]),
     ("ip nexthop delete id 7", "", &["default route", "no route"]),
     ("ip rule add priority 9 prohibit", "ip rule delete priority 9", &["default route", "no route"]),
     (

@@ -1,12 +1,15 @@
 //! What others take from the host, the gateway restores. What it cannot restore makes it unhealthy.
 
+use std::time::Instant;
+
 use crate::host::wg_quick::{
-    EVERYTHING, FAR, IN_TUNNEL, LoneHost, distant_site, iptables_rules, seen_as, without_nft,
+    EVERYTHING, FAR, IN_TUNNEL, LoneHost, crash, distant_site, distant_site_on, iptables_rules, seen_as,
+    without_nft,
 };
 use crate::support::hub::{Hub, SERVER};
 use crate::support::lab::{Host, eventually};
 use crate::support::site::Site;
-use crate::support::traffic::{SILENCE, receive};
+use crate::support::traffic::{BEFORE_THE_PEER_NOTICES, SILENCE, receive};
 use crate::support::variant::Driver;
 
 pub const DELETE_RULES: &str = "ip rule delete not fwmark 51820 table 51820
@@ -56,18 +59,22 @@ fn a_full_tunnels_rules_routes_addresses_and_firewall_are_restored() {
 }
 
 #[test]
-fn a_route_that_has_replaced_ours_stays_and_ours_wins() {
+fn a_route_that_has_replaced_ours_stays_behind_it_unless_the_table_is_ours() {
     let site @ Site { gateway, link, .. } = &full_tunnel("");
-    for (far, router) in FAR.into_iter().zip(["198.51.100.2", "2001:db8::2"]) {
-        gateway.sh(&format!("ip route replace default via {router} table 51820"));
-        eventually("our route wins", || gateway.sh(&format!("ip route get {far}")).contains(link));
-        assert!(gateway.sh("ip -4 route show table 51820; ip -6 route show table 51820").contains(router));
+    let in_our_table =
+        ["198.51.100.2", "2001:db8::2"].map(|it| format!("ip route replace default via {it} table 51820"));
+    assert_restored(gateway, link, &[&in_our_table[0], &in_our_table[1]]);
+    for (route, address) in [
+        ("10.2.0.0/16 via 198.51.100.2", "10.2.0.1"),
+        ("10.9.0.0/24 via 198.51.100.2", "10.9.0.2"),
+        ("fd09::/64 via 2001:db8::2", "fd09::2"),
+    ] {
+        let metric = if address.contains(':') { 256 } else { 0 };
+        gateway.sh(&format!("ip route replace {route} metric {metric}"));
+        eventually("our route wins", || gateway.sh(&format!("ip route get {address}")).contains(link));
+        assert!(gateway.sh("ip -4 route; ip -6 route").contains(route));
     }
     assert_eq!(seen_as(site), IN_TUNNEL);
-    gateway.sh("ip route replace 10.9.0.0/24 via 198.51.100.2; ip route replace fd09::/64 via 2001:db8::2 metric 256");
-    for peer in ["10.9.0.2", "fd09::2"] {
-        eventually("the subnet's route wins", || gateway.sh(&format!("ip route get {peer}")).contains(link));
-    }
 }
 
 #[test]
@@ -229,4 +236,29 @@ fn anothers_rule_that_takes_traffic_out_of_the_tunnel_stays_and_is_named() {
     gateway
         .sh(&format!("ip rule add priority 9 lookup main; lanegate reload {link}; lanegate status {link}"));
     assert!(findings().contains("routes 0.0.0.0/0 out of wan"), "{}", findings());
+}
+
+#[test]
+fn the_rules_for_replies_on_xdp_let_no_new_connection_out_while_the_link_is_down_or_gone() {
+    let site @ Site { gateway, link, .. } = &distant_site_on(Driver::Xdp, "");
+    let before = gateway.state();
+    site.lab.up(gateway, link, &(site.config.clone() + EVERYTHING));
+    assert!(gateway.sh(&format!("ip route get {} from 2001:db8::1", FAR[1])).contains("dev wan"));
+    let assert_refused = || {
+        FAR.iter().for_each(|far| assert!(gateway.cannot_ping(far).contains("connect: No route to host")));
+        gateway.ping("2001:db8::2");
+    };
+    gateway.sh(&format!("ip link set {link} down"));
+    assert_refused();
+    crash(site);
+    assert_refused();
+    gateway.sh(&format!("lanegate down {link}"));
+    assert_eq!(gateway.state(), before);
+}
+
+#[test]
+fn a_client_is_called_when_the_link_comes_up_again() {
+    let Hub { gateway, alice, link, .. } = &Hub::new(Driver::Kernel, "", "");
+    gateway.sh(&format!("ip link set {link} down; wg show {link}; ip link set {link} up"));
+    assert!(alice.time_to_resume("10.9.0.1", Instant::now()) < BEFORE_THE_PEER_NOTICES);
 }
