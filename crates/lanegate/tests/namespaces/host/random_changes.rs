@@ -40,7 +40,7 @@ const OF_A_FULL_TUNNEL: [&str; 6] = [
     "ip -6 rule delete not fwmark 51820 table 51820",
     "ip route flush table 51820",
     "ip -6 route flush table 51820",
-    "ip route replace default via 198.51.100.2 table 51820",
+    "ip route replace default via 198.51.100.2 dev wan table 51820",
     "sysctl net.ipv4.conf.all.src_valid_mark=0",
 ];
 const OF_A_NAT: [&str; 4] = [

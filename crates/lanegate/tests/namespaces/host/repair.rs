@@ -61,8 +61,9 @@ fn a_full_tunnels_rules_routes_addresses_and_firewall_are_restored() {
 #[test]
 fn a_route_that_has_replaced_ours_stays_behind_it_unless_the_table_is_ours() {
     let site @ Site { gateway, link, .. } = &full_tunnel("");
-    let in_our_table =
-        ["198.51.100.2", "2001:db8::2"].map(|it| format!("ip route replace default via {it} table 51820"));
+    // Without `dev`, the kernel would find the next hop by our default route, so the new one would be no leak.
+    let in_our_table = ["198.51.100.2", "2001:db8::2"]
+        .map(|it| format!("ip route replace default via {it} dev wan table 51820"));
     assert_restored(gateway, link, &[&in_our_table[0], &in_our_table[1]]);
     for (route, address) in [
         ("10.2.0.0/16 via 198.51.100.2", "10.2.0.1"),
