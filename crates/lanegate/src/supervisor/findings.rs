@@ -103,8 +103,8 @@ impl Supervisor {
         let has_looped = drops.counts.iter().any(|it| it.0 == DropReason::RoutingLoop && it.2 < LOOP_TIME);
         has_looped.then(|| {
             format!(
-                "a routing loop: the host routes its encrypted datagrams back into a tunnel; give its endpoint \
-                 {endpoint} a route outside the tunnels"
+                "a routing loop: this host or the peer's routes the encrypted datagrams back into a tunnel; give \
+                 its endpoint {endpoint} a route outside the tunnels, and likewise our address on the peer"
             )
         })
     }

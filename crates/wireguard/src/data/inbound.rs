@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, TAG_LEN};
-use lanegate_packet::ip::ecn;
+use lanegate_packet::ip::{V4_HEADER_LEN, V6_HEADER_LEN, ecn};
 use lanegate_packet::tap::Layer;
+use lanegate_packet::transport::UDP_HEADER_LEN;
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
 use lanegate_packet::{DropReason, DropSink, Time};
 use zerocopy::FromBytes;
@@ -18,6 +19,8 @@ use crate::session::Session;
 
 /// Ends a group's linked list of packets.
 const END: u32 = u32::MAX;
+/// The usual lengths of an IP packet's headers. The last is IPv6 with a fragment header.
+const IP_HEADER_LENS: [usize; 3] = [V4_HEADER_LEN, V6_HEADER_LEN, V6_HEADER_LEN + 8];
 
 struct Packet {
     datagram: Datagram,
@@ -133,6 +136,24 @@ impl WireGuardData {
         }
     }
 
+    /// Whether this decrypted message carries another data message of the same tunnel, because the peer's host has
+    /// routed that into the tunnel. The inner message is authentic, so if it reached our socket, it would move the
+    /// peer's endpoint to an address inside the tunnel. A match by chance needs 64 equal bits.
+    #[inline]
+    fn has_looped(&self, tunnel: TunnelId, message: &[u8]) -> bool {
+        IP_HEADER_LENS.iter().any(|ip_len| {
+            let udp_payload = message.get(DATA_HEADER_LEN + ip_len + UDP_HEADER_LEN..).unwrap_or_default();
+            DataHeader::ref_from_prefix(udp_payload)
+                .is_ok_and(|(inner, _)| inner.kind == DATA && self.has_session(tunnel, inner.receiver.get()))
+        })
+    }
+
+    #[cold]
+    fn has_session(&self, tunnel: TunnelId, local_index: u32) -> bool {
+        let Some(Some(peer)) = self.peers.get(tunnel.index()) else { return false };
+        peer.snapshot.keypairs.iter().any(|session| session.local_index == local_index)
+    }
+
     fn on_accepted(&mut self, group: &Group, totals: &Totals, last: &Datagram, now: Time) {
         let Group { ref session, tunnel, .. } = *group;
         let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else { return };
@@ -210,7 +231,12 @@ impl Batch {
         }
     }
 
-    pub(super) fn deliver(&mut self, out: &mut Vec<Inner>, Context { now, sink, .. }: &mut Context) {
+    pub(super) fn deliver(
+        &mut self,
+        data: &WireGuardData,
+        out: &mut Vec<Inner>,
+        Context { now, sink, .. }: &mut Context,
+    ) {
         for Packet { datagram, group, verdict, .. } in self.packets.drain(..) {
             let unwrapped = |Datagram { mut frame, class, .. }: Datagram| {
                 frame.truncate(frame.len() - TAG_LEN);
@@ -219,6 +245,9 @@ impl Batch {
             };
             match verdict {
                 Verdict::Accepted if datagram.frame.len() == KEEPALIVE_LEN => sink.recycle(datagram.frame),
+                Verdict::Accepted if data.has_looped(self.groups[group as usize].tunnel, &datagram.frame) => {
+                    sink.discard_inner(unwrapped(datagram), DropReason::RoutingLoop)
+                }
                 Verdict::Accepted => out.push(unwrapped(datagram)),
                 Verdict::BadTag => {
                     let Group { ref session, tunnel, .. } = self.groups[group as usize];

@@ -209,7 +209,7 @@ impl DataPlane for WireGuardData {
 
     fn check_replay(&mut self, batch: &mut inbound::Batch, packets: &mut Vec<Inner>, context: &mut Context) {
         self.check_groups(batch, context.now);
-        batch.deliver(packets, context);
+        batch.deliver(self, packets, context);
     }
 
     fn endpoint(&self, tunnel: TunnelId) -> Option<Path> {

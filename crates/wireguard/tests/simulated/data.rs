@@ -32,6 +32,23 @@ fn padding_is_zeros_even_in_a_used_buffer() {
 }
 
 #[test]
+fn a_message_inside_its_own_tunnel_is_dropped_and_another_tunnels_is_not() {
+    let mut network = Network::connected();
+    let own = network.intercept(0).bytes;
+    let mut foreign = own.clone();
+    foreign[4] ^= 1;
+    // The IP and UDP headers of IPv4, of IPv6, and of an IPv6 fragment.
+    for headers_len in [28, 48, 56] {
+        let packets = [&own, &foreign].map(|message| [&vec![0; headers_len][..], message].concat());
+        network.send(0, &packets);
+        network.run(secs(0.1));
+        let delivered = std::mem::take(&mut network.nodes[1].delivered);
+        assert!(matches!(&delivered[..], [only] if only.starts_with(&packets[1])));
+    }
+    assert_eq!(network.nodes[1].drops(DropReason::RoutingLoop), 3);
+}
+
+#[test]
 fn the_newest_staged_packets_leave_in_order() {
     let mut network = Network::new(1);
     let packets: Vec<_> = (0..200).map(|number| vec![number; 16]).collect();
