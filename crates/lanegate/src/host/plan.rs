@@ -191,8 +191,8 @@ pub fn with_reply_rules(mut items: Vec<Item>, addresses: &[IpAddr]) -> Vec<Item>
         let Some((at, mark)) = items.iter().enumerate().find_map(mark_rule) else { continue };
         let mut rules: Vec<_> =
             addresses.iter().filter(|it| it.is_ipv4() == is_v4).copied().map(Rule::MainFrom).collect();
-        // If IPv6 finds no route for a new connection, it picks a source address and tries again. Without this rule, the
-        // connection would then pass for a reply, and leave in the clear.
+        // If IPv6 finds no route for a new connection, it picks a source address and tries again. Without this rule,
+        // the connection would then pass for a reply, and leave in the clear.
         rules.extend((!is_v4 && !rules.is_empty()).then_some(Rule::UnmarkedIfRefused(mark)));
         items.splice(at + 1..at + 1, rules.into_iter().map(|rule| Item::Rule { is_v4, rule }));
     }

@@ -40,7 +40,7 @@ fn carries(config: &Config, is_v4: bool) -> bool {
     config.interface.addresses.iter().copied().chain(config.prefixes()).any(|it| it.addr().is_ipv4() == is_v4)
 }
 
-/// Notes in `versions` that the link has something for this IP version. Returns whether it had that, and has it no more.
+/// Notes in `versions` that the link has something for this IP version. Returns whether the link has lost that.
 fn has_lost(versions: &mut Vec<bool>, is_v4: bool, has_it: bool) -> bool {
     let had_it = versions.contains(&is_v4);
     versions.extend((has_it && !had_it).then_some(is_v4));

@@ -1,8 +1,8 @@
 //! Makes random changes to a gateway's links, addresses, nexthop objects, routes and rules. After each few, a peer's
 //! packets must go where `ip route get` says.
 //!
-//! The gateway reaches one far host by three links, of which `left` and `right` are XDP ports. The far host has a macvlan link
-//! for each next hop, so the link that a packet arrives on tells which next hop it was sent to.
+//! The gateway reaches one far host by three links, of which `left` and `right` are XDP ports. The far host has a
+//! macvlan link for each next hop, so the link that a packet arrives on tells which next hop it was sent to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
