@@ -10,6 +10,7 @@ use lanegate_wireguard::{HandshakeFailure, PeerStatus, UnknownSenders};
 use tracing::Level;
 
 use super::Supervisor;
+use super::findings::recent_loop;
 use crate::wireguard::diagnosis::{explain_failure, explain_unknown_senders, show_path};
 
 /// The rate limit for all peers together: a burst of `LINE_BURST` lines, and then five a second.
@@ -68,7 +69,9 @@ impl Supervisor {
     fn routing_event(&mut self, tunnel: TunnelId, status: &PeerStatus) -> Option<(Level, String)> {
         status.failure?;
         let drops = self.packet_process.tunnel_drops(vec![tunnel]).ok()?.pop().map(|(_, drops)| drops);
-        let routing_loop = self.routing_loop(tunnel, status, &drops.unwrap_or_default(), &self.host_facts());
+        let routing_loop = self
+            .routing_loop(tunnel, status, &self.host_facts())
+            .or_else(|| recent_loop(status, &drops.unwrap_or_default()));
         let fault = routing_loop.or_else(|| self.missing_route_to_endpoint(status))?;
         Some((Level::WARN, format!("cannot connect: {fault}")))
     }

@@ -28,6 +28,19 @@ pub struct HostFacts {
     not_forwarding: Vec<(bool, &'static str)>,
 }
 
+/// Names a routing loop in which the peer's datagrams were just dropped. That loop may be over, so this finding must
+/// not hide others.
+pub(super) fn recent_loop(status: &PeerStatus, drops: &DropReport) -> Option<String> {
+    let endpoint = status.endpoint?.remote.ip();
+    let has_looped = drops.counts.iter().any(|it| it.0 == DropReason::RoutingLoop && it.2 < LOOP_TIME);
+    has_looped.then(|| {
+        format!(
+            "a routing loop: this host or the peer's routes the encrypted datagrams back into a tunnel; give its \
+             endpoint {endpoint} a route outside the tunnels, and likewise our address on the peer"
+        )
+    })
+}
+
 impl Supervisor {
     pub(super) fn host_facts(&self) -> HostFacts {
         let link = self.link.index().ok().filter(|_| !self.link.is_moved());
@@ -78,33 +91,26 @@ impl Supervisor {
                 }
             }
         }
+        findings.extend(recent_loop(status, drops));
         findings.extend(is_unanswered.then(|| NO_RETURN_ROUTE.into()));
         findings.extend((status.one_way == Some(OneWay::ToPeer)).then(|| NO_REPLY.into()));
         findings
     }
 
-    /// Names a routing loop: one that the host's routes show, or one in which the peer's datagrams were just dropped.
+    /// Names a routing loop that the host's routes show.
     pub(super) fn routing_loop(
         &mut self,
         tunnel: TunnelId,
         status: &PeerStatus,
-        drops: &DropReport,
         host: &HostFacts,
     ) -> Option<String> {
         let path = status.endpoint?;
         let endpoint = path.remote.ip();
-        if self.is_routed_into_itself(tunnel, &path, host) {
+        self.is_routed_into_itself(tunnel, &path, host).then(|| {
             let default = if endpoint.is_ipv4() { "0.0.0.0/0" } else { "::/0" };
-            return Some(format!(
+            format!(
                 "a routing loop: its AllowedIPs cover its endpoint {endpoint}, and the host routes that into the \
                  tunnel itself; give {endpoint} a route outside the tunnel, or for a full tunnel write {default}"
-            ));
-        }
-        let has_looped = drops.counts.iter().any(|it| it.0 == DropReason::RoutingLoop && it.2 < LOOP_TIME);
-        has_looped.then(|| {
-            format!(
-                "a routing loop: this host or the peer's routes the encrypted datagrams back into a tunnel; give \
-                 its endpoint {endpoint} a route outside the tunnels, and likewise our address on the peer"
             )
         })
     }
@@ -126,7 +132,7 @@ impl Supervisor {
     pub(super) fn loop_warnings(&mut self) -> Result<Vec<String>> {
         let (statuses, host) = (self.packet_process.statuses(self.tunnels.ids())?, self.host_facts());
         let warnings = statuses.iter().filter_map(|(tunnel, status)| {
-            let fault = self.routing_loop(*tunnel, status, &DropReport::default(), &host)?;
+            let fault = self.routing_loop(*tunnel, status, &host)?;
             Some(format!("peer {} cannot connect: {fault}", self.label(*tunnel)?))
         });
         Ok(warnings.take(MAX_LOOP_WARNINGS).collect())

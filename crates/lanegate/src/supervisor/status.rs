@@ -10,6 +10,7 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_wireguard::PeerStatus;
 
 use super::Supervisor;
+use super::findings::recent_loop;
 use super::route_findings::MAX_PEERS_LOOKED_UP;
 use crate::status::{Peer, Port, Status, Stranger, Thread, VERSION};
 use crate::wireguard::diagnosis;
@@ -123,7 +124,7 @@ impl Supervisor {
         let looks_up_routes = statuses.len() <= MAX_PEERS_LOOKED_UP;
         let describe = |(tunnel, status): (TunnelId, PeerStatus)| {
             let drops = all_drops.remove(&tunnel).unwrap_or_default();
-            let routing_fault = (self.routing_loop(tunnel, &status, &drops, &host))
+            let routing_fault = (self.routing_loop(tunnel, &status, &host))
                 .or_else(|| looks_up_routes.then(|| self.missing_route_to_endpoint(&status))?);
             let diverted = looks_up_routes.then(|| self.diverted_prefix(tunnel)).flatten();
             let unnumbered = is_wanted.then(|| self.unnumbered_uplink(&status)).flatten();
@@ -131,7 +132,9 @@ impl Supervisor {
             let explain = || diagnosis::explain(&status, settings.endpoint.as_ref(), self.underlay.port);
             let (diagnosis, mut findings) = match routing_fault {
                 _ if !status.is_connected => {
-                    (Some(own_fault.map(Into::into).or(routing_fault).unwrap_or_else(explain)), Vec::new())
+                    let fault =
+                        own_fault.map(Into::into).or(routing_fault).or_else(|| recent_loop(&status, &drops));
+                    (Some(fault.unwrap_or_else(explain)), Vec::new())
                 }
                 Some(fault) => (None, vec![fault]),
                 None => (None, self.findings(tunnel, &status, &drops, &host, is_wanted)),

@@ -130,7 +130,13 @@ fn allowed_ips_that_cover_the_endpoint_are_named_as_a_loop() {
         "{status}"
     );
 
-    host.sh("ip route add 203.0.113.9 via 192.0.2.1");
+    // The loop's recent drops must not hide the fault that follows it.
+    host.sh("ip route add unreachable 203.0.113.9");
+    assert!(
+        host.fails(&format!("lanegate status {link} --peer server")).contains("no route to its endpoint")
+    );
+
+    host.sh("ip route replace 203.0.113.9 via 192.0.2.1");
     assert_eq!(host.sh(&format!("lanegate reload {link} 2>&1")), "");
 }
 
