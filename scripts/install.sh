@@ -76,6 +76,11 @@ strongswan() {
   ln -sf ../strongswan/usr/lib/ipsec/charon "$TOOLS/bin/charon"
 }
 
+rival_ciphers() {
+  packages libsodium23
+  [[ $(uname -m) != x86_64 ]] || packages libipsec-mb1
+}
+
 guest() {
   packages qemu-system-x86 wireguard-tools ethtool cpio kmod xz-utils
   local built=$TOOLS/guest/initramfs
@@ -129,7 +134,8 @@ for purpose in "$@"; do
       wireguard_go
       ;;
     test)
-      packages traceroute libsodium23 nftables iptables netbase procps util-linux tshark tcpdump keepalived strace
+      rival_ciphers
+      packages traceroute nftables iptables netbase procps util-linux tshark tcpdump keepalived strace
       packages shellcheck cppcheck
       # build-xdp.sh needs this version. Where the distribution lacks it, that script says what it cannot check.
       command -v clang-14 >/dev/null || packages clang-14 || packages clang
@@ -137,6 +143,7 @@ for purpose in "$@"; do
       cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
       ;;
     rivals)
+      rival_ciphers
       cargo install --quiet --locked --root "$TOOLS" "boringtun-cli@$BORINGTUN" "gotatun-cli@$GOTATUN"
       ;;
     other-tunnels)

@@ -11,7 +11,7 @@ use std::mem::offset_of;
 use crate::poly1305::{Chunk, Poly1305};
 use crate::vector::{Block, DOUBLE_ROUNDS, Input, Lanes};
 use crate::x86::{prefetch, to_chunk, to_vector};
-use crate::{Job, batch};
+use crate::{Job, batch, stream};
 
 /// Proof that the CPU has AVX2 and BMI2.
 #[derive(Clone, Copy)]
@@ -26,6 +26,17 @@ impl Avx2 {
         #[target_feature(enable = "avx2,bmi2")]
         fn run<const SEAL: bool>(cpu: Avx2, jobs: &mut [Job], keystream: &mut Vec<Block>) {
             batch::run::<Avx2, SEAL>(cpu, jobs, keystream);
+        }
+        // SAFETY: `self` exists only if `detect` found AVX2 and BMI2.
+        unsafe { run::<SEAL>(self, jobs, keystream) }
+    }
+
+    /// Runs too few jobs to be worth sorting by length.
+    pub fn run_few<const SEAL: bool>(self, jobs: &mut [&mut Job], keystream: &mut Vec<Block>) {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,bmi2")]
+        fn run<const SEAL: bool>(cpu: Avx2, jobs: &mut [&mut Job], keystream: &mut Vec<Block>) {
+            stream::run::<Avx2, SEAL>(cpu, jobs, keystream);
         }
         // SAFETY: `self` exists only if `detect` found AVX2 and BMI2.
         unsafe { run::<SEAL>(self, jobs, keystream) }

@@ -84,7 +84,7 @@ impl Kernel {
     }
 }
 
-/// The self-check: one batch of mixed keys and lengths, with one forgery for `stream` and one for `multibuf`.
+/// The self-check: one batch of mixed keys and lengths, which takes each way through every kernel.
 fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Job])) -> bool {
     const LENGTHS: [usize; 12] = [0, 1420, 1, 48, 48, 63, 64, 65, 577, 2048, 16, 1424];
     const MULTI_BUFFER_LENGTHS: [usize; 16] = [144; _];

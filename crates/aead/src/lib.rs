@@ -1,7 +1,8 @@
 //! ChaCha20-Poly1305 (RFC 8439) over batches of packets, by a SIMD kernel of ours or by the library `ring`.
 //!
 //! The nonce is four zero bytes and a little-endian 64-bit counter, and there is no associated data.
-//! No branch or address depends on a key or on a packet's content.
+//! No branch or address depends on a key or on a packet's content. Copies of keys stay below the stack pointer, so a
+//! thread must erase its stack to forget one.
 //!
 //! This crate is a part of Lanegate, not a library: its items may change in any release.
 #![doc(hidden)]
@@ -40,6 +41,12 @@ pub struct Key([u8; 32]);
 impl Key {
     pub fn new(bytes: &[u8; 32]) -> Self {
         Self(*bytes)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn half(&self, index: usize) -> &[u8; 16] {
+        &self.0.as_chunks().0[index]
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the x86 SIMD kernels share, above all Poly1305 in assembly, to interleave with their vector instructions.
+//! What the x86 SIMD kernels share, and Poly1305 in assembly, for AVX2 to interleave with its vector instructions.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
@@ -71,18 +71,22 @@ pub(crate) fn to_chunk(vector: __m128i) -> Chunk {
     unsafe { std::mem::transmute(vector) }
 }
 
+/// Starts to fetch, for writing, the cache line with the byte at `offset`.
+#[inline(always)]
+pub(crate) fn prefetch_line(bytes: &[u8], offset: usize) {
+    let byte = bytes.as_ptr().wrapping_add(offset);
+    // SAFETY: the instruction accesses no memory and never faults. An x86-64 without it ignores it.
+    unsafe { asm!("prefetchw [{}]", in(reg) byte, options(nostack, readonly, preserves_flags)) }
+}
+
 #[inline(always)]
 pub(crate) fn prefetch(bytes: &[u8]) {
-    for line in bytes.chunks(64) {
-        // SAFETY: the instruction accesses no memory and never faults. An x86-64 without it ignores it.
-        unsafe { asm!("prefetchw [{}]", in(reg) line.as_ptr(), options(nostack, readonly, preserves_flags)) }
-    }
+    bytes.chunks(64).for_each(|line| prefetch_line(line, 0));
 }
 
 #[cfg(test)]
 mod tests {
     use crate::avx2::Avx2;
-    use crate::avx512::Avx512;
     use crate::poly1305::Poly1305;
     use crate::poly1305::tests::{carry_edge_case, reference_mac};
     use crate::poly1305_lanes::Macs;
@@ -131,12 +135,10 @@ mod tests {
     #[test]
     fn the_vector_poly1305_matches_the_definition_at_carries() {
         check_carries_in_lanes(Avx2::detect().expect("this test needs a CPU with AVX2"));
-        Avx512::detect().into_iter().for_each(check_carries_in_lanes);
     }
 
     #[test]
     fn the_interleaved_poly1305_matches_the_definition_at_carries() {
         check_carries(Avx2::detect().expect("this test needs a CPU with AVX2"));
-        Avx512::detect().into_iter().for_each(check_carries);
     }
 }

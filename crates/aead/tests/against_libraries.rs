@@ -121,10 +121,44 @@ fn short_packets_of_one_length_fill_whole_vectors() {
 }
 
 #[test]
+fn every_length_in_every_lane() {
+    let mut random = Rng::with_seed(7);
+    for len in 0..=2048 {
+        // Lengths that differ a little share most blocks, but end in different ones.
+        let spread = [0, 3, 40, 200][len % 4];
+        let lens: Vec<_> = (0..11 + len % 7).map(|_| len + random.usize(..=spread)).collect();
+        let packets: Vec<_> =
+            (0..).zip(&lens).map(|(at, len)| Packet::random(&mut random, at % KEYS, *len)).collect();
+        let forged = random.usize(..lens.len());
+        check_with_forgery(&packets, Some((forged, random.usize(..8 * (lens[forged] + TAG_LEN)))));
+    }
+}
+
+#[test]
+fn nothing_is_written_outside_a_message() {
+    let (mut random, key) = (Rng::with_seed(8), Key::new(&[1; 32]));
+    for kernel in Kernel::available() {
+        for longest in [0, 15, 48, 63, 64, 130, 700] {
+            let lens: Vec<_> = (0..45).map(|_| TAG_LEN + longest - random.usize(..=longest / 2)).collect();
+            let mut buffers: Vec<_> = lens.iter().map(|len| vec![0xaa; 64 + len + 128]).collect();
+            let messages = buffers.iter_mut().zip(&lens).map(|(buffer, len)| &mut buffer[64..64 + len]);
+            let mut jobs: Vec<_> = messages.map(|message| Job::new(&key, 0, message).unwrap()).collect();
+            Cipher::new(kernel).seal(&mut jobs);
+            Cipher::new(kernel).open(&mut jobs);
+            assert!(jobs.iter().all(Job::is_authentic));
+            for (buffer, len) in buffers.iter_mut().zip(&lens) {
+                buffer.drain(64 + len - TAG_LEN..64 + len);
+                assert!(buffer.iter().all(|byte| *byte == 0xaa), "{} with {len} bytes", kernel.name());
+            }
+        }
+    }
+}
+
+#[test]
 fn far_larger_packets_between_small_ones() {
     let mut random = Rng::with_seed(2);
     for len in [4031, 4032, 4033, 8191, 9000, 16_384, 34_736, 65_535, 1 << 20] {
-        let lens = [len, 0, 48, len, len, 1, len - 1, 1420];
+        let lens = [len / 2, 0, 48, len, len, 1, len - 1, 1420, 2032, 2033, len - 64];
         check(&lens.map(|len| Packet::random(&mut random, len % KEYS, len)));
     }
 }

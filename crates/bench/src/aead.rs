@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use lanegate_aead::{Cipher, Job, Key, TAG_LEN};
 use lanegate_packet::BURST;
+use lanegate_sys::ipsec_mb::IpsecMb;
 use lanegate_sys::sodium::Sodium;
 use ring::aead::LessSafeKey;
 use serde::{Deserialize, Serialize};
@@ -37,12 +38,19 @@ enum Implementation {
     Lanegate(Cipher, Key),
     Ring(Box<LessSafeKey>),
     Sodium(Sodium),
+    IpsecMb(IpsecMb),
 }
 
 fn jobs<'a>(key: &'a Key, messages: &'a mut [Vec<u8>]) -> Vec<Job<'a>> {
     let mut jobs = Vec::with_capacity(messages.len());
     jobs.extend((0..).zip(messages).filter_map(|(counter, message)| Job::new(key, counter, message)));
     jobs
+}
+
+/// Each message's nonce, text and tag.
+fn parts(messages: &mut [Vec<u8>]) -> impl Iterator<Item = ([u8; 12], &mut [u8], &mut [u8; TAG_LEN])> {
+    let parts = messages.iter_mut().filter_map(|it| it.split_last_chunk_mut());
+    (0..).zip(parts).map(|(counter, (text, tag))| (nonce_bytes(counter), text, tag))
 }
 
 impl Implementation {
@@ -53,10 +61,10 @@ impl Implementation {
                 (0..).zip(messages).for_each(|(counter, message)| ring_seal(key, counter, message))
             }
             Self::Sodium(sodium) => {
-                let parts = messages.iter_mut().filter_map(|it| it.split_last_chunk_mut());
-                for (counter, (text, tag)) in (0..).zip(parts) {
-                    sodium.seal(&KEY, &nonce_bytes(counter), text, tag);
-                }
+                parts(messages).for_each(|(nonce, text, tag)| sodium.seal(&KEY, &nonce, text, tag))
+            }
+            Self::IpsecMb(library) => {
+                parts(messages).for_each(|(nonce, text, tag)| library.seal(&KEY, &nonce, text, tag))
             }
         }
     }
@@ -72,10 +80,12 @@ impl Implementation {
             Self::Ring(key) => {
                 (0..).zip(messages).all(|(counter, message)| ring_open(key, counter, message).is_some())
             }
-            Self::Sodium(sodium) => (0..).zip(messages).all(|(counter, message)| {
-                let parts = message.split_last_chunk_mut();
-                parts.is_some_and(|(text, tag)| sodium.open(&KEY, &nonce_bytes(counter), text, tag))
-            }),
+            Self::Sodium(sodium) => {
+                parts(messages).all(|(nonce, text, tag)| sodium.open(&KEY, &nonce, text, tag))
+            }
+            Self::IpsecMb(library) => {
+                parts(messages).all(|(nonce, text, tag)| library.open(&KEY, &nonce, text, tag))
+            }
         }
     }
 
@@ -109,9 +119,15 @@ pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
         ("lanegate", Implementation::Lanegate(Cipher::default(), Key::new(&KEY))),
         ("ring", Implementation::Ring(ring_key(&KEY).into())),
     ];
-    match Sodium::load() {
-        Ok(sodium) => ciphers.push(("libsodium", Implementation::Sodium(sodium))),
-        Err(error) => eprintln!("libsodium is left out, as it does not load: {error}"),
+    let libraries = [
+        ("libsodium", Sodium::load().map(Implementation::Sodium)),
+        ("ipsec-mb", IpsecMb::load().map(Implementation::IpsecMb)),
+    ];
+    for (name, loaded) in libraries {
+        match loaded {
+            Ok(library) => ciphers.push((name, library)),
+            Err(error) => eprintln!("{name} is left out, as it does not load: {error}"),
+        }
     }
     let mut rounds = vec![vec![Vec::new(); ciphers.len()]; arguments.frames.len()];
     for _ in 0..arguments.rounds.rounds {

@@ -51,7 +51,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// The cipher alone, beside ring and libsodium
+    /// The cipher alone, beside ring, libsodium and ipsec-mb
     Aead(aead::Arguments),
     /// A whole gateway, under load from real WireGuard peers
     Forward(Box<forward::Arguments>),

@@ -11,9 +11,10 @@ fn rows(arguments: &str, first_words: &[&str]) -> Vec<String> {
 }
 
 #[test]
-fn all_three_ciphers_agree() {
+fn all_ciphers_agree() {
     let rows = rows("aead --frames 1437 --rounds 1", &["1437"]);
-    assert_eq!(rows.len(), 3, "is libsodium installed? {rows:?}");
+    let expected = if cfg!(target_arch = "x86_64") { 4 } else { 3 };
+    assert_eq!(rows.len(), expected, "are libsodium and ipsec-mb installed? {rows:?}");
 }
 
 fn assert_forwards(driver: &str, more: &str, count: usize) -> Vec<String> {

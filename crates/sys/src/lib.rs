@@ -6,11 +6,13 @@
 
 pub mod descriptor;
 pub mod ethtool;
+#[cfg(feature = "rival-ciphers")]
+pub mod ipsec_mb;
 pub mod memory;
 pub mod mmsg;
 pub mod packet_socket;
 pub mod socket;
-#[cfg(feature = "sodium")]
+#[cfg(feature = "rival-ciphers")]
 pub mod sodium;
 pub mod tun;
 
