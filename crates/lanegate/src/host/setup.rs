@@ -57,8 +57,7 @@ pub struct Setup {
 #[derive(Default)]
 pub struct Transaction {
     plan: Vec<Item>,
-    new: Vec<Item>,
-    /// Those of the new items that the host did not have already.
+    /// Those of the plan's new items that the host did not have already.
     added: Vec<Item>,
 }
 
@@ -196,11 +195,12 @@ impl Setup {
     /// Adds the new items of `plan`, except for those that a hook has removed. If that fails, the host is as it was.
     pub fn begin(&mut self, mut plan: Vec<Item>) -> Result<Transaction> {
         plan.retain(|item| !self.hook_changes.has_removed(item));
-        let mut transaction = Transaction { new: missing_from(&plan, &self.items), plan, added: Vec::new() };
-        if !transaction.new.is_empty() {
-            self.write_journal(&transaction.new)?;
+        let new = missing_from(&plan, &self.items);
+        if !new.is_empty() {
+            self.write_journal(&new)?;
         }
-        if let Err(error) = self.add_all(&transaction.new, &mut transaction.added) {
+        let mut transaction = Transaction { plan, added: Vec::new() };
+        if let Err(error) = self.add_all(&new, &mut transaction.added) {
             self.roll_back(transaction);
             return Err(error);
         }
@@ -213,24 +213,26 @@ impl Setup {
     }
 
     /// Removes the items that the new plan no longer has.
-    pub fn commit(&mut self, Transaction { plan, new, .. }: Transaction) {
+    pub fn commit(&mut self, Transaction { plan, .. }: Transaction) {
         self.remove_all(&missing_from(&self.items, &plan), plan, false);
-        self.reorder_rules(&new);
+        [true, false].into_iter().for_each(|is_v4| self.reorder_rules(is_v4));
     }
 
-    /// The kernel looks at the newest rule first, so the rules that follow a new one in the plan are added again.
-    fn reorder_rules(&mut self, new: &[Item]) {
-        let rules = self.items.iter().filter(|item| matches!(item, Item::Rule { .. }));
-        let displaced: Vec<_> = rules.skip_while(|rule| !new.contains(rule)).cloned().collect();
-        if displaced.iter().all(|rule| new.contains(rule)) {
-            return;
-        }
-        for rule in &displaced {
-            // Without the mark's rule, even for a moment, packets would leave in the clear.
-            let is_mark_rule = matches!(rule, Item::Rule { rule: Rule::Unmarked(_), .. });
-            if !is_mark_rule
-                && let Err(error) =
-                    self.apply(Action::Remove, rule).and_then(|()| self.apply(Action::Add, rule))
+    /// The kernel must look at the plan's last rule first. It puts a new rule ahead of all others, and an earlier
+    /// release may have left another order, so the rules from the first misplaced one on are added again.
+    fn reorder_rules(&mut self, is_v4: bool) {
+        let with_priority = |item: &Item| match *item {
+            Item::Rule { is_v4: version, rule } if version == is_v4 => {
+                Some((rule, self.rule_priority(is_v4, rule)?))
+            }
+            _ => None,
+        };
+        let rules: Vec<_> = self.items.iter().filter_map(with_priority).collect();
+        let in_place = 1 + rules.windows(2).take_while(|pair| pair[1].1 < pair[0].1).count();
+        // Without the mark's rule, even for a moment, packets would leave in the clear.
+        for (rule, _) in rules.into_iter().skip(in_place).filter(|(it, _)| !matches!(it, Rule::Unmarked(_))) {
+            let rule = &Item::Rule { is_v4, rule };
+            if let Err(error) = self.apply(Action::Remove, rule).and_then(|()| self.apply(Action::Add, rule))
             {
                 tracing::warn!("cannot move {rule}: {error:#}");
             }

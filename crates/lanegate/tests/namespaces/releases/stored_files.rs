@@ -152,16 +152,19 @@ impl Crash {
     }
 
     /// Sorted lines, without the link indices and the route metrics made from them, which differ from start to start.
+    /// Rules have their place in the list instead of their priority, which the kernel derives from the earlier rules.
     fn host_state(&self) -> Vec<String> {
         let gateway = &self.replay.gateway;
         // `state` has most of these settings too, but without the names that tell them apart once they are sorted.
         let more = "cat dns; sysctl net.ipv4.{ip_forward,conf.all.src_valid_mark}
-                    sysctl net.ipv6.conf.{all.forwarding,eth0.accept_ra}";
+                    sysctl net.ipv6.conf.{all.forwarding,eth0.accept_ra}
+                    ip -4 rule | cut -f2 | cat -n; ip -6 rule | cut -f2 | cat -n";
         let state = gateway.state() + "\n" + &gateway.sh(more);
         let is_stable =
             |word: &&str| !word.starts_with("400000") && word.strip_suffix(':').is_none_or(|it| it.len() > 3);
         let mut lines: Vec<_> = state
             .lines()
+            .filter(|line| !line.contains(":\tfrom ") && !line.contains(":\tnot from "))
             .map(|line| line.split(' ').filter(is_stable).collect::<Vec<_>>().join(" "))
             .collect();
         lines.sort();
