@@ -57,6 +57,10 @@ impl fmt::Display for Mix {
 }
 
 impl Mix {
+    pub fn imix() -> Self {
+        "imix".parse().expect("it is a mix's name")
+    }
+
     pub fn packet_lens(&self) -> impl Iterator<Item = usize> + Clone {
         self.frames.iter().map(|frame| frame - FRAME_OVERHEAD)
     }

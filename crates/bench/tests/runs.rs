@@ -40,6 +40,12 @@ fn every_packet_crosses_memory_ports() {
 }
 
 #[test]
+fn every_packet_crosses_with_each_feature_and_for_remote_access() {
+    assert_forwards_all("memory", "--features other-rules,rules,rate-limit,ipv6,vlan --frames 1438", 10);
+    assert_forwards_all("memory", "--cases remote-access", 1);
+}
+
+#[test]
 fn every_packet_crosses_real_threads_under_each_lock() {
     assert_forwards_all(
         "filled",
@@ -62,6 +68,7 @@ fn overload_loses_packets_and_keeps_their_order() {
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn every_packet_crosses_memif_links() {
     assert_forwards_all("memif", &format!("{ROLES} --frames 1001"), 4);
+    assert_forwards_all("memif", "--cases decrypt --features rules,ipv6,vlan --frames 1438", 3);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::forward::record::Record;
 use crate::forward::setup::{Setup, Workload};
 use crate::forward::testbed::{FilledTestbed, Testbed};
 use crate::forward::traffic::{RoundInput, Traffic, udp_payload};
-use crate::forward::{Case, Driver, Lock, architecture, count};
+use crate::forward::{Case, Driver, architecture, count};
 use crate::initiator::{INITIATION_LEN, write_mac1};
 use crate::measure::{self, Rounds, median};
 use crate::mix::Mix;
@@ -97,7 +97,7 @@ impl Fixture {
     fn run_round(&mut self) -> Result<(f64, usize)> {
         let mut record = Record::new(self.workload.case, self.input.items.len());
         let run = self.testbed.run(&self.input, None, &mut record)?;
-        let delivered = record.audit(&self.traffic, &self.input)?.delivered;
+        let delivered = record.audit(&mut self.traffic, &self.input)?.delivered;
         ensure!(delivered > 0, "nothing came out of the gateway");
         self.lost_packets += run.offered - delivered;
         Ok((1e3 / measure::nanos_each(run.time, delivered), run.probes))
@@ -141,18 +141,19 @@ impl Fixture {
 
 pub fn run(arguments: &Arguments) -> Result<Figures> {
     let &Arguments { rate, case, wrong_mac1, .. } = arguments;
-    ensure!(case != Case::NatMillion, "`flood` has no million flows; use `--case nat`");
+    ensure!(
+        !matches!(case, Case::NatMillion | Case::RemoteAccess),
+        "`flood` has few flows and peers; use `--case nat`"
+    );
     let plan = ThreadPlan::new(arguments.architecture, arguments.threads);
     let cpus = measure::allowed_cpus()?;
     let setup = Setup {
         driver: Driver::Filled,
-        program: "lanegate".into(),
         plan,
-        lock: Lock::None,
-        is_pinned: true,
         role: case.role(),
         peers: plan.queues(),
         tunnel_mtu: 1500,
+        ..Setup::default()
     };
     let mut fixture = Fixture {
         testbed: FilledTestbed::new(&setup, &cpus, &initiations(!wrong_mac1)?)?,

@@ -1,6 +1,7 @@
 //! A gateway between two ports, under load from independent WireGuard peers.
 
 pub mod columns;
+mod features;
 pub mod network;
 pub mod record;
 mod row;
@@ -13,6 +14,7 @@ use clap::builder::{BoolishValueParser, PossibleValuesParser, RangedU64ValuePars
 use lanegate_engine::{Architecture, MAX_THREADS, ThreadPlan, pin_to_cpus};
 use lanegate_packet::ethernet::Mac;
 
+use self::features::Feature;
 use self::network::{Macs, TUNNEL_ADDRESS};
 pub use self::row::{Figures, PERCENTILES};
 use self::row::{Fixture, Row};
@@ -22,6 +24,8 @@ use self::testbed::{FilledTestbed, LiveTestbed, MemoryTestbed, Testbed, open_dev
 use self::traffic::{RoundInput, Traffic};
 use crate::measure::{self, Rounds};
 use crate::mix::Mix;
+
+const REMOTE_ACCESS_PEERS: usize = 10_000;
 
 /// Parses a number from 1 to `most`.
 pub fn count(most: usize) -> RangedU64ValueParser<usize> {
@@ -53,6 +57,9 @@ pub struct Arguments {
     /// The direction and the role
     #[arg(long, value_delimiter = ',', default_value = "encrypt,decrypt")]
     cases: Vec<Case>,
+    /// What the gateway has besides, with the drivers `memory`, `filled` and `memif`
+    #[arg(long, value_delimiter = ',', default_value = "plain")]
+    features: Vec<Feature>,
     /// Sizes of the plain Ethernet frame with its check sequence, `imix`, or a mix like 64x3+1438
     #[arg(long, value_delimiter = ',', default_value = "64,imix,1438")]
     frames: Vec<Mix>,
@@ -73,7 +80,8 @@ pub struct Arguments {
     /// `on` or `off`
     #[arg(long, value_delimiter = ',', default_value = "on", value_parser = BoolishValueParser::new())]
     pinning: Vec<bool>,
-    /// For the driver `kernel`: lanegate, wireguard-go, boringtun-cli, gotatun, or linux for the kernel's own
+    /// For the driver `kernel`: lanegate, wireguard-go, boringtun-cli, gotatun, or linux for the kernel's own. For
+    /// `kernel`, `xdp` and `memif`: the absolute path of another build, in a file whose name starts with `lanegate`
     #[arg(long, value_delimiter = ',', default_value = "lanegate")]
     programs: Vec<String>,
     /// Also offer these multiples of the peak, and measure latency, loss and handshakes there
@@ -111,16 +119,7 @@ impl Arguments {
     }
 
     fn combinations(&self) -> Vec<(Setup, Workload)> {
-        let setup = Setup {
-            driver: Driver::Memory,
-            program: String::new(),
-            plan: ThreadPlan::default(),
-            lock: Lock::None,
-            is_pinned: true,
-            role: Case::Encrypt,
-            peers: 1,
-            tunnel_mtu: self.tunnel_mtu(),
-        };
+        let setup = Setup { tunnel_mtu: self.tunnel_mtu(), ..Setup::default() };
         let plans_of = |it: Architecture| self.threads.iter().map(move |count| ThreadPlan::new(it, *count));
         let plans: Vec<_> = self.architectures.iter().copied().flat_map(plans_of).collect();
         let mut all =
@@ -134,6 +133,7 @@ impl Arguments {
         all = vary(all, &self.programs, |(setup, _), program| {
             setup.program = match setup.driver {
                 Driver::Kernel => program,
+                Driver::Memif | Driver::Xdp if programs::is_lanegate(&program) => program,
                 Driver::External => "external".into(),
                 _ => "lanegate".into(),
             }
@@ -141,8 +141,12 @@ impl Arguments {
         all = vary(all, &plans, |(setup, _), plan| setup.plan = plan);
         all = vary(all, &self.locks, |(setup, _), lock| setup.lock = lock);
         all = vary(all, &self.pinning, |(setup, _), is_pinned| setup.is_pinned = is_pinned);
+        all = vary(all, &self.features, |(setup, _), feature| setup.feature = feature);
         all = vary(all, &self.peers, |(setup, _), peers| setup.peers = peers);
         all = vary(all, &self.flows, |(setup, workload), flows| {
+            if workload.case == Case::RemoteAccess {
+                (setup.peers, workload.frames) = (REMOTE_ACCESS_PEERS, Mix::imix());
+            }
             workload.flows =
                 if workload.case == Case::NatMillion { 1_000_000 } else { flows.max(setup.peers) }
         });
@@ -159,6 +163,17 @@ impl Arguments {
             self.drivers.iter().all(|it| it.is_in_process()) || self.locks == [Lock::None],
             "only `memory` and `filled` have --locks"
         );
+        for setup in setups.iter().filter(|it| it.feature != Feature::Plain || it.role == Case::RemoteAccess)
+        {
+            ensure!(
+                setup.driver.is_in_process() || setup.driver == Driver::Memif,
+                "only `memory`, `filled` and `memif` have --features and the case `remote-access`"
+            );
+            ensure!(
+                setup.lock == Lock::None,
+                "--locks goes with neither --features nor the case `remote-access`"
+            );
+        }
         let is_external = has(Driver::External);
         ensure!(is_external != self.devices.is_empty(), "`--drivers external` and --devices go together");
         ensure!(self.devices.len() == self.gateway_macs.len(), "--devices and --gateway-macs go together");
@@ -176,7 +191,7 @@ impl Arguments {
             commands = commands.replace(&mac.to_string(), "LOAD_MAC");
         }
         let mtu = self.tunnel_mtu();
-        let config = network::wg_config(self.peers[0], "");
+        let config = network::wg_config(&Setup { peers: self.peers[0], ..Setup::default() }, "");
         format!(
             "# The tunnel has the address {TUNNEL_ADDRESS} and an MTU of {mtu}. On Linux, also:\n# {commands}\n{config}"
         )
@@ -262,8 +277,10 @@ pub fn run_interleaved(
         let setup = &fixtures[row.fixture].setup;
         let Workload { case, frames, .. } = &row.workload;
         let alike = || rows.iter().filter(|other| other.workload.frames == *frames);
-        let has_same_setup =
-            |other: &&Row| Setup { role: setup.role, ..fixtures[other.fixture].setup.clone() } == *setup;
+        let has_same_setup = |other: &&Row| {
+            let peers = if *case == Case::RemoteAccess { 1 } else { setup.peers };
+            fixtures[other.fixture].setup == Setup { role: Case::Encrypt, peers, ..setup.clone() }
+        };
         let decrypt = alike().filter(has_same_setup).find(|other| other.workload.case == Case::Decrypt);
         let is_role = !matches!(case, Case::Encrypt | Case::Decrypt);
         let first = alike().find(|other| other.workload.case == *case).unwrap_or(row);

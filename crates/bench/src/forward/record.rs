@@ -2,30 +2,34 @@
 //! packet is matched with the one that was sent, and a sample is checked byte for byte.
 
 use std::collections::HashMap;
-use std::net::SocketAddrV4;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use anyhow::{Context, Result, ensure};
-use etherparse::{NetSlice, SlicedPacket, TransportSlice};
+use etherparse::{LinkExtSlice, NetSlice, SlicedPacket, TransportSlice};
 use lanegate_packet::Time;
 use lanegate_packet::ethernet::HEADER_LEN;
 
-use super::network::{INSIDE, NAT_ADDRESSES, OUTSIDE};
+use super::network::{INSIDE, NAT_ADDRESSES, OUTSIDE, ipv4_part};
 use super::setup::Case;
-use super::traffic::{DISCARD_PORT, RoundInput, Traffic, UDP_AND_IP_LEN, peer_of_index, udp_payload};
+use super::traffic::{DISCARD_PORT, NUMBERS_LEN, RoundInput, Traffic, headers_len, peer_of_index};
 use crate::initiator::{self, receiver_index};
 
 /// One frame in this many is checked whole. A prime, so that the sample covers every flow and every place in a batch.
 const SAMPLE_GAP: usize = 509;
-/// Where a frame's UDP payload starts: the test data, or the WireGuard message.
-const PAYLOAD: usize = HEADER_LEN + UDP_AND_IP_LEN;
-const NUMBERS_LEN: usize = 8;
-const PLAINTEXT_HEAD: usize = PAYLOAD + NUMBERS_LEN;
-const SEALED_HEAD: usize = PAYLOAD + initiator::HEADER_LEN + UDP_AND_IP_LEN + NUMBERS_LEN;
+const SEALED_HEAD: usize = initiator::HEADER_LEN + headers_len(true) + NUMBERS_LEN;
+
+enum Head {
+    /// The test data's numbers, and the packet's source with the last four bytes of its address.
+    Plain([u8; NUMBERS_LEN], SocketAddrV4),
+    /// The start of a WireGuard data message.
+    Sealed([u8; SEALED_HEAD]),
+}
 
 pub struct Record {
     case: Case,
-    heads: Vec<([u8; SEALED_HEAD], Time)>,
-    samples: Vec<Vec<u8>>,
+    heads: Vec<(Head, Time)>,
+    /// Whole frames, each with its side.
+    samples: Vec<(usize, Vec<u8>)>,
     pub probes_answered: usize,
     /// When each frame of the round was offered, if the round had a set rate.
     pub offered_at: Vec<Time>,
@@ -39,11 +43,27 @@ pub struct Audit {
     pub latencies: Vec<u32>,
 }
 
+/// If the frame is UDP: the last four bytes of its source address, and all from the UDP header on. It goes by fixed
+/// offsets, as it runs within the timing.
+#[inline]
+fn find_udp(frame: &[u8]) -> Option<(&[u8; 4], &[u8])> {
+    let (ethertype, packet) = match frame.get(HEADER_LEN - 2..)? {
+        [0x81, 0, _, _, rest @ ..] | rest => rest.split_first_chunk::<2>()?,
+    };
+    let (protocol_at, source_at, udp_at) = match ethertype {
+        [0x08, 0x00] => (9, 12, 20),
+        [0x86, 0xdd] => (6, 20, 40),
+        _ => return None,
+    };
+    let udp = packet.get(udp_at..).filter(|_| packet[protocol_at] == 17)?;
+    Some((packet[source_at..].first_chunk()?, udp))
+}
+
 impl Record {
     pub fn new(case: Case, count: usize) -> Self {
         // Write to the memory now, so that no page fault falls within the timing.
-        let mut heads = vec![([1; SEALED_HEAD], Time(1)); count];
-        heads.clear();
+        let mut heads: Vec<_> = (0..count).map(|_| (Head::Sealed([1; _]), Time(1))).collect();
+        std::hint::black_box(&mut heads).clear();
         Self { case, heads, samples: Vec::new(), probes_answered: 0, offered_at: Vec::new() }
     }
 
@@ -54,24 +74,28 @@ impl Record {
     /// Records a frame of the test traffic. ARP, keepalives and the gateway's own handshakes are ignored.
     #[inline]
     pub fn note(&mut self, side: usize, frame: &[u8], time: Time) {
-        let Some(start) =
-            frame.first_chunk::<PLAINTEXT_HEAD>().filter(|it| it[12..14] == [8, 0] && it[23] == 17)
-        else {
-            return;
-        };
-        let mut head = [0; SEALED_HEAD];
-        match (start[PAYLOAD - 6..PAYLOAD - 4] == DISCARD_PORT.to_be_bytes(), frame.first_chunk()) {
-            (true, _) if !self.case.leaves_sealed() && (side == INSIDE) == (self.case == Case::Decrypt) => {
-                head[..PLAINTEXT_HEAD].copy_from_slice(start)
+        let Some((source, udp)) = find_udp(frame) else { return };
+        let Some((&[a, b, c, d, ..], payload)) = udp.split_first_chunk::<8>() else { return };
+        let head = match (
+            [c, d] == DISCARD_PORT.to_be_bytes(),
+            payload.first_chunk(),
+            payload.first_chunk::<SEALED_HEAD>(),
+        ) {
+            (true, Some(numbers), _)
+                if self.case.leaves_plain() && (side == INSIDE) == (self.case == Case::Decrypt) =>
+            {
+                Head::Plain(*numbers, SocketAddrV4::new(Ipv4Addr::from(*source), u16::from_be_bytes([a, b])))
             }
-            (false, Some(sealed)) if self.case.leaves_sealed() && side == OUTSIDE && start[PAYLOAD] == 4 => {
-                head = *sealed
+            (false, _, Some(start @ [4, ..])) if self.case.leaves_sealed() && side == OUTSIDE => {
+                Head::Sealed(*start)
             }
-            (false, _) => return self.probes_answered += usize::from(side == OUTSIDE && start[PAYLOAD] == 2),
+            (false, ..) => {
+                return self.probes_answered += usize::from(side == OUTSIDE && payload.starts_with(&[2]));
+            }
             _ => return,
-        }
+        };
         if self.heads.len().is_multiple_of(SAMPLE_GAP) {
-            self.samples.push(frame.to_vec());
+            self.samples.push((side, frame.to_vec()));
         }
         self.heads.push((head, time));
     }
@@ -81,17 +105,21 @@ impl Record {
         self.heads.iter().map(|(_, time)| *time).max()
     }
 
-    pub fn audit(mut self, traffic: &Traffic, input: &RoundInput) -> Result<Audit> {
-        let are_correct = self.samples.iter().all(|it| self.is_correct(it, traffic, input) == Some(true));
-        ensure!(are_correct, "the gateway has put out a wrong packet");
+    /// Also tells `traffic` how the NAT has translated each flow, so that it can send replies.
+    pub fn audit(mut self, traffic: &mut Traffic, input: &RoundInput) -> Result<Audit> {
+        let is_correct =
+            |(side, frame): &(usize, Vec<u8>)| self.is_correct(*side, frame, traffic, input) == Some(true);
+        ensure!(self.samples.iter().all(is_correct), "the gateway has put out a wrong packet");
         let mut newest_of_flow = HashMap::new();
         let mut is_seen = vec![false; input.items.len()];
         let mut audit = Audit { delivered: 0, reordered: 0, latencies: Vec::new() };
         for (head, time) in &mut self.heads {
-            let data = match self.case.leaves_sealed() {
-                true => session_of(&head[PAYLOAD..], traffic)
-                    .and_then(|it| it.peek(&mut head[PAYLOAD..])?.get(UDP_AND_IP_LEN..)),
-                false => head.get(PAYLOAD..),
+            let (data, source) = match head {
+                Head::Plain(numbers, source) => (Some(&numbers[..]), Some(*source)),
+                Head::Sealed(start) => {
+                    let packet = session_of(start, traffic).and_then(|it| it.peek(start));
+                    (packet.and_then(|packet| packet.get(headers_len(packet[0] >> 4 == 6)..)), None)
+                }
             };
             let (round, number) =
                 data.and_then(numbers).context("the gateway has used an unknown session")?;
@@ -101,7 +129,10 @@ impl Record {
             };
             let is_repeated = std::mem::replace(&mut is_seen[number as usize], true);
             ensure!(!is_repeated, "the gateway has repeated a packet");
-            let newest = newest_of_flow.entry(item.flow).or_insert(number);
+            if let Some(source) = source.filter(|_| self.case == Case::RemoteAccess) {
+                traffic.translated.insert(item.flow, source);
+            }
+            let newest = newest_of_flow.entry((item.flow, item.is_reply)).or_insert(number);
             audit.delivered += 1;
             audit.reordered += usize::from(number < *newest);
             *newest = number.max(*newest);
@@ -111,31 +142,56 @@ impl Record {
         Ok(audit)
     }
 
-    fn is_correct(&self, frame: &[u8], traffic: &Traffic, input: &RoundInput) -> Option<bool> {
-        let plaintext = match udp_payload(frame).filter(|_| self.case.leaves_sealed()) {
-            Some(message) => session_of(message, traffic)?.open(message)?,
-            None => frame[HEADER_LEN..].to_vec(),
+    fn is_correct(&self, side: usize, frame: &[u8], traffic: &Traffic, input: &RoundInput) -> Option<bool> {
+        let outer = SlicedPacket::from_ethernet(frame).ok()?;
+        let tag =
+            outer.link_exts.first().map(|it| if let LinkExtSlice::Vlan(tag) = it { Some(tag) } else { None });
+        let vlan = tag.flatten().map(|tag| tag.vlan_identifier().value());
+        let Some(TransportSlice::Udp(udp)) = &outer.transport else { return None };
+        let is_sealed = udp.destination_port() != DISCARD_PORT;
+        let plaintext = match is_sealed {
+            true => session_of(udp.payload(), traffic)?.open(udp.payload())?,
+            false => frame[HEADER_LEN + 4 * outer.link_exts.len()..].to_vec(),
         };
-        let parsed = SlicedPacket::from_ip(&plaintext).ok()?;
-        let (Some(NetSlice::Ipv4(ip)), Some(TransportSlice::Udp(udp))) = (parsed.net, parsed.transport)
-        else {
-            return None;
-        };
+        let inner = SlicedPacket::from_ip(&plaintext).ok()?;
+        let Some(TransportSlice::Udp(udp)) = &inner.transport else { return None };
         let (round, number) = numbers(udp.payload())?;
         if round != input.round {
             return Some(round < input.round);
         }
-        let source = SocketAddrV4::new(ip.header().source_addr(), udp.source_port());
-        let translated = NAT_ADDRESSES.contains(source.ip()).then_some(source);
-        let item = input.items.get(number as usize)?;
+        let (item, source) = (input.items.get(number as usize)?, intact_source(&inner)?);
+        let translated = NAT_ADDRESSES.contains(&ipv4_part(source.ip())).then_some(source);
         let mut expected = Vec::new();
         traffic.packet(self.case, (round, number, item), 63, translated, &mut expected).ok()?;
         // A kernel that merges and splits datagrams gives them new identifiers, and so header checksums.
         let is_same = |range: std::ops::Range<usize>| plaintext.get(range.clone()) == expected.get(range);
-        let is_intact = ip.header().to_header().calc_header_checksum() == ip.header().header_checksum();
-        let is_unchanged = [0..4, 6..10, 12..expected.len()].into_iter().all(is_same);
-        Some(translated.is_some() == self.case.is_nat() && is_intact && is_unchanged)
+        let is_unchanged = match source {
+            SocketAddr::V4(_) => [0..4, 6..10, 12..expected.len()].into_iter().all(is_same),
+            SocketAddr::V6(_) => is_same(0..expected.len()),
+        };
+        let is_framed = vlan == traffic.setup.vlan(side) && intact_source(&outer).is_some();
+        Some(translated.is_some() == (self.case.is_nat() && !item.is_reply) && is_framed && is_unchanged)
     }
+}
+
+/// A UDP packet's source, if the checksum that its IP version requires is right.
+fn intact_source(packet: &SlicedPacket) -> Option<SocketAddr> {
+    let Some(TransportSlice::Udp(udp)) = &packet.transport else { return None };
+    let (address, is_intact): (IpAddr, _) = match packet.net.as_ref()? {
+        NetSlice::Ipv4(ip) => {
+            let header = ip.header();
+            (
+                header.source_addr().into(),
+                header.to_header().calc_header_checksum() == header.header_checksum(),
+            )
+        }
+        NetSlice::Ipv6(ip) => {
+            let checksum = udp.to_header().calc_checksum_ipv6(&ip.header().to_header(), udp.payload());
+            (ip.header().source_addr().into(), checksum == Ok(udp.checksum()))
+        }
+        _ => return None,
+    };
+    is_intact.then(|| SocketAddr::new(address, udp.source_port()))
 }
 
 fn session_of<'a>(message: &[u8], traffic: &'a Traffic) -> Option<&'a initiator::Session> {

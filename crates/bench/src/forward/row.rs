@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::features::Feature;
 use super::record::{Audit, Record};
 use super::setup::{Case, Driver, Lock, Setup, Workload};
 use super::testbed::{Run, Testbed};
@@ -51,7 +52,7 @@ impl Fixture {
         let run = self.testbed.run(input, rate, &mut record)?;
         let reference_time = workload.frames.reference_time();
         let probes_answered = record.probes_answered;
-        let mut audit = record.audit(&self.traffic, input)?;
+        let mut audit = record.audit(&mut self.traffic, input)?;
         // Keep only a random sample, so that the load generator's own memory stays flat.
         audit.latencies = fastrand::choose_multiple(audit.latencies, LATENCY_SAMPLE);
         ensure!(audit.delivered > 0, "nothing came out of the gateway");
@@ -75,6 +76,8 @@ pub struct Figures {
     pub driver: Driver,
     pub program: String,
     pub case: Case,
+    #[serde(default)]
+    pub feature: Feature,
     pub frames: Mix,
     pub flows: usize,
     pub peers: usize,
@@ -92,7 +95,8 @@ pub struct Figures {
     /// This rate over another row's in the same rounds: the peak's for a load, or else that of the first row
     /// with these frames and this case.
     pub relative_rate: f64,
-    /// This cost over that of decrypting, on a gateway that is otherwise the same.
+    /// This cost over that of decrypting, on a gateway that is otherwise the same. For `remote-access`, that gateway
+    /// has one peer.
     pub in_decrypts: Option<f64>,
     pub lost_share: f64,
     pub reordered: usize,
@@ -135,8 +139,9 @@ impl Row {
             last = Some(fixture.round(input, &self.workload, None)?.resident_bytes);
         }
         let growth = last.map(|last| last.saturating_sub(first.resident_bytes) as f64 / unseen as f64);
-        self.bytes_a_mapping =
-            growth.filter(|_| fixture.setup.driver.is_in_process() && self.workload.case.is_nat());
+        self.bytes_a_mapping = growth.filter(|_| {
+            fixture.setup.driver.is_in_process() && matches!(self.workload.case, Case::Nat | Case::NatMillion)
+        });
         Ok(())
     }
 
@@ -194,6 +199,7 @@ impl Row {
             driver: setup.driver,
             program: setup.program.clone(),
             case: self.workload.case,
+            feature: setup.feature,
             frames: self.workload.frames.clone(),
             flows: self.workload.flows,
             peers: setup.peers,

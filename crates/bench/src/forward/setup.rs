@@ -4,6 +4,7 @@ use clap::ValueEnum;
 use lanegate_engine::ThreadPlan;
 use serde::{Deserialize, Serialize};
 
+use super::features::Feature;
 use crate::mix::Mix;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -42,11 +43,13 @@ pub enum Case {
     Nat,
     /// The same with a million mappings over 32 addresses, hit at random
     NatMillion,
+    /// IMIX through NAT in both directions, for 10,000 peers with rules and both IP versions
+    RemoteAccess,
 }
 
 impl Case {
     pub fn is_nat(self) -> bool {
-        matches!(self, Self::Nat | Self::NatMillion)
+        matches!(self, Self::Nat | Self::NatMillion | Self::RemoteAccess)
     }
 
     /// The case that the gateway is set up for. Encrypting and decrypting need the same gateway.
@@ -55,7 +58,11 @@ impl Case {
     }
 
     pub fn leaves_sealed(self) -> bool {
-        matches!(self, Self::Encrypt | Self::Relay)
+        matches!(self, Self::Encrypt | Self::Relay | Self::RemoteAccess)
+    }
+
+    pub fn leaves_plain(self) -> bool {
+        !matches!(self, Self::Encrypt | Self::Relay)
     }
 }
 
@@ -79,8 +86,25 @@ pub struct Setup {
     pub lock: Lock,
     pub is_pinned: bool,
     pub role: Case,
+    pub feature: Feature,
     pub peers: usize,
     pub tunnel_mtu: usize,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            driver: Driver::Memory,
+            program: "lanegate".into(),
+            plan: ThreadPlan::default(),
+            lock: Lock::None,
+            is_pinned: true,
+            role: Case::Encrypt,
+            feature: Feature::Plain,
+            peers: 1,
+            tunnel_mtu: 1420,
+        }
+    }
 }
 
 impl Setup {

@@ -1,12 +1,12 @@
 //! The load generator: a set of real WireGuard peers. It makes a round's frames before the timing starts.
 
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
+use etherparse::{SlicedPacket, TransportSlice};
 use lanegate_packet::ethernet::HEADER_LEN;
 
 use super::network::*;
@@ -18,7 +18,8 @@ use crate::initiator::{Initiator, Session, receiver_index};
 const HOSTS: usize = 32_768;
 const FIRST_PORT: u16 = 10_000;
 pub const DISCARD_PORT: u16 = 9;
-pub const UDP_AND_IP_LEN: usize = 28;
+/// The test data starts with two numbers of four bytes.
+pub const NUMBERS_LEN: usize = 8;
 /// Handshakes in flight at once: few enough that no gateway counts as under load and asks for cookies.
 const HANDSHAKE_WINDOW: usize = 16;
 const RETRY_AFTER: Duration = Duration::from_millis(300);
@@ -28,13 +29,18 @@ const SESSION_LIFE: Duration = Duration::from_secs(120);
 /// Our indices have the peer's number in this many low bits.
 const PEER_BITS: u32 = 20;
 
+/// The length of the IP and UDP headers.
+pub const fn headers_len(is_ipv6: bool) -> usize {
+    if is_ipv6 { 48 } else { 28 }
+}
+
 pub fn peer_of_index(index: u32) -> usize {
     index as usize & ((1 << PEER_BITS) - 1)
 }
 
-/// The peer that the gateway's data message in `frame` is for. Fixed offsets, as this runs within the timing.
+/// The peer that the data message in an untagged IPv4 frame is for. Fixed offsets, as this runs within the timing.
 pub fn receiving_peer(frame: &[u8]) -> Option<usize> {
-    let message = frame.get(HEADER_LEN + UDP_AND_IP_LEN..)?;
+    let message = frame.get(HEADER_LEN + headers_len(false)..)?;
     let is_data = frame[12..14] == [8, 0] && message.starts_with(&[4, 0, 0, 0]);
     receiver_index(message).filter(|_| is_data).map(peer_of_index)
 }
@@ -50,6 +56,8 @@ pub struct InputFrame {
     span: Range<usize>,
     pub flow: u32,
     pub packet_len: u16,
+    /// Whether this is the server's reply to a flow that the NAT has translated.
+    pub is_reply: bool,
     /// What RSS would hash to choose a queue: the peer if the frame is encrypted, or else the flow.
     pub rss_hash: u32,
 }
@@ -75,8 +83,9 @@ impl RoundInput {
 #[derive(Default)]
 pub struct Traffic {
     pub macs: Macs,
-    peers: usize,
-    mtu: usize,
+    pub setup: Setup,
+    /// By flow, the source that the NAT has given it. An IPv6 address is held as its [`ipv4_part`].
+    pub translated: HashMap<u32, SocketAddrV4>,
     pub sessions: HashMap<usize, Session>,
     connected: Option<Instant>,
     flows_seen: usize,
@@ -85,11 +94,15 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn new(setup: &Setup, macs: Macs) -> Self {
-        Self { macs, peers: setup.peers, mtu: setup.tunnel_mtu, ..Self::default() }
+        Self { macs, setup: setup.clone(), ..Self::default() }
     }
 
     fn encapsulate(&self, peer: usize, message: &[u8], frames: &mut Vec<u8>) -> Result<()> {
-        self.macs.encapsulate(SocketAddrV4::new(endpoint(peer), FIRST_PORT + peer as u16), message, frames)
+        let is_ipv6 = self.setup.is_ipv6_outside(peer);
+        let from = (in_version(endpoint(peer), is_ipv6), FIRST_PORT + peer as u16);
+        let to = (in_version(GATEWAY_ADDRESSES[OUTSIDE], is_ipv6), LISTEN_PORT);
+        self.macs.write_header(OUTSIDE, self.setup.vlan(OUTSIDE), is_ipv6, frames);
+        write_udp(from.into(), to.into(), 64, message, frames)
     }
 
     fn frame(&self, peer: usize, message: &[u8]) -> Result<Vec<u8>> {
@@ -104,13 +117,14 @@ impl Traffic {
     }
 
     fn keepalive(&mut self, peer: usize) -> Result<Vec<u8>> {
-        let message = self.sessions.get_mut(&peer).context("there is no session")?.seal(&[], self.mtu);
+        let message =
+            self.sessions.get_mut(&peer).context("there is no session")?.seal(&[], self.setup.tunnel_mtu);
         self.frame(peer, &message)
     }
 
     /// Gives every peer a fresh enough session, and sends keepalives so that the gateway starts no handshake itself.
     pub fn refresh_sessions(&mut self, testbed: &mut dyn Testbed) -> Result<()> {
-        let all = RELAY_TARGET..FIRST_LOADED + self.peers;
+        let all = RELAY_TARGET..FIRST_LOADED + self.setup.peers;
         if self.connected.is_none_or(|since| since.elapsed() > SESSION_LIFE) {
             self.connected = Some(Instant::now());
             self.connect(all.clone(), testbed)?;
@@ -150,36 +164,39 @@ impl Traffic {
     }
 
     fn peer_of(&self, flow: usize) -> usize {
-        FIRST_LOADED + flow % self.peers
+        FIRST_LOADED + flow % self.setup.peers
     }
 
-    /// Appends the IP packet of `item` to `bytes`. `source` replaces the flow's own, as a NAT would.
+    /// Appends the IP packet of `item` to `bytes`. `translated` replaces the peer's end of the flow, as a NAT would.
     pub fn packet(
         &self,
         case: Case,
         (round, number, item): (u32, u32, &InputFrame),
         ttl: u8,
-        source: Option<SocketAddrV4>,
+        translated: Option<SocketAddr>,
         bytes: &mut Vec<u8>,
     ) -> Result<()> {
         const FILLING: [u8; 1500] = [0x5a; 1500];
         let first_host =
             |peer: usize| prefix(peer).map_or(0, |it| it.addr().to_bits() + u32::from(peer == FIRST_LOADED));
         let peer = self.peer_of(item.flow as usize);
-        let own_flow = item.flow as usize / self.peers;
+        let own_flow = item.flow as usize / self.setup.peers;
         let host = if peer == FIRST_LOADED { own_flow % HOSTS } else { 0 };
         let remote = Ipv4Addr::from_bits(first_host(peer) + host as u32);
         let (from, to) = match case {
             Case::Encrypt => (LOAD_ADDRESSES[INSIDE], remote),
             Case::Decrypt => (remote, LOAD_ADDRESSES[INSIDE]),
             Case::Relay => (remote, Ipv4Addr::from_bits(first_host(RELAY_TARGET))),
-            Case::Nat | Case::NatMillion => (remote, SERVER),
+            Case::Nat | Case::NatMillion | Case::RemoteAccess => (remote, SERVER),
         };
         let port = FIRST_PORT + (own_flow % HOSTS + own_flow / HOSTS) as u16;
-        let from = source.unwrap_or(SocketAddrV4::new(from, port));
-        let filling = &FILLING[..usize::from(item.packet_len) - UDP_AND_IP_LEN - 8];
-        let udp = PacketBuilder::ipv4(from.ip().octets(), to.octets(), ttl).udp(from.port(), DISCARD_PORT);
-        Ok(udp.write(bytes, &[&round.to_be_bytes(), &number.to_be_bytes(), filling].concat())?)
+        let is_ipv6 = self.setup.is_ipv6_inside(item.flow as usize);
+        let from = translated.unwrap_or((in_version(from, is_ipv6), port).into());
+        let to = (in_version(to, is_ipv6), DISCARD_PORT).into();
+        let (from, to) = if item.is_reply { (to, from) } else { (from, to) };
+        let filling =
+            &FILLING[..usize::from(item.packet_len).saturating_sub(headers_len(is_ipv6) + NUMBERS_LEN)];
+        write_udp(from, to, ttl, &[&round.to_be_bytes(), &number.to_be_bytes(), filling].concat(), bytes)
     }
 
     /// Whether every flow of the workload has been sent once.
@@ -209,16 +226,27 @@ impl Traffic {
             let peer = self.peer_of(flow);
             let packet_len = workload.frames.random_packet_len() as u16;
             let rss_hash = if input.side == INSIDE { flow } else { peer - FIRST_LOADED } as u32;
-            let item = InputFrame { span: 0..0, flow: flow as u32, packet_len, rss_hash };
+            let is_ipv6 = self.setup.is_ipv6_inside(flow);
+            let replied_to = self.translated.get(&(flow as u32)).filter(|_| fastrand::bool());
+            let replied_to = replied_to.map(|it| (in_version(*it.ip(), is_ipv6), it.port()).into());
+            let item = InputFrame {
+                span: 0..0,
+                flow: flow as u32,
+                packet_len,
+                is_reply: replied_to.is_some(),
+                rss_hash,
+            };
             packet.clear();
-            self.packet(workload.case, (input.round, number, &item), 64, None, &mut packet)?;
-            if input.side == INSIDE {
-                for part in [&self.macs.gateway[INSIDE].0[..], &self.macs.load[INSIDE].0, &[8, 0], &packet] {
-                    input.bytes.extend_from_slice(part);
-                }
+            self.packet(workload.case, (input.round, number, &item), 64, replied_to, &mut packet)?;
+            if input.side == INSIDE || item.is_reply {
+                self.macs.write_header(input.side, self.setup.vlan(input.side), is_ipv6, &mut input.bytes);
+                input.bytes.extend_from_slice(&packet);
             } else {
-                let message =
-                    self.sessions.get_mut(&peer).context("there is no session")?.seal(&packet, self.mtu);
+                let message = self
+                    .sessions
+                    .get_mut(&peer)
+                    .context("there is no session")?
+                    .seal(&packet, self.setup.tunnel_mtu);
                 self.encapsulate(peer, &message, &mut input.bytes)?;
             }
             input.items.push(InputFrame { span: start..input.bytes.len(), ..item });

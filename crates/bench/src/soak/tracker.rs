@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 const NUMBER_LEN: usize = 8;
 /// The longest data, whose packet fills the tunnel's MTU.
-const MAX_DATA_LEN: usize = crate::peers::MTU - crate::forward::traffic::UDP_AND_IP_LEN;
+const MAX_DATA_LEN: usize = crate::peers::MTU - crate::forward::traffic::headers_len(false);
 
 /// Part of the results' format.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -18,15 +18,16 @@ use crate::keys;
 
 fn port(side: usize, setup: &Setup) -> (PortConfig, DeviceInfo) {
     let macs = Macs::default();
-    let neighbour = LOAD_ADDRESSES[side].into();
-    let default_route = Route { prefix: IpNet::default(), via: Some(neighbour) };
+    let neighbours = in_each_version(LOAD_ADDRESSES[side], setup);
+    let default_route =
+        |via: &IpNet| Route { prefix: IpNet::new_assert(via.addr(), 0).trunc(), via: Some(via.addr()) };
     let config = PortConfig {
         role: if side == OUTSIDE { Role::Outside } else { Role::Inside },
         mtu: setup.link_mtu(),
-        vlan: None,
-        addresses: vec![IpNet::new_assert(GATEWAY_ADDRESSES[side].into(), 24)],
-        routes: if side == OUTSIDE { vec![default_route] } else { Vec::new() },
-        neighbours: vec![(neighbour, macs.load[side])],
+        vlan: setup.vlan(side),
+        addresses: in_each_version(port_subnet(side), setup),
+        routes: neighbours.iter().filter(|_| side == OUTSIDE).map(default_route).collect(),
+        neighbours: neighbours.iter().map(|it| (it.addr(), macs.load[side])).collect(),
     };
     let mac = macs.gateway[side];
     (config, DeviceInfo { index: side, mac, finishes_checksums: false, kernel_link: None })
@@ -38,7 +39,7 @@ pub fn start(
     [inside, outside]: [Vec<Queue>; 2],
     pool: &'static Pool,
 ) -> Result<(EngineHandle<WireGuardControl>, Threads<WireGuardControl>)> {
-    let peers = network::peers(setup.peers);
+    let peers = network::peers(setup);
     let config = EngineConfig {
         plan: setup.plan,
         host: Vec::new(),
@@ -51,19 +52,19 @@ pub fn start(
     let entropy = Entropy::new(|bytes| getrandom::fill(bytes).expect("random bytes"));
     let (control, data) = WireGuardControl::new(entropy);
     let (engine, threads) = lanegate_engine::start(control, data, config)?;
-    let role = setup.role;
+    let (setup, role) = (setup.clone(), setup.role);
     engine.call(move |control, now, commands| {
         control.set_private_key(&keys::gateway_secret(), now.time);
         control.set_up(true, now.time);
         let mut change = |change: RouterChange| commands.push(EngineCommand::Router(change));
-        for (tunnel, (key, prefix)) in (0..).map(TunnelId).zip(peers) {
+        for (tunnel, (key, prefixes)) in (0..).map(TunnelId).zip(peers) {
             control.add_peer(tunnel, key);
-            if let Some(prefix) = prefix {
-                change(RouterChange::Allow(prefix.into(), tunnel));
-            }
+            prefixes.into_iter().for_each(|prefix| change(RouterChange::Allow(prefix, tunnel)));
+            change(RouterChange::Policy(Some(tunnel), setup.policy(tunnel.index()).into()));
         }
-        let addresses = NAT_ADDRESSES.network().to_bits()..=NAT_ADDRESSES.broadcast().to_bits();
-        let addresses = addresses.map(|bits| Ipv4Addr::from_bits(bits).into()).collect();
+        let addresses = (NAT_ADDRESSES.network().to_bits()..=NAT_ADDRESSES.broadcast().to_bits())
+            .map(Ipv4Addr::from_bits);
+        let addresses = addresses.flat_map(|it| in_each_version(it, &setup)).map(|it| it.addr()).collect();
         let nat = NatConfig { port: OUTSIDE as u16, addresses, ports: 1024..=u16::MAX, forwards: Vec::new() };
         change(RouterChange::ListenPort(LISTEN_PORT));
         change(RouterChange::Nat(role.is_nat().then(|| nat.into())));

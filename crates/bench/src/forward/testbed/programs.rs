@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
 
 use super::live::{Device, LiveTestbed, open_devices};
 use crate::forward::network::{self, *};
@@ -26,19 +27,28 @@ fn gateway_cpus(setup: &Setup, cpus: &[usize]) -> String {
     others.map(usize::to_string).collect::<Vec<_>>().join(",")
 }
 
+/// Whether one of `--programs` is a build of Lanegate.
+pub fn is_lanegate(program: &str) -> bool {
+    Path::new(program).file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"lanegate"))
+}
+
 fn start_lanegate(host: &mut Host, setup: &Setup, wan: &str, ports: &str, cpus: &[usize]) -> Result<()> {
     let mut lines = format!(
-        "MTU = {}\nAddress = {TUNNEL_ADDRESS}\nArchitecture = {}\nThreads = {}\n",
+        "MTU = {}\nAddress = {}\nArchitecture = {}\nThreads = {}\n",
         setup.tunnel_mtu,
+        list_of_versions(TUNNEL_ADDRESS, setup),
         setup.plan.architecture().name(),
         setup.plan.threads()
     );
     lines.extend(setup.is_pinned.then(|| format!("CPUs = {}\n", gateway_cpus(setup, cpus))));
     lines.extend((setup.role == Case::Relay).then_some("Relay = on\n"));
     let nat_ports = if setup.driver == Driver::Xdp { "1024-40000" } else { "1024-65535" };
-    let nat = format!("NAT = {wan}\nNATAddress = {NAT_ADDRESSES}\nNATPorts = {nat_ports}\n");
+    let nat = format!(
+        "NAT = {wan}\nNATAddress = {}\nNATPorts = {nat_ports}\n",
+        list_of_versions(NAT_ADDRESSES, setup)
+    );
     lines.extend(setup.role.is_nat().then_some(nat));
-    wireguard::start_lanegate(host, &network::wg_config(setup.peers, &(lines + ports))).map(drop)
+    wireguard::start_build(host, &setup.program, &network::wg_config(setup, &(lines + ports))).map(drop)
 }
 
 /// `load` has the load generator's ends of the two memifs, which are numbered from `first_id`.
@@ -54,17 +64,19 @@ pub fn on_memif(
     let mut ports = "EAL = --single-file-segments\n".to_owned();
     for side in [INSIDE, OUTSIDE] {
         ports += &format!(
-            "[Port]\nName = {}\nDriver = dpdk\nDevice = {},mac={}\nQueues = 1\nMTU = {}\nAddress = {}/24\nNeighbor = {} {}\n",
+            "[Port]\nName = {}\nDriver = dpdk\nDevice = {},mac={}\nQueues = 1\nMTU = {}\nAddress = {}\n",
             ["lan", "wan"][side],
             memif(socket, first_id + side, true),
             macs.gateway[side],
             setup.link_mtu(),
-            GATEWAY_ADDRESSES[side],
-            LOAD_ADDRESSES[side],
-            macs.load[side]
+            list_of_versions(port_subnet(side), setup),
         );
+        ports.extend(setup.vlan(side).map(|id| format!("VLAN = {id}\n")));
+        for neighbour in in_each_version(LOAD_ADDRESSES[side], setup).iter().map(IpNet::addr) {
+            ports += &format!("Neighbor = {neighbour} {}\n", macs.load[side]);
+            ports.extend((side == OUTSIDE).then(|| format!("Gateway = {neighbour}\n")));
+        }
     }
-    ports += &format!("Gateway = {}\n", LOAD_ADDRESSES[OUTSIDE]);
     start_lanegate(&mut gateway, setup, "wan", &ports, cpus)?;
     Ok(LiveTestbed::new(load, vec![gateway], MEMIF_WINDOW).lossless())
 }
@@ -115,12 +127,12 @@ pub fn on_veth(setup: &Setup, cpus: &[usize]) -> Result<LiveTestbed> {
             "[Port]\nDriver = xdp\nDevice = {lan}\n[Port]\nDriver = xdp\nDevice = {wan}\nRole = outside\n"
         );
         start_lanegate(&mut gateway, setup, wan, &ports, cpus)?;
-    } else if setup.program == "lanegate" {
+    } else if is_lanegate(&setup.program) {
         start_lanegate(&mut gateway, setup, wan, "", cpus)?;
     } else {
         ensure!(!setup.role.is_nat(), "{} has no NAT of its own", setup.program);
         let pinned = setup.is_pinned.then(|| gateway_cpus(setup, cpus));
-        let config = network::wg_config(setup.peers, "");
+        let config = network::wg_config(setup, "");
         let link = wireguard::start(&mut gateway, &setup.program, &config, pinned.as_deref())?;
         gateway.sh(&format!(
             "echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects
