@@ -90,9 +90,11 @@ pub struct VlanTag {
 }
 
 impl VlanTag {
+    pub const ID_MASK: u16 = 0xfff;
+
     #[inline]
     pub fn id(&self) -> u16 {
-        self.priority_and_id.get() & 0xfff
+        self.priority_and_id.get() & Self::ID_MASK
     }
 }
 

@@ -20,6 +20,12 @@ pub const FRAGMENT: u8 = 44;
 pub const ICMPV6: u8 = 58;
 pub const DESTINATION_OPTIONS: u8 = 60;
 
+/// Whether the protocol is an IPv6 extension header that [`IpView::upper`] looks past.
+#[inline]
+pub(crate) fn is_skipped_extension(protocol: u8) -> bool {
+    matches!(protocol, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS)
+}
+
 /// Whether the protocol is an extension header (RFC 7045) that [`IpView::upper`] stops at, although a transport header
 /// may follow: AH, Mobility, HIP, Shim6 and the two for experiments. To look past AH would let NAT and the MSS clamp
 /// change what it protects.
@@ -308,9 +314,7 @@ pub fn transport_sum(source: Address, destination: Address, protocol: u8, payloa
 
 fn skip_extensions(protocol: u8, rest: &[u8]) -> Option<Upper> {
     let mut upper = Upper { protocol, offset: V6_HEADER_LEN, fragment: None };
-    while upper.has_header()
-        && matches!(upper.protocol, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS)
-    {
+    while upper.has_header() && is_skipped_extension(upper.protocol) {
         let [next, extra_words, high, low, id @ ..] =
             *rest.get(upper.offset - V6_HEADER_LEN..)?.first_chunk::<8>()?;
         upper.offset += 8;

@@ -14,7 +14,7 @@ pub mod fragment;
 mod frame;
 pub mod ip;
 mod pool;
-pub mod simple_ipv4;
+pub mod simple_ip;
 pub mod tap;
 mod time;
 mod token_bucket;

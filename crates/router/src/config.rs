@@ -79,14 +79,14 @@ pub struct NatConfig {
     pub forwards: Vec<Forward>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Protocol {
     Tcp,
     Udp,
     Icmp,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Rule {
     pub prefix: IpNet,
     /// `None` matches any protocol.
@@ -96,7 +96,7 @@ pub struct Rule {
 }
 
 /// A peer's `Permit`, `Deny` and `RateLimit`. Each one that is empty is taken from the default policy.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Policy {
     pub permit: Vec<Rule>,
     pub deny: Vec<Rule>,

@@ -133,7 +133,8 @@ impl Router {
             ListenPort(port) => self.listen_ports.udp = port,
             ListenTcp(port) => self.listen_ports.tcp = port,
             Relay(relays) => self.relays = relays,
-            Policy(tunnel, policy) => self.policies.set(tunnel, *policy),
+            Policy(Some(tunnel), policy) => self.policies.table.set(tunnel, *policy),
+            Policy(None, policy) => self.policies.table.set_default(*policy),
             Nat(config) => self.set_nat(config.map(|config| *config)),
             Host(host) => {
                 self.fib.host = *host;

@@ -12,9 +12,10 @@ use crate::link::Port;
 pub struct OwnAddresses {
     /// Each address, and whether it is only on a link that is neither the TUN link nor a bypass port.
     all: AHashMap<Address, bool>,
-    /// A filter that spares most packets a hash lookup: bit N is set if the last six bits of some key of `all` or
-    /// `of_subnets` are N.
-    low_bits_filter: u64,
+    /// Filters that spare most packets a hash lookup: bit N is set if the last six bits of some key of `all`, or of
+    /// `of_subnets`, are N.
+    address_filter: u64,
+    subnet_filter: u64,
     in_tunnel: Vec<Address>,
     /// Each subnet's broadcast address, or for IPv6 its subnet-router anycast address, with our address in it.
     of_subnets: AHashMap<Address, Address>,
@@ -43,17 +44,23 @@ impl OwnAddresses {
             (shared.into(), subnet.addr().into())
         });
         let of_subnets: AHashMap<_, _> = of_subnets.collect();
-        let low_bits_filter =
-            all.keys().chain(of_subnets.keys()).fold(0, |bits, address| bits | ending(*address));
-        Self { all, low_bits_filter, of_subnets, in_tunnel }
+        let address_filter = all.keys().fold(0, |bits, address| bits | ending(*address));
+        let subnet_filter = of_subnets.keys().fold(0, |bits, address| bits | ending(*address));
+        Self { all, address_filter, subnet_filter, of_subnets, in_tunnel }
     }
 
     /// Whether a peer's packet from `source` would pass for ours. For a packet that goes to the kernel, addresses on
     /// the host's other links are left to the kernel's own check, as they may belong to another VRF.
     #[inline(always)]
     pub fn is_forged(&self, source: Address, goes_to_kernel: bool) -> bool {
-        self.low_bits_filter & ending(source) != 0
+        self.address_filter & ending(source) != 0
             && self.all.get(&source).is_some_and(|is_elsewhere| !(*is_elsewhere && goes_to_kernel))
+    }
+
+    /// A quick test that is true for every address for which [`Self::reached_by`] finds any.
+    #[inline(always)]
+    pub fn may_be_reached_by(&self, destination: Address) -> bool {
+        !destination.is_routable() || self.subnet_filter & ending(destination) != 0
     }
 
     /// The gateway's addresses that `destination` is an alias of, if it is a broadcast, multicast, anycast or IPv6
@@ -63,8 +70,6 @@ impl OwnAddresses {
         let is_alias = !destination.is_unicast() || (destination.is_link_local() && !destination.is_v4());
         let on_link = if is_alias { &self.in_tunnel[..] } else { &[] };
         let of_version = on_link.iter().filter(move |it| it.is_v4() == destination.is_v4());
-        let in_subnet =
-            (self.low_bits_filter & ending(destination) != 0).then(|| self.of_subnets.get(&destination));
-        of_version.chain(in_subnet.flatten()).copied()
+        of_version.chain(self.of_subnets.get(&destination)).copied()
     }
 }

@@ -43,6 +43,17 @@ struct Bucket {
     last_departure: Time,
 }
 
+/// What a packet that need not wait does to its bucket.
+#[derive(Clone, Copy)]
+pub struct Charge {
+    drained_at: Time,
+}
+
+#[inline(always)]
+fn nanos_for(bytes: usize, bits_per_second: NonZeroU64) -> u64 {
+    bytes as u64 * 8_000_000_000 / bits_per_second
+}
+
 /// A packet's place in the queue of one peer and direction.
 #[derive(Clone, Copy)]
 pub struct Departure {
@@ -114,6 +125,28 @@ impl<T> Shaper<T> {
         buckets.for_each(|bucket| bucket.drained_at = Time::default());
     }
 
+    /// The commonest case of [`Self::admit`], for the fast path. It changes nothing until [`Self::apply`].
+    #[inline(always)]
+    pub fn charge_within_burst(
+        &self,
+        tunnel: TunnelId,
+        direction: Direction,
+        rate: NonZeroU64,
+        len: usize,
+        now: Time,
+    ) -> Option<Charge> {
+        let bucket = &self.buckets.get(tunnel.index())?[direction as usize];
+        (bucket.bits_per_second == rate.get()
+            && bucket.waiting_bytes == 0
+            && bucket.drained_at <= now + BURST_TIME)
+            .then(|| Charge { drained_at: Time(now.max(bucket.drained_at).0 + nanos_for(len, rate)) })
+    }
+
+    #[inline(always)]
+    pub fn apply(&mut self, tunnel: TunnelId, direction: Direction, charge: Charge) {
+        self.buckets[tunnel.index()][direction as usize].drained_at = charge.drained_at;
+    }
+
     /// Charges a packet of `len` bytes. Unless it may pass at once, returns its departure, for [`Self::hold`].
     pub fn admit(
         &mut self,
@@ -123,7 +156,7 @@ impl<T> Shaper<T> {
         len: usize,
         now: Time,
     ) -> Result<Option<Departure>, DropReason> {
-        let cost = |bytes: usize| Duration::from_nanos(bytes as u64 * 8_000_000_000 / rate);
+        let cost = |bytes: usize| Duration::from_nanos(nanos_for(bytes, rate));
         let free_bytes = MAX_BYTES.saturating_sub(self.waiting_bytes);
         let bucket = self.bucket(tunnel, direction);
         // A new rate empties the bucket, as what was charged at a lower rate could hold up the peer for minutes.

@@ -18,7 +18,7 @@ pub use self::mirror::{
     MAIN_TABLE, MirrorChanges, MirrorVersion, MirrorWriter, NextHop, Rejection, RouteAction, RouteSet,
     RouteSetId,
 };
-pub use self::multipath::{choose_hop, flow_hash};
+pub use self::multipath::{choose_hop, flow_hash, mix};
 pub use self::route_cache::{AddressTable, CachedRoute, RouteCache, address_table, slot};
 pub(crate) use self::rules::Flow;
 pub use self::rules::{RoutingRule, RoutingRules, RuleAction, Selectors};
@@ -221,6 +221,11 @@ impl Fib {
             }
             (found, _) => found,
         }
+    }
+
+    /// Whether this is the host's own address on a link that is neither the TUN link nor a bypass port.
+    fn is_on_another_link(&self, address: Address) -> bool {
+        self.own.lookup(address).is_some_and(|found| found.value == Target::BehindHost)
     }
 
     fn has_rule_for_source(&self, source: Address) -> bool {

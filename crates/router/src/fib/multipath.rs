@@ -4,11 +4,16 @@ use lanegate_packet::Address;
 
 use super::NextHop;
 
+/// One step of a quick hash without a key. The result's low half is the better mixed.
+#[inline(always)]
+pub fn mix(hash: u64, word: u64) -> u64 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    (hash ^ word).wrapping_mul(GOLDEN_RATIO).rotate_left(32)
+}
+
 /// The same for all packets of a flow. `ports` are the TCP or UDP ports, or zero.
 #[inline(always)]
 pub fn flow_hash(source: Address, destination: Address, ports: [u16; 2]) -> u32 {
-    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-    let mix = |hash: u64, word: u64| (hash ^ word).wrapping_mul(GOLDEN_RATIO).rotate_left(32);
     let [source, destination] =
         [source, destination].map(|it| mix((it.bits() >> 64) as u64, it.bits() as u64));
     let ports = u64::from(ports[0]) << 16 | u64::from(ports[1]);

@@ -1,29 +1,36 @@
-//! A direct-mapped cache of IPv4 route lookups, which spares the fast path the longest-prefix match.
+//! A direct-mapped cache of route lookups, which spares the fast path the longest-prefix match.
 
 use ipnet::IpNet;
 use lanegate_packet::Address;
 use lanegate_packet::tunnel::TunnelId;
 
+use super::multipath::mix;
 use super::{Fib, Flow, Found, KernelRoute, MAIN_TABLE, NextHop, RouteAction, RouteSetId, Target};
 
 /// The cache holds this many distinct next hops. Routes by any other take the slow path.
 const MAX_NEXT_HOPS: usize = 64;
-/// For a changed prefix that is shorter than this, clearing the whole cache is as fast as visiting each address.
+/// For a changed IPv4 prefix that is shorter than this, clearing the whole cache is as fast as visiting each address.
 const MIN_FORGOTTEN_LEN: u8 = 20;
 
+const SLOTS: usize = 1 << 16;
+
 /// A table that [`slot`] can index without a bounds check.
-pub type AddressTable = Box<[u64; 1 << 16]>;
+pub type AddressTable = Box<[u64; SLOTS]>;
 
 /// A new table's zeroed pages take no memory until they are written.
 pub fn address_table() -> AddressTable {
-    vec![0; 1 << 16].try_into().expect("it has that length")
+    vec![0; SLOTS].try_into().expect("it has that length")
 }
 
 /// Adjacent addresses get adjacent slots, so a subnet in use takes few cache lines.
 #[inline(always)]
-pub fn slot(address: u32, salt: u16) -> usize {
-    let network = ((address >> 16) as u16).wrapping_mul(0x9e37);
-    usize::from((address as u16).wrapping_add(network).wrapping_add(salt))
+pub fn slot(address: Address, salt: u16) -> usize {
+    let network = if address.is_v4() {
+        ((address.low_bits() >> 16) as u16).wrapping_mul(0x9e37)
+    } else {
+        (mix((address.bits() >> 64) as u64, address.bits() as u64 >> 16) >> 16) as u16
+    };
+    usize::from((address.low_bits() as u16).wrapping_add(network).wrapping_add(salt))
 }
 
 /// A [`Target`] packed into 32 bits, so that it fits one word together with its address.
@@ -59,14 +66,25 @@ impl CachedRoute {
 
 pub struct RouteCache {
     /// Each slot is zero, or has an address in its high half and that address's [`CachedRoute`] in its low half.
-    entries: AddressTable,
+    ipv4: AddressTable,
+    /// Empty until it is first needed. Each slot has an address's two halves, and then a word with `ipv6_generation` in
+    /// its high half and the route in its low half.
+    ipv6: Vec<[u64; 3]>,
+    /// Counts the changes to IPv6 routes, from one. An entry of an earlier generation is void.
+    ipv6_generation: u32,
     next_hops: Vec<NextHop>,
     is_stale: bool,
 }
 
 impl Default for RouteCache {
     fn default() -> Self {
-        Self { entries: address_table(), next_hops: Vec::new(), is_stale: false }
+        Self {
+            ipv4: address_table(),
+            ipv6: Vec::new(),
+            ipv6_generation: 1,
+            next_hops: Vec::new(),
+            is_stale: false,
+        }
     }
 }
 
@@ -78,12 +96,15 @@ impl RouteCache {
 
     /// Removes the routes of the prefix's addresses.
     pub fn forget(&mut self, prefix: IpNet) {
-        let IpNet::V4(prefix) = prefix else { return };
+        let IpNet::V4(prefix) = prefix else {
+            self.ipv6_generation = self.ipv6_generation.wrapping_add(1);
+            return self.is_stale |= self.ipv6_generation == 0;
+        };
         if prefix.prefix_len() < MIN_FORGOTTEN_LEN {
             return self.invalidate();
         }
         for address in prefix.network().to_bits()..=prefix.broadcast().to_bits() {
-            let entry = &mut self.entries[slot(address, 0)];
+            let entry = &mut self.ipv4[slot(Address::v4(address), 0)];
             if (*entry >> 32) as u32 == address {
                 *entry = 0;
             }
@@ -99,21 +120,46 @@ impl RouteCache {
     }
 
     #[inline(always)]
-    pub fn lookup(&mut self, address: u32, fib: &Fib) -> CachedRoute {
-        let entry = self.entries[slot(address, 0)];
-        let is_hit = (entry >> 32) as u32 == address && address != 0;
-        if is_hit { CachedRoute(entry as u32) } else { self.fill(address, fib) }
+    pub fn lookup(&mut self, address: Address, fib: &Fib) -> CachedRoute {
+        let at = slot(address, 0);
+        if address.is_v4() {
+            let (entry, bits) = (self.ipv4[at], address.low_bits());
+            if (entry >> 32) as u32 == bits && bits != 0 {
+                return CachedRoute(entry as u32);
+            }
+        } else if let Some(&[high, low, entry]) = self.ipv6.get(at)
+            && u128::from(high) << 64 | u128::from(low) == address.bits()
+            && (entry >> 32) as u32 == self.ipv6_generation
+        {
+            return CachedRoute(entry as u32);
+        }
+        self.fill(address, fib)
     }
 
     #[cold]
-    fn fill(&mut self, bits: u32, fib: &Fib) -> CachedRoute {
-        let address = Address::v4(bits);
+    fn fill(&mut self, address: Address, fib: &Fib) -> CachedRoute {
+        let (route, at, bits) = (self.find(address, fib), slot(address, 0), address.bits());
+        let tagged = |tag: u32| u64::from(tag) << 32 | u64::from(route.0);
+        if address.is_v4() {
+            self.ipv4[at] = tagged(address.low_bits());
+        } else {
+            if self.ipv6.is_empty() {
+                self.ipv6 = vec![[0; 3]; SLOTS];
+            }
+            self.ipv6[at] = [(bits >> 64) as u64, bits as u64, tagged(self.ipv6_generation)];
+        }
+        route
+    }
+
+    fn find(&mut self, address: Address, fib: &Fib) -> CachedRoute {
         let found =
             fib.find_for_peer(address, || Flow { source: None, destination: address, transport: None });
-        let route = match found.target() {
+        match found.target() {
             _ if !address.is_routable() => CachedRoute::SLOW_PATH,
             // The cache holds one route for each destination, which does not apply to packets from this address.
             Target::Tunnel(_) if fib.has_rule_for_source(address) => CachedRoute::SLOW_PATH,
+            // No peer may send from an address of the host, even one in its allowed IPs.
+            Target::Tunnel(_) if fib.is_on_another_link(address) => CachedRoute::SLOW_PATH,
             // A rule for peers' packets has chosen the tunnel, and the cache also serves packets from ports.
             target @ Target::Tunnel(_) if fib.lookup(address) != target => CachedRoute::SLOW_PATH,
             Target::Tunnel(tunnel) if tunnel.0 < CachedRoute::FIRST_NEXT_HOP => {
@@ -130,9 +176,7 @@ impl RouteCache {
                 _ => self.route_by(NextHop { port, via }),
             },
             _ => CachedRoute::SLOW_PATH,
-        };
-        self.entries[slot(bits, 0)] = u64::from(bits) << 32 | u64::from(route.0);
-        route
+        }
     }
 
     fn route_by(&mut self, next_hop: NextHop) -> CachedRoute {
@@ -151,7 +195,7 @@ impl RouteCache {
 
     /// The reverse-path check: whether the route back to `source` leads out of `port`.
     #[inline(always)]
-    pub fn is_behind_port(&mut self, source: u32, port: u16, fib: &Fib) -> bool {
+    pub fn is_behind_port(&mut self, source: Address, port: u16, fib: &Fib) -> bool {
         let route = self.lookup(source, fib);
         match self.next_hop(route) {
             Some(next_hop) => next_hop.port == port,

@@ -1,31 +1,36 @@
-//! The fast path, for the commonest packets: untagged IPv4 without options between a port and a tunnel, with or
-//! without an existing NAT flow, and the tunnel's own datagrams. `lanegate-bench forward --frames 64` measures it.
+//! The fast path, for the commonest packets of either IP version: those between a port and a tunnel or between two
+//! tunnels, and the tunnels' own datagrams. VLANs, NAT, rules and rate limits do not take a packet off it, unless the
+//! packet opens a flow or must wait. `lanegate-bench forward --frames 64 --features ...` measures it.
 //!
-//! It never drops a packet: the slow path decides on all that it declines. A property test compares the two paths.
+//! It changes nothing until it has made all checks, and the slow path decides on all that it declines. A property test
+//! compares the two paths.
 
-use lanegate_packet::ethernet::{HEADER_LEN, MIN_FRAME_LEN};
-use lanegate_packet::flow_tuple::Side;
-use lanegate_packet::ip::{self, V4_HEADER_LEN, ecn};
-use lanegate_packet::simple_ipv4::{OUTER_HEADERS_LEN, OuterHeaders, SimpleIpv4, write_link_header};
-use lanegate_packet::transport::TcpHeader;
+use lanegate_packet::ethernet::{self, HEADER_LEN, VlanTag};
+use lanegate_packet::flow_tuple::{Side, TransportAddress};
+use lanegate_packet::ip::{self, ecn};
+use lanegate_packet::simple_ip::{OuterHeaders, SimpleIp, SimpleIpv4, SimpleIpv6};
+use lanegate_packet::transport::{TcpHeader, UDP_HEADER_LEN};
 use lanegate_packet::tunnel::{Datagram, Inner, TunnelId};
-use lanegate_packet::{Address, Checksum, Frame, Path, Time, Via};
+use lanegate_packet::{Checksum, Frame, Path, Time, Via};
 use zerocopy::FromBytes;
 
 use super::underlay::Egress;
 use crate::Router;
 use crate::batch::Batch;
 use crate::config::Role;
-use crate::fib::{AddressTable, CachedRoute, NextHop, address_table, slot};
+use crate::fib::{AddressTable, CachedRoute, NextHop, address_table, mix, slot};
 use crate::flows::{Direction, FlowKey};
+use crate::nat::Translation;
+use crate::shaper::Charge;
 
 /// The frame, unchanged, if the fast path leaves it to the slow path.
 type Declined = Option<Frame>;
 
 pub struct FastPath {
     pub is_enabled: bool,
-    /// The senders (address and UDP port) whose UDP checksum has been verified once. That is enough: the checksum only
-    /// keeps a corrupted address from becoming a peer's endpoint, and the authentication tag covers the payload.
+    /// Hashes of the senders (address and UDP port) whose UDP checksum has been verified once. That is enough: the
+    /// checksum only keeps a corrupted address from becoming a peer's endpoint, and the authentication tag covers the
+    /// payload.
     verified_senders: AddressTable,
 }
 
@@ -37,29 +42,58 @@ impl Default for FastPath {
 
 impl FastPath {
     #[inline(always)]
-    fn verify_sender(&mut self, packet: &SimpleIpv4, port: u16, udp: &[u8]) -> bool {
+    fn verify_sender(&mut self, packet: &impl SimpleIp, port: u16, udp: &[u8]) -> bool {
         let (source, destination) = (packet.source(), packet.destination());
-        let sender = u64::from(source) << 16 | u64::from(port);
+        let sender = mix(mix(0, (source.bits() >> 64) as u64) ^ u64::from(port) << 48, source.bits() as u64);
         let known = &mut self.verified_senders[slot(source, port)];
-        if *known != sender
-            && ip::transport_sum(Address::v4(source), Address::v4(destination), ip::UDP, udp).is_valid()
-        {
+        if *known != sender && ip::transport_sum(source, destination, ip::UDP, udp).is_valid() {
             *known = sender;
         }
         *known == sender
     }
 }
 
+/// The port on which a frame has arrived, and the length of the frame's Ethernet header with any VLAN tag.
+#[derive(Clone, Copy)]
+struct Ingress {
+    port: u16,
+    header_len: usize,
+}
+
+/// What a peer's policy must record about a packet that it lets pass at once.
+#[derive(Clone, Copy, Default)]
+struct Permission {
+    /// The tracked connection, if the rules alone would not allow the packet.
+    flow: Option<u32>,
+    charge: Option<Charge>,
+}
+
 #[inline(always)]
-fn into_tunnel(tunnel: TunnelId, packet: &SimpleIpv4, mut frame: Frame, batch: &mut Batch) -> Declined {
+fn into_tunnel(tunnel: TunnelId, packet: &impl SimpleIp, mut frame: Frame, batch: &mut Batch) -> Declined {
     frame.truncate(packet.total_len());
     batch.to_encrypt.push(Inner { frame, tunnel, ecn: packet.class() & ecn::MASK });
     None
 }
 
 #[inline(always)]
-fn tcp_header<'a>(key: &FlowKey, bytes: &'a [u8]) -> Option<&'a TcpHeader> {
-    (key.protocol == ip::TCP).then(|| Some(TcpHeader::ref_from_prefix(&bytes[V4_HEADER_LEN..]).ok()?.0))?
+fn flow_key(packet: &impl SimpleIp, direction: Direction) -> Option<FlowKey> {
+    let (protocol, source, destination) = packet.flow_tuple()?;
+    Some(match direction {
+        Direction::FromPeer => FlowKey { inside: source, remote: destination, protocol },
+        Direction::ToPeer => FlowKey { inside: destination, remote: source, protocol },
+    })
+}
+
+#[inline(always)]
+fn tcp_header<'a, P: SimpleIp>(packet: &P, bytes: &'a [u8]) -> Option<&'a TcpHeader> {
+    (packet.protocol() == ip::TCP)
+        .then(|| Some(TcpHeader::ref_from_prefix(&bytes[P::HEADER_LEN..]).ok()?.0))?
+}
+
+/// False if the packet may need an ICMP error, fragmenting or a clamped segment size.
+#[inline(always)]
+fn is_plain(packet: &impl SimpleIp, mtu: usize) -> bool {
+    packet.ttl() > 1 && packet.total_len() <= mtu && !packet.may_be_syn()
 }
 
 impl Router {
@@ -70,99 +104,222 @@ impl Router {
         self.fast_path.is_enabled
     }
 
-    /// False if the packet may need an ICMP error, fragmenting, a clamped segment size or a policy's decision.
+    /// `last` holds the VLAN and the port of the device's last frame, as the next one is likely to have the same.
     #[inline(always)]
-    fn fits_fast_path(&self, packet: &SimpleIpv4, mtu: usize) -> bool {
-        packet.ttl() > 1 && packet.total_len() <= mtu && !packet.may_be_syn() && !self.policies.is_active()
+    pub(super) fn fast_from_device(
+        &mut self,
+        frame: Frame,
+        device: usize,
+        last: &mut (Option<u16>, Option<u16>),
+        batch: &mut Batch,
+    ) -> Declined {
+        const TAGGED_LEN: usize = HEADER_LEN + size_of::<VlanTag>();
+        let Some(header) = frame.first_chunk::<TAGGED_LEN>() else { return Some(frame) };
+        let word = |at: usize| u16::from_be_bytes([header[at], header[at + 1]]);
+        let (vlan, ethertype, header_len) = match word(HEADER_LEN - 2) {
+            ethernet::VLAN => (Some(word(HEADER_LEN) & VlanTag::ID_MASK), word(TAGGED_LEN - 2), TAGGED_LEN),
+            ethertype => (None, ethertype, HEADER_LEN),
+        };
+        if last.0 != vlan {
+            *last = (vlan, self.port_of(device, vlan));
+        }
+        let is_for_us = |port: &u16| header[..6] == self.port(*port).device.mac.0 && header[6] & 1 == 0;
+        let Some(port) = last.1.filter(is_for_us) else { return Some(frame) };
+        match ethertype {
+            ethernet::IPV4 => self.fast_from_port::<SimpleIpv4>(frame, Ingress { port, header_len }, batch),
+            ethernet::IPV6 => self.fast_from_port::<SimpleIpv6>(frame, Ingress { port, header_len }, batch),
+            _ => Some(frame),
+        }
     }
 
     #[inline(always)]
-    pub(super) fn fast_from_port(&mut self, mut frame: Frame, index: u16, batch: &mut Batch) -> Declined {
-        let port = &self.ports[usize::from(index)];
-        let Some(packet) = SimpleIpv4::read_frame(&frame, port.device.mac) else { return Some(frame) };
+    fn fast_from_port<P: SimpleIp>(
+        &mut self,
+        mut frame: Frame,
+        ingress: Ingress,
+        batch: &mut Batch,
+    ) -> Declined {
+        let Some(packet) = P::read(&frame[ingress.header_len..]) else { return Some(frame) };
         let route = self.route_cache.lookup(packet.destination(), &self.fib);
-        if route == CachedRoute::LOCAL {
-            let Some((from, has_checksum)) = packet.as_udp_to(self.listen_ports.udp) else {
-                let translated = self.nat_reply(&packet, &mut frame[HEADER_LEN..], index, batch.context.now);
-                let Some(tunnel) = translated else { return Some(frame) };
-                frame.pull_front(HEADER_LEN);
-                return into_tunnel(tunnel, &packet, frame, batch);
-            };
-            let (remote, local) = (Address::v4(packet.source()), Address::v4(packet.destination()));
-            let needs_no_check = !has_checksum || frame.checksum() == Checksum::Verified;
-            let end = HEADER_LEN + packet.total_len();
-            let udp = &frame[HEADER_LEN + V4_HEADER_LEN..end];
-            if from == 0
-                || !remote.is_unicast()
-                || !(needs_no_check || self.fast_path.verify_sender(&packet, from, udp))
-            {
-                return Some(frame);
-            }
-            frame.truncate(end);
-            frame.pull_front(OUTER_HEADERS_LEN);
-            let path = Path { remote, local, link: port.link, port: from, via: Via::Udp };
-            batch.to_decrypt.push(Datagram { frame, path, class: packet.class() });
-            return None;
-        }
-        let Some(tunnel) = route.tunnel() else { return Some(frame) };
-        if port.config.role != Role::Inside
-            || !self.fits_fast_path(&packet, self.tunnel_mtu)
-            || !self.route_cache.is_behind_port(packet.source(), index, &self.fib)
-        {
-            return Some(frame);
-        }
-        frame.pull_front(HEADER_LEN);
-        packet.lower_ttl(&mut frame);
+        let (bytes, now) = (&mut frame[ingress.header_len..], batch.context.now);
+        let tunnel = if route != CachedRoute::LOCAL {
+            route.tunnel().and_then(|tunnel| self.forward_from_lan(&packet, bytes, ingress.port, tunnel, now))
+        } else if let Some(udp) = packet.as_udp_to(self.listen_ports.udp) {
+            return self.fast_decapsulate(frame, &packet, udp, ingress, batch);
+        } else {
+            self.forward_nat_reply(&packet, bytes, ingress.port, now)
+        };
+        let Some(tunnel) = tunnel else { return Some(frame) };
+        frame.pull_front(ingress.header_len);
         into_tunnel(tunnel, &packet, frame, batch)
     }
 
     #[inline(always)]
-    pub(super) fn fast_from_tunnel(
+    fn fast_decapsulate<P: SimpleIp>(
+        &mut self,
+        mut frame: Frame,
+        packet: &P,
+        (from, has_checksum): (u16, bool),
+        Ingress { port, header_len }: Ingress,
+        batch: &mut Batch,
+    ) -> Declined {
+        let (udp_start, end) = (header_len + P::HEADER_LEN, header_len + packet.total_len());
+        let is_intact = match (has_checksum, frame.checksum()) {
+            (false, _) => !P::NEEDS_UDP_CHECKSUM,
+            (true, Checksum::Verified) => true,
+            (true, _) => self.fast_path.verify_sender(packet, from, &frame[udp_start..end]),
+        };
+        let (remote, local) = (packet.source(), packet.destination());
+        if from == 0 || !remote.is_unicast() || !is_intact {
+            return Some(frame);
+        }
+        frame.truncate(end);
+        frame.pull_front(udp_start + UDP_HEADER_LEN);
+        let path = Path { remote, local, link: self.port(port).link, port: from, via: Via::Udp };
+        batch.to_decrypt.push(Datagram { frame, path, class: packet.class() });
+        None
+    }
+
+    /// Lowers the TTL of a packet that may go from `port` into `tunnel`, and returns that tunnel.
+    #[inline(always)]
+    fn forward_from_lan(
+        &mut self,
+        packet: &impl SimpleIp,
+        bytes: &mut [u8],
+        port: u16,
+        tunnel: TunnelId,
+        now: Time,
+    ) -> Option<TunnelId> {
+        if self.port(port).config.role != Role::Inside
+            || !is_plain(packet, self.tunnel_mtu)
+            || !self.route_cache.is_behind_port(packet.source(), port, &self.fib)
+        {
+            return None;
+        }
+        self.pass_policy(packet, bytes, flow_key(packet, Direction::ToPeer), tunnel, Direction::ToPeer, now)?;
+        packet.lower_ttl(bytes);
+        Some(tunnel)
+    }
+
+    /// Translates a packet of a NAT flow or a port forward, lowers its TTL, and returns the tunnel that it goes into.
+    #[inline(always)]
+    fn forward_nat_reply(
+        &mut self,
+        packet: &impl SimpleIp,
+        bytes: &mut [u8],
+        port: u16,
+        now: Time,
+    ) -> Option<TunnelId> {
+        let key = flow_key(packet, Direction::ToPeer).filter(|_| is_plain(packet, self.tunnel_mtu))?;
+        let nat = self.nat.as_ref().filter(|nat| nat.config.port == port)?;
+        if (key.protocol, key.inside.port) == (ip::UDP, self.listen_ports.udp) {
+            return None;
+        }
+        // No handoff is needed for a flow that is found here, as a flow is only ever in its own shard's table.
+        let inside = nat.find_inside(&key)?;
+        let tunnel = self.route_cache.lookup(inside.to.address, &self.fib).tunnel()?;
+        if !nat.belongs_to(&inside, tunnel)
+            || !self.route_cache.is_behind_port(packet.source(), port, &self.fib)
+        {
+            return None;
+        }
+        let translated = FlowKey { inside: inside.to, ..key };
+        self.pass_policy(packet, bytes, Some(translated), tunnel, Direction::ToPeer, now)?;
+        self.touch_nat_flow(&inside, packet, bytes, Direction::ToPeer, now);
+        packet.translate(bytes, Side::Destination, inside.to, None);
+        Some(tunnel)
+    }
+
+    #[inline(always)]
+    pub(super) fn fast_from_tunnel(&mut self, frame: Frame, from: TunnelId, batch: &mut Batch) -> Declined {
+        match frame.first().map(|first| first >> 4) {
+            Some(4) => self.fast_from_peer::<SimpleIpv4>(frame, from, batch),
+            _ => self.fast_from_peer::<SimpleIpv6>(frame, from, batch),
+        }
+    }
+
+    #[inline(always)]
+    fn fast_from_peer<P: SimpleIp>(
         &mut self,
         mut frame: Frame,
         from: TunnelId,
         batch: &mut Batch,
     ) -> Declined {
-        let Some(packet) = SimpleIpv4::read(&frame) else { return Some(frame) };
+        let Some(packet) = P::read(&frame) else { return Some(frame) };
         if self.route_cache.lookup(packet.source(), &self.fib) != CachedRoute::to_tunnel(from) {
             return Some(frame);
         }
         frame.set_checksum(Checksum::Unchecked);
-        let route = self.route_cache.lookup(packet.destination(), &self.fib);
+        let (route, now) = (self.route_cache.lookup(packet.destination(), &self.fib), batch.context.now);
         let single = self.route_cache.next_hop(route).copied();
-        let Some(NextHop { port: index, via }) = single.or_else(|| self.cached_multipath_hop(route, &packet))
-        else {
-            let may_relay = self.relays && self.fits_fast_path(&packet, self.tunnel_mtu);
-            let Some(to) = route.tunnel().filter(|to| may_relay && *to != from) else { return Some(frame) };
-            packet.lower_ttl(&mut frame);
+        let Some(hop) = single.or_else(|| self.cached_multipath_hop(route, &packet)) else {
+            let to = route.tunnel().and_then(|to| self.relay(&packet, &mut frame, from, to, now));
+            let Some(to) = to else { return Some(frame) };
             return into_tunnel(to, &packet, frame, batch);
         };
-        let config = &self.port(index).config;
-        let needs_nat = self.nat.as_ref().is_some_and(|nat| nat.config.port == index);
-        let needs_tag_or_padding = config.vlan.is_some() || packet.total_len() < MIN_FRAME_LEN - HEADER_LEN;
-        let may_leave = needs_nat || config.role == Role::Inside;
-        if !may_leave || needs_tag_or_padding || !self.fits_fast_path(&packet, config.mtu) {
-            return Some(frame);
-        }
-        let (port, now) = (&mut self.ports[usize::from(index)], batch.context.now);
-        let next_hop = via.unwrap_or(Address::v4(packet.destination()));
-        let Some(mac) = port.neighbours.resolve(next_hop, now) else { return Some(frame) };
-        let Some(header) = frame.push_front(HEADER_LEN) else { return Some(frame) };
-        write_link_header(header, mac, port.device.mac);
-        let device = port.device.index;
-        if !needs_nat {
-            packet.lower_ttl(&mut frame[HEADER_LEN..]);
-        } else if self.nat_source(&packet, &mut frame[HEADER_LEN..], from, now).is_none() {
-            frame.pull_front(HEADER_LEN);
-            return Some(frame);
-        }
-        frame.truncate(HEADER_LEN + packet.total_len());
-        batch.to_devices[device].push(frame);
+        let Some(mac) = self.forward_to_port(&packet, &mut frame, from, hop, now) else { return Some(frame) };
+        frame.truncate(packet.total_len());
+        self.port(hop.port).send_frame(frame, mac, P::ETHERTYPE, batch);
         None
     }
 
+    /// Lowers the TTL of a packet that may go from one tunnel into another, and returns the second.
     #[inline(always)]
-    pub(super) fn fast_encapsulate(
+    fn relay(
+        &mut self,
+        packet: &impl SimpleIp,
+        bytes: &mut [u8],
+        from: TunnelId,
+        to: TunnelId,
+        now: Time,
+    ) -> Option<TunnelId> {
+        if !self.relays || to == from || !is_plain(packet, self.tunnel_mtu) {
+            return None;
+        }
+        let (len, [outward, inward]) = (packet.total_len(), [Direction::FromPeer, Direction::ToPeer]);
+        let receivers = self.check_policy(flow_key(packet, inward), len, to, inward, now)?;
+        self.pass_policy(packet, bytes, flow_key(packet, outward), from, outward, now)?;
+        self.record(receivers, tcp_header(packet, bytes), to, inward, now);
+        packet.lower_ttl(bytes);
+        Some(to)
+    }
+
+    /// Lowers the TTL of a peer's packet that may leave by `hop`, translates it if that port has the NAT, and returns
+    /// the next hop's MAC address.
+    #[inline(always)]
+    fn forward_to_port(
+        &mut self,
+        packet: &impl SimpleIp,
+        bytes: &mut [u8],
+        from: TunnelId,
+        NextHop { port, via }: NextHop,
+        now: Time,
+    ) -> Option<ethernet::Mac> {
+        let (config, key) = (&self.port(port).config, flow_key(packet, Direction::FromPeer));
+        let outside = match &self.nat {
+            _ if !is_plain(packet, config.mtu) => return None,
+            Some(nat) if nat.config.port == port => {
+                Some(nat.find_outside(&key.filter(|_| self.shard.other_owner(from).is_none())?, from)?)
+            }
+            _ if config.role == Role::Inside => None,
+            _ => return None,
+        };
+        let mac =
+            self.ports[usize::from(port)].neighbours.resolve(via.unwrap_or(packet.destination()), now)?;
+        self.pass_policy(packet, bytes, key, from, Direction::FromPeer, now)?;
+        match outside {
+            None => packet.lower_ttl(bytes),
+            Some(outside) => {
+                self.touch_nat_flow(&outside, packet, bytes, Direction::FromPeer, now);
+                let id = packet.may_fragment().then(|| self.ip_ids.next_v4());
+                packet.translate(bytes, Side::Source, outside.to, id);
+            }
+        }
+        Some(mac)
+    }
+
+    #[inline(always)]
+    pub(super) fn fast_encapsulate<P: SimpleIp>(
         &mut self,
         mut frame: Frame,
         path: &Path,
@@ -170,63 +327,97 @@ impl Router {
         egress: &Egress,
         batch: &mut Batch,
     ) -> Declined {
-        let (port, len) = (&mut self.ports[usize::from(egress.port)], frame.len());
-        let frame_lens = MIN_FRAME_LEN..=HEADER_LEN + egress.mtu.min(u16::MAX.into());
-        if !frame_lens.contains(&(OUTER_HEADERS_LEN + len))
-            || !path.remote.is_v4()
-            || port.config.vlan.is_some()
-        {
+        let (port, headers_len) = (&mut self.ports[usize::from(egress.port)], P::HEADER_LEN + UDP_HEADER_LEN);
+        if headers_len + frame.len() > egress.mtu.min(u16::MAX.into()) {
             return Some(frame);
         }
-        let Some(mac) = port.neighbours.resolve(egress.next_hop, batch.context.now) else {
-            return Some(frame);
-        };
-        let Some(room) = frame.push_front(OUTER_HEADERS_LEN) else { return Some(frame) };
+        let mac = port.neighbours.resolve(egress.next_hop, batch.context.now);
+        let Some(mac) = mac.filter(|_| frame.push_front(headers_len).is_some()) else { return Some(frame) };
         let headers = OuterHeaders {
-            source: (egress.source.low_bits(), self.listen_ports.udp),
-            destination: (path.remote.low_bits(), path.port),
+            source: TransportAddress { address: egress.source, port: self.listen_ports.udp },
+            destination: TransportAddress { address: path.remote, port: path.port },
             class,
             id: self.ip_ids.next_v4(),
             is_offloaded: port.device.finishes_checksums,
         };
-        write_link_header(room, mac, port.device.mac);
-        headers.write(&mut room[HEADER_LEN..], len as u16);
+        P::write_outer_headers(&headers, &mut frame);
         frame.set_checksum(if headers.is_offloaded { Checksum::Unfinished } else { Checksum::Unchecked });
-        batch.to_devices[port.device.index].push(frame);
+        port.send_frame(frame, mac, P::ETHERTYPE, batch);
         None
     }
 
-    /// Translates the source of a peer's TCP or UDP packet and lowers its TTL, or returns `None` with nothing changed.
     #[inline(always)]
-    fn nat_source(&mut self, packet: &SimpleIpv4, bytes: &mut [u8], from: TunnelId, now: Time) -> Option<()> {
-        let (protocol, inside, remote) =
-            packet.flow_tuple().filter(|_| self.shard.other_owner(from).is_none())?;
-        let (nat, key) = (self.nat.as_mut()?, FlowKey { inside, remote, protocol });
-        let outside = nat.find_flow(&key, from)?;
-        nat.flows.touch(outside.flow?, tcp_header(&key, bytes), Direction::FromPeer, now);
-        let id = packet.may_fragment().then(|| self.ip_ids.next_v4());
-        packet.translate(bytes, Side::Source, outside.to, id);
+    fn touch_nat_flow(
+        &mut self,
+        translation: &Translation,
+        packet: &impl SimpleIp,
+        bytes: &[u8],
+        direction: Direction,
+        now: Time,
+    ) {
+        if let Some((nat, flow)) = self.nat.as_mut().zip(translation.flow) {
+            nat.flows.touch(flow, tcp_header(packet, bytes), direction, now);
+        }
+    }
+
+    /// Checks the peer's policy and records the packet in it, so this must be the packet's last check.
+    #[inline(always)]
+    fn pass_policy(
+        &mut self,
+        packet: &impl SimpleIp,
+        bytes: &[u8],
+        key: Option<FlowKey>,
+        tunnel: TunnelId,
+        direction: Direction,
+        now: Time,
+    ) -> Option<()> {
+        let permission = self.check_policy(key, packet.total_len(), tunnel, direction, now)?;
+        self.record(permission, tcp_header(packet, bytes), tunnel, direction, now);
         Some(())
     }
 
-    /// As `nat_source`, for the destination of a reply to a NAT flow. Returns the tunnel that the reply goes into.
+    /// `None` unless the peer's policy lets the packet pass at once. `key` is `None` for all but TCP and UDP.
     #[inline(always)]
-    fn nat_reply(&mut self, packet: &SimpleIpv4, bytes: &mut [u8], port: u16, now: Time) -> Option<TunnelId> {
-        let (protocol, remote, outside) =
-            packet.flow_tuple().filter(|_| self.fits_fast_path(packet, self.tunnel_mtu))?;
-        let nat = self.nat.as_mut().filter(|nat| nat.config.port == port)?;
-        let key = FlowKey { inside: outside, remote, protocol };
-        if (protocol, outside.port) == (ip::UDP, self.listen_ports.udp) || !nat.owns(outside.address) {
+    fn check_policy(
+        &self,
+        key: Option<FlowKey>,
+        len: usize,
+        tunnel: TunnelId,
+        direction: Direction,
+        now: Time,
+    ) -> Option<Permission> {
+        let mut permission = Permission::default();
+        let Some(policy) = self.policies.table.get(tunnel) else { return Some(permission) };
+        // Only the peer's own shard has its flows and its rate. The other packets go there too, which keeps the order.
+        if self.shard.other_owner(tunnel).is_some() {
             return None;
         }
-        // No handoff is needed for a flow that is found here, as a flow is only ever in its own shard's table.
-        let inside = nat.find_inside(&key)?;
-        let flow =
-            inside.flow.filter(|_| self.route_cache.is_behind_port(packet.source(), port, &self.fib))?;
-        let tunnel = self.route_cache.lookup(inside.to.address.low_bits(), &self.fib).tunnel();
-        let tunnel = tunnel.filter(|tunnel| nat.belongs_to(&inside, *tunnel))?;
-        nat.flows.touch(flow, tcp_header(&key, bytes), Direction::ToPeer, now);
-        packet.translate(bytes, Side::Destination, inside.to, None);
-        Some(tunnel)
+        if let Some(rules) = &policy.rules
+            && let key = key?
+            && !rules.allow(key.protocol, key.remote, &self.policies.own_addresses)
+        {
+            permission.flow = Some(self.policies.remote_opened_flow(&key, tunnel)?);
+        }
+        if let Some(rate) = policy.bits_per_second {
+            permission.charge = Some(self.shaper.charge_within_burst(tunnel, direction, rate, len, now)?);
+        }
+        Some(permission)
+    }
+
+    #[inline(always)]
+    fn record(
+        &mut self,
+        Permission { flow, charge }: Permission,
+        segment: Option<&TcpHeader>,
+        tunnel: TunnelId,
+        direction: Direction,
+        now: Time,
+    ) {
+        if let Some(flow) = flow {
+            self.policies.touch(flow, segment, direction, now);
+        }
+        if let Some(charge) = charge {
+            self.shaper.apply(tunnel, direction, charge);
+        }
     }
 }

@@ -42,11 +42,12 @@ impl Router {
             frames.iter().for_each(Frame::prefetch);
             nat.prefetch(frames.iter_mut().filter_map(|it| it.get_mut(header_len..)), Direction::ToPeer);
         }
-        let fast_port = self.port_of(device, None).filter(|_| self.prepare_fast_path());
+        let (has_fast_path, mut last_port) = (self.prepare_fast_path(), (None, self.port_of(device, None)));
         for frame in Frame::drain_prefetching(frames) {
-            let declined = match fast_port {
-                Some(port) => self.fast_from_port(frame, port, batch),
-                None => Some(frame),
+            let declined = if has_fast_path {
+                self.fast_from_device(frame, device, &mut last_port, batch)
+            } else {
+                Some(frame)
             };
             if let Some(frame) = declined {
                 self.route_frame(device, frame, batch);
@@ -55,7 +56,7 @@ impl Router {
     }
 
     #[inline]
-    fn port_of(&self, device: usize, vlan: Option<u16>) -> Option<u16> {
+    pub(super) fn port_of(&self, device: usize, vlan: Option<u16>) -> Option<u16> {
         self.ports
             .iter()
             .find(|port| port.device.index == device && port.config.vlan == vlan)

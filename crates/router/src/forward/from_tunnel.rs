@@ -31,15 +31,28 @@ impl Router {
         if let Some(nat) = &self.nat {
             nat.prefetch(packets.iter_mut().map(|packet| &mut *packet.frame), Direction::FromPeer);
         }
-        let has_fast_path = (self.relays || !self.ports.is_empty()) && self.prepare_fast_path();
-        for Inner { frame, tunnel, ecn } in packets.drain(..) {
-            // These two ECN values in the outer header never change the inner packet.
-            let is_fast = has_fast_path && matches!(ecn, ecn::NOT_ECT | ecn::ECT0);
-            let declined = if is_fast { self.fast_from_tunnel(frame, tunnel, batch) } else { Some(frame) };
-            if let Some(frame) = declined {
-                let meta = Metadata::new(Origin::Tunnel(tunnel), batch);
-                self.route_decrypted(Inner { frame, tunnel, ecn }, meta, batch);
-            }
+        let has_fast_path = self.prepare_fast_path();
+        for packet in packets.drain(..) {
+            let meta = Metadata::new(Origin::Tunnel(packet.tunnel), batch);
+            self.route_from_tunnel(packet, has_fast_path, meta, batch);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn route_from_tunnel(
+        &mut self,
+        packet: Inner,
+        has_fast_path: bool,
+        meta: Metadata,
+        batch: &mut Batch,
+    ) {
+        let Inner { frame, tunnel, ecn } = packet;
+        let routes_here = self.relays || !self.ports.is_empty();
+        // These two ECN values in the outer header never change the inner packet.
+        let is_fast = has_fast_path && routes_here && matches!(ecn, ecn::NOT_ECT | ecn::ECT0);
+        let declined = if is_fast { self.fast_from_tunnel(frame, tunnel, batch) } else { Some(frame) };
+        if let Some(frame) = declined {
+            self.route_decrypted(Inner { frame, tunnel, ecn }, meta, batch);
         }
     }
 
@@ -93,25 +106,20 @@ impl Router {
             Target::Local => nat.owns(destination),
             _ => false,
         });
-        let has_policies = self.policies.is_active();
-        if (needs_nat || (has_policies && self.policies.applies_to(from)))
+        if (needs_nat || self.policies.applies_to(from))
             && let Some(owner) = self.shard.other_owner(from)
         {
             return Ok(Verdict::HandOff(owner, ResumeAt::FromTunnel));
         }
-        if (needs_nat || (has_policies && self.policies.has_rules(from))) && is_fragment(packet) {
+        if (needs_nat || self.policies.has_rules(from)) && is_fragment(packet) {
             return Ok(Verdict::Reassemble);
         }
-        match if has_policies {
-            self.policies.check_from_peer(packet, from, &self.fib, meta.now)
-        } else {
-            Ok(())
-        } {
+        match self.policies.check_from_peer(packet, from, &self.fib, meta.now) {
             Ok(()) => mss::clamp(packet, self.smallest_mtu),
             Err(DropReason::Denied) => return Err(IcmpError::Prohibited(DropReason::Denied)),
             Err(reason) => return Ok(Verdict::Drop(reason)),
         }
-        if has_policies && let Some(verdict) = self.limit_rate(packet, from, Direction::FromPeer, meta) {
+        if let Some(verdict) = self.limit_rate(packet, from, Direction::FromPeer, meta) {
             return Ok(verdict);
         }
         match target {

@@ -36,7 +36,10 @@ impl Router {
         meta.now = batch.context.now;
         let decision = match (resume_at, origin, IpView::parse(&mut frame)) {
             (ResumeAt::FromTunnel, Origin::Tunnel(tunnel), _) => {
-                return self.route_decrypted(Inner { frame, tunnel, ecn: 0 }, meta, batch);
+                // The fast path knows nothing of reassembly, nor of a rate limit that has been charged already.
+                let is_fresh = meta.waited_for.is_none() && meta.longest_fragment == usize::MAX;
+                let is_fast = is_fresh && self.prepare_fast_path();
+                return self.route_from_tunnel(Inner { frame, tunnel, ecn: 0 }, is_fast, meta, batch);
             }
             (ResumeAt::Reassembly, ..) => Ok(Verdict::Reassemble),
             (ResumeAt::InboundNat, _, Ok(mut packet)) => {

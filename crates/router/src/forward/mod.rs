@@ -94,7 +94,7 @@ impl Router {
     /// The slow path's last step for a packet that goes into a tunnel: that peer's policy, then MSS clamping.
     #[inline(always)]
     fn filter_into(&mut self, packet: &mut IpView, tunnel: TunnelId, meta: Metadata) -> Verdict {
-        if self.policies.is_active() && self.policies.applies_to(tunnel) {
+        if self.policies.applies_to(tunnel) {
             if let Some(owner) = self.shard.other_owner(tunnel) {
                 return Verdict::HandOff(owner, ResumeAt::TunnelPolicy(tunnel));
             }

@@ -2,7 +2,7 @@
 
 use lanegate_packet::flow_tuple::Kind;
 use lanegate_packet::ip::{self, IpView};
-use lanegate_packet::simple_ipv4::SimpleIpv4;
+use lanegate_packet::simple_ip::SimpleIp;
 use lanegate_packet::{Address, DropReason, Path, Via};
 
 use super::{Decision, Verdict, is_fragment};
@@ -69,7 +69,7 @@ impl Router {
 
     /// The fast path's next hop for a peer's packet, if its cached route has several.
     #[inline]
-    pub(super) fn cached_multipath_hop(&self, route: CachedRoute, packet: &SimpleIpv4) -> Option<NextHop> {
+    pub(super) fn cached_multipath_hop(&self, route: CachedRoute, packet: &impl SimpleIp) -> Option<NextHop> {
         let RouteAction::Ports { hops, .. } = route.multipath(&self.fib)? else { return None };
         let (_, source, destination) = packet.flow_tuple()?;
         let hash = flow_hash(source.address, destination.address, [source.port, destination.port]);

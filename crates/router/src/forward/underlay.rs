@@ -5,6 +5,7 @@ use std::ops::Range;
 use lanegate_packet::checksum::Sum;
 use lanegate_packet::flow_tuple::{FlowTuple, TransportAddress};
 use lanegate_packet::ip::{self, IpHeader, IpView};
+use lanegate_packet::simple_ip::{SimpleIpv4, SimpleIpv6};
 use lanegate_packet::transport::{UDP_HEADER_LEN, UdpHeader};
 use lanegate_packet::tunnel::Datagram;
 use lanegate_packet::{Address, Checksum, DropReason, Frame, Path, Time, Via};
@@ -82,6 +83,7 @@ impl Router {
 
     /// Routes an outer packet: by the port on which the peer was last heard if that has a route back, else by the best
     /// route. A mirrored port gets that preference only for a link-local peer, since the kernel goes by routes alone.
+    #[inline(always)]
     fn egress_for(&mut self, path: &Path, now: Time) -> Option<Egress> {
         let remote = TransportAddress { address: path.remote, port: path.port };
         let path_mtu = self.path_mtus.before_sending(remote, now).unwrap_or(usize::MAX);
@@ -156,10 +158,10 @@ impl Router {
                 batch.to_udp_socket.push(Datagram { frame, path, class });
                 continue;
             };
-            let declined = if has_fast_path {
-                self.fast_encapsulate(frame, &path, class, egress, batch)
-            } else {
-                Some(frame)
+            let declined = match path.remote.is_v4() {
+                _ if !has_fast_path => Some(frame),
+                true => self.fast_encapsulate::<SimpleIpv4>(frame, &path, class, egress, batch),
+                false => self.fast_encapsulate::<SimpleIpv6>(frame, &path, class, egress, batch),
             };
             if let Some(frame) = declined {
                 self.slow_encapsulate(Datagram { frame, path, class }, *egress, batch);

@@ -142,8 +142,8 @@ impl Port {
         on_subnet.map(|subnet| subnet.addr().into()).or_else(in_scope).or_else(|| of_version().next())
     }
 
-    #[inline]
-    fn send_frame(&self, mut frame: Frame, destination: Mac, mut ethertype: u16, batch: &mut Batch) {
+    #[inline(always)]
+    pub fn send_frame(&self, mut frame: Frame, destination: Mac, mut ethertype: u16, batch: &mut Batch) {
         if let Some(id) = self.config.vlan {
             let tag = VlanTag {
                 priority_and_id: id.into(),

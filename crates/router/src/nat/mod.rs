@@ -51,7 +51,7 @@ impl Nat {
         if !self.exceeds_cpu_cache() {
             return;
         }
-        let mut buckets = ArrayVec::<u32, { 2 * BURST }>::new();
+        let mut buckets = ArrayVec::<u32, { 4 * BURST }>::new();
         for bytes in packets.take(buckets.capacity()) {
             let Some(tuple) = IpView::parse(bytes).ok().and_then(|packet| packet.flow_tuple()) else {
                 continue;

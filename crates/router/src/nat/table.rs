@@ -155,6 +155,7 @@ impl Nat {
         Some(Translation { to: self.outside(&self.flows[id]), flow: Some(id) })
     }
 
+    #[inline(always)]
     pub fn find_outside(&self, key: &FlowKey, tunnel: TunnelId) -> Option<Translation> {
         let forwarded =
             || self.forwards_out.get(&(key.protocol, key.inside)).map(|&to| Translation { to, flow: None });

@@ -45,7 +45,7 @@ fn with_rule(selectors: Selectors, is_inverted: bool, action: RuleAction) -> Mir
 }
 
 /// For the test that compares the fast path with the slow path.
-pub fn random_change(rng: &mut Rng) -> MirrorChanges {
+pub fn random_change(rng: &mut Rng, v: Version) -> MirrorChanges {
     let prefix =
         rng.choice(["203.0.113.0/24", "203.0.0.0/16", "10.1.0.4/30", "10.9.2.0/24", "10.9.1.0/28"]).unwrap();
     let actions = [
@@ -58,12 +58,13 @@ pub fn random_change(rng: &mut Rng) -> MirrorChanges {
     ];
     let (id, table) = (rng.u32(..4), rng.choice([MAIN_TABLE, MAIN_TABLE, 7]).unwrap());
     let set = RouteSet { is_to_tun: rng.usize(..6) == 0, ..in_table(table, rng.choice(actions).unwrap()) };
-    let from = V4.net(rng.choice(["0.0.0.0/0", "10.9.1.0/24"]).unwrap());
-    let selectors = Selectors { from, ports: [None, rng.bool().then_some(53..=53)], ..Selectors::all(true) };
+    let from = v.net(rng.choice(["0.0.0.0/0", "10.9.1.0/24"]).unwrap());
+    let selectors =
+        Selectors { from, ports: [None, rng.bool().then_some(53..=53)], ..Selectors::all(v == V4) };
     match rng.usize(..8) {
         0 => MirrorChanges { is_incomplete: Some(rng.usize(..4) == 0), ..MirrorChanges::default() },
         1 => with_rule(selectors, rng.bool(), RuleAction::Lookup { table: 7, min_len: 0 }),
-        2 | 3 => MirrorChanges { prefixes: vec![(V4.net(prefix), None)], ..MirrorChanges::default() },
+        2 | 3 => MirrorChanges { prefixes: vec![(v.net(prefix), None)], ..MirrorChanges::default() },
         4 | 5 => MirrorChanges { sets: Vec::new(), ..routes(id, prefix, set) },
         _ => routes(id, prefix, set),
     }
