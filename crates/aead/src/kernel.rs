@@ -94,7 +94,7 @@ fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Jo
         numbered.filter_map(|((message, key), counter)| Job::new(key, counter, message)).collect()
     }
 
-    let keys = [1u8, 2, 3].map(|seed| Key(std::array::from_fn(|at| seed.wrapping_mul(at as u8 + 77))));
+    let keys = [1u8, 2, 3].map(|seed| Key::new(&std::array::from_fn(|at| seed.wrapping_mul(at as u8 + 77))));
     let message = |len: usize| (0..len + TAG_LEN).map(|at| (at * 7 + len) as u8).collect::<Vec<u8>>();
     let plaintext: Vec<_> = LENGTHS.into_iter().chain(MULTI_BUFFER_LENGTHS).map(message).collect();
     let (mut ours, mut expected) = (plaintext.clone(), plaintext.clone());

@@ -31,22 +31,35 @@ mod stream;
 mod vector;
 
 pub use kernel::{Choice, Kernel};
-use zeroize::{Zeroize, ZeroizeOnDrop};
+use zeroize::Zeroize;
 
 pub const TAG_LEN: usize = 16;
 
-#[derive(Zeroize, ZeroizeOnDrop)]
-pub struct Key([u8; 32]);
+/// The bytes are held in words, because wiping takes one store for each element.
+#[derive(Clone)]
+pub struct Key([u64; 4]);
+
+impl Drop for Key {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(Zeroize::zeroize);
+    }
+}
 
 impl Key {
     pub fn new(bytes: &[u8; 32]) -> Self {
-        Self(*bytes)
+        Self(zerocopy::transmute!(*bytes))
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> &[u8; 32] {
+        zerocopy::transmute_ref!(&self.0)
     }
 
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn half(&self, index: usize) -> &[u8; 16] {
-        &self.0.as_chunks().0[index]
+        &self.bytes().as_chunks().0[index]
     }
 }
 

@@ -5,7 +5,7 @@ use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, Tag, UnboundKey};
 use crate::Job;
 
 fn key_and_nonce(job: &Job) -> (LessSafeKey, Nonce) {
-    let key = UnboundKey::new(&CHACHA20_POLY1305, &job.key.0).expect("the key has 32 bytes");
+    let key = UnboundKey::new(&CHACHA20_POLY1305, job.key.bytes()).expect("the key has 32 bytes");
     let mut nonce = [0; 12];
     nonce[4..].copy_from_slice(&job.counter.to_le_bytes());
     (LessSafeKey::new(key), Nonce::assume_unique_for_key(nonce))

@@ -38,8 +38,8 @@ fn xor<L: Lanes>(cpu: L, [a, b, c, d]: [L::Row; 4], [e, f, g, h]: [L::Row; 4]) -
 #[inline(always)]
 pub(crate) fn run<L: Lanes, const SEAL: bool>(cpu: L, jobs: &mut [&mut Job], chunks: usize) {
     let jobs = &mut jobs[..L::LANES];
-    let [a, b, c, d] = cpu.gather(|lane| jobs[lane].key.0.as_chunks().0[0]);
-    let [e, f, g, h] = cpu.gather(|lane| jobs[lane].key.0.as_chunks().0[1]);
+    let [a, b, c, d] = cpu.gather(|lane| jobs[lane].key.bytes().as_chunks().0[0]);
+    let [e, f, g, h] = cpu.gather(|lane| jobs[lane].key.bytes().as_chunks().0[1]);
     let [low, high, ..] = cpu.gather(|lane| u128::from(jobs[lane].counter).to_le_bytes());
     let mut input = Input { key: [a, b, c, d, e, f, g, h], block: cpu.splat(0), nonce: [low, high] };
     let [r, pad, ..] = keystream_block(cpu, &mut input, 0);

@@ -57,7 +57,7 @@ impl<'a, L: Lanes> Stream<'a, L> {
             && let Some(job) = jobs.get(self.next_job)
         {
             if !std::ptr::eq(job.key, key_in_lane) {
-                for (row, word) in input.key.iter_mut().zip(job.key.0.as_chunks().0) {
+                for (row, word) in input.key.iter_mut().zip(job.key.bytes().as_chunks().0) {
                     *row = cpu.replace_from(lane, *row, cpu.splat(u32::from_le_bytes(*word)));
                 }
                 key_in_lane = job.key;

@@ -61,14 +61,14 @@ pub fn start<C: ControlPlane>(
     let shared = Arc::new(Shared::new(plan, resolve_neighbour)?);
     let needs_tcp_stack = ports.iter().any(|(_, device)| device.kernel_link.is_none());
     let device_count = devices.len();
-    let worker = |(index, (io, shard))| {
+    let worker = |(index, ((io, shard), protocol))| {
         let path = DataPath {
             shared: shared.clone(),
             io,
             host_queue: HostQueue::default(),
             tcp: TcpUnderlay::new(index == TCP_OWNER, needs_tcp_stack),
             router: Router::new(ports.clone(), tunnel_mtu, shard),
-            protocol: data.for_another_worker(),
+            protocol,
             cipher: CipherStage::new(shared.clone(), index),
             handoffs: Handoffs::new(index, plan.workers()),
             loop_guard: LoopGuard::default(),
@@ -81,8 +81,10 @@ pub fn start<C: ControlPlane>(
         Worker::new(index, path)
     };
     let shards = Shard::for_workers(plan.workers(), plan.queues(), echo_ids);
+    let parts =
+        assign_queues(plan, devices, host).into_iter().zip(shards).zip(data.for_workers(plan.workers()));
     let threads = Threads {
-        workers: assign_queues(plan, devices, host).into_iter().zip(shards).enumerate().map(worker).collect(),
+        workers: parts.enumerate().map(worker).collect(),
         crypto_workers: (0..plan.crypto_workers()).map(|it| CryptoWorker::new(it, shared.clone())).collect(),
     };
     Ok((EngineHandle::spawn(control, shared)?, threads))

@@ -41,8 +41,8 @@ impl DataPlane for Flip {
         datagram.len() == 1
     }
 
-    fn for_another_worker(&self) -> Self {
-        Self::default()
+    fn for_workers(self, count: usize) -> Vec<Self> {
+        (0..count).map(|_| Self::default()).collect()
     }
 
     fn apply(&mut self, (tunnel, path): Self::Command) {

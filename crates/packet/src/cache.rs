@@ -11,15 +11,3 @@ pub fn prefetch_to_write(address: *const u8) {
         std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
-
-/// Prefetches the `LEN` bytes from `start` on for reading. The address need not be valid.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub fn prefetch<const LEN: usize>(start: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    for line in 0..=LEN.div_ceil(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 CPU has SSE, and a prefetch accesses no memory and never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add((64 * line).min(LEN - 1)).cast()) }
-    }
-}

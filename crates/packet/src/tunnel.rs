@@ -64,7 +64,7 @@ impl<Message, Event> Default for Punted<Message, Event> {
 /// A batch passes `look_up_keys`, `decrypt` and `check_replay` inbound; `assign_nonces`, `encrypt` and `emit` outbound.
 /// Each step keeps the packets' order and empties its input. `decrypt` and `encrypt` see only the batch, so any thread
 /// can run them. In a pipeline, one worker's data plane runs the first step and another's the last.
-pub trait DataPlane: Send + 'static {
+pub trait DataPlane: Sized + Send + 'static {
     type Command: Clone + Send;
     type Message: Send;
     type Event: Send;
@@ -86,8 +86,8 @@ pub trait DataPlane: Send + 'static {
         false
     }
 
-    /// Creates a further worker's data plane. Create them all before the first command, and give each every command.
-    fn for_another_worker(&self) -> Self;
+    /// Turns a new data plane, which has had no command yet, into one for each worker. Give each every command.
+    fn for_workers(self, count: usize) -> Vec<Self>;
     fn apply(&mut self, command: Self::Command);
     fn punted(&mut self) -> &mut Punted<Self::Message, Self::Event>;
 

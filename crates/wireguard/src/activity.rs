@@ -10,6 +10,7 @@ use std::time::Duration;
 use lanegate_packet::Time;
 
 use crate::one_way::{OneWay, OneWayDetector};
+use crate::sharing::Sharing;
 
 /// Traffic for a peer without a session requests a handshake at most this often.
 const REQUEST_GAP: Duration = Duration::from_millis(100);
@@ -40,8 +41,9 @@ impl TimerStart {
 #[derive(Default)]
 #[repr(C)]
 pub struct Activity {
-    pub rx_bytes: AtomicU64,
-    pub tx_bytes: AtomicU64,
+    /// The bytes of data messages. Only workers write these two.
+    rx_bytes: AtomicU64,
+    tx_bytes: AtomicU64,
     /// Runs while data has been received and nothing sent since. It leads to a passive keepalive.
     pub owed_reply: TimerStart,
     /// Runs while data has been sent and nothing received since. It leads to a new handshake.
@@ -52,6 +54,9 @@ pub struct Activity {
     pub one_way: OneWayDetector,
     last_traffic: AtomicU64,
     next_request: AtomicU64,
+    /// The bytes of handshake messages. Only the control plane writes these two.
+    handshake_rx_bytes: AtomicU64,
+    handshake_tx_bytes: AtomicU64,
     /// Set from a change of the endpoint until the next status report, so that one event covers all changes between.
     pub has_roamed: AtomicBool,
 }
@@ -62,8 +67,8 @@ impl Activity {
 
     /// Returns whether the control plane must start polling. Without data, it has cancelled `owed_reply` itself.
     #[inline]
-    pub fn on_sent(&self, now: Time, bytes: usize, has_data: bool) -> bool {
-        self.tx_bytes.fetch_add(bytes as u64, Relaxed);
+    pub fn on_sent(&self, now: Time, bytes: usize, has_data: bool, sharing: Sharing) -> bool {
+        sharing.add(&self.tx_bytes, bytes as u64);
         self.last_traffic.store(now.0, Relaxed);
         if has_data {
             self.owed_reply.cancel();
@@ -74,8 +79,8 @@ impl Activity {
 
     /// Returns whether the control plane must start polling.
     #[inline]
-    pub fn on_received(&self, now: Time, bytes: usize, data_packets: usize) -> bool {
-        self.rx_bytes.fetch_add(bytes as u64, Relaxed);
+    pub fn on_received(&self, now: Time, bytes: usize, data_packets: usize, sharing: Sharing) -> bool {
+        sharing.add(&self.rx_bytes, bytes as u64);
         self.last_traffic.store(now.0, Relaxed);
         self.awaited_reply.cancel();
         if data_packets > 0 {
@@ -86,6 +91,26 @@ impl Activity {
             self.owed_another.store(true, Relaxed);
         }
         started && self.start_polling()
+    }
+
+    pub fn on_handshake_sent(&self, now: Time, bytes: usize) {
+        self.handshake_tx_bytes.fetch_add(bytes as u64, Relaxed);
+        self.last_traffic.store(now.0, Relaxed);
+        self.owed_reply.cancel();
+    }
+
+    pub fn on_handshake_received(&self, now: Time, bytes: usize) {
+        self.handshake_rx_bytes.fetch_add(bytes as u64, Relaxed);
+        self.last_traffic.store(now.0, Relaxed);
+        self.awaited_reply.cancel();
+    }
+
+    pub fn rx_bytes(&self) -> u64 {
+        self.rx_bytes.load(Relaxed) + self.handshake_rx_bytes.load(Relaxed)
+    }
+
+    pub fn tx_bytes(&self) -> u64 {
+        self.tx_bytes.load(Relaxed) + self.handshake_tx_bytes.load(Relaxed)
     }
 
     #[inline]

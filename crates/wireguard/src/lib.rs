@@ -19,6 +19,7 @@ mod one_way;
 mod replay;
 mod session;
 mod shared_peer;
+mod sharing;
 mod staged;
 
 pub use control::{

@@ -1,49 +1,68 @@
 //! The replay window: which counters a session has received, as a ring of bits (RFC 6479).
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
+
 use crate::limits::REJECT_AFTER_MESSAGES;
+use crate::sharing::Sharing;
 
 const WORDS: u64 = 128;
 /// How far a counter may lag the highest. One word of the ring is always partly ahead, and does not count.
 const WINDOW_LEN: u64 = (WORDS - 1) * 64;
 
+/// The words are atomic only so that they need no lock when there is one worker. Packets in order touch the first two.
+#[repr(C)]
 pub struct ReplayWindow {
-    highest: u64,
-    /// The word that holds the bit of `highest`. It is outside the ring, so packets in order never touch the ring.
-    newest: u64,
-    older: Box<[u64; WORDS as usize]>,
+    highest: AtomicU64,
+    /// The word that holds the bit of `highest`. It is outside the ring.
+    newest: AtomicU64,
+    older: Box<[AtomicU64; WORDS as usize]>,
+    lock: Mutex<()>,
 }
 
 impl Default for ReplayWindow {
     fn default() -> Self {
-        Self { highest: 0, newest: 0, older: Box::new([0; _]) }
+        let older = Box::new([const { AtomicU64::new(0) }; _]);
+        Self { highest: 0.into(), newest: 0.into(), older, lock: Mutex::new(()) }
     }
 }
 
-#[inline]
-fn slot(word: u64) -> usize {
-    (word % WORDS) as usize
+impl ReplayWindow {
+    #[inline(always)]
+    pub fn open(&self, sharing: Sharing) -> OpenWindow<'_> {
+        let guard = (sharing == Sharing::SeveralWorkers).then(|| lanegate_packet::lock(&self.lock));
+        OpenWindow { window: self, _guard: guard }
+    }
 }
 
-impl ReplayWindow {
+/// A replay window that no other thread uses meanwhile.
+pub struct OpenWindow<'a> {
+    window: &'a ReplayWindow,
+    _guard: Option<MutexGuard<'a, ()>>,
+}
+
+impl OpenWindow<'_> {
     /// Records the counter of an authentic message. False if it was seen before, or is too old to tell.
-    #[inline]
+    #[inline(always)]
     pub fn accept(&mut self, counter: u64) -> bool {
-        if counter >= REJECT_AFTER_MESSAGES || counter + WINDOW_LEN < self.highest {
+        let ReplayWindow { highest, newest, older, .. } = self.window;
+        let (in_ring, before) = (|word: u64| &older[(word % WORDS) as usize], highest.load(Relaxed));
+        if counter >= REJECT_AFTER_MESSAGES || counter + WINDOW_LEN < before {
             return false;
         }
-        let (counter_word, newest_word) = (counter / 64, self.highest / 64);
+        let (counter_word, newest_word) = (counter / 64, before / 64);
         if counter_word > newest_word {
-            self.older[slot(newest_word)] = std::mem::take(&mut self.newest);
+            in_ring(newest_word).store(newest.load(Relaxed), Relaxed);
+            newest.store(0, Relaxed);
             let skipped = (newest_word + 1..counter_word).take(WORDS as usize);
-            skipped.for_each(|word| self.older[slot(word)] = 0);
+            skipped.for_each(|word| in_ring(word).store(0, Relaxed));
         }
-        self.highest = self.highest.max(counter);
-        let word =
-            if counter_word < newest_word { &mut self.older[slot(counter_word)] } else { &mut self.newest };
-        let bit = 1 << (counter % 64);
-        let fresh = *word & bit == 0;
-        *word |= bit;
-        fresh
+        highest.store(before.max(counter), Relaxed);
+        let word = if counter_word < newest_word { in_ring(counter_word) } else { newest };
+        let (bits, bit) = (word.load(Relaxed), 1 << (counter % 64));
+        word.store(bits | bit, Relaxed);
+        bits & bit == 0
     }
 }
 
@@ -62,7 +81,8 @@ mod tests {
             start in prop_oneof![Just(0), Just(u64::from(u32::MAX)), Just(REJECT_AFTER_MESSAGES - 20_000)],
             steps in vec(prop_oneof![-70i64..70, -8200i64..-8100, 8100i64..8300, -30_000i64..30_000], 0..400),
         ) {
-            let (mut window, mut model) = (ReplayWindow::default(), BTreeSet::new());
+            let (window, mut model) = (ReplayWindow::default(), BTreeSet::new());
+            let mut window = window.open(Sharing::OnlyWorker);
             for step in steps {
                 let highest = model.last().copied();
                 let counter = highest.unwrap_or(start).saturating_add_signed(step);
@@ -74,9 +94,21 @@ mod tests {
     }
 
     #[test]
+    fn of_several_workers_only_one_accepts_a_counter() {
+        let window = ReplayWindow::default();
+        let accept_all =
+            || (0..200_000).filter(|it| window.open(Sharing::SeveralWorkers).accept(*it)).count();
+        let accepted = std::thread::scope(|scope| {
+            [(); 3].map(|()| scope.spawn(accept_all)).map(|thread| thread.join().unwrap())
+        });
+        assert_eq!(accepted.iter().sum::<usize>(), 200_000);
+    }
+
+    #[test]
     fn the_edge_of_the_window_is_exact() {
         for highest in 10_000..10_064 {
-            let mut window = ReplayWindow::default();
+            let window = ReplayWindow::default();
+            let mut window = window.open(Sharing::SeveralWorkers);
             assert!(window.accept(highest));
             assert!(!window.accept(highest - 8129));
             assert!((highest - 8128..highest).all(|counter| window.accept(counter)));

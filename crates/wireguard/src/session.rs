@@ -1,15 +1,15 @@
 //! A session (a keypair with its send counter and replay window), and the rotation of a peer's three sessions.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use lanegate_aead::Key;
 use lanegate_packet::Time;
-use lanegate_packet::cache::prefetch;
 
 use crate::limits::*;
 use crate::replay::ReplayWindow;
+use crate::sharing::Sharing;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -22,97 +22,133 @@ pub struct SessionKeys {
     pub receive: Key,
 }
 
-/// A session is not `Clone`: two send counters under one key would repeat nonces.
-#[repr(C)]
+/// A session is not `Clone`: two send counters under one key would repeat nonces. Each direction has what its packets
+/// touch in one cache line, which is why both have the session's age and role.
 pub struct Session {
-    pub local_index: u32,
-    pub remote_index: u32,
-    role: Role,
-    send_disabled: AtomicBool,
-    is_revoked: AtomicBool,
-    requested_rekey: AtomicBool,
-    window: Mutex<ReplayWindow>,
+    pub sending: Sending,
+    pub receiving: Receiving,
+}
+
+#[repr(align(64))]
+pub struct Sending {
+    key: Key,
     next_counter: AtomicU64,
     created: Time,
-    /// Keep this field last: [`Session::prefetch`] loads up to its end.
-    pub keys: SessionKeys,
+    remote_index: u32,
+    role: Role,
+    is_disabled: AtomicBool,
+}
+
+#[repr(C, align(64))]
+pub struct Receiving {
+    pub key: Key,
+    created: Time,
+    pub local_index: u32,
+    role: Role,
+    is_revoked: AtomicBool,
+    requested_rekey: AtomicBool,
+    pub window: ReplayWindow,
+}
+
+const _: () = assert!(size_of::<Sending>() == 64 && std::mem::offset_of!(Receiving, window) == 48);
+
+/// A range of one session's counters, with copies of what else it takes to send with them. A copy of the key costs
+/// less than counting a reference to the session.
+pub struct Reservation {
+    pub key: Key,
+    pub receiver: u32,
+    pub first_counter: u64,
+}
+
+/// Tells a session from all others, also from an earlier one with its index.
+#[derive(Clone, Copy, PartialEq)]
+pub struct SessionId {
+    pub local_index: u32,
+    created: Time,
 }
 
 impl Session {
     pub fn new(keys: SessionKeys, role: Role, local_index: u32, remote_index: u32, now: Time) -> Arc<Self> {
-        Arc::new(Self {
-            keys,
-            local_index,
-            remote_index,
+        let sending = Sending {
+            key: keys.send,
+            next_counter: 0.into(),
             created: now,
-            next_counter: AtomicU64::new(0),
+            remote_index,
             role,
-            send_disabled: AtomicBool::new(false),
-            is_revoked: AtomicBool::new(false),
-            requested_rekey: AtomicBool::new(false),
-            window: Mutex::default(),
-        })
+            is_disabled: false.into(),
+        };
+        let receiving = Receiving {
+            key: keys.receive,
+            created: now,
+            local_index,
+            role,
+            is_revoked: false.into(),
+            requested_rekey: false.into(),
+            window: ReplayWindow::default(),
+        };
+        Arc::new(Self { sending, receiving })
     }
 
-    /// Prefetches all that an in-order packet touches, starting at the reference counts of the session's `Arc`.
-    #[inline(always)]
-    pub fn prefetch(&self) {
-        const COUNTS: usize = 2 * size_of::<usize>();
-        const LEN: usize = COUNTS + std::mem::offset_of!(Session, keys) + size_of::<SessionKeys>();
-        prefetch::<LEN>(std::ptr::from_ref(self).cast::<u8>().wrapping_sub(COUNTS));
+    #[inline]
+    pub fn id(&self) -> SessionId {
+        SessionId { local_index: self.receiving.local_index, created: self.receiving.created }
     }
 
     #[inline]
     pub fn can_receive(&self, now: Time) -> bool {
-        now < self.created + REJECT_AFTER_TIME && !self.is_revoked.load(Acquire)
+        now < self.receiving.created + REJECT_AFTER_TIME && !self.receiving.is_revoked.load(Acquire)
     }
 
     #[inline]
     pub fn can_send(&self, now: Time) -> bool {
+        let Sending { next_counter, created, is_disabled, .. } = &self.sending;
         // The margin exceeds any batch, so packets are staged for a new session instead of failing in `reserve`.
-        let has_counters = self.next_counter.load(Relaxed) < REJECT_AFTER_MESSAGES - (1 << 20);
-        self.can_receive(now) && has_counters && !self.send_disabled.load(Relaxed)
+        let has_counters = next_counter.load(Relaxed) < REJECT_AFTER_MESSAGES - (1 << 20);
+        now < *created + REJECT_AFTER_TIME && has_counters && !is_disabled.load(Acquire)
     }
 
-    /// Reserves `count` consecutive counters and returns the first, or `None` if too few are left.
-    #[inline]
-    pub fn reserve(&self, count: u64) -> Option<u64> {
+    /// Reserves `count` consecutive counters, or returns `None` if too few are left.
+    #[inline(always)]
+    pub fn reserve(&self, count: u64, sharing: Sharing) -> Option<Reservation> {
         let advance = |first: u64| first.checked_add(count).filter(|end| *end <= REJECT_AFTER_MESSAGES);
-        self.next_counter.fetch_update(Relaxed, Relaxed, advance).ok()
-    }
-
-    #[inline]
-    pub fn window(&self) -> MutexGuard<'_, ReplayWindow> {
-        lanegate_packet::lock(&self.window)
+        let first_counter = sharing.update(&self.sending.next_counter, advance)?;
+        Some(Reservation {
+            key: self.sending.key.clone(),
+            receiver: self.sending.remote_index,
+            first_counter,
+        })
     }
 
     #[inline]
     pub fn needs_rekey_after_sending(&self, now: Time) -> bool {
-        self.next_counter.load(Relaxed) > REKEY_AFTER_MESSAGES
-            || (self.role == Role::Initiator && now >= self.created + REKEY_AFTER_TIME)
+        let Sending { next_counter, created, role, .. } = &self.sending;
+        next_counter.load(Relaxed) > REKEY_AFTER_MESSAGES
+            || (*role == Role::Initiator && now >= *created + REKEY_AFTER_TIME)
     }
 
     /// Returns true at most once for a session.
     #[inline]
     pub fn needs_rekey_after_receiving(&self, now: Time) -> bool {
-        self.role == Role::Initiator
-            && now >= self.created + REKEY_AFTER_TIME_RECEIVING
-            && !self.requested_rekey.swap(true, Relaxed)
+        let Receiving { created, role, requested_rekey, .. } = &self.receiving;
+        *role == Role::Initiator
+            && now >= *created + REKEY_AFTER_TIME_RECEIVING
+            && !requested_rekey.swap(true, Relaxed)
     }
 }
 
 #[derive(Clone, Default)]
 pub struct Keypairs {
-    previous: Option<Arc<Session>>,
+    pub previous: Option<Arc<Session>>,
     pub current: Option<Arc<Session>>,
     /// A session that we derived as the responder. It sends nothing until the initiator has used it.
-    next: Option<Arc<Session>>,
+    pub next: Option<Arc<Session>>,
 }
 
-/// Batches in flight may still hold a session that its peer has dropped. This makes them stop using it.
+/// Workers may still have cached a session that its peer has dropped. This makes them stop using it.
 fn revoke(session: Option<Arc<Session>>) {
     if let Some(session) = session {
-        session.is_revoked.store(true, Release);
+        session.sending.is_disabled.store(true, Release);
+        session.receiving.is_revoked.store(true, Release);
     }
 }
 
@@ -124,7 +160,7 @@ impl Keypairs {
 
     pub fn install(&mut self, session: Arc<Session>) {
         revoke(self.previous.take());
-        match session.role {
+        match session.sending.role {
             Role::Responder => revoke(self.next.replace(session)),
             Role::Initiator => {
                 self.previous = self.current.replace(session);
@@ -135,14 +171,9 @@ impl Keypairs {
         }
     }
 
-    #[inline]
-    pub fn is_next(&self, session: &Arc<Session>) -> bool {
-        self.next.as_ref().is_some_and(|next| Arc::ptr_eq(next, session))
-    }
-
-    /// Notes that the initiator has used `session`. Returns whether that promoted it from next to current.
-    pub fn confirm(&mut self, session: &Arc<Session>) -> bool {
-        let promoted = self.is_next(session);
+    /// Notes that the initiator has used this session. Returns whether that promoted it from next to current.
+    pub fn confirm(&mut self, id: SessionId) -> bool {
+        let promoted = self.next.as_ref().is_some_and(|next| next.id() == id);
         if promoted {
             revoke(self.previous.take());
             self.previous = std::mem::replace(&mut self.current, self.next.take());
@@ -151,7 +182,7 @@ impl Keypairs {
     }
 
     pub fn disable_sending(&self) {
-        self.iter().for_each(|session| session.send_disabled.store(true, Relaxed));
+        self.iter().for_each(|session| session.sending.is_disabled.store(true, Release));
     }
 
     pub fn clear(&mut self) {
@@ -170,7 +201,7 @@ mod tests {
 
     fn indices(keypairs: &Keypairs) -> [u32; 3] {
         [&keypairs.previous, &keypairs.current, &keypairs.next]
-            .map(|it| it.as_ref().map_or(0, |it| it.local_index))
+            .map(|it| it.as_ref().map_or(0, |it| it.id().local_index))
     }
 
     #[test]
@@ -191,30 +222,31 @@ mod tests {
             (None, [5, 6, 0]),
         ] {
             if let Some(index) = confirm {
-                assert_eq!(keypairs.confirm(&sessions[index - 1]), index == 4);
+                assert_eq!(keypairs.confirm(sessions[index - 1].id()), index == 4);
             } else {
                 keypairs.install(sessions[installed].clone());
                 installed += 1;
             }
             assert_eq!(indices(&keypairs), expected);
             for session in &sessions[..installed] {
-                assert_eq!(session.can_receive(Time(1)), expected.contains(&session.local_index));
+                let is_kept = expected.contains(&session.id().local_index);
+                assert_eq!([session.can_receive(Time(1)), session.can_send(Time(1))], [is_kept; 2]);
             }
         }
     }
 
     #[test]
     fn counters_ask_for_a_new_key_and_never_wrap() {
-        let session = session(Role::Responder, 1);
-        assert_eq!(session.reserve(REKEY_AFTER_MESSAGES), Some(0));
-        assert!(!session.needs_rekey_after_sending(Time(1)));
-        assert_eq!(session.reserve(1), Some(REKEY_AFTER_MESSAGES));
-        assert!(session.needs_rekey_after_sending(Time(1)) && session.can_send(Time(1)));
-        session.reserve(REJECT_AFTER_MESSAGES - REKEY_AFTER_MESSAGES - 2).unwrap();
-        assert!(!session.can_send(Time(1)));
-        assert_eq!(
-            [2, u64::MAX, 1, 1].map(|n| session.reserve(n)),
-            [None, None, Some(REJECT_AFTER_MESSAGES - 1), None]
-        );
+        for sharing in [Sharing::OnlyWorker, Sharing::SeveralWorkers] {
+            let session = session(Role::Responder, 1);
+            let reserve = |count| session.reserve(count, sharing).map(|it| it.first_counter);
+            assert_eq!(reserve(REKEY_AFTER_MESSAGES), Some(0));
+            assert!(!session.needs_rekey_after_sending(Time(1)));
+            assert_eq!(reserve(1), Some(REKEY_AFTER_MESSAGES));
+            assert!(session.needs_rekey_after_sending(Time(1)) && session.can_send(Time(1)));
+            reserve(REJECT_AFTER_MESSAGES - REKEY_AFTER_MESSAGES - 2).unwrap();
+            assert!(!session.can_send(Time(1)));
+            assert_eq!([2, u64::MAX, 1, 1].map(reserve), [None, None, Some(REJECT_AFTER_MESSAGES - 1), None]);
+        }
     }
 }

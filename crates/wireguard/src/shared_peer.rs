@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, MutexGuard};
 
 use lanegate_packet::Path;
-use lanegate_packet::cache::prefetch;
 
 use crate::activity::Activity;
 use crate::session::Keypairs;
@@ -27,14 +26,16 @@ pub struct LockedState {
     pub staged: Staged,
 }
 
-/// The fields that a packet touches come first, for [`SharedPeer::prefetch`].
+/// The fields that a packet touches come first, in one cache line.
 #[derive(Default)]
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct SharedPeer {
     version: AtomicU32,
     pub activity: Activity,
     state: Mutex<LockedState>,
 }
+
+const _: () = assert!(std::mem::offset_of!(SharedPeer, activity) + Activity::HOT_LEN <= 64);
 
 impl SharedPeer {
     /// For reading, and for staging packets. Change the snapshot only through [`SharedPeer::update`].
@@ -46,13 +47,6 @@ impl SharedPeer {
         let mut state = self.lock();
         self.version.fetch_add(1, Release);
         change(&mut state.snapshot)
-    }
-
-    /// Prefetches the fields that a packet touches.
-    #[inline(always)]
-    pub fn prefetch(&self) {
-        const LEN: usize = std::mem::offset_of!(SharedPeer, activity) + Activity::HOT_LEN;
-        prefetch::<LEN>(std::ptr::from_ref(self).cast());
     }
 
     /// Counts the updates of the snapshot. It does not change while the lock is held.

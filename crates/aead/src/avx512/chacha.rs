@@ -185,7 +185,7 @@ impl<'a> BlockLanes<'a> {
             let (half, first) = (self.filled / LANES % 2, self.filled % LANES);
             let (state, (held, held_from)) = (&mut self.initial[half], &mut self.keys[half]);
             if !std::ptr::eq(*held, job.key) || first < *held_from {
-                for (row, word) in state[KEY..].iter_mut().zip(job.key.0.as_chunks().0) {
+                for (row, word) in state[KEY..].iter_mut().zip(job.key.bytes().as_chunks().0) {
                     row.replace_from(first, cpu.splat(u32::from_le_bytes(*word)));
                 }
                 (*held, *held_from) = (job.key, first);

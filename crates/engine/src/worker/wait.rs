@@ -8,6 +8,7 @@ use lanegate_packet::Time;
 use lanegate_packet::tunnel::ControlPlane;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use smallvec::SmallVec;
 
 use super::pace::Wait;
 use super::{Readable, Worker};
@@ -25,6 +26,8 @@ const NAP_SHARE: u32 = 8;
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// While it busy-polls queues, a worker spends a system call on its idle sockets and TUN device only this often.
 const DESCRIPTOR_GAP: Duration = Duration::from_micros(100);
+/// Polling up to this many descriptors needs no allocation. Only a sleep on many XDP queues has more.
+const USUAL_DESCRIPTORS: usize = 16;
 
 impl Readable {
     fn any(&self) -> bool {
@@ -145,7 +148,8 @@ impl<C: ControlPlane> Worker<C> {
         let listens = waker.is_none() || self.has_room();
         let inputs = || self.descriptors(host, waker.is_some()).filter(|_| listens);
         let descriptors = inputs().map(|(_, descriptor)| descriptor).chain(waker.map(EventFd::descriptor));
-        let mut polled: Vec<_> = descriptors.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
+        let mut polled: SmallVec<[_; USUAL_DESCRIPTORS]> =
+            descriptors.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
         let mut readable = Readable::default();
         if polled.is_empty() {
             return Ok(readable);

@@ -186,8 +186,7 @@ fn finish_message<Command>(
     now: Time,
 ) -> ControlOutput<Command> {
     peer.cookie.write_macs(message, &peer.public, now);
-    peer.shared.activity.owed_reply.cancel();
-    peer.shared.activity.on_sent(now, message.len(), false);
+    peer.shared.activity.on_handshake_sent(now, message.len());
     ControlOutput::Send { message: message.to_vec(), path, class: HANDSHAKE_CLASS, is_expendable: false }
 }
 
@@ -208,7 +207,7 @@ fn install(
         snapshot.keypairs.install(session);
         snapshot.keypairs.iter().count() <= before
     });
-    peer.shared.activity.on_received(now, len, 0);
+    peer.shared.activity.on_handshake_received(now, len);
     peer.timers.on_keypair_derived(now);
     peer.fallback = None;
     has_ended_one

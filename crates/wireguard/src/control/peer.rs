@@ -105,7 +105,7 @@ impl Peer {
     /// Our indices for this peer's sessions and its pending handshake.
     pub fn indices(&self) -> impl Iterator<Item = u32> + use<> {
         let state = self.shared.lock();
-        let sessions = state.snapshot.keypairs.iter().map(|session| session.local_index);
+        let sessions = state.snapshot.keypairs.iter().map(|session| session.id().local_index);
         let pending = self.pending.as_ref().map(|pending| pending.index);
         sessions.chain(pending).collect::<ArrayVec<u32, 4>>().into_iter()
     }

@@ -1,6 +1,6 @@
 //! What the control plane reports about peers, and about senders that it could not authenticate.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use lanegate_packet::tunnel::TunnelId;
@@ -84,8 +84,8 @@ impl Peer {
             failure: failure.filter(|_| !is_connected),
             unanswered_initiations: unanswered,
             timestamps: Timestamps { theirs: self.newest_timestamp.0, ours: self.clock.earliest },
-            rx_bytes: self.shared.activity.rx_bytes.load(Relaxed),
-            tx_bytes: self.shared.activity.tx_bytes.load(Relaxed),
+            rx_bytes: self.shared.activity.rx_bytes(),
+            tx_bytes: self.shared.activity.tx_bytes(),
             one_way: self.shared.activity.one_way.get(now),
         }
     }

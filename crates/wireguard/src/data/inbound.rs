@@ -1,11 +1,10 @@
 //! Receives data messages. The checks keep the protocol's order: receiver index, session age, tag, replay. Only a
 //! message that passes them all moves the endpoint and the timers.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use arrayvec::ArrayVec;
-use lanegate_aead::{Cipher, Job, TAG_LEN};
+use lanegate_aead::{Cipher, Job, Key, TAG_LEN};
 use lanegate_packet::ip::{V4_HEADER_LEN, V6_HEADER_LEN, ecn};
 use lanegate_packet::tap::Layer;
 use lanegate_packet::transport::UDP_HEADER_LEN;
@@ -15,7 +14,8 @@ use zerocopy::FromBytes;
 
 use super::{CIPHER_BATCH, Event, EventKind, WireGuardData};
 use crate::message::{Body, DATA, DATA_HEADER_LEN, DataHeader, HandshakeMessage, KEEPALIVE_LEN};
-use crate::session::Session;
+use crate::replay::OpenWindow;
+use crate::session::SessionId;
 
 /// Ends a group's linked list of packets.
 const END: u32 = u32::MAX;
@@ -41,8 +41,11 @@ enum Verdict {
 
 /// A batch's packets of one session. The state shared with other threads is touched once for all of them.
 struct Group {
-    session: Arc<Session>,
-    receiver: u32,
+    /// A copy of the key costs less than counting a reference to the session.
+    key: Key,
+    session: SessionId,
+    /// False if the session has ended by the time of the replay check.
+    is_live: bool,
     tunnel: TunnelId,
     first: u32,
     last: u32,
@@ -100,7 +103,7 @@ impl WireGuardData {
 
     #[inline]
     fn inbound_group(&mut self, receiver: u32, batch: &mut Batch, now: Time) -> Result<u32, DropReason> {
-        let matches = |group: &Group| group.receiver == receiver;
+        let matches = |group: &Group| group.session.local_index == receiver;
         if batch.groups.last().is_some_and(matches) {
             return Ok(batch.groups.len() as u32 - 1);
         }
@@ -108,28 +111,30 @@ impl WireGuardData {
         let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else {
             return Err(DropReason::UnknownSession);
         };
-        if batch.groups.get(peer.inbound_group as usize).is_some_and(matches) {
-            return Ok(peer.inbound_group);
+        if batch.groups.get(peer.group()).is_some_and(matches) {
+            return Ok(peer.group() as u32);
         }
         peer.refresh_if_stale();
-        let session = peer.snapshot.keypairs.iter().find(|session| session.local_index == receiver);
-        let session = session.ok_or(DropReason::UnknownSession)?;
+        let session = peer.session(receiver).ok_or(DropReason::UnknownSession)?;
         if !session.can_receive(now) {
             return Err(DropReason::SessionExpired);
         }
-        peer.inbound_group = batch.groups.len() as u32;
-        let first = batch.packets.len() as u32;
-        batch.groups.push(Group { session: session.clone(), receiver, tunnel, first, last: END });
-        Ok(peer.inbound_group)
+        let (key, first) = (session.receiving.key.clone(), batch.packets.len() as u32);
+        batch.groups.push(Group { key, session: session.id(), is_live: false, tunnel, first, last: END });
+        Ok(peer.set_group(batch.groups.len() - 1))
     }
 
     pub(super) fn check_groups(&mut self, batch: &mut Batch, now: Time) {
-        for group in &batch.groups {
-            // Removing a peer retires its sessions, so past this check `tunnel` still names the same peer.
-            if !group.session.can_receive(now) {
+        for group in &mut batch.groups {
+            // In a pipeline, another worker has found the session, and the tunnel may have gone to another peer since.
+            let Some(Some(peer)) = self.peers.get_mut(group.tunnel.index()) else { continue };
+            peer.refresh_if_stale();
+            let session = peer.session(group.session.local_index);
+            let Some(session) = session.filter(|it| it.id() == group.session && it.can_receive(now)) else {
                 continue;
-            }
-            let totals = group.check_replay(&mut batch.packets);
+            };
+            group.is_live = true;
+            let totals = group.check_replay(session.receiving.window.open(self.sharing), &mut batch.packets);
             if let Some(last) = totals.last {
                 self.on_accepted(group, &totals, &batch.packets[last].datagram, now);
             }
@@ -151,16 +156,16 @@ impl WireGuardData {
     #[cold]
     fn has_session(&self, tunnel: TunnelId, local_index: u32) -> bool {
         let Some(Some(peer)) = self.peers.get(tunnel.index()) else { return false };
-        peer.snapshot.keypairs.iter().any(|session| session.local_index == local_index)
+        peer.session(local_index).is_some()
     }
 
+    #[inline(always)]
     fn on_accepted(&mut self, group: &Group, totals: &Totals, last: &Datagram, now: Time) {
-        let Group { ref session, tunnel, .. } = *group;
+        let Group { session, tunnel, .. } = *group;
         let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else { return };
         let events = &mut self.punted.events;
-        peer.refresh_if_stale();
         let uses_ecn = totals.classes & ecn::MASK != ecn::NOT_ECT;
-        if peer.snapshot.endpoint != Some(last.path) || (uses_ecn && !peer.snapshot.supports_ecn) {
+        if peer.endpoint != Some(last.path) || (uses_ecn && !peer.supports_ecn) {
             peer.shared.update(|snapshot| {
                 snapshot.endpoint = Some(last.path);
                 snapshot.supports_ecn |= uses_ecn;
@@ -169,18 +174,15 @@ impl WireGuardData {
                 events.push(Event { tunnel, kind: EventKind::Roamed });
             }
         }
-        if peer.snapshot.keypairs.is_next(session)
-            && peer.shared.update(|snapshot| snapshot.keypairs.confirm(session))
-        {
+        if peer.is_next(session) && peer.shared.update(|snapshot| snapshot.keypairs.confirm(session)) {
             events.push(Event { tunnel, kind: EventKind::Confirmed(session.local_index) });
             peer.join_backlog(tunnel, &mut self.backlog);
         }
-        if peer.shared.activity.on_received(now, totals.bytes, totals.data_packets) {
+        if peer.shared.activity.on_received(now, totals.bytes, totals.data_packets, self.sharing) {
             events.push(Event { tunnel, kind: EventKind::TimerStarted });
         }
         peer.refresh_if_stale();
-        let current = peer.snapshot.keypairs.current.as_ref();
-        if current.is_some_and(|current| current.needs_rekey_after_receiving(now)) {
+        if peer.current.as_ref().is_some_and(|current| current.needs_rekey_after_receiving(now)) {
             peer.request_handshake(tunnel, now, events);
         }
     }
@@ -188,9 +190,8 @@ impl WireGuardData {
 
 impl Group {
     #[inline]
-    fn check_replay(&self, packets: &mut [Packet]) -> Totals {
+    fn check_replay(&self, mut window: OpenWindow, packets: &mut [Packet]) -> Totals {
         let mut totals = Totals::default();
-        let mut window = self.session.window();
         let mut at = self.first as usize;
         while let Some(packet) = packets.get_mut(at) {
             if packet.verdict == Verdict::Authentic {
@@ -216,7 +217,7 @@ impl Batch {
             let mut jobs = ArrayVec::<Job, CIPHER_BATCH>::new();
             let mut verdicts = ArrayVec::<&mut Verdict, CIPHER_BATCH>::new();
             for Packet { datagram, counter, group, verdict, .. } in packets {
-                let key = &self.groups[*group as usize].session.keys.receive;
+                let key = &self.groups[*group as usize].key;
                 if let Some(job) = Job::new(key, *counter, &mut datagram.frame[DATA_HEADER_LEN..]) {
                     jobs.push(job);
                     verdicts.push(verdict);
@@ -231,12 +232,7 @@ impl Batch {
         }
     }
 
-    pub(super) fn deliver(
-        &mut self,
-        data: &WireGuardData,
-        out: &mut Vec<Inner>,
-        Context { now, sink, .. }: &mut Context,
-    ) {
+    pub(super) fn deliver(&mut self, data: &WireGuardData, out: &mut Vec<Inner>, sink: &mut DropSink) {
         for Packet { datagram, group, verdict, .. } in self.packets.drain(..) {
             let unwrapped = |Datagram { mut frame, class, .. }: Datagram| {
                 frame.truncate(frame.len() - TAG_LEN);
@@ -250,8 +246,7 @@ impl Batch {
                 }
                 Verdict::Accepted => out.push(unwrapped(datagram)),
                 Verdict::BadTag => {
-                    let Group { ref session, tunnel, .. } = self.groups[group as usize];
-                    if session.can_receive(*now) {
+                    if let Group { is_live: true, tunnel, .. } = self.groups[group as usize] {
                         sink.by_tunnel.add(tunnel, DropReason::BadTag, 1);
                     }
                     sink.discard_datagram(datagram, DropReason::BadTag)

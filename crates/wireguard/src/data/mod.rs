@@ -1,5 +1,6 @@
 //! The data plane of one worker: its cache of the peers, and the stages that the engine calls for each batch.
 
+mod cached_peer;
 mod inbound;
 mod outbound;
 mod prefetch;
@@ -8,19 +9,20 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use lanegate_aead::Cipher;
 use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Punted, TunnelId};
-use lanegate_packet::{Path, Time};
+use lanegate_packet::{BURST, Path};
 
+use self::cached_peer::CachedPeer;
 use crate::indices::IndexTable;
 use crate::message::{HandshakeMessage, KEEPALIVE_LEN};
-use crate::shared_peer::{SharedPeer, Snapshot};
+use crate::shared_peer::SharedPeer;
+use crate::sharing::Sharing;
 use crate::staged::Budget;
 
 /// How many packets go to the cipher in one call.
-const CIPHER_BATCH: usize = 64;
+const CIPHER_BATCH: usize = 2 * BURST;
 
 /// From the control plane to every worker.
 #[derive(Clone)]
@@ -47,72 +49,10 @@ pub(crate) enum EventKind {
     Confirmed(u32),
 }
 
-/// One worker's cached copy of a peer's shared state.
-struct CachedPeer {
-    shared: Arc<SharedPeer>,
-    worker: u32,
-    version: u32,
-    has_staged: bool,
-    in_backlog: bool,
-    /// The positions of the peer's groups in the latest batches. They may be stale, so they are checked before use.
-    inbound_group: u32,
-    outbound_group: u32,
-    snapshot: Snapshot,
-}
-
-impl CachedPeer {
-    fn new(shared: Arc<SharedPeer>, worker: u32) -> Self {
-        let mut peer = Self {
-            shared,
-            worker,
-            version: 0,
-            has_staged: false,
-            in_backlog: false,
-            inbound_group: 0,
-            outbound_group: 0,
-            snapshot: Snapshot::default(),
-        };
-        peer.refresh();
-        peer
-    }
-
-    #[cold]
-    fn refresh(&mut self) {
-        let state = self.shared.lock();
-        self.version = self.shared.version();
-        self.snapshot = state.snapshot.clone();
-        self.has_staged = state.staged.waits_for(self.worker);
-    }
-
-    #[inline]
-    fn is_stale(&self) -> bool {
-        self.version != self.shared.version()
-    }
-
-    #[inline]
-    fn refresh_if_stale(&mut self) {
-        if self.is_stale() {
-            self.refresh();
-        }
-    }
-
-    fn request_handshake(&self, tunnel: TunnelId, now: Time, events: &mut Vec<Event>) {
-        if self.shared.activity.may_request_handshake(now) {
-            events.push(Event { tunnel, kind: EventKind::HandshakeRequest });
-        }
-    }
-
-    fn join_backlog(&mut self, tunnel: TunnelId, backlog: &mut VecDeque<TunnelId>) {
-        if !std::mem::replace(&mut self.in_backlog, true) {
-            backlog.push_back(tunnel);
-        }
-    }
-}
-
 pub struct WireGuardData {
     /// Differs for each worker. It marks the packets that this one has staged.
     worker: u32,
-    next_worker: Arc<AtomicU32>,
+    sharing: Sharing,
     peers: Vec<Option<CachedPeer>>,
     indices: IndexTable,
     /// Peers whose staged packets may have a session now.
@@ -125,7 +65,7 @@ impl WireGuardData {
     pub(crate) fn new(indices: IndexTable, budget: Budget) -> Self {
         Self {
             worker: 0,
-            next_worker: Arc::new(AtomicU32::new(1)),
+            sharing: Sharing::OnlyWorker,
             peers: Vec::new(),
             indices,
             backlog: VecDeque::new(),
@@ -155,12 +95,11 @@ impl DataPlane for WireGuardData {
         matches!(datagram, [4, 0, 0, 0, ..])
     }
 
-    fn for_another_worker(&self) -> Self {
-        Self {
-            worker: self.next_worker.fetch_add(1, Ordering::Relaxed),
-            next_worker: self.next_worker.clone(),
-            ..Self::new(self.indices.clone(), self.budget.clone())
-        }
+    fn for_workers(self, count: usize) -> Vec<Self> {
+        assert!(self.sharing == Sharing::OnlyWorker, "the data plane has been divided already");
+        let sharing = if count == 1 { Sharing::OnlyWorker } else { Sharing::SeveralWorkers };
+        let one = |worker| Self { worker, sharing, ..Self::new(self.indices.clone(), self.budget.clone()) };
+        (0..count as u32).map(one).collect()
     }
 
     fn apply(&mut self, command: Command) {
@@ -209,7 +148,7 @@ impl DataPlane for WireGuardData {
 
     fn check_replay(&mut self, batch: &mut inbound::Batch, packets: &mut Vec<Inner>, context: &mut Context) {
         self.check_groups(batch, context.now);
-        batch.deliver(self, packets, context);
+        batch.deliver(self, packets, &mut context.sink);
     }
 
     fn endpoint(&self, tunnel: TunnelId) -> Option<Path> {

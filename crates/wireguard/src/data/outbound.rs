@@ -1,34 +1,35 @@
 //! Sends data messages: chooses the session, pads, reserves one range of counters for each peer, and encrypts.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 
 use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, TAG_LEN};
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
-use lanegate_packet::{BURST, DropReason, DropSink, Frame, Path, Time};
+use lanegate_packet::{BURST, DropReason, DropSink, Frame, Path};
 use zerocopy::IntoBytes;
 
 use super::{CIPHER_BATCH, Event, EventKind, WireGuardData};
 use crate::message::{DATA, DATA_HEADER_LEN, DataHeader, KEEPALIVE_LEN};
-use crate::session::Session;
+use crate::session::Reservation;
+use crate::staged::StagedPacket;
 
 struct Packet {
     frame: Frame,
-    counter: u64,
+    /// The packet's place in its group, and so in the range of counters.
+    place: u32,
     group: u32,
     ecn: u8,
 }
 
 /// A batch's packets for one peer. The state shared with other threads is touched once for all of them.
 struct Group {
-    session: Arc<Session>,
     path: Path,
     tunnel: TunnelId,
     supports_ecn: bool,
-    packets: usize,
+    packets: u32,
     bytes: usize,
     /// `None` until the counters are reserved, and also if the session has too few left.
-    next_counter: Option<u64>,
+    reservation: Option<Reservation>,
 }
 
 #[derive(Default)]
@@ -93,7 +94,7 @@ impl WireGuardData {
     }
 
     /// Finds or starts the peer's group. A new group begins with the staged packets, which keeps the packets in order.
-    #[inline(never)]
+    #[inline(always)]
     fn outbound_group(
         &mut self,
         tunnel: TunnelId,
@@ -104,40 +105,26 @@ impl WireGuardData {
         let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else {
             return Err(Blocked::Unreachable(DropReason::NoRoute));
         };
-        if batch.groups.get(peer.outbound_group as usize).is_some_and(|group| group.tunnel == tunnel) {
-            return Ok(peer.outbound_group);
+        if batch.groups.get(peer.group()).is_some_and(|group| group.tunnel == tunnel) {
+            return Ok(peer.group() as u32);
         }
         peer.refresh_if_stale();
-        let path = peer.snapshot.endpoint.ok_or(Blocked::Unreachable(DropReason::NoEndpoint))?;
-        let session = peer.snapshot.keypairs.current.as_ref().filter(|session| session.can_send(context.now));
-        let session = session.ok_or(Blocked::AwaitingHandshake)?.clone();
-        let supports_ecn = peer.snapshot.supports_ecn;
-        peer.outbound_group = batch.groups.len() as u32;
-        batch.groups.push(Group {
-            session,
-            path,
-            tunnel,
-            supports_ecn,
-            packets: 0,
-            bytes: 0,
-            next_counter: None,
-        });
-        if std::mem::take(&mut peer.has_staged) {
-            let staged = peer.shared.lock().staged.take(peer.worker);
-            for packet in staged {
-                match context.allocator.copy(&packet.bytes) {
-                    Some(frame) => batch.push(peer.outbound_group, frame, packet.ecn, mtu, &mut context.sink),
-                    None => context.sink.count_for(tunnel, DropReason::NoBuffer, 1),
-                }
-            }
+        let path = peer.endpoint.ok_or(Blocked::Unreachable(DropReason::NoEndpoint))?;
+        if !peer.current.as_ref().is_some_and(|session| session.can_send(context.now)) {
+            return Err(Blocked::AwaitingHandshake);
         }
-        Ok(peer.outbound_group)
+        let (group, supports_ecn) = (peer.set_group(batch.groups.len()), peer.supports_ecn);
+        batch.groups.push(Group { path, tunnel, supports_ecn, packets: 0, bytes: 0, reservation: None });
+        if peer.has_staged {
+            batch.push_staged(group, peer.take_staged(), mtu, context);
+        }
+        Ok(group)
     }
 
     #[cold]
     fn stage(&mut self, Inner { frame, tunnel, ecn }: Inner, context: &mut Context) {
         let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else { return };
-        let lost = peer.shared.lock().staged.push(&frame, ecn, Some(peer.worker), &self.budget);
+        let lost = peer.shared.lock().staged.push(&frame, ecn, Some(self.worker), &self.budget);
         context.sink.count_for(tunnel, DropReason::NoSession, lost);
         context.sink.recycle(frame);
         peer.has_staged = true;
@@ -150,36 +137,37 @@ impl WireGuardData {
     }
 
     pub(super) fn assign_counters(&mut self, batch: &mut Batch, Context { now, sink, .. }: &mut Context) {
+        let events = &mut self.punted.events;
         for group in batch.groups.iter_mut().filter(|group| group.packets > 0) {
-            group.next_counter = group.session.reserve(group.packets as u64);
-        }
-        self.record_sending(batch, *now);
-        batch.assign_nonces(sink);
-    }
-
-    #[inline]
-    fn record_sending(&mut self, batch: &Batch, now: Time) {
-        for group in batch.groups.iter().filter(|group| group.packets > 0) {
             let Some(peer) = &self.peers[group.tunnel.index()] else { continue };
-            if peer.shared.activity.on_sent(now, group.bytes, group.bytes > group.packets * KEEPALIVE_LEN) {
-                self.punted.events.push(Event { tunnel: group.tunnel, kind: EventKind::TimerStarted });
+            let Some(session) = &peer.current else { continue };
+            group.reservation = session.reserve(group.packets.into(), self.sharing);
+            let has_data = group.bytes > group.packets as usize * KEEPALIVE_LEN;
+            if peer.shared.activity.on_sent(*now, group.bytes, has_data, self.sharing) {
+                events.push(Event { tunnel: group.tunnel, kind: EventKind::TimerStarted });
             }
-            if group.session.needs_rekey_after_sending(now) {
-                peer.request_handshake(group.tunnel, now, &mut self.punted.events);
+            if session.needs_rekey_after_sending(*now) {
+                peer.request_handshake(group.tunnel, *now, events);
             }
+        }
+        if batch.groups.iter().any(|group| group.packets > 0 && group.reservation.is_none()) {
+            let has_no_nonce =
+                |packet: &mut Packet| batch.groups[packet.group as usize].reservation.is_none();
+            let refused = batch.packets.extract_if(.., has_no_nonce);
+            refused.for_each(|packet| sink.discard(packet.frame, DropReason::SessionExpired));
         }
     }
 }
 
 impl Batch {
-    /// A packet for which there is no counter is dropped.
-    #[inline]
-    fn assign_nonces(&mut self, sink: &mut DropSink) {
-        let without_nonce = self.packets.extract_if(.., |packet| {
-            let next = self.groups[packet.group as usize].next_counter.as_mut();
-            next.map(|next| packet.counter = std::mem::replace(next, *next + 1)).is_none()
-        });
-        without_nonce.for_each(|packet| sink.discard(packet.frame, DropReason::SessionExpired));
+    #[cold]
+    fn push_staged(&mut self, group: u32, staged: VecDeque<StagedPacket>, mtu: usize, context: &mut Context) {
+        for packet in staged {
+            match context.allocator.copy(&packet.bytes) {
+                Some(frame) => self.push(group, frame, packet.ecn, mtu, &mut context.sink),
+                None => context.sink.count_for(self.groups[group as usize].tunnel, DropReason::NoBuffer, 1),
+            }
+        }
     }
 
     #[inline(always)]
@@ -194,25 +182,24 @@ impl Batch {
             None => return sink.discard_for(self.groups[group as usize].tunnel, frame, DropReason::NoBuffer),
         }
         let totals = &mut self.groups[group as usize];
+        let (place, ecn) = (totals.packets, if totals.supports_ecn { ecn } else { 0 });
         totals.packets += 1;
         totals.bytes += frame.len();
-        self.packets.push(Packet {
-            frame,
-            counter: 0,
-            group,
-            ecn: if totals.supports_ecn { ecn } else { 0 },
-        });
+        self.packets.push(Packet { frame, place, group, ecn });
     }
 
     pub(super) fn encrypt(&mut self, cipher: &mut Cipher) {
         for packets in self.packets.chunks_mut(CIPHER_BATCH) {
             let mut jobs = ArrayVec::<Job, CIPHER_BATCH>::new();
-            for Packet { frame, counter, group, .. } in packets {
-                let session = &self.groups[*group as usize].session;
+            for Packet { frame, place, group, .. } in packets {
+                let reservation = self.groups[*group as usize].reservation.as_ref();
+                let Reservation { key, receiver, first_counter } =
+                    reservation.expect("`assign_counters` has dropped the packets without a counter");
+                let counter = first_counter + u64::from(*place);
                 let (header, message) = frame.split_at_mut(DATA_HEADER_LEN);
-                let (kind, receiver) = (DATA.into(), session.remote_index.into());
-                header.copy_from_slice(DataHeader { kind, receiver, counter: (*counter).into() }.as_bytes());
-                let job = Job::new(&session.keys.send, *counter, message);
+                let (kind, receiver) = (DATA.into(), (*receiver).into());
+                header.copy_from_slice(DataHeader { kind, receiver, counter: counter.into() }.as_bytes());
+                let job = Job::new(key, counter, message);
                 jobs.push(job.expect("`push` made room for the tag"));
             }
             cipher.seal(&mut jobs);

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use lanegate_packet::Now;
 use lanegate_packet::tunnel::{ControlOutput, ControlPlane};
+use lanegate_packet::{Now, Time};
 
 use super::*;
 use crate::message::Body;
@@ -43,7 +43,7 @@ fn an_idle_worker_lets_go_of_a_session_that_has_ended() {
     };
     shake_hands(&mut worker, 10);
     worker.apply(Command::Flush(PEER));
-    let first = Arc::downgrade(worker.peers[0].as_ref().unwrap().snapshot.keypairs.iter().next().unwrap());
+    let first = Arc::downgrade(worker.peers[0].as_ref().unwrap().sessions().next().unwrap());
     shake_hands(&mut worker, 20);
     assert!(first.upgrade().is_none(), "the keys are still in memory");
 }
