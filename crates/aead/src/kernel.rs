@@ -52,8 +52,10 @@ impl Kernel {
             let available = Self::available();
             let wanted = std::env::var(OVERRIDE_VARIABLE).unwrap_or_default();
             let kernel = available.iter().copied().find(|it| it.name() == wanted).unwrap_or(available[0]);
-            let mut cipher = Cipher::new(kernel);
-            if agrees_with_library(|jobs| Cipher::new(kernel).seal(jobs), |jobs| cipher.open(jobs)) {
+            if agrees_with_library(
+                |jobs| Cipher::new(kernel).seal(jobs),
+                |jobs| Cipher::new(kernel).open(jobs),
+            ) {
                 Choice { kernel, faulty: None }
             } else {
                 Choice { kernel: Self::LIBRARY, faulty: Some(kernel) }
@@ -84,11 +86,25 @@ impl Kernel {
     }
 }
 
-/// The self-check: one batch of mixed keys and lengths, which takes each way through every kernel.
-fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Job])) -> bool {
-    const LENGTHS: [usize; 12] = [0, 1420, 1, 48, 48, 63, 64, 65, 577, 2048, 16, 1424];
-    const MULTI_BUFFER_LENGTHS: [usize; 16] = [144; _];
-    const FORGED: [usize; 2] = [4, LENGTHS.len() + 11];
+/// The self-check. Its batches have mixed keys, and lengths that lead the kernels along their different ways.
+fn agrees_with_library(seal: impl Fn(&mut [Job]), open: impl Fn(&mut [Job])) -> bool {
+    let mixed = [&[0, 1420, 1, 48, 48, 63, 64, 65, 577, 2048, 16, 1424][..], &[144; 16]].concat();
+    let batches: [(&[usize], &[usize]); 5] = [
+        (&mixed, &[4, 9, 23, 24]),
+        (&[48], &[]),
+        (&[1424, 1000, 700], &[1]),
+        (&[100; 16], &[0, 15]),
+        (&[48; 16], &[7]),
+    ];
+    batches.into_iter().all(|(lens, forged)| agrees_on_batch(lens, forged, &seal, &open))
+}
+
+fn agrees_on_batch(
+    lens: &[usize],
+    forged: &[usize],
+    seal: impl Fn(&mut [Job]),
+    open: impl Fn(&mut [Job]),
+) -> bool {
     fn jobs<'a>(keys: &'a [Key], messages: &'a mut [Vec<u8>]) -> Vec<Job<'a>> {
         let numbered = messages.iter_mut().zip(keys.iter().cycle()).zip(u64::from(u32::MAX) - 5..);
         numbered.filter_map(|((message, key), counter)| Job::new(key, counter, message)).collect()
@@ -96,7 +112,7 @@ fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Jo
 
     let keys = [1u8, 2, 3].map(|seed| Key::new(&std::array::from_fn(|at| seed.wrapping_mul(at as u8 + 77))));
     let message = |len: usize| (0..len + TAG_LEN).map(|at| (at * 7 + len) as u8).collect::<Vec<u8>>();
-    let plaintext: Vec<_> = LENGTHS.into_iter().chain(MULTI_BUFFER_LENGTHS).map(message).collect();
+    let plaintext: Vec<_> = lens.iter().copied().map(message).collect();
     let (mut ours, mut expected) = (plaintext.clone(), plaintext.clone());
     seal(&mut jobs(&keys, &mut ours));
     jobs(&keys, &mut expected).iter_mut().for_each(library::seal);
@@ -104,11 +120,11 @@ fn agrees_with_library(seal: impl FnOnce(&mut [Job]), open: impl FnOnce(&mut [Jo
         return false;
     }
 
-    FORGED.iter().for_each(|at| ours[*at][0] ^= 1);
+    forged.iter().for_each(|at| ours[*at][0] ^= 1);
     let sealed = ours.clone();
     let mut batch = jobs(&keys, &mut ours);
     open(&mut batch);
-    batch.iter().enumerate().all(|(at, job)| match FORGED.contains(&at) {
+    batch.iter().enumerate().all(|(at, job)| match forged.contains(&at) {
         // Our kernels leave a forgery unchanged, and `ring` zeroes it.
         true => {
             !job.authentic && (sealed[at].starts_with(job.text) || job.text.iter().all(|byte| *byte == 0))

@@ -73,7 +73,8 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// `message` is the text followed by its tag, or by room for one. Returns `None` if it is shorter than a tag.
+    /// `message` is the text followed by its tag, or by room for one. Returns `None` if it is shorter than a tag. It
+    /// must be shorter than 4 GiB.
     #[inline]
     pub fn new(key: &'a Key, counter: u64, message: &'a mut [u8]) -> Option<Self> {
         let (text, tag) = message.split_last_chunk_mut()?;

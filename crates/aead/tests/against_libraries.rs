@@ -50,8 +50,9 @@ fn jobs<'a>(keys: &'a [Key], packets: &[Packet], messages: &'a mut [Vec<u8>]) ->
     packets.iter().zip(messages).map(job).map(Option::unwrap).collect()
 }
 
-/// Seals the batch, flips the given bit of the given packet, and opens it all.
-fn check_with_forgery(packets: &[Packet], forgery: Option<(usize, usize)>) {
+/// Seals the batch, flips the given bit of each given packet, and opens it all.
+fn check_with_forgery(packets: &[Packet], forgeries: impl IntoIterator<Item = (usize, usize)>) {
+    let forgeries = Vec::from_iter(forgeries);
     let keys: Vec<_> = (0..KEYS).map(|key| Key::new(&key_bytes(key))).collect();
     for kernel in Kernel::available() {
         let mut cipher = Cipher::new(kernel);
@@ -67,22 +68,22 @@ fn check_with_forgery(packets: &[Packet], forgery: Option<(usize, usize)>) {
             );
         }
 
-        if let Some((at, bit)) = forgery {
+        for &(at, bit) in &forgeries {
             messages[at][bit / 8] ^= 1 << (bit % 8);
         }
-        let forged = forgery.map(|(at, _)| (at, messages[at].clone()));
+        let sealed = messages.clone();
         let mut batch = jobs(&keys, packets, &mut messages);
         cipher.open(&mut batch);
         let verdicts: Vec<_> = batch.iter().map(Job::is_authentic).collect();
         for (at, (packet, message)) in packets.iter().zip(&messages).enumerate() {
-            let genuine = forgery.is_none_or(|(forged, _)| forged != at);
+            let genuine = forgeries.iter().all(|(forged, _)| *forged != at);
             assert_eq!(verdicts[at], genuine, "{name} judged packet {at}");
             assert!(!genuine || message.starts_with(&packet.plaintext), "{name} opened packet {at}");
         }
         // Our kernels leave a forgery unchanged, but `ring` zeroes it.
         let keeps_forgeries = name != "library";
         assert!(
-            forged.is_none_or(|(at, sealed)| !keeps_forgeries || messages[at] == sealed),
+            !keeps_forgeries || forgeries.iter().all(|&(at, _)| messages[at] == sealed[at]),
             "{name} touched a forgery"
         );
     }
@@ -141,14 +142,21 @@ fn nothing_is_written_outside_a_message() {
         for longest in [0, 15, 48, 63, 64, 130, 700] {
             let lens: Vec<_> = (0..45).map(|_| TAG_LEN + longest - random.usize(..=longest / 2)).collect();
             let mut buffers: Vec<_> = lens.iter().map(|len| vec![0xaa; 64 + len + 128]).collect();
-            let messages = buffers.iter_mut().zip(&lens).map(|(buffer, len)| &mut buffer[64..64 + len]);
-            let mut jobs: Vec<_> = messages.map(|message| Job::new(&key, 0, message).unwrap()).collect();
-            Cipher::new(kernel).seal(&mut jobs);
-            Cipher::new(kernel).open(&mut jobs);
-            assert!(jobs.iter().all(Job::is_authentic));
-            for (buffer, len) in buffers.iter_mut().zip(&lens) {
-                buffer.drain(64 + len - TAG_LEN..64 + len);
-                assert!(buffer.iter().all(|byte| *byte == 0xaa), "{} with {len} bytes", kernel.name());
+            // The check comes after each step, because opening would undo what sealing has XORed past the end.
+            for is_opening in [false, true] {
+                let messages = buffers.iter_mut().zip(&lens).map(|(buffer, len)| &mut buffer[64..64 + len]);
+                let mut jobs: Vec<_> = messages.map(|message| Job::new(&key, 0, message).unwrap()).collect();
+                let mut cipher = Cipher::new(kernel);
+                if is_opening {
+                    cipher.open(&mut jobs)
+                } else {
+                    cipher.seal(&mut jobs)
+                }
+                assert!(jobs.iter().all(|job| job.is_authentic() == is_opening));
+                for (buffer, len) in buffers.iter().zip(&lens) {
+                    let mut around = buffer[..64].iter().chain(&buffer[64 + len..]);
+                    assert!(around.all(|byte| *byte == 0xaa), "{} with {len} bytes", kernel.name());
+                }
             }
         }
     }
@@ -160,6 +168,11 @@ fn far_larger_packets_between_small_ones() {
     for len in [4031, 4032, 4033, 8191, 9000, 16_384, 34_736, 65_535, 1 << 20] {
         let lens = [len / 2, 0, 48, len, len, 1, len - 1, 1420, 2032, 2033, len - 64];
         check(&lens.map(|len| Packet::random(&mut random, len % KEYS, len)));
+        if len < 1 << 20 {
+            let alike: Vec<_> =
+                (0..16).map(|at| Packet::random(&mut random, at % KEYS, len - 30 * at)).collect();
+            check_with_forgery(&alike, [(0, 8 * len - 1), (13, 0)]);
+        }
     }
 }
 
@@ -200,10 +213,24 @@ fn a_forgery_in_any_lane_fails_alone() {
 }
 
 #[test]
+fn any_number_of_forgeries_in_a_batch_stay_encrypted() {
+    let mut random = Rng::with_seed(9);
+    for round in 0..400 {
+        let (size, longest) = (random.usize(1..50), [48, 200, 1424][round % 3]);
+        let lens: Vec<_> = (0..size).map(|_| longest - random.usize(..=longest * (round % 2))).collect();
+        let packets: Vec<_> = lens.iter().map(|len| Packet::random(&mut random, len % KEYS, *len)).collect();
+        let forged = (0..size).filter(|_| random.usize(..4) <= round % 4);
+        check_with_forgery(&packets, forged.map(|at| (at, 8 * lens[at])));
+    }
+}
+
+#[test]
 fn every_bit_of_a_message_is_authenticated() {
-    let packets = [Packet::random(&mut Rng::with_seed(5), 0, 509)];
+    // One packet alone and sixteen side by side take different ways.
+    let packets: Vec<_> = (0..16).map(|seed| Packet::random(&mut Rng::with_seed(seed), 0, 509)).collect();
     for bit in 0..8 * packets[0].sealed.len() {
-        check_with_forgery(&packets, Some((0, bit)));
+        check_with_forgery(&packets[..1], Some((0, bit)));
+        check_with_forgery(&packets, Some((bit % 16, bit)));
     }
 }
 

@@ -56,7 +56,7 @@ pub struct IpsecMb {
 
 impl IpsecMb {
     /// The library chooses its code for this CPU by itself.
-    pub fn load() -> Result<Self, libloading::Error> {
+    pub fn load() -> Result<Self, Box<dyn std::error::Error>> {
         // SAFETY: the library's initialisers have no preconditions, and the types here match the header of its ABI
         // version 1. The function pointers are stored with the library, so they do not outlive it.
         unsafe {
@@ -65,7 +65,11 @@ impl IpsecMb {
             let start = *library.get::<unsafe extern "C" fn(*mut Manager, *mut u32)>(b"init_mb_mgr_auto")?;
             let free = *library.get(b"free_mb_mgr")?;
             let manager = NonNull::new(allocate(0)).expect("there is memory for the library's state");
+            let last_error = *library.get::<unsafe extern "C" fn(*mut Manager) -> i32>(b"imb_get_errno")?;
             start(manager.as_ptr(), null_mut());
+            if let code @ 1.. = last_error(manager.as_ptr()) {
+                return Err(format!("it cannot start on this CPU (error {code})").into());
+            }
             Ok(Self { manager, free, _library: library })
         }
     }

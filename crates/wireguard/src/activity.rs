@@ -65,7 +65,8 @@ impl Activity {
     /// How many leading bytes of the struct every packet touches.
     pub const HOT_LEN: usize = std::mem::offset_of!(Self, next_request);
 
-    /// Returns whether the control plane must start polling. Without data, it has cancelled `owed_reply` itself.
+    /// Returns whether the control plane must start polling. For a keepalive, the control plane has cancelled
+    /// `owed_reply` already, when it queued that.
     #[inline]
     pub fn on_sent(&self, now: Time, bytes: usize, has_data: bool, sharing: Sharing) -> bool {
         sharing.add(&self.tx_bytes, bytes as u64);

@@ -11,7 +11,8 @@ const WORDS: u64 = 128;
 /// How far a counter may lag the highest. One word of the ring is always partly ahead, and does not count.
 const WINDOW_LEN: u64 = (WORDS - 1) * 64;
 
-/// The words are atomic only so that they need no lock when there is one worker. Packets in order touch the first two.
+/// The words are atomic only so that they need no lock when there is one worker. Packets in order touch just `highest`
+/// and `newest`.
 #[repr(C)]
 pub struct ReplayWindow {
     highest: AtomicU64,

@@ -1,7 +1,8 @@
 //! Whether other workers may update a peer's counters and replay window too.
 //!
 //! With many peers nearly every packet of a batch is for another peer, and an atomic read-modify-write for each would
-//! cost as much as encrypting a short one. The only worker needs none: the control plane just reads these values.
+//! cost as much as encrypting a short one. A gateway with one worker can do without, as the control plane only
+//! reads these values.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

@@ -51,6 +51,7 @@ impl Quad<'_> {
             high = high | self.lens & cpu.by_chunk([0, 0, 0, -1]);
         }
         // Poly1305 sets bit 128 of each chunk. The zeroes before the input are no chunks, so it stays clear in them.
+        // This block's chunk `j` exists exactly if the text is longer than `distance - 32 - 16 * j`.
         let longest_without_chunk = cpu.splat_wide(distance as u64) - cpu.by_chunk([32, 48, 64, 80]);
         Number::new(low, high, (longest_without_chunk - self.lens).shift_right::<63>())
     }

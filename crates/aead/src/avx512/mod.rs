@@ -123,7 +123,7 @@ fn common_blocks(group: &[&mut Job]) -> usize {
     group.get(ENOUGH_LANES - 1).map_or(0, |job| block_count(job))
 }
 
-/// Does all for a group but its blocks in [`BlockLanes`], which sealing needs before and opening does after.
+/// Seals or opens a group, except for its blocks in [`BlockLanes`]. Those are encrypted before, and decrypted after.
 #[inline(always)]
 fn run_group<const SEAL: bool>(cpu: Avx512, group: &mut [&mut Job]) {
     let blocks = common_blocks(group);
@@ -158,6 +158,7 @@ fn run_group<const SEAL: bool>(cpu: Avx512, group: &mut [&mut Job]) {
     });
     let [a, b, c, d] = transpose_words(tags);
     let authentic = (a | b | c | d).zero_lanes();
+    // A forged packet's lane gets an empty text, so that nothing of it is decrypted.
     let mut forged = !authentic;
     while forged != 0 {
         texts[forged.trailing_zeros() as usize] = &mut [];

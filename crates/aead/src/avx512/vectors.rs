@@ -1,7 +1,7 @@
 //! AVX-512 vectors as safe types. All of this kernel's `unsafe` code is here, except its entry point.
 //!
 //! Only an [`Avx512`] token creates a vector, so having one proves that the CPU has the instructions. Everything is
-//! inlined into the entry point to get its CPU features, which is why the kernel has plain loops and no closures.
+//! inlined into the entry point to get its CPU features, which is why no closure in the kernel touches a vector.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -14,6 +14,7 @@ use crate::x86::to_vector;
 
 /// Sixteen 32-bit lanes. Loaded from memory it is a block, or four chunks.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(super) struct Row(__m512i);
 
 /// Sixteen 64-bit lanes in two vectors, whose instructions hide each other's latency.

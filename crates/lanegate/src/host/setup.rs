@@ -59,6 +59,7 @@ pub struct Transaction {
     plan: Vec<Item>,
     /// Those of the plan's new items that the host did not have already.
     added: Vec<Item>,
+    has_new_rule: bool,
 }
 
 fn errno(error: &anyhow::Error) -> Option<Errno> {
@@ -199,7 +200,8 @@ impl Setup {
         if !new.is_empty() {
             self.write_journal(&new)?;
         }
-        let mut transaction = Transaction { plan, added: Vec::new() };
+        let has_new_rule = new.iter().any(|item| matches!(item, Item::Rule { .. }));
+        let mut transaction = Transaction { plan, added: Vec::new(), has_new_rule };
         if let Err(error) = self.add_all(&new, &mut transaction.added) {
             self.roll_back(transaction);
             return Err(error);
@@ -213,9 +215,13 @@ impl Setup {
     }
 
     /// Removes the items that the new plan no longer has.
-    pub fn commit(&mut self, Transaction { plan, .. }: Transaction) {
+    pub fn commit(&mut self, Transaction { plan, has_new_rule, .. }: Transaction) {
         self.remove_all(&missing_from(&self.items, &plan), plan, false);
-        [true, false].into_iter().for_each(|is_v4| self.reorder_rules(is_v4));
+        // Without a new rule the order stays, also if a hook has changed it.
+        if has_new_rule {
+            [true, false].into_iter().for_each(|is_v4| self.reorder_rules(is_v4));
+            self.write_journal(&[]).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        }
     }
 
     /// The kernel must look at the plan's last rule first. It puts a new rule ahead of all others, and an earlier

@@ -108,7 +108,7 @@ pub trait SimpleIp: Copy {
     fn lower_ttl(&self, bytes: &mut [u8]);
 
     /// Rewrites the source or the destination of TCP or UDP, sets the IPv4 identifier if one is given, and lowers the
-    /// TTL.
+    /// TTL, which must be above zero.
     fn translate(&self, bytes: &mut [u8], side: Side, new: TransportAddress, id: Option<u16>);
 
     /// Fills in the headers at the start of `packet`, whose length must fit 16 bits.

@@ -100,8 +100,12 @@ impl Router {
     /// Must be called before each batch. Returns whether the fast path may be used.
     #[inline]
     pub(super) fn prepare_fast_path(&mut self) -> bool {
-        self.route_cache.clear_if_stale();
-        self.fast_path.is_enabled
+        // Without ports and relaying, the kernel routes every packet.
+        let is_usable = self.fast_path.is_enabled && (self.relays || !self.ports.is_empty());
+        if is_usable {
+            self.route_cache.clear_if_stale();
+        }
+        is_usable
     }
 
     /// `last` holds the VLAN and the port of the device's last frame, as the next one is likely to have the same.
@@ -277,9 +281,9 @@ impl Router {
             return None;
         }
         let (len, [outward, inward]) = (packet.total_len(), [Direction::FromPeer, Direction::ToPeer]);
-        let receivers = self.check_policy(flow_key(packet, inward), len, to, inward, now)?;
+        let permission_of_receiver = self.check_policy(flow_key(packet, inward), len, to, inward, now)?;
         self.pass_policy(packet, bytes, flow_key(packet, outward), from, outward, now)?;
-        self.record(receivers, tcp_header(packet, bytes), to, inward, now);
+        self.record(permission_of_receiver, tcp_header(packet, bytes), to, inward, now);
         packet.lower_ttl(bytes);
         Some(to)
     }
@@ -304,9 +308,11 @@ impl Router {
             _ if config.role == Role::Inside => None,
             _ => return None,
         };
+        let permission = self.check_policy(key, packet.total_len(), from, Direction::FromPeer, now)?;
+        // This check is the last, because it marks the neighbour as in use.
         let mac =
             self.ports[usize::from(port)].neighbours.resolve(via.unwrap_or(packet.destination()), now)?;
-        self.pass_policy(packet, bytes, key, from, Direction::FromPeer, now)?;
+        self.record(permission, tcp_header(packet, bytes), from, Direction::FromPeer, now);
         match outside {
             None => packet.lower_ttl(bytes),
             Some(outside) => {

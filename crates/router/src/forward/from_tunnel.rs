@@ -47,9 +47,8 @@ impl Router {
         batch: &mut Batch,
     ) {
         let Inner { frame, tunnel, ecn } = packet;
-        let routes_here = self.relays || !self.ports.is_empty();
         // These two ECN values in the outer header never change the inner packet.
-        let is_fast = has_fast_path && routes_here && matches!(ecn, ecn::NOT_ECT | ecn::ECT0);
+        let is_fast = has_fast_path && matches!(ecn, ecn::NOT_ECT | ecn::ECT0);
         let declined = if is_fast { self.fast_from_tunnel(frame, tunnel, batch) } else { Some(frame) };
         if let Some(frame) = declined {
             self.route_decrypted(Inner { frame, tunnel, ecn }, meta, batch);

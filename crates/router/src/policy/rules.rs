@@ -1,6 +1,8 @@
-//! A peer's `Permit` and `Deny` rules as one list for each IP version, in which the first match decides.
+//! `Permit` and `Deny` rules in the form in which each packet is checked against them.
 
 use std::cmp::Reverse;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use lanegate_packet::Address;
@@ -10,48 +12,37 @@ use lanegate_packet::ip;
 use crate::config::{Protocol, Rule};
 use crate::own_addresses::OwnAddresses;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Action {
-    Deny,
-    Permit,
-    /// Permits by a prefix that is one address, or has only addresses that no router forwards. Such a rule cannot match
-    /// a broadcast, multicast or link-local address by accident.
-    PermitByName,
-}
-
-/// One rule, for one of its ranges of ports.
 struct Entry {
     network: Address,
     mask: Address,
+    prefix_len: u8,
     protocol: Option<u8>,
-    first_port: u16,
-    further_ports: u16,
-    action: Action,
+    /// The prefix is one address, or has only addresses that no router forwards. Such a rule cannot match a broadcast,
+    /// multicast or link-local address by accident.
+    is_specific: bool,
+    ports: Box<[RangeInclusive<u16>]>,
 }
 
 impl Entry {
-    fn all_of(rule: &Rule, is_permit: bool) -> impl Iterator<Item = Self> {
-        let Rule { prefix, protocol, ports } = rule;
-        let network = Address::from(prefix.network());
-        let host_bits = u32::from(prefix.max_prefix_len() - prefix.prefix_len());
-        let mask = Address::v6(u128::MAX.unbounded_shl(host_bits));
+    fn new(Rule { prefix, protocol, ports }: &Rule) -> Self {
+        let (network, prefix_len) = (Address::from(prefix.network()), prefix.prefix_len());
+        let mask = Address::v6(u128::MAX.unbounded_shl((prefix.max_prefix_len() - prefix_len).into()));
         let protocol = protocol.map(|protocol| match protocol {
             Protocol::Tcp => ip::TCP,
             Protocol::Udp => ip::UDP,
             Protocol::Icmp => crate::icmp::protocol_for(network),
         });
-        let action = match is_permit {
-            false => Action::Deny,
-            true if is_specific(prefix) => Action::PermitByName,
-            true => Action::Permit,
-        };
-        let ranges = ports.iter().cloned().chain(ports.is_empty().then_some(0..=u16::MAX));
-        ranges.filter(|range| !range.is_empty()).map(move |range| {
-            let (first_port, further_ports) = (*range.start(), range.end() - range.start());
-            Self { network, mask, protocol, first_port, further_ports, action }
-        })
+        Self {
+            network,
+            mask,
+            prefix_len,
+            protocol,
+            is_specific: is_specific(prefix),
+            ports: ports[..].into(),
+        }
     }
 
+    /// The target must have the rule's IP version.
     #[inline(always)]
     fn matches(&self, protocol: u8, TransportAddress { address, port }: TransportAddress) -> bool {
         let is_in_prefix = if address.is_v4() {
@@ -61,7 +52,7 @@ impl Entry {
         };
         is_in_prefix
             && self.protocol.is_none_or(|it| it == protocol)
-            && port.wrapping_sub(self.first_port) <= self.further_ports
+            && (self.ports.is_empty() || self.ports.iter().any(|ports| ports.contains(&port)))
     }
 }
 
@@ -71,48 +62,75 @@ fn is_specific(prefix: &IpNet) -> bool {
     prefix.prefix_len() == prefix.max_prefix_len() || (prefix.prefix_len() > 1 && has_no_routable_end)
 }
 
-pub struct Rules {
-    /// For IPv6, and for IPv4. The longest prefix is first, and of equal ones the denial.
-    entries: [Box<[Entry]>; 2],
-    otherwise: Action,
-}
+/// The rules of one key: those for IPv6 and those for IPv4, each with the longest prefix first. Clones share them.
+#[derive(Clone, Default)]
+struct List([Arc<[Entry]>; 2]);
 
-impl Rules {
-    /// `None` if there is no rule.
-    pub fn new(permit: &[Rule], deny: &[Rule]) -> Option<Self> {
-        let mut all: Vec<_> =
-            deny.iter().map(|it| (it, false)).chain(permit.iter().map(|it| (it, true))).collect();
-        all.sort_by_key(|(rule, is_permit)| (Reverse(rule.prefix.prefix_len()), *is_permit));
-        let of_version = |is_v4: bool| {
-            let rules = all.iter().filter(|(rule, _)| rule.prefix.addr().is_ipv4() == is_v4);
-            rules.flat_map(|(rule, is_permit)| Entry::all_of(rule, *is_permit)).collect()
-        };
-        let otherwise = if permit.is_empty() { Action::Permit } else { Action::Deny };
-        (!all.is_empty()).then(|| Self { entries: [false, true].map(of_version), otherwise })
+impl List {
+    fn new(rules: &[Rule]) -> Self {
+        Self([false, true].map(|is_v4| {
+            let mut entries: Vec<_> =
+                rules.iter().filter(|it| it.prefix.addr().is_ipv4() == is_v4).map(Entry::new).collect();
+            entries.sort_by_key(|entry| Reverse(entry.prefix_len));
+            entries.into()
+        }))
     }
 
     #[inline(always)]
-    fn decide(&self, protocol: u8, target: TransportAddress) -> Action {
-        let mut entries = self.entries[usize::from(target.address.is_v4())].iter();
-        entries.find(|entry| entry.matches(protocol, target)).map_or(self.otherwise, |entry| entry.action)
+    fn is_empty(&self) -> bool {
+        self.0.iter().all(|entries| entries.is_empty())
+    }
+
+    #[inline(always)]
+    fn longest_match(&self, protocol: u8, target: TransportAddress) -> Option<&Entry> {
+        self.0[usize::from(target.address.is_v4())].iter().find(|entry| entry.matches(protocol, target))
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Rules {
+    permit: List,
+    deny: List,
+}
+
+impl Rules {
+    /// An empty list is taken from `default`. Returns `None` if there is no rule even then.
+    pub fn new(permit: &[Rule], deny: &[Rule], default: Option<&Self>) -> Option<Self> {
+        let mut rules = default.cloned().unwrap_or_default();
+        for (list, own) in [(&mut rules.permit, permit), (&mut rules.deny, deny)] {
+            if !own.is_empty() {
+                *list = List::new(own);
+            }
+        }
+        Some(rules).filter(|rules| !(rules.permit.is_empty() && rules.deny.is_empty()))
+    }
+
+    /// The longest matching prefix decides, and a denial wins a tie. If the target is permitted, returns whether by a
+    /// specific rule.
+    #[inline(always)]
+    fn decide(&self, protocol: u8, target: TransportAddress) -> Option<bool> {
+        match (self.permit.longest_match(protocol, target), self.deny.longest_match(protocol, target)) {
+            (None, None) if self.permit.is_empty() => Some(false),
+            (Some(permit), deny) if deny.is_none_or(|it| it.prefix_len < permit.prefix_len) => {
+                Some(permit.is_specific)
+            }
+            _ => None,
+        }
     }
 
     /// Whether the peer may open a connection to `target`. A broadcast or the like also reaches the gateway, so unless
     /// a rule names it, the gateway must be permitted too.
     #[inline(always)]
     pub fn allow(&self, protocol: u8, target: TransportAddress, own: &OwnAddresses) -> bool {
-        match self.decide(protocol, target) {
-            Action::Deny => false,
-            Action::Permit if own.may_be_reached_by(target.address) => {
-                self.allow_gateway(protocol, target.address, target.port, own)
-            }
-            Action::Permit | Action::PermitByName => true,
-        }
+        let Some(is_specific) = self.decide(protocol, target) else { return false };
+        is_specific
+            || !own.may_be_reached_by(target.address)
+            || self.allow_gateway(protocol, target.address, target.port, own)
     }
 
     #[cold]
     fn allow_gateway(&self, protocol: u8, alias: Address, port: u16, own: &OwnAddresses) -> bool {
         own.reached_by(alias)
-            .all(|address| self.decide(protocol, TransportAddress { address, port }) != Action::Deny)
+            .all(|address| self.decide(protocol, TransportAddress { address, port }).is_some())
     }
 }

@@ -17,19 +17,16 @@ pub struct PeerPolicy {
 }
 
 impl PeerPolicy {
-    fn new(own: Arc<Policy>, default: &Policy) -> Arc<Self> {
-        let permit = if own.permit.is_empty() { &default.permit } else { &own.permit };
-        let deny = if own.deny.is_empty() { &default.deny } else { &own.deny };
-        let bits_per_second = own.bits_per_second.or(default.bits_per_second);
-        Arc::new(Self { rules: Rules::new(permit, deny), bits_per_second, own })
+    fn new(own: Arc<Policy>, default: Option<&Self>) -> Arc<Self> {
+        let rules = Rules::new(&own.permit, &own.deny, default.and_then(|it| it.rules.as_ref()));
+        let bits_per_second = own.bits_per_second.or(default.and_then(|it| it.bits_per_second));
+        Arc::new(Self { rules, bits_per_second, own })
     }
 }
 
 #[derive(Default)]
 pub struct PolicyTable {
-    default: Policy,
-    /// For the peers without settings of their own.
-    fallback: Option<Arc<PeerPolicy>>,
+    default: Option<Arc<PeerPolicy>>,
     by_tunnel: Vec<Option<Arc<PeerPolicy>>>,
     by_settings: AHashMap<Arc<Policy>, Arc<PeerPolicy>>,
 }
@@ -37,19 +34,18 @@ pub struct PolicyTable {
 impl PolicyTable {
     #[inline(always)]
     pub fn get(&self, tunnel: TunnelId) -> Option<&PeerPolicy> {
-        self.by_tunnel.get(tunnel.index()).and_then(Option::as_deref).or(self.fallback.as_deref())
+        self.by_tunnel.get(tunnel.index()).and_then(Option::as_deref).or(self.default.as_deref())
     }
 
     pub fn set_default(&mut self, default: Policy) {
-        self.fallback = (!default.is_empty()).then(|| PeerPolicy::new(Arc::default(), &default));
-        self.by_settings
-            .iter_mut()
-            .for_each(|(own, policy)| *policy = PeerPolicy::new(own.clone(), &default));
+        self.default = (!default.is_empty()).then(|| PeerPolicy::new(Arc::new(default), None));
+        for (own, policy) in &mut self.by_settings {
+            *policy = PeerPolicy::new(own.clone(), self.default.as_deref());
+        }
         self.by_tunnel
             .iter_mut()
             .flatten()
             .for_each(|policy| *policy = self.by_settings[&policy.own].clone());
-        self.default = default;
     }
 
     pub fn set(&mut self, tunnel: TunnelId, own: Policy) {
@@ -61,7 +57,8 @@ impl PolicyTable {
         }
         if !own.is_empty() {
             let entry = self.by_settings.entry(Arc::new(own));
-            let policy = entry.or_insert_with_key(|own| PeerPolicy::new(own.clone(), &self.default));
+            let policy =
+                entry.or_insert_with_key(|own| PeerPolicy::new(own.clone(), self.default.as_deref()));
             self.by_tunnel.resize(self.by_tunnel.len().max(tunnel.index() + 1), None);
             self.by_tunnel[tunnel.index()] = Some(policy.clone());
         }

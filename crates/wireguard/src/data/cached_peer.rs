@@ -71,13 +71,14 @@ impl CachedPeer {
         }
     }
 
-    /// The position of the peer's group in the latest batch that had one. It may be stale, so check it before use.
+    /// The position of the peer's group in the latest batch, of either direction, that had one. It may be stale, so
+    /// check it before use.
     #[inline]
     pub fn group(&self) -> usize {
         self.group.into()
     }
 
-    /// Returns `position`. If it does not fit the hint, the peer's further packets just get groups of their own.
+    /// Returns `position`. If it exceeds 16 bits, the peer's further packets just get groups of their own.
     #[inline]
     pub fn set_group(&mut self, position: usize) -> u32 {
         self.group = position as u16;

@@ -127,6 +127,8 @@ fn what_one_hook_removes_and_the_next_adds_again_is_still_ours() {
     assert!(running.iter().any(|line| line.starts_with("unreachable 10.2.0.0/16")));
     host.sh(&format!("ip rule delete priority 99; ip route delete 10.2.0.0/16 dev {link}"));
     eventually("both are back", || sorted_state(host) == running);
+    host.sh(&format!("lanegate reload {link}"));
+    assert_eq!(sorted_state(host), running);
     lone.down();
     assert_eq!(host.state(), before);
 }
