@@ -120,7 +120,7 @@ pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
         ("ring", Implementation::Ring(ring_key(&KEY).into())),
     ];
     let libraries = [
-        ("libsodium", Sodium::load().map(Implementation::Sodium)),
+        ("libsodium", Sodium::load().map(Implementation::Sodium).map_err(Into::into)),
         ("ipsec-mb", IpsecMb::load().map(Implementation::IpsecMb)),
     ];
     for (name, loaded) in libraries {

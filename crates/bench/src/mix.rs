@@ -83,6 +83,15 @@ impl Mix {
         total as f64 / self.frames.len() as f64
     }
 
+    /// The mean number of ChaCha20's 64-byte blocks that the plaintext begins.
+    pub fn mean_blocks(&self) -> f64 {
+        self.packet_lens().map(|len| len.div_ceil(64)).sum::<usize>() as f64 / self.frames.len() as f64
+    }
+
+    pub fn is_mixed(&self) -> bool {
+        self.frames.iter().any(|frame| *frame != self.frames[0])
+    }
+
     /// Measures R, as the mean over the mix's padded packets.
     pub fn reference_time(&self) -> f64 {
         let same = self.frames.chunk_by(|one, other| one == other);

@@ -45,6 +45,16 @@ fn version_1_opens_whole_and_makes_a_page_that_stands_alone() {
 }
 
 #[test]
+fn a_report_begins_with_the_rates_and_the_cores() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = String::from_utf8(report(folder.path(), VERSION_1).stdout).unwrap();
+    let summary = text.split("\n==").next().unwrap();
+    for expected in ["Summary", "64-byte frames a second", "times the best rival", "100 Gbit/s of imix"] {
+        assert!(summary.contains(expected), "{summary}");
+    }
+}
+
+#[test]
 fn stored_text_stays_text() {
     let folder = tempfile::tempdir().unwrap();
     let text = VERSION_1.replace("wireguard-go", "<script>").replace("EPYC", "<script>");

@@ -2,6 +2,8 @@
 
 use std::io::ErrorKind;
 use std::net::UdpSocket;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +17,9 @@ const ECHO_PORT: u16 = 7;
 const CONNECT_TIME: Duration = Duration::from_secs(20);
 const PING_GAP: Duration = Duration::from_micros(500);
 const PINGS: usize = 300;
+/// Pings beside a transfer are this rare, so that they take nothing from it.
+const LOADED_PING_GAP: Duration = Duration::from_millis(20);
+const LOADED_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A UDP echo client and its server. One thread holds both, so that no thread's wake-up is in the round trip.
 pub struct Echo {
@@ -61,6 +66,25 @@ impl Echo {
             std::thread::sleep(PING_GAP);
         }
         Ok(self.client.set_nonblocking(false).and(self.server.set_nonblocking(false))?)
+    }
+
+    /// Runs `load`, and also returns the median round trip in microseconds meanwhile. A lost ping counts as the timeout.
+    pub fn beside<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+        let is_over = AtomicBool::new(false);
+        let ping = || {
+            let mut times = Vec::new();
+            while times.is_empty() || !is_over.load(Relaxed) {
+                std::thread::sleep(LOADED_PING_GAP);
+                let time = self.round_trip((1 + PINGS + times.len()) as u32, LOADED_TIMEOUT, false)?;
+                times.push(time.unwrap_or(LOADED_TIMEOUT).as_secs_f64() * 1e6);
+            }
+            anyhow::Ok(measure::median(times.into_iter()))
+        };
+        std::thread::scope(|scope| {
+            let (pinger, outcome) = (scope.spawn(ping), load());
+            is_over.store(true, Relaxed);
+            Ok((outcome?, pinger.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
+        })
     }
 
     /// Round-trip times in microseconds: the median, the 99th percentile, and the mean change from one to the next.

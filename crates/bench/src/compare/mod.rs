@@ -112,7 +112,7 @@ impl Arguments {
             let echo = Echo::new(&network, scenario)?;
             let place = Some(scenario);
             let [median, slow, jitter] = echo.await_reply().and_then(|()| echo.round_trips())?;
-            let tcp = self.transfer().run(&mut network, scenario, None)?;
+            let (tcp, loaded) = echo.beside(|| self.transfer().run(&mut network, scenario, None))?;
             add(place, TCP_GOODPUT, true, tcp.gigabits_a_second);
             add(place, "CPU s/Gbit", false, tcp.cpu_seconds_a_gigabit);
             add(place, "retransmits/Gbit", false, tcp.retransmissions);
@@ -124,6 +124,7 @@ impl Arguments {
             }
             add(place, "ping p50 us", false, median);
             add(place, "ping p99 us", false, slow);
+            add(place, "ping beside TCP us", false, loaded);
             add(place, "jitter us", false, jitter);
         }
         add(None, "hub's memory MB", false, measurements::peak_megabytes(&network.hub.host));

@@ -14,7 +14,7 @@ use clap::builder::{BoolishValueParser, PossibleValuesParser, RangedU64ValuePars
 use lanegate_engine::{Architecture, MAX_THREADS, ThreadPlan, pin_to_cpus};
 use lanegate_packet::ethernet::Mac;
 
-use self::features::Feature;
+pub use self::features::Feature;
 use self::network::{Macs, TUNNEL_ADDRESS};
 pub use self::row::{Figures, PERCENTILES};
 use self::row::{Fixture, Row};

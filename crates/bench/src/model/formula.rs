@@ -20,9 +20,12 @@ pub struct LinearCost {
 }
 
 impl LinearCost {
-    /// Least squares of the relative errors, so that a small packet counts as much as a large one.
-    pub fn fit(points: &[(f64, f64)]) -> Self {
-        let sum = |term: fn(f64, f64) -> f64| points.iter().map(|&(x, y)| term(x, y) / (y * y)).sum::<f64>();
+    /// Least squares of the relative errors, so that a small packet counts as much as a large one. Each point is a
+    /// length, a cost, and the part of that cost which another term explains.
+    pub fn fit(points: &[(f64, f64, f64)]) -> Self {
+        let sum = |term: fn(f64, f64) -> f64| {
+            points.iter().map(|&(x, y, explained)| term(x, y - explained) / (y * y)).sum::<f64>()
+        };
         let (weight, x, y) = (sum(|_, _| 1.0), sum(|x, _| x), sum(|_, y| y));
         let per_byte = (weight * sum(|x, y| x * y) - x * y) / (weight * sum(|x, _| x * x) - x * x);
         Self { fixed: (y - per_byte * x) / weight, per_byte }
@@ -44,8 +47,22 @@ pub struct Direction {
     /// All but the cipher: the port, and the engine's own stages.
     pub driver: LinearCost,
     pub cipher: LinearCost,
+    /// The cipher's cost for each block of 64 bytes that a packet begins, which makes it rise in steps. This and the
+    /// next are zero in stored results that lack them.
+    #[serde(default)]
+    pub per_block: f64,
+    /// What each packet costs more if a batch has several lengths, which are sorted and do not fill all vector lanes.
+    #[serde(default)]
+    pub mixing: f64,
     /// The part of `driver` that the busier of a pipeline's two serial stages has.
     pub serial_share: f64,
+}
+
+impl Direction {
+    pub fn cipher_nanos(&self, frames: &Mix) -> f64 {
+        let mixing = if frames.is_mixed() { self.mixing } else { 0.0 };
+        self.cipher.at(frames) + self.per_block * frames.mean_blocks() + mixing
+    }
 }
 
 /// Part of the results' format. Times are in nanoseconds at `gigahertz`.
@@ -105,9 +122,21 @@ pub struct Target {
 impl Model {
     /// Million packets a second, and what keeps it from being more.
     pub fn predict(&self, target: &Target, case: Case, design: Design, cores: usize) -> (f64, Limit) {
+        self.predict_scaled(target, case, design, cores, 1.0)
+    }
+
+    /// As [`Self::predict`], if the cores are `factor` times as fast as the model says.
+    pub fn predict_scaled(
+        &self,
+        target: &Target,
+        case: Case,
+        design: Design,
+        cores: usize,
+        factor: f64,
+    ) -> (f64, Limit) {
         let direction = if case == Case::Encrypt { &self.encrypt } else { &self.decrypt };
         let driver = direction.driver.at(&target.frames);
-        let cipher = direction.cipher.at(&target.frames);
+        let cipher = direction.cipher_nanos(&target.frames);
         let (count, others) = (cores as f64, cores as f64 - 1.0);
         let (rate, ceiling) = match design {
             _ if cores == 1 => (1.0 / (driver + cipher), None),
@@ -131,7 +160,7 @@ impl Model {
                 (rate, Some((serial, Limit::SerialStage)))
             }
         };
-        let speed = 1e3 * if self.gigahertz > 0.0 { target.gigahertz / self.gigahertz } else { 1.0 };
+        let speed = 1e3 * factor * if self.gigahertz > 0.0 { target.gigahertz / self.gigahertz } else { 1.0 };
         let link =
             target.link_gigabits.map(|it| it * 1e3 / 8.0 / (target.frames.mean_padded_len() + WIRE_OVERHEAD));
         let limits =
@@ -145,10 +174,42 @@ impl Model {
 mod tests {
     use super::*;
 
+    impl Model {
+        /// Every packet takes a microsecond.
+        pub fn example() -> Self {
+            let line = |fixed| LinearCost { fixed, per_byte: 0.0 };
+            let encrypt = Direction {
+                driver: line(100.0),
+                cipher: line(900.0),
+                per_block: 0.0,
+                mixing: 0.0,
+                serial_share: 0.5,
+            };
+            Self {
+                gigahertz: 2.0,
+                decrypt: encrypt.clone(),
+                encrypt,
+                message: 0.0,
+                message_per_byte: 0.0,
+                ring: 0.0,
+                lock: 20.0,
+                transfer: 40.0,
+            }
+        }
+    }
+
+    #[test]
+    fn the_cipher_costs_more_with_each_begun_block_and_in_a_mix() {
+        let direction = Direction { per_block: 10.0, mixing: 3.0, ..Model::example().encrypt };
+        let costs =
+            ["64", "82", "83", "82+83"].map(|frames| direction.cipher_nanos(&frames.parse().unwrap()));
+        assert_eq!(costs, [910.0, 910.0, 920.0, 918.0]);
+    }
+
     #[test]
     fn the_fit_recovers_a_linear_cost() {
         let LinearCost { fixed, per_byte } =
-            LinearCost::fit(&[48.0, 500.0, 1424.0].map(|x| (x, 70.0 + 0.5 * x)));
+            LinearCost::fit(&[48.0, 500.0, 1424.0].map(|x| (x, 70.0 + 0.5 * x + x % 64.0, x % 64.0)));
         assert!((fixed - 70.0).abs() < 1e-6 && (per_byte - 0.5).abs() < 1e-9);
     }
 
@@ -161,18 +222,7 @@ mod tests {
 
     #[test]
     fn each_design_meets_its_own_ceiling() {
-        let line = |fixed| LinearCost { fixed, per_byte: 0.0 };
-        let encrypt = Direction { driver: line(100.0), cipher: line(900.0), serial_share: 0.5 };
-        let model = Model {
-            gigahertz: 2.0,
-            decrypt: encrypt.clone(),
-            encrypt,
-            message: 0.0,
-            message_per_byte: 0.0,
-            ring: 0.0,
-            lock: 20.0,
-            transfer: 40.0,
-        };
+        let model = Model::example();
         let mut target = Target { frames: "1438".parse().unwrap(), gigahertz: 4.0, link_gigabits: None };
         let predict = |target: &Target, design, cores| model.predict(target, Case::Encrypt, design, cores);
         assert_eq!(predict(&target, Design::Workers, 32), (64.0, Limit::Cores));

@@ -2,21 +2,24 @@
 
 mod cores;
 pub mod formula;
+mod outcome;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use lanegate_engine::MAX_THREADS;
-use serde::{Deserialize, Serialize};
 
-use self::formula::{Design, Direction, Limit, LinearCost, Model, Target};
+use self::formula::{Design, Direction, LinearCost, Model, Target};
+use self::outcome::Check;
+pub use self::outcome::Outcome;
 use crate::forward::{self, Case, Driver, Figures};
 use crate::machine::Machine;
 use crate::measure::{self, Rounds, name};
 use crate::mix::Mix;
 use crate::parse_line;
-use crate::table::Table;
 
-const FITTED: &str = "64,594,1438";
+const FITTED: &str = "64,274,594,1438";
+const FITTED_MIX: &str = "64x3+330+900";
+/// Frames whose plaintexts are one whole block, the shortest with two blocks, and two whole blocks.
+const AROUND_A_STEP: &str = "82,98,146";
 const CHECKED: &str = "160,1024,imix,64+1438";
 const CHECKED_ON_TWO: &str = "imix,1438";
 pub const CAVEAT: &str = "These are predictions, not measurements. They take memory and the NIC to keep up, and each \
@@ -47,40 +50,8 @@ pub struct Arguments {
     rounds: Rounds,
 }
 
-/// Part of the results' format, as are [`Check`] and [`Prediction`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Outcome {
-    pub driver: Driver,
-    pub model: Model,
-    pub checks: Vec<Check>,
-    pub target: Target,
-    pub gigabits: f64,
-    pub predictions: Vec<Prediction>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Check {
-    pub case: Case,
-    pub frames: Mix,
-    /// More than one core means a pipeline.
-    pub cores: usize,
-    pub fitted: bool,
-    pub measured_mpps: f64,
-    pub predicted_mpps: f64,
-}
-
-/// The fewest cores that carry the rate or, if none do, those that carry the most.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Prediction {
-    pub case: Case,
-    pub design: Design,
-    pub cores: usize,
-    pub gigabits: f64,
-    pub limit: Limit,
-}
-
 fn is_fitted(row: &Figures) -> bool {
-    row.threads == 1 && FITTED.split(',').any(|frames| row.frames.to_string() == frames)
+    row.threads == 1 && FITTED.split(',').chain([FITTED_MIX]).any(|frames| row.frames.to_string() == frames)
 }
 
 /// The machine's speed drifts, so each time is taken as its ratio to R in its own rounds, times the usual R.
@@ -96,22 +67,45 @@ fn fit(
     machine: &Machine,
 ) -> Result<Model> {
     let rounds = arguments.rounds.rounds;
-    let cipher = crate::aead::run(&parse_line(&format!("aead --frames {FITTED} --rounds {rounds}"))?)?;
+    let mut cipher =
+        crate::aead::run(&parse_line(&format!("aead --frames {AROUND_A_STEP},{FITTED} --rounds {rounds}"))?)?;
+    cipher.retain(|it| it.cipher == "lanegate");
+    let (around_a_step, cipher) = cipher.split_first_chunk::<3>().context("the cipher was timed")?;
     let line = format!("forward --frames 64 --architectures single,pipeline --threads 4 --rounds {rounds}");
     let stepped = forward::run(&[parse_line(&line)?])?;
     let split = || stepped.iter().filter_map(|row| Some((row, row.stages_in_r?)));
     let direction = |case: Case| {
-        let own = || rows.iter().filter(|row| row.case == case && is_fitted(row));
-        let whole: Vec<_> =
-            own().map(|row| (row.frames.mean_padded_len(), steady_nanos(row, rows))).collect();
-        let sealing = cipher.iter().filter(|it| it.cipher == "lanegate").zip(own()).map(|(alone, row)| {
-            let in_r = alone.in_r[usize::from(case == Case::Decrypt)];
-            (row.frames.mean_padded_len(), steady_nanos(row, rows) * in_r / row.in_r)
+        let (step, own) = (usize::from(case == Case::Decrypt), || {
+            rows.iter().filter(|row| row.case == case && is_fitted(row))
         });
-        let (cipher, driver) = LinearCost::fit(&whole).split(LinearCost::fit(&sealing.collect::<Vec<_>>()));
+        let sizes = || own().filter(|row| !row.frames.is_mixed());
+        let alone = || {
+            cipher
+                .iter()
+                .zip(sizes())
+                .map(|(it, row)| (row, steady_nanos(row, rows) * it.in_r[step] / row.in_r))
+        };
+        // The second frame has 16 bytes and a block more than the first, and the third only 48 bytes more than that.
+        let [first, second, third] = around_a_step.each_ref().map(|it| it.nanos[step]);
+        let drift = measure::median(alone().zip(cipher).map(|((_, nanos), it)| nanos / it.nanos[step]));
+        let per_block = drift * (second - first - (third - second) / 3.0).max(0.0);
+        let point = |(row, nanos): (&Figures, f64)| {
+            (row.frames.mean_padded_len(), nanos, per_block * row.frames.mean_blocks())
+        };
+        let whole =
+            LinearCost::fit(&sizes().map(|row| point((row, steady_nanos(row, rows)))).collect::<Vec<_>>());
+        let (cipher, driver) = whole.split(LinearCost::fit(&alone().map(point).collect::<Vec<_>>()));
+        let mix = own().find(|row| row.frames.is_mixed()).context("a mix was timed")?;
+        let mixing = steady_nanos(mix, rows) - whole.at(&mix.frames) - per_block * mix.frames.mean_blocks();
         let (_, [entrance, _, exit]) =
             split().find(|(row, _)| row.case == case).context("the stages were timed")?;
-        anyhow::Ok(Direction { driver, cipher, serial_share: entrance.max(exit) / (entrance + exit) })
+        anyhow::Ok(Direction {
+            driver,
+            cipher,
+            per_block,
+            mixing,
+            serial_share: entrance.max(exit) / (entrance + exit),
+        })
     };
     let ring =
         measure::median(split().map(|(row, _)| (row.nanos * (1.0 - row.relative_rate) / 2.0).max(0.0)));
@@ -135,7 +129,7 @@ pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Fig
     let can_scale = machine.gigahertz > 0.0;
     ensure!(can_scale || arguments.clock.is_none(), "--clock needs this machine's, which is unknown");
     let common = format!("forward --drivers {} --rounds {}", name(arguments.driver), arguments.rounds.rounds);
-    let mut all = vec![parse_line(&format!("{common} --frames {FITTED},{CHECKED}"))?];
+    let mut all = vec![parse_line(&format!("{common} --frames {FITTED},{FITTED_MIX},{CHECKED}"))?];
     if arguments.driver == Driver::Filled {
         all.push(parse_line(&format!("{common} --frames {CHECKED_ON_TWO} --architectures pipeline"))?);
     }
@@ -159,62 +153,12 @@ pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Fig
     };
     let gigahertz = arguments.clock.unwrap_or(model.gigahertz);
     let target = Target { frames: arguments.frames.clone(), gigahertz, link_gigabits: arguments.link };
-    let predict = |case: Case, design: Design| {
-        let with = |cores: usize| {
-            let (mpps, limit) = model.predict(&target, case, design, cores);
-            Prediction { case, design, cores, gigabits: target.frames.gigabits(mpps), limit }
-        };
-        let more = |best: Prediction, next: Prediction| {
-            if best.gigabits < arguments.gigabits.min(next.gigabits) { next } else { best }
-        };
-        let best = (2..=MAX_THREADS).map(with).fold(with(1), more);
-        Prediction { limit: with(best.cores + 1).limit, ..best }
-    };
-    let cases = [Case::Encrypt, Case::Decrypt].into_iter();
-    let predictions = cases.flat_map(|case| Design::ALL.map(|(design, _)| predict(case, design))).collect();
-    let checks = rows.iter().map(check).collect();
+    let (checks, noise) =
+        (rows.iter().map(check).collect(), measure::median(rows.iter().map(|row| row.spread)));
     let &Arguments { driver, gigabits, .. } = arguments;
-    Ok((Outcome { driver, model, checks, target, gigabits, predictions }, rows))
-}
-
-impl Outcome {
-    pub fn tables(&self) -> [Table; 3] {
-        let Model { encrypt, decrypt, message, message_per_byte, ring, lock, transfer, gigahertz } =
-            &self.model;
-        let line = |line: LinearCost| format!("{:.0} {:+.3} a byte", line.fixed, line.per_byte);
-        let costs = |case: Case, it: &Direction| {
-            vec![name(case), line(it.driver), line(it.cipher), format!("{:.0}%", 100.0 * it.serial_share)]
-        };
-        let check = |it: &Check| {
-            let error = format!("{:+.1}%", 100.0 * (it.predicted_mpps / it.measured_mpps - 1.0));
-            let rates = [it.measured_mpps, it.predicted_mpps].map(|mpps| format!("{mpps:.2}"));
-            let fitted = if it.fitted { "yes" } else { "no" }.into();
-            [&[name(it.case), it.frames.to_string(), it.cores.to_string(), fitted][..], &rates, &[error]]
-                .concat()
-        };
-        let answer = |it: &Prediction| {
-            let limit = ["the most threads", "the serial stage", "the lock", "the link"][it.limit as usize];
-            let answer = match it.gigabits >= self.gigabits {
-                true => format!("{} cores", it.cores),
-                false => format!("none: {limit} caps it at {:.0} Gbit/s, on {} cores", it.gigabits, it.cores),
-            };
-            vec![name(it.case), Design::ALL[it.design as usize].1.into(), answer]
-        };
-        let fit_title = format!(
-            "Fitted on one core with the driver {}, in ns at {gigahertz:.2} GHz; message {message:.1} \
-             {message_per_byte:+.3} a byte, ring {ring:.1}, free lock {lock:.1}, a line between cores {transfer:.0}",
-            name(self.driver)
-        );
-        let fit_rows = [costs(Case::Encrypt, encrypt), costs(Case::Decrypt, decrypt)];
-        let check_headings =
-            ["case", "frames", "cores", "fitted", "measured Mpps", "predicted Mpps", "error"];
-        let Target { frames, gigahertz: clock, .. } = &self.target;
-        let question =
-            format!("Prediction: cores for {} Gbit/s of {frames} at {clock:.2} GHz", self.gigabits);
-        [
-            Table::new(&fit_title, &["case", "driver", "cipher", "busier stage"], fit_rows),
-            Table::new("The model against measurements", &check_headings, self.checks.iter().map(check)),
-            Table::new(&question, &["case", "design", "predicted"], self.predictions.iter().map(answer)),
-        ]
-    }
+    Ok((
+        Outcome { driver, model, checks, noise, target, gigabits, predictions: Vec::new() }
+            .with_predictions(),
+        rows,
+    ))
 }

@@ -103,16 +103,16 @@ pub fn model(outcome: &Outcome) -> Result<Vec<String>> {
     ];
     against.retain(|series| !series.points.is_empty());
     let frames = &outcome.target.frames;
-    let scaling = Design::ALL.map(|(design, name)| {
+    let scaling = |(design, name): (Design, &str)| {
         let rate =
             |cores| frames.gigabits(outcome.model.predict(&outcome.target, Case::Encrypt, design, cores).0);
         let points = (1..=32).map(|cores| (cores as f64, rate(cores))).collect();
-        Series { name: name.into(), points, is_line: true }
-    });
+        outcome.uncertainty(design).is_ok().then(|| Series { name: name.into(), points, is_line: true })
+    };
+    let scaling: Vec<_> = Design::ALL.into_iter().filter_map(scaling).collect();
     let rates = [Linear("measured Mpps"), Linear("predicted Mpps")];
     let cores = [Linear("cores"), Linear("predicted Gbit/s")];
-    Ok(vec![
-        plot::lines("Model against measurement", rates, &against)?,
-        plot::lines(&format!("Prediction: encrypting {frames}"), cores, &scaling)?,
-    ])
+    let predicted = (!scaling.is_empty())
+        .then(|| plot::lines(&format!("Prediction: encrypting {frames}"), cores, &scaling));
+    [plot::lines("Model against measurement", rates, &against)].into_iter().chain(predicted).collect()
 }

@@ -2,6 +2,7 @@
 
 mod charts;
 mod plot;
+mod summary;
 
 use std::io::Write;
 
@@ -29,7 +30,7 @@ enum Part {
 }
 
 fn parts(results: &Results) -> Result<Vec<Part>> {
-    let mut parts = Vec::new();
+    let mut parts = vec![Part::List("Summary".into(), summary::sentences(results))];
     if !results.compare.is_empty() {
         let entries = &results.compare;
         let charts =
