@@ -121,24 +121,26 @@ impl PacketLanes {
         x
     }
 
-    /// XORs the keystream into the second to the `last` block of each text, as far as the text goes.
+    /// XORs the keystream into the second to the `last` block of each text, as far as the text goes. Before it computes a
+    /// block, it calls `prefetch` with the texts and the offset at which that block ends.
     #[inline(always)]
-    pub fn xor_later_blocks(&self, texts: &mut [&mut [u8]; LANES], last: usize) {
+    pub fn xor_later_blocks(
+        &self,
+        texts: &mut [&mut [u8]; LANES],
+        last: usize,
+        prefetch: impl Fn(&[&mut [u8]; LANES], usize),
+    ) {
         let mut number = 2;
         while number < last {
-            for text in &*texts {
-                prefetch_line(text, number * BLOCK_LEN);
-                prefetch_line(text, (number + 1) * BLOCK_LEN);
-            }
+            prefetch(texts, number * BLOCK_LEN);
+            prefetch(texts, (number + 1) * BLOCK_LEN);
             let [first, second] = self.keystream(number);
             xor_block(&first, texts, number);
             xor_block(&second, texts, number + 1);
             number += 2;
         }
         if number == last {
-            for text in &*texts {
-                prefetch_line(text, number * BLOCK_LEN);
-            }
+            prefetch(texts, number * BLOCK_LEN);
             xor_block(&self.keystream::<1>(number)[0], texts, number);
         }
     }

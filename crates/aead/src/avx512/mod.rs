@@ -28,6 +28,7 @@ use self::chacha::{BlockLanes, PacketLanes, xor_block};
 use self::vectors::transpose_words;
 use crate::avx2::Avx2;
 use crate::vector::{BLOCK_LEN, Block};
+use crate::x86::{prefetch, prefetch_line};
 use crate::{Job, TAG_LEN};
 
 const LANES: usize = 16;
@@ -58,8 +59,16 @@ impl Avx512 {
             if SEAL {
                 xor_other_blocks::<SEAL>(cpu, jobs);
             }
-            for group in jobs.chunks_mut(LANES) {
-                run_group::<SEAL>(cpu, group);
+            // Opening reads all of a text at once, for its tag. So each group prefetches the next one's texts.
+            for job in jobs.iter().take(if SEAL { 0 } else { LANES }) {
+                prefetch(job.text);
+                prefetch(job.tag);
+            }
+            let mut rest = &mut *jobs;
+            while !rest.is_empty() {
+                let group;
+                (group, rest) = rest.split_at_mut(LANES.min(rest.len()));
+                run_group::<SEAL>(cpu, group, &rest[..LANES.min(rest.len())]);
             }
             if !SEAL {
                 xor_other_blocks::<SEAL>(cpu, jobs);
@@ -125,7 +134,7 @@ fn common_blocks(group: &[&mut Job]) -> usize {
 
 /// Seals or opens a group, except for its blocks in [`BlockLanes`]. Those are encrypted before, and decrypted after.
 #[inline(always)]
-fn run_group<const SEAL: bool>(cpu: Avx512, group: &mut [&mut Job]) {
+fn run_group<const SEAL: bool>(cpu: Avx512, group: &mut [&mut Job], next: &[&mut Job]) {
     let blocks = common_blocks(group);
     let (mut keys, mut counters) = ([group[0].key; LANES], [0; LANES]);
     let mut texts: [&mut [u8]; LANES] = Default::default();
@@ -141,7 +150,9 @@ fn run_group<const SEAL: bool>(cpu: Avx512, group: &mut [&mut Job]) {
         if blocks > 0 { lanes.keystream(0) } else { [lanes.keystream::<1>(0)[0]; 2] };
     if SEAL && blocks > 0 {
         xor_block(&first_block, &mut texts, 1);
-        lanes.xor_later_blocks(&mut texts, blocks);
+        lanes.xor_later_blocks(&mut texts, blocks, |texts, at| {
+            texts.iter().for_each(|it| prefetch_line(it, at))
+        });
     }
     let mut tags = mac::tags(cpu, &mac_key, &texts);
     if SEAL {
@@ -166,7 +177,9 @@ fn run_group<const SEAL: bool>(cpu: Avx512, group: &mut [&mut Job]) {
     }
     if blocks > 0 {
         xor_block(&first_block, &mut texts, 1);
-        lanes.xor_later_blocks(&mut texts, blocks);
+        lanes.xor_later_blocks(&mut texts, blocks, |_, at| {
+            next.iter().for_each(|job| prefetch_line(job.text, at.min(job.text.len() + TAG_LEN - 1)))
+        });
     }
     for (lane, job) in group.iter_mut().enumerate() {
         job.authentic = authentic >> lane & 1 == 1;
