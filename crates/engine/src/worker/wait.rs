@@ -111,6 +111,8 @@ impl<C: ControlPlane> Worker<C> {
             Wait::Sleep => (timeout, true),
             Wait::PauseHost(pause) => (Some(pause), false),
             Wait::SpinUntil(end) => loop {
+                // The kernel may have woken the program that is to reply on this very CPU.
+                std::thread::yield_now();
                 self.readable = self.poll(Some(Duration::ZERO), true, None)?;
                 let (now, has_work) = (clock::time(), self.has_work());
                 if has_work || now >= end {
