@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use lanegate_aead::{Cipher, Job, Key, TAG_LEN};
-use lanegate_packet::BURST;
+use lanegate_packet::MAX_BATCH;
 use lanegate_sys::ipsec_mb::IpsecMb;
 use lanegate_sys::sodium::Sodium;
 use ring::aead::LessSafeKey;
 use serde::{Deserialize, Serialize};
 
-use crate::measure::{Rounds, median, nanos_each, nonce_bytes, ring_key, ring_open, ring_seal};
+use crate::measure::{QuickRounds, Rounds, median, nanos_each, nonce_bytes, ring_key, ring_open, ring_seal};
 use crate::mix::Mix;
 use crate::table::Table;
 
@@ -32,6 +32,9 @@ pub struct Figures {
     pub frames: Mix,
     pub nanos: [f64; 2],
     pub in_r: [f64; 2],
+    /// Zero in stored results that lack it.
+    #[serde(default)]
+    pub quick_rounds: [QuickRounds; 2],
 }
 
 enum Implementation {
@@ -93,13 +96,13 @@ impl Implementation {
     fn round(&mut self, frames: &Mix) -> Result<[f64; 2]> {
         // The batch has whole sets of the mix, so that its mean is the mix's.
         let set = frames.packet_lens().count();
-        let mut lens: Vec<_> = frames.packet_lens().cycle().take((BURST / set).max(1) * set).collect();
+        let mut lens: Vec<_> = frames.packet_lens().cycle().take((MAX_BATCH / set).max(1) * set).collect();
         fastrand::shuffle(&mut lens);
         let message = |(fill, len): (usize, usize)| vec![fill as u8; len.next_multiple_of(16) + TAG_LEN];
         let mut messages: Vec<_> = lens.into_iter().enumerate().map(message).collect();
         let mut expected = messages.clone();
         Self::Ring(ring_key(&KEY).into()).seal(&mut expected);
-        let repeats = 1 + 120_000 / (frames.mean_frame() as usize + 300);
+        let repeats = 1 + 60_000 / (frames.mean_frame() as usize + 300);
         let mut times = [Duration::ZERO; 2];
         for repeat in 0..repeats {
             let start = Instant::now();
@@ -143,13 +146,14 @@ pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
             frames: frames.clone(),
             nanos: [0, 1].map(|step| median(rounds.iter().map(|it| it.0[step]))),
             in_r: [0, 1].map(|step| median(rounds.iter().map(|it| it.0[step] / it.1))),
+            quick_rounds: [0, 1].map(|step| QuickRounds::of(rounds.iter().map(|it| it.0[step]))),
         })
     });
     Ok(all.collect())
 }
 
 pub fn table(rows: &[Figures]) -> Table {
-    let row = |Figures { cipher, frames, nanos, in_r }: &Figures| {
+    let row = |Figures { cipher, frames, nanos, in_r, .. }: &Figures| {
         let times = [0, 1].map(|step| [format!("{:.1}", nanos[step]), format!("{:.2}", in_r[step])]);
         [&[frames.to_string(), cipher.clone()], times.as_flattened()].concat()
     };

@@ -7,6 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lanegate_aead::TAG_LEN;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
 
 #[derive(clap::Args)]
 pub struct Rounds {
@@ -61,12 +62,23 @@ pub fn median(values: impl Iterator<Item = f64>) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
-/// The interquartile range, as a share of the median.
-pub fn spread(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    let quarter = values.len() / 4;
-    (values[values.len() - 1 - quarter] - values[quarter]) / median(values.into_iter())
+/// The fastest quarter of some rounds. Other work on the machine only ever slows a round, so these show the core itself.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct QuickRounds {
+    pub nanos: f64,
+    /// The range of their times, as a share of `nanos`.
+    pub spread: f64,
+}
+
+impl QuickRounds {
+    /// Takes at least two rounds, if there are two.
+    pub fn of(times: impl Iterator<Item = f64>) -> Self {
+        let mut times: Vec<_> = times.collect();
+        times.sort_by(f64::total_cmp);
+        times.truncate(times.len().div_ceil(4).max(2));
+        let nanos = median(times.iter().copied());
+        Self { nanos, spread: (times[times.len() - 1] - times[0]) / nanos }
+    }
 }
 
 pub fn allowed_cpus() -> Result<Vec<usize>> {

@@ -10,7 +10,7 @@ use super::record::{Audit, Record};
 use super::setup::{Case, Driver, Lock, Setup, Workload};
 use super::testbed::{Run, Testbed};
 use super::traffic::{RoundInput, Traffic};
-use crate::measure::{self, median, nanos_each};
+use crate::measure::{self, QuickRounds, median, nanos_each};
 use crate::mix::Mix;
 
 pub const PERCENTILES: [f64; 7] = [1.0, 10.0, 50.0, 90.0, 99.0, 99.9, 100.0];
@@ -92,10 +92,9 @@ pub struct Figures {
     pub nanos: f64,
     pub r_nanos: f64,
     pub in_r: f64,
-    /// How much the rounds differed: the range of the middle half of their times in R, over the median. Zero in stored
-    /// results that lack it.
+    /// Zero in stored results that lack it.
     #[serde(default)]
-    pub spread: f64,
+    pub quick_rounds: QuickRounds,
     /// This rate over another row's in the same rounds: the peak's for a load, or else that of the first row
     /// with these frames and this case.
     pub relative_rate: f64,
@@ -217,7 +216,7 @@ impl Row {
             nanos: of(&Round::nanos),
             r_nanos: of(&|it| it.reference_time),
             in_r: of(&|it| it.nanos() / it.reference_time),
-            spread: measure::spread(rounds.iter().map(|it| it.nanos() / it.reference_time)),
+            quick_rounds: QuickRounds::of(rounds.iter().map(Round::nanos)),
             relative_rate: median_ratio(&self.peak, rounds),
             in_decrypts: None,
             lost_share: 1.0 - sum(|it| it.audit.delivered) as f64 / sum(|it| it.run.offered) as f64,

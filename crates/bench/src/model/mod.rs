@@ -54,11 +54,6 @@ fn is_fitted(row: &Figures) -> bool {
     row.threads == 1 && FITTED.split(',').chain([FITTED_MIX]).any(|frames| row.frames.to_string() == frames)
 }
 
-/// The machine's speed drifts, so each time is taken as its ratio to R in its own rounds, times the usual R.
-fn steady_nanos(row: &Figures, rows: &[Figures]) -> f64 {
-    row.in_r * measure::median(rows.iter().filter(|it| it.frames == row.frames).map(|it| it.r_nanos))
-}
-
 /// `moves` has each round's result of [`cores::transfer_and_message`].
 fn fit(
     arguments: &Arguments,
@@ -75,28 +70,21 @@ fn fit(
     let stepped = forward::run(&[parse_line(&line)?])?;
     let split = || stepped.iter().filter_map(|row| Some((row, row.stages_in_r?)));
     let direction = |case: Case| {
-        let (step, own) = (usize::from(case == Case::Decrypt), || {
-            rows.iter().filter(|row| row.case == case && is_fitted(row))
-        });
-        let sizes = || own().filter(|row| !row.frames.is_mixed());
-        let alone = || {
-            cipher
-                .iter()
-                .zip(sizes())
-                .map(|(it, row)| (row, steady_nanos(row, rows) * it.in_r[step] / row.in_r))
-        };
+        let own = || rows.iter().filter(|row| row.case == case && is_fitted(row));
+        let cipher_nanos =
+            |it: &crate::aead::Figures| it.quick_rounds[usize::from(case == Case::Decrypt)].nanos;
         // The second frame has 16 bytes and a block more than the first, and the third only 48 bytes more than that.
-        let [first, second, third] = around_a_step.each_ref().map(|it| it.nanos[step]);
-        let drift = measure::median(alone().zip(cipher).map(|((_, nanos), it)| nanos / it.nanos[step]));
-        let per_block = drift * (second - first - (third - second) / 3.0).max(0.0);
-        let point = |(row, nanos): (&Figures, f64)| {
-            (row.frames.mean_padded_len(), nanos, per_block * row.frames.mean_blocks())
-        };
+        let [first, second, third] = around_a_step.each_ref().map(cipher_nanos);
+        let per_block = (second - first - (third - second) / 3.0).max(0.0);
+        let point =
+            |frames: &Mix, nanos: f64| (frames.mean_padded_len(), nanos, per_block * frames.mean_blocks());
+        let sizes = own().filter(|row| !row.frames.is_mixed());
         let whole =
-            LinearCost::fit(&sizes().map(|row| point((row, steady_nanos(row, rows)))).collect::<Vec<_>>());
-        let (cipher, driver) = whole.split(LinearCost::fit(&alone().map(point).collect::<Vec<_>>()));
+            LinearCost::fit(&sizes.map(|row| point(&row.frames, row.quick_rounds.nanos)).collect::<Vec<_>>());
+        let alone: Vec<_> = cipher.iter().map(|it| point(&it.frames, cipher_nanos(it))).collect();
+        let (cipher, driver) = whole.split(LinearCost::fit(&alone));
         let mix = own().find(|row| row.frames.is_mixed()).context("a mix was timed")?;
-        let mixing = steady_nanos(mix, rows) - whole.at(&mix.frames) - per_block * mix.frames.mean_blocks();
+        let mixing = mix.quick_rounds.nanos - whole.at(&mix.frames) - per_block * mix.frames.mean_blocks();
         let (_, [entrance, _, exit]) =
             split().find(|(row, _)| row.case == case).context("the stages were timed")?;
         anyhow::Ok(Direction {
@@ -147,14 +135,14 @@ pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Fig
             frames: row.frames.clone(),
             cores: row.threads,
             fitted: is_fitted(row),
-            measured_mpps: 1e3 / steady_nanos(row, &rows),
+            measured_mpps: 1e3 / row.quick_rounds.nanos,
             predicted_mpps: model.predict(&here, row.case, Design::Pipeline, row.threads).0,
         }
     };
     let gigahertz = arguments.clock.unwrap_or(model.gigahertz);
     let target = Target { frames: arguments.frames.clone(), gigahertz, link_gigabits: arguments.link };
     let (checks, noise) =
-        (rows.iter().map(check).collect(), measure::median(rows.iter().map(|row| row.spread)));
+        (rows.iter().map(check).collect(), measure::median(rows.iter().map(|row| row.quick_rounds.spread)));
     let &Arguments { driver, gigabits, .. } = arguments;
     Ok((
         Outcome { driver, model, checks, noise, target, gigabits, predictions: Vec::new() }

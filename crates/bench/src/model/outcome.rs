@@ -11,7 +11,7 @@ use crate::table::Table;
 
 /// A prediction is withheld if the model has missed a check by more than this share of the measured rate.
 const MAX_ERROR: f64 = 0.2;
-/// All are withheld if the rounds of a usual row have spread by more than this share of their median.
+/// All are withheld if even the fastest rounds of a usual row have differed by more than this share of their time.
 const MAX_NOISE: f64 = 0.25;
 
 /// Part of the results' format, as are [`Check`] and [`Prediction`].
@@ -20,7 +20,7 @@ pub struct Outcome {
     pub driver: Driver,
     pub model: Model,
     pub checks: Vec<Check>,
-    /// The median of the rows' `spread`. Zero in stored results that lack it.
+    /// The median spread of the rows' fastest rounds. Zero in stored results that lack it.
     #[serde(default)]
     pub noise: f64,
     pub target: Target,
@@ -65,7 +65,10 @@ impl Outcome {
         let relevant = self.checks.iter().filter(|it| it.cores == 1 || design == Design::Pipeline);
         let worst = relevant.map(|it| it.error().abs()).fold(0.0, f64::max);
         if self.noise > MAX_NOISE {
-            Err(format!("the machine was too noisy, as rounds differed by {:.0}%", 100.0 * self.noise))
+            Err(format!(
+                "the machine was too noisy, as even its fastest rounds differed by {:.0}%",
+                100.0 * self.noise
+            ))
         } else if worst > MAX_ERROR {
             Err(format!("the model has missed one of its own checks by {:.0}%", 100.0 * worst))
         } else {
