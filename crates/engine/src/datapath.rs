@@ -122,7 +122,12 @@ impl<C: ControlPlane> DataPath<C> {
 
         // 4. Filter and route: check the source against the peer's allowed IPs, apply its policy, look up the route and
         // do NAT. A packet then waits in `batch.to_devices`, `batch.to_host` or, if relayed, `batch.to_encrypt`.
+        // The frames of a pipeline's job are in another core's cache.
+        let is_from_another_core = matches!(input, Input::FinishedJob { .. });
         if !decrypted.is_empty() {
+            if is_from_another_core {
+                decrypted.iter().for_each(|packet| packet.frame.prefetch());
+            }
             batch.context.capture_inner(decrypted, FromPeer);
             router.route_from_tunnels(decrypted, batch);
         }
@@ -141,6 +146,9 @@ impl<C: ControlPlane> DataPath<C> {
             }
         }
         C::Data::emit(cipher.encrypt(mode, job_size), encrypted);
+        if is_from_another_core {
+            encrypted.iter().for_each(|datagram| datagram.frame.prefetch_headroom());
+        }
 
         // 6. Encapsulate: put the outer headers on each datagram. Those that no bypass port has a route for, which on
         // the kernel path is all, are left as they are for the kernel's sockets.

@@ -3,7 +3,7 @@
 use std::io;
 
 use lanegate_packet::tunnel::{Context, Datagram};
-use lanegate_packet::{DropReason, Frame};
+use lanegate_packet::{BURST, DropReason, Frame, MAX_BATCH};
 use lanegate_ports::{Receive, Transmit, Underlay};
 use lanegate_router::Batch;
 
@@ -63,7 +63,12 @@ impl Io {
         context: &mut Context,
     ) -> io::Result<(usize, usize)> {
         let (device, queue) = &mut self.queues[at];
-        queue.receive(frames, context)?;
+        for bursts in 1..=MAX_BATCH / BURST {
+            queue.receive(frames, context)?;
+            if frames.len() < bursts * BURST {
+                break;
+            }
+        }
         self.device_traffic[*device].received.add(PacketCount::of_frames(frames));
         Ok((*device, frames.len()))
     }

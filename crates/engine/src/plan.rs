@@ -2,7 +2,7 @@
 //!
 //! A worker is a thread with its own router and its own view of the peers. A crypto worker only runs the cipher.
 
-use lanegate_packet::BURST;
+use lanegate_packet::MAX_BATCH;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::{MAX_CONTROL_HANDOFFS, MAX_DATA_HANDOFFS};
@@ -122,7 +122,7 @@ impl ThreadPlan {
 
     /// The most frames that can wait between threads, for which the pools need room.
     pub fn held_frames(self) -> usize {
-        let on_ring = if self.is_pipeline() { self.job_ring_slots() * BURST } else { 0 };
+        let on_ring = if self.is_pipeline() { self.job_ring_slots() * MAX_BATCH } else { 0 };
         let in_mailbox = if self.workers() > 1 { 2 * (MAX_DATA_HANDOFFS + MAX_CONTROL_HANDOFFS) } else { 0 };
         self.workers() * (on_ring + in_mailbox)
     }

@@ -172,6 +172,14 @@ impl Frame {
         }
     }
 
+    /// Prefetches the room for new headers, for writing.
+    #[inline]
+    pub fn prefetch_headroom(&self) {
+        for offset in [-1, -64] {
+            prefetch_to_write(self.packet.as_ptr().wrapping_offset(offset));
+        }
+    }
+
     /// Takes the frames out in order, and prefetches a few ahead. A CPU drops prefetches when it has too many.
     #[inline(always)]
     pub fn drain_prefetching(frames: &mut Vec<Frame>) -> impl Iterator<Item = Frame> {

@@ -32,6 +32,9 @@ pub use tunnel_drops::{DropReport, TunnelDrops};
 
 /// The most frames that one read from a queue gives, unless they are the segments of one GSO or GRO packet.
 pub const BURST: usize = 64;
+/// The most frames of one bypass port's queue that pass the stages together. A worker reads further bursts while they
+/// are full, which spreads each batch's costs under load, and fills the cipher's lanes with packets of like length.
+pub const MAX_BATCH: usize = 2 * BURST;
 
 /// Takes a lock even if it is poisoned. A panic ends the whole process, so no thread sees half-changed data.
 #[inline]

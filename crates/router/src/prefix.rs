@@ -114,6 +114,11 @@ impl<V: Copy> Default for PrefixTable<V> {
 }
 
 impl<V: Copy> PrefixTable<V> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.v4.trie.len() + self.v6.trie.len()
+    }
+
     /// Replaces any earlier value of the prefix. Its host bits are ignored.
     pub fn insert(&mut self, prefix: IpNet, value: V) {
         self.set(prefix, Some(value));

@@ -60,10 +60,17 @@ impl OpenWindow<'_> {
             skipped.for_each(|word| in_ring(word).store(0, Relaxed));
         }
         highest.store(before.max(counter), Relaxed);
-        let word = if counter_word < newest_word { in_ring(counter_word) } else { newest };
-        let (bits, bit) = (word.load(Relaxed), 1 << (counter % 64));
-        word.store(bits | bit, Relaxed);
-        bits & bit == 0
+        let mark = |word: &AtomicU64| {
+            let (bits, bit) = (word.load(Relaxed), 1 << (counter % 64));
+            word.store(bits | bit, Relaxed);
+            bits & bit == 0
+        };
+        if counter_word < newest_word {
+            // Without this hint the compiler reads the ring's address for every packet, from another cache line.
+            std::hint::cold_path();
+            return mark(in_ring(counter_word));
+        }
+        mark(newest)
     }
 }
 

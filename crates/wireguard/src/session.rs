@@ -34,7 +34,7 @@ pub struct Sending {
     key: Key,
     next_counter: AtomicU64,
     created: Time,
-    remote_index: u32,
+    pub remote_index: u32,
     role: Role,
     is_disabled: AtomicBool,
 }

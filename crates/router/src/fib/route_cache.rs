@@ -2,6 +2,7 @@
 
 use ipnet::IpNet;
 use lanegate_packet::Address;
+use lanegate_packet::cache::prefetch;
 use lanegate_packet::tunnel::TunnelId;
 
 use super::multipath::mix;
@@ -116,6 +117,16 @@ impl RouteCache {
     pub fn clear_if_stale(&mut self) {
         if self.is_stale {
             *self = Self::default();
+        }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, address: Address) {
+        let at = slot(address, 0);
+        if address.is_v4() {
+            prefetch(&self.ipv4[at])
+        } else {
+            self.ipv6.get(at).into_iter().for_each(prefetch)
         }
     }
 

@@ -5,6 +5,7 @@
 //! It changes nothing until it has made all checks, and the slow path decides on all that it declines. A property test
 //! compares the two paths.
 
+use lanegate_packet::cache::prefetch;
 use lanegate_packet::ethernet::{self, HEADER_LEN, VlanTag};
 use lanegate_packet::flow_tuple::{Side, TransportAddress};
 use lanegate_packet::ip::{self, ecn};
@@ -41,6 +42,11 @@ impl Default for FastPath {
 }
 
 impl FastPath {
+    #[inline(always)]
+    pub(super) fn prefetch_sender(&self, sender: TransportAddress) {
+        prefetch(&self.verified_senders[slot(sender.address, sender.port)]);
+    }
+
     #[inline(always)]
     fn verify_sender(&mut self, packet: &impl SimpleIp, port: u16, udp: &[u8]) -> bool {
         let (source, destination) = (packet.source(), packet.destination());

@@ -11,7 +11,6 @@ use super::{Decision, Metadata, Verdict, is_fragment};
 use crate::batch::{Batch, ResumeAt};
 use crate::config::Role;
 use crate::fib::{Rejection, Target};
-use crate::flows::Direction;
 use crate::icmp::IcmpError;
 use crate::nat::inbound_key;
 use crate::{Origin, Router};
@@ -34,14 +33,7 @@ fn strip_link_header(frame: &mut Frame) -> Option<(EthernetHeader, Option<u16>)>
 impl Router {
     /// Decapsulates the tunnel datagrams among `frames` and routes the rest, in one pass so that each is parsed once.
     pub fn route_from_device(&mut self, device: usize, frames: &mut Vec<Frame>, batch: &mut Batch) {
-        if let Some(nat) = self.nat.as_ref().filter(|nat| nat.exceeds_cpu_cache())
-            && let port = self.port(nat.config.port)
-            && port.device.index == device
-        {
-            let header_len = ethernet::HEADER_LEN + port.config.vlan.map_or(0, |_| size_of::<VlanTag>());
-            frames.iter().for_each(Frame::prefetch);
-            nat.prefetch(frames.iter_mut().filter_map(|it| it.get_mut(header_len..)), Direction::ToPeer);
-        }
+        self.prefetch_for_device(device, frames);
         let (has_fast_path, mut last_port) = (self.prepare_fast_path(), (None, self.port_of(device, None)));
         for frame in Frame::drain_prefetching(frames) {
             let declined = if has_fast_path {

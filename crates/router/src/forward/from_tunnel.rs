@@ -28,9 +28,7 @@ fn propagate_ecn(packet: &mut IpView, outer: u8) -> bool {
 
 impl Router {
     pub fn route_from_tunnels(&mut self, packets: &mut Vec<Inner>, batch: &mut Batch) {
-        if let Some(nat) = &self.nat {
-            nat.prefetch(packets.iter_mut().map(|packet| &mut *packet.frame), Direction::FromPeer);
-        }
+        self.prefetch_for_tunnels(packets);
         let has_fast_path = self.prepare_fast_path();
         for packet in packets.drain(..) {
             let meta = Metadata::new(Origin::Tunnel(packet.tunnel), batch);

@@ -14,6 +14,7 @@ mod handoff;
 mod local;
 mod mss;
 mod next_hop;
+mod prefetch;
 mod replies;
 mod shaping;
 mod underlay;

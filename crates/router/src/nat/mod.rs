@@ -10,7 +10,7 @@ use lanegate_packet::flow_tuple::{FlowTuple, Kind, Side};
 use lanegate_packet::ip::IpView;
 use lanegate_packet::transport::{ICMP_HEADER_LEN, tcp};
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_packet::{BURST, DropReason, Time};
+use lanegate_packet::{Address, DropReason, MAX_BATCH, Time};
 
 pub use self::port_allocator::{EchoIds, PortAllocators};
 pub use self::table::{ListenPorts, Nat, Translation};
@@ -45,13 +45,19 @@ pub fn inbound_key(packet: &mut IpView, tuple: &FlowTuple) -> Option<FlowKey> {
 }
 
 impl Nat {
-    /// Loads the table entries of a batch's packets into the CPU's cache.
+    /// Loads the table entries of a batch's packets into the CPU's cache. Towards the peers, it also gives `on_inside` the
+    /// likely inside address of each packet.
     #[inline]
-    pub fn prefetch<'a>(&self, packets: impl Iterator<Item = &'a mut [u8]>, direction: Direction) {
+    pub fn prefetch<'a>(
+        &self,
+        packets: impl Iterator<Item = &'a mut [u8]>,
+        direction: Direction,
+        on_inside: impl Fn(Address),
+    ) {
         if !self.exceeds_cpu_cache() {
             return;
         }
-        let mut buckets = ArrayVec::<u32, { 4 * BURST }>::new();
+        let mut buckets = ArrayVec::<u32, MAX_BATCH>::new();
         for bytes in packets.take(buckets.capacity()) {
             let Some(tuple) = IpView::parse(bytes).ok().and_then(|packet| packet.flow_tuple()) else {
                 continue;
@@ -66,7 +72,7 @@ impl Nat {
         if direction == Direction::FromPeer {
             self.flows.prefetch(&mut buckets)
         } else {
-            self.prefetch_inbound(&mut buckets)
+            self.prefetch_inbound(&mut buckets, on_inside)
         }
     }
 

@@ -117,9 +117,12 @@ impl Nat {
     }
 
     #[inline]
-    pub fn prefetch_inbound(&self, buckets: &mut [u32]) {
+    pub fn prefetch_inbound(&self, buckets: &mut [u32], on_inside: impl Fn(Address)) {
         buckets.iter_mut().for_each(|at| *at = self.inbound[*at as usize]);
-        self.flows.prefetch_chains(buckets, |flow| flow.next_inbound);
+        self.flows.prefetch_chains(buckets, |flow| {
+            on_inside(flow.key().inside.address);
+            flow.next_inbound
+        });
     }
 
     /// The only shard that may have the inbound packet's flow.

@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use ahash::AHashMap;
+use lanegate_packet::cache::prefetch;
 use lanegate_packet::tunnel::TunnelId;
 
 use super::rules::Rules;
@@ -35,6 +36,11 @@ impl PolicyTable {
     #[inline(always)]
     pub fn get(&self, tunnel: TunnelId) -> Option<&PeerPolicy> {
         self.by_tunnel.get(tunnel.index()).and_then(Option::as_deref).or(self.default.as_deref())
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, tunnel: TunnelId) {
+        self.by_tunnel.get(tunnel.index()).into_iter().for_each(prefetch);
     }
 
     pub fn set_default(&mut self, default: Policy) {

@@ -12,7 +12,7 @@ use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
 use lanegate_packet::{DropReason, DropSink, Time};
 use zerocopy::FromBytes;
 
-use super::{CIPHER_BATCH, Event, EventKind, WireGuardData};
+use super::{CIPHER_BATCH, Event, EventKind, WireGuardData, move_all};
 use crate::message::{Body, DATA, DATA_HEADER_LEN, DataHeader, HandshakeMessage, KEEPALIVE_LEN};
 use crate::replay::OpenWindow;
 use crate::session::SessionId;
@@ -21,13 +21,16 @@ use crate::session::SessionId;
 const END: u32 = u32::MAX;
 /// The usual lengths of an IP packet's headers. The last is IPv6 with a fragment header.
 const IP_HEADER_LENS: [usize; 3] = [V4_HEADER_LEN, V6_HEADER_LEN, V6_HEADER_LEN + 8];
+const SHORTEST_LOOPED_LEN: usize = 2 * KEEPALIVE_LEN + V4_HEADER_LEN + UDP_HEADER_LEN;
 
+/// What is known of the datagram at the same position of the batch.
 struct Packet {
-    datagram: Datagram,
     counter: u64,
     group: u32,
     next_in_group: u32,
     verdict: Verdict,
+    /// The plaintext looks as if it held a data message.
+    may_have_looped: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,8 +56,12 @@ struct Group {
 
 #[derive(Default)]
 pub struct Batch {
+    datagrams: Vec<Datagram>,
     packets: Vec<Packet>,
     groups: Vec<Group>,
+    /// The datagrams that do not join the batch, and why. They are here only so that their memory is reused.
+    refused: Vec<Datagram>,
+    reasons: Vec<DropReason>,
 }
 
 /// What a group's accepted packets add up to.
@@ -66,29 +73,68 @@ struct Totals {
     classes: u8,
 }
 
+/// The receiver index of whatever looks like a data message, in UDP, in this decrypted message.
+#[inline(always)]
+fn nested_receivers(message: &[u8]) -> impl Iterator<Item = u32> {
+    IP_HEADER_LENS.into_iter().filter_map(|ip_len| {
+        let udp_payload = message.get(DATA_HEADER_LEN + ip_len + UDP_HEADER_LEN..)?;
+        let (inner, _) = DataHeader::ref_from_prefix(udp_payload).ok()?;
+        (inner.kind == DATA).then(|| inner.receiver.get())
+    })
+}
+
 impl WireGuardData {
-    #[inline]
-    pub(super) fn look_up_key(&mut self, datagram: Datagram, batch: &mut Batch, context: &mut Context) {
+    pub(super) fn group_by_session(
+        &mut self,
+        datagrams: &mut Vec<Datagram>,
+        batch: &mut Batch,
+        context: &mut Context,
+    ) {
+        let mut refused = std::mem::take(&mut batch.refused);
+        refused.extend(datagrams.extract_if(.., |datagram| {
+            self.look_up_key(datagram, batch, context).map_err(|reason| batch.reasons.push(reason)).is_err()
+        }));
+        move_all(datagrams, &mut batch.datagrams);
+        for (datagram, reason) in refused.drain(..).zip(batch.reasons.drain(..)) {
+            match reason {
+                DropReason::UnknownMessage => self.punt_handshake(datagram, &mut context.sink),
+                _ => context.sink.discard_datagram(datagram, reason),
+            }
+        }
+        batch.refused = refused;
+    }
+
+    /// Fails with `UnknownMessage` for all but a data message.
+    #[inline(always)]
+    fn look_up_key(
+        &mut self,
+        datagram: &Datagram,
+        batch: &mut Batch,
+        context: &mut Context,
+    ) -> Result<(), DropReason> {
         let header = match DataHeader::read_from_prefix(&datagram.frame) {
             Ok((header, sealed)) if header.kind == DATA && sealed.len() >= TAG_LEN => header,
-            _ => return self.punt_handshake(datagram, &mut context.sink),
+            _ => return Err(DropReason::UnknownMessage),
         };
-        let group = match self.inbound_group(header.receiver.get(), batch, context.now) {
-            Ok(group) => group,
-            Err(reason) => {
-                if reason == DropReason::SessionExpired {
-                    context.sink.by_tunnel.add(self.indices.owner(header.receiver.get()), reason, 1);
-                }
-                return context.sink.discard_datagram(datagram, reason);
+        let group = self.inbound_group(header.receiver.get(), batch, context.now).inspect_err(|reason| {
+            if *reason == DropReason::SessionExpired {
+                context.sink.by_tunnel.add(self.indices.owner(header.receiver.get()), *reason, 1);
             }
-        };
+        })?;
         let at = batch.packets.len() as u32;
         let before = std::mem::replace(&mut batch.groups[group as usize].last, at);
         if let Some(before) = batch.packets.get_mut(before as usize) {
             before.next_in_group = at;
         }
         let counter = header.counter.get();
-        batch.packets.push(Packet { datagram, counter, group, next_in_group: END, verdict: Verdict::BadTag });
+        batch.packets.push(Packet {
+            counter,
+            group,
+            next_in_group: END,
+            verdict: Verdict::BadTag,
+            may_have_looped: false,
+        });
+        Ok(())
     }
 
     #[cold]
@@ -134,9 +180,10 @@ impl WireGuardData {
                 continue;
             };
             group.is_live = true;
-            let totals = group.check_replay(session.receiving.window.open(self.sharing), &mut batch.packets);
+            let window = session.receiving.window.open(self.sharing);
+            let totals = group.check_replay(window, &mut batch.packets, &batch.datagrams);
             if let Some(last) = totals.last {
-                self.on_accepted(group, &totals, &batch.packets[last].datagram, now);
+                self.on_accepted(group, &totals, &batch.datagrams[last], now);
             }
         }
     }
@@ -144,19 +191,10 @@ impl WireGuardData {
     /// Whether this decrypted message carries another data message of the same tunnel, because the peer's host has
     /// routed that into the tunnel. The inner message is authentic, so if it reached our socket, it would move the
     /// peer's endpoint to an address inside the tunnel. A match by chance needs 64 equal bits.
-    #[inline]
-    fn has_looped(&self, tunnel: TunnelId, message: &[u8]) -> bool {
-        IP_HEADER_LENS.iter().any(|ip_len| {
-            let udp_payload = message.get(DATA_HEADER_LEN + ip_len + UDP_HEADER_LEN..).unwrap_or_default();
-            DataHeader::ref_from_prefix(udp_payload)
-                .is_ok_and(|(inner, _)| inner.kind == DATA && self.has_session(tunnel, inner.receiver.get()))
-        })
-    }
-
     #[cold]
-    fn has_session(&self, tunnel: TunnelId, local_index: u32) -> bool {
+    fn has_looped(&self, tunnel: TunnelId, message: &[u8]) -> bool {
         let Some(Some(peer)) = self.peers.get(tunnel.index()) else { return false };
-        peer.session(local_index).is_some()
+        nested_receivers(message).any(|receiver| peer.session(receiver).is_some())
     }
 
     #[inline(always)]
@@ -190,17 +228,17 @@ impl WireGuardData {
 
 impl Group {
     #[inline]
-    fn check_replay(&self, mut window: OpenWindow, packets: &mut [Packet]) -> Totals {
+    fn check_replay(&self, mut window: OpenWindow, packets: &mut [Packet], datagrams: &[Datagram]) -> Totals {
         let mut totals = Totals::default();
         let mut at = self.first as usize;
-        while let Some(packet) = packets.get_mut(at) {
+        while let Some((packet, datagram)) = packets.get_mut(at).zip(datagrams.get(at)) {
             if packet.verdict == Verdict::Authentic {
                 if window.accept(packet.counter) {
                     packet.verdict = Verdict::Accepted;
                     totals.last = Some(at);
-                    totals.bytes += packet.datagram.frame.len();
-                    totals.data_packets += usize::from(packet.datagram.frame.len() > KEEPALIVE_LEN);
-                    totals.classes |= packet.datagram.class;
+                    totals.bytes += datagram.frame.len();
+                    totals.data_packets += usize::from(datagram.frame.len() > KEEPALIVE_LEN);
+                    totals.classes |= datagram.class;
                 } else {
                     packet.verdict = Verdict::Replayed;
                 }
@@ -213,27 +251,32 @@ impl Group {
 
 impl Batch {
     pub(super) fn decrypt(&mut self, cipher: &mut Cipher) {
-        for packets in self.packets.chunks_mut(CIPHER_BATCH) {
+        for (packets, datagrams) in
+            self.packets.chunks_mut(CIPHER_BATCH).zip(self.datagrams.chunks_mut(CIPHER_BATCH))
+        {
             let mut jobs = ArrayVec::<Job, CIPHER_BATCH>::new();
-            let mut verdicts = ArrayVec::<&mut Verdict, CIPHER_BATCH>::new();
-            for Packet { datagram, counter, group, verdict, .. } in packets {
-                let key = &self.groups[*group as usize].key;
-                if let Some(job) = Job::new(key, *counter, &mut datagram.frame[DATA_HEADER_LEN..]) {
-                    jobs.push(job);
-                    verdicts.push(verdict);
-                }
-            }
+            jobs.extend(packets.iter().zip(datagrams.iter_mut()).map(|(packet, datagram)| {
+                let (key, message) =
+                    (&self.groups[packet.group as usize].key, &mut datagram.frame[DATA_HEADER_LEN..]);
+                Job::new(key, packet.counter, message).expect("`look_up_key` has checked that there is a tag")
+            }));
             cipher.open(&mut jobs);
-            for (job, verdict) in jobs.iter().zip(verdicts) {
-                if job.is_authentic() {
-                    *verdict = Verdict::Authentic;
-                }
+            for (job, packet) in jobs.iter().zip(packets.iter_mut()) {
+                packet.verdict = if job.is_authentic() { Verdict::Authentic } else { Verdict::BadTag };
+            }
+            drop(jobs);
+            // This is done here because any thread can, while the plaintext is in its cache.
+            for (packet, Datagram { frame, .. }) in packets.iter_mut().zip(datagrams) {
+                packet.may_have_looped =
+                    frame.len() >= SHORTEST_LOOPED_LEN && nested_receivers(frame).next().is_some();
             }
         }
     }
 
     pub(super) fn deliver(&mut self, data: &WireGuardData, out: &mut Vec<Inner>, sink: &mut DropSink) {
-        for Packet { datagram, group, verdict, .. } in self.packets.drain(..) {
+        for (datagram, &Packet { group, verdict, may_have_looped, .. }) in
+            self.datagrams.drain(..).zip(&self.packets)
+        {
             let unwrapped = |Datagram { mut frame, class, .. }: Datagram| {
                 frame.truncate(frame.len() - TAG_LEN);
                 frame.pull_front(DATA_HEADER_LEN);
@@ -241,7 +284,10 @@ impl Batch {
             };
             match verdict {
                 Verdict::Accepted if datagram.frame.len() == KEEPALIVE_LEN => sink.recycle(datagram.frame),
-                Verdict::Accepted if data.has_looped(self.groups[group as usize].tunnel, &datagram.frame) => {
+                Verdict::Accepted
+                    if may_have_looped
+                        && data.has_looped(self.groups[group as usize].tunnel, &datagram.frame) =>
+                {
                     sink.discard_inner(unwrapped(datagram), DropReason::RoutingLoop)
                 }
                 Verdict::Accepted => out.push(unwrapped(datagram)),
@@ -259,6 +305,7 @@ impl Batch {
                 }
             }
         }
+        self.packets.clear();
         self.groups.clear();
     }
 }

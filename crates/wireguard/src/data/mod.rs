@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use lanegate_aead::Cipher;
 use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Punted, TunnelId};
-use lanegate_packet::{BURST, Path};
+use lanegate_packet::{MAX_BATCH, Path};
 
 use self::cached_peer::CachedPeer;
 use crate::indices::IndexTable;
@@ -22,7 +22,13 @@ use crate::sharing::Sharing;
 use crate::staged::Budget;
 
 /// How many packets go to the cipher in one call.
-const CIPHER_BATCH: usize = 2 * BURST;
+const CIPHER_BATCH: usize = MAX_BATCH;
+
+/// As `Vec::append`, but it moves no element if `to` is empty, which it nearly always is.
+#[inline]
+fn move_all(from: &mut Vec<Datagram>, to: &mut Vec<Datagram>) {
+    if to.is_empty() { std::mem::swap(from, to) } else { to.append(from) }
+}
 
 /// From the control plane to every worker.
 #[derive(Clone)]
@@ -135,11 +141,8 @@ impl DataPlane for WireGuardData {
         batch: &mut inbound::Batch,
         context: &mut Context,
     ) {
-        let upcoming = self.upcoming_inbound(datagrams);
-        for (at, datagram) in datagrams.drain(..).enumerate() {
-            self.prefetch_ahead(&upcoming, at);
-            self.look_up_key(datagram, batch, context);
-        }
+        self.prefetch_inbound(datagrams);
+        self.group_by_session(datagrams, batch, context);
     }
 
     fn decrypt(cipher: &mut Cipher, batch: &mut inbound::Batch) {

@@ -8,17 +8,17 @@ use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
 use lanegate_packet::{BURST, DropReason, DropSink, Frame, Path};
 use zerocopy::IntoBytes;
 
-use super::{CIPHER_BATCH, Event, EventKind, WireGuardData};
+use super::{CIPHER_BATCH, Event, EventKind, WireGuardData, move_all};
 use crate::message::{DATA, DATA_HEADER_LEN, DataHeader, KEEPALIVE_LEN};
 use crate::session::Reservation;
 use crate::staged::StagedPacket;
 
+/// What is known of the datagram at the same position of the batch.
 struct Packet {
-    frame: Frame,
     /// The packet's place in its group, and so in the range of counters.
     place: u32,
     group: u32,
-    ecn: u8,
+    padding: u8,
 }
 
 /// A batch's packets for one peer. The state shared with other threads is touched once for all of them.
@@ -34,6 +34,7 @@ struct Group {
 
 #[derive(Default)]
 pub struct Batch {
+    datagrams: Vec<Datagram>,
     packets: Vec<Packet>,
     groups: Vec<Group>,
 }
@@ -66,9 +67,8 @@ impl WireGuardData {
         {
             self.flush(tunnel, mtu, batch, context);
         }
-        let upcoming = self.upcoming_outbound(packets);
-        for (at, Inner { frame, tunnel, ecn }) in packets.drain(..).enumerate() {
-            self.prefetch_ahead(&upcoming, at);
+        self.prefetch_outbound(packets);
+        for Inner { frame, tunnel, ecn } in packets.drain(..) {
             let newest =
                 batch.groups.last().filter(|it| it.tunnel == tunnel).map(|_| batch.groups.len() as u32 - 1);
             match newest.map_or_else(|| self.outbound_group(tunnel, mtu, batch, context), Ok) {
@@ -151,10 +151,11 @@ impl WireGuardData {
             }
         }
         if batch.groups.iter().any(|group| group.packets > 0 && group.reservation.is_none()) {
-            let has_no_nonce =
-                |packet: &mut Packet| batch.groups[packet.group as usize].reservation.is_none();
-            let refused = batch.packets.extract_if(.., has_no_nonce);
-            refused.for_each(|packet| sink.discard(packet.frame, DropReason::SessionExpired));
+            let has_nonce = |packet: &Packet| batch.groups[packet.group as usize].reservation.is_some();
+            let mut packets = batch.packets.iter();
+            let refused = batch.datagrams.extract_if(.., |_| !packets.next().is_some_and(has_nonce));
+            refused.for_each(|datagram| sink.discard(datagram.frame, DropReason::SessionExpired));
+            batch.packets.retain(has_nonce);
         }
     }
 }
@@ -172,47 +173,43 @@ impl Batch {
 
     #[inline(always)]
     fn push(&mut self, group: u32, mut frame: Frame, ecn: u8, mtu: usize, sink: &mut DropSink) {
-        let padding = padding(frame.len(), mtu);
-        if frame.push_front(DATA_HEADER_LEN).is_none() {
-            return sink.discard_for(self.groups[group as usize].tunnel, frame, DropReason::NoBuffer);
+        let (padding, totals) = (padding(frame.len(), mtu), &mut self.groups[group as usize]);
+        // The frame is only resized here. `encrypt` writes to it, since in a pipeline any thread can do that.
+        if frame.push_front(DATA_HEADER_LEN).is_none() || frame.push_back(padding + TAG_LEN).is_none() {
+            return sink.discard_for(totals.tunnel, frame, DropReason::NoBuffer);
         }
-        // The padding is shorter than the tag, so one write of fixed size covers it.
-        match frame.push_back(padding + TAG_LEN) {
-            Some(tail) => tail[..TAG_LEN].fill(0),
-            None => return sink.discard_for(self.groups[group as usize].tunnel, frame, DropReason::NoBuffer),
-        }
-        let totals = &mut self.groups[group as usize];
-        let (place, ecn) = (totals.packets, if totals.supports_ecn { ecn } else { 0 });
+        let (place, class) = (totals.packets, if totals.supports_ecn { ecn } else { 0 });
         totals.packets += 1;
         totals.bytes += frame.len();
-        self.packets.push(Packet { frame, place, group, ecn });
+        self.packets.push(Packet { place, group, padding: padding as u8 });
+        self.datagrams.extend([Datagram { frame, path: totals.path, class }]);
     }
 
     pub(super) fn encrypt(&mut self, cipher: &mut Cipher) {
-        for packets in self.packets.chunks_mut(CIPHER_BATCH) {
+        for (packets, datagrams) in
+            self.packets.chunks(CIPHER_BATCH).zip(self.datagrams.chunks_mut(CIPHER_BATCH))
+        {
             let mut jobs = ArrayVec::<Job, CIPHER_BATCH>::new();
-            for Packet { frame, place, group, .. } in packets {
-                let reservation = self.groups[*group as usize].reservation.as_ref();
+            jobs.extend(packets.iter().zip(datagrams).map(|(packet, datagram)| {
+                let reservation = self.groups[packet.group as usize].reservation.as_ref();
                 let Reservation { key, receiver, first_counter } =
                     reservation.expect("`assign_counters` has dropped the packets without a counter");
-                let counter = first_counter + u64::from(*place);
-                let (header, message) = frame.split_at_mut(DATA_HEADER_LEN);
+                let counter = first_counter + u64::from(packet.place);
+                let (header, message) = datagram.frame.split_at_mut(DATA_HEADER_LEN);
                 let (kind, receiver) = (DATA.into(), (*receiver).into());
                 header.copy_from_slice(DataHeader { kind, receiver, counter: counter.into() }.as_bytes());
-                let job = Job::new(key, counter, message);
-                jobs.push(job.expect("`push` made room for the tag"));
-            }
+                // The padding is shorter than the tag, so one write of fixed size covers it.
+                let packet_len = message.len() - TAG_LEN - usize::from(packet.padding);
+                message[packet_len..][..TAG_LEN].fill(0);
+                Job::new(key, counter, message).expect("`push` has made room for the tag")
+            }));
             cipher.seal(&mut jobs);
         }
     }
 
     pub(super) fn emit(&mut self, out: &mut Vec<Datagram>) {
-        let groups = &self.groups;
-        out.extend(self.packets.drain(..).map(|Packet { frame, group, ecn, .. }| Datagram {
-            frame,
-            path: groups[group as usize].path,
-            class: ecn,
-        }));
+        move_all(&mut self.datagrams, out);
+        self.packets.clear();
         self.groups.clear();
     }
 }
