@@ -46,10 +46,12 @@ fn version_1_opens_whole_and_makes_a_page_that_stands_alone() {
 
 #[test]
 fn a_report_begins_with_the_rates_and_the_cores() {
-    let folder = tempfile::tempdir().unwrap();
-    let text = String::from_utf8(report(folder.path(), VERSION_1).stdout).unwrap();
+    let one_thread = VERSION_1.replacen(r#""threads": 4"#, r#""threads": 1"#, 1);
+    let text = String::from_utf8(report(tempfile::tempdir().unwrap().path(), &one_thread).stdout).unwrap();
     let summary = text.split("\n==").next().unwrap();
-    for expected in ["Summary", "64-byte frames a second", "times the best rival", "100 Gbit/s of imix"] {
+    for expected in
+        ["5.2 million 64-byte frames", "2.5 times the best rival", "without the cost of a NIC: 16 cores"]
+    {
         assert!(summary.contains(expected), "{summary}");
     }
 }

@@ -130,7 +130,7 @@ impl Outcome {
             }
             [false, false] => {
                 format!(
-                    "no number of cores, as {limit} caps it at {:.0} to {:.0} Gbit/s",
+                    "out of reach, as {limit} caps it at {:.0} to {:.0} Gbit/s",
                     worst.gigabits, best.gigabits
                 )
             }

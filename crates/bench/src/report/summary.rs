@@ -105,7 +105,7 @@ fn cores_needed(outcome: &Outcome) -> [String; 2] {
     [(Design::Workers, "over many peers"), (Design::Pipeline, "in one tunnel")].map(|(design, load)| {
         let traffic = format!("{gigabits} Gbit/s of {frames} frames {load}");
         match outcome.answer(slower, design) {
-            Ok(cores) => format!("Predicted, without the cost of a NIC: {traffic} take {cores}."),
+            Ok(cores) => format!("Predicted for {traffic}, without the cost of a NIC: {cores}."),
             Err(reason) => format!("There is no prediction of the cores for {traffic}: {reason}."),
         }
     })

@@ -1,6 +1,6 @@
-//! Loads the table entries of a batch's packets into the CPU's cache, when there are too many peers or NAT flows for them
-//! to stay there. The CPU overlaps these back-to-back cache misses, whereas lookups that are spread over a batch's work
-//! would miss one at a time.
+//! Loads the table entries of a batch's packets into the CPU's cache, when there are too many peers or NAT flows for
+//! them to stay there. The CPU overlaps these back-to-back cache misses, whereas lookups that are spread over a batch's
+//! work would miss one at a time.
 
 use lanegate_packet::ethernet::{self, VlanTag};
 use lanegate_packet::ip::IpView;
