@@ -87,15 +87,23 @@ fn driver_choice(entries: &[Entry], compared: &[(&Metric, String)]) -> Option<St
             "lanegate-xdp" => "`Driver = xdp`",
             _ => "`Driver = dpdk`",
         };
-        Some(format!("{driver} for {traffic}"))
+        Some((driver, traffic.clone()))
     };
     let choices: Vec<_> = compared.iter().filter_map(choice).collect();
-    (!choices.is_empty()).then(|| {
-        format!(
-            "On virtual links like these, choose {}. For a NIC, measure with `forward --drivers external`.",
-            choices.join(", and ")
-        )
-    })
+    let advice = match &choices[..] {
+        [] => return None,
+        [(driver, _), rest @ ..] if !rest.is_empty() && rest.iter().all(|it| it.0 == *driver) => {
+            driver.to_string()
+        }
+        _ => choices
+            .iter()
+            .map(|(driver, traffic)| format!("{driver} for {traffic}"))
+            .collect::<Vec<_>>()
+            .join(", and "),
+    };
+    Some(format!(
+        "On virtual links like these, choose {advice}. For a NIC, measure with `forward --drivers external`."
+    ))
 }
 
 fn cores_needed(outcome: &Outcome) -> [String; 2] {

@@ -31,26 +31,26 @@ impl Router {
         self.prefetch_for_tunnels(packets);
         let has_fast_path = self.prepare_fast_path();
         for packet in packets.drain(..) {
-            let meta = Metadata::new(Origin::Tunnel(packet.tunnel), batch);
-            self.route_from_tunnel(packet, has_fast_path, meta, batch);
+            if let Some(packet) = self.try_fast_path(packet, has_fast_path, batch) {
+                let meta = Metadata::new(Origin::Tunnel(packet.tunnel), batch);
+                self.route_decrypted(packet, meta, batch);
+            }
         }
     }
 
+    /// Returns the packet if it needs the slow path.
     #[inline(always)]
-    pub(super) fn route_from_tunnel(
+    pub(super) fn try_fast_path(
         &mut self,
         packet: Inner,
         has_fast_path: bool,
-        meta: Metadata,
         batch: &mut Batch,
-    ) {
+    ) -> Option<Inner> {
         let Inner { frame, tunnel, ecn } = packet;
         // These two ECN values in the outer header never change the inner packet.
         let is_fast = has_fast_path && matches!(ecn, ecn::NOT_ECT | ecn::ECT0);
         let declined = if is_fast { self.fast_from_tunnel(frame, tunnel, batch) } else { Some(frame) };
-        if let Some(frame) = declined {
-            self.route_decrypted(Inner { frame, tunnel, ecn }, meta, batch);
-        }
+        declined.map(|frame| Inner { frame, tunnel, ecn })
     }
 
     #[inline(never)]

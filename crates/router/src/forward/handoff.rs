@@ -39,7 +39,8 @@ impl Router {
                 // The fast path knows nothing of reassembly, nor of a rate limit that has been charged already.
                 let is_fresh = meta.waited_for.is_none() && meta.longest_fragment == usize::MAX;
                 let is_fast = is_fresh && self.prepare_fast_path();
-                return self.route_from_tunnel(Inner { frame, tunnel, ecn: 0 }, is_fast, meta, batch);
+                let declined = self.try_fast_path(Inner { frame, tunnel, ecn: 0 }, is_fast, batch);
+                return declined.into_iter().for_each(|packet| self.route_decrypted(packet, meta, batch));
             }
             (ResumeAt::Reassembly, ..) => Ok(Verdict::Reassemble),
             (ResumeAt::InboundNat, _, Ok(mut packet)) => {

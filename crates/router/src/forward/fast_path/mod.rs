@@ -5,6 +5,8 @@
 //! It changes nothing until it has made all checks, and the slow path decides on all that it declines. A property test
 //! compares the two paths.
 
+mod policy;
+
 use lanegate_packet::cache::prefetch;
 use lanegate_packet::ethernet::{self, HEADER_LEN, VlanTag};
 use lanegate_packet::flow_tuple::{Side, TransportAddress};
@@ -22,7 +24,6 @@ use crate::config::Role;
 use crate::fib::{AddressTable, CachedRoute, NextHop, address_table, mix, slot};
 use crate::flows::{Direction, FlowKey};
 use crate::nat::Translation;
-use crate::shaper::Charge;
 
 /// The frame, unchanged, if the fast path leaves it to the slow path.
 type Declined = Option<Frame>;
@@ -64,14 +65,6 @@ impl FastPath {
 struct Ingress {
     port: u16,
     header_len: usize,
-}
-
-/// What a peer's policy must record about a packet that it lets pass at once.
-#[derive(Clone, Copy, Default)]
-struct Permission {
-    /// The tracked connection, if the rules alone would not allow the packet.
-    flow: Option<u32>,
-    charge: Option<Charge>,
 }
 
 #[inline(always)]
@@ -137,9 +130,15 @@ impl Router {
         let Some(port) = last.1.filter(is_for_us) else { return Some(frame) };
         match ethertype {
             ethernet::IPV4 => self.fast_from_port::<SimpleIpv4>(frame, Ingress { port, header_len }, batch),
-            ethernet::IPV6 => self.fast_from_port::<SimpleIpv6>(frame, Ingress { port, header_len }, batch),
+            ethernet::IPV6 => self.fast_ipv6_from_port(frame, Ingress { port, header_len }, batch),
             _ => Some(frame),
         }
+    }
+
+    /// A function of its own for the same reason as [`Self::fast_ipv6_from_peer`].
+    #[inline(never)]
+    fn fast_ipv6_from_port(&mut self, frame: Frame, ingress: Ingress, batch: &mut Batch) -> Declined {
+        self.fast_from_port::<SimpleIpv6>(frame, ingress, batch)
     }
 
     #[inline(always)]
@@ -206,7 +205,8 @@ impl Router {
         {
             return None;
         }
-        self.pass_policy(packet, bytes, flow_key(packet, Direction::ToPeer), tunnel, Direction::ToPeer, now)?;
+        let key = || flow_key(packet, Direction::ToPeer);
+        self.record(self.check_policy(packet, key, tunnel, Direction::ToPeer, now)?, packet, bytes, now);
         packet.lower_ttl(bytes);
         Some(tunnel)
     }
@@ -233,8 +233,13 @@ impl Router {
         {
             return None;
         }
-        let translated = FlowKey { inside: inside.to, ..key };
-        self.pass_policy(packet, bytes, Some(translated), tunnel, Direction::ToPeer, now)?;
+        let translated = || Some(FlowKey { inside: inside.to, ..key });
+        self.record(
+            self.check_policy(packet, translated, tunnel, Direction::ToPeer, now)?,
+            packet,
+            bytes,
+            now,
+        );
         self.touch_nat_flow(&inside, packet, bytes, Direction::ToPeer, now);
         packet.translate(bytes, Side::Destination, inside.to, None);
         Some(tunnel)
@@ -244,8 +249,14 @@ impl Router {
     pub(super) fn fast_from_tunnel(&mut self, frame: Frame, from: TunnelId, batch: &mut Batch) -> Declined {
         match frame.first().map(|first| first >> 4) {
             Some(4) => self.fast_from_peer::<SimpleIpv4>(frame, from, batch),
-            _ => self.fast_from_peer::<SimpleIpv6>(frame, from, batch),
+            _ => self.fast_ipv6_from_peer(frame, from, batch),
         }
+    }
+
+    /// A function of its own, as IPv6's long addresses would otherwise crowd IPv4's values out of the registers.
+    #[inline(never)]
+    fn fast_ipv6_from_peer(&mut self, frame: Frame, from: TunnelId, batch: &mut Batch) -> Declined {
+        self.fast_from_peer::<SimpleIpv6>(frame, from, batch)
     }
 
     #[inline(always)]
@@ -286,10 +297,12 @@ impl Router {
         if !self.relays || to == from || !is_plain(packet, self.tunnel_mtu) {
             return None;
         }
-        let (len, [outward, inward]) = (packet.total_len(), [Direction::FromPeer, Direction::ToPeer]);
-        let permission_of_receiver = self.check_policy(flow_key(packet, inward), len, to, inward, now)?;
-        self.pass_policy(packet, bytes, flow_key(packet, outward), from, outward, now)?;
-        self.record(permission_of_receiver, tcp_header(packet, bytes), to, inward, now);
+        let check = |tunnel, direction| {
+            self.check_policy(packet, || flow_key(packet, direction), tunnel, direction, now)
+        };
+        let (of_sender, of_receiver) = (check(from, Direction::FromPeer)?, check(to, Direction::ToPeer)?);
+        self.record(of_sender, packet, bytes, now);
+        self.record(of_receiver, packet, bytes, now);
         packet.lower_ttl(bytes);
         Some(to)
     }
@@ -305,20 +318,20 @@ impl Router {
         NextHop { port, via }: NextHop,
         now: Time,
     ) -> Option<ethernet::Mac> {
-        let (config, key) = (&self.port(port).config, flow_key(packet, Direction::FromPeer));
+        let (config, key) = (&self.port(port).config, || flow_key(packet, Direction::FromPeer));
         let outside = match &self.nat {
             _ if !is_plain(packet, config.mtu) => return None,
             Some(nat) if nat.config.port == port => {
-                Some(nat.find_outside(&key.filter(|_| self.shard.other_owner(from).is_none())?, from)?)
+                Some(nat.find_outside(&key().filter(|_| self.shard.other_owner(from).is_none())?, from)?)
             }
             _ if config.role == Role::Inside => None,
             _ => return None,
         };
-        let permission = self.check_policy(key, packet.total_len(), from, Direction::FromPeer, now)?;
+        let permission = self.check_policy(packet, key, from, Direction::FromPeer, now)?;
         // This check is the last, because it marks the neighbour as in use.
         let mac =
             self.ports[usize::from(port)].neighbours.resolve(via.unwrap_or(packet.destination()), now)?;
-        self.record(permission, tcp_header(packet, bytes), from, Direction::FromPeer, now);
+        self.record(permission, packet, bytes, now);
         match outside {
             None => packet.lower_ttl(bytes),
             Some(outside) => {
@@ -369,67 +382,6 @@ impl Router {
     ) {
         if let Some((nat, flow)) = self.nat.as_mut().zip(translation.flow) {
             nat.flows.touch(flow, tcp_header(packet, bytes), direction, now);
-        }
-    }
-
-    /// Checks the peer's policy and records the packet in it, so this must be the packet's last check.
-    #[inline(always)]
-    fn pass_policy(
-        &mut self,
-        packet: &impl SimpleIp,
-        bytes: &[u8],
-        key: Option<FlowKey>,
-        tunnel: TunnelId,
-        direction: Direction,
-        now: Time,
-    ) -> Option<()> {
-        let permission = self.check_policy(key, packet.total_len(), tunnel, direction, now)?;
-        self.record(permission, tcp_header(packet, bytes), tunnel, direction, now);
-        Some(())
-    }
-
-    /// `None` unless the peer's policy lets the packet pass at once. `key` is `None` for all but TCP and UDP.
-    #[inline(always)]
-    fn check_policy(
-        &self,
-        key: Option<FlowKey>,
-        len: usize,
-        tunnel: TunnelId,
-        direction: Direction,
-        now: Time,
-    ) -> Option<Permission> {
-        let mut permission = Permission::default();
-        let Some(policy) = self.policies.table.get(tunnel) else { return Some(permission) };
-        // Only the peer's own shard has its flows and its rate. The other packets go there too, which keeps the order.
-        if self.shard.other_owner(tunnel).is_some() {
-            return None;
-        }
-        if let Some(rules) = &policy.rules
-            && let key = key?
-            && !rules.allow(key.protocol, key.remote, &self.policies.own_addresses)
-        {
-            permission.flow = Some(self.policies.remote_opened_flow(&key, tunnel)?);
-        }
-        if let Some(rate) = policy.bits_per_second {
-            permission.charge = Some(self.shaper.charge_within_burst(tunnel, direction, rate, len, now)?);
-        }
-        Some(permission)
-    }
-
-    #[inline(always)]
-    fn record(
-        &mut self,
-        Permission { flow, charge }: Permission,
-        segment: Option<&TcpHeader>,
-        tunnel: TunnelId,
-        direction: Direction,
-        now: Time,
-    ) {
-        if let Some(flow) = flow {
-            self.policies.touch(flow, segment, direction, now);
-        }
-        if let Some(charge) = charge {
-            self.shaper.apply(tunnel, direction, charge);
         }
     }
 }
