@@ -68,7 +68,7 @@ pub struct DataPath<C: ControlPlane> {
 }
 
 impl<C: ControlPlane> DataPath<C> {
-    /// Takes one burst from `input` through every stage, and returns how many packets or jobs the input had.
+    /// Takes one batch from `input` through every stage, and returns how many packets or jobs the input had.
     pub fn forward(&mut self, input: Input) -> io::Result<usize> {
         // 1. Receive, and 2. decapsulate. Tunnel datagrams go to `batch.to_decrypt` without their outer headers.
         // Packets from the LAN skip stages 2 and 3: `route_from_device` and `route_from_host` do their stage 4 here.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 
 use lanegate_packet::tunnel::{DataPlane, Datagram};
-use lanegate_packet::{BURST, DropReason, Frame};
+use lanegate_packet::{DropReason, Frame, MAX_BATCH};
 use lanegate_router::{Batch, Notice, PacketHandoff, Router};
 
 use crate::commands::EngineCommand;
@@ -68,7 +68,7 @@ impl Handoffs {
             || all[self.worker].handoffs[priority as usize].has_items()
     }
 
-    /// Takes one burst from the data mailbox, or everything from the control mailbox.
+    /// Takes one batch from the data mailbox, or everything from the control mailbox.
     pub fn take<P: DataPlane>(
         &mut self,
         all: &[Mailboxes<P>],
@@ -76,7 +76,7 @@ impl Handoffs {
     ) -> impl ExactSizeIterator<Item = Handoff> {
         let incoming = &mut self.incoming[priority as usize];
         all[self.worker].handoffs[priority as usize].take(incoming);
-        let most = if let Priority::Data = priority { BURST } else { MAX_CONTROL_HANDOFFS };
+        let most = if let Priority::Data = priority { MAX_BATCH } else { MAX_CONTROL_HANDOFFS };
         incoming.drain(..incoming.len().min(most))
     }
 

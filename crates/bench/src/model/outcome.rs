@@ -11,7 +11,7 @@ use crate::table::Table;
 
 /// A prediction is withheld if the model has missed a check by more than this share of the measured rate.
 const MAX_ERROR: f64 = 0.2;
-/// All are withheld if even the fastest rounds of a usual row have differed by more than this share of their time.
+/// All are withheld if even the fastest rounds of the median row have differed by more than this share of their time.
 const MAX_NOISE: f64 = 0.25;
 
 /// Part of the results' format, as are [`Check`] and [`Prediction`].
@@ -117,7 +117,7 @@ impl Outcome {
     pub fn answer(&self, case: Case, design: Design) -> Result<String, String> {
         let uncertainty = self.uncertainty(design)?;
         let [best, worst] = [1.0 + uncertainty, 1.0 - uncertainty].map(|it| self.predict(case, design, it));
-        let limit = ["the most threads", "the serial stage", "the lock", "the link"][worst.limit as usize];
+        let limit = ["the thread limit", "the serial stage", "the lock", "the link"][worst.limit as usize];
         Ok(match [&best, &worst].map(|it| it.gigabits >= self.gigabits) {
             [_, true] if worst.cores == 1 => "1 core".into(),
             [_, true] if best.cores == worst.cores => format!("{} cores", best.cores),
@@ -163,8 +163,9 @@ impl Outcome {
             vec![name(case), Design::ALL[design as usize].1.into(), answer]
         };
         let fit_title = format!(
-            "Fitted on one core with the driver {}, in ns at {gigahertz:.2} GHz; message {message:.1} \
-             {message_per_byte:+.3} a byte, ring {ring:.1}, free lock {lock:.1}, a line between cores {transfer:.0}",
+            "Fitted on one core with the driver {}, in ns at {gigahertz:.2} GHz; handoff {message:.1} \
+             {message_per_byte:+.3} a byte, ring {ring:.1}, uncontended lock {lock:.1}, \
+             cache-line transfer {transfer:.0}",
             name(self.driver)
         );
         let fit_headings = ["case", "driver", "cipher", "a block", "mixed lengths", "busier stage"];

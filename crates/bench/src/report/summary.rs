@@ -46,7 +46,8 @@ fn rates_of(driver: Driver, rows: &[&Figures]) -> Option<String> {
         Driver::Kernel => "One packet thread, through the kernel,",
         Driver::External => "The external gateway",
     };
-    (!rates.is_empty()).then(|| format!("{carrier} carried at least {}.", rates.join(", or ")))
+    (!rates.is_empty())
+        .then(|| format!("{carrier} carried {}, in the slower direction.", rates.join(", or ")))
 }
 
 /// TCP's goodput and the first packet rate of UDP between two sites, each with its traffic in words.

@@ -86,7 +86,7 @@ impl<C: ControlPlane> Worker<C> {
         self.datapath.cipher.run_cipher_job()
     }
 
-    /// Carries out commands, runs timers, and forwards one burst from each input. Returns whether there was work.
+    /// Carries out commands, runs timers, and forwards one batch from each input. Returns whether there was work.
     pub fn step(&mut self) -> io::Result<bool> {
         let now = clock::time();
         self.datapath.batch.context.now = now;
@@ -120,7 +120,7 @@ impl<C: ControlPlane> Worker<C> {
         Ok(is_busy)
     }
 
-    /// Forwards one burst from `input`, unless it is known to be empty. Returns whether there was work.
+    /// Forwards one batch from `input`, unless it is known to be empty. Returns whether there was work.
     #[inline]
     fn serve(&mut self, input: Input) -> io::Result<bool> {
         let may_have_work = match input {

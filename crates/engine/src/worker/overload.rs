@@ -30,7 +30,7 @@ impl<C: ControlPlane> Worker<C> {
         Ok(self.run_cipher_job() || (!self.has_room() && self.shed()?))
     }
 
-    /// Reads one burst from each queue and UDP socket that is nearly full. Returns whether any was.
+    /// Reads one batch from each queue and UDP socket that is nearly full. Returns whether any was.
     fn shed(&mut self) -> io::Result<bool> {
         let mut has_shed = false;
         for queue in 0..self.datapath.io.queues.len() {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use lanegate_packet::tunnel::Context;
-use lanegate_packet::{BURST, DropReason, Frame};
+use lanegate_packet::{BURST, DropReason, Frame, MAX_BATCH};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt;
@@ -25,7 +25,7 @@ const FRAMES_PER_KICK: usize = 32;
 /// In copy mode, the kernel charges each frame to the socket's send buffer until the NIC has sent it.
 const SEND_BUFFER_BYTES: i32 = 4 << 20;
 /// The chunks that a sender needs: a full TX ring, and some for the batches in progress.
-pub const TX_CHUNKS: usize = TX_RING_SIZE as usize + 4 * BURST;
+pub const TX_CHUNKS: usize = TX_RING_SIZE as usize + 2 * MAX_BATCH;
 
 #[derive(Clone, Copy)]
 pub struct RingSizes {
@@ -40,7 +40,8 @@ impl RingSizes {
     /// host's traffic arrives through it.
     pub fn of(port: &LinkSpec) -> Self {
         let rx_ring_size = if port.queues > 8 { 512 } else { 2048 };
-        let for_device = if port.device_ring_size > 0 { port.device_ring_size + 4 * BURST as u32 } else { 0 };
+        let for_device =
+            if port.device_ring_size > 0 { port.device_ring_size + 2 * MAX_BATCH as u32 } else { 0 };
         Self { rx_ring_size, chunks: rx_ring_size + for_device }
     }
 }

@@ -62,7 +62,7 @@ fn is_specific(prefix: &IpNet) -> bool {
     prefix.prefix_len() == prefix.max_prefix_len() || (prefix.prefix_len() > 1 && has_no_routable_end)
 }
 
-/// The rules of one key: those for IPv6 and those for IPv4, each with the longest prefix first. Clones share them.
+/// The `Permit` or the `Deny` rules, for IPv6 and for IPv4, with the longest prefix first. Clones share them.
 #[derive(Clone, Default)]
 struct List([Arc<[Entry]>; 2]);
 
@@ -87,6 +87,12 @@ impl List {
     }
 }
 
+#[derive(PartialEq)]
+enum Decision {
+    Denied,
+    Permitted { by_specific_rule: bool },
+}
+
 #[derive(Clone, Default)]
 pub struct Rules {
     permit: List,
@@ -105,16 +111,15 @@ impl Rules {
         Some(rules).filter(|rules| !(rules.permit.is_empty() && rules.deny.is_empty()))
     }
 
-    /// The longest matching prefix decides, and a denial wins a tie. If the target is permitted, returns whether by a
-    /// specific rule.
+    /// The longest matching prefix decides, and a denial wins a tie.
     #[inline(always)]
-    fn decide(&self, protocol: u8, target: TransportAddress) -> Option<bool> {
+    fn decide(&self, protocol: u8, target: TransportAddress) -> Decision {
         match (self.permit.longest_match(protocol, target), self.deny.longest_match(protocol, target)) {
-            (None, None) if self.permit.is_empty() => Some(false),
+            (None, None) if self.permit.is_empty() => Decision::Permitted { by_specific_rule: false },
             (Some(permit), deny) if deny.is_none_or(|it| it.prefix_len < permit.prefix_len) => {
-                Some(permit.is_specific)
+                Decision::Permitted { by_specific_rule: permit.is_specific }
             }
-            _ => None,
+            _ => Decision::Denied,
         }
     }
 
@@ -122,8 +127,8 @@ impl Rules {
     /// a rule names it, the gateway must be permitted too.
     #[inline(always)]
     pub fn allow(&self, protocol: u8, target: TransportAddress, own: &OwnAddresses) -> bool {
-        let Some(is_specific) = self.decide(protocol, target) else { return false };
-        is_specific
+        let Decision::Permitted { by_specific_rule } = self.decide(protocol, target) else { return false };
+        by_specific_rule
             || !own.may_be_reached_by(target.address)
             || self.allow_gateway(protocol, target.address, target.port, own)
     }
@@ -131,6 +136,6 @@ impl Rules {
     #[cold]
     fn allow_gateway(&self, protocol: u8, alias: Address, port: u16, own: &OwnAddresses) -> bool {
         own.reached_by(alias)
-            .all(|address| self.decide(protocol, TransportAddress { address, port }).is_some())
+            .all(|address| self.decide(protocol, TransportAddress { address, port }) != Decision::Denied)
     }
 }

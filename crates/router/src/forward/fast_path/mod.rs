@@ -1,6 +1,8 @@
 //! The fast path, for the commonest packets of either IP version: those between a port and a tunnel or between two
-//! tunnels, and the tunnels' own datagrams. VLANs, NAT, rules and rate limits do not take a packet off it, unless the
-//! packet opens a flow or must wait. `lanegate-bench forward --frames 64 --features ...` measures it.
+//! tunnels, and the tunnels' own datagrams. `lanegate-bench forward --frames 64 --features ...` measures it.
+//!
+//! VLANs, NAT, rules and rate limits do not take a packet off it, unless the packet opens a flow, must wait, needs
+//! another worker's shard, or is neither TCP nor UDP under NAT or rules.
 //!
 //! It changes nothing until it has made all checks, and the slow path decides on all that it declines. A property test
 //! compares the two paths.
