@@ -186,20 +186,19 @@ impl Router {
         self.smallest_mtu = self.ports.iter().map(|port| port.config.mtu).fold(mtu, usize::min);
     }
 
-    /// The NAT's flows survive if only the port forwards have changed. Any other change starts an empty NAT.
+    /// Another port or range of ports starts an empty NAT. [`Nat::update`] says which flows survive other changes.
     fn set_nat(&mut self, config: Option<NatConfig>) {
         let config = config.filter(|config| usize::from(config.port) < self.ports.len());
-        if let (Some(nat), Some(new)) = (&mut self.nat, &config)
-            && (nat.config.port, &nat.config.addresses, &nat.config.ports)
-                == (new.port, &new.addresses, &new.ports)
-        {
-            return nat.set_forwards(new.forwards.clone());
-        }
         for port in &mut self.ports {
             let addresses = config.iter().filter(|it| it.port == port.index).flat_map(|it| &it.addresses);
             port.set_nat_addresses(addresses.copied().map(Address::from).collect());
         }
-        self.nat = config.map(|config| Box::new(self.shard.new_nat(config)));
+        match (&mut self.nat, config) {
+            (Some(nat), Some(new)) if (nat.config.port, &nat.config.ports) == (new.port, &new.ports) => {
+                nat.update(new)
+            }
+            (nat, config) => *nat = config.map(|config| Box::new(self.shard.new_nat(config))),
+        }
         self.follow_addresses();
     }
 

@@ -107,7 +107,7 @@ impl Port {
     pub fn set_nat_addresses(&mut self, mut addresses: Vec<Address>) {
         addresses.retain(|address| !self.addresses.contains(address));
         addresses.sort_unstable();
-        if !addresses.is_empty() && self.announces {
+        if !addresses.is_empty() && addresses != self.nat_addresses && self.announces {
             (self.announcements_left, self.next_listener_report) = (ANNOUNCEMENTS, Time::default());
         }
         self.nat_addresses = addresses;

@@ -1,6 +1,7 @@
 //! Source NAT for the peers' traffic that leaves by one port, and port forwards (RFC 4787, 5382, 5508 and 7857).
 //! It sees only unfragmented packets, as fragments are reassembled first.
 
+mod addresses;
 mod mappings;
 mod port_allocator;
 mod table;

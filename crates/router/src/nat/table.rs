@@ -7,9 +7,10 @@ use lanegate_packet::flow_tuple::TransportAddress;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, Time, ip};
 
+use super::addresses::OutsideAddresses;
 use super::mappings::MappingKey;
 use super::port_allocator::PortAllocator;
-use crate::config::{DIAL_PORTS, Forward, MAX_NAT_ADDRESSES, NatConfig};
+use crate::config::{DIAL_PORTS, Forward, NatConfig};
 use crate::flows::{Flow, FlowKey, Flows, NONE};
 
 /// The most flows in all shards together.
@@ -34,10 +35,7 @@ pub struct Translation {
 pub struct Nat {
     pub config: NatConfig,
     pub flows: Flows,
-    /// The outside addresses, sorted.
-    addresses: Vec<Address>,
-    /// The indices into `addresses` of the IPv4 addresses, and of the IPv6 ones.
-    by_version: [Vec<u8>; 2],
+    addresses: OutsideAddresses,
     port_allocator: Arc<PortAllocator>,
     shard: usize,
     /// The hash buckets that find a flow by its outside address and port.
@@ -49,17 +47,9 @@ pub struct Nat {
 
 impl Nat {
     pub fn new(config: NatConfig, port_allocator: Arc<PortAllocator>, shard: usize, shards: usize) -> Self {
-        let mut addresses: Vec<Address> =
-            config.addresses.iter().take(MAX_NAT_ADDRESSES).map(|&ip| ip.into()).collect();
-        addresses.sort_unstable();
-        addresses.dedup();
-        let of_version = |is_v4| {
-            (0..=u8::MAX).zip(&addresses).filter(|(_, it)| it.is_v4() == is_v4).map(|(at, _)| at).collect()
-        };
         let mut table = Self {
             flows: Flows::new(MAX_FLOWS / shards.next_power_of_two()),
-            by_version: [true, false].map(of_version),
-            addresses,
+            addresses: OutsideAddresses::new(&config.addresses),
             port_allocator,
             shard,
             inbound: vec![NONE; INBOUND_BUCKETS],
@@ -72,11 +62,21 @@ impl Nat {
         table
     }
 
-    /// Ends each flow whose inside or outside address and port a new forward needs.
-    pub fn set_forwards(&mut self, forwards: Vec<Forward>) {
-        if forwards == self.config.forwards {
+    /// Takes new addresses and port forwards. If an IP version's addresses change, its flows end, as its inside hosts
+    /// are spread over the addresses anew.
+    pub fn update(&mut self, NatConfig { addresses, forwards, .. }: NatConfig) {
+        if (&addresses, &forwards) == (&self.config.addresses, &self.config.forwards) {
             return;
         }
+        let new = OutsideAddresses::new(&addresses);
+        let has_changed = [false, true].map(|is_v4| !new.agrees_with(&self.addresses, is_v4));
+        self.remove_if(|_, flow| has_changed[usize::from(flow.key().inside.address.is_v4())]);
+        (self.addresses, self.config.addresses) = (new, addresses);
+        self.set_forwards(forwards);
+    }
+
+    /// Ends each flow whose inside or outside address and port a new forward needs.
+    fn set_forwards(&mut self, forwards: Vec<Forward>) {
         (self.forwards_in, self.forwards_out) = Default::default();
         for Forward { protocol, port, target } in &forwards {
             let Some(&address) = self.config.addresses.iter().find(|ip| ip.is_ipv4() == target.is_ipv4())
@@ -89,23 +89,26 @@ impl Nat {
             self.forwards_out.insert((*protocol, inside), outside);
         }
         self.config.forwards = forwards;
-        let is_displaced = |flow: &Flow| {
+        self.remove_if(|nat, flow| {
             let FlowKey { inside, protocol, .. } = flow.key();
-            self.forwards_out.contains_key(&(protocol, inside))
-                || self.forwards_in.contains_key(&(protocol, self.outside(flow)))
-        };
-        let displaced: Vec<_> = self.flows.ids().filter(|id| is_displaced(&self.flows[*id])).collect();
-        displaced.into_iter().for_each(|id| self.remove(id));
+            nat.forwards_out.contains_key(&(protocol, inside))
+                || nat.forwards_in.contains_key(&(protocol, nat.outside(flow)))
+        });
+    }
+
+    fn remove_if(&mut self, must_end: impl Fn(&Self, &Flow) -> bool) {
+        let ended: Vec<_> = self.flows.ids().filter(|id| must_end(self, &self.flows[*id])).collect();
+        ended.into_iter().for_each(|id| self.remove(id));
     }
 
     #[inline(always)]
     pub fn owns(&self, address: Address) -> bool {
-        self.addresses.binary_search(&address).is_ok()
+        self.addresses.index_of(address).is_some()
     }
 
     #[inline(always)]
     fn outside(&self, flow: &Flow) -> TransportAddress {
-        TransportAddress { address: self.addresses[usize::from(flow.outside_index)], port: flow.outside_port }
+        TransportAddress { address: self.addresses.at(flow.outside_index), port: flow.outside_port }
     }
 
     /// An inbound flow's hash bucket. In every key of an inbound packet, `inside` holds the outside address and port.
@@ -128,8 +131,8 @@ impl Nat {
     /// The only shard that may have the inbound packet's flow.
     #[inline]
     pub fn shard_of(&self, key: &FlowKey) -> Option<usize> {
-        let outside_index = self.addresses.binary_search(&key.inside.address).ok()?;
-        self.port_allocator.shard_of(outside_index as u8, key.protocol, key.inside.port)
+        let outside_index = self.addresses.index_of(key.inside.address)?;
+        self.port_allocator.shard_of(outside_index, key.protocol, key.inside.port)
     }
 
     /// Whether the inbound packet's destination port is set aside for the NAT, in use or not.
@@ -176,15 +179,11 @@ impl Nat {
         if let Some(stale) = self.flows.find(key) {
             self.remove(stale);
         }
-        // All of a host's mappings use one outside address (RFC 4787 REQ-2).
-        let choices = &self.by_version[usize::from(!key.inside.address.is_v4())];
-        let choice =
-            (key.inside.address.low_bits() as usize).checked_rem(choices.len()).ok_or(DropReason::NoRoute)?;
+        let outside_index = self.addresses.choose(key.inside.address).ok_or(DropReason::NoRoute)?;
         if !self.flows.has_room_for(tunnel) {
             return Err(DropReason::NatTableFull);
         }
-        let (outside_index, protocol) = (choices[choice], key.protocol);
-        let address = self.addresses[usize::from(outside_index)];
+        let (address, protocol) = (self.addresses.at(outside_index), key.protocol);
         let is_reserved = |port: u16| {
             (protocol == ip::UDP && port == listen_ports.udp)
                 || (protocol == ip::TCP && (Some(port) == listen_ports.tcp || DIAL_PORTS.contains(&port)))

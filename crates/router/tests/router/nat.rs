@@ -2,7 +2,7 @@
 
 use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{DIAL_PORTS, Forward, Role, RouterChange};
+use lanegate_router::{DIAL_PORTS, Forward, NatConfig, Role, RouterChange};
 
 use crate::harness::*;
 use crate::packets::*;
@@ -315,5 +315,28 @@ fn a_reused_identifier_inherits_nothing() {
         harness.send_all(A, &fragments[1..]).expect_nothing();
         assert_ne!(harness.open(A, &out.to(v.at(SERVER, 81))), outside);
         harness.wait(70).expect_nothing();
+    }
+}
+
+/// An uplink's IPv6 address comes after its IPv4 one, and changes by itself.
+#[test]
+fn flows_outlast_changes_to_the_other_versions_addresses() {
+    for (v, other) in [(Version::V4, Version::V6), (Version::V6, Version::V4)] {
+        let with = |others: &[&str]| {
+            let addresses = others.iter().map(|it| other.ip(it)).chain([v.ip(OUTSIDE)]).collect();
+            let config = NatConfig { port: 0, addresses, ports: 1024..=65535, forwards: Vec::new() };
+            RouterChange::Nat(Some(Box::new(config)))
+        };
+        let (mut harness, out) = (Harness::new(), request(v, Body::Udp));
+        harness.apply(with(&[]));
+        let outside = harness.open(A, &out);
+        for others in [&[OUTSIDE][..], &["198.51.100.8", "198.51.100.9"], &["198.51.100.7"]] {
+            harness.apply(with(others));
+            harness.wait(5);
+            assert_eq!(harness.router.nat_flows(), 1);
+            harness.send(WAN, &out.from(outside).reply()).expect(A, &out.reply().hop());
+            let moved = harness.open(A, &request(other, Body::Udp));
+            assert!(others.iter().any(|it| other.ip(it) == moved.ip()), "{moved}");
+        }
     }
 }
