@@ -1,3 +1,5 @@
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 export PATH := $(PATH):$(HOME)/.cargo/bin
 CARGO_FLAGS := --locked --workspace --all-features
 # One package at a time, so that the gateway gets none of the benchmark's features.
@@ -33,13 +35,16 @@ lint:
 
 # The namespace tests mostly wait, so more of them run at once than there are cores, and the linters run beside them.
 # The linters start a moment later, because cargo lets only one command at a time lock the build folder.
+# The messages of failed tests are repeated at the very end, where they are not lost among the rest.
 test: export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 4)
 test:
 	scripts/install.sh build run test
 	cargo test $(CARGO_FLAGS) --no-run
 	(sleep 5; nice -n 19 $(MAKE) lint) & lint=$$!; \
-	cargo test $(CARGO_FLAGS) --no-fail-fast $(AS_ROOT); tests=$$?; \
-	wait $$lint && exit $$tests
+	cargo test $(CARGO_FLAGS) --no-fail-fast $(AS_ROOT) 2>&1 | tee target/test.log; tests=$$?; \
+	wait $$lint; lint=$$?; \
+	grep --after-context 12 "^thread .* panicked at" target/test.log; \
+	exit $$((tests ? tests : lint))
 
 test-compatibility:
 	scripts/install.sh build run test rivals guest
