@@ -8,7 +8,9 @@ use crate::host::Object;
 
 /// An object is restored at once this many times in a row. Then each wait is twice as long as the one before.
 const PROMPT_REPAIRS: u32 = 10;
-const FIRST_WAIT: Duration = Duration::from_secs(5);
+/// The first waits are short, because one command can use up the prompt repairs: `ip address flush` deletes again
+/// whatever has come back, until it finds nothing.
+const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 /// An object that has stayed in place for this long starts with a count of 0.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
@@ -57,28 +59,29 @@ mod tests {
     use super::*;
 
     /// The seconds that each repair waits, if the object is removed `stays` seconds after each.
-    fn waits(stays: &[u64]) -> Vec<u64> {
+    fn waits(stays: &[u64]) -> Vec<f32> {
         let (mut backoff, mut now) = (Backoff::default(), Instant::now());
         let object = Object::SubnetRoute("10.9.0.1/24".parse().unwrap());
         let wait = |seconds: &u64| {
             let removed = now + Duration::from_secs(*seconds);
             let is_due = |now: &Instant| !backoff.split(vec![object.clone()], *now).0.is_empty();
-            now = (0..).map(|later| removed + Duration::from_secs(later)).find(is_due).unwrap();
+            now = (0..).map(|later| removed + later * Duration::from_millis(250)).find(is_due).unwrap();
             backoff.on_restored(vec![object.clone()], now);
-            (now - removed).as_secs()
+            (now - removed).as_secs_f32()
         };
         stays.iter().map(wait).collect()
     }
 
     #[test]
     fn the_wait_doubles_up_to_an_hour() {
-        let waits = waits(&[1; 22]);
-        assert_eq!(waits[..10], [0; 10]);
-        assert_eq!(waits[10..], [5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560, 3600, 3600]);
+        let waits = waits(&[1; 26]);
+        assert_eq!(waits[..10], [0.0; 10]);
+        assert_eq!(waits[10..14], [0.25, 0.5, 1.0, 2.0]);
+        assert_eq!(waits[22..], [1024.0, 2048.0, 3600.0, 3600.0]);
     }
 
     #[test]
     fn a_quiet_minute_ends_the_backoff() {
-        assert_eq!(waits(&[&[1; 12][..], &[60, 1]].concat())[10..], [5, 10, 0, 0]);
+        assert_eq!(waits(&[&[1; 12][..], &[60, 1]].concat())[10..], [0.25, 0.5, 0.0, 0.0]);
     }
 }

@@ -19,7 +19,9 @@ const ROUTE_UPLINK: &str =
     ip route replace default via 2001:db8::2";
 
 /// Changes after which traffic must flow again by itself: they touch only our own objects, or nothing that we need.
-const SURVIVED: [&str; 14] = [
+const SURVIVED: [&str; 15] = [
+    // On a busy host, `ip` is slow enough to find the address restored, and deletes it up to ten times.
+    "strace -o /dev/null -e inject=sendto:delay_enter=50000 ip -4 address flush dev %i",
     "ip -4 address flush dev %i",
     "ip -6 address flush dev %i",
     "ip route flush dev %i",
