@@ -8,11 +8,12 @@ use crate::vector::{Block, Lanes};
 use crate::{Job, stream};
 
 const MAX_JOBS: usize = 64;
-const MAX_LANES: usize = 16;
+const MAX_LANES: usize = 8;
 const PREFETCH_ABOVE_CHUNKS: usize = 3;
 
 #[inline(always)]
 pub(crate) fn run<L: Lanes, const SEAL: bool>(cpu: L, jobs: &mut [Job], keystream: &mut Vec<Block>) {
+    const { assert!(L::LANES <= MAX_LANES) };
     for jobs in jobs.chunks_mut(MAX_JOBS) {
         let mut by_length = [const { ArrayVec::<&mut Job, MAX_LANES>::new_const() }; MAX_CHUNKS + 1];
         let mut others = ArrayVec::<&mut Job, MAX_JOBS>::new();

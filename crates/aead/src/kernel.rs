@@ -6,10 +6,12 @@ use std::sync::OnceLock;
 use crate::avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 use crate::avx512::Avx512;
+#[cfg(target_arch = "aarch64")]
+use crate::neon::Neon;
 use crate::vector::Block;
 use crate::{Cipher, Job, Key, TAG_LEN, library};
 
-/// The environment variable that names a kernel to use instead of the fastest, if the CPU supports it.
+/// The environment variable that names a kernel to use instead of the default, if the CPU supports it.
 const OVERRIDE_VARIABLE: &str = "LANEGATE_CIPHER";
 
 /// An implementation of the cipher that this CPU can run.
@@ -23,6 +25,8 @@ enum Kind {
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
 }
 
 pub struct Choice {
@@ -34,24 +38,40 @@ pub struct Choice {
 impl Kernel {
     pub const LIBRARY: Self = Self(Kind::Library);
 
-    /// Every kernel that this CPU supports, the fastest first. The library is always last.
+    /// Every kernel that this CPU supports: the SIMD kernels, the fastest first, and then the library.
     pub fn available() -> Vec<Self> {
         let kinds = [
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Kind::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Kind::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Kind::Neon),
             Some(Kind::Library),
         ];
         kinds.into_iter().flatten().map(Self).collect()
     }
 
+    /// Whether the kernel is used only if the environment names it. NEON has run only under emulation, so it is not
+    /// known to be faster than the library.
+    pub fn is_opt_in(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(_) => true,
+            _ => false,
+        }
+    }
+
+    fn named_or_default(name: &str) -> Self {
+        let available = Self::available();
+        let named = available.iter().find(|it| it.name() == name);
+        *named.or_else(|| available.iter().find(|it| !it.is_opt_in())).unwrap_or(&Self::LIBRARY)
+    }
+
     pub fn choose() -> &'static Choice {
         static CHOICE: OnceLock<Choice> = OnceLock::new();
         CHOICE.get_or_init(|| {
-            let available = Self::available();
-            let wanted = std::env::var(OVERRIDE_VARIABLE).unwrap_or_default();
-            let kernel = available.iter().copied().find(|it| it.name() == wanted).unwrap_or(available[0]);
+            let kernel = Self::named_or_default(&std::env::var(OVERRIDE_VARIABLE).unwrap_or_default());
             if agrees_with_library(
                 |jobs| Cipher::new(kernel).seal(jobs),
                 |jobs| Cipher::new(kernel).open(jobs),
@@ -70,10 +90,15 @@ impl Kernel {
             Kind::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(_) => "neon",
         }
     }
 
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, clippy::ptr_arg))]
+    #[cfg_attr(
+        not(any(target_arch = "x86_64", target_arch = "aarch64")),
+        allow(unused_variables, clippy::ptr_arg)
+    )]
     pub(crate) fn run<const SEAL: bool>(self, jobs: &mut [Job], keystream: &mut Vec<Block>) {
         match self.0 {
             Kind::Library if SEAL => jobs.iter_mut().for_each(library::seal),
@@ -82,6 +107,8 @@ impl Kernel {
             Kind::Avx2(cpu) => cpu.run::<SEAL>(jobs, keystream),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(cpu) => cpu.run::<SEAL>(jobs, keystream),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(cpu) => cpu.run::<SEAL>(jobs, keystream),
         }
     }
 }
@@ -146,9 +173,27 @@ mod tests {
     }
 
     #[test]
-    fn the_fastest_kernel_is_chosen() {
+    fn the_default_is_the_fastest_kernel_but_never_neon() {
+        let expected = if cfg!(target_arch = "aarch64") { "library" } else { Kernel::available()[0].name() };
+        for name in ["", "no such kernel"] {
+            assert_eq!(Kernel::named_or_default(name).name(), expected);
+        }
+    }
+
+    #[test]
+    fn every_kernel_can_be_named_and_passes_the_self_check() {
+        for kernel in Kernel::available() {
+            assert_eq!(Kernel::named_or_default(kernel.name()).name(), kernel.name());
+            let cipher = || Cipher::new(kernel);
+            assert!(agrees_with_library(|jobs| cipher().seal(jobs), |jobs| cipher().open(jobs)));
+        }
+    }
+
+    #[test]
+    fn the_choice_follows_the_environment() {
+        let wanted = std::env::var(OVERRIDE_VARIABLE).unwrap_or_default();
         assert!(Kernel::choose().faulty.is_none());
-        assert_eq!(Kernel::choose().kernel.name(), Kernel::available()[0].name());
+        assert_eq!(Kernel::choose().kernel.name(), Kernel::named_or_default(&wanted).name());
     }
 
     #[test]

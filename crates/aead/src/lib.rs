@@ -7,6 +7,9 @@
 //! This crate is a part of Lanegate, not a library: its items may change in any release.
 #![doc(hidden)]
 
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(dead_code, unused_macros))]
+#[macro_use]
+mod vector;
 #[cfg(target_arch = "x86_64")]
 #[macro_use]
 mod x86;
@@ -15,20 +18,20 @@ mod x86;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod batch;
 mod kernel;
 mod library;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod multibuf;
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(dead_code))]
 mod poly1305;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod poly1305_lanes;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod stream;
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-mod vector;
 
 pub use kernel::{Choice, Kernel};
 use zeroize::Zeroize;
@@ -109,7 +112,7 @@ impl Cipher {
 }
 
 impl Default for Cipher {
-    /// Uses the fastest kernel that passed its self-check.
+    /// Uses the kernel that [`Kernel::choose`] gives.
     fn default() -> Self {
         Self::new(Kernel::choose().kernel)
     }

@@ -33,8 +33,19 @@ impl<Row: Copy> Input<Row> {
     }
 }
 
+/// Defines methods of `Lanes` that are a few intrinsics each. Only CPU detection may create a value of `Self`.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only if the CPU has these instructions, and they access no memory.
+            unsafe { $body }
+        }
+    )*};
+}
+
 pub(crate) trait Lanes: Copy {
-    /// The number of 32-bit lanes in a row: a power of two, up to 16.
+    /// The number of 32-bit lanes in a row: a power of two, up to 8.
     const LANES: usize;
     /// How many Poly1305 chunks are absorbed during one ChaCha20 double round.
     const GROUP: usize;
@@ -69,4 +80,72 @@ pub(crate) trait Lanes: Copy {
     fn pass(self, input: &Input<Self::Row>, mac: &mut Poly1305, chunks: &[Chunk]) -> [[Self::Row; 4]; 4];
     /// Transposes the result of `pass`, and writes one block for each lane.
     fn store(self, blocks: [[Self::Row; 4]; 4], out: &mut [Block]);
+}
+
+#[cfg(all(test, any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod tests {
+    use super::{DOUBLE_ROUNDS, Input, Lanes};
+    use crate::poly1305::Poly1305;
+    use crate::poly1305::tests::{carry_edge_case, reference_mac};
+    use crate::poly1305_lanes::Macs;
+
+    #[cfg(target_arch = "x86_64")]
+    fn cpu() -> impl Lanes {
+        crate::avx2::Avx2::detect().expect("this test needs a CPU with AVX2")
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    fn cpu() -> impl Lanes {
+        crate::neon::Neon::detect().expect("this test needs a CPU with NEON")
+    }
+
+    fn check_carries<L: Lanes>(cpu: L) {
+        let zero = cpu.splat(0);
+        let input = Input { key: [zero; 8], block: zero, nonce: [zero; 2] };
+        let mut random = fastrand::Rng::with_seed(8439);
+        for _ in 0..10_000 {
+            let (r, groups) = (carry_edge_case(&mut random), random.usize(..=DOUBLE_ROUNDS));
+            let chunks: Vec<_> = (0..L::GROUP * groups).map(|_| carry_edge_case(&mut random)).collect();
+            let mut mac = Poly1305::new(&r, &[0; 16]);
+            cpu.pass(&input, &mut mac, &chunks);
+            assert_eq!(mac.finish(), reference_mac(&r, &chunks), "{r:?} {chunks:?}");
+        }
+    }
+
+    fn check_carries_in_lanes<L: Lanes>(cpu: L) {
+        let mut random = fastrand::Rng::with_seed(26);
+        let mut row = || (0..L::LANES).map(|_| carry_edge_case(&mut random)).collect::<Vec<_>>();
+        let mut cases: Vec<_> =
+            (0..4000).map(|at| (row(), row(), (0..at % 10).map(|_| row()).collect())).collect();
+        // With r = 1 these three chunks sum to 2^130 - 16 + the lane's number.
+        let all = |number: u128| vec![number.to_le_bytes(); L::LANES];
+        for first in [0, 8, 16] {
+            cases.push((
+                all(1),
+                all(0),
+                vec![all(u128::MAX - 15), (first..first + 16).map(u128::to_le_bytes).collect(), all(0)],
+            ));
+        }
+        for (r, pad, rows) in cases {
+            let mut macs = Macs::new(cpu, cpu.gather(|lane| r[lane]));
+            rows.iter().for_each(|row| macs.absorb(cpu.gather(|lane| row[lane])));
+            let mut tags = vec![[0; 16]; L::LANES];
+            cpu.scatter(macs.finish(cpu.gather(|lane| pad[lane])), |lane, tag| tags[lane] = tag);
+            for (lane, tag) in tags.into_iter().enumerate() {
+                let chunks: Vec<_> = rows.iter().map(|row| row[lane]).collect();
+                let expected = reference_mac(&r[lane], &chunks).wrapping_add(u128::from_le_bytes(pad[lane]));
+                assert_eq!(u128::from_le_bytes(tag), expected, "{:?} {chunks:?}", r[lane]);
+            }
+        }
+    }
+
+    #[test]
+    fn the_vector_poly1305_matches_the_definition_at_carries() {
+        check_carries_in_lanes(cpu());
+    }
+
+    #[test]
+    fn the_interleaved_poly1305_matches_the_definition_at_carries() {
+        check_carries(cpu());
+    }
 }

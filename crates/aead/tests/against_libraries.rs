@@ -100,6 +100,12 @@ fn the_vector_kernel_is_among_those_tested() {
 }
 
 #[test]
+#[cfg(target_arch = "aarch64")]
+fn the_vector_kernel_is_among_those_tested() {
+    assert!(Kernel::available().iter().any(|kernel| kernel.name() == "neon"), "these tests need NEON");
+}
+
+#[test]
 fn every_length_alone_and_in_a_batch() {
     let mut random = Rng::with_seed(1);
     for len in 0..=2048 {
@@ -261,7 +267,8 @@ fn a_message_too_short_for_a_tag_is_refused() {
 #[test]
 fn the_log_says_which_kernels_were_tested() {
     let names: Vec<_> = Kernel::available().iter().map(|kernel| kernel.name()).collect();
-    let gap = if names.contains(&"avx512") { "" } else { "; NOT TESTED on this CPU: avx512" };
+    let lacks_avx512 = cfg!(target_arch = "x86_64") && !names.contains(&"avx512");
+    let gap = if lacks_avx512 { "; NOT TESTED on this CPU: avx512" } else { "" };
     // Written straight to stderr, because the test harness hides what a passing test prints.
     std::io::Write::write_all(&mut std::io::stderr(), format!("kernels tested: {names:?}{gap}\n").as_bytes())
         .unwrap();
