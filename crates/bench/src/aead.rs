@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use lanegate_aead::{Cipher, Job, Key, TAG_LEN};
+use lanegate_aead::{Cipher, Job, Kernel, Key, TAG_LEN};
 use lanegate_packet::MAX_BATCH;
 use lanegate_sys::ipsec_mb::IpsecMb;
 use lanegate_sys::sodium::Sodium;
@@ -118,10 +118,12 @@ impl Implementation {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
-    let mut ciphers = vec![
-        ("lanegate", Implementation::Lanegate(Cipher::default(), Key::new(&KEY))),
-        ("ring", Implementation::Ring(ring_key(&KEY).into())),
-    ];
+    let ours = |cipher| Implementation::Lanegate(cipher, Key::new(&KEY));
+    let mut ciphers = vec![("lanegate", ours(Cipher::default()))];
+    // An opt-in kernel has rows of its own, so that one run shows whether to turn it on.
+    let opt_in = Kernel::available().into_iter().filter(|kernel| kernel.is_opt_in());
+    ciphers.extend(opt_in.map(|kernel| (kernel.name(), ours(Cipher::new(kernel)))));
+    ciphers.push(("ring", Implementation::Ring(ring_key(&KEY).into())));
     let libraries = [
         ("libsodium", Sodium::load().map(Implementation::Sodium).map_err(Into::into)),
         ("ipsec-mb", IpsecMb::load().map(Implementation::IpsecMb)),
