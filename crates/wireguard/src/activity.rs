@@ -4,13 +4,13 @@
 //! so while one is running the control plane polls at least that often, and finds any other in time.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use lanegate_packet::Time;
 
+use super::sharing::Sharing;
+use super::sync::{AtomicBool, AtomicU64};
 use crate::one_way::{OneWay, OneWayDetector};
-use crate::sharing::Sharing;
 
 /// Traffic for a peer without a session requests a handshake at most this often.
 const REQUEST_GAP: Duration = Duration::from_millis(100);
@@ -58,11 +58,12 @@ pub struct Activity {
     handshake_rx_bytes: AtomicU64,
     handshake_tx_bytes: AtomicU64,
     /// Set from a change of the endpoint until the next status report, so that one event covers all changes between.
-    pub has_roamed: AtomicBool,
+    has_roamed: AtomicBool,
 }
 
 impl Activity {
     /// How many leading bytes of the struct every packet touches.
+    #[cfg(not(test))]
     pub const HOT_LEN: usize = std::mem::offset_of!(Self, next_request);
 
     /// Returns whether the control plane must start polling. For a keepalive, the control plane has cancelled
@@ -121,6 +122,7 @@ impl Activity {
 
     /// Whether the control plane must poll again. If not, the next timer to start sends it an event. No timer is missed
     /// in a race: either this function sees the timer, or the worker that starts it sees the cleared flag.
+    /// Each side stores to one atomic and then loads another, and only `SeqCst` on all four keeps that order.
     pub fn keep_polling(&self) -> bool {
         self.is_polled.store(false, SeqCst);
         let running = self.owed_reply.get().or(self.awaited_reply.get()).is_some();
@@ -128,6 +130,17 @@ impl Activity {
             self.is_polled.store(true, SeqCst);
         }
         running
+    }
+
+    /// Call this after changing the endpoint. Returns whether the control plane must be told.
+    #[inline]
+    pub fn on_roamed(&self) -> bool {
+        !self.has_roamed.swap(true, SeqCst)
+    }
+
+    /// Call this before reading the endpoint for a status report, so that a change which the report misses is told.
+    pub fn reset_roamed(&self) {
+        self.has_roamed.store(false, SeqCst);
     }
 
     pub fn last_traffic(&self) -> Time {

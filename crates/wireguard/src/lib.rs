@@ -14,6 +14,8 @@ mod data;
 mod indices;
 mod key;
 mod limits;
+#[cfg(test)]
+mod loom_tests;
 mod message;
 mod one_way;
 mod replay;
@@ -21,6 +23,7 @@ mod session;
 mod shared_peer;
 mod sharing;
 mod staged;
+mod sync;
 
 pub use control::{
     Entropy, HandshakeFailure, PeerStatus, SavedPeer, Timestamps, UnknownSender, UnknownSenders,

@@ -1,12 +1,11 @@
 //! The state of one peer that the control plane and the workers share.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, MutexGuard};
 
 use lanegate_packet::Path;
 
-use crate::activity::Activity;
+use super::activity::Activity;
+use super::sync::{AtomicU32, Mutex, MutexGuard, lock};
 use crate::session::Keypairs;
 use crate::staged::Staged;
 
@@ -35,12 +34,14 @@ pub struct SharedPeer {
     state: Mutex<LockedState>,
 }
 
+// Loom's atomics are larger than the real ones.
+#[cfg(not(test))]
 const _: () = assert!(std::mem::offset_of!(SharedPeer, activity) + Activity::HOT_LEN <= 64);
 
 impl SharedPeer {
     /// For reading, and for staging packets. Change the snapshot only through [`SharedPeer::update`].
     pub fn lock(&self) -> MutexGuard<'_, LockedState> {
-        lanegate_packet::lock(&self.state)
+        lock(&self.state)
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut Snapshot) -> T) -> T {

@@ -4,8 +4,9 @@
 //! cost as much as encrypting a short one. A gateway with one worker can do without, as the control plane only
 //! reads these values.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+
+use super::sync::AtomicU64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sharing {

@@ -1,6 +1,5 @@
 //! What the control plane reports about peers, and about senders that it could not authenticate.
 
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use lanegate_packet::tunnel::TunnelId;
@@ -104,7 +103,7 @@ impl WireGuardControl {
     pub fn take_changed_peers(&mut self, now: Time) -> Vec<(TunnelId, PeerStatus)> {
         let describe = |tunnel: TunnelId| {
             let peer = peer_mut(&mut self.peers, tunnel)?;
-            peer.shared.activity.has_roamed.store(false, SeqCst);
+            peer.shared.activity.reset_roamed();
             Some((tunnel, peer.status(now)))
         };
         std::mem::take(&mut self.changed).into_iter().filter_map(describe).collect()

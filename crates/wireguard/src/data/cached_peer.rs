@@ -6,9 +6,8 @@ use std::sync::Arc;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Path, Time};
 
-use super::{Event, EventKind};
+use super::{Event, EventKind, SharedPeer, Snapshot};
 use crate::session::{Keypairs, Session, SessionId};
-use crate::shared_peer::{SharedPeer, Snapshot};
 use crate::staged::StagedPacket;
 
 /// A packet of the current session touches only the fields before `previous`, which fill one cache line.

@@ -1,8 +1,6 @@
 //! Receives data messages. The checks keep the protocol's order: receiver index, session age, tag, replay. Only a
 //! message that passes them all moves the endpoint and the timers.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, Key, TAG_LEN};
 use lanegate_packet::ip::{V4_HEADER_LEN, V6_HEADER_LEN, ecn};
@@ -208,7 +206,7 @@ impl WireGuardData {
                 snapshot.endpoint = Some(last.path);
                 snapshot.supports_ecn |= uses_ecn;
             });
-            if !peer.shared.activity.has_roamed.swap(true, SeqCst) {
+            if peer.shared.activity.on_roamed() {
                 events.push(Event { tunnel, kind: EventKind::Roamed });
             }
         }

@@ -17,7 +17,7 @@ use lanegate_packet::{MAX_BATCH, Path};
 use self::cached_peer::CachedPeer;
 use crate::indices::IndexTable;
 use crate::message::{HandshakeMessage, KEEPALIVE_LEN};
-use crate::shared_peer::SharedPeer;
+use crate::shared_peer::{SharedPeer, Snapshot};
 use crate::sharing::Sharing;
 use crate::staged::Budget;
 
