@@ -123,6 +123,19 @@ fuzzer() {
   [[ -x $TOOLS/bin/cargo-fuzz ]] || cargo install --quiet --locked --root "$TOOLS" "cargo-fuzz@$CARGO_FUZZ"
 }
 
+arm() {
+  packages build-essential gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+  rust
+  cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
+  local target=aarch64-unknown-linux-gnu
+  [[ -d $(rustc --print target-libdir --target "$target") ]] && return
+  if ! command -v rustup >/dev/null; then
+    echo "$0: this Rust has no standard library for $target. Install that, or rustup: https://rustup.rs" >&2
+    exit 1
+  fi
+  rustup target add "$target"
+}
+
 for purpose in "$@"; do
   case $purpose in
     build)
@@ -155,6 +168,9 @@ for purpose in "$@"; do
       ;;
     fuzz)
       fuzzer
+      ;;
+    arm)
+      arm
       ;;
     deb)
       packages dpkg-dev
