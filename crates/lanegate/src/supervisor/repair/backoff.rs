@@ -6,11 +6,14 @@ use std::time::{Duration, Instant};
 
 use crate::host::Object;
 
-/// An object is restored at once this many times in a row. Then each wait is twice as long as the one before.
+/// An object is restored at once this many times in a row.
 const PROMPT_REPAIRS: u32 = 10;
-/// The first waits are short, because one command can use up the prompt repairs: `ip address flush` deletes again
-/// whatever has come back, until it finds nothing.
-const FIRST_WAIT: Duration = Duration::from_millis(250);
+/// One command can use those up: `ip address flush` deletes again whatever has come back, until it finds nothing. So
+/// this many more repairs wait only long enough for such a command to end.
+const DELAYED_REPAIRS: u32 = 10;
+const SHORT_WAIT: Duration = Duration::from_millis(250);
+/// Then each wait is twice as long as the one before.
+const FIRST_WAIT: Duration = Duration::from_secs(5);
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 /// An object that has stayed in place for this long starts with a count of 0.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
@@ -26,9 +29,11 @@ pub struct Backoff(HashMap<Object, History>);
 
 impl History {
     fn wait(&self) -> Duration {
-        let doublings = self.repairs.checked_sub(PROMPT_REPAIRS);
-        doublings
-            .map_or(Duration::ZERO, |it| FIRST_WAIT.saturating_mul(2u32.saturating_pow(it)).min(LONGEST_WAIT))
+        match self.repairs.checked_sub(PROMPT_REPAIRS + DELAYED_REPAIRS) {
+            Some(doublings) => FIRST_WAIT.saturating_mul(2u32.saturating_pow(doublings)).min(LONGEST_WAIT),
+            None if self.repairs < PROMPT_REPAIRS => Duration::ZERO,
+            None => SHORT_WAIT,
+        }
     }
 }
 
@@ -74,14 +79,14 @@ mod tests {
 
     #[test]
     fn the_wait_doubles_up_to_an_hour() {
-        let waits = waits(&[1; 26]);
-        assert_eq!(waits[..10], [0.0; 10]);
-        assert_eq!(waits[10..14], [0.25, 0.5, 1.0, 2.0]);
-        assert_eq!(waits[22..], [1024.0, 2048.0, 3600.0, 3600.0]);
+        let waits = waits(&[1; 32]);
+        assert_eq!(waits[..20], [[0.0; 10], [0.25; 10]].concat());
+        assert_eq!(waits[20..23], [5.0, 10.0, 20.0]);
+        assert_eq!(waits[29..], [2560.0, 3600.0, 3600.0]);
     }
 
     #[test]
     fn a_quiet_minute_ends_the_backoff() {
-        assert_eq!(waits(&[&[1; 12][..], &[60, 1]].concat())[10..], [0.25, 0.5, 0.0, 0.0]);
+        assert_eq!(waits(&[&[1; 12][..], &[60, 1]].concat())[10..], [0.25, 0.25, 0.0, 0.0]);
     }
 }

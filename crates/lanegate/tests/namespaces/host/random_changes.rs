@@ -116,7 +116,7 @@ impl Scene<'_> {
         apply(ROUTE_UPLINK, &[]);
         let (mut random, survived) = (fastrand::Rng::with_seed(seed), [&SURVIVED, self.own_changes].concat());
         for done in 0..std::env::var("HOST_CHANGES").map_or(DEFAULT_CHANGES, |count| count.parse().unwrap()) {
-            // The repair backs off from an object that is removed more than ten times, until a reload.
+            // The repair backs off from an object that is removed more than twenty times, until a reload.
             if done % 10 == 9 {
                 apply("lanegate reload %i", &[]);
             }
