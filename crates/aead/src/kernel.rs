@@ -191,7 +191,7 @@ mod tests {
 
     #[test]
     fn the_choice_follows_the_environment() {
-        let wanted = std::env::var(OVERRIDE_VARIABLE).unwrap_or_default();
+        let wanted = std::env::var("LANEGATE_CIPHER").unwrap_or_default();
         assert!(Kernel::choose().faulty.is_none());
         assert_eq!(Kernel::choose().kernel.name(), Kernel::named_or_default(&wanted).name());
     }

@@ -1,6 +1,7 @@
 //! Eight ChaCha20 blocks at once in NEON, with Poly1305 steps between the vector instructions.
 //!
-//! A row is two registers of four lanes. One register would give four independent chains of instructions, and a core
+//! A row holds one word of the state of all eight blocks, in two registers of four lanes.
+//! One register would give four independent chains of instructions, and a core
 //! with four vector pipelines and a latency of two cycles needs eight. The rounds are assembly because the state then
 //! fills the register file, and because a compiler separates the vector work from the scalar work.
 #![allow(unsafe_code)]
@@ -61,7 +62,8 @@ impl Lanes for Neon {
             from_wide(each_register!(vaddq_u64(to_wide(left), to_wide(right))))
         }
         fn multiply_wide(left: Row, right: Row) -> Row {
-            // `umull` takes its factors packed. The compiler packs each row once, however many products it is in, and
+            // `umull` wants its 32-bit factors side by side, so they are packed first.
+            // The compiler packs each row once, however many products it is in, and
             // joins a product and the addition after it into `umlal`.
             let (left, right) = (vuzp1q_u32(left[0], left[1]), vuzp1q_u32(right[0], right[1]));
             from_wide([vmull_u32(vget_low_u32(left), vget_low_u32(right)), vmull_high_u32(left, right)])
@@ -214,7 +216,8 @@ macro_rules! rotate_bytes {
     (8, $d:literal) => { concat!("tbl v", $d, ".16b, {{v", $d, ".16b}}, v24.16b\n") };
 }
 
-/// `c += d; b = rotl(b ^ c)`. For the first quarter round `c` is row 8, which is in memory at this offset.
+/// `c += d; b = rotl(b ^ c)`. The numbers are registers. The first bracket names the quarter round whose `c` is row 8,
+/// which is in memory at this offset.
 #[rustfmt::skip]
 macro_rules! mix_cb {
     ($bits:literal, $offset:literal, [$b8:literal $d8:literal] $([$b:literal $c:literal $d:literal])*) => { concat!(
@@ -250,7 +253,7 @@ macro_rules! half_round {
     )};
 }
 
-/// A column round and a diagonal round, with the two halves of a Poly1305 step three times between them.
+/// A column round and a diagonal round, interleaved with three steps of Poly1305.
 #[rustfmt::skip]
 macro_rules! double_round {
     ($add_chunk:expr, $multiply:expr) => { concat!(
@@ -306,7 +309,7 @@ fn pass(input: &Input<Row>, mac: &mut Poly1305, groups: &[[Chunk; Neon::GROUP]])
         );
     }
     x[8] = row8;
-    // No register survives the rounds, so reading `input` again is cheaper than keeping a copy on the stack.
+    // The rounds use all 32 vector registers, and reading `input` again is cheaper than keeping a copy on the stack.
     let initial = input.state(Neon(()));
     let row = |at: usize| each_register!(vaddq_u32(x[at], initial[at]));
     let chunk = |first: usize| [row(first), row(first + 1), row(first + 2), row(first + 3)];

@@ -65,7 +65,7 @@ fn check(pages: &mut [GuardedPage], lens: &[usize]) {
             let mut messages: Vec<_> =
                 pages.iter_mut().zip(lens).map(|(page, len)| page.bytes_at(edge, len + TAG_LEN)).collect();
             cipher.seal(&mut jobs(&key, &mut messages));
-            // Beside a forgery, a kernel decrypts only some of its lanes.
+            // If one packet is forged, a kernel decrypts only the other lanes.
             let forged = (lens.len() > 1).then(|| lens[0] % lens.len());
             forged.inspect(|at| messages[*at][0] ^= 1);
             let mut batch = jobs(&key, &mut messages);

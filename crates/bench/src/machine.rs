@@ -25,9 +25,13 @@ impl Machine {
             let mut fields = about.lines().filter_map(|line| line.split_once(": "));
             fields.find(|(key, _)| key.trim() == name).map_or("?", |(_, value)| value)
         };
-        let [name, family, model] = ["model name", "cpu family", "model"].map(field);
+        let cpu = if cfg!(target_arch = "aarch64") {
+            format!("Arm (implementer {}, part {})", field("CPU implementer"), field("CPU part"))
+        } else {
+            format!("{} (family {}, model {})", field("model name"), field("cpu family"), field("model"))
+        };
         Ok(Self {
-            cpu: format!("{name} (family {family}, model {model})"),
+            cpu,
             cpus: measure::allowed_cpus()?.len(),
             gigahertz: field("cpu MHz").parse().map_or(0.0, |megahertz: f64| megahertz / 1e3),
             kernel: std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into(),

@@ -62,7 +62,7 @@ pub struct Activity {
 }
 
 impl Activity {
-    /// How many leading bytes of the struct every packet touches.
+    /// How many leading bytes of the struct every packet touches. Loom's atomics, which the tests use, are larger.
     #[cfg(not(test))]
     pub const HOT_LEN: usize = std::mem::offset_of!(Self, next_request);
 
@@ -122,7 +122,8 @@ impl Activity {
 
     /// Whether the control plane must poll again. If not, the next timer to start sends it an event. No timer is missed
     /// in a race: either this function sees the timer, or the worker that starts it sees the cleared flag.
-    /// Each side stores to one atomic and then loads another, and only `SeqCst` on all four keeps that order.
+    /// Each side stores to one atomic and then loads another, and only `SeqCst` on both stores and both loads keeps
+    /// that order.
     pub fn keep_polling(&self) -> bool {
         self.is_polled.store(false, SeqCst);
         let running = self.owed_reply.get().or(self.awaited_reply.get()).is_some();
@@ -138,7 +139,7 @@ impl Activity {
         !self.has_roamed.swap(true, SeqCst)
     }
 
-    /// Call this before reading the endpoint for a status report, so that a change which the report misses is told.
+    /// Call this before reading the endpoint for a status report, so that a change that it misses causes an event.
     pub fn reset_roamed(&self) {
         self.has_roamed.store(false, SeqCst);
     }

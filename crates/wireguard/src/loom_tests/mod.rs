@@ -36,7 +36,7 @@ fn spawn<T: 'static>(peer: &Arc<SharedPeer>, work: impl FnOnce(&SharedPeer) -> T
     thread::spawn(move || work(&peer))
 }
 
-/// What each of two workers returns, who do the same work at once.
+/// Runs `work` on two threads at once, and returns both results.
 fn race(peer: &Arc<SharedPeer>, work: fn(&SharedPeer) -> bool) -> [bool; 2] {
     [spawn(peer, work), spawn(peer, work)].map(|worker| worker.join().unwrap())
 }
@@ -53,7 +53,7 @@ fn path(port: u16) -> Option<Path> {
     Some(Path::to(([192, 0, 2, 1], port).into()))
 }
 
-/// Returns whether the control plane must be told.
+/// The steps of `data/inbound.rs` when a peer roams. Returns whether the control plane must be told.
 fn roam(peer: &SharedPeer, port: u16) -> bool {
     peer.update(|snapshot| snapshot.endpoint = path(port));
     peer.activity.on_roamed()
@@ -116,6 +116,7 @@ fn only_one_handshake_request_is_pending_even_if_the_gap_is_reset() {
     });
 }
 
+/// The report takes the steps of `control/status.rs`.
 #[test]
 fn a_change_of_endpoint_is_in_the_report_or_causes_another() {
     check(|peer| {
@@ -147,7 +148,7 @@ fn a_cached_snapshot_is_the_latest_or_is_known_to_be_stale() {
 }
 
 /// A worker that stages a packet relies on this: either the control plane finds the packet when it has installed a
-/// session, or the worker finds its snapshot stale.
+/// session, or the worker finds its snapshot stale. The worker takes the steps of `stage` in `data/outbound.rs`.
 #[test]
 fn a_packet_that_is_staged_during_an_update_is_noticed_by_one_side() {
     check(|peer| {

@@ -1,9 +1,9 @@
 //! Loom's counterpart of [`crate::sync`].
 //!
-//! Loom takes a `SeqCst` access for little more than acquire and release, and so would report a load that overtakes a
+//! Loom treats `SeqCst` loads and stores almost as acquire and release, and so would report a load that overtakes a
 //! store, which no CPU allows between two such accesses. It does model fences. These atomics therefore put a fence
-//! between a `SeqCst` store and the thread's next `SeqCst` load, as Arm orders `stlr` before `ldar`. If either access
-//! is weaker, there is no fence.
+//! between a `SeqCst` store and the thread's next `SeqCst` load, as Arm orders `stlr` before `ldar`. The fence also
+//! orders any weaker accesses around it, so the model can miss a fault there.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{self, SeqCst};
