@@ -7,7 +7,8 @@ BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build deb demo test test-compatibility test-host-changes test-package test-pci test-releases lint fuzz bench
+.PHONY: build deb demo test test-arm test-bond test-compatibility test-host-changes test-package
+.PHONY: test-pci test-releases test-servers lint fuzz bench
 
 build:
 	scripts/install.sh build
@@ -46,6 +47,13 @@ test:
 	grep --after-context 12 "^thread .* panicked at" target/test.log; \
 	exit $$((tests ? tests : lint))
 
+test-arm:
+	scripts/test-arm.sh
+
+test-bond:
+	scripts/install.sh build
+	BOND_SECONDS=60 cargo test $(CARGO_FLAGS) $(AS_ROOT) --test bond -- --nocapture
+
 test-compatibility:
 	scripts/install.sh build run test rivals guest
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces compatibility -- --ignored
@@ -65,6 +73,11 @@ test-pci:
 test-releases:
 	scripts/install.sh build run test releases
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces releases::old_gateway:: -- --ignored
+
+test-servers:
+	scripts/install.sh build run guest guest-6.12
+	cargo test $(CARGO_FLAGS) --no-run
+	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces servers:: -- --ignored --test-threads 1
 
 fuzz:
 	scripts/fuzz.sh

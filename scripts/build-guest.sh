@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# Makes FOLDER/kernel and FOLDER/initramfs: a QEMU guest with Debian's kernel, its WireGuard, and drivers for NICs.
+# Makes FOLDER/kernel and FOLDER/initramfs: a QEMU guest with the kernel of Debian's meta-package PACKAGE, its
+# WireGuard, and drivers for NICs.
 # The packages are only unpacked, so this machine keeps its own kernel and busybox.
 set -euo pipefail
 scripts=$(realpath "$(dirname "$0")")
-folder=$(realpath -m "${1:?Usage: build-guest.sh FOLDER}")
+folder=$(realpath -m "${1:?Usage: build-guest.sh FOLDER PACKAGE}")
+package=${2:?Usage: build-guest.sh FOLDER PACKAGE}
 PATH=$PATH:/usr/sbin:/sbin
 
-# The cloud kernel is smaller, but has no drivers for Intel's NICs.
-image=$(apt-cache depends linux-image-amd64 2>/dev/null | awk '/Depends: linux-image/ && !seen++ { print $2 }') || true
+image=$(apt-cache depends "$package" 2>/dev/null | awk '/Depends: linux-image/ && !seen++ { print $2 }') || true
 if [[ -z $image || $(uname -m) != x86_64 ]]; then
-  echo "$0: the guest needs Debian's packages, on x86-64" >&2
+  echo "$0: the guest needs Debian's package $package, on x86-64" >&2
   exit 1
 fi
 
@@ -20,7 +21,7 @@ cd "$work"
 chmod 755 .
 mkdir -m 777 packages
 (cd packages && apt-get download -qq "$image" busybox-static)
-for package in packages/*.deb; do dpkg-deb --extract "$package" unpacked; done
+for file in packages/*.deb; do dpkg-deb --extract "$file" unpacked; done
 # Newer Debian releases keep bin and lib under /usr.
 for name in bin lib; do [[ -e unpacked/$name ]] || ln -s "usr/$name" "unpacked/$name"; done
 
@@ -28,8 +29,9 @@ umask 022
 mkdir -p root/{bin,dev,proc,sys,tmp,var/run}
 cp unpacked/bin/busybox root/bin
 install "$scripts/guest-init.sh" root/init
-# Busybox's modprobe ignores VFIO's soft dependencies, and its shell prefers its own applets. So we replace both.
-for name in bash ethtool modprobe wg; do
+# Busybox's modprobe ignores VFIO's soft dependencies, and its shell prefers its own applets. So we replace both,
+# and its ip, which knows no bond.
+for name in bash ethtool ip modprobe wg; do
   program=$(command -v "$name")
   "$scripts/copy-programs.sh" root "$program"
   [[ $program == /bin/* ]] || ln -s "$program" root/bin
@@ -38,7 +40,8 @@ done
 release=$(ls unpacked/lib/modules)
 depmod --basedir unpacked "$release"
 modprobe --dirname unpacked --set-version "$release" --config /dev/null --show-depends --all \
-  virtio_pci virtio_net e1000 e1000e vmxnet3 tun wireguard vfio-pci vfio_iommu_type1 uio_pci_generic |
+  virtio_pci virtio_net e1000 e1000e vmxnet3 tun wireguard vfio-pci vfio_iommu_type1 uio_pci_generic \
+  bonding 8021q bridge veth |
   awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
   while read -r module; do install -D -m 644 "$module" "root/${module#*unpacked/}"; done
 cp "unpacked/lib/modules/$release"/modules.{builtin*,order} "root/lib/modules/$release"

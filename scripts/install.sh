@@ -81,13 +81,14 @@ rival_ciphers() {
   [[ $(uname -m) != x86_64 ]] || packages libipsec-mb1
 }
 
+# Makes a guest in TOOLS/FOLDER with the kernel of a meta-package. Debian's cloud kernels lack Intel's NIC drivers.
 guest() {
-  packages qemu-system-x86 wireguard-tools ethtool cpio kmod xz-utils
-  local built=$TOOLS/guest/initramfs
+  packages qemu-system-x86 wireguard-tools ethtool iproute2 cpio kmod xz-utils
+  local built=$TOOLS/$1/initramfs
   [[ $built -nt scripts/guest-init.sh && $built -nt scripts/build-guest.sh && $built -nt scripts/copy-programs.sh ]] && return
-  echo "Building a guest with Debian's kernel"
+  echo "Building a guest with $2"
   scripts/as-root.sh apt-get update -qq
-  scripts/build-guest.sh "$TOOLS/guest"
+  scripts/build-guest.sh "$TOOLS/$1" "$2"
 }
 
 # Builds `lanegate` of each recorded release from this repository's history, as bin/lanegate-VERSION.
@@ -179,7 +180,10 @@ for purpose in "$@"; do
       packages systemd systemd-container nftables procps dpdk
       ;;
     guest)
-      guest
+      guest guest linux-image-amd64
+      ;;
+    guest-6.12)
+      guest guest-6.12 linux-image-6.12-amd64
       ;;
     *)
       echo "$0: there is no purpose called $purpose" >&2

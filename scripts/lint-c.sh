@@ -4,6 +4,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 read -ra flags <<<"$(pkg-config --cflags libdpdk | sed 's/-I/-isystem /g')"
-cc -fsyntax-only -Wall -Wextra -Wconversion -Wshadow -Werror "${flags[@]}" crates/ports/src/dpdk/shim.c
+with_dpdk=(crates/ports/src/dpdk/*.c crates/lanegate/tests/namespaces/support/quirky_nic.c)
+cc -fsyntax-only -Wall -Wextra -Wconversion -Wshadow -Werror "${flags[@]}" "${with_dpdk[@]}"
 scripts/build-xdp.sh --check
-cppcheck --quiet --error-exitcode=1 --enable=warning,performance,portability crates/ports/src/{dpdk/shim.c,xdp/steer.c}
+cppcheck --quiet --error-exitcode=1 --enable=warning,performance,portability \
+  "${with_dpdk[@]}" crates/ports/src/xdp/steer.c

@@ -1,7 +1,7 @@
 //! Compiles the DPDK shim against the system's library.
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/dpdk/shim.c");
+    println!("cargo::rerun-if-changed=src/dpdk");
     #[cfg(feature = "dpdk")]
     build_shim();
 }
@@ -25,6 +25,7 @@ fn build_shim() {
     for flag in String::from_utf8_lossy(&flags.stdout).split_whitespace() {
         build.flag(flag);
     }
-    build.file("src/dpdk/shim.c").opt_level(3).compile("lanegate_dpdk_shim");
+    let files = ["control", "packets", "unmap"].map(|name| format!("src/dpdk/{name}.c"));
+    build.files(files).opt_level(3).compile("lanegate_dpdk_shim");
     query.cargo_metadata(true).probe("libdpdk").expect("it was found a moment ago");
 }

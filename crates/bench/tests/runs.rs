@@ -13,8 +13,8 @@ fn rows(arguments: &str, first_words: &[&str]) -> Vec<String> {
 #[test]
 fn all_ciphers_agree() {
     let rows = rows("aead --frames 1437 --rounds 1", &["1437"]);
-    let expected = if cfg!(target_arch = "x86_64") { 4 } else { 3 };
-    assert_eq!(rows.len(), expected, "are libsodium and ipsec-mb installed? {rows:?}");
+    // The fourth is ipsec-mb on x86-64, and the NEON kernel on Arm.
+    assert_eq!(rows.len(), 4, "are libsodium and ipsec-mb installed? {rows:?}");
 }
 
 fn assert_forwards(driver: &str, more: &str, count: usize) -> Vec<String> {
@@ -111,10 +111,16 @@ fn a_peer_connects_through_a_flood_and_no_established_packet_is_lost() {
 /// The soak's exit code says that no packet was lost and that every frame went back to its pool.
 #[test]
 fn a_short_soak_rekeys_and_reloads_without_a_loss() {
-    let outcome = stored("soak", "--seconds 3 --peers 20 --rate 100 --rekey-seconds 1 --reload-seconds 1");
-    let count = |pointer: &str| outcome.pointer(pointer).and_then(|it| it.as_u64()).unwrap();
-    assert!(count("/handshakes") > 20 && count("/on_old_session") > 0 && count("/reloads") > 0, "{outcome}");
-    assert!(count("/to_server/received") > 0 && count("/to_peers/received") > 0, "{outcome}");
+    for driver in ["kernel", "xdp", "dpdk"].into_iter().filter(|it| *it != "dpdk" || cfg!(feature = "dpdk")) {
+        let arguments = "--seconds 3 --peers 20 --rate 100 --rekey-seconds 1 --reload-seconds 1";
+        let outcome = stored("soak", &format!("{arguments} --driver {driver}"));
+        let count = |pointer: &str| outcome.pointer(pointer).and_then(|it| it.as_u64()).unwrap();
+        assert!(
+            count("/handshakes") > 20 && count("/on_old_session") > 0 && count("/reloads") > 0,
+            "{outcome}"
+        );
+        assert!(count("/to_server/received") > 0 && count("/to_peers/received") > 0, "{outcome}");
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@
 pub mod account;
 pub mod channel;
 pub mod deadline;
+mod devices;
 pub mod messages;
 mod ports;
 pub mod recorder;
@@ -33,6 +34,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::channel::{Channel, is_hang_up};
 use crate::messages::{OpenPort, PortDevice, StartReply, StartRequest};
+pub use crate::ports::{NO_DPDK, dpdk_requests};
 use crate::server::Server;
 
 /// Runs the packet process. Its standard input is the channel to the supervisor.
@@ -68,7 +70,7 @@ struct Running {
 fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Running> {
     let choice = Kernel::choose();
     if let Some(faulty) = choice.faulty.map(|kernel| kernel.name()) {
-        tracing::error!("the {faulty} cipher kernel failed its self-check, so the slower library is used");
+        tracing::error!("the {faulty} cipher kernel failed its self-check, so the library is used");
     }
     tracing::debug!("cipher kernel: {}", choice.kernel.name());
     if let Some(node) = request.numa_node
@@ -85,7 +87,7 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
         tunnel_mtu: 0,
         pool: Pool::with_extra_frames(request.plan.held_frames()),
     };
-    let (ports, stats_readers, early_fragments) = ports::open(request, &mut descriptors, &mut engine_config)?;
+    let (ports, devices, early_fragments) = ports::open(request, &mut descriptors, &mut engine_config)?;
     let tun_queues: io::Result<_> = descriptors.into_iter().map(tun::open).collect();
     engine_config.host = tun_queues.context("cannot use the TUN device")?;
     confine(request)?;
@@ -100,7 +102,7 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
     let server = Server {
         engine,
         workers: request.plan.workers(),
-        stats_readers,
+        devices,
         pool,
         mirror: Default::default(),
         recorder: None,
@@ -118,7 +120,7 @@ fn confine(request: &StartRequest) -> Result<()> {
     // The first clock read looks for the vDSO. Once confined it would find none, and every read would be a system call.
     lanegate_engine::clock::time();
     tcp::raise_descriptor_limit().context("cannot raise the limit of open files")?;
-    request.account.switch_to(dpdk_devices.iter().any(|device| !device.pci_devices().is_empty()))?;
+    request.account.switch_to(dpdk_devices.iter().any(DpdkDevice::is_nic))?;
     if let Err(error) = seccomp::install(!dpdk_devices.is_empty()) {
         tracing::warn!("the packet process runs without a filter for its system calls: {error:#}");
     }

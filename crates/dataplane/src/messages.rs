@@ -7,7 +7,7 @@ use lanegate_engine::{Counters, ThreadPlan};
 use lanegate_packet::Address;
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_ports::{DeviceStats, xdp};
+use lanegate_ports::{DeviceStats, Tuning, xdp};
 use lanegate_router::{MirrorChanges, PortConfig, RouterChange};
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +33,7 @@ pub type StartReply = Result<Vec<OpenPort>, String>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum PortDevice {
-    Dpdk { name: String, queues: u16 },
+    Dpdk { name: String, queues: u16, tuning: Tuning },
     Xdp(xdp::LinkSpec, Mac),
 }
 

@@ -6,26 +6,31 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyhow::{Context, Result};
 use lanegate_engine::{EngineConfig, FrameSender, XdpSupport};
 use lanegate_packet::tunnel::ControlPlane;
+use lanegate_ports::dpdk_request::Request;
 use lanegate_ports::xdp::EarlyFragments;
-use lanegate_ports::{StatsReader, xdp};
-use lanegate_router::DeviceInfo;
+use lanegate_ports::{DeviceControl, xdp};
+use lanegate_router::{DeviceInfo, PortConfig};
 use rustix::net::SendFlags;
 
+use crate::devices::Devices;
 use crate::messages::{MAX_NEIGHBOUR_REQUEST_LEN, NeighbourRequest, OpenPort, PortDevice, StartRequest};
 
-/// The opened ports of one driver in the file's order, and a reader of each of its devices' counters.
-type Opened = (Vec<(DeviceInfo, OpenPort)>, Vec<StatsReader>);
+pub const NO_DPDK: &str =
+    "this program was built without DPDK; build it with `make build`, or with `--features dpdk`";
 
-/// Takes XDP's descriptors from the end of `descriptors`. Returns the ports, a reader of each device's counters,
-/// and with XDP ports their early fragments.
+/// The opened ports of one driver in the file's order, and its devices.
+type Opened = (Vec<(DeviceInfo, OpenPort)>, Vec<Box<dyn DeviceControl>>);
+
+/// Takes XDP's descriptors from the end of `descriptors`. Returns the ports, their devices, and with XDP ports
+/// their early fragments.
 pub fn open(
     request: &StartRequest,
     descriptors: &mut Vec<OwnedFd>,
     engine: &mut EngineConfig,
-) -> Result<(Vec<OpenPort>, Vec<StatsReader>, Option<EarlyFragments>)> {
-    let ((xdp, mut stats_readers), early_fragments) = open_xdp(request, descriptors, engine)?;
-    let (dpdk, dpdk_readers) = open_dpdk(request, engine)?;
-    stats_readers.extend(dpdk_readers);
+) -> Result<(Vec<OpenPort>, Devices, Option<EarlyFragments>)> {
+    let ((xdp, mut controls), early_fragments) = open_xdp(request, descriptors, engine)?;
+    let (dpdk, dpdk_controls) = open_dpdk(request, engine)?;
+    controls.extend(dpdk_controls);
     let (mut xdp, mut dpdk) = (xdp.into_iter(), dpdk.into_iter());
     let found = request.ports.iter().filter_map(|(device, config)| {
         let (device, port) = if device.xdp().is_some() { xdp.next() } else { dpdk.next() }?;
@@ -33,7 +38,7 @@ pub fn open(
         engine.ports.push((config.clone(), device));
         Some(port)
     });
-    Ok((found.collect(), stats_readers, early_fragments))
+    Ok((found.collect(), Devices::new(controls, engine.ports.clone()), early_fragments))
 }
 
 /// Starts a thread that gives the engine the fragments that have overtaken their packet's first one. They are rare, so
@@ -89,31 +94,46 @@ fn open_xdp(
         let port = OpenPort { device: index, queues: opened.queues.len(), is_zero_copy: opened.is_zero_copy };
         engine.devices.push(opened.queues);
         let device = DeviceInfo { index, mac, finishes_checksums: false, kernel_link: Some(request.link) };
-        ((device, port), opened.read_stats)
+        ((device, port), opened.control)
     };
     let opened = opened.into_iter().zip(&requests).zip(macs).map(describe).unzip();
     Ok((opened, Some(EarlyFragments::open(early_fragments)?)))
+}
+
+/// One request for each DPDK device, and for each DPDK port the index of its request. Ports with different VLAN tags
+/// share a device, which gets the most that any of them asks for.
+pub fn dpdk_requests(ports: &[(PortDevice, PortConfig)]) -> Result<(Vec<Request>, Vec<usize>)> {
+    let (mut requests, mut indices) = (Vec::<Request>::new(), Vec::new());
+    for (device, config) in ports {
+        let PortDevice::Dpdk { name, queues, tuning } = device else { continue };
+        let device = name.parse().map_err(|()| anyhow::anyhow!("{name} is no DPDK device"))?;
+        let index = requests.iter().position(|known| known.device == device).unwrap_or_else(|| {
+            requests.push(Request::new(device, 0));
+            requests.len() - 1
+        });
+        let known = &mut requests[index];
+        (known.mtu, known.queues) = (known.mtu.max(config.mtu as u16), known.queues.max(*queues));
+        known.vlans.extend(config.vlan);
+        known.has_ipv6 |= config.addresses.iter().any(|address| address.addr().is_ipv6());
+        known.tuning.descriptors = known.tuning.descriptors.max(tuning.descriptors);
+        known.tuning.always_polls |= tuning.always_polls;
+        known.tuning.avoids_checksum_offload |= tuning.avoids_checksum_offload;
+        indices.push(index);
+    }
+    Ok((requests, indices))
 }
 
 #[cfg(feature = "dpdk")]
 fn open_dpdk(request: &StartRequest, engine: &mut EngineConfig) -> Result<Opened> {
     use lanegate_ports::dpdk;
 
-    // Ports with different VLAN tags share a device, which gets the largest MTU and queue count among them.
-    let (mut devices, mut indices) = (Vec::<dpdk::Request>::new(), Vec::new());
-    for (device, config) in &request.ports {
-        let PortDevice::Dpdk { name, queues } = device else { continue };
-        let device = name.parse().map_err(|()| anyhow::anyhow!("{name} is no DPDK device"))?;
-        let index = devices.iter().position(|known| known.device == device).unwrap_or_else(|| {
-            devices.push(dpdk::Request { device, mtu: 0, queues: 1 });
-            devices.len() - 1
-        });
-        let known = &mut devices[index];
-        (known.mtu, known.queues) = (known.mtu.max(config.mtu as u16), known.queues.max(*queues));
-        indices.push(index);
-    }
+    let (devices, indices) = dpdk_requests(&request.ports)?;
     if devices.is_empty() {
         return Ok(Opened::default());
+    }
+    if devices.iter().any(|it| it.device.is_nic()) {
+        // A NIC's threads nap for some tens of microseconds, to which the kernel would add up to 50 by default.
+        rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1000))?;
     }
     let opened = dpdk::open(&devices, request.plan.held_frames(), &request.eal)?;
     let describe = |index: usize| {
@@ -123,17 +143,13 @@ fn open_dpdk(request: &StartRequest, engine: &mut EngineConfig) -> Result<Opened
         (DeviceInfo { index, mac, finishes_checksums, kernel_link: None }, port)
     };
     let ports = indices.into_iter().map(describe).collect();
-    let (queues, stats_readers): (Vec<_>, _) =
-        opened.into_iter().map(|it| (it.queues, it.read_stats)).unzip();
+    let (queues, controls): (Vec<_>, _) = opened.into_iter().map(|it| (it.queues, it.control)).unzip();
     engine.devices.extend(queues);
-    Ok((ports, stats_readers))
+    Ok((ports, controls))
 }
 
 #[cfg(not(feature = "dpdk"))]
 fn open_dpdk(request: &StartRequest, _: &mut EngineConfig) -> Result<Opened> {
-    anyhow::ensure!(
-        request.ports.iter().all(|(device, _)| device.xdp().is_some()),
-        "this program was built without DPDK; build it with `make build`, or with `--features dpdk`"
-    );
+    anyhow::ensure!(request.ports.iter().all(|(device, _)| device.xdp().is_some()), NO_DPDK);
     Ok(Opened::default())
 }

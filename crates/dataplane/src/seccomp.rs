@@ -41,6 +41,8 @@ const WITH_DPDK: &[c_long] = {
         SYS_sched_setaffinity, SYS_gettimeofday,
         // DPDK's interrupt thread starts afresh whenever a descriptor comes or goes.
         #[cfg(target_arch = "x86_64")] SYS_epoll_create,
+        // After a reset, iavf makes a new pipe to its event thread.
+        SYS_pipe2, #[cfg(target_arch = "x86_64")] SYS_pipe,
         // glibc implements `fstat` with this call.
         SYS_newfstatat,
     ]

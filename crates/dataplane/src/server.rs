@@ -3,16 +3,19 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use lanegate_engine::EngineCommand;
 use lanegate_packet::tap::Tap;
 use lanegate_packet::{DropReason, Pool};
+use lanegate_ports::Underlay;
 use lanegate_ports::tcp::{KernelTcp, SocketSupply};
 use lanegate_ports::udp::{Sockets, UdpUnderlay};
-use lanegate_ports::{StatsReader, Underlay};
-use lanegate_router::MirrorWriter;
+use lanegate_router::{MirrorWriter, RouterChange};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::channel::Channel;
+use crate::devices::Devices;
 use crate::messages::{Change, Request, Statistics};
 use crate::recorder::{Filter, Recorder, Recording};
 use crate::wireguard::Engine;
@@ -20,7 +23,7 @@ use crate::wireguard::Engine;
 pub struct Server {
     pub engine: Engine,
     pub workers: usize,
-    pub stats_readers: Vec<StatsReader>,
+    pub devices: Devices,
     pub pool: &'static Pool,
     pub mirror: MirrorWriter,
     pub recorder: Option<Arc<Recorder>>,
@@ -30,10 +33,28 @@ impl Server {
     /// Runs until the channel fails or closes, and returns that error. The engine then stops.
     pub fn serve(mut self, channel: &mut Channel) -> io::Error {
         loop {
+            self.monitor_until_request(channel);
             if let Err(error) = self.answer(channel) {
                 return error;
             }
             crate::secrecy::wipe_stack();
+        }
+    }
+
+    /// Returns at once if no device needs monitoring.
+    fn monitor_until_request(&mut self, channel: &Channel) {
+        while let Some(due) = self.devices.next_monitoring {
+            let left = due.saturating_duration_since(Instant::now());
+            let mut source = [PollFd::new(&channel.socket, PollFlags::IN)];
+            if !left.is_zero() {
+                if poll(&mut source, Timespec::try_from(left).ok().as_ref()).is_ok_and(|ready| ready > 0) {
+                    return;
+                }
+            } else if let Err(error) = self.devices.monitor() {
+                // The device is not stopped first, as one that has failed may never answer.
+                tracing::error!("{error}, so the gateway must start anew");
+                std::process::exit(1);
+            }
         }
     }
 
@@ -56,8 +77,13 @@ impl Server {
         }
     }
 
-    fn apply(&self, changes: Vec<Change>, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+    fn apply(&mut self, changes: Vec<Change>, descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let mut underlays = underlays(&changes, descriptors, self.workers)?;
+        for change in &changes {
+            if let Change::Router(RouterChange::Nat(nat)) = change {
+                self.devices.join_groups(nat.as_deref());
+            }
+        }
         self.engine.call(move |protocol, now, commands| {
             for change in changes {
                 match change {
@@ -75,11 +101,14 @@ impl Server {
         Ok(())
     }
 
-    fn statistics(&self) -> Statistics {
+    fn statistics(&mut self) -> Statistics {
         let mut counters = self.engine.synchronize();
-        let frames_in_use = self.pool.outstanding().saturating_sub(counters.spare_frames);
+        let own_frames = self.pool.outstanding().saturating_sub(counters.spare_frames);
         counters.drops.merge(&self.engine.call(|protocol, _, _| protocol.drops().clone()));
-        let devices: Vec<_> = self.stats_readers.iter().map(|read| read()).collect();
+        let devices = self.devices.stats();
+        // The counts are read one after another while frames move, so their sum can be negative for a moment.
+        let frames_in_use =
+            own_frames + devices.iter().map(|it| it.frame_balance).sum::<i64>().max(0) as usize;
         devices.iter().for_each(|device| counters.drops.add(DropReason::SendFailed, device.refused as usize));
         Statistics { counters, devices, busy_times: self.engine.busy_times(), frames_in_use }
     }

@@ -1,6 +1,7 @@
 //! One worker's receive queues, transmit queues and sockets, with the counts of their traffic.
 
 use std::io;
+use std::time::Duration;
 
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{BURST, DropReason, Frame, MAX_BATCH};
@@ -52,6 +53,14 @@ impl Io {
     /// Retries the frames that a device could not take at once. Returns whether some still wait.
     pub fn resume_transmitting(&mut self) -> bool {
         self.transmit_queues().fold(false, |is_behind, queue| queue.resume() | is_behind)
+    }
+
+    /// How long the queues let the worker sleep, or `None` if they will wake it.
+    pub fn longest_nap(&self) -> Option<Duration> {
+        let of_sender =
+            |it: &Transmitter| if let Transmitter::Own(queue) = it { queue.longest_nap() } else { None };
+        let of_receivers = self.queues.iter().filter_map(|(_, queue)| queue.longest_nap());
+        of_receivers.chain(self.transmitters.iter().filter_map(of_sender)).min()
     }
 
     /// Fills `frames`, and returns the queue's device and the number of frames.

@@ -82,7 +82,13 @@ enum Command {
     /// Write inner and outer packets as pcapng, with the reasons for drops
     Capture(commands::capture::Arguments),
     /// Print a file as it is understood, or every error in it
-    Check(Target),
+    Check {
+        /// Check it against this host instead, and list every obstacle with its cure. Changes nothing
+        #[arg(long)]
+        host: bool,
+        #[command(flatten)]
+        file: Target,
+    },
     /// Print a file without Lanegate's own keys, for wg-quick
     Strip(Target),
     /// Write a first configuration
@@ -139,7 +145,8 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         (Some(Command::Restart(file)), _) => commands::restart(&file.target)?,
         (Some(Command::Status(arguments)), _) => return commands::status::run(&arguments),
         (Some(Command::Capture(arguments)), _) => commands::capture::run(arguments)?,
-        (Some(Command::Check(file)), _) => commands::check(&file.target)?,
+        (Some(Command::Check { host: true, file }), _) => return commands::check_host(&file.target),
+        (Some(Command::Check { file, .. }), _) => commands::check(&file.target)?,
         (Some(Command::Strip(file)), _) => commands::strip(&file.target)?,
         (Some(Command::Init(arguments)), _) => commands::init::run(arguments)?,
         (Some(Command::Peer(command)), _) => commands::peer::run(command)?,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-/// A PCI address or a virtual device, with the driver's arguments after a comma.
+/// A PCI address, the UUID of a VMBus device or a virtual device, with the driver's arguments after a comma.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DpdkDevice {
     name: String,
@@ -27,13 +27,28 @@ fn pci_address(text: &str) -> Option<String> {
     Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.{function}"))
 }
 
+fn is_uuid(text: &str) -> bool {
+    text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+        && text.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit())
+}
+
 impl DpdkDevice {
     pub fn name(&self) -> &str {
         &self.name
     }
 
     pub fn is_virtual(&self) -> bool {
-        pci_address(&self.name).is_none()
+        self.name.starts_with("net_")
+    }
+
+    /// The synthetic NIC of Hyper-V and Azure.
+    pub fn is_vmbus(&self) -> bool {
+        is_uuid(&self.name)
+    }
+
+    /// Whether frames come from hardware: the device is a NIC, or a bond of NICs.
+    pub fn is_nic(&self) -> bool {
+        self.is_vmbus() || !self.pci_devices().is_empty()
     }
 
     pub fn argument(&self, wanted: &str) -> impl Iterator<Item = &str> {
@@ -64,13 +79,32 @@ impl DpdkDevice {
         self.is_memif() && (self.has("role", "server") || self.has("role", "master"))
     }
 
+    pub fn is_memif_client(&self) -> bool {
+        self.is_memif() && !self.is_memif_server()
+    }
+
     /// Only a memif client can be zero-copy: a server ignores the argument.
     pub fn is_zero_copy_memif(&self) -> bool {
-        self.is_memif() && self.has("zero-copy", "yes") && !self.is_memif_server()
+        self.is_memif_client() && self.has("zero-copy", "yes")
+    }
+
+    pub fn is_bond(&self) -> bool {
+        self.name.starts_with("net_bonding")
     }
 
     pub fn is_lacp_bond(&self) -> bool {
-        self.name.starts_with("net_bonding") && self.has("mode", "4")
+        self.is_bond() && self.has("mode", "4")
+    }
+
+    /// In this mode, DPDK does not tell which frames a full member has left unsent.
+    pub fn is_adaptive_bond(&self) -> bool {
+        self.is_bond() && self.has("mode", "6")
+    }
+
+    /// The names of a bond's members.
+    pub fn members(&self) -> impl Iterator<Item = String> {
+        let names = self.argument("slave").chain(self.argument("member"));
+        names.map(|name| pci_address(name).unwrap_or_else(|| name.to_owned()))
     }
 
     /// The af_packet driver takes the MTU of its kernel link, and refuses to set a larger one.
@@ -94,9 +128,9 @@ impl DpdkDevice {
 
     /// The PCI devices that DPDK must claim for this device, with their arguments: itself, or a bond's members.
     pub fn pci_devices(&self) -> Vec<String> {
-        match self.is_virtual() {
-            true => self.argument("slave").chain(self.argument("member")).filter_map(pci_address).collect(),
-            false => vec![self.to_string()],
+        match pci_address(&self.name) {
+            Some(_) => vec![self.to_string()],
+            None => self.members().filter_map(|name| pci_address(&name)).collect(),
         }
     }
 }
@@ -109,7 +143,11 @@ impl FromStr for DpdkDevice {
         let name = parts.next().unwrap_or_default();
         let is_virtual =
             name.starts_with("net_") && name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
-        let name = if is_virtual { name.to_owned() } else { pci_address(name).ok_or(())? };
+        let name = match name {
+            _ if is_virtual => name.to_owned(),
+            _ if is_uuid(name) => name.to_ascii_lowercase(),
+            _ => pci_address(name).ok_or(())?,
+        };
         let arguments = parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join(",");
         if text.contains('\0') { Err(()) } else { Ok(Self { name, arguments }) }
     }
@@ -121,23 +159,43 @@ impl fmt::Display for DpdkDevice {
     }
 }
 
-/// The arguments of `rte_eal_init`. DPDK claims only the named PCI devices, and without any it needs no huge pages.
-pub fn eal_arguments(devices: &[DpdkDevice], memory_megabytes: usize, extra: &[String]) -> Vec<String> {
+/// The arguments of `rte_eal_init`. DPDK claims only the named PCI devices, and without a NIC it needs no huge pages.
+/// With one, it takes that much memory on each of the NUMA `nodes`, if they are known.
+pub fn eal_arguments(
+    devices: &[DpdkDevice],
+    memory_megabytes: usize,
+    nodes: &[usize],
+    extra: &[String],
+) -> Vec<String> {
     let mut arguments = vec!["--no-telemetry".to_owned(), "--log-level=*:error".to_owned()];
     let pci_devices: Vec<_> = devices.iter().flat_map(DpdkDevice::pci_devices).collect();
-    let wants_huge_pages = |argument: &String| {
-        ["--in-memory", "--huge", "--socket-mem"].iter().any(|it| argument.starts_with(it))
-    };
-    if pci_devices.is_empty() {
+    let has_extra =
+        |starts: &[&str]| extra.iter().any(|argument| starts.iter().any(|it| argument.starts_with(it)));
+    let has_nic = devices.iter().any(DpdkDevice::is_nic);
+    // A VMBus device's virtual function is named only among the extra arguments.
+    if pci_devices.is_empty() && !(has_nic && has_extra(&["--allow", "-a"])) {
         arguments.push("--no-pci".into());
     }
+    let memory = ["-m".to_owned(), memory_megabytes.to_string()];
     // DPDK refuses `--no-huge` beside `--in-memory`.
-    let refuses_huge_pages = extra.iter().any(|argument| argument == "--no-huge");
-    if refuses_huge_pages || pci_devices.is_empty() && !extra.iter().any(wants_huge_pages) {
-        arguments.extend(["--no-huge", "--no-shconf", "-m", &memory_megabytes.to_string()].map(String::from));
+    if has_extra(&["--no-huge"]) || !has_nic && !has_extra(&["--in-memory", "--huge", "--socket-mem"]) {
+        arguments.extend(["--no-huge", "--no-shconf"].map(String::from).into_iter().chain(memory));
     } else {
         arguments.push("--in-memory".into());
+        // A driver allocates after a reset, and a bond when a member's link comes up. By then the process is confined,
+        // and could not map more memory for a NIC, so it takes all at the start.
+        if has_nic && !has_extra(&["-m", "--socket-mem", "--numa-mem"]) {
+            let on = |node| if nodes.contains(&node) { memory_megabytes } else { 0 }.to_string();
+            match nodes.iter().max() {
+                Some(&last) => {
+                    arguments.push(format!("--socket-mem={}", Vec::from_iter((0..=last).map(on)).join(",")))
+                }
+                None => arguments.extend(memory),
+            }
+        }
     }
+    let vmbus_devices = devices.iter().filter(|device| device.is_vmbus());
+    arguments.extend(vmbus_devices.map(|device| format!("--allow={device}")));
     arguments.extend(pci_devices.iter().map(|device| format!("--allow={device}")));
     arguments
         .extend(devices.iter().filter(|device| device.is_virtual()).map(|device| format!("--vdev={device}")));
@@ -151,7 +209,7 @@ mod tests {
 
     fn arguments(devices: &[&str]) -> String {
         let devices: Vec<_> = devices.iter().map(|device| device.parse().unwrap()).collect();
-        eal_arguments(&devices, 64, &[])[2..].join(" ")
+        eal_arguments(&devices, 64, &[], &[])[2..].join(" ")
     }
 
     #[test]
@@ -164,8 +222,20 @@ mod tests {
     fn only_named_pci_devices_are_taken() {
         assert_eq!(
             arguments(&["3:0A.1,x=1", "net_bonding0,slave=04:00.0,member=0001:04:00.1"]),
-            "--in-memory --allow=0000:03:0a.1,x=1 --allow=0000:04:00.0 --allow=0001:04:00.1 \
+            "--in-memory -m 64 --allow=0000:03:0a.1,x=1 --allow=0000:04:00.0 --allow=0001:04:00.1 \
              --vdev=net_bonding0,slave=04:00.0,member=0001:04:00.1"
+        );
+    }
+
+    #[test]
+    fn a_vmbus_device_gets_huge_pages_and_the_pci_bus_only_for_its_virtual_function() {
+        let uuid = "000d3a6e-4548-000d-3a6e-4548000d3a6e";
+        assert_eq!(arguments(&[&uuid.to_uppercase()]), format!("--no-pci --in-memory -m 64 --allow={uuid}"));
+        let with_function =
+            eal_arguments(&[uuid.parse().unwrap()], 64, &[1], &["--allow=7870:00:00.0".into()]);
+        assert_eq!(
+            with_function[2..].join(" "),
+            format!("--in-memory --socket-mem=0,64 --allow={uuid} --allow=7870:00:00.0")
         );
     }
 

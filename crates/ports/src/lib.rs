@@ -7,7 +7,9 @@
 #[cfg(feature = "dpdk")]
 pub mod dpdk;
 pub mod dpdk_device;
+pub mod dpdk_request;
 pub mod memory;
+pub mod nics;
 pub mod pci;
 pub mod tcp;
 pub mod tun;
@@ -16,11 +18,27 @@ pub mod xdp;
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
 
 use arrayvec::ArrayVec;
+use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{DropReason, Frame};
 use serde::{Deserialize, Serialize};
+
+/// A thread that nothing can wake sleeps no longer than this.
+pub const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+/// The settings of a bypass port that change only how its device is driven.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tuning {
+    /// The size of a queue's ring, which is a power of two.
+    pub descriptors: Option<u16>,
+    pub always_polls: bool,
+    pub avoids_zero_copy: bool,
+    pub avoids_checksum_offload: bool,
+}
 
 /// One receive queue of Ethernet frames or, from the host, of IP packets.
 pub trait Receive: Send {
@@ -30,6 +48,11 @@ pub trait Receive: Send {
     /// A descriptor that is readable when packets are waiting. A queue without one must be busy-polled.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
+    }
+
+    /// How long the queue's thread may sleep, or `None` if the descriptor will wake it.
+    fn longest_nap(&self) -> Option<Duration> {
+        self.descriptor().is_none().then_some(LONGEST_NAP)
     }
 
     /// Appends the frames that have arrived. An error means that the port has failed permanently.
@@ -76,6 +99,11 @@ pub trait Transmit: Send {
     fn resume(&mut self) -> bool {
         false
     }
+
+    /// How long the queue's thread may sleep before it calls `resume`, even if no frame waits.
+    fn longest_nap(&self) -> Option<Duration> {
+        None
+    }
 }
 
 /// A receive queue and a transmit queue of one port. Different threads may use the two.
@@ -98,12 +126,50 @@ pub struct DeviceStats {
     /// Frames that the device has accepted for sending, and that the kernel has then refused.
     pub refused: u64,
     pub is_link_down: bool,
+    pub is_being_reset: bool,
     /// For DPDK's AF_PACKET driver, the index of the kernel's link that it uses.
     pub kernel_link: Option<u32>,
+    /// The sum over all devices is the number of their frames that the caller holds. A frame may arrive on one device
+    /// and leave by another, so one device's number means nothing.
+    pub frame_balance: i64,
 }
 
-/// Reads a device's statistics. Call it outside the packet threads, as a NIC may take milliseconds to answer.
-pub type StatsReader = Box<dyn Fn() -> DeviceStats + Send>;
+/// The calls on a device that do not belong on a packet thread, as a NIC may take milliseconds to answer.
+pub trait DeviceControl: Send {
+    fn stats(&mut self) -> DeviceStats;
+
+    /// Tells a device that the kernel does not drive which multicast groups it must receive.
+    fn set_multicast(&mut self, _groups: Vec<Mac>) {}
+
+    /// Whether `monitor` must be called every [`MONITOR_INTERVAL`].
+    fn needs_monitoring(&self) -> bool {
+        false
+    }
+
+    /// Notices and mends the device's faults. An error means that only a new process can use the device again.
+    fn monitor(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub const MONITOR_INTERVAL: Duration = Duration::from_millis(250);
+
+/// One ring's part of [`DeviceStats::frame_balance`]. Only that ring's thread changes it, so that takes no locked
+/// operation.
+#[derive(Default)]
+struct FrameBalance(AtomicI64);
+
+impl FrameBalance {
+    #[inline]
+    fn add(&self, frames: i64) {
+        self.0.store(self.get() + frames, Ordering::Relaxed);
+    }
+
+    #[inline]
+    fn get(&self) -> i64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
 
 /// A queue of this capacity counts as nearly full when it holds more than the result.
 pub fn nearly_full_level(capacity: usize) -> usize {

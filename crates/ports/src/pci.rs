@@ -1,28 +1,51 @@
 //! Checks through sysfs whether the machine is ready for DPDK: devices, driver bindings, IOMMU, huge pages. Read-only.
 //!
-//! Each obstacle is reported as a message, then the indented commands that remove it. Run in order, they all work.
+//! Each obstacle is reported as a message, then the indented commands that remove it. Run in order, they work,
+//! unless they show that the kernel lacks something.
 
+mod huge_pages;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use rustix::thread::{CpuSet, sched_getaffinity};
+
 use crate::dpdk_device::{DpdkDevice, eal_arguments};
+use crate::nics::{self, Binding, Nic};
 
 const DEVICES: &str = "sys/bus/pci/devices";
 const VFIO: &str = "vfio-pci";
 const UIO: &str = "uio_pci_generic";
+/// DPDK's own module, which is no part of the kernel.
+const IGB_UIO: &str = "igb_uio";
 /// The base class of network controllers.
 const NETWORK_CLASS: &str = "0x02";
-/// The huge page size to recommend, because a running machine can most easily allocate it.
-const USUAL_PAGE_KB: usize = 2048;
+const NO_IOMMU_MODE: &str = "sys/module/vfio/parameters/enable_unsafe_noiommu_mode";
+const VMBUS_UIO: &str = "uio_hv_generic";
+/// The VMBus class of network devices.
+const NETVSC_CLASS: &str = "f8615163-df3e-46c5-913f-f2d2f965ed0e";
 
-/// Everything that is missing for `devices` and `megabytes` of memory, on the machine whose `/` is `root`.
-pub fn obstacles(root: &Path, devices: &[DpdkDevice], megabytes: usize, eal: &[String]) -> Vec<String> {
+/// Everything that is missing for `devices` and `megabytes` of memory, on the machine whose `/` is `root`. `cpu` is the
+/// [`main_cpu`].
+pub fn obstacles(
+    root: &Path,
+    devices: &[DpdkDevice],
+    megabytes: usize,
+    cpu: usize,
+    eal: &[String],
+) -> Vec<String> {
     let mut found: Vec<String> = Vec::new();
     let mut nics: Vec<Function> = Vec::new();
     for device in devices {
+        if device.is_adaptive_bond() {
+            found.push(format!(
+                "{} has mode 6, in which DPDK corrupts buffers; use 1 (active-backup), 2 (XOR) or 4 (LACP)",
+                device.name()
+            ));
+        }
+        found.extend(device.is_vmbus().then(|| vmbus_obstacle(root, device.name())).flatten());
         for function in functions(root, device) {
             let title = match device.is_virtual() {
                 true => format!("{}, a member of {},", function.address, device.name()),
@@ -37,12 +60,12 @@ pub fn obstacles(root: &Path, devices: &[DpdkDevice], megabytes: usize, eal: &[S
             }
         }
     }
-    if !eal_arguments(devices, megabytes, eal).iter().any(|argument| argument == "--no-huge") {
-        let nodes: BTreeSet<_> = nics.iter().filter_map(Function::numa_node).collect();
+    if !eal_arguments(devices, megabytes, &[], eal).iter().any(|argument| argument == "--no-huge") {
+        let nodes = memory_nodes(root, devices, cpu);
         if nodes.is_empty() {
-            found.extend(huge_page_obstacle(root, None, megabytes));
+            found.extend(huge_pages::obstacle(root, None, megabytes));
         }
-        found.extend(nodes.into_iter().filter_map(|node| huge_page_obstacle(root, Some(node), megabytes)));
+        found.extend(nodes.into_iter().filter_map(|node| huge_pages::obstacle(root, Some(node), megabytes)));
     }
     found.extend(binding_obstacles(root, &nics));
     found
@@ -51,6 +74,59 @@ pub fn obstacles(root: &Path, devices: &[DpdkDevice], megabytes: usize, eal: &[S
 /// The device's NUMA node. For a bond, it is that of the first member that has one.
 pub fn numa_node(root: &Path, device: &DpdkDevice) -> Option<usize> {
     functions(root, device).iter().find_map(Function::numa_node)
+}
+
+/// What we know of the device, or of a bond's first member.
+pub fn nic(root: &Path, device: &DpdkDevice) -> Option<&'static Nic> {
+    if device.is_vmbus() {
+        nics::of_dpdk_driver("net_netvsc")
+    } else {
+        functions(root, device).first()?.nic()
+    }
+}
+
+pub fn allowed_cpus() -> Vec<usize> {
+    let set = sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|cpu| set.is_set(*cpu)).collect()
+}
+
+/// `None` on a machine with one node, where it does not matter.
+fn node_of_cpu(root: &Path, cpu: usize) -> Option<usize> {
+    let node_in = |folder: &str| {
+        names_in(root.join(folder)).into_iter().filter_map(|name| name.strip_prefix("node")?.parse().ok())
+    };
+    node_in("sys/devices/system/node").nth(1)?;
+    node_in(&format!("sys/devices/system/cpu/cpu{cpu}")).next()
+}
+
+/// The NUMA nodes on which DPDK needs memory: those of the NICs, and that of the [`main_cpu`].
+pub fn memory_nodes(root: &Path, devices: &[DpdkDevice], cpu: usize) -> Vec<usize> {
+    let of_nics = devices.iter().flat_map(|device| functions(root, device)).filter_map(|it| it.numa_node());
+    of_nics.chain(node_of_cpu(root, cpu)).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// The CPU for DPDK's main lcore. DPDK keeps data of its own on that CPU's NUMA node, so it should be the NICs'.
+pub fn main_cpu(root: &Path, devices: &[DpdkDevice], allowed: &[usize]) -> usize {
+    let node = devices.iter().find_map(|device| numa_node(root, device));
+    let near = node.and_then(|node| allowed.iter().find(|cpu| node_of_cpu(root, **cpu) == Some(node)));
+    near.or(allowed.first()).copied().unwrap_or(0)
+}
+
+fn vmbus_obstacle(root: &Path, uuid: &str) -> Option<String> {
+    let device = Function { address: uuid.into(), folder: root.join("sys/bus/vmbus/devices").join(uuid) };
+    if !device.folder.exists() {
+        return Some(format!(
+            "{uuid} is no VMBus device of this machine; see `readlink /sys/class/net/*/device`"
+        ));
+    }
+    let drivers = "/sys/bus/vmbus/drivers";
+    let mut commands = vec![format!("modprobe {VMBUS_UIO}")];
+    // The kernel refuses a class that the driver knows already.
+    commands.push(format!("echo {NETVSC_CLASS} > {drivers}/{VMBUS_UIO}/new_id || true"));
+    commands.extend(device.driver().map(|driver| format!("echo {uuid} > {drivers}/{driver}/unbind")));
+    commands.push(format!("echo {uuid} > {drivers}/{VMBUS_UIO}/bind"));
+    let message = format!("{uuid} must be bound to {VMBUS_UIO}; then {}:", device.unbind_effect());
+    (device.driver().as_deref() != Some(VMBUS_UIO)).then(|| with_commands(message, commands))
 }
 
 fn functions(root: &Path, device: &DpdkDevice) -> Vec<Function> {
@@ -117,21 +193,26 @@ impl Function {
         folders.flat_map(|folder| names_in(folder.join("net"))).collect()
     }
 
+    fn nic(&self) -> Option<&'static Nic> {
+        let id = |attribute| u16::from_str_radix(self.read(attribute).strip_prefix("0x")?, 16).ok();
+        nics::of_pci_id(id("vendor")?, id("device")?)
+    }
+
+    fn binding(&self) -> Binding {
+        self.nic().unwrap_or(&nics::OTHER).binding
+    }
+
     /// For a NIC that DPDK drives through its kernel driver, returns that driver and its RDMA module.
     fn bifurcated_driver(&self) -> Option<(&'static str, &'static str)> {
-        match (self.read("vendor").as_str(), self.read("device").as_str()) {
-            ("0x15b3", "0x1003" | "0x1004" | "0x1007") => Some(("mlx4_core", "mlx4_ib")),
-            ("0x15b3", _) => Some(("mlx5_core", "mlx5_ib")),
-            ("0x1414", "0x00b9" | "0x00ba") => Some(("mana", "mana_ib")),
-            _ => None,
-        }
+        if let Binding::Bifurcated { driver, rdma } = self.binding() { Some((driver, rdma)) } else { None }
     }
 
     /// UIO gives the NIC physical addresses, which an IOMMU that translates would refuse.
     fn is_bound_for_dpdk(&self) -> bool {
         match self.driver().as_deref() {
             Some(VFIO) => true,
-            Some(UIO | "igb_uio") => !self.read("iommu_group/type").starts_with("DMA"),
+            Some(UIO) if self.binding() == Binding::NotGenericUio => false,
+            Some(UIO | IGB_UIO) => !self.read("iommu_group/type").starts_with("DMA"),
             _ => false,
         }
     }
@@ -168,51 +249,26 @@ fn list_nics(root: &Path) -> String {
     }
 }
 
-fn huge_page_obstacle(root: &Path, node: Option<usize>, megabytes: usize) -> Option<String> {
-    const MACHINE: &str = "sys/kernel/mm/hugepages";
-    // A kernel without NUMA has no folders for nodes.
-    let local = node.map(|node| (node, format!("sys/devices/system/node/node{node}/hugepages")));
-    let (place, folder) = match local.filter(|(_, folder)| root.join(folder).exists()) {
-        Some((node, folder)) => (format!(" on NUMA node {node}"), folder),
-        None => (String::new(), MACHINE.to_owned()),
-    };
-    let size_of = |name: &String| name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok();
-    let sizes: Vec<usize> = names_in(root.join(&folder)).iter().filter_map(size_of).collect();
-    let Some(&page_kb) = sizes.iter().min_by_key(|size| size.abs_diff(USUAL_PAGE_KB)) else {
-        return Some("the kernel has no huge pages; boot one that is built with CONFIG_HUGETLBFS".to_owned());
-    };
-    let count = |folder: &str, size: usize, what: &str| {
-        let file = root.join(format!("{folder}/hugepages-{size}kB/{what}_hugepages"));
-        read(file).parse::<usize>().unwrap_or(0)
-    };
-    // The kernel counts pages that another process has reserved as free, and may allocate more on demand.
-    let available_kb = |&size: &usize| {
-        let unreserved = count(MACHINE, size, "free").saturating_sub(count(MACHINE, size, "resv"));
-        let on_demand = count(MACHINE, size, "nr_overcommit").saturating_sub(count(MACHINE, size, "surplus"));
-        count(&folder, size, "free").min(unreserved).saturating_add(on_demand).saturating_mul(size)
-    };
-    let free_kb = sizes.iter().map(available_kb).fold(0, usize::saturating_add);
-    let missing = (megabytes * 1024).saturating_sub(free_kb).div_ceil(page_kb);
-    let total = count(&folder, page_kb, "nr") + missing;
-    let message =
-        format!("DPDK needs {megabytes} MB of huge pages{place}, and {} MB are free:", free_kb / 1024);
-    let command = format!("echo {total} > /{folder}/hugepages-{page_kb}kB/nr_hugepages");
-    (missing > 0).then(|| with_commands(message, [command]))
-}
-
 fn binding_obstacles(root: &Path, nics: &[Function]) -> Vec<String> {
     let mut found: Vec<_> = nics.iter().filter_map(bifurcated_driver_obstacle).collect();
     let exclusive: Vec<_> = nics.iter().filter(|nic| nic.bifurcated_driver().is_none()).collect();
-    let vfio_needs_iommu = read(root.join("sys/module/vfio/parameters/enable_unsafe_noiommu_mode")) != "Y";
-    let best_driver =
-        |nic: &Function| if nic.iommu_group().is_none() && vfio_needs_iommu { UIO } else { VFIO };
+    let vfio_needs_iommu = read(root.join(NO_IOMMU_MODE)) != "Y";
+    let lacks_iommu = |nic: &Function| nic.iommu_group().is_none() && vfio_needs_iommu;
+    let lacks_no_iommu_mode = root.join("sys/module/vfio").exists() && !root.join(NO_IOMMU_MODE).exists();
+    let best_driver = |nic: &Function| match nic.binding() {
+        _ if !lacks_iommu(nic) => VFIO,
+        Binding::NotGenericUio if lacks_no_iommu_mode => IGB_UIO,
+        Binding::NotGenericUio => VFIO,
+        _ => UIO,
+    };
     let unready = exclusive.iter().filter(|nic| !nic.is_bound_for_dpdk());
     let rebinds: Vec<_> = unready.map(|nic| (nic, best_driver(nic))).collect();
 
     let drivers: BTreeSet<_> = rebinds.iter().map(|(_, driver)| *driver).collect();
-    if drivers.contains(UIO) {
-        found.push(no_iommu_obstacle(root));
-    }
+    let unconfined: Vec<_> =
+        rebinds.iter().filter(|(nic, _)| lacks_iommu(nic)).map(|(_, driver)| *driver).collect();
+    let most_demanding = [VFIO, IGB_UIO, UIO].into_iter().find(|driver| unconfined.contains(driver));
+    found.extend(most_demanding.map(|driver| no_iommu_obstacle(root, driver)));
     for driver in drivers.iter().filter(|driver| !root.join("sys/bus/pci/drivers").join(driver).exists()) {
         found.push(with_commands(format!("{driver} is not loaded:"), [format!("modprobe {driver}")]));
     }
@@ -250,7 +306,8 @@ fn bifurcated_driver_obstacle(nic: &Function) -> Option<String> {
 fn wrong_driver_obstacle(nic: &Function, wanted: &str) -> String {
     let state = match nic.driver().as_deref() {
         None => "no driver".to_owned(),
-        Some(uio @ (UIO | "igb_uio")) => format!("{uio}, which cannot work while the IOMMU translates"),
+        Some(UIO) if nic.binding() == Binding::NotGenericUio => format!("{UIO}, which cannot drive it"),
+        Some(uio @ (UIO | IGB_UIO)) => format!("{uio}, which cannot work while the IOMMU translates"),
         Some(driver) => format!("the kernel's driver {driver}; if DPDK takes it, {}", nic.unbind_effect()),
     };
     let address = &nic.address;
@@ -273,7 +330,7 @@ fn group_obstacle(nic: &Function, member: &Function) -> Option<String> {
     Some(with_commands(message, [member.unbind()]))
 }
 
-fn no_iommu_obstacle(root: &Path) -> String {
+fn no_iommu_obstacle(root: &Path, driver: &str) -> String {
     let cpu = read(root.join("proc/cpuinfo"));
     let remedy = if cpu.contains("GenuineIntel") {
         "Turn on VT-d in the firmware, and boot with `intel_iommu=on iommu=pt` on the kernel's command line"
@@ -283,10 +340,18 @@ fn no_iommu_obstacle(root: &Path) -> String {
     } else {
         "Turn it on in the firmware"
     };
-    format!(
+    let means = match driver {
+        VFIO => {
+            "VFIO's no-IOMMU mode. If the kernel lacks that, the `echo` fails, and the next check advises igb_uio"
+        }
+        IGB_UIO => "igb_uio, which Debian has in the package dpdk-kmods-dkms",
+        _ => driver,
+    };
+    let message = format!(
         "there is no IOMMU, which {VFIO} needs. {remedy}.\n\
-         Where there can be none, as on most cloud machines, the commands below use {UIO}; some kernels \
-         also offer `modprobe vfio enable_unsafe_noiommu_mode=1`. Either way nothing confines the NIC, so a \
-         fault in it or in Lanegate can overwrite any memory."
-    )
+         Where there can be none, as on most cloud machines, the commands below use {means}. Then nothing \
+         confines the NIC, so a fault in it or in Lanegate can overwrite any memory."
+    );
+    let commands = ["modprobe vfio".to_owned(), format!("echo 1 > /{NO_IOMMU_MODE}")];
+    with_commands(message, commands.into_iter().filter(|_| driver == VFIO))
 }

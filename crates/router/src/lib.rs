@@ -42,6 +42,7 @@ use crate::forward::{FastPath, Resumption};
 use crate::icmp::{IcmpError, IcmpLimits};
 use crate::ip_ids::IpIds;
 use crate::link::Port;
+pub use crate::link::multicast_groups;
 pub use crate::nat::EchoIds;
 use crate::nat::{ListenPorts, Nat};
 use crate::neighbours::{Evidence, Report};

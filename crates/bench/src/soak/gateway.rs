@@ -60,17 +60,30 @@ impl Gateway {
             ("wan", GATEWAY_ADDRESSES[OUTSIDE], LOAD_ADDRESSES[OUTSIDE]),
             ("lan", LAN_ADDRESS, *SERVER.ip()),
         ];
+        let mut head = format!("{}Threads = {threads}\n", interface_section());
         for ((link, near, far), neighbour) in links.into_iter().zip(&neighbours) {
             host.connect(link, neighbour, "eth0", 1500)?;
-            host.sh(&format!("ip address add {near}/24 dev {link}"))?;
             neighbour.sh(&format!("ip address add {far}/24 dev eth0; ip route add default via {near}"))?;
-        }
-        let mut head = format!("{}Threads = {threads}\n", interface_section());
-        match driver {
-            Driver::Kernel => host.sh("echo 1 > /proc/sys/net/ipv4/ip_forward").map(drop)?,
-            Driver::Xdp => {
-                head +=
-                    "[Port]\nDriver = xdp\nDevice = lan\n[Port]\nDriver = xdp\nDevice = wan\nRole = outside\n"
+            let (address, role) = (
+                format!("ip address add {near}/24 dev {link}"),
+                if link == "wan" { "outside" } else { "inside" },
+            );
+            match driver {
+                Driver::Kernel => {
+                    _ = host.sh(&format!("{address}; echo 1 > /proc/sys/net/ipv4/ip_forward"))?
+                }
+                Driver::Xdp => {
+                    host.sh(&address)?;
+                    head += &format!("[Port]\nDriver = xdp\nDevice = {link}\nRole = {role}\n");
+                }
+                Driver::Dpdk => {
+                    // A packet socket gets a veth's packets before their checksums are finished.
+                    neighbour.sh("ethtool -K eth0 tx off")?;
+                    let device = format!("net_af_packet_{link},iface={link}");
+                    head += &format!(
+                        "[Port]\nDriver = dpdk\nDevice = {device}\nRole = {role}\nAddress = {near}/24\n"
+                    );
+                }
             }
         }
         let peer_sections = (0..peers).map(peer_section).collect();

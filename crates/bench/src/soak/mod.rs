@@ -28,6 +28,8 @@ const TIME_TO_REST: Duration = Duration::from_secs(3);
 enum Driver {
     Kernel,
     Xdp,
+    /// On packet sockets of the links
+    Dpdk,
 }
 
 #[derive(clap::Args)]

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use lanegate_packet::Time;
 use lanegate_packet::tunnel::ControlPlane;
+use lanegate_ports::LONGEST_NAP;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use smallvec::SmallVec;
@@ -23,7 +24,6 @@ const SPIN_TIME: Duration = Duration::from_micros(200);
 /// A queue without a descriptor (DPDK) cannot wake us. So the worker then naps for one part in this many of the time
 /// that it has been idle, which keeps a packet's delay small beside the gap before it.
 const NAP_SHARE: u32 = 8;
-const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// While it busy-polls queues, a worker spends a system call on its idle sockets and TUN device only this often.
 const DESCRIPTOR_GAP: Duration = Duration::from_micros(100);
 /// Polling up to this many descriptors needs no allocation. Only a sleep on many XDP queues has more.
@@ -98,11 +98,12 @@ impl<C: ControlPlane> Worker<C> {
         if (spins && idle_time < SPIN_TIME) || self.has_work() {
             return Some(Duration::ZERO);
         }
-        let must_poll_queues = self.datapath.io.queues.iter().any(|(_, queue)| queue.descriptor().is_none());
-        if must_poll_queues || is_transmitting || !self.has_room() {
-            return Some((idle_time.max(SPIN_TIME) / NAP_SHARE).min(LONGEST_NAP));
-        }
-        self.next_deadline().map(|deadline| deadline.since(self.now()))
+        let for_work_in_progress = (is_transmitting || !self.has_room()).then_some(LONGEST_NAP);
+        let longest_nap = self.datapath.io.longest_nap().into_iter().chain(for_work_in_progress).min();
+        let nap = longest_nap.map(|longest| (idle_time.max(SPIN_TIME) / NAP_SHARE).min(longest));
+        // A timer that is due cannot run while the job ring is full.
+        let timer = self.next_deadline().filter(|_| self.has_room());
+        timer.map(|deadline| deadline.since(self.now())).into_iter().chain(nap).min()
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<()> {

@@ -10,6 +10,7 @@ pub mod status;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use lanegate_wireguard::SecretKey;
@@ -22,6 +23,7 @@ use crate::control::client::{self, Reply};
 use crate::host::hooks::Hooks;
 use crate::host::{predecessor, remove_hook_rules, undo_leftovers};
 use crate::link_name::LinkName;
+use crate::supervisor::{self, HostReport};
 
 fn random_key() -> Result<SecretKey> {
     let mut bytes = Zeroizing::new([0; 32]);
@@ -33,6 +35,26 @@ pub fn check(target: &Path) -> Result<()> {
     let (config, warnings) = Config::load(&locate(target))?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     output::print(|out| Writer { out, secrets: Secrets::Hidden }.config(&config)).map(drop)
+}
+
+pub fn check_host(target: &Path) -> Result<ExitCode> {
+    let file = locate(target);
+    let (name, (config, warnings)) = (LinkName::of_file(&file)?, Config::load(&file)?);
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let HostReport { obstacles, advice, unchecked } = supervisor::check_host(&name, &config)?;
+    output::print(|out| {
+        if obstacles.is_empty() {
+            writeln!(out, "No obstacle found.")?;
+        }
+        for (title, entries) in [("Obstacles", &obstacles), ("Advice", &advice), ("Not checked", &unchecked)]
+        {
+            if !entries.is_empty() {
+                writeln!(out, "{title}:\n- {}", entries.join("\n- "))?;
+            }
+        }
+        Ok(())
+    })?;
+    Ok(ExitCode::from(u8::from(!obstacles.is_empty())))
 }
 
 pub fn strip(target: &Path) -> Result<()> {

@@ -11,6 +11,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 use lanegate_engine::{Architecture, MAX_THREADS};
 use lanegate_packet::ethernet::Mac;
+use lanegate_ports::Tuning;
 use lanegate_ports::dpdk_device::DpdkDevice;
 use lanegate_router::{Forward, Policy, PortConfig, Role, Route};
 use lanegate_wireguard::{PublicKey, SecretKey};
@@ -270,6 +271,7 @@ keys! {
 pub struct Port {
     pub name: String,
     pub driver: Driver,
+    pub tuning: Tuning,
 }
 
 /// An XDP port has few settings, as it takes its addresses, routes, neighbours and MTU from the kernel.
@@ -292,6 +294,7 @@ pub struct PortDraft {
     pub vlan: Option<u16>,
     pub routes: Vec<Route>,
     pub neighbours: Vec<(IpAddr, Mac)>,
+    pub tuning: Tuning,
 }
 
 impl PortDraft {
@@ -319,7 +322,7 @@ keys! {
     Driver = "xdp|dpdk", default "required", [];
         read: draft.is_xdp = Some(choice(value, &[("dpdk", false), ("xdp", true)])?);
         print: out.list([if it.kernel_link().is_some() { "xdp" } else { "dpdk" }]);
-    /// For XDP, a link such as `eth0`. For DPDK, a [PCI address or virtual device](#dpdk-devices).
+    /// For XDP, a link such as `eth0`. For DPDK, a [PCI address, UUID or virtual device](#dpdk-devices).
     Device = "DEVICE", default "required", [FreeText];
         read: draft.device = Some(value.to_owned());
         print: match &it.driver {
@@ -358,4 +361,21 @@ keys! {
     Neighbor = "ADDRESS MAC", default "none", [Repeats, DpdkOnly("ip neighbour")];
         read: draft.neighbours.push(values::neighbour(value)?);
         print: out.lines(it.router().iter().flat_map(|it| &it.neighbours).map(|(ip, mac)| format!("{ip} {mac}")));
+    /// How many packets each queue's ring holds: a power of two from 64 to 32768. A DPDK device may round it. On an XDP
+    /// port this is the socket's receive ring, and `ethtool -G` sets the NIC's.
+    Descriptors = "NUMBER", default "`2048`; `1024` under DPDK without a NIC; `512` for XDP on over 8 queues", [];
+        read: draft.tuning.descriptors = Some(values::ring_size(value)?);
+        print: out.list(it.tuning.descriptors);
+    /// With `always`, a thread that receives on this port never [sleeps](bypass-ports.md#polling).
+    Poll = "adaptive|always", default "`adaptive`", [];
+        read: draft.tuning.always_polls = choice(value, &[("adaptive", false), ("always", true)])?;
+        print: out.list(it.tuning.always_polls.then_some("always"));
+    /// With `off`, an XDP port copies its packets even if the driver has a zero-copy mode.
+    ZeroCopy = "auto|off", default "`auto`", [];
+        read: draft.tuning.avoids_zero_copy = choice(value, &[("auto", false), ("off", true)])?;
+        print: out.list(it.tuning.avoids_zero_copy.then_some("off"));
+    /// With `off`, the device neither checks nor computes checksums. `auto` depends on [the NIC](nics.md).
+    ChecksumOffload = "auto|off", default "`auto`", [DpdkOnly("ethtool -K")];
+        read: draft.tuning.avoids_checksum_offload = choice(value, &[("auto", false), ("off", true)])?;
+        print: out.list(it.tuning.avoids_checksum_offload.then_some("off"));
 }

@@ -75,7 +75,7 @@ impl Port {
         if let Driver::Xdp { link, .. } = &self.driver { Some(link) } else { None }
     }
 
-    fn role(&self) -> Option<Role> {
+    pub fn role(&self) -> Option<Role> {
         match &self.driver {
             Driver::Dpdk { router, .. } => Some(router.role),
             Driver::Xdp { role, .. } => *role,

@@ -299,6 +299,12 @@ pub fn dpdk_device(text: &str) -> Parsed<DpdkDevice> {
     text.parse().map_err(|()| complaint(text, &format!("is no DPDK device; {advice}")))
 }
 
+pub fn ring_size(text: &str) -> Parsed<u16> {
+    let size = number(text, 64..=32_768)?;
+    let advice = || format!("write a power of two, such as {}", u16::next_power_of_two(size));
+    if size.is_power_of_two() { Ok(size) } else { Err(advice()) }
+}
+
 pub fn name(text: &str) -> Parsed<String> {
     let has_forbidden = text.contains(|letter: char| letter.is_control() || letter == '#');
     if has_forbidden || !(1..=MAX_NAME_LEN).contains(&text.chars().count()) {

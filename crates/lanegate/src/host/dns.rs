@@ -1,6 +1,8 @@
 //! Gives the tunnel's name servers to `resolvconf`.
 
-use anyhow::{Result, ensure};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
 
 use super::tool;
 use crate::config::values::NameServer;
@@ -16,11 +18,13 @@ fn record(link: &LinkName) -> String {
     kind.map_or_else(|| link.to_string(), |kind| format!("{kind}.{link}"))
 }
 
+pub fn find_resolvconf() -> Result<PathBuf> {
+    tool::find("resolvconf")
+        .context("`resolvconf` is not installed; install openresolv, or remove the DNS line")
+}
+
 pub fn set(link: &LinkName, servers: &[NameServer], domains: &[String]) -> Result<()> {
-    ensure!(
-        tool::find("resolvconf").is_some(),
-        "`resolvconf` is not installed; install openresolv, or remove the DNS line"
-    );
+    find_resolvconf()?;
     let mut text: String = servers.iter().map(|server| format!("nameserver {server}\n")).collect();
     if !domains.is_empty() {
         text += &format!("search {}\n", domains.join(" "));

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use lanegate_sys::tun;
@@ -46,6 +47,26 @@ fn make_device_file() -> io::Result<()> {
     Ok(rustix::fs::mknodat(CWD, DEVICE_FILE, FileType::CharacterDevice, mode, number)?)
 }
 
+fn with_cure(error: &io::Error) -> String {
+    match Errno::from_io_error(error) {
+        Some(Errno::NOENT | Errno::NODEV) => {
+            format!("{error}; run `modprobe tun`, or give the container the device {DEVICE_FILE}")
+        }
+        _ => format!("{error}; run as root, and in a container with NET_ADMIN and the device {DEVICE_FILE}"),
+    }
+}
+
+pub fn name_taken(name: &LinkName) -> String {
+    format!("a link called {name} exists already; remove it, or choose another name")
+}
+
+/// Why no TUN link can be made, as far as that shows without making one.
+pub fn device_obstacle() -> Option<String> {
+    let error = std::fs::File::options().read(true).write(true).open(DEVICE_FILE).err()?;
+    let can_make_file = error.kind() == io::ErrorKind::NotFound && Path::new("/sys/class/misc/tun").exists();
+    (!can_make_file).then(|| format!("cannot open {DEVICE_FILE}: {}", with_cure(&error)))
+}
+
 impl Link {
     pub fn create(name: &LinkName, queues: usize) -> Result<Self> {
         let create = || tun::create(name.as_str(), queues);
@@ -53,17 +74,9 @@ impl Link {
             io::ErrorKind::NotFound if make_device_file().is_ok() => create(),
             _ => Err(error),
         });
-        let mut queues = created.map_err(|error| {
-            let fix = match Errno::from_io_error(&error) {
-                Some(Errno::BUSY | Errno::EXIST) => {
-                    return anyhow!("a link called {name} exists already; remove it, or choose another name");
-                }
-                Some(Errno::NOENT | Errno::NODEV) => {
-                    format!("run `modprobe tun`, or give the container the device {DEVICE_FILE}")
-                }
-                _ => format!("run as root, and in a container with NET_ADMIN and the device {DEVICE_FILE}"),
-            };
-            anyhow!("cannot create the link {name}: {error}; {fix}")
+        let mut queues = created.map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::BUSY | Errno::EXIST) => anyhow!(name_taken(name)),
+            _ => anyhow!("cannot create the link {name}: {}", with_cure(&error)),
         })?;
         let link = Self { device: queues.remove(0), further_queues: queues, is_inherited: false };
         Netlink::open()?

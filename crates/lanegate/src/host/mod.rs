@@ -1,6 +1,6 @@
 //! What `up` does to the host, and how it is undone.
 
-mod dns;
+pub mod dns;
 pub mod firewall;
 pub mod hooks;
 pub mod journal;
@@ -14,7 +14,7 @@ pub mod predecessor;
 pub mod ruleset;
 mod setup;
 mod sysctl;
-mod tool;
+pub mod tool;
 pub mod xdp;
 
 pub use self::setup::{Area, Drift, Object, Setup, remove_hook_rules, undo_leftovers};

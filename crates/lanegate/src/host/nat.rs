@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use lanegate_router::Forward;
 use serde::{Deserialize, Serialize};
 
@@ -142,7 +142,7 @@ impl KernelNat {
 
     /// `earlier` is the listing of the table that this one replaces, which a firewall reload may have removed already.
     pub fn install(&self, link: &LinkName, earlier: &str, links: &NatLinks) -> Result<()> {
-        ensure!(tool::find("nft").is_some(), "`nft` is not installed; install nftables");
+        tool::find_nft()?;
         let ours = self.sysctls(&(nft("list chains inet\n")? + earlier));
         nft(&(self.table(link, &ours)? + &links.script(link)))?;
         ours.iter().try_for_each(|sysctl| sysctl.set_to(true))

@@ -40,7 +40,8 @@ pub fn uplinks(is_v4: bool, mut route_to: impl FnMut(IpAddr) -> Option<RouteInfo
 
 /// The WireGuard links in our network namespace but `own`: the kernel's, and those that have a control socket.
 pub fn other_tunnels(netlink: &mut Netlink, own: &LinkName) -> io::Result<BTreeSet<String>> {
-    let mut names: BTreeSet<_> = netlink.kernel_wireguard_links()?.into_iter().collect();
+    let mut names: BTreeSet<_> =
+        netlink.links()?.into_iter().filter(|it| it.is_wireguard).map(|it| it.name).collect();
     for entry in std::fs::read_dir(RUN_FOLDER).into_iter().flatten().flatten() {
         let name =
             entry.file_name().to_str().and_then(|it| it.strip_suffix(".sock")?.parse::<LinkName>().ok());

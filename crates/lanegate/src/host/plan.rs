@@ -115,6 +115,12 @@ impl fmt::Display for Item {
     }
 }
 
+pub fn route_taken(prefix: IpNet) -> String {
+    format!(
+        "the host has a route to {prefix} on another link; remove it, change AllowedIPs, or set `Table = off`"
+    )
+}
+
 /// Whether a default route needs a table of its own, whose number is also the underlay's mark.
 pub fn needs_mark(config: &Config, prefixes: &[IpNet]) -> bool {
     config.interface.table == Table::Auto && prefixes.iter().any(|prefix| prefix.prefix_len() == 0)

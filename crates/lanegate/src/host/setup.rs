@@ -269,9 +269,7 @@ impl Setup {
                 (Some(Errno::EXIST), Item::Route { prefix, table }) => {
                     let routes = routed_here.take().map_or_else(|| OwnRoutes::read(Some(self.link)), Ok)?;
                     if !routed_here.insert(routes).into_link.contains(&(*prefix, *table)) {
-                        bail!(
-                            "the host has a route to {prefix} on another link; remove it, change AllowedIPs, or set `Table = off`"
-                        );
+                        bail!(super::plan::route_taken(*prefix));
                     }
                 }
                 // A route into a link that is down is added by the repair, when the link comes up.

@@ -19,6 +19,10 @@ pub fn find(program: &str) -> Option<PathBuf> {
     folders.map(|folder| folder.join(program)).find(is_program)
 }
 
+pub fn find_nft() -> Result<PathBuf> {
+    find("nft").context("`nft` is not installed; install nftables")
+}
+
 pub fn nft(script: &str) -> Result<String> {
     run("nft", &["-f", "-"], script)
 }

@@ -8,7 +8,7 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use self::http::Request;
@@ -35,13 +35,17 @@ struct Pages {
     latest: Mutex<Option<(Arc<str>, Instant)>>,
 }
 
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    // The address may be the tunnel's, or a failover pair's, which the host may not have yet.
-    socket.set_freebind_v4(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(128).map(|()| socket.into())
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let listen = || {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        // The address may be the tunnel's, or a failover pair's, which the host may not have yet.
+        socket.set_freebind_v4(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(128).map(|()| socket.into())
+    };
+    let cure = "stop what uses that port, or choose another";
+    listen().map_err(|error| anyhow!("cannot serve Metrics on {address}: {error}; {cure}"))
 }
 
 impl Server {
@@ -49,13 +53,12 @@ impl Server {
         address: SocketAddr,
         status: impl Fn() -> Result<Status> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let context = || format!("cannot serve Metrics on {address}");
-        let listener = Arc::new(listen(address).with_context(context)?);
+        let listener = Arc::new(listen(address)?);
         let server = Self { address, listener: listener.clone() };
         let pages = Pages { status: Box::new(status), latest: Mutex::default() };
         let (accept, serve) =
             (move || Ok(listener.accept()?.0), move |stream: &TcpStream| _ = pages.answer(stream));
-        crate::accept::spawn("metrics", MAX_CONNECTIONS, accept, serve).with_context(context)?;
+        crate::accept::spawn("metrics", MAX_CONNECTIONS, accept, serve).context("cannot serve Metrics")?;
         Ok(server)
     }
 }

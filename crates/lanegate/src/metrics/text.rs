@@ -43,7 +43,7 @@ const OF_GATEWAY: [Family<Status>; 5] = [
     ("healthy", "1 if `lanegate status` finds no problem.", |it| it.healthy.into()),
     ("standby", "1 while the other gateway of a pair is active.", |it| it.standby.into()),
     ("nat_flows", "Translated flows on bypass ports.", |it| it.nat_flows),
-    ("frames_in_use", "Packet buffers in use, without those of XDP and DPDK.", |it| it.frames_in_use),
+    ("frames_in_use", "Packet buffers in use.", |it| it.frames_in_use),
     ("dropped_log_lines_total", "Lines that the log did not take.", |it| it.dropped_log_lines),
 ];
 

@@ -11,6 +11,7 @@ use super::Supervisor;
 use super::ports::Port;
 use super::routing::KernelRoutes;
 use crate::host::netlink::LinkInfo;
+use crate::host::xdp::{describe_driver, gro_problem};
 
 pub fn is_routable(prefix: &IpNet) -> bool {
     prefix.prefix_len() < 8 || Address::from(prefix.addr()).is_routable()
@@ -41,10 +42,9 @@ impl Supervisor {
         Ok(KernelRoutes { host, ports })
     }
 
-    /// The size of the XDP ports' frames was chosen at the start, for the largest MTU among them.
+    /// The size of the XDP ports' frames was chosen at the start, for the one that needed the largest.
     fn max_xdp_mtu(&self) -> usize {
-        let mtus = self.routing.ports.iter().filter_map(|port| Some(port.device.xdp()?.mtu));
-        xdp::max_mtu_for(mtus.max().unwrap_or(0))
+        xdp::max_mtu_for(self.routing.ports.iter().filter_map(|port| port.device.xdp()))
     }
 
     /// How many packets for this device the XDP program has had no socket or no room for.
@@ -54,23 +54,24 @@ impl Supervisor {
         link.zip(self.xdp_tables.as_ref()).map_or(0, |(link, tables)| tables.missed_packets(link))
     }
 
-    /// The changes to the XDP ports' links that lose packets until the gateway restarts.
+    /// The settings of the XDP ports' links that lose packets.
     pub(super) fn xdp_link_problems(&mut self) -> Vec<String> {
         let (mut problems, max_mtu) = (Vec::new(), self.max_xdp_mtu());
-        for xdp::LinkSpec { name, link, queues, .. } in
+        for xdp::LinkSpec { name, link, queues, is_native, .. } in
             self.routing.ports.iter().filter_map(|it| it.device.xdp())
         {
-            let present_queues =
-                lanegate_sys::ethtool::describe(name).receive_queues.map_or(1, |(now, _)| now);
+            let Ok(Some(info)) = self.setup.netlink.link_at(*link) else { continue };
+            if !is_native {
+                problems.extend(gro_problem(&mut self.setup.netlink, name, *link).unwrap_or_default());
+            }
+            let (present_queues, mtu) = (describe_driver(&info).receive_queues.unwrap_or(1), info.mtu);
             if present_queues > u32::from(*queues) {
                 problems.push(format!(
                     "{name} has {present_queues} receive queues, and the packets of all but the first {queues} are \
                      lost; run `lanegate restart`, or undo the change with `ethtool -L`"
                 ));
             }
-            if let Ok(Some(LinkInfo { mtu, .. })) = self.setup.netlink.link_at(*link)
-                && mtu as usize > max_mtu
-            {
+            if mtu as usize > max_mtu {
                 problems.push(format!(
                     "{name} has an MTU of {mtu}, and packets of more than {max_mtu} bytes are lost; run \
                      `lanegate restart`, or `ip link set {name} mtu {max_mtu}`"

@@ -8,6 +8,7 @@ mod event_log;
 mod events;
 mod findings;
 mod host_changes;
+mod host_check;
 mod kernel_flows;
 mod kernel_routes;
 mod mirror;
@@ -38,6 +39,7 @@ use lanegate_engine::ThreadPlan;
 use rustix::io::Errno;
 
 use self::events::Event;
+pub use self::host_check::{HostReport, check_host};
 pub use self::packet_process::FLAG as PACKET_PROCESS_FLAG;
 pub use self::up::{run_bare, run_file};
 use crate::config::Config;

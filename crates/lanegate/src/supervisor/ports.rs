@@ -2,16 +2,17 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lanegate_dataplane::account::Account;
 use lanegate_dataplane::messages::{OpenPort, PortDevice, StartRequest};
-use lanegate_engine::MAX_THREADS;
+use lanegate_engine::{MAX_THREADS, ThreadPlan};
+use lanegate_packet::ethernet::Mac;
 use lanegate_ports::pci;
-use lanegate_ports::xdp::Program;
+use lanegate_ports::xdp::{LinkSpec, Program};
 use lanegate_router::{PortConfig, Role};
 
 use super::threads::Machine;
-use crate::config::{Config, Driver};
+use crate::config::{self, Config, Driver};
 use crate::host::xdp::{self, XdpLink};
 
 #[derive(Clone)]
@@ -39,7 +40,7 @@ impl Port {
         let queues = if opened.queues == 1 { "1 queue".into() } else { format!("{} queues", opened.queues) };
         match &self.device {
             PortDevice::Dpdk { queues: asked, .. } if usize::from(*asked) > opened.queues => {
-                tracing::info!("port {name}: DPDK, {queues}, which is all that the device has")
+                tracing::info!("port {name}: DPDK, {queues}, which is the most that the device takes")
             }
             PortDevice::Dpdk { .. } => tracing::info!("port {name}: DPDK, {queues}"),
             PortDevice::Xdp(request, _) => {
@@ -58,50 +59,76 @@ pub struct PreparedPorts {
     pub program: Option<Program>,
 }
 
-pub fn prepare(config: &Config) -> Result<PreparedPorts> {
-    let links = config.ports.iter().map(|port| port.kernel_link().map(XdpLink::find).transpose());
-    let links: Vec<_> = links.collect::<Result<_>>()?;
-    let nodes_and_queues = config.ports.iter().zip(&links).map(|(port, link)| match (&port.driver, link) {
-        (Driver::Dpdk { device, queues, .. }, _) => {
+/// `links` are those of the XDP ports. One that is missing counts as having one queue.
+pub fn detect_machine(config: &Config, links: &[XdpLink]) -> Result<Machine> {
+    let nodes_and_queues = config.ports.iter().map(|port| match &port.driver {
+        Driver::Dpdk { device, queues, .. } => {
             let presumed = if device.is_virtual() { 1 } else { MAX_THREADS };
             (pci::numa_node(Path::new("/"), device), queues.map_or(presumed, usize::from))
         }
-        (_, link) => link.as_ref().map_or((None, 1), |link| (link.numa_node(), link.queues().into())),
+        Driver::Xdp { link, .. } => links
+            .iter()
+            .find(|it| it.name == *link)
+            .map_or((None, 1), |it| (it.numa_node(), it.queues().into())),
     });
     let (nodes, queues): (Vec<_>, Vec<_>) = nodes_and_queues.unzip();
-    let numa_node = nodes.into_iter().flatten().next();
-    let machine = Machine::detect(numa_node, queues.into_iter().max().unwrap_or(MAX_THREADS))?;
+    Machine::detect(nodes.into_iter().flatten().next(), queues.into_iter().max().unwrap_or(MAX_THREADS))
+}
+
+/// `None` for an XDP port.
+pub fn dpdk_port(port: &config::Port, plan: ThreadPlan) -> Option<(PortDevice, PortConfig)> {
+    let Driver::Dpdk { device, queues, router } = &port.driver else { return None };
+    let queues = queues.unwrap_or(plan.queues() as u16);
+    Some((PortDevice::Dpdk { name: device.to_string(), queues, tuning: port.tuning }, router.clone()))
+}
+
+/// The kernel refuses a program beneath a link that has one, so the lowest links come first.
+fn attach_all(
+    program: &mut Program,
+    mut links: Vec<XdpLink>,
+    threads: usize,
+) -> Result<Vec<(LinkSpec, Mac)>> {
+    links.sort_by_key(|link| link.links_beneath);
+    let mut attached = Vec::<(LinkSpec, Mac)>::new();
+    for link in links {
+        let first_socket = attached.iter().map(|(spec, _)| spec.queues).sum();
+        attached.push((LinkSpec { first_socket, ..link.attach(program, threads)? }, link.mac));
+    }
+    Ok(attached)
+}
+
+pub fn prepare(config: &Config) -> Result<PreparedPorts> {
+    let links = config.ports.iter().filter_map(|port| port.kernel_link()).map(XdpLink::find);
+    let links: Vec<_> = links.collect::<Result<_>>()?;
+    let obstacles: Vec<_> = links.iter().flat_map(XdpLink::obstacles).collect();
+    ensure!(obstacles.is_empty(), "the links are not ready for XDP:\n{}", obstacles.join("\n"));
+    let machine = detect_machine(config, &links)?;
     let choice = machine.choose(&config.interface, config.peers.len())?;
     tracing::info!("{}", choice.summary);
     choice.warning.inspect(|warning| tracing::warn!("{warning}"));
 
-    let (mut ports, mut program) = (Vec::<Port>::new(), None);
-    for (position, (port, link)) in config.ports.iter().zip(links).enumerate() {
-        let (device, config, fixed_role) = match (&port.driver, link) {
-            (Driver::Dpdk { device, queues, router }, _) => {
-                let queues = queues.unwrap_or(choice.plan.queues() as u16);
-                (PortDevice::Dpdk { name: device.to_string(), queues }, router.clone(), None)
-            }
-            (Driver::Xdp { role, .. }, Some(link)) => {
-                let program = match &mut program {
-                    Some(program) => program,
-                    none => none.insert(xdp::load()?),
-                };
-                let first_socket = ports.iter().filter_map(|it| Some(it.device.xdp()?.queues)).sum();
-                let request = link.attach(program, first_socket, choice.plan.threads())?;
+    let (mut program, mut ports) = ((!links.is_empty()).then(xdp::load).transpose()?, Vec::new());
+    let attached =
+        program.as_mut().map_or(Ok(Vec::new()), |it| attach_all(it, links, choice.plan.threads()))?;
+    for (position, port) in config.ports.iter().enumerate() {
+        let link = attached.iter().find(|(spec, _)| Some(spec.name.as_str()) == port.kernel_link());
+        let ((device, config), fixed_role) = match (dpdk_port(port, choice.plan), link) {
+            (Some(dpdk), _) => (dpdk, None),
+            (None, Some((spec, mac))) => {
                 // Until we have read the kernel's routes, the port is `outside` and has no address.
                 let closed = PortConfig {
                     role: Role::Outside,
-                    mtu: link.mtu,
+                    mtu: spec.mtu,
                     vlan: None,
                     addresses: Vec::new(),
                     routes: Vec::new(),
                     neighbours: Vec::new(),
                 };
                 let is_nat_port = config.nat_port().is_some_and(|(at, _)| at == position);
-                (PortDevice::Xdp(request, link.mac), closed, role.or(is_nat_port.then_some(Role::Outside)))
+                let device = PortDevice::Xdp(LinkSpec { tuning: port.tuning, ..spec.clone() }, *mac);
+                ((device, closed), port.role().or(is_nat_port.then_some(Role::Outside)))
             }
-            (Driver::Xdp { .. }, None) => unreachable!("each XDP port has its link"),
+            (None, None) => unreachable!("each XDP port has its link"),
         };
         let name = port.name.clone();
         ports.push(Port { name, device, config, device_index: 0, fixed_role, logged_role: None });
@@ -111,7 +138,7 @@ pub fn prepare(config: &Config) -> Result<PreparedPorts> {
         eal: config.interface.eal.clone(),
         plan: choice.plan,
         cpu_sets: choice.cpu_sets,
-        numa_node,
+        numa_node: machine.numa_node,
         account: Account::choose(),
     };
     Ok(PreparedPorts { request, ports, program })

@@ -176,6 +176,9 @@ impl Supervisor {
             // DPDK's AF_PACKET driver says "up" whatever has become of its link, so the kernel is asked.
             let link = xdp_link.or(stats.kernel_link).map(|it| self.setup.netlink.link_at(it)).transpose()?;
             let fault = match &link {
+                _ if stats.is_being_reset => {
+                    Some("its device is being reset; wait, and see the log for why".into())
+                }
                 Some(None) => Some(format!(
                     "it has been deleted, or moved to another namespace; put it back, and run `lanegate restart {}`",
                     self.name

@@ -2,7 +2,6 @@
 
 use anyhow::{Result, bail};
 use lanegate_engine::{Architecture, ThreadPlan};
-use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::config::{Interface, values};
 
@@ -16,6 +15,8 @@ pub struct Machine {
     allowed: Vec<usize>,
     /// How many CPUs' worth of time we may use. In a container this may be less than the allowed CPUs.
     quota: usize,
+    /// That of the first port that has one.
+    pub numa_node: Option<usize>,
     /// The allowed CPUs of the ports' NUMA node, if that leaves any out.
     near: Option<Vec<usize>>,
     /// The most receive queues that a port has, or can have.
@@ -29,10 +30,13 @@ pub struct Choice {
     pub warning: Option<String>,
 }
 
+fn list(cpus: &[usize]) -> String {
+    cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+}
+
 impl Machine {
     pub fn detect(numa_node: Option<usize>, queues: usize) -> Result<Self> {
-        let set = sched_getaffinity(None)?;
-        let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| set.is_set(*cpu)).collect();
+        let allowed = lanegate_ports::pci::allowed_cpus();
         let near = numa_node.and_then(|node| {
             let list =
                 std::fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).ok()?;
@@ -40,7 +44,7 @@ impl Machine {
                 values::cpus(list.trim()).ok()?.into_iter().filter(|it| allowed.contains(it)).collect();
             (1..allowed.len()).contains(&near.len()).then_some(near)
         });
-        Ok(Self { quota: std::thread::available_parallelism()?.get(), allowed, near, queues })
+        Ok(Self { quota: std::thread::available_parallelism()?.get(), allowed, numa_node, near, queues })
     }
 
     fn threads(&self, interface: &Interface) -> usize {
@@ -49,6 +53,12 @@ impl Machine {
         let fewest = if interface.architecture.is_some() { 2 } else { 1 };
         let named = interface.threads.or((!interface.cpus.is_empty()).then_some(interface.cpus.len()));
         named.unwrap_or((usable / 2).clamp(fewest, MAX_DEFAULT_THREADS))
+    }
+
+    /// A value for `CPUs`: the last that are near the ports, as the kernel favours the first for its own work.
+    pub fn cpus_for(&self, threads: usize) -> Option<String> {
+        let usable = self.near.as_ref().unwrap_or(&self.allowed);
+        Some(list(&usable[usable.len().checked_sub(threads)?..]))
     }
 
     pub fn choose(&self, interface: &Interface, peers: usize) -> Result<Choice> {
@@ -67,7 +77,6 @@ impl Machine {
         };
         let plan = ThreadPlan::new(architecture, threads);
         let pinned: Vec<_> = interface.cpus.iter().copied().take(plan.threads()).collect();
-        let list = |cpus: &[usize]| cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         let (cpu_sets, placement) = match &self.near {
             _ if !pinned.is_empty() => {
                 (pinned.iter().map(|cpu| vec![*cpu]).collect(), format!("pinned to CPU {}", list(&pinned)))
@@ -95,7 +104,7 @@ mod tests {
     use super::*;
 
     fn machine(cpus: usize, queues: usize) -> Machine {
-        Machine { allowed: (0..cpus).collect(), quota: cpus, near: None, queues }
+        Machine { allowed: (0..cpus).collect(), quota: cpus, numa_node: None, near: None, queues }
     }
 
     #[test]

@@ -6,38 +6,58 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use super::{StartedPort, ffi};
+use super::setup::Setup;
+use super::{DpdkError, ffi};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Starts the port, and waits until its server has accepted it. The server may start meanwhile.
+///
+/// # Safety
+/// The port is stopped, no other thread of ours knows it, and the descriptors of DPDK's memory are open.
+pub unsafe fn start(setup: &mut Setup) -> Result<(), DpdkError> {
+    let (device, deadline) = (setup.device.clone(), Instant::now() + CONNECT_TIMEOUT);
+    let failure = |step: &str, cause| DpdkError::Device { device: device.clone(), step: step.into(), cause };
+    let wait_until = |is_done: &dyn Fn() -> bool, pause: u64, fault: &str, cure: &str| {
+        while !is_done() {
+            if Instant::now() > deadline {
+                let cause = format!("{fault} within {} s; {cure}", CONNECT_TIMEOUT.as_secs());
+                return Err(failure("connect", io::Error::other(cause)));
+            }
+            std::thread::sleep(Duration::from_millis(pause));
+        }
+        Ok(())
+    };
+    // SAFETY: the caller guarantees the state of the port and of the descriptors. A failed start leaves it stopped.
+    unsafe {
+        let files = MemoryFiles::duplicate().map_err(|cause| failure("share its memory with", cause))?;
+        setup.configure()?;
+        ffi::set_memif_quiet(true);
+        wait_until(&|| setup.start().is_ok(), 100, "no server has listened", "start that first")?;
+        ffi::set_memif_quiet(false);
+        let (fault, cure) = ("its server has not accepted it", "check that both have the same id and secret");
+        wait_until(&|| !ffi::lg_is_link_down(setup.id), 1, fault, cure)?;
+        files
+            .0
+            .iter()
+            .try_for_each(|(number, copy)| restore(*number, copy))
+            .map_err(|it| failure("connect", it))
+    }
+}
+
 /// The descriptor numbers that DPDK has for its memory files, each with our duplicate of the file.
-pub struct MemoryFiles(Vec<(RawFd, OwnedFd)>);
+struct MemoryFiles(Vec<(RawFd, OwnedFd)>);
 
 impl MemoryFiles {
     /// # Safety
     /// DPDK has started, and the descriptors of its memory are open.
-    pub unsafe fn duplicate() -> io::Result<Self> {
+    unsafe fn duplicate() -> io::Result<Self> {
         // SAFETY: the caller guarantees that DPDK has started, so its memory lists can be walked.
         let next = |above: &RawFd| Some(unsafe { ffi::lg_next_memory_file(*above) }).filter(|it| *it >= 0);
         // SAFETY: `number` is a descriptor of DPDK's memory, and the caller guarantees that those are open.
         let copy =
             |number: RawFd| Ok((number, unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()?));
         std::iter::successors(next(&-1), next).map(copy).collect::<io::Result<_>>().map(Self)
-    }
-
-    pub fn restore_once_connected(self, port: &StartedPort) -> io::Result<()> {
-        let deadline = Instant::now() + CONNECT_TIMEOUT;
-        // SAFETY: the port is started, and no other thread of ours knows it yet.
-        while unsafe { ffi::lg_is_link_down(port.id) } {
-            if Instant::now() > deadline {
-                let seconds = CONNECT_TIMEOUT.as_secs();
-                return Err(io::Error::other(format!(
-                    "its server has not accepted it within {seconds} s; check that both have the same id and secret"
-                )));
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        self.0.iter().try_for_each(|(number, copy)| restore(*number, copy))
     }
 }
 

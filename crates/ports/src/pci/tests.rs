@@ -58,7 +58,7 @@ impl Machine {
 
     fn obstacles_for(&self, devices: &[&str], eal: &[&str]) -> Vec<String> {
         let devices: Vec<_> = devices.iter().map(|device| device.parse().unwrap()).collect();
-        obstacles(self.0.path(), &devices, 64, &eal.iter().map(|it| it.to_string()).collect::<Vec<_>>())
+        obstacles(self.0.path(), &devices, 64, 0, &eal.iter().map(|it| it.to_string()).collect::<Vec<_>>())
     }
 
     /// Asserts that [`NIC`] has one obstacle for each text in `expected`, and that it contains that text.
@@ -149,7 +149,7 @@ fn some_nics_stay_with_the_kernels_driver() {
 #[test]
 fn without_an_iommu_the_advice_is_to_enable_it_or_use_uio() {
     let machine = Machine::ready();
-    machine.add(NIC, "0x020000", Some("ena"), None);
+    machine.add(NIC, "0x020000", Some("e1000"), None);
     for (vendor, remedy) in [("GenuineIntel", "intel_iommu=on"), ("AuthenticAMD", "AMD-Vi"), ("", "firmware")]
     {
         machine.write("proc/cpuinfo", &format!("vendor_id\t: {vendor}"));
@@ -158,6 +158,65 @@ fn without_an_iommu_the_advice_is_to_enable_it_or_use_uio() {
     }
     machine.write("sys/module/vfio/parameters/enable_unsafe_noiommu_mode", "Y");
     machine.expect(&["echo vfio-pci >"]);
+}
+
+#[test]
+fn ena_and_virtual_functions_get_vfio_without_an_iommu() {
+    for (vendor, device) in
+        [("0x1d0f", "0xec20"), ("0x8086", "0x154c"), ("0x8086", "0x10ed"), ("0x1ae0", "0x0042")]
+    {
+        let machine = Machine::ready();
+        for driver in ["kernels", UIO, "igb_uio"] {
+            machine.add(NIC, "0x020000", Some(driver), None);
+            machine.set(NIC, "vendor", vendor);
+            machine.set(NIC, "device", device);
+            if driver == "igb_uio" {
+                machine.expect(&[]);
+            } else {
+                let found = machine.expect(&["no-IOMMU mode", "echo vfio-pci >"]);
+                assert_eq!(commands(&found)[..2], ["modprobe vfio", &format!("echo 1 > /{NO_IOMMU_MODE}")]);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_kernel_without_the_no_iommu_mode_leaves_ena_only_igb_uio() {
+    let machine = Machine::ready();
+    machine.add(NIC, "0x020000", Some("ena"), None);
+    machine.set(NIC, "vendor", "0x1d0f");
+    machine.set(NIC, "device", "0xec20");
+    machine.write("sys/module/vfio/refcnt", "0");
+    machine.expect(&["dpdk-kmods-dkms", "modprobe igb_uio", "echo igb_uio >"]);
+}
+
+#[test]
+fn a_vmbus_device_must_be_bound_to_its_uio_driver() {
+    let (machine, uuid) = (Machine::ready(), "000d3a6e-4548-000d-3a6e-4548000d3a6e");
+    assert_says(&machine.obstacles_for(&[uuid], &[]), &["is no VMBus device"]);
+    let (folder, driver) = (format!("sys/bus/vmbus/devices/{uuid}"), |name| format!("../../drivers/{name}"));
+    machine.write(&format!("{folder}/net/eth1/mtu"), "1500");
+    let link = machine.path(&folder).join("driver");
+    symlink(driver("hv_netvsc"), &link).unwrap();
+    let found = machine.obstacles_for(&[uuid], &[]);
+    assert_says(&found, &["the kernel loses the link eth1"]);
+    assert_eq!(commands(&found)[2], format!("echo {uuid} > /sys/bus/vmbus/drivers/hv_netvsc/unbind"));
+    fs::remove_file(&link).and_then(|()| symlink(driver(VMBUS_UIO), &link)).unwrap();
+    assert_says(&machine.obstacles_for(&[uuid], &[]), &[]);
+}
+
+#[test]
+fn the_main_lcore_is_on_the_nics_node_or_else_needs_pages_on_its_own() {
+    let (machine, devices) = (Machine::ready(), [NIC.parse().unwrap()]);
+    machine.set(NIC, "numa_node", "1");
+    for (cpu, node) in [(0, 0), (1, 0), (2, 1), (3, 1)] {
+        machine.write(&format!("sys/devices/system/cpu/cpu{cpu}/node{node}"), "");
+        machine.pages(&format!("sys/devices/system/node/node{node}/hugepages"), 2048, 32 * node, 32 * node);
+    }
+    let root = machine.0.path();
+    assert_eq!([&[0, 1, 2, 3][..], &[1]].map(|allowed| main_cpu(root, &devices, allowed)), [2, 1]);
+    assert_says(&obstacles(root, &devices, 64, 2, &[]), &[]);
+    assert_says(&obstacles(root, &devices, 64, 1, &[]), &["on NUMA node 0"]);
 }
 
 #[test]
@@ -231,6 +290,7 @@ fn a_bond_is_checked_through_its_members() {
     machine.add(OTHER, "0x020000", Some("ice"), Some(8));
     let expected = ["0000:09:00.0, a member of net_bonding0, is no PCI device", "0000:03:00.1 is bound to"];
     assert_says(&machine.obstacles_for(&[bond], &[]), &expected);
+    assert_says(&machine.obstacles_for(&["net_bonding0,mode=6,slave=03:00.0"], &[]), &["has mode 6"]);
     machine.set(OTHER, "numa_node", "1");
     let nodes = [bond, OTHER, NIC, "net_tap0"].map(|it| numa_node(machine.0.path(), &it.parse().unwrap()));
     assert_eq!(nodes, [Some(1), Some(1), None, None]);

@@ -13,6 +13,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use aya::maps::{Map, MapData, XskMap};
+use lanegate_sys::ethtool::Driver;
 use rustix::io::Errno;
 use rustix::net::sockopt::xdp_options;
 use rustix::net::xdp::{
@@ -25,7 +26,7 @@ pub use self::program::{PortEntry, Program, class};
 use self::queue::{RingSizes, Socket};
 use self::umem::Umem;
 pub use self::umem::{MAX_MTU, max_mtu_for};
-use crate::{DeviceStats, Queue, StatsReader};
+use crate::{DeviceControl, DeviceStats, Queue, Tuning, nics};
 
 pub const MAX_QUEUES: u16 = 256;
 /// How long to retry a busy queue. The kernel frees a queue only some time after its socket closes, as in a restart.
@@ -43,12 +44,54 @@ pub struct LinkSpec {
     pub is_bridge: bool,
     /// The size of each of the NIC's own receive rings, or 0.
     pub device_ring_size: u32,
+    /// See [`nics::NativeXdp::rounds_buffers`].
+    pub rounds_buffers: bool,
+    pub tuning: Tuning,
+}
+
+impl LinkSpec {
+    /// Describe the `driver` after the program is attached, as virtio adds queues then.
+    pub fn new(name: &str, link: u32, mtu: usize, driver: &Driver, is_native: bool) -> Self {
+        let native = nics::of_kernel_driver(&driver.name).and_then(|nic| nic.native_xdp());
+        Self {
+            name: name.into(),
+            link,
+            mtu,
+            queues: driver.receive_queues.unwrap_or(1) as u16,
+            first_socket: 0,
+            is_native,
+            is_bridge: driver.name == "bridge",
+            device_ring_size: driver.receive_ring_size,
+            rounds_buffers: native.is_some_and(|it| it.rounds_buffers),
+            tuning: Tuning::default(),
+        }
+    }
+
+    fn may_be_zero_copy(&self) -> bool {
+        self.is_native && !self.tuning.avoids_zero_copy
+    }
 }
 
 pub struct Opened {
     pub queues: Vec<Queue>,
     pub is_zero_copy: bool,
-    pub read_stats: StatsReader,
+    pub control: Box<dyn DeviceControl>,
+}
+
+/// The kernel looks after the link, so there are only counters to read.
+struct Counters<Reader> {
+    sockets: Vec<Reader>,
+    /// All ports share the UMEM, so only the first counts its chunks.
+    umem: Option<Umem>,
+}
+
+impl<Reader: Fn(&mut DeviceStats) + Send> DeviceControl for Counters<Reader> {
+    fn stats(&mut self) -> DeviceStats {
+        let frame_balance = self.umem.map_or(0, |umem| umem.taken_chunks() as i64);
+        let mut stats = DeviceStats { frame_balance, ..DeviceStats::default() };
+        self.sockets.iter().for_each(|add_to| add_to(&mut stats));
+        stats
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -83,11 +126,10 @@ pub fn open(
     let chunks = ports.iter().map(|port| (usize::from(port.queues), RingSizes::of(port).chunks as usize));
     let chunks: usize =
         chunks.map(|(queues, each)| queues * each + queues.min(senders) * queue::TX_CHUNKS).sum();
-    let mtu = ports.iter().map(|port| port.mtu).max().unwrap_or(0);
-    let umem = Umem::new(chunks + held_frames, mtu).map_err(XdpError::Memory)?;
+    let umem = Umem::new(chunks + held_frames, ports).map_err(XdpError::Memory)?;
     let table = MapData::from_fd(sockets).and_then(|table| XskMap::try_from(Map::XskMap(table)));
     let mut table = table.map_err(|error| XdpError::Table("sockets", io::Error::other(error)))?;
-    let open_port = |port: &LinkSpec| {
+    let open_port = |(at, port): (usize, &LinkSpec)| {
         let mut sockets: Vec<Socket> = Vec::new();
         let mut is_zero_copy = false;
         for queue in 0..port.queues {
@@ -103,17 +145,13 @@ pub fn open(
                 open_queue().map_err(|cause| XdpError::Queue { link: port.name.clone(), queue, cause })?;
             sockets.push(socket);
         }
-        let counters: Vec<_> = sockets.iter().map(Socket::missed_counter).collect();
-        let refusals: Vec<_> = sockets.iter().map(Socket::refused_counter).collect();
-        let read = move || DeviceStats {
-            missed: counters.iter().map(|count| count()).sum(),
-            refused: refusals.iter().map(|count| count()).sum(),
-            ..DeviceStats::default()
-        };
-        let queues = sockets.into_iter().map(|it| it.into_queue(is_zero_copy)).collect();
-        Ok(Opened { queues, is_zero_copy, read_stats: Box::new(read) })
+        let readers = sockets.iter().map(Socket::stats_reader).collect();
+        let control = Box::new(Counters { sockets: readers, umem: (at == 0).then_some(umem) });
+        let queues =
+            sockets.into_iter().map(|it| it.into_queue(is_zero_copy, port.tuning.always_polls)).collect();
+        Ok(Opened { queues, is_zero_copy, control })
     };
-    ports.iter().map(open_port).collect()
+    ports.iter().enumerate().map(open_port).collect()
 }
 
 /// Opens and binds the socket of one queue. A link's later sockets share the UMEM and the mode of its `first`.
@@ -122,7 +160,7 @@ fn bind(port: &LinkSpec, queue: u16, umem: Umem, first: Option<BorrowedFd>) -> i
     let deadline = Instant::now() + BIND_TIMEOUT;
     let address = |flags| SocketAddrXdp::new(flags, port.link, queue.into());
     // Given neither mode, the kernel tries zero-copy and falls back.
-    let mode = if port.is_native { Flags::empty() } else { Flags::XDP_COPY };
+    let mode = if port.may_be_zero_copy() { Flags::empty() } else { Flags::XDP_COPY };
     loop {
         let bound = match first {
             None => rustix::net::bind(socket.descriptor(), &address(mode | Flags::XDP_USE_NEED_WAKEUP)),
@@ -141,6 +179,19 @@ fn bind(port: &LinkSpec, queue: u16, umem: Umem, first: Option<BorrowedFd>) -> i
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_nic_that_rounds_its_buffers_down_gets_whole_pages() {
+        let port = |driver: &str| {
+            LinkSpec::new("eth0", 2, 1500, &Driver { name: driver.into(), ..Driver::default() }, true)
+        };
+        for driver in ["ixgbe", "igb", "igc"] {
+            assert_eq!(max_mtu_for([&port("ice"), &port(driver)]), MAX_MTU, "{driver}");
+        }
+        let copying =
+            LinkSpec { tuning: Tuning { avoids_zero_copy: true, ..Tuning::default() }, ..port("ixgbe") };
+        assert_eq!(max_mtu_for([&port("ice"), &copying]), 1746);
+    }
 
     #[test]
     fn a_descriptor_that_is_no_table_of_sockets_is_not_blamed_on_memory() {

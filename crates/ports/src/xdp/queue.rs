@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{BURST, DropReason, Frame, MAX_BATCH};
@@ -17,7 +18,7 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use super::ring::Ring;
 use super::umem::{KERNEL_HEADROOM, Umem};
 use super::{LinkSpec, partial_checksum};
-use crate::{Queue, Receive, Transmit};
+use crate::{DeviceStats, FrameBalance, LONGEST_NAP, Queue, Receive, Transmit};
 
 const TX_RING_SIZE: u32 = 2048;
 /// The most frames that the kernel sends for one system call in copy mode.
@@ -39,7 +40,8 @@ impl RingSizes {
     /// zero-copy mode the NIC's own ring holds chunks too. It must not run out when our RX ring is full, because the
     /// host's traffic arrives through it.
     pub fn of(port: &LinkSpec) -> Self {
-        let rx_ring_size = if port.queues > 8 { 512 } else { 2048 };
+        let rx_ring_size =
+            port.tuning.descriptors.map_or(if port.queues > 8 { 512 } else { 2048 }, u32::from);
         let for_device =
             if port.device_ring_size > 0 { port.device_ring_size + 2 * MAX_BATCH as u32 } else { 0 };
         Self { rx_ring_size, chunks: rx_ring_size + for_device }
@@ -62,6 +64,8 @@ struct Receiver {
     to_refill: usize,
     /// Only in copy mode can a packet come from this machine without passing a NIC, and so have a partial checksum.
     is_copy_mode: bool,
+    always_polls: bool,
+    counts: Arc<Counts>,
 }
 
 struct Sender {
@@ -72,8 +76,17 @@ struct Sender {
     /// How many chunks were put on the TX ring and have not come back on the completion ring.
     in_flight: usize,
     spare: Vec<Frame>,
+    counts: Arc<Counts>,
+}
+
+/// What one direction of a socket counts. Each has its own cache lines, as each may have its own thread.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counts {
+    /// The chunks that it keeps off the free list, in its rings or as spare frames.
+    chunks: FrameBalance,
     /// How many frames the link has dropped in copy mode, as it does without a carrier or with a full queue.
-    refused: Arc<AtomicU64>,
+    refused: AtomicU64,
 }
 
 impl Socket {
@@ -104,11 +117,20 @@ impl Socket {
             )
         };
         let to_refill = sizes.chunks as usize;
-        let mut receiver =
-            Receiver { socket: socket.clone(), umem, fill, rx, sizes, to_refill, is_copy_mode: false };
+        let mut receiver = Receiver {
+            socket: socket.clone(),
+            umem,
+            fill,
+            rx,
+            sizes,
+            to_refill,
+            is_copy_mode: false,
+            always_polls: false,
+            counts: Arc::default(),
+        };
         receiver.refill();
         let sender =
-            Sender { socket, umem, tx, completion, in_flight: 0, spare: Vec::new(), refused: Arc::default() };
+            Sender { socket, umem, tx, completion, in_flight: 0, spare: Vec::new(), counts: Arc::default() };
         Ok(Self { receiver, sender })
     }
 
@@ -116,23 +138,24 @@ impl Socket {
         self.sender.socket.as_fd()
     }
 
-    /// Returns a function that reads how many frames the kernel dropped for an empty fill ring or a full RX ring.
-    pub fn missed_counter(&self) -> impl Fn() -> u64 + Send + use<> {
+    /// Returns a function that adds the socket's counts to the device's.
+    pub fn stats_reader(&self) -> impl Fn(&mut DeviceStats) + Send + use<> {
         let socket = self.sender.socket.clone();
-        move || sockopt::xdp_statistics(&socket).map_or(0, |it| it.rx_dropped + it.rx_ring_full.unwrap_or(0))
-    }
-
-    /// Returns a function that reads how many frames the kernel took from the TX ring and then dropped.
-    pub fn refused_counter(&self) -> impl Fn() -> u64 + Send + use<> {
-        let (socket, refused) = (self.sender.socket.clone(), self.sender.refused.clone());
-        move || {
-            refused.load(Ordering::Relaxed)
-                + sockopt::xdp_statistics(&socket).map_or(0, |it| it.tx_invalid_descs)
+        let counts = [&self.receiver.counts, &self.sender.counts].map(Arc::clone);
+        move |stats| {
+            if let Ok(kernel) = sockopt::xdp_statistics(&socket) {
+                stats.missed += kernel.rx_dropped + kernel.rx_ring_full.unwrap_or(0);
+                stats.refused += kernel.tx_invalid_descs;
+            }
+            for Counts { chunks, refused } in counts.iter().map(Arc::as_ref) {
+                stats.frame_balance -= chunks.get();
+                stats.refused += refused.load(Ordering::Relaxed);
+            }
         }
     }
 
-    pub fn into_queue(self, is_zero_copy: bool) -> Queue {
-        Queue::new(Receiver { is_copy_mode: !is_zero_copy, ..self.receiver }, self.sender)
+    pub fn into_queue(self, is_zero_copy: bool, always_polls: bool) -> Queue {
+        Queue::new(Receiver { is_copy_mode: !is_zero_copy, always_polls, ..self.receiver }, self.sender)
     }
 }
 
@@ -141,6 +164,7 @@ impl Receiver {
     fn refill(&mut self) {
         self.umem.take(self.to_refill.min(self.fill.room()), |chunks| {
             self.to_refill -= chunks.len();
+            self.counts.chunks.add(chunks.len() as i64);
             self.fill.push(chunks);
         });
     }
@@ -152,6 +176,14 @@ impl Receive for Receiver {
         (self.to_refill < self.sizes.chunks as usize).then(|| self.socket.as_fd())
     }
 
+    fn longest_nap(&self) -> Option<Duration> {
+        if self.always_polls {
+            Some(Duration::ZERO)
+        } else {
+            self.descriptor().is_none().then_some(LONGEST_NAP)
+        }
+    }
+
     fn receive(&mut self, frames: &mut Vec<Frame>, _: &mut Context) -> io::Result<()> {
         let before = frames.len();
         self.to_refill += self.rx.pop(BURST, |XdpDesc { addr, len, .. }| {
@@ -159,6 +191,7 @@ impl Receive for Receiver {
             frames.push(unsafe { self.umem.frame(addr, len as usize) });
         });
         if self.to_refill > 0 {
+            self.counts.chunks.add(before as i64 - frames.len() as i64);
             self.refill();
         }
         if self.fill.needs_wakeup() {
@@ -178,10 +211,12 @@ impl Receive for Receiver {
 impl Sender {
     #[inline]
     fn reclaim(&mut self, context: &mut Context) {
-        self.in_flight -= self.completion.pop(self.in_flight, |address| {
+        let sent = self.completion.pop(self.in_flight, |address| {
             // SAFETY: we gave this chunk to the kernel on the TX ring, and the completion ring returns it to us once.
             context.sink.recycle(unsafe { self.umem.frame(address, 0) });
         });
+        self.in_flight -= sent;
+        self.counts.chunks.add(-(sent as i64));
     }
 
     /// Asks the kernel to transmit, and returns whether frames are left on the TX ring. The calls are counted in
@@ -192,7 +227,7 @@ impl Sender {
             match rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT) {
                 Err(Errno::AGAIN) => {}
                 // The kernel stops with this error at each frame that it drops.
-                Err(Errno::BUSY) => _ = self.refused.fetch_add(1, Ordering::Relaxed),
+                Err(Errno::BUSY) => _ = self.counts.refused.fetch_add(1, Ordering::Relaxed),
                 _ => break,
             }
         }
@@ -206,8 +241,10 @@ impl Transmit for Sender {
             // SAFETY: `take` has removed the chunk from the free list, so nothing else owns it.
             let frame = |chunk: u64| unsafe { self.umem.frame(chunk + KERNEL_HEADROOM as u64, 0) };
             self.umem.take(BURST, |chunks| self.spare.extend(chunks.map(frame)));
+            self.counts.chunks.add(self.spare.len() as i64);
         }
         self.spare.last_mut()?.push_back(len)?;
+        self.counts.chunks.add(-1);
         self.spare.pop()
     }
 
@@ -227,6 +264,7 @@ impl Transmit for Sender {
             XdpDesc { addr, len, options: XdpDescOptions::empty() }
         }));
         self.in_flight += count;
+        self.counts.chunks.add(count as i64);
         self.kick();
         self.reclaim(context);
     }

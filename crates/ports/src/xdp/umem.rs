@@ -12,6 +12,8 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 use rustix::net::sockopt::set_xdp_umem_reg;
 use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
 
+use super::LinkSpec;
+
 /// The room that the kernel leaves before each received packet (`XDP_PACKET_HEADROOM`).
 pub const KERNEL_HEADROOM: usize = 256;
 /// The only chunk sizes that the kernel accepts.
@@ -20,13 +22,16 @@ const OVERHEAD: usize = KERNEL_HEADROOM + HEADER_LEN + TAILROOM;
 /// The largest MTU for which an XDP packet fits in one page together with the driver's metadata.
 pub const MAX_MTU: usize = 3498;
 
-/// The largest MTU that fits the chunk size chosen for `mtu`.
-pub fn max_mtu_for(mtu: usize) -> usize {
-    (chunk_len(mtu) - OVERHEAD).min(MAX_MTU)
+/// The largest MTU that fits the chunks of these ports.
+pub fn max_mtu_for<'a>(ports: impl IntoIterator<Item = &'a LinkSpec>) -> usize {
+    (chunk_len(ports) - OVERHEAD).min(MAX_MTU)
 }
 
-fn chunk_len(mtu: usize) -> usize {
-    CHUNK_LENS[usize::from(mtu + OVERHEAD > CHUNK_LENS[0])]
+fn chunk_len<'a>(ports: impl IntoIterator<Item = &'a LinkSpec>) -> usize {
+    let needs_more = |port: &LinkSpec| {
+        port.mtu + OVERHEAD > CHUNK_LENS[0] || port.rounds_buffers && port.may_be_zero_copy()
+    };
+    CHUNK_LENS[usize::from(ports.into_iter().any(needs_more))]
 }
 
 /// The UMEM's memory, which is never unmapped. A chunk is identified by its offset.
@@ -61,8 +66,8 @@ pub struct Umem {
 }
 
 impl Umem {
-    pub fn new(chunks: usize, mtu: usize) -> io::Result<Self> {
-        let chunk_len = chunk_len(mtu);
+    pub fn new(chunks: usize, ports: &[LinkSpec]) -> io::Result<Self> {
+        let chunk_len = chunk_len(ports);
         let len = chunks.next_multiple_of(1024) * chunk_len;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused, non-null address, and the advice does not change the memory's content.
@@ -88,6 +93,11 @@ impl Umem {
             tx_metadata_len: 0,
         };
         Ok(set_xdp_umem_reg(socket, region)?)
+    }
+
+    /// How many chunks are not on the free list.
+    pub fn taken_chunks(&self) -> usize {
+        self.region.len / self.region.chunk_len - lock(&self.region.free).len()
     }
 
     /// Removes up to `count` chunks from the free list, and passes their ownership to `consume`.

@@ -10,6 +10,7 @@ use lanegate_packet::ip::{self, IpView};
 use lanegate_packet::{Address, DropReason, Frame, Time, TokenBucket};
 use zerocopy::IntoBytes;
 
+pub use self::ndp::multicast_groups;
 use crate::Origin;
 use crate::batch::{Batch, Notice};
 use crate::config::{DeviceInfo, PortConfig, Route};

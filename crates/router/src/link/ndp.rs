@@ -1,6 +1,7 @@
 //! Neighbour discovery (NDP, RFC 4861), and the multicast listener reports (MLD, RFC 3810) without which a snooping
 //! switch would not pass us solicitations.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use lanegate_packet::ethernet::Mac;
@@ -9,8 +10,9 @@ use lanegate_packet::transport::{IcmpHeader, icmp6};
 use lanegate_packet::{Address, DropReason};
 use zerocopy::FromBytes;
 
-use super::Port;
+use super::{Port, link_local};
 use crate::batch::Batch;
+use crate::config::PortConfig;
 use crate::icmp;
 use crate::neighbours::Evidence;
 
@@ -34,6 +36,15 @@ fn solicited_group(address: Address) -> Address {
 fn group_mac(group: Address) -> Mac {
     let [a, b, c, d] = group.low_bits().to_be_bytes();
     Mac([0x33, 0x33, a, b, c, d])
+}
+
+/// The groups that a port must receive for neighbour discovery. Its own come first, as a NIC's list may be short.
+pub fn multicast_groups(config: &PortConfig, mac: Mac, nat_addresses: &[IpAddr]) -> Vec<Mac> {
+    let all = config.addresses.iter().map(|it| it.addr()).chain(nat_addresses.iter().copied());
+    let solicited: Vec<_> = all.filter(IpAddr::is_ipv6).map(|ip| solicited_group(ip.into())).collect();
+    let standing =
+        [ALL_NODES, solicited_group(link_local(mac))].into_iter().filter(|_| !solicited.is_empty());
+    standing.chain(solicited.iter().copied()).map(group_mac).collect()
 }
 
 fn mac_option(mut options: &[u8], wanted: u8) -> Result<Option<Mac>, DropReason> {

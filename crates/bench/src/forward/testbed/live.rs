@@ -39,23 +39,13 @@ fn open_link(name: &str, mtu: usize) -> Result<Device> {
     let found = about[0]["ifindex"].as_u64().zip(about[0]["address"].as_str().and_then(|it| it.parse().ok()));
     let (link, mac) = found.with_context(|| format!("there is no Ethernet link {name}"))?;
     let link = link as u32;
-    let driver = lanegate_sys::ethtool::describe(name);
-    let queues = driver.receive_queues.map_or(1, |(now, _)| now as u16);
     let mut program = Program::load().context("cannot load the XDP program")?;
     let is_native = program.attach(link, true).is_ok();
     if !is_native {
         program.attach(link, false).with_context(|| format!("cannot attach the XDP program to {name}"))?;
     }
-    let request = xdp::LinkSpec {
-        name: name.into(),
-        link,
-        mtu,
-        queues,
-        first_socket: 0,
-        is_native,
-        is_bridge: false,
-        device_ring_size: driver.receive_ring_size,
-    };
+    let request = xdp::LinkSpec::new(name, link, mtu, &lanegate_sys::ethtool::describe(name), is_native);
+    let queues = request.queues;
     let opened = xdp::open(&[request], program.shared_maps()[0].try_clone_to_owned()?, 1, 0)?.remove(0);
     program.set_destination(Default::default(), Some(class::TUNNEL))?;
     program.set_port(link, &PortEntry { mac, queues, ..PortEntry::default() })?;
@@ -65,9 +55,9 @@ fn open_link(name: &str, mtu: usize) -> Result<Device> {
 #[cfg(feature = "dpdk")]
 fn open_dpdk(devices: Vec<lanegate_ports::dpdk_device::DpdkDevice>, mtu: usize) -> Result<Vec<Device>> {
     use lanegate_ports::dpdk;
+    use lanegate_ports::dpdk_request::Request;
 
-    let requests: Vec<_> =
-        devices.into_iter().map(|device| dpdk::Request { device, mtu: mtu as u16, queues: 1 }).collect();
+    let requests: Vec<_> = devices.into_iter().map(|device| Request::new(device, mtu as u16)).collect();
     let opened = dpdk::open(&requests, 0, &["--single-file-segments".into()])?;
     Ok(opened.into_iter().map(|it| Device { queues: it.queues, mac: it.mac, _program: None }).collect())
 }

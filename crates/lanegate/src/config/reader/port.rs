@@ -31,9 +31,11 @@ impl PortDraft {
             let message = format!("this port has no {key}; add a line like `{key} = {example}`");
             problems.error(lines.header, message);
         }
-        let (name, device) = (self.name.clone(), self.device.clone()?);
+        let (name, device, tuning) = (self.name.clone(), self.device.clone()?, self.tuning);
         if self.is_xdp? {
             refuse_dpdk_keys(lines, problems);
+        } else if let Some(line) = lines.keys.get(Port::ZeroCopy) {
+            problems.error(*line, "ZeroCopy is for XDP ports; remove the line");
         }
         let report = |error| problems.error(lines.of(Port::Device), format!("Device: {error}"));
         let driver = self.into_driver(&device).map_err(report).ok()?;
@@ -41,7 +43,7 @@ impl PortDraft {
             Driver::Xdp { link, .. } => link.clone(),
             Driver::Dpdk { .. } => format!("port{earlier_ports}"),
         });
-        Some(Port { name, driver })
+        Some(Port { name, driver, tuning })
     }
 }
 

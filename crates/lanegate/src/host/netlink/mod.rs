@@ -1,6 +1,7 @@
 //! The few rtnetlink requests that we make, each waiting for its answer.
 
 pub mod conntrack;
+mod links;
 mod neighbours;
 mod notifications;
 mod own_routes;
@@ -12,23 +13,20 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use lanegate_packet::ethernet::Mac;
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage,
     NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use netlink_packet_route::link::{
-    InfoKind, LinkAttribute, LinkFlags, LinkInfo as Detail, LinkLayerType, LinkMessage,
-};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
-use rustix::io::Errno;
 
+pub use self::links::LinkInfo;
 pub use self::neighbours::{Neighbour, NeighbourNotifications};
 pub use self::notifications::{Notification, Notifications};
 pub use self::own_routes::{OwnRoutes, V6_BEST_METRIC, V6_DEFAULT_METRIC, V6_SUBNET_METRIC};
@@ -41,21 +39,6 @@ pub const LOCAL_TABLE: u32 = 255;
 pub enum Action {
     Add,
     Remove,
-}
-
-#[derive(Default)]
-pub struct LinkInfo {
-    pub index: u32,
-    pub name: String,
-    pub is_up: bool,
-    pub has_carrier: bool,
-    /// Packets that the NIC had no room for.
-    pub rx_missed: u64,
-    /// For a TUN device, the packets that its reader did not take in time.
-    pub tx_dropped: u64,
-    pub mtu: u32,
-    /// `None` unless the link is Ethernet.
-    pub mac: Option<Mac>,
 }
 
 #[derive(Default)]
@@ -137,73 +120,6 @@ impl Netlink {
             Action::Add => self.ask(add(message), NLM_F_CREATE | NLM_F_EXCL, drop),
             Action::Remove => self.ask(remove(message), 0, drop),
         }
-    }
-
-    fn find_link(&mut self, request: LinkMessage) -> io::Result<Option<LinkInfo>> {
-        let mut found = None;
-        let asked = self.ask(Message::GetLink(request), 0, |reply| {
-            let Message::NewLink(LinkMessage { header, attributes, .. }) = reply else { return };
-            let info = found.insert(LinkInfo {
-                index: header.index,
-                is_up: header.flags.contains(LinkFlags::Up),
-                has_carrier: header.flags.contains(LinkFlags::LowerUp),
-                ..LinkInfo::default()
-            });
-            for attribute in attributes {
-                match attribute {
-                    LinkAttribute::IfName(name) => info.name = name,
-                    LinkAttribute::Mtu(mtu) => info.mtu = mtu,
-                    LinkAttribute::Address(bytes) if header.link_layer_type == LinkLayerType::Ether => {
-                        info.mac = bytes.try_into().ok().map(Mac)
-                    }
-                    LinkAttribute::Stats64(it) => {
-                        (info.rx_missed, info.tx_dropped) = (it.rx_missed_errors, it.tx_dropped)
-                    }
-                    _ => {}
-                }
-            }
-        });
-        match asked {
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::NODEV) => Ok(None),
-            asked => asked.and_then(|()| {
-                found.map(Some).ok_or_else(|| io::Error::other("the kernel's answer is unreadable"))
-            }),
-        }
-    }
-
-    pub fn link(&mut self, name: &str) -> io::Result<Option<LinkInfo>> {
-        let mut request = LinkMessage::default();
-        request.attributes.push(LinkAttribute::IfName(name.to_owned()));
-        self.find_link(request)
-    }
-
-    pub fn link_at(&mut self, index: u32) -> io::Result<Option<LinkInfo>> {
-        self.find_link(about_link(index))
-    }
-
-    pub fn has_vlans(&mut self, link: u32) -> io::Result<bool> {
-        let vlan = Detail::Kind(InfoKind::Vlan);
-        let is_vlan = |it: &LinkAttribute| matches!(it, LinkAttribute::LinkInfo(all) if all.contains(&vlan));
-        let mut found = false;
-        self.ask(Message::GetLink(LinkMessage::default()), NLM_F_DUMP, |reply| {
-            let Message::NewLink(LinkMessage { attributes, .. }) = reply else { return };
-            found |= attributes.contains(&LinkAttribute::Link(link)) && attributes.iter().any(is_vlan);
-        })?;
-        Ok(found)
-    }
-
-    /// The names of the links of the kernel's own WireGuard.
-    pub fn kernel_wireguard_links(&mut self) -> io::Result<Vec<String>> {
-        let (kind, mut names) = (Detail::Kind(InfoKind::Wireguard), Vec::new());
-        let is_wireguard =
-            |it: &LinkAttribute| matches!(it, LinkAttribute::LinkInfo(all) if all.contains(&kind));
-        self.ask(Message::GetLink(LinkMessage::default()), NLM_F_DUMP, |reply| {
-            let Message::NewLink(LinkMessage { attributes, .. }) = reply else { return };
-            let name =
-                |it: &LinkAttribute| if let LinkAttribute::IfName(it) = it { Some(it.clone()) } else { None };
-            names.extend(attributes.iter().find_map(name).filter(|_| attributes.iter().any(is_wireguard)));
-        })?;
-        Ok(names)
     }
 
     pub fn set_mtu(&mut self, link: u32, mtu: u32) -> io::Result<()> {

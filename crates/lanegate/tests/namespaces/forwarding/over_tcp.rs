@@ -1,7 +1,7 @@
 //! The tunnel over TCP, against wireguard-go behind a proxy that speaks the same framing.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
+use std::net::{Shutdown, TcpStream, UdpSocket};
 use std::sync::OnceLock;
 
 use crate::support::hub::{Hub, SERVER};
@@ -130,7 +130,7 @@ fn the_gateway_dials_and_dials_again(variant: Variant) {
             },
         );
         site.remote.sh(BLOCK_UDP);
-        let listener = site.remote.enter(|| TcpListener::bind(address).unwrap());
+        let listener = site.remote.listen(address);
         listener.set_nonblocking(true).unwrap();
         for _ in 0..2 {
             let (socket, mut accepted) = (site.remote.udp("127.0.0.1:0"), None);

@@ -24,7 +24,7 @@ on_each_variant!(
 const FILE_LEN: usize = 1 << 20;
 
 fn listen(host: &Host, address: &str, port: u16) -> TcpListener {
-    host.enter(|| TcpListener::bind((address, port)).unwrap())
+    host.listen((address, port))
 }
 
 fn socket_address(address: &str, port: u16) -> SocketAddr {

@@ -1,6 +1,6 @@
 //! A reload makes the running state the file's, or changes nothing.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 
 use rustix::process::{Signal, kill_process};
 
@@ -215,7 +215,7 @@ fn iptables_rules_are_rolled_back_when_a_reload_fails_after_installing_new_ones(
     let config = site.config.clone() + EVERYTHING;
     rewrite(&site, &config);
     site.gateway.sh(&without_nft(&format!("lanegate up {}", site.file)));
-    let _taken = site.gateway.enter(|| TcpListener::bind("0.0.0.0:443").unwrap());
+    let _taken = site.gateway.listen("0.0.0.0:443");
     let before = iptables_rules(&site.gateway);
     let changed = with_interface(&config.replace("10.9.0.1/", "10.9.0.7/"), "ListenTCP = 443");
     assert!(site.gateway.fails(&rewrite(&site, &changed)).contains("TCP port 443"));

@@ -1,7 +1,7 @@
 //! The Prometheus endpoint.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::time::Duration;
 
 use crate::support::lab::{Host, Keys, PATIENCE, eventually, process_status, while_stopped};
@@ -102,7 +102,7 @@ fn it_follows_a_reload_and_outlasts_bad_clients() {
         site.lab.write(&format!("{link}.conf"), site.config.replace("10.9.0.1:9586", address));
         gateway.succeeds(&format!("lanegate reload {link}"))
     };
-    let _taken = gateway.enter(|| TcpListener::bind("127.0.0.1:9587").unwrap());
+    let _taken = gateway.listen("127.0.0.1:9587");
     assert!(!reload("127.0.0.1:9587") && status("10.9.0.1:9586", SCRAPE).is_some());
     assert!(reload("0.0.0.0:9586") && status("127.0.0.1:9586", SCRAPE).is_some());
     assert!(reload("[::1]:9586") && status("[::1]:9586", SCRAPE).is_some());

@@ -1,7 +1,5 @@
 //! Runs the configurations of the how-to pages as they are printed, but for keys and devices.
 
-use std::net::TcpListener;
-
 use crate::support::hub::{SERVER, connect_client, make_internet};
 use crate::support::lab::{Keys, Lab};
 use crate::support::variant::{Driver, Variant, on_each_variant};
@@ -84,7 +82,7 @@ fn remote_access() {
         lab.up(&laptop, &lab.link("l"), &files[1].replace("198.51.100.1:51820", endpoint));
         assert_eq!(laptop.exchange_file(&internet, SERVER[0], 1 << 20).to_string(), "198.51.100.1");
         laptop.cannot_ping("192.168.1.1");
-        let web_server = laptop.enter(|| TcpListener::bind("10.9.0.2:80").unwrap());
+        let web_server = laptop.listen("10.9.0.2:80");
         internet.exchange_file_at("198.51.100.1:8080".parse().unwrap(), &web_server, 200_000);
     }
 }

@@ -1,9 +1,12 @@
 //! `[Port]` sections: the XDP and DPDK drivers, which bypass the kernel.
 
 mod bypass;
+mod host_check;
 mod pci;
+mod quirks;
 mod random_routes;
 mod routes;
+mod servers;
 mod virtual_links;
 mod xdp;
 mod xdp_faults;

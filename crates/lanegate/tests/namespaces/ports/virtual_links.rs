@@ -2,7 +2,8 @@
 
 use rustix::process::{Signal, kill_process};
 
-use crate::support::lab::{Host, Keys, Lab, eventually};
+use crate::support::lab::{Host, Keys, Lab, eventually, while_stopped};
+use crate::support::traffic::send_frame;
 
 const CLIENT: u8 = 9;
 
@@ -63,6 +64,55 @@ fn a_confined_memif_server_takes_a_client() {
     client.reaches(&server);
 }
 
+/// Each end leaves in turn, by `down` and by a crash, while the other is busy with its rings.
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_memif_peer_may_come_late_and_go_and_return() {
+    let lab = Lab::new();
+    let [server, client] = [1, CLIENT].map(|number| Gateway::new(&lab, number));
+    let start = |gateway: &Gateway| {
+        let (role, peer) = if gateway.number == CLIENT { ("client", &server) } else { ("server", &client) };
+        let config = gateway.config(&[(memif(&lab, &server, &format!("role={role}")), peer)]);
+        lab.up(&gateway.host, &gateway.link, &config.replace("Role =", "Poll = always\nRole ="));
+        // The client connects as the unprivileged user.
+        gateway.host.sh("chmod 711 .; chmod -f 666 memif1 || true");
+    };
+    start(&client);
+    client.host.await_problem(&client.link, "is down");
+    start(&server);
+    client.reaches(&server);
+    for (leaving, staying) in [(&server, &client), (&client, &server)] {
+        for crashes in [false, true] {
+            let process = staying.host.processes("--packet-process");
+            match crashes {
+                true => kill_process(leaving.host.processes("--packet-process")[0], Signal::KILL).unwrap(),
+                false => drop(leaving.host.sh(&format!("lanegate down {}", leaving.link))),
+            }
+            staying.host.await_problem(&staying.link, "is down");
+            start(leaving);
+            client.reaches(&server);
+            assert_eq!(staying.host.processes("--packet-process"), process);
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_zero_copy_memif_client_waits_for_its_server_and_ends_when_that_goes() {
+    let lab = Lab::new();
+    let [server, client] = [1, CLIENT].map(|number| Gateway::new(&lab, number));
+    let config = client.config(&[(memif(&lab, &server, "role=client,zero-copy=yes"), &server)]);
+    let file = lab.write(&format!("{}.conf", client.link), config);
+    let running = lab.spawn(&client.host, &format!("lanegate up --foreground {file}"));
+    eventually("the client starts", || !client.host.processes("--packet-process").is_empty());
+    server.up(&lab, &[(memif(&lab, &server, "role=server"), &client)]);
+    client.host.await_healthy(&client.link);
+    client.reaches(&server);
+    server.host.sh(&format!("lanegate down {}", server.link));
+    assert_eq!(lab.wait(running), Some(1));
+    assert!(lab.log().contains("has lost its server"));
+}
+
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn a_confined_vhost_server_takes_a_client_again_and_again() {
@@ -111,7 +161,8 @@ fn a_zero_copy_memif_port_that_is_rejected_stops_the_start() {
     client.reaches(&server);
 }
 
-/// Until LACP has agreed, the server gets no packet, and so has none of its own to send.
+/// Until LACP has agreed, the server gets no packet, and so has none of its own to send. Its pipeline's exit has no
+/// other reason to wake.
 #[test]
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn an_idle_bond_sends_lacp() {
@@ -124,7 +175,22 @@ fn an_idle_bond_sends_lacp() {
         // The bond drops broadcasts, since this member cannot be told to take all multicast.
         own.host.sh(&format!("ip link set eth0 address 02:00:00:00:00:0{}", own.number));
         let neighbour = format!("Neighbor = 10.1.0.{0} 02:00:00:00:00:0{0}\nRole =", peer.number);
-        lab.up(&own.host, &own.link, &config.replace("EAL =", member).replace("Role =", &neighbour));
+        let config = config.replace("EAL =", member).replace("Role =", &neighbour);
+        lab.up(
+            &own.host,
+            &own.link,
+            &config.replace("ListenPort", "Architecture = pipeline\nThreads = 4\nListenPort"),
+        );
     }
     client.reaches(&server);
+    // A request would wake the threads, so none may come from the supervisor either.
+    let sent = client.host.count_arrivals("eth0", "ether type 0x8809 @nh,0,8 2");
+    while_stopped(server.host.processes("lanegate up")[0], || {
+        // A marker request, which the bond answers in its next transmit burst.
+        let marker = [&[2, 1, 1, 16][..], &[0; 106]].concat();
+        eventually("the bond answers three", || {
+            send_frame(&client.host, "eth0", 0x8809, &marker);
+            sent() >= 3
+        });
+    });
 }

@@ -1,17 +1,14 @@
 //! XDP ports: what goes to Lanegate and what to the kernel, and that the ports follow the kernel.
 
-use std::net::{SocketAddrV4, TcpListener};
+use std::net::SocketAddrV4;
 
-use lanegate_packet::Pool;
 use lanegate_packet::ethernet::Mac;
-use lanegate_packet::tunnel::Context;
-use lanegate_ports::xdp;
 use rustix::process::{Signal, kill_process};
 
 use crate::support::hub::{Hub, SERVER};
 use crate::support::lab::{Host, eventually};
 use crate::support::site::{Extra, INITIATING, Site};
-use crate::support::traffic::{is_refused, receive, stays_silent};
+use crate::support::traffic::{self, is_refused, receive, stays_silent};
 use crate::support::variant::{Driver::Xdp, Variant};
 
 const FILE_LEN: usize = 1 << 20;
@@ -110,7 +107,7 @@ fn nat_and_the_host_share_an_address() {
         client.connect((server, 9)).and_then(|()| client.send(b"?")).unwrap();
         assert!(is_refused(&client));
     }
-    let ssh = hub.gateway.enter(|| TcpListener::bind("198.51.100.1:22").unwrap());
+    let ssh = hub.gateway.listen("198.51.100.1:22");
     hub.internet.exchange_file_at(ssh.local_addr().unwrap(), &ssh, FILE_LEN);
 
     hub.reload(&hub.config.replace("NAT = wan", "NAT = wan\nNATPorts = 61500-64000"));
@@ -151,27 +148,14 @@ fn a_lower_path_mtu_reaches_every_thread() {
 /// Sends UDP datagrams from `eth0` to the gateway's `link`. Each has VLAN tags, source and destination, and data.
 fn send_frames(site: &Site, from: &Host, link: &str, frames: &[(&[u8], [&str; 2], &[u8])]) {
     let mac = mac_of(&site.gateway, link);
-    let (name, link) = ("eth0".into(), from.sh("cat /sys/class/net/eth0/ifindex").parse().unwrap());
-    let request = xdp::LinkSpec {
-        name,
-        link,
-        mtu: 1500,
-        queues: 1,
-        first_socket: 0,
-        is_native: false,
-        is_bridge: false,
-        device_ring_size: 0,
-    };
-    let table = xdp::Program::load().unwrap().shared_maps()[0].try_clone_to_owned().unwrap();
-    let mut wire = from.enter(|| xdp::open(&[request], table, 1, 0).unwrap()).remove(0).queues.remove(0);
-    let mut context = Context::new(Pool::new().allocator());
-    for (tags, addresses, data) in frames {
+    let build = |(tags, addresses, data): &(&[u8], [&str; 2], &[u8])| {
         let [source, target] = addresses.map(|address| address.parse::<SocketAddrV4>().unwrap());
         let mut frame = [&mac[..], &[2, 0, 0, 0, 0, 2], tags, &[8, 0]].concat();
         let ip = etherparse::PacketBuilder::ipv4(source.ip().octets(), target.ip().octets(), 64);
         ip.udp(source.port(), target.port()).write(&mut frame, data).unwrap();
-        wire.sender.send(&mut vec![context.allocator.copy(&frame).unwrap()], &mut context);
-    }
+        frame
+    };
+    traffic::send_frames(from, "eth0", &frames.iter().map(build).collect::<Vec<_>>());
 }
 
 fn mac_of(host: &Host, link: &str) -> [u8; 6] {

@@ -2,14 +2,15 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 use crate::support::lab::{Host, LANEGATE, Lab, eventually, tool};
 
 /// The timeout for booting, and for each script. An emulated machine is slow, all the more beside other tests.
-const ANSWER_TIME: Duration = Duration::from_secs(120);
+const ANSWER_TIME: Duration = Duration::from_secs(300);
 /// The guest ends by itself even if the test is killed.
-const LIFE: Duration = Duration::from_secs(600);
+const LIFE: Duration = Duration::from_secs(900);
 /// `scripts/guest-init.sh` puts this between a script's output and its exit status.
 const END: &str = "The script ended with ";
 /// The DPDK drivers that the guest gets. All of DPDK's would take long to copy and to load.
@@ -34,21 +35,24 @@ pub struct Nic {
     pub slot: &'static str,
     /// Only virtio can have more than one queue.
     pub queues: usize,
+    /// With a number above 128, the NIC is alone on that bus, which belongs to NUMA node 1. The NICs of a machine must
+    /// count up from 129.
+    pub bus: u8,
 }
 
 impl Nic {
     pub fn new(link: &'static str, model: Model, slot: &'static str) -> Self {
-        Self { link, model, slot, queues: 1 }
+        Self { link, model, slot, queues: 1, bus: 0 }
     }
 
     /// Its PCI address in the guest.
     pub fn address(&self) -> String {
-        format!("0000:00:{}", self.slot)
+        format!("0000:{:02x}:{}", self.bus, self.slot)
     }
 
     /// Bridges a new TAP device to the link, and returns QEMU's arguments.
     fn plug_in(&self, host: &Host, has_iommu: bool) -> String {
-        let Self { link, model, slot, queues } = *self;
+        let Self { link, model, slot, queues, bus } = *self;
         let mode = if queues > 1 { "tap multi_queue" } else { "tap" };
         host.sh(&format!(
             "ip link add br-{link} up type bridge mcast_snooping 0; ip tuntap add tap-{link} mode {mode}
@@ -67,10 +71,16 @@ impl Nic {
             Model::E1000e => "e1000e".into(),
             Model::Vmxnet3 => "vmxnet3".into(),
         };
+        let (root_port, bus) = match bus {
+            0 => (String::new(), "pcie.0".to_owned()),
+            _ => {
+                (format!(" -device pcie-root-port,id=bus{bus},bus=node1,chassis={bus}"), format!("bus{bus}"))
+            }
+        };
         // With no virtio header the TAP device has no offloads, so packets are as on a wire.
         format!(
-            " -netdev tap,id={link},ifname=tap-{link},script=no,downscript=no,queues={queues},vnet_hdr={} \
-             -device {device},netdev={link},addr={slot},multifunction=on,romfile=",
+            "{root_port} -netdev tap,id={link},ifname=tap-{link},script=no,downscript=no,queues={queues},vnet_hdr={} \
+             -device {device},netdev={link},bus={bus},addr={slot},multifunction=on,romfile=",
             on(model == Model::VirtioWithOffloads)
         )
     }
@@ -84,11 +94,38 @@ pub struct Machine<'a> {
     pub has_iommu: bool,
     /// Whether the guest gets the program under test, with DPDK's drivers if that feature is on.
     pub has_lanegate: bool,
+    pub has_bench: bool,
+    /// Whether the CPUs and the memory are split between two NUMA nodes.
+    pub has_two_nodes: bool,
+    pub kernel: Kernel,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kernel {
+    /// The distribution's own, which on Debian 12 is 6.1.
+    Usual,
+    Linux6_12,
+}
+
+impl Kernel {
+    fn file(self, name: &str) -> String {
+        let folder = if self == Self::Usual { "guest" } else { "guest-6.12" };
+        tool(&format!("../{folder}/{name}")).display().to_string()
+    }
 }
 
 impl Default for Machine<'_> {
     fn default() -> Self {
-        Self { nics: &[], files: &[], cpus: 1, has_iommu: false, has_lanegate: false }
+        Self {
+            nics: &[],
+            files: &[],
+            cpus: 1,
+            has_iommu: false,
+            has_lanegate: false,
+            has_bench: false,
+            has_two_nodes: false,
+            kernel: Kernel::Usual,
+        }
     }
 }
 
@@ -100,6 +137,10 @@ impl Machine<'_> {
         if self.has_lanegate {
             let copy = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/copy-programs.sh");
             script += &format!("{copy} {name} {LANEGATE}; ln -s {LANEGATE} {name}/bin\n");
+            if self.has_bench {
+                let bench = Path::new(LANEGATE).with_file_name("lanegate-bench");
+                script += &format!("{copy} {name} {0}; ln -s {0} {name}/bin\n", bench.display());
+            }
             if cfg!(feature = "dpdk") {
                 let folder = "$(pkg-config --variable=libdir libdpdk)/dpdk/pmds-*";
                 script += &format!("{copy} {name} {folder}/librte_{{{DPDK_DRIVERS}}}.so\n");
@@ -108,7 +149,7 @@ impl Machine<'_> {
         // The kernel unpacks one archive after another.
         host.sh(&format!(
             "{script}(cat {}; cd {name}; find . | cpio --quiet --create --format newc) > {name}.initramfs",
-            tool("../guest/initramfs").display()
+            self.kernel.file("initramfs")
         ));
     }
 }
@@ -123,15 +164,25 @@ impl Guest {
         let name = &host.namespace;
         machine.pack(host, name);
         let mut qemu = format!(
-            "timeout {} qemu-system-x86_64 -accel tcg -machine q35 -cpu max -smp {} -m 768 -nodefaults \
+            "timeout {0} qemu-system-x86_64 -accel tcg -machine q35 -cpu max -smp {1},sockets={1} -m 2G -nodefaults \
              -display none -no-reboot -serial stdio -serial unix:{name}.shell,server=on \
-             -kernel {} -initrd {name}.initramfs -append 'console=ttyS0 quiet panic=-1 intel_iommu=on'",
+             -kernel {2} -initrd {name}.initramfs -append 'console=ttyS0 quiet panic=-1 intel_iommu=on'",
             LIFE.as_secs(),
             machine.cpus,
-            tool("../guest/kernel").display()
+            machine.kernel.file("kernel")
         );
         if machine.has_iommu {
             qemu += " -device intel-iommu,intremap=on";
+        }
+        if machine.has_two_nodes {
+            for node in 0..2 {
+                let (first, last) = (node * machine.cpus / 2, (node + 1) * machine.cpus / 2 - 1);
+                qemu += &format!(
+                    " -object memory-backend-ram,id=ram{node},size=1G \
+                     -numa node,nodeid={node},cpus={first}-{last},memdev=ram{node}"
+                );
+            }
+            qemu += " -device pxb-pcie,id=node1,bus_nr=128,numa_node=1,bus=pcie.0";
         }
         qemu.extend(machine.nics.iter().map(|nic| nic.plug_in(host, machine.has_iommu)));
         lab.spawn(host, &qemu);
@@ -160,7 +211,7 @@ impl Guest {
         panic!("the guest does not answer\n{before}");
     }
 
-    /// Whether the script succeeds, and all that it prints. The guest has bash, busybox, ethtool, modprobe and wg.
+    /// Whether the script succeeds, and all that it prints. The guest has bash, busybox, ethtool, ip, modprobe and wg.
     fn run(&self, script: &str) -> (bool, String) {
         write!(&self.shell, "{script}\0").expect("the guest runs");
         let (output, status) = self.read_until(END);

@@ -2,6 +2,7 @@
 
 pub mod bare;
 pub mod guest;
+pub mod guest_site;
 mod health;
 pub mod hub;
 pub mod lab;

@@ -1,7 +1,7 @@
 //! A mock name server, and a gateway whose resolver files are the lab's own.
 
 use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -60,7 +60,7 @@ impl NameServer {
     pub fn start(host: &Host, own: &str, address: &str) -> Self {
         let zone = Zone { address: address.parse().unwrap(), needs_tcp: false, queries: Vec::new() };
         let (zone, own) = (Arc::new(Mutex::new(zone)), format!("{own}:53"));
-        let (socket, listener) = (host.udp(&own), host.enter(|| TcpListener::bind(&own).unwrap()));
+        let (socket, listener) = (host.udp(&own), host.listen(&own));
         socket.set_read_timeout(Some(POLL_INTERVAL)).unwrap();
         socket2::SockRef::from(&listener).set_read_timeout(Some(POLL_INTERVAL)).unwrap();
         repeat_while_served(Arc::downgrade(&zone), move |zone| {

@@ -1,8 +1,12 @@
 //! Bounded traffic between a lab's hosts.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 use std::time::{Duration, Instant};
+
+use lanegate_packet::Pool;
+use lanegate_packet::tunnel::Context;
+use lanegate_ports::xdp;
 
 use crate::support::lab::{Host, PATIENCE, eventually};
 
@@ -31,8 +35,25 @@ impl Host {
         self.fails(&format!("ping -n -c 2 -i 0.2 -W 0.7 {target}"))
     }
 
+    /// A socket that was just closed may still hold its port: a program that another test is starting has a copy of
+    /// every descriptor until it runs.
+    fn bind<T: Send>(&self, bind: impl Fn() -> io::Result<T> + Sync) -> T {
+        let mut outcome = None;
+        eventually("the port is free", || {
+            !outcome
+                .insert(self.enter(&bind))
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+        });
+        outcome.unwrap().unwrap()
+    }
+
+    pub fn listen(&self, address: impl ToSocketAddrs + Sync) -> TcpListener {
+        self.bind(|| TcpListener::bind(&address))
+    }
+
     pub fn udp(&self, address: &str) -> UdpSocket {
-        let socket = self.enter(|| UdpSocket::bind(address).unwrap());
+        let socket = self.bind(|| UdpSocket::bind(address));
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket
     }
@@ -40,7 +61,7 @@ impl Host {
     /// Sends a file of random bytes to `server` and back, and returns the address that the server saw.
     #[track_caller]
     pub fn exchange_file(&self, server: &Host, address: &str, len: usize) -> IpAddr {
-        let listener = server.enter(|| TcpListener::bind((address, 0)).unwrap());
+        let listener = server.listen((address, 0));
         self.exchange_file_at(listener.local_addr().unwrap(), &listener, len)
     }
 
@@ -66,6 +87,24 @@ impl Host {
         }
         seen.ip()
     }
+}
+
+/// Broadcasts one Ethernet frame on the link.
+pub fn send_frame(host: &Host, link: &str, ether_type: u16, payload: &[u8]) {
+    let mut frame = [&[0xff; 6][..], &[2; 6], &ether_type.to_be_bytes(), payload].concat();
+    frame.resize(frame.len().max(60), 0);
+    send_frames(host, link, &[frame]);
+}
+
+/// Sends whole Ethernet frames on the link, through an AF_XDP socket.
+pub fn send_frames(host: &Host, link: &str, frames: &[Vec<u8>]) {
+    let index = host.sh(&format!("cat /sys/class/net/{link}/ifindex")).parse().unwrap();
+    let request = xdp::LinkSpec::new(link, index, 1500, &Default::default(), false);
+    let table = xdp::Program::load().unwrap().shared_maps()[0].try_clone_to_owned().unwrap();
+    let mut wire = host.enter(|| xdp::open(&[request], table, 1, 0).unwrap()).remove(0).queues.remove(0);
+    let mut context = Context::new(Pool::new().allocator());
+    let mut frames = frames.iter().map(|bytes| context.allocator.copy(bytes).unwrap()).collect();
+    wire.sender.send(&mut frames, &mut context);
 }
 
 fn hash(bytes: &[u8]) -> String {
