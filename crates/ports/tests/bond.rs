@@ -102,6 +102,10 @@ fn every_mbuf_returns_to_the_pool_exactly_once() {
     drop(held);
     let after = free_buffers(queue, context, pool_size);
     assert_eq!(after.len(), pool_size, "no mbuf is in the pool twice, or missing");
-    assert_eq!(after.into_iter().collect::<HashSet<_>>(), before);
+    assert_eq!(
+        before.difference(&after.into_iter().collect()).count(),
+        0,
+        "no mbuf has taken the place of another"
+    );
     assert_eq!(control.stats().frame_balance, 0);
 }
