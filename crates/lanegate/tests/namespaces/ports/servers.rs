@@ -133,5 +133,5 @@ fn the_how_to_measures_one_guest_from_another() {
     let table = load.sh(&format!("{} MACS='{}'\n{}", links(&load), macs.join(" "), scripts[1]));
     println!("{table}");
     assert_eq!(table.lines().filter(|line| line.trim_start().starts_with("external")).count(), 2, "{table}");
-    load.sh("grep -q '<svg' report.html");
+    load.sh("grep -q 'The external gateway carried' report.html");
 }
