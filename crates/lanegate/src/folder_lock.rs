@@ -21,11 +21,13 @@ impl FolderLock {
     pub fn around(path: &Path) -> Result<Self> {
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let folder = path.parent().unwrap_or(&path);
-        Self::take(folder).with_context(|| format!("cannot lock the folder {}", folder.display()))
+        Self::named(&folder.join(FILE_NAME))
+            .with_context(|| format!("cannot lock the folder {}", folder.display()))
     }
 
-    fn take(folder: &Path) -> io::Result<Self> {
-        let (path, folder) = (folder.join(FILE_NAME), folder.metadata()?);
+    /// Waits for a lock that guards only some of a folder's files, and has a file of its own at `path`.
+    pub fn named(path: &Path) -> io::Result<Self> {
+        let (folder, path) = (path.parent().unwrap_or(path).metadata()?, path.to_owned());
         // In a folder like /tmp, any user can put a file in the way, and hold its lock.
         let is_shared = Mode::from_raw_mode(folder.mode()).contains(Mode::SVTX);
         let is_private =

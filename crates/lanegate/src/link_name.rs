@@ -42,6 +42,10 @@ impl LinkName {
         }
     }
 
+    pub fn lock_path(&self) -> PathBuf {
+        format!("{RUN_FOLDER}/{self}.lock").into()
+    }
+
     pub fn journal_path(&self) -> PathBuf {
         format!("{RUN_FOLDER}/{self}.journal").into()
     }

@@ -12,6 +12,9 @@ pub const READY_VARIABLE: &str = "LANEGATE_READY_FD";
 /// connection of the client that asked. The second is the name under which to write to the system log.
 pub const RESTART_VARIABLE: &str = "LANEGATE_RESTART_FD";
 pub const SYSTEM_LOG_VARIABLE: &str = "LANEGATE_SYSTEM_LOG";
+/// Tells `check` that a gateway is about to restart with the file, and holds what that has on the host, as JSON. The
+/// check then covers the host too. Release 0.1.0 ignores it.
+pub const HELD_VARIABLE: &str = "LANEGATE_RESTART_HOLDS";
 
 pub fn without_our_variables(command: &mut Command) -> &mut Command {
     command.env_remove(READY_VARIABLE).env_remove(RESTART_VARIABLE).env_remove(SYSTEM_LOG_VARIABLE)
@@ -28,9 +31,12 @@ pub fn this_program() -> Command {
     at("/proc/self/exe".as_ref())
 }
 
-/// Fails unless the Lanegate program at `path` accepts the configuration file.
-pub fn check_with(path: &Path, file: &Path) -> Result<()> {
-    let output = at(path).arg("check").arg(file).env("LOG_LEVEL", "error").stdout(Stdio::null()).output();
+/// Fails unless the Lanegate program at `path` accepts the configuration file, and could start with it on this host.
+/// `held` is the value of [`HELD_VARIABLE`].
+pub fn check_with(path: &Path, file: &Path, held: &str) -> Result<()> {
+    let mut command = at(path);
+    command.arg("check").arg(file).env("LOG_LEVEL", "error").env(HELD_VARIABLE, held);
+    let output = command.stdout(Stdio::null()).output();
     let output = output.with_context(|| format!("cannot run {}", path.display()))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     let complaint = complaint.trim_start_matches("lanegate: error: ").trim_end();

@@ -11,6 +11,7 @@ pub mod ipsec_mb;
 pub mod memory;
 pub mod mmsg;
 pub mod packet_socket;
+pub mod signal;
 pub mod socket;
 #[cfg(feature = "rival-ciphers")]
 pub mod sodium;

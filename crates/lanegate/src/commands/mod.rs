@@ -20,10 +20,12 @@ use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Source, locate};
 use crate::control::Task;
 use crate::control::client::{self, Reply};
-use crate::host::hooks::Hooks;
+use crate::folder_lock::FolderLock;
+use crate::host::hooks::{self, Hooks};
 use crate::host::{predecessor, remove_hook_rules, undo_leftovers};
 use crate::link_name::LinkName;
-use crate::supervisor::{self, HostReport};
+use crate::program::HELD_VARIABLE;
+use crate::supervisor::{self, Held, HostReport};
 
 fn random_key() -> Result<SecretKey> {
     let mut bytes = Zeroizing::new([0; 32]);
@@ -31,17 +33,37 @@ fn random_key() -> Result<SecretKey> {
     Ok(SecretKey::new(&bytes))
 }
 
+/// Lets the commands that change a gateway run one at a time. In the middle of a restart, one would find no gateway, or
+/// edit a file that `SaveConfig` is about to replace. `None` for a user who may not control gateways, and in the
+/// gateway's own hooks, for which the lock's holder may be waiting.
+fn await_turn(name: &LinkName) -> Option<FolderLock> {
+    (!hooks::is_in_hook_of(name)).then(|| FolderLock::named(&name.lock_path()).ok())?
+}
+
 pub fn check(target: &Path) -> Result<()> {
-    let (config, warnings) = Config::load(&locate(target))?;
+    let file = locate(target);
+    let (config, warnings) = Config::load(&file)?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    if let Ok(held) = std::env::var(HELD_VARIABLE) {
+        return check_for_restart(&file, &config, serde_json::from_str(&held).context(HELD_VARIABLE)?);
+    }
     output::print(|out| Writer { out, secrets: Secrets::Hidden }.config(&config)).map(drop)
+}
+
+fn check_for_restart(file: &Path, config: &Config, held: Held) -> Result<()> {
+    let mut obstacles = supervisor::check_host(&LinkName::of_file(file)?, config, Some(held))?.obstacles;
+    if !obstacles.is_empty() && !config.interface.hooks.is_empty() {
+        obstacles.push("if a hook would cure this, use `down` and then `up`".into());
+    }
+    if obstacles.is_empty() { Ok(()) } else { bail!(obstacles.join("\n")) }
 }
 
 pub fn check_host(target: &Path) -> Result<ExitCode> {
     let file = locate(target);
     let (name, (config, warnings)) = (LinkName::of_file(&file)?, Config::load(&file)?);
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let HostReport { obstacles, advice, unchecked } = supervisor::check_host(&name, &config)?;
+    let HostReport { obstacles, faults, advice, unchecked } = supervisor::check_host(&name, &config, None)?;
+    let obstacles = [obstacles, faults].concat();
     output::print(|out| {
         if obstacles.is_empty() {
             writeln!(out, "No obstacle found.")?;
@@ -69,6 +91,7 @@ pub fn strip(target: &Path) -> Result<()> {
 
 pub fn reload(target: &Path) -> Result<()> {
     let name = LinkName::of_file(&locate(target))?;
+    let _turn = await_turn(&name);
     match client::ask(&name, Task::Reload)? {
         Reply::Done(_) => Ok(()),
         Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
@@ -82,10 +105,12 @@ pub fn restart(target: &Path) -> Result<()> {
     let file = locate(target);
     let name = LinkName::of_file(&file)?;
     let program = std::env::current_exe().context("cannot find this program's file")?;
+    let turn = await_turn(&name);
     predecessor::await_end(&name);
     match client::ask(&name, Task::Restart(program))? {
         Reply::Done(_) => Ok(()),
         Reply::NotRunning => {
+            drop(turn);
             Err(crate::program::this_program().arg("up").arg(file).exec()).context("cannot start")
         }
         Reply::Unsupported => bail!("{name} was not started by `lanegate up`, or ended while it restarted"),
@@ -94,6 +119,7 @@ pub fn restart(target: &Path) -> Result<()> {
 
 pub fn down(target: &Path) -> Result<()> {
     let name = LinkName::of_file(&locate(target))?;
+    let _turn = await_turn(&name);
     predecessor::await_end(&name);
     match client::ask(&name, Task::Down)? {
         Reply::Done(_) => Ok(()),

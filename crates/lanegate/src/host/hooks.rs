@@ -24,6 +24,12 @@ pub struct Hooks {
     all: Vec<Hook>,
 }
 
+/// Whether this process was started by one of the gateway's hooks. Every release gives them these variables.
+pub fn is_in_hook_of(link: &LinkName) -> bool {
+    std::env::var_os("CONFIG_FILE").is_some()
+        && std::env::var("INTERFACE").is_ok_and(|it| it == link.as_str())
+}
+
 impl Hooks {
     pub fn new(link: &LinkName, file: &Path, config: &Config) -> Self {
         Self { link: link.clone(), file: file.into(), all: config.interface.hooks.clone() }

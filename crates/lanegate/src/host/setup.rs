@@ -109,7 +109,7 @@ impl Setup {
         })
     }
 
-    /// Removes what an earlier gateway has left, except for its [`Self::fail_closed_items`], which stay until a new
+    /// Removes what an earlier gateway has left, except for its [`Self::items_between_runs`], which stay until a new
     /// plan replaces them. Also returns whether that gateway has crashed.
     pub fn take_over(name: &LinkName, file: &Path, link: u32) -> Result<(Self, bool)> {
         let earlier = Journal::read(name)?;
@@ -117,7 +117,7 @@ impl Setup {
         let (file, earlier) = (file.to_str().map(str::to_owned), earlier.unwrap_or_default());
         let mut setup =
             Self::new(name, link, Journal { file, ran_down_hooks: false, processes: Vec::new(), ..earlier })?;
-        setup.commit(Transaction { plan: setup.fail_closed_items(), ..Transaction::default() });
+        setup.commit(Transaction { plan: setup.items_between_runs(), ..Transaction::default() });
         // Someone may have removed an item by hand. Routes are added again now, and rules with the next plan.
         let (listed, known) = (setup.netlink.rules()?, std::mem::take(&mut setup.journal.rules));
         for item in std::mem::take(&mut setup.items) {
@@ -127,6 +127,12 @@ impl Setup {
                 let is_ours = |it: &&RuleInfo| known.map_or(it.is(is_v4, rule), |known| known == *it);
                 let Some(ours) = listed.iter().find(is_ours) else { continue };
                 setup.journal.rules.push(*ours);
+            } else if item.is_nat() {
+                // Its link may be gone by now. The next plan then goes without it, or fails with the cause.
+                if setup.add_all(std::slice::from_ref(&item), &mut Vec::new()).is_err() {
+                    let _ = setup.apply(Action::Remove, &item);
+                    continue;
+                }
             } else {
                 setup.add_all(std::slice::from_ref(&item), &mut Vec::new())?;
             }
@@ -143,6 +149,12 @@ impl Setup {
     /// The items that keep the tunnel's traffic refused while no gateway runs.
     pub fn fail_closed_items(&self) -> Vec<Item> {
         self.items.iter().filter(|item| item.fails_closed()).cloned().collect()
+    }
+
+    /// The items that stay from one gateway to the next. Without the NAT's, the host would answer the packets of the
+    /// peers' connections with resets.
+    pub fn items_between_runs(&self) -> Vec<Item> {
+        self.items.iter().filter(|item| item.fails_closed() || item.is_nat()).cloned().collect()
     }
 
     pub fn free_table(&mut self) -> Result<u32> {

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use super::Supervisor;
-use super::events::{Event, Handle};
+use super::events::{Event, Handle, STOPPING};
 use super::reconcile::{Desired, TooLarge};
 use super::underlay::SocketError;
 use crate::control::request::Incoming;
@@ -63,7 +63,11 @@ fn answer_requests(stream: &UnixStream, handle: &Handle, scopes: &Scopes) -> Res
 fn answer_own(request: Request, stream: &UnixStream, handle: &Handle) -> Result<()> {
     let client = Responder::new(stream.try_clone()?);
     match request {
-        Request::Task(task) => _ = handle.send(Event::Task(task, client)),
+        Request::Task(task) => {
+            if !handle.send(Event::Task(task, client)) {
+                Responder::new(stream.try_clone()?).refuse(Errno::INTR, STOPPING);
+            }
+        }
         Request::Status(peer) => {
             let status = handle.call(move |supervisor| supervisor.status(peer.as_deref()));
             let mut out = BufWriter::new(stream);
@@ -79,7 +83,10 @@ fn answer_own(request: Request, stream: &UnixStream, handle: &Handle) -> Result<
 
 fn set(wireguard: Update, handle: &Handle) -> Result<(), Errno> {
     let desired = Desired { wireguard, ..Desired::default() };
-    let outcome = handle.call(|supervisor| supervisor.reconcile(desired));
+    let outcome = handle.call(|supervisor| {
+        ensure!(!supervisor.is_stopping, "a change by `wg` is refused, as the gateway is stopping");
+        supervisor.reconcile(desired)
+    });
     outcome.inspect_err(|error| tracing::error!("{error:#}")).map_err(|error| match error {
         _ if error.is::<TooLarge>() => Errno::INVAL,
         _ if error.is::<SocketError>() => Errno::ADDRINUSE,

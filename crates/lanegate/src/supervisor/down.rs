@@ -54,7 +54,7 @@ impl Supervisor {
     }
 
     pub(super) fn refuse_to_stop(&mut self, client: Responder, error: &anyhow::Error) {
-        self.repair.is_active = self.is_up;
+        (self.repair.is_active, self.is_stopping) = (self.is_up, false);
         client.refuse(Errno::IO, &format!("{error:#}; {} stays up", self.name));
     }
 
@@ -62,7 +62,9 @@ impl Supervisor {
     pub(super) fn run_pre_down(&mut self, output: Option<&mut Vec<String>>) -> Result<()> {
         self.repair.is_active = false;
         let hooks = Hooks::new(&self.name, &self.file, &self.config);
-        self.wait_for(|| hooks.run(Stage::PreDown, output))
+        let outcome = self.wait_for(|| hooks.run(Stage::PreDown, output));
+        self.is_stopping = true;
+        outcome
     }
 
     pub(super) fn prepare_down(&mut self, notes: &mut Vec<String>) -> Result<()> {
@@ -88,25 +90,28 @@ impl Supervisor {
     }
 
     pub(super) fn prepare_restart(&mut self, program: &Path, notes: &mut Vec<String>) -> Result<()> {
-        let file = self.file.clone();
+        let (file, held) = (self.file.clone(), serde_json::to_string(&self.held()?)?);
         // The new program may know configuration keys that we do not, so a file that only we reject is no error.
-        let new = self.wait_for(|| program::check_with(program, &file).map(|()| Config::load(&file).ok()))?;
+        let new =
+            self.wait_for(|| program::check_with(program, &file, &held).map(|()| Config::load(&file).ok()))?;
         let new = new.map(|(config, _)| config);
         self.run_pre_down(Some(notes))?;
         // `SaveConfig` must not overwrite the edit that the restart is meant to apply.
-        if self.config.interface.save_config && new.as_ref() != Some(&self.config) {
-            let file = file.display();
-            notes.push(format!("lanegate: warning: {file} was edited, so SaveConfig leaves it as it is"));
-            return Ok(());
+        if self.config.interface.save_config && new.as_ref() == Some(&self.config) {
+            return self.save_config();
         }
-        self.save_config()
+        let edited = format!("{} was edited, so SaveConfig leaves it as it is", file.display());
+        let warnings = self.config.interface.save_config.then_some(edited).into_iter();
+        let dropped = self.dropped_peers_warning(new.as_ref().unwrap_or(&self.config));
+        notes.extend(warnings.chain(dropped).map(|warning| format!("lanegate: warning: {warning}")));
+        Ok(())
     }
 
     /// Returns only if the restart fails, or if a signal to stop has come meanwhile.
     pub(super) fn finish_restart(mut self, program: &Path, mut client: Responder) -> Result<()> {
         tracing::info!("restarting as {}", program.display());
         self.setup.journal.ran_down_hooks = true;
-        self.stop(Some(self.setup.fail_closed_items()))?;
+        self.stop(Some(self.setup.items_between_runs()))?;
         let (name, file, must_stop) = (self.name.clone(), self.file.clone(), self.inbox.must_stop.clone());
         // It is too late to stay up, so a PostDown hook that fails does not keep the gateway from starting again.
         if let Err(error) = self.run_post_down(Some(&mut client.notes)) {

@@ -11,6 +11,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rustix::io::Errno;
 
 use super::Supervisor;
 use crate::control::{Responder, Task};
@@ -18,6 +19,7 @@ use crate::resolve::Lookups;
 
 /// How often the packet process is asked which peers have changed. That query is also the watchdog.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+pub const STOPPING: &str = "the gateway is stopping or restarting; try again";
 
 pub enum Event {
     /// SIGINT or SIGTERM.
@@ -79,9 +81,18 @@ impl Inbox {
         }
     }
 
-    /// Makes every call fail at once from now on. [`Supervisor::wait_for`] must not be used after this.
+    /// Makes every call fail at once from now on, and refuses the tasks that wait.
+    /// [`Supervisor::wait_for`] must not be used after this.
     pub fn close(&mut self) {
-        self.messages = mpsc::channel().1;
+        let messages = std::mem::replace(&mut self.messages, mpsc::channel().1);
+        let unread = messages
+            .try_iter()
+            .filter_map(|it| if let Message::Event(event) = it { Some(event) } else { None });
+        for event in self.events.drain(..).chain(unread) {
+            if let Event::Task(_, client) = event {
+                client.refuse(Errno::INTR, STOPPING);
+            }
+        }
     }
 }
 

@@ -39,7 +39,7 @@ use lanegate_engine::ThreadPlan;
 use rustix::io::Errno;
 
 use self::events::Event;
-pub use self::host_check::{HostReport, check_host};
+pub use self::host_check::{Held, HostReport, check_host};
 pub use self::packet_process::FLAG as PACKET_PROCESS_FLAG;
 pub use self::up::{run_bare, run_file};
 use crate::config::Config;
@@ -60,6 +60,8 @@ struct Supervisor {
     config: Rc<Config>,
     /// Set from when `lanegate up` has succeeded until the gateway stops. Only then is the saved state overwritten.
     is_up: bool,
+    /// Set once the PreDown hooks have run. A change by `wg` would then be lost, so it is refused.
+    is_stopping: bool,
     /// The fwmark, and the routing table of that number, that we chose for a default route as the file has no `FwMark`.
     automatic_mark: Option<u32>,
     /// The file's NAT addresses that the host did not have by itself, and that we put on the NAT's link.

@@ -1,5 +1,6 @@
 //! Reloading: builds the desired state from the configuration file, and passes it to `reconcile`.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::path::Path;
 use std::rc::Rc;
@@ -56,6 +57,7 @@ impl Supervisor {
         let changed = old.changes_needing_restart(&new).join(" and ");
         ensure!(changed.is_empty(), "the change to {changed} needs a restart; run `lanegate restart`");
 
+        let dropped = (load == Load::Reload).then(|| self.dropped_peers_warning(&new)).flatten();
         let wireguard = self.file_update(FileChange::new(&old, &new, load), warnings)?;
         let prefixes: Vec<_> = new.prefixes().collect();
         let (mark, automatic_mark) = self.mark_for(&new, &prefixes, load)?;
@@ -75,6 +77,7 @@ impl Supervisor {
         self.setup.hook_changes.mtu.take_if(|_| new.interface.mtu != old.interface.mtu);
         self.endpoint_names.reset(&new);
         self.config = Rc::new(new);
+        warnings.extend(dropped);
         outcome.and(self.sync_kernel_routes().context(Incomplete))?;
         if load == Load::Reload {
             warnings.extend(self.repair_now().unwrap_or_else(|error| vec![format!("{error:#}")]));
@@ -82,6 +85,18 @@ impl Supervisor {
         warnings.extend(self.nat_warning());
         warnings.extend(self.loop_warnings()?);
         Ok(())
+    }
+
+    /// Names the running peers that neither the loaded file nor `new` has. They have come from `wg`, or from a hook.
+    pub(super) fn dropped_peers_warning(&self, new: &Config) -> Option<String> {
+        let in_files: HashSet<_> =
+            self.config.peers.iter().chain(&new.peers).map(|peer| peer.public_key).collect();
+        let mut dropped = self.wireguard.public_keys().filter(|key| !in_files.contains(key));
+        let (first, others) = (dropped.next()?, dropped.count());
+        let others = if others > 0 { format!(" and {others} more") } else { String::new() };
+        Some(format!(
+            "the file lacks the peer {first}{others}, which `wg` had added; what is not in the file is removed"
+        ))
     }
 
     /// The update that makes the keys and peers those of the new file. Looking up names may take seconds.

@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 use rustix::net::sockopt::socket_acceptconn;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use signal_hook::iterator::Signals;
 
 use super::down::REFUSED;
 use super::event_log::EventLog;
@@ -46,17 +47,21 @@ pub fn run_bare(name: &LinkName, mode: StartMode) -> Result<()> {
     let link = inherited("WG_TUN_FD")?.map_or_else(|| Link::create(name, 1), Link::adopt)?;
     let (config, setup) = (Config::default(), Setup::new(name, 0, Journal::default())?);
     let prepared = ports::prepare(&config)?;
-    let supervisor = Supervisor::start(name, PathBuf::new(), config, link, socket, setup, prepared)?;
+    let signals = watch::catch_signals()?;
+    let supervisor =
+        Supervisor::start(name, PathBuf::new(), config, link, socket, setup, prepared)?.watching(signals)?;
     mode.report_ready(name)?;
     supervisor.serve()
 }
 
 pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
     let name = LinkName::of_file(file)?;
+    // A restart must not miss a signal, or die of one. A first start can be interrupted until it changes the host.
+    let signals = matches!(mode, StartMode::Restarted(_)).then(watch::catch_signals).transpose()?;
     let (config, warnings) = Config::load(file)?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let mut supervisor = take_over(&name, std::path::absolute(file)?, config)?;
-    let was_fail_closed = !supervisor.setup.items.is_empty();
+    let mut supervisor = take_over(&name, std::path::absolute(file)?, config, signals)?;
+    let was_fail_closed = !supervisor.setup.fail_closed_items().is_empty();
     if let Err(error) = supervisor.bring_up().and_then(|()| mode.report_ready(&name)) {
         // If an earlier gateway has left fail-closed routes and rules, they stay, so that nothing leaks.
         if was_fail_closed {
@@ -71,7 +76,7 @@ pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
 }
 
 /// Claims the name, cleans up after any earlier gateway, and starts the packet process.
-fn take_over(name: &LinkName, file: PathBuf, config: Config) -> Result<Supervisor> {
+fn take_over(name: &LinkName, file: PathBuf, config: Config, signals: Option<Signals>) -> Result<Supervisor> {
     predecessor::await_end(name);
     let mut socket = ControlSocket::bind(name)?;
     // With bypass ports the TUN link carries only the host's own traffic, so one queue is enough.
@@ -96,7 +101,8 @@ fn take_over(name: &LinkName, file: PathBuf, config: Config) -> Result<Superviso
         socket = ControlSocket::bind(name)?;
     }
     let prepared = without_ports.map_or_else(|| ports::prepare(&config), Ok)?;
-    Supervisor::start(name, file, config, link, socket, setup, prepared)
+    let signals = signals.map_or_else(watch::catch_signals, Ok)?;
+    Supervisor::start(name, file, config, link, socket, setup, prepared)?.watching(signals)
 }
 
 impl Supervisor {
@@ -111,7 +117,6 @@ impl Supervisor {
         PreparedPorts { request, mut ports, program }: PreparedPorts,
     ) -> Result<Self> {
         let (link, inbox) = (Arc::new(link), Inbox::new());
-        watch::signals(inbox.handle.clone(), &inbox.must_stop)?;
         let (neighbour_requests, far_end) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let mut descriptors = link.queues();
@@ -134,6 +139,7 @@ impl Supervisor {
             file,
             config: Rc::new(config),
             is_up: false,
+            is_stopping: false,
             automatic_mark: None,
             nat_addresses_to_add: Vec::new(),
             wireguard: Default::default(),
@@ -164,6 +170,11 @@ impl Supervisor {
         let (handle, scopes) = (supervisor.inbox.handle.clone(), supervisor.routing.scopes());
         supervisor.socket.serve(move |stream| clients::serve(stream, &handle, &scopes))?;
         Ok(supervisor)
+    }
+
+    /// Turns the signals into events, also those that have been caught so far.
+    fn watching(self, signals: Signals) -> Result<Self> {
+        watch::signals(signals, self.inbox.handle.clone(), &self.inbox.must_stop).map(|()| self)
     }
 
     /// Reconciles in steps, as each needs the one before: peers, the fwmark, the kernel's routes, the host's items.

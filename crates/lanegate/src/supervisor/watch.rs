@@ -26,12 +26,16 @@ const RTM_NEWROUTE: u16 = 24;
 /// How often to poll when notifications may not come: without inotify, or with the link in another namespace.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
+/// From now on, the signals that the gateway acts on wait in the result.
+pub fn catch_signals() -> std::io::Result<Signals> {
+    Signals::new([SIGINT, SIGTERM, SIGHUP])
+}
+
 /// SIGINT and SIGTERM also set `must_stop`.
-pub fn signals(handle: Handle, must_stop: &Arc<AtomicBool>) -> Result<()> {
+pub fn signals(mut signals: Signals, handle: Handle, must_stop: &Arc<AtomicBool>) -> Result<()> {
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, must_stop.clone())?;
     }
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     let event = |signal| if signal == SIGHUP { Event::Hangup } else { Event::Terminate };
     let forward = move || signals.forever().all(|it| handle.send(event(it)));
     Ok(std::thread::Builder::new().name("signals".into()).spawn(forward).map(drop)?)

@@ -109,6 +109,10 @@ impl<'a> FileChange<'a> {
 }
 
 impl Model {
+    pub fn public_keys(&self) -> impl Iterator<Item = &PublicKey> {
+        self.by_key.keys()
+    }
+
     /// The tunnels of those peers of the file that are running.
     pub fn tunnels_in(&self, config: &Config) -> Vec<TunnelId> {
         config.peers.iter().filter_map(|peer| self.by_key.get(&peer.public_key).copied()).collect()

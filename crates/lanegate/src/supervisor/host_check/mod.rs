@@ -1,15 +1,18 @@
 //! `check --host`: all that would keep a file from working on this host, and what would be slow. It changes nothing.
 
 mod advice;
+mod held;
 mod ports;
 
 use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::Result;
+use lanegate_packet::ip::V6_MIN_MTU;
 use rustix::fs::Access;
 use rustix::thread::{CapabilitySet, capabilities};
 
+pub use self::held::Held;
 use super::underlay::Underlay;
 use crate::config::{Config, Stage, Table};
 use crate::host::netlink::{Netlink, V6_DEFAULT_METRIC};
@@ -17,10 +20,15 @@ use crate::host::plan::{self, Item};
 use crate::host::{dns, link, nat_ports, ruleset, tool};
 use crate::link_name::LinkName;
 
+const IPV6_OFF: &str = "/proc/sys/net/ipv6/conf/default/disable_ipv6";
+
 /// Each entry is a sentence with its cure. Indented commands may follow it.
 #[derive(Default)]
 pub struct HostReport {
+    /// What makes `up` fail.
     pub obstacles: Vec<String>,
+    /// What lets the gateway start, and makes it unhealthy.
+    pub faults: Vec<String>,
     pub advice: Vec<String>,
     /// What the check has had to leave out.
     pub unchecked: Vec<String>,
@@ -29,26 +37,22 @@ pub struct HostReport {
 struct Check<'a> {
     name: &'a LinkName,
     config: &'a Config,
-    /// A running gateway holds its name, its sockets and its devices, and gives them up in a restart.
     is_running: bool,
+    /// `None` if a gateway runs and has not told what it holds. Whatever is taken may then be its own.
+    held: Option<Held>,
     netlink: Netlink,
     report: HostReport,
 }
 
-pub fn check_host(name: &LinkName, config: &Config) -> Result<HostReport> {
+/// `held` is given by a gateway that is about to restart.
+pub fn check_host(name: &LinkName, config: &Config, held: Option<Held>) -> Result<HostReport> {
     // A user who may not reach the control socket gets an obstacle for that below.
-    let is_running = matches!(name.connect(), Ok(Some(_)));
+    let is_running = held.is_some() || matches!(name.connect(), Ok(Some(_)));
+    let held = held.or((!is_running).then(Held::default));
     let mut check =
-        Check { name, config, is_running, netlink: Netlink::open()?, report: HostReport::default() };
+        Check { name, config, is_running, held, netlink: Netlink::open()?, report: HostReport::default() };
     check.privileges()?;
-    if is_running {
-        let note = format!(
-            "{name} is running, so its name, listening ports, XDP links and huge pages count as free"
-        );
-        check.report.unchecked.push(note);
-    } else {
-        check.name_and_listening_ports()?;
-    }
+    check.name_and_listening_ports()?;
     if config.interface.hooks.iter().any(|hook| hook.stage == Stage::PreUp) {
         check
             .report
@@ -85,20 +89,41 @@ impl Check<'_> {
                 "cannot make the control socket in {folder}: {error}; run as root, with it writable"
             ));
         }
+        // Some file systems have no limit on blocks or files, and report 0 of them.
+        let space = rustix::fs::statvfs(folder)?;
+        if space.f_blocks > 0 && space.f_bfree == 0 || space.f_files > 0 && space.f_ffree < 2 {
+            obstacles.push(format!(
+                "{} is full, and the gateway keeps its journal there; make room",
+                folder.display()
+            ));
+        }
         Ok(())
     }
 
     fn name_and_listening_ports(&mut self) -> Result<()> {
         let (name, interface) = (self.name, &self.config.interface);
-        if self.netlink.link(name.as_str())?.is_some() {
+        let Some(Held { udp_ports, tcp_ports, .. }) = &self.held else {
+            let note = format!(
+                "{name} is running, so its name, listening ports, XDP links and huge pages count as free"
+            );
+            self.report.unchecked.push(note);
+            return Ok(());
+        };
+        let udp = Some(interface.listen_port).filter(|port| !udp_ports.contains(port));
+        let tcp = interface.listen_tcp.filter(|port| !tcp_ports.contains(port));
+        let metrics = interface.metrics.filter(|address| !tcp_ports.contains(&address.port()));
+        if !self.is_running && self.netlink.link(name.as_str())?.is_some() {
             self.report.obstacles.push(link::name_taken(name));
         }
         let uses_kernel =
             self.config.ports.is_empty() || self.config.ports.iter().any(|it| it.router().is_none());
         let underlay = Underlay::new(uses_kernel.into());
-        self.note_obstacle(underlay.bind_udp(Some(interface.listen_port), 0, true));
-        self.note_obstacle(underlay.bind_tcp(interface.listen_tcp));
-        interface.metrics.inspect(|address| drop(self.note_obstacle(crate::metrics::listen(*address))));
+        // The sockets stay open together, as the gateway's would.
+        let _sockets = (
+            self.note_obstacle(underlay.bind_udp(udp, 0, true)),
+            self.note_obstacle(underlay.bind_tcp(tcp)),
+            metrics.map(|address| self.note_obstacle(crate::metrics::listen(address))),
+        );
         Ok(())
     }
 
@@ -122,6 +147,15 @@ impl Check<'_> {
             |item| if let Item::Route { prefix, table } = item { Some((prefix, table)) } else { None };
         let planned: HashSet<_> =
             plan::items(self.config, &prefixes, 0, 0)?.into_iter().filter_map(route).collect();
+        let is_ipv6_on = std::fs::read_to_string(IPV6_OFF).is_ok_and(|value| value.trim() == "0");
+        if let Some(mtu) =
+            self.config.interface.mtu.filter(|mtu| usize::from(*mtu) < V6_MIN_MTU && is_ipv6_on)
+            && planned.iter().any(|(prefix, _)| prefix.addr().is_ipv6())
+        {
+            self.report.obstacles.push(format!(
+                "a link with an MTU of {mtu} takes no IPv6 route; raise MTU to {V6_MIN_MTU}, or remove the IPv6 AllowedIPs"
+            ));
+        }
         let own_link = self.netlink.link(self.name.as_str())?.map(|it| it.index);
         let obstacles = &mut self.report.obstacles;
         Ok(self.netlink.routes(|route| {
@@ -148,7 +182,7 @@ impl Check<'_> {
                 if self.netlink.link(egress)?.is_none() {
                     let obstacle =
                         format!("the NAT's link {egress} does not exist; create it, or correct the NAT line");
-                    self.report.obstacles.push(obstacle);
+                    self.report.faults.push(obstacle);
                 }
                 self.report.advice.extend(ruleset::forward_policy_warning(self.name, &ruleset::list_all()));
             }

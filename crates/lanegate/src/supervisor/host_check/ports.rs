@@ -34,10 +34,10 @@ impl Check<'_> {
         let xdp_links: Vec<_> =
             config.ports.iter().filter_map(|it| it.kernel_link()).filter_map(find).collect();
         for link in &xdp_links {
-            let obstacles = &mut self.report.obstacles;
-            obstacles.extend(link.obstacles());
-            obstacles.extend((link.has_program && !self.is_running).then(|| link.taken()));
-            obstacles.extend(xdp::gro_problem(&mut self.netlink, &link.name, link.index)?);
+            let is_anothers = self.held.as_ref().is_some_and(|held| !held.xdp_links.contains(&link.index));
+            self.report.obstacles.extend(link.obstacles());
+            self.report.obstacles.extend((link.has_program && is_anothers).then(|| link.taken()));
+            self.report.faults.extend(xdp::gro_problem(&mut self.netlink, &link.name, link.index)?);
         }
         if config.ports.iter().any(|port| port.kernel_link().is_some()) {
             // A program that is not attached does nothing, and goes when it is dropped.
@@ -61,8 +61,8 @@ impl Check<'_> {
         }
         let (root, obstacles) = (Path::new("/"), &mut self.report.obstacles);
         obstacles.extend((!cfg!(feature = "dpdk")).then(|| NO_DPDK.into()));
-        let megabytes =
-            if self.is_running { 0 } else { PoolSize::of(&requests, plan.held_frames()).eal_megabytes() };
+        let needed = PoolSize::of(&requests, plan.held_frames()).eal_megabytes();
+        let megabytes = self.held.as_ref().map_or(0, |held| needed.saturating_sub(held.huge_page_megabytes));
         let devices: Vec<_> = requests.into_iter().map(|request| request.device).collect();
         let cpu = pci::main_cpu(root, &devices, &pci::allowed_cpus());
         obstacles.extend(pci::obstacles(root, &devices, megabytes, cpu, &self.config.interface.eal));

@@ -7,4 +7,5 @@ mod privileges;
 mod process_contract;
 mod reload;
 mod restart;
+mod restart_safely;
 mod saved_peers;
