@@ -31,7 +31,6 @@ pub fn become_successor(path: &Path, name: &LinkName, file: &Path, client: &Resp
         .arg(file)
         .env(RESTART_VARIABLE, client.stream.as_raw_fd().to_string());
     command.envs(logging::uses_system_log().then_some((SYSTEM_LOG_VARIABLE, name.as_str())));
-    logging::flush();
     // SIGHUP would kill the successor until that handles it, which it does before it reads the file.
     lanegate_sys::signal::ignore_hangup();
     let error = fcntl_setfd(&client.stream, FdFlags::empty()).map_or_else(Into::into, |()| command.exec());

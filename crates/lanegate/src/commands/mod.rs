@@ -11,6 +11,8 @@ use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use lanegate_wireguard::SecretKey;
@@ -27,6 +29,10 @@ use crate::link_name::LinkName;
 use crate::program::HELD_VARIABLE;
 use crate::supervisor::{self, Held, HostReport};
 
+/// A command waits this long for another before it says so, and then at most this long.
+const QUIET_WAIT: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
 fn random_key() -> Result<SecretKey> {
     let mut bytes = Zeroizing::new([0; 32]);
     getrandom::fill(bytes.as_mut_slice())?;
@@ -36,8 +42,22 @@ fn random_key() -> Result<SecretKey> {
 /// Lets the commands that change a gateway run one at a time. In the middle of a restart, one would find no gateway, or
 /// edit a file that `SaveConfig` is about to replace. `None` for a user who may not control gateways, and in the
 /// gateway's own hooks, for which the lock's holder may be waiting.
-fn await_turn(name: &LinkName) -> Option<FolderLock> {
-    (!hooks::is_in_hook_of(name)).then(|| FolderLock::named(&name.lock_path()).ok())?
+fn await_turn(name: &LinkName) -> Result<Option<FolderLock>> {
+    if hooks::is_in_hook_of(name) {
+        return Ok(None);
+    }
+    let ((sender, lock), path) = (mpsc::channel(), name.lock_path());
+    std::thread::Builder::new().spawn(move || sender.send(FolderLock::named(&path).ok()))?;
+    let lock = lock.recv_timeout(QUIET_WAIT).or_else(|_| {
+        tracing::info!("waiting for another command on {name}");
+        lock.recv_timeout(LONGEST_WAIT)
+    });
+    lock.ok().with_context(|| {
+        format!(
+            "another command on {name} has not ended within {} s, so nothing was changed",
+            LONGEST_WAIT.as_secs()
+        )
+    })
 }
 
 pub fn check(target: &Path) -> Result<()> {
@@ -91,7 +111,7 @@ pub fn strip(target: &Path) -> Result<()> {
 
 pub fn reload(target: &Path) -> Result<()> {
     let name = LinkName::of_file(&locate(target))?;
-    let _turn = await_turn(&name);
+    let _turn = await_turn(&name)?;
     match client::ask(&name, Task::Reload)? {
         Reply::Done(_) => Ok(()),
         Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
@@ -105,7 +125,7 @@ pub fn restart(target: &Path) -> Result<()> {
     let file = locate(target);
     let name = LinkName::of_file(&file)?;
     let program = std::env::current_exe().context("cannot find this program's file")?;
-    let turn = await_turn(&name);
+    let turn = await_turn(&name)?;
     predecessor::await_end(&name);
     match client::ask(&name, Task::Restart(program))? {
         Reply::Done(_) => Ok(()),
@@ -119,7 +139,7 @@ pub fn restart(target: &Path) -> Result<()> {
 
 pub fn down(target: &Path) -> Result<()> {
     let name = LinkName::of_file(&locate(target))?;
-    let _turn = await_turn(&name);
+    let _turn = await_turn(&name)?;
     predecessor::await_end(&name);
     match client::ask(&name, Task::Down)? {
         Reply::Done(_) => Ok(()),

@@ -74,7 +74,7 @@ pub fn run(command: Command) -> Result<()> {
     let (Command::Add(Add { target, .. }) | Command::Remove { target, .. }) = &command;
     let file = std::path::absolute(locate(target))?;
     let link = LinkName::of_file(&file)?;
-    let _turn = super::await_turn(&link);
+    let _turn = super::await_turn(&link)?;
     let lock = FolderLock::around(&file)?;
     let source = Source::read(&file)?;
     let (config, _) = source.parse()?;

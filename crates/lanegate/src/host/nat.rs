@@ -154,7 +154,14 @@ impl KernelNat {
     }
 
     /// `listing` is the table as it should be, if we know that. `other_tunnels` are the host's other WireGuard links.
-    pub fn remove(&self, link: &LinkName, listing: &str, other_tunnels: &BTreeSet<String>) -> Result<()> {
+    /// With `keeps_connections`, a table stays that translates no new connection.
+    pub fn remove(
+        &self,
+        link: &LinkName,
+        listing: &str,
+        other_tunnels: &BTreeSet<String>,
+        keeps_connections: bool,
+    ) -> Result<()> {
         let own_table = ruleset::list_table("inet", &table_name(link)).unwrap_or_default();
         let ours = Sysctl::marked_in(&(own_table.clone() + listing));
         // Turn forwarding off before deleting the table, whose `guard` chain limits what is forwarded.
@@ -167,6 +174,13 @@ impl KernelNat {
                 ours.iter().rev().try_for_each(|sysctl| sysctl.set_to(false))?;
             }
         }
-        if own_table.is_empty() { Ok(()) } else { nft(&nft_removal("inet", link)).map(drop) }
+        let mut script = nft_removal("inet", link);
+        if keeps_connections {
+            // The kernel translates known connections for as long as there is any NAT chain, and any rule that tracks them.
+            let chain =
+                "chain suspended {\ntype nat hook postrouting priority srcnat\nct status snat accept\n}";
+            writeln!(script, "table inet {} {{\n{chain}\n}}", table_name(link))?;
+        }
+        if own_table.is_empty() { Ok(()) } else { nft(&script).map(drop) }
     }
 }

@@ -49,6 +49,8 @@ pub struct Setup {
     listings: Vec<(Item, String)>,
     pub hook_changes: hook_changes::HookChanges,
     nat: nat::NatState,
+    /// See [`Self::suspend_nat`].
+    suspended_nat: Option<Item>,
     has_warned_of_ipv6: bool,
     is_valid_marks_read_only: bool,
 }
@@ -104,20 +106,22 @@ impl Setup {
             listings: Vec::new(),
             hook_changes: Default::default(),
             nat: Default::default(),
+            suspended_nat: None,
             has_warned_of_ipv6: false,
             is_valid_marks_read_only: false,
         })
     }
 
-    /// Removes what an earlier gateway has left, except for its [`Self::items_between_runs`], which stay until a new
-    /// plan replaces them. Also returns whether that gateway has crashed.
+    /// Removes what an earlier gateway has left, except for its [`Self::fail_closed_items`], which stay until a new
+    /// plan replaces them. Its NAT is suspended. Also returns whether that gateway has crashed.
     pub fn take_over(name: &LinkName, file: &Path, link: u32) -> Result<(Self, bool)> {
         let earlier = Journal::read(name)?;
         let has_crashed = earlier.as_ref().is_some_and(|journal| !journal.ran_down_hooks);
         let (file, earlier) = (file.to_str().map(str::to_owned), earlier.unwrap_or_default());
         let mut setup =
             Self::new(name, link, Journal { file, ran_down_hooks: false, processes: Vec::new(), ..earlier })?;
-        setup.commit(Transaction { plan: setup.items_between_runs(), ..Transaction::default() });
+        setup.suspend_nat();
+        setup.commit(Transaction { plan: setup.fail_closed_items(), ..Transaction::default() });
         // Someone may have removed an item by hand. Routes are added again now, and rules with the next plan.
         let (listed, known) = (setup.netlink.rules()?, std::mem::take(&mut setup.journal.rules));
         for item in std::mem::take(&mut setup.items) {
@@ -127,12 +131,6 @@ impl Setup {
                 let is_ours = |it: &&RuleInfo| known.map_or(it.is(is_v4, rule), |known| known == *it);
                 let Some(ours) = listed.iter().find(is_ours) else { continue };
                 setup.journal.rules.push(*ours);
-            } else if item.is_nat() {
-                // Its link may be gone by now. The next plan then goes without it, or fails with the cause.
-                if setup.add_all(std::slice::from_ref(&item), &mut Vec::new()).is_err() {
-                    let _ = setup.apply(Action::Remove, &item);
-                    continue;
-                }
             } else {
                 setup.add_all(std::slice::from_ref(&item), &mut Vec::new())?;
             }
@@ -149,12 +147,6 @@ impl Setup {
     /// The items that keep the tunnel's traffic refused while no gateway runs.
     pub fn fail_closed_items(&self) -> Vec<Item> {
         self.items.iter().filter(|item| item.fails_closed()).cloned().collect()
-    }
-
-    /// The items that stay from one gateway to the next. Without the NAT's, the host would answer the packets of the
-    /// peers' connections with resets.
-    pub fn items_between_runs(&self) -> Vec<Item> {
-        self.items.iter().filter(|item| item.fails_closed() || item.is_nat()).cloned().collect()
     }
 
     pub fn free_table(&mut self) -> Result<u32> {
@@ -379,7 +371,7 @@ impl Setup {
             (Item::Nat(nat), Action::Add) => nat.install(&self.name, self.nat_listing(), &self.nat.links)?,
             (Item::Nat(nat), Action::Remove) => {
                 let other_tunnels = nat_links::other_tunnels(netlink, name)?;
-                nat.remove(&self.name, self.nat_listing(), &other_tunnels)?
+                nat.remove(&self.name, self.nat_listing(), &other_tunnels, false)?
             }
             (Item::NatAddress { link, address }, _) => netlink.address(action, *link, (*address).into())?,
             (Item::ReservedPorts(range), _) => nat_ports::reserve(range, action == Action::Add, |_| false)?,
@@ -429,10 +421,11 @@ impl Setup {
         self.journal
             .hook_rules
             .extend(self.hook_changes.routing_rules.extract_if(.., |it| Some(it.table) == table));
-        if self.items.is_empty() && upcoming.is_empty() {
+        if self.items.is_empty() && upcoming.is_empty() && self.suspended_nat.is_none() {
             return Journal::remove(&self.name);
         }
-        let lasting = self.items.iter().chain(upcoming).filter(|item| item.outlives_link());
+        let lasting =
+            self.items.iter().chain(upcoming).chain(&self.suspended_nat).filter(|item| item.outlives_link());
         self.journal.write(&self.name, lasting.cloned().collect())
     }
 }

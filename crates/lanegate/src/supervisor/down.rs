@@ -21,7 +21,7 @@ use crate::host::plan::Item;
 use crate::host::{remove_hook_rules, undo_leftovers};
 use crate::wireguard::file::with_running_state;
 use crate::wireguard::saved_state::WriteOutcome;
-use crate::{daemon, program};
+use crate::{daemon, logging, program};
 
 pub const REFUSED: &str = "traffic for the tunnel is refused until `up` or `down` runs";
 
@@ -111,17 +111,21 @@ impl Supervisor {
     pub(super) fn finish_restart(mut self, program: &Path, mut client: Responder) -> Result<()> {
         tracing::info!("restarting as {}", program.display());
         self.setup.journal.ran_down_hooks = true;
-        self.stop(Some(self.setup.items_between_runs()))?;
+        let kept = self.setup.fail_closed_items().into_iter().chain(self.setup.kernel_nat().cloned());
+        self.stop(Some(kept.collect()))?;
+        self.setup.suspend_nat();
         let (name, file, must_stop) = (self.name.clone(), self.file.clone(), self.inbox.must_stop.clone());
         // It is too late to stay up, so a PostDown hook that fails does not keep the gateway from starting again.
         if let Err(error) = self.run_post_down(Some(&mut client.notes)) {
             client.notes.push(format!("lanegate: warning: {error:#}"));
         }
+        // A slow reader can hold these up, and a signal that comes after the check below is lost.
+        client.flush_notes();
+        logging::flush();
         if must_stop.load(Ordering::SeqCst) {
             client.refuse(Errno::INTR, &format!("{name} was told to stop while it restarted"));
             return undo_leftovers(&name).map(drop);
         }
-        client.flush_notes();
         let error = daemon::become_successor(program, &name, &file, &client);
         client.refuse(Errno::IO, &format!("{error:#}; {REFUSED}"));
         Err(error)

@@ -95,7 +95,8 @@ impl Supervisor {
         let (first, others) = (dropped.next()?, dropped.count());
         let others = if others > 0 { format!(" and {others} more") } else { String::new() };
         Some(format!(
-            "the file lacks the peer {first}{others}, which `wg` had added; what is not in the file is removed"
+            "the file lacks the peer {first}{others}, which came from `wg`; \
+             such peers are removed, unless a hook adds them again"
         ))
     }
 

@@ -61,8 +61,10 @@ pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
     let (config, warnings) = Config::load(file)?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut supervisor = take_over(&name, std::path::absolute(file)?, config, signals)?;
-    let was_fail_closed = !supervisor.setup.fail_closed_items().is_empty();
-    if let Err(error) = supervisor.bring_up().and_then(|()| mode.report_ready(&name)) {
+    let was_fail_closed = !supervisor.setup.items.is_empty();
+    let outcome = supervisor.bring_up();
+    let outcome = outcome.and(supervisor.setup.end_nat_suspension());
+    if let Err(error) = outcome.and_then(|()| mode.report_ready(&name)) {
         // If an earlier gateway has left fail-closed routes and rules, they stay, so that nothing leaks.
         if was_fail_closed {
             supervisor.stop(Some(supervisor.setup.fail_closed_items()))?;

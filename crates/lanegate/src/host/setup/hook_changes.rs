@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use anyhow::Result;
+use ipnet::IpNet;
 
 use super::Setup;
 use super::drift::{Area, Object, list};
@@ -32,6 +33,14 @@ pub struct RulesBeforeHook {
 }
 
 impl HookChanges {
+    /// The prefixes whose routes of ours a hook has removed, or has replaced with its own.
+    pub fn removed_routes(&self) -> impl Iterator<Item = IpNet> {
+        let prefix = |it: &Object| {
+            if let Object::Item(Item::Route { prefix, .. }) = it { Some(*prefix) } else { None }
+        };
+        self.removed.iter().filter_map(prefix)
+    }
+
     /// Whether a plan must leave the item out.
     pub(super) fn has_removed(&self, item: &Item) -> bool {
         let needs_link = !item.outlives_link() || matches!(item, Item::Unreachable { .. });

@@ -12,6 +12,7 @@ use crate::config::nat_and_policy::every_address;
 use crate::config::{Config, Interface};
 use crate::host::nat::KernelNat;
 use crate::host::nat_links::{self, NatLinks};
+use crate::host::netlink::Action;
 use crate::host::plan::Item;
 use crate::host::{nat_ports, tool};
 
@@ -105,8 +106,34 @@ impl Setup {
         link.is_some_and(|link| link != self.link)
     }
 
+    pub fn kernel_nat(&self) -> Option<&Item> {
+        self.items_after_routes().find(|item| matches!(item, Item::Nat(_)))
+    }
+
+    /// For the time between two gateways: removes the NAT on the kernel path, but leaves a table that keeps the kernel
+    /// translating its connections. Otherwise the host would answer their packets with resets. Call this only while
+    /// the gateway does not forward.
+    pub fn suspend_nat(&mut self) {
+        let Some(item @ Item::Nat(nat)) = &self.kernel_nat().cloned() else { return };
+        let other_tunnels = nat_links::other_tunnels(&mut self.netlink, &self.name).map_err(Into::into);
+        match other_tunnels.and_then(|others| nat.remove(&self.name, self.nat_listing(), &others, true)) {
+            Ok(()) => self.suspended_nat = Some(item.clone()),
+            Err(error) => return tracing::warn!("cannot remove {item}: {error:#}"),
+        }
+        self.items.retain(|other| other != item);
+    }
+
+    /// Removes the table of a suspended NAT, unless a new NAT has replaced it.
+    pub fn end_nat_suspension(&mut self) -> Result<()> {
+        let Some(item) = self.suspended_nat.take() else { return Ok(()) };
+        if !self.has_kernel_nat() {
+            self.apply(Action::Remove, &item)?;
+        }
+        self.write_journal(&[])
+    }
+
     pub fn has_kernel_nat(&self) -> bool {
-        self.items_after_routes().any(|item| matches!(item, Item::Nat(_)))
+        self.kernel_nat().is_some()
     }
 
     /// Tells the NAT's table of the host's other uplinks and tunnels. Returns any problem of the NAT's own link.

@@ -160,7 +160,8 @@ impl Check<'_> {
         let obstacles = &mut self.report.obstacles;
         Ok(self.netlink.routes(|route| {
             let our_metric = if route.prefix.addr().is_ipv4() { 0 } else { V6_DEFAULT_METRIC };
-            let is_ours = own_link.is_some() && route.link == own_link;
+            let is_hooks = self.held.as_ref().is_some_and(|held| held.hook_routes.contains(&route.prefix));
+            let is_ours = is_hooks || own_link.is_some() && route.link == own_link;
             if route.metric == our_metric && !is_ours && planned.contains(&(route.prefix, route.table)) {
                 obstacles.push(plan::route_taken(route.prefix));
             }

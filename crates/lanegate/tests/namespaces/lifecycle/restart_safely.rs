@@ -148,3 +148,20 @@ fn a_restart_and_a_reload_name_the_peers_from_wg_that_they_drop() {
         assert!(!site.gateway.sh(&format!("lanegate {command} {link} 2>&1")).contains("lacks"));
     }
 }
+
+/// The NAT's table drops what the uplink sends past it only if forwarding is on for the NAT's sake alone.
+#[test]
+fn a_restart_leaves_the_host_as_up_does_whatever_the_hooks_do_to_it() {
+    for hooks in [
+        "PreUp = sysctl -qw net.ipv4.ip_forward=1\nPostDown = sysctl -qw net.ipv4.ip_forward=0",
+        "PostDown = nft flush ruleset",
+        "PostUp = ip route replace 10.7.0.0/16 dev wan\nPreDown = ip route delete 10.7.0.0/16",
+    ] {
+        let hub = Hub::new(Driver::Kernel, &format!("NAT = wan\n{hooks}"), "AllowedIPs = 10.7.0.0/16");
+        let state =
+            || hub.gateway.sh("nft list ruleset; ip route show 10.7.0.0/16; sysctl net.ipv4.ip_forward");
+        let after_up = state();
+        hub.gateway.sh(&format!("lanegate restart {}", hub.link));
+        assert_eq!(state(), after_up, "{hooks}");
+    }
+}

@@ -52,9 +52,14 @@ fn exchange_file(site: &Site) -> u64 {
     site.status()["drops"]["send_failed"].as_u64().unwrap()
 }
 
+/// The gateway also announces its addresses unasked, which proves nothing.
 fn solicit_anew(host: &Host, address: &str) {
-    host.sh("ip -6 neighbour flush all");
-    host.ping(address);
+    let answers =
+        host.count_arrivals("eth0", &format!("ip6 saddr {address} ip6 daddr != ff02::1 icmpv6 type 136"));
+    eventually(&format!("a solicitation for {address} is answered"), || {
+        host.run(&format!("ip -6 neighbour flush all; ping -c 1 -W 0.2 {address}"));
+        answers() > 0
+    });
 }
 
 #[test]
@@ -103,10 +108,7 @@ fn a_device_that_filters_gets_the_groups_of_the_port_and_of_a_nat_that_comes_lat
     let config = std::fs::read_to_string(&site.file).unwrap().replace("ListenPort = 51820\n", nat);
     site.lab.write(&format!("{}.conf", site.link), config);
     site.gateway.sh(&format!("lanegate reload {}", site.link));
-    eventually("the NAT's address is resolved", || {
-        site.remote.run("ip -6 neighbour flush all; ping -c 1 -W 0.2 2001:db8::77");
-        site.remote.sh("ip neighbour show 2001:db8::77").contains("lladdr")
-    });
+    solicit_anew(&site.remote, "2001:db8::77");
 }
 
 #[test]
