@@ -47,30 +47,45 @@ impl OpenWindow<'_> {
     /// Records the counter of an authentic message. False if it was seen before, or is too old to tell.
     #[inline(always)]
     pub fn accept(&mut self, counter: u64) -> bool {
-        let ReplayWindow { highest, newest, older, .. } = self.window;
-        let (in_ring, before) = (|word: u64| &older[(word % WORDS) as usize], highest.load(Relaxed));
+        let ReplayWindow { highest, newest, .. } = self.window;
+        let before = highest.load(Relaxed);
         if counter >= REJECT_AFTER_MESSAGES || counter + WINDOW_LEN < before {
             return false;
         }
         let (counter_word, newest_word) = (counter / 64, before / 64);
         if counter_word > newest_word {
-            in_ring(newest_word).store(newest.load(Relaxed), Relaxed);
-            newest.store(0, Relaxed);
-            let skipped = (newest_word + 1..counter_word).take(WORDS as usize);
-            skipped.for_each(|word| in_ring(word).store(0, Relaxed));
+            self.window.advance(newest_word, counter_word);
         }
         highest.store(before.max(counter), Relaxed);
-        let mark = |word: &AtomicU64| {
-            let (bits, bit) = (word.load(Relaxed), 1 << (counter % 64));
-            word.store(bits | bit, Relaxed);
-            bits & bit == 0
-        };
-        if counter_word < newest_word {
-            // Without this hint the compiler reads the ring's address for every packet, from another cache line.
-            std::hint::cold_path();
-            return mark(in_ring(counter_word));
-        }
-        mark(newest)
+        if counter_word < newest_word { self.window.mark_older(counter) } else { mark(newest, counter) }
+    }
+}
+
+/// Sets the counter's bit in its word. False if it was set already.
+#[inline(always)]
+fn mark(word: &AtomicU64, counter: u64) -> bool {
+    let (bits, bit) = (word.load(Relaxed), 1 << (counter % 64));
+    word.store(bits | bit, Relaxed);
+    bits & bit == 0
+}
+
+/// If these were inlined, the compiler would read the ring's address for every packet, from another cache line.
+impl ReplayWindow {
+    fn in_ring(&self, word: u64) -> &AtomicU64 {
+        &self.older[(word % WORDS) as usize]
+    }
+
+    /// Moves the newest word, number `from`, into the ring, and makes word number `to` the newest.
+    #[inline(never)]
+    fn advance(&self, from: u64, to: u64) {
+        self.in_ring(from).store(self.newest.load(Relaxed), Relaxed);
+        self.newest.store(0, Relaxed);
+        (from + 1..to).take(WORDS as usize).for_each(|skipped| self.in_ring(skipped).store(0, Relaxed));
+    }
+
+    #[inline(never)]
+    fn mark_older(&self, counter: u64) -> bool {
+        mark(self.in_ring(counter / 64), counter)
     }
 }
 

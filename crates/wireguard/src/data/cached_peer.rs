@@ -1,5 +1,6 @@
 //! One worker's copy of a peer's [`Snapshot`], so that it takes the peer's lock only after a change.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -23,7 +24,9 @@ pub struct CachedPeer {
     previous: Option<Arc<Session>>,
     next: Option<Arc<Session>>,
     worker: u32,
-    pub in_backlog: bool,
+    /// The compiler would keep the tag of an `Option<CachedPeer>` in a plain `bool` here, and every packet would then
+    /// read this cache line too.
+    pub in_backlog: Cell<bool>,
 }
 
 const _: () = assert!(std::mem::offset_of!(CachedPeer, previous) == 64);
@@ -41,7 +44,7 @@ impl CachedPeer {
             previous: None,
             next: None,
             worker,
-            in_backlog: false,
+            in_backlog: Cell::new(false),
         };
         peer.refresh();
         peer
@@ -117,7 +120,7 @@ impl CachedPeer {
     }
 
     pub fn join_backlog(&mut self, tunnel: TunnelId, backlog: &mut VecDeque<TunnelId>) {
-        if !std::mem::replace(&mut self.in_backlog, true) {
+        if !self.in_backlog.replace(true) {
             backlog.push_back(tunnel);
         }
     }

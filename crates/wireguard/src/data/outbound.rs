@@ -83,7 +83,7 @@ impl WireGuardData {
 
     fn flush(&mut self, tunnel: TunnelId, mtu: usize, batch: &mut Batch, context: &mut Context) {
         let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) else { return };
-        peer.in_backlog = false;
+        peer.in_backlog.set(false);
         peer.refresh_if_stale();
         if peer.has_staged
             && let Err(Blocked::AwaitingHandshake) = self.outbound_group(tunnel, mtu, batch, context)
@@ -109,12 +109,21 @@ impl WireGuardData {
             return Ok(peer.group() as u32);
         }
         peer.refresh_if_stale();
-        let path = peer.endpoint.ok_or(Blocked::Unreachable(DropReason::NoEndpoint))?;
+        // A copy of the whole `Option` would be written in odd pieces, and reading it back would stall the CPU.
+        let path = peer.endpoint.as_ref().ok_or(Blocked::Unreachable(DropReason::NoEndpoint))?;
         if !peer.current.as_ref().is_some_and(|session| session.can_send(context.now)) {
             return Err(Blocked::AwaitingHandshake);
         }
-        let (group, supports_ecn) = (peer.set_group(batch.groups.len()), peer.supports_ecn);
-        batch.groups.push(Group { path, tunnel, supports_ecn, packets: 0, bytes: 0, reservation: None });
+        let (position, supports_ecn) = (batch.groups.len(), peer.supports_ecn);
+        batch.groups.push(Group {
+            path: *path,
+            tunnel,
+            supports_ecn,
+            packets: 0,
+            bytes: 0,
+            reservation: None,
+        });
+        let group = peer.set_group(position);
         if peer.has_staged {
             batch.push_staged(group, peer.take_staged(), mtu, context);
         }
