@@ -2,6 +2,7 @@
 
 use std::fmt::Write as _;
 
+use lanegate_ports::Tuning;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -35,10 +36,10 @@ fn elaborate() -> String {
         "[Interface]\nPostUp = echo 'a#b' %i\nEAL = --no-telemetry\nPrivateKey = {PRIVATE}\nFwMark = 0xca6c\n\
          Address = 10.9.0.1/24\nDNS = 10.9.0.53, corp.example\nTable = 1234\nSaveConfig = true\nCPUs = 2-3\n\
          HostFirewall = bypass\nThreads = 4\nArchitecture = workers\n\
-         [Port]\nDevice = eth2\nDriver = xdp\nRole = inside\n\
+         [Port]\nDevice = eth2\nDriver = xdp\nRole = inside\nZeroCopy = off\nPoll = always\n\
          [Port]\nName = wan\nDriver = dpdk\nDevice = net_af_packet0,iface=eth1\nAddress = 198.51.100.2/24\n\
          Queues = 2\nGateway = 198.51.100.1\nRoute = 10.20.0.0/16 via 198.51.100.9\n\
-         Neighbor = 198.51.100.9 02:00:00:00:00:09\n\
+         Neighbor = 198.51.100.9 02:00:00:00:00:09\nDescriptors = 4096\nChecksumOffload = off\n\
          [Peer]\nName = berlin\nPresharedKey = {PRESHARED}\nPublicKey = {BERLIN}\nAllowedIPs = 10.2.0.0/16\n\
          [Peer]\nPublicKey = {PARIS}\nAllowedIPs = 10.2.0.0/16\nEndpoint = [fe80::1%wan]:51820\n"
     )
@@ -487,4 +488,19 @@ fn only_ports_and_the_keys_declared_so_need_a_restart() {
     let all = ["[Port]", "CPUs", "Threads", "Architecture", "FailoverAddress", "EAL"];
     assert_eq!(old.changes_needing_restart(&new), all);
     assert_eq!(new.changes_needing_restart(&new), [""; 0]);
+}
+
+#[test]
+fn a_ports_tuning_is_read_and_must_suit_its_driver() {
+    let [xdp, dpdk] = [0, 1].map(|at| read(elaborate()).ports[at].tuning);
+    assert_eq!(xdp, Tuning { avoids_zero_copy: true, always_polls: true, ..Tuning::default() });
+    assert_eq!(dpdk, Tuning { descriptors: Some(4096), avoids_checksum_offload: true, ..Tuning::default() });
+    for (line, wrong, complaint) in [
+        ("Descriptors = 4096", "Descriptors = 3000", "a power of two, such as 4096"),
+        ("ChecksumOffload = off", "ZeroCopy = off", "ZeroCopy is for XDP ports"),
+        ("ZeroCopy = off", "ChecksumOffload = off", "`ethtool -K`"),
+    ] {
+        let error = parse(elaborate().replace(line, wrong)).unwrap_err();
+        assert!(error.contains(complaint), "{error}");
+    }
 }

@@ -7,6 +7,7 @@ mod quirks;
 mod random_routes;
 mod routes;
 mod servers;
+mod tuning;
 mod virtual_links;
 mod xdp;
 mod xdp_faults;

@@ -96,12 +96,17 @@ pub fn send_frame(host: &Host, link: &str, ether_type: u16, payload: &[u8]) {
     send_frames(host, link, &[frame]);
 }
 
-/// Sends whole Ethernet frames on the link, through an AF_XDP socket.
-pub fn send_frames(host: &Host, link: &str, frames: &[Vec<u8>]) {
+/// Opens an AF_XDP socket on the link's first queue. No program directs packets to it.
+pub fn open_xdp(host: &Host, link: &str) -> xdp::Opened {
     let index = host.sh(&format!("cat /sys/class/net/{link}/ifindex")).parse().unwrap();
     let request = xdp::LinkSpec::new(link, index, 1500, &Default::default(), false);
     let table = xdp::Program::load().unwrap().shared_maps()[0].try_clone_to_owned().unwrap();
-    let mut wire = host.enter(|| xdp::open(&[request], table, 1, 0).unwrap()).remove(0).queues.remove(0);
+    host.enter(|| xdp::open(&[request], table, 1, 0).unwrap()).remove(0)
+}
+
+/// Sends whole Ethernet frames on the link.
+pub fn send_frames(host: &Host, link: &str, frames: &[Vec<u8>]) {
+    let mut wire = open_xdp(host, link).queues.remove(0);
     let mut context = Context::new(Pool::new().allocator());
     let mut frames = frames.iter().map(|bytes| context.allocator.copy(bytes).unwrap()).collect();
     wire.sender.send(&mut frames, &mut context);
