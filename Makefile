@@ -60,7 +60,8 @@ test-compatibility:
 
 test-host-changes:
 	scripts/install.sh build run test
-	HOST_CHANGES=200 cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces host::random_changes -- --nocapture --test-threads 1
+	HOST_CHANGES=200 cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces host::random_changes \
+	  -- --nocapture --test-threads 1
 
 test-package: deb
 	scripts/install.sh run container

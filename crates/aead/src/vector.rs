@@ -1,4 +1,5 @@
-//! The interface of a SIMD kernel that has no 52-bit multiplier: vectors of 32-bit lanes, called rows, and ChaCha20 on them.
+//! The interface of a SIMD kernel that has no 52-bit multiplier: vectors of 32-bit lanes, called rows, and ChaCha20
+//! on them.
 //!
 //! Code that is generic over [`Lanes`] is always inlined into a kernel's entry point, to get its CPU features.
 

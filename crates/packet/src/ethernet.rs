@@ -89,6 +89,13 @@ pub struct VlanTag {
     pub ethertype: U16,
 }
 
+/// The length of the frame's Ethernet header, with any VLAN tag.
+#[inline(always)]
+pub fn header_len(frame: &[u8]) -> usize {
+    let is_tagged = frame.get(HEADER_LEN - 2..HEADER_LEN) == Some(&VLAN.to_be_bytes());
+    HEADER_LEN + if is_tagged { size_of::<VlanTag>() } else { 0 }
+}
+
 impl VlanTag {
     pub const ID_MASK: u16 = 0xfff;
 

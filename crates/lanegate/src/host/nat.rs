@@ -176,7 +176,7 @@ impl KernelNat {
         }
         let mut script = nft_removal("inet", link);
         if keeps_connections {
-            // The kernel translates known connections for as long as there is any NAT chain, and any rule that tracks them.
+            // The kernel translates known connections while there is any NAT chain, and any rule that tracks them.
             let chain =
                 "chain suspended {\ntype nat hook postrouting priority srcnat\nct status snat accept\n}";
             writeln!(script, "table inet {} {{\n{chain}\n}}", table_name(link))?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use lanegate_packet::ethernet::{self, VlanTag};
+use lanegate_packet::ethernet;
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{DropReason, Frame, Time};
 use lanegate_sys::packet_socket;
@@ -57,10 +57,7 @@ impl MtuCheck {
             self.next_check = context.now + MTU_CHECK_INTERVAL;
         }
         let Some(mtu) = self.mtu else { return };
-        let is_too_big = |frame: &mut Frame| {
-            let is_tagged = frame.get(12..ethernet::HEADER_LEN) == Some(&ethernet::VLAN.to_be_bytes());
-            frame.len() > ethernet::HEADER_LEN + mtu + if is_tagged { size_of::<VlanTag>() } else { 0 }
-        };
+        let is_too_big = |frame: &mut Frame| frame.len() > ethernet::header_len(frame) + mtu;
         frames.extract_if(.., is_too_big).for_each(|frame| context.sink.discard(frame, DropReason::TooBig));
     }
 }

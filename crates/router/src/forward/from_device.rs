@@ -82,9 +82,8 @@ impl Router {
     /// than routing, so that an overloaded worker can afford it for every frame.
     #[inline]
     pub fn may_be_control(&self, frame: &mut [u8], is_control: impl Fn(&[u8]) -> bool) -> bool {
-        let Ok((header, _)) = EthernetHeader::read_from_prefix(frame) else { return false };
-        let tag_len = if header.ethertype == ethernet::VLAN { size_of::<VlanTag>() } else { 0 };
-        let Some(rest) = frame.get_mut(ethernet::HEADER_LEN + tag_len..) else { return false };
+        let header_len = ethernet::header_len(frame);
+        let Some(rest) = frame.get_mut(header_len..) else { return false };
         if rest.starts_with(&Arp::FORMAT) {
             return true;
         }

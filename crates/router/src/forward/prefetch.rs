@@ -2,7 +2,7 @@
 //! them to stay there. The CPU overlaps these back-to-back cache misses, whereas lookups that are spread over a batch's
 //! work would miss one at a time.
 
-use lanegate_packet::ethernet::{self, VlanTag};
+use lanegate_packet::ethernet;
 use lanegate_packet::ip::IpView;
 use lanegate_packet::tunnel::Inner;
 use lanegate_packet::{Frame, ip};
@@ -15,8 +15,8 @@ const MIN_PREFIXES: usize = 512;
 
 #[inline(always)]
 fn without_link_header(frame: &mut Frame) -> Option<&mut [u8]> {
-    let is_tagged = frame.get(ethernet::HEADER_LEN - 2..)?.starts_with(&ethernet::VLAN.to_be_bytes());
-    frame.get_mut(ethernet::HEADER_LEN + if is_tagged { size_of::<VlanTag>() } else { 0 }..)
+    let header_len = ethernet::header_len(frame);
+    frame.get_mut(header_len..)
 }
 
 impl Router {

@@ -153,7 +153,8 @@ impl Check<'_> {
             && planned.iter().any(|(prefix, _)| prefix.addr().is_ipv6())
         {
             self.report.obstacles.push(format!(
-                "a link with an MTU of {mtu} takes no IPv6 route; raise MTU to {V6_MIN_MTU}, or remove the IPv6 AllowedIPs"
+                "a link with an MTU of {mtu} takes no IPv6 route; \
+                 raise MTU to {V6_MIN_MTU}, or remove the IPv6 AllowedIPs"
             ));
         }
         let own_link = self.netlink.link(self.name.as_str())?.map(|it| it.index);
