@@ -158,8 +158,9 @@ fn a_restart_leaves_the_host_as_up_does_whatever_the_hooks_do_to_it() {
         "PostUp = ip route replace 10.7.0.0/16 dev wan\nPreDown = ip route delete 10.7.0.0/16",
     ] {
         let hub = Hub::new(Driver::Kernel, &format!("NAT = wan\n{hooks}"), "AllowedIPs = 10.7.0.0/16");
-        let state =
-            || hub.gateway.sh("nft list ruleset; ip route show 10.7.0.0/16; sysctl net.ipv4.ip_forward");
+        // An unreachable route's metric holds the link's index, which a restart changes.
+        let routes = "ip route show 10.7.0.0/16 | sed 's/metric 4[0-9]*//'";
+        let state = || hub.gateway.sh(&format!("nft list ruleset; {routes}; sysctl net.ipv4.ip_forward"));
         let after_up = state();
         hub.gateway.sh(&format!("lanegate restart {}", hub.link));
         assert_eq!(state(), after_up, "{hooks}");
