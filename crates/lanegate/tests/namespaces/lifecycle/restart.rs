@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, kill_process};
 
-use crate::support::lab::{Keys, LANEGATE, Lab, PATIENCE, eventually};
+use crate::support::lab::{Keys, LANEGATE, Lab, PATIENCE, eventually, stop};
 use crate::support::site::{Extra, INITIATING, RESPONDING, Site};
 use crate::support::traffic::{BEFORE_THE_PEER_NOTICES, receive, stays_silent, uninterrupted};
 use crate::support::variant::{Driver, Variant, on_each_driver};
@@ -281,7 +281,7 @@ fn a_packet_thread_that_dies_takes_the_gateway_down() {
 fn a_packet_process_that_hangs_takes_the_gateway_down() {
     let site = Site::before_up(Driver::Kernel, INITIATING);
     let service = start_as_service(&site);
-    kill_process(site.packet_process(), Signal::STOP).unwrap();
+    stop(site.packet_process());
     assert!(site.gateway.fails(&format!("lanegate status {}", site.link)).contains("unhealthy"));
     assert_it_fails_closed(&site, service);
     assert!(site.lab.log().contains("has not answered"));

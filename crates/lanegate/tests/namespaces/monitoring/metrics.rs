@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use crate::support::lab::{Host, Keys, PATIENCE, eventually, process_status, while_stopped};
+use crate::support::lab::{Host, Keys, PATIENCE, eventually, while_stopped};
 use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::variant::Driver;
 
@@ -62,13 +62,12 @@ fn a_signal_cuts_no_scrape_short() {
     let file = site.lab.write(&format!("{}.conf", site.link), &site.config);
     let pid = site.lab.spawn(&site.gateway, &format!("lanegate up -f {file}"));
     eventually("it serves", || ask(&site.gateway, "127.0.0.1:9586", SCRAPE).starts_with("HTTP/1.1 200"));
-    let is_stopped = || process_status(pid, "State").starts_with('T');
     let mut stream = site.gateway.enter(|| TcpStream::connect("127.0.0.1:9586").unwrap());
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     for part in SCRAPE.as_bytes().chunks(14) {
         // Gives the server time to block in its read of the next part.
         std::thread::sleep(Duration::from_millis(50));
-        while_stopped(pid, || eventually("it stops", is_stopped));
+        while_stopped(pid, || {});
         stream.write_all(part).unwrap();
     }
     let mut reply = String::new();

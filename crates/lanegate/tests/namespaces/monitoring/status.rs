@@ -1,10 +1,9 @@
 //! `lanegate status` and the log: the counters add up, and each failure has its explanation.
 
-use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 
 use crate::support::bare::Bare;
-use crate::support::lab::{Keys, Lab, eventually};
+use crate::support::lab::{Keys, Lab, eventually, while_stopped};
 use crate::support::site::{INITIATING, Site};
 use crate::support::traffic::receive;
 use crate::support::variant::{Driver, Variant, on_each_driver};
@@ -56,9 +55,9 @@ fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
 
     // What the gateway cannot take in time is counted too.
     const FLOOD: i64 = 15_000;
-    kill_process(site.packet_process(), Signal::STOP).unwrap();
-    (0..FLOOD).for_each(|_| _ = unknown_host.send_to(&[0; 500], "198.51.100.1:51820").unwrap());
-    kill_process(site.packet_process(), Signal::CONT).unwrap();
+    while_stopped(site.packet_process(), || {
+        (0..FLOOD).for_each(|_| _ = unknown_host.send_to(&[0; 500], "198.51.100.1:51820").unwrap());
+    });
     let lost = |it: &Value| {
         [total(it, "missed_packets") - total(&after, "missed_packets"), drops(it) - drops(&after)]
     };

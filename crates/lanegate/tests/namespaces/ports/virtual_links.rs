@@ -2,7 +2,7 @@
 
 use rustix::process::{Signal, kill_process};
 
-use crate::support::lab::{Host, Keys, Lab, eventually, while_stopped};
+use crate::support::lab::{Host, Keys, Lab, eventually, stop, while_stopped};
 use crate::support::traffic::send_frame;
 
 const CLIENT: u8 = 9;
@@ -136,7 +136,7 @@ fn a_zero_copy_memif_port_connects_after_another_has() {
         server.up(&lab, &[(memif(&lab, server, "role=server"), &client)]);
     }
     let asleep = slow.host.processes("--packet-process")[0];
-    kill_process(asleep, Signal::STOP).unwrap();
+    stop(asleep);
     let devices = [&quick, &slow].map(|it| (memif(&lab, it, "role=client,zero-copy=yes"), it));
     let file = lab.write(&format!("{}.conf", client.link), client.config(&devices));
     let starting = lab.spawn(&client.host, &format!("lanegate up {file}"));

@@ -39,9 +39,21 @@ pub fn process_status(pid: Pid, field: &str) -> String {
     all.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_matches([':', '\t']).to_owned()
 }
 
+/// Sends SIGSTOP, and waits until it has taken effect.
+pub fn stop(pid: Pid) {
+    kill_process(pid, Signal::STOP).unwrap();
+    // The signal goes to one thread, and the others run on until that one has had its turn on a CPU.
+    eventually("every thread has stopped", || {
+        std::fs::read_dir(format!("/proc/{}/task", pid.as_raw_pid())).unwrap().all(|thread| {
+            let status = std::fs::read_to_string(thread.unwrap().path().join("status"));
+            status.is_ok_and(|status| status.contains("State:\tT"))
+        })
+    });
+}
+
 /// Runs `work` while the process is stopped, so that the process then finds all its input queued at once.
 pub fn while_stopped(pid: Pid, work: impl FnOnce()) {
-    kill_process(pid, Signal::STOP).unwrap();
+    stop(pid);
     work();
     kill_process(pid, Signal::CONT).unwrap();
 }
