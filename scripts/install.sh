@@ -66,14 +66,30 @@ wireguard_go() {
   ln -sf "../wireguard-go-$WIREGUARD_GO/wireguard" "$TOOLS/bin/wireguard-go"
 }
 
-# Installing strongswan-charon would start the daemon as a service of this machine, so the package is only unpacked.
+# Unpacks a package into TOOLS/PACKAGE, and links its programs into TOOLS/bin: unpack PACKAGE PROGRAM...
+# Installing it would start its daemon as a service of this machine.
+unpack() {
+  local package=$1 program
+  shift
+  [[ -x $TOOLS/bin/${1##*/} ]] && return
+  command -v apt-get >/dev/null || return 0
+  echo "Unpacking $package"
+  mkdir -p "$TOOLS/$package" "$TOOLS/bin"
+  apt-cache show "$package" >/dev/null 2>&1 || scripts/as-root.sh apt-get update -qq
+  (cd "$TOOLS/$package" && apt-get download -qq "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb)
+  for program in "$@"; do
+    ln -sf "../$package/$program" "$TOOLS/bin/${program##*/}"
+  done
+}
+
 strongswan() {
   packages strongswan-swanctl strongswan-libcharon libcharon-extra-plugins libstrongswan-{standard,extra}-plugins
-  [[ -x /usr/lib/ipsec/charon || -x $TOOLS/bin/charon ]] && return
-  command -v apt-get >/dev/null || return 0
-  mkdir -p "$TOOLS/strongswan" "$TOOLS/bin"
-  (cd "$TOOLS/strongswan" && apt-get download -qq strongswan-charon && dpkg-deb --extract ./*.deb . && rm ./*.deb)
-  ln -sf ../strongswan/usr/lib/ipsec/charon "$TOOLS/bin/charon"
+  [[ -x /usr/lib/ipsec/charon ]] || unpack strongswan-charon usr/lib/ipsec/charon
+}
+
+bird() {
+  packages libssh-gcrypt-4 libreadline8
+  unpack bird2 usr/sbin/bird usr/sbin/birdc
 }
 
 rival_ciphers() {
@@ -155,6 +171,9 @@ for purpose in "$@"; do
       command -v clang-14 >/dev/null || packages clang-14 || packages clang
       cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
       cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
+      ;;
+    routing)
+      bird
       ;;
     rivals)
       rival_ciphers

@@ -94,6 +94,20 @@ packets=$(pgrep -P "$pid")
 dpkg -i /mnt/new.deb
 [[ $(main_pid) == "$pid" && $(pgrep -P "$pid") == "$packets" && $(readlink "/proc/$pid/exe") == *deleted* ]]
 [[ $(lanegate status wg0 --json) == *'"name":"phone"'* ]]
+
+echo 'The command upgrade hands over to the new program, and systemd goes on knowing the gateway'
+upgrade() {
+  local before
+  before=$(wg show wg0 latest-handshakes)
+  lanegate upgrade wg0
+  reaches_peer
+  [[ $(main_pid) == "$pid" && $(wg show wg0 latest-handshakes) == "$before" ]]
+  # The shim, the supervisor and the packet process.
+  [[ $(xargs -I PID readlink /proc/PID/exe <"$cgroup/cgroup.procs" | uniq -c | xargs) == '3 /usr/bin/lanegate' ]]
+}
+cgroup=/sys/fs/cgroup$(systemctl show --value -p ControlGroup $UNIT)
+upgrade
+systemctl reload $UNIT
 for ports in '[Port]\nDriver = xdp\nDevice = wan' \
   '[Port]\nDriver = dpdk\nDevice = net_af_packet0,iface=wan\nAddress = 198.51.100.3/24'; do
   nsenter --net=/run/netns/far ethtool -K eth0 tx off >/dev/null
@@ -102,16 +116,18 @@ for ports in '[Port]\nDriver = xdp\nDevice = wan' \
   lanegate restart wg0
   [[ $(main_pid) == "$pid" && $(readlink "/proc/$pid/exe") == /usr/bin/lanegate ]]
   reaches_peer
+  upgrade
 done
 
 echo 'systemd starts it again after a crash'
-kill -KILL "$(pgrep -P "$pid")"
+kill -KILL "$(pgrep -P "$(pgrep -P "$pid")")"
 until [[ $(main_pid) != "$pid" ]] && systemctl -q is-active $UNIT; do sleep 0.1; done
 reaches_peer
 test -s /var/lib/lanegate/wg0.json
 
 echo 'Removing the package stops it and undoes all'
 lanegate down far
+lanegate upgrade wg0
 dpkg --purge lanegate
 [[ -z $(ip route show root 10.9.0.0/24)$(nft list ruleset) && ! -e /var/lib/lanegate && -e /etc/wireguard/wg0.conf ]]
 echo 'The package works.'

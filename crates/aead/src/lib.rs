@@ -55,7 +55,7 @@ impl Key {
     }
 
     #[inline(always)]
-    fn bytes(&self) -> &[u8; 32] {
+    pub fn bytes(&self) -> &[u8; 32] {
         zerocopy::transmute_ref!(&self.0)
     }
 

@@ -3,13 +3,19 @@
 use std::io;
 use std::time::Instant;
 
+use lanegate_handover::Mismatch;
+use lanegate_handover::ports::{self as record, Losses};
 use lanegate_packet::ethernet::Mac;
 use lanegate_ports::{DeviceControl, DeviceStats, MONITOR_INTERVAL};
 use lanegate_router::{DeviceInfo, NatConfig, PortConfig, multicast_groups};
 
+use crate::totals::MAX_IMPORTED;
+
 pub struct Devices {
     controls: Vec<Box<dyn DeviceControl>>,
     ports: Vec<(PortConfig, DeviceInfo)>,
+    /// For each device, what it had lost before it was last opened.
+    earlier_losses: Vec<Losses>,
     /// `None` if no device needs monitoring.
     pub next_monitoring: Option<Instant>,
 }
@@ -18,7 +24,8 @@ impl Devices {
     /// `controls` has one entry for each device.
     pub fn new(controls: Vec<Box<dyn DeviceControl>>, ports: Vec<(PortConfig, DeviceInfo)>) -> Self {
         let next_monitoring = controls.iter().any(|it| it.needs_monitoring()).then(Instant::now);
-        let mut devices = Self { controls, ports, next_monitoring };
+        let earlier_losses = vec![Losses::default(); controls.len()];
+        let mut devices = Self { controls, ports, earlier_losses, next_monitoring };
         devices.join_groups(None);
         devices
     }
@@ -37,8 +44,48 @@ impl Devices {
         self.controls.iter_mut().zip(groups).for_each(|(control, groups)| control.set_multicast(groups));
     }
 
+    pub fn len(&self) -> usize {
+        self.controls.len()
+    }
+
     pub fn stats(&mut self) -> Vec<DeviceStats> {
-        self.controls.iter_mut().map(|control| control.stats()).collect()
+        let with_earlier = |(control, earlier): (&mut Box<dyn DeviceControl>, &Losses)| {
+            let stats = control.stats();
+            DeviceStats {
+                missed: stats.missed + earlier.missed,
+                refused: stats.refused + earlier.refused,
+                ..stats
+            }
+        };
+        self.controls.iter_mut().zip(&self.earlier_losses).map(with_earlier).collect()
+    }
+
+    pub fn export(&mut self) -> Vec<record::Device> {
+        let export = |(control, earlier): (&mut Box<dyn DeviceControl>, &Losses)| {
+            let DeviceStats { missed, refused, .. } = control.stats();
+            record::Device {
+                losses: Losses { missed, refused },
+                earlier_losses: *earlier,
+                xdp: control.export(),
+            }
+        };
+        self.controls.iter_mut().zip(&self.earlier_losses).map(export).collect()
+    }
+
+    pub fn import(&mut self, records: &[record::Device]) -> Result<(), Mismatch> {
+        if records.len() != self.controls.len() {
+            return Err(Mismatch("it has other devices"));
+        }
+        for ((control, earlier), record) in
+            self.controls.iter_mut().zip(&mut self.earlier_losses).zip(records)
+        {
+            let goes_on = control.import(record.xdp.as_ref())?;
+            let last = if goes_on { Losses::default() } else { record.losses };
+            let sum =
+                |of: fn(Losses) -> u64| of(record.earlier_losses).saturating_add(of(last)).min(MAX_IMPORTED);
+            *earlier = Losses { missed: sum(|it| it.missed), refused: sum(|it| it.refused) };
+        }
+        Ok(())
     }
 
     pub fn monitor(&mut self) -> io::Result<()> {

@@ -9,12 +9,14 @@ pub mod account;
 pub mod channel;
 pub mod deadline;
 mod devices;
+mod handover;
 pub mod messages;
 mod ports;
 pub mod recorder;
 mod seccomp;
 pub mod secrecy;
 mod server;
+mod totals;
 pub mod wireguard;
 
 use std::io;
@@ -32,9 +34,10 @@ use lanegate_wireguard::{Entropy, WireGuardControl};
 use rustix::io::Errno;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::channel::{Channel, is_hang_up};
+use crate::channel::{Channel, MAX_DESCRIPTORS, is_hang_up};
 use crate::messages::{OpenPort, PortDevice, StartReply, StartRequest};
 pub use crate::ports::{NO_DPDK, dpdk_requests};
+use crate::ports::{Ports, XdpParts};
 use crate::server::Server;
 
 /// Runs the packet process. Its standard input is the channel to the supervisor.
@@ -49,12 +52,15 @@ pub fn main() -> Result<()> {
         signal_hook::flag::register(signal, Arc::default())?;
     }
     let _ = rustix::process::setsid();
+    tcp::raise_descriptor_limit(MAX_DESCRIPTORS).context("cannot raise the limit of open files")?;
     let mut channel = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
     let (request, descriptors): (StartRequest, _) = channel.receive()?;
-    let started = start(&request, descriptors);
-    let reply: StartReply = started.as_ref().map(|it| it.ports.clone()).map_err(|error| format!("{error:#}"));
-    channel.send(&reply, &[])?;
-    let Ok(Running { server, threads, .. }) = started else { return Ok(()) };
+    let Running { server, threads, ports, xdp_descriptors } = match start(&request, descriptors) {
+        Ok(running) => running,
+        Err(error) => return Ok(channel.send(&StartReply::Err(format!("{error:#}")), &[])?),
+    };
+    channel.send(&StartReply::Ok(ports), &xdp_descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    drop(xdp_descriptors);
 
     let ending = server.serve(&mut channel);
     threads.into_iter().for_each(|thread| drop(thread.join()));
@@ -65,6 +71,7 @@ struct Running {
     server: Server,
     threads: Vec<JoinHandle<()>>,
     ports: Vec<OpenPort>,
+    xdp_descriptors: Vec<OwnedFd>,
 }
 
 fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Running> {
@@ -87,7 +94,7 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
         tunnel_mtu: 0,
         pool: Pool::with_extra_frames(request.plan.held_frames()),
     };
-    let (ports, devices, early_fragments) = ports::open(request, &mut descriptors, &mut engine_config)?;
+    let Ports { open: ports, devices, xdp } = ports::open(request, &mut descriptors, &mut engine_config)?;
     let tun_queues: io::Result<_> = descriptors.into_iter().map(tun::open).collect();
     engine_config.host = tun_queues.context("cannot use the TUN device")?;
     confine(request)?;
@@ -95,9 +102,14 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
     let entropy = Entropy::new(|bytes| getrandom::fill(bytes).expect("the kernel gives random bytes"));
     let (control_plane, data_plane) = WireGuardControl::new(entropy);
     let (engine, threads) = lanegate_engine::start(control_plane, data_plane, engine_config)?;
+    if request.is_paused {
+        engine.start_paused();
+    }
     let threads = threads.spawn(&request.cpu_sets, fail).context("cannot start the packet threads")?;
-    if let Some(fragments) = early_fragments {
-        ports::pass_on_early_fragments(fragments, request, &ports, engine.frame_sender())?;
+    let mut xdp_descriptors = Vec::new();
+    if let Some(XdpParts { early_fragments, descriptors }) = xdp {
+        ports::pass_on_early_fragments(early_fragments, request, &ports, engine.frame_sender())?;
+        xdp_descriptors = descriptors;
     }
     let server = Server {
         engine,
@@ -106,8 +118,9 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
         pool,
         mirror: Default::default(),
         recorder: None,
+        earlier: Default::default(),
     };
-    Ok(Running { server, threads, ports })
+    Ok(Running { server, threads, ports, xdp_descriptors })
 }
 
 /// Gives up root and most system calls. It runs before any packet is read, and before any key arrives.
@@ -119,7 +132,6 @@ fn confine(request: &StartRequest) -> Result<()> {
     let dpdk_devices: Vec<_> = dpdk_devices.collect();
     // The first clock read looks for the vDSO. Once confined it would find none, and every read would be a system call.
     lanegate_engine::clock::time();
-    tcp::raise_descriptor_limit().context("cannot raise the limit of open files")?;
     request.account.switch_to(dpdk_devices.iter().any(DpdkDevice::is_nic))?;
     if let Err(error) = seccomp::install(!dpdk_devices.is_empty()) {
         tracing::warn!("the packet process runs without a filter for its system calls: {error:#}");

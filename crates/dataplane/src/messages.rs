@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use lanegate_engine::{Counters, ThreadPlan};
+use lanegate_handover::Moment;
 use lanegate_packet::Address;
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
@@ -16,7 +17,7 @@ use crate::recorder::Filter;
 use crate::wireguard;
 
 /// The first request, whose reply is a [`StartReply`]. Its descriptors are the TUN device's queues and, with XDP ports,
-/// the XDP program's three shared tables and a socket for [`NeighbourRequest`]s.
+/// those to adopt, the XDP program's three shared tables and a socket for [`NeighbourRequest`]s.
 #[derive(Serialize, Deserialize)]
 pub struct StartRequest {
     pub ports: Vec<(PortDevice, PortConfig)>,
@@ -26,9 +27,14 @@ pub struct StartRequest {
     pub cpu_sets: Vec<Vec<usize>>,
     pub numa_node: Option<usize>,
     pub account: Account,
+    /// In an upgrade the process starts paused, and waits for [`Request::Import`] and [`Request::Resume`].
+    pub is_paused: bool,
+    /// In an upgrade, each XDP port's layout if the old process's sockets are adopted. Otherwise empty.
+    pub adopted_xdp: Vec<xdp::Layout>,
 }
 
-/// One entry for each port, or why the process could not start.
+/// One entry for each port, or why the process could not start. The descriptors are those that the next process needs
+/// to adopt the XDP ports.
 pub type StartReply = Result<Vec<OpenPort>, String>;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,6 +55,7 @@ pub struct OpenPort {
     pub device: usize,
     pub queues: usize,
     pub is_zero_copy: bool,
+    pub xdp_layout: Option<xdp::Layout>,
 }
 
 /// An XDP port's index among the ports, and the address of a neighbour there that the kernel should resolve.
@@ -69,7 +76,21 @@ pub enum Request {
     /// Captures from now on with this filter, or stops. The reply is the `Recording` since the last such request.
     Capture(Option<Filter>),
     WireGuard(wireguard::Query),
+    /// Pauses the process for an upgrade. A successful [`ExportReply`] is followed by a message with the encoded
+    /// `PacketState`, whose descriptors are the TCP connections.
+    Export,
+    /// Such a message follows this request. The reply is an [`ImportReply`].
+    Import {
+        are_tunnels_up: bool,
+    },
+    /// Ends the pause. Of the two processes that have a state, only one may ever get this. The reply is `()`.
+    Resume,
 }
+
+/// After an error the process is not paused.
+pub type ExportReply = Result<(), String>;
+/// When the exporter has paused, or why the state is refused.
+pub type ImportReply = Result<Moment, String>;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {

@@ -21,14 +21,25 @@ pub const NO_DPDK: &str =
 /// The opened ports of one driver in the file's order, and its devices.
 type Opened = (Vec<(DeviceInfo, OpenPort)>, Vec<Box<dyn DeviceControl>>);
 
-/// Takes XDP's descriptors from the end of `descriptors`. Returns the ports, their devices, and with XDP ports
-/// their early fragments.
+pub struct Ports {
+    pub open: Vec<OpenPort>,
+    pub devices: Devices,
+    pub xdp: Option<XdpParts>,
+}
+
+pub struct XdpParts {
+    pub early_fragments: EarlyFragments,
+    /// The supervisor keeps these for the next packet process.
+    pub descriptors: Vec<OwnedFd>,
+}
+
+/// Takes XDP's descriptors from the end of `descriptors`.
 pub fn open(
     request: &StartRequest,
     descriptors: &mut Vec<OwnedFd>,
     engine: &mut EngineConfig,
-) -> Result<(Vec<OpenPort>, Devices, Option<EarlyFragments>)> {
-    let ((xdp, mut controls), early_fragments) = open_xdp(request, descriptors, engine)?;
+) -> Result<Ports> {
+    let ((xdp, mut controls), xdp_parts) = open_xdp(request, descriptors, engine)?;
     let (dpdk, dpdk_controls) = open_dpdk(request, engine)?;
     controls.extend(dpdk_controls);
     let (mut xdp, mut dpdk) = (xdp.into_iter(), dpdk.into_iter());
@@ -38,7 +49,7 @@ pub fn open(
         engine.ports.push((config.clone(), device));
         Some(port)
     });
-    Ok((found.collect(), Devices::new(controls, engine.ports.clone()), early_fragments))
+    Ok(Ports { open: found.collect(), devices: Devices::new(controls, engine.ports.clone()), xdp: xdp_parts })
 }
 
 /// Starts a thread that gives the engine the fragments that have overtaken their packet's first one. They are rare, so
@@ -67,7 +78,7 @@ fn open_xdp(
     request: &StartRequest,
     descriptors: &mut Vec<OwnedFd>,
     engine: &mut EngineConfig,
-) -> Result<(Opened, Option<EarlyFragments>)> {
+) -> Result<(Opened, Option<XdpParts>)> {
     let ports = request.ports.iter().filter_map(|(device, _)| match device {
         PortDevice::Xdp(request, mac) => Some((request.clone(), *mac)),
         PortDevice::Dpdk { .. } => None,
@@ -88,16 +99,25 @@ fn open_xdp(
     let echo_ids =
         lanegate_sys::memory::map_bpf_counters(echo_ids.as_fd()).context("cannot map an XDP table")?;
     engine.xdp_support = Some(XdpSupport { resolve_neighbour, echo_ids });
-    let opened = xdp::open(&requests, sockets, request.plan.queues(), request.plan.held_frames())?;
+    let mut opened = if request.adopted_xdp.is_empty() {
+        xdp::open(&requests, sockets, request.plan.queues(), request.plan.held_frames())?
+    } else {
+        let count = 1 + requests.iter().map(|it| usize::from(it.queues)).sum::<usize>();
+        let adopted = descriptors.split_off(descriptors.len().saturating_sub(count));
+        xdp::adopt(&requests, &request.adopted_xdp, sockets, adopted)?
+    };
+    let descriptors = opened.iter_mut().flat_map(|it| std::mem::take(&mut it.descriptors)).collect();
     let describe = |((opened, request), mac): ((xdp::Opened, &xdp::LinkSpec), _)| {
         let index = engine.devices.len();
-        let port = OpenPort { device: index, queues: opened.queues.len(), is_zero_copy: opened.is_zero_copy };
+        let xdp::Opened { is_zero_copy, layout, .. } = opened;
+        let port =
+            OpenPort { device: index, queues: opened.queues.len(), is_zero_copy, xdp_layout: Some(layout) };
         engine.devices.push(opened.queues);
         let device = DeviceInfo { index, mac, finishes_checksums: false, kernel_link: Some(request.link) };
         ((device, port), opened.control)
     };
     let opened = opened.into_iter().zip(&requests).zip(macs).map(describe).unzip();
-    Ok((opened, Some(EarlyFragments::open(early_fragments)?)))
+    Ok((opened, Some(XdpParts { early_fragments: EarlyFragments::open(early_fragments)?, descriptors })))
 }
 
 /// One request for each DPDK device, and for each DPDK port the index of its request. Ports with different VLAN tags
@@ -139,7 +159,7 @@ fn open_dpdk(request: &StartRequest, engine: &mut EngineConfig) -> Result<Opened
     let describe = |index: usize| {
         let dpdk::Opened { ref queues, mac, finishes_checksums, .. } = opened[index];
         let index = engine.devices.len() + index;
-        let port = OpenPort { device: index, queues: queues.len(), is_zero_copy: true };
+        let port = OpenPort { device: index, queues: queues.len(), is_zero_copy: true, xdp_layout: None };
         (DeviceInfo { index, mac, finishes_checksums, kernel_link: None }, port)
     };
     let ports = indices.into_iter().map(describe).collect();

@@ -1,13 +1,13 @@
 //! Answers the supervisor's requests.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use lanegate_engine::EngineCommand;
+use lanegate_engine::{EngineCommand, clock};
+use lanegate_packet::Pool;
 use lanegate_packet::tap::Tap;
-use lanegate_packet::{DropReason, Pool};
 use lanegate_ports::Underlay;
 use lanegate_ports::tcp::{KernelTcp, SocketSupply};
 use lanegate_ports::udp::{Sockets, UdpUnderlay};
@@ -16,8 +16,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::channel::Channel;
 use crate::devices::Devices;
-use crate::messages::{Change, Request, Statistics};
+use crate::messages::{Change, ExportReply, ImportReply, Request};
 use crate::recorder::{Filter, Recorder, Recording};
+use crate::totals::EarlierTotals;
 use crate::wireguard::Engine;
 
 pub struct Server {
@@ -27,6 +28,7 @@ pub struct Server {
     pub pool: &'static Pool,
     pub mirror: MirrorWriter,
     pub recorder: Option<Arc<Recorder>>,
+    pub earlier: EarlierTotals,
 }
 
 impl Server {
@@ -71,9 +73,31 @@ impl Server {
                 channel.send(&(), &[])
             }
             Request::Statistics => channel.send(&self.statistics(), &[]),
-            Request::TunnelDrops(tunnels) => channel.send(&self.engine.tunnel_drops(tunnels), &[]),
+            Request::TunnelDrops(tunnels) => {
+                let (totals, now) = (self.engine.tunnel_drops(), clock::time());
+                let report = |tunnel| Some((tunnel, totals.report(tunnel, now)?));
+                channel.send(&tunnels.into_iter().filter_map(report).collect::<Vec<_>>(), &[])
+            }
             Request::Capture(filter) => channel.send(&self.capture(filter), &[]),
             Request::WireGuard(query) => query.answer(&self.engine, channel),
+            Request::Export => match self.export() {
+                Ok((state, sockets)) => {
+                    channel.send(&ExportReply::Ok(()), &[])?;
+                    channel.send_bytes(&state, &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+                }
+                Err(error) => channel.send(&ExportReply::Err(format!("{error:#}")), &[]),
+            },
+            Request::Import { are_tunnels_up } => {
+                let (state, sockets) = channel.receive_bytes()?;
+                let imported = self.import(&state, sockets, are_tunnels_up);
+                let reply: ImportReply = imported.map_err(|error| format!("{error:#}"));
+                channel.send(&reply, &[])
+            }
+            Request::Resume => {
+                self.engine.resume();
+                self.engine.synchronize();
+                channel.send(&(), &[])
+            }
         }
     }
 
@@ -99,18 +123,6 @@ impl Server {
         });
         self.engine.synchronize();
         Ok(())
-    }
-
-    fn statistics(&mut self) -> Statistics {
-        let mut counters = self.engine.synchronize();
-        let own_frames = self.pool.outstanding().saturating_sub(counters.spare_frames);
-        counters.drops.merge(&self.engine.call(|protocol, _, _| protocol.drops().clone()));
-        let devices = self.devices.stats();
-        // The counts are read one after another while frames move, so their sum can be negative for a moment.
-        let frames_in_use =
-            own_frames + devices.iter().map(|it| it.frame_balance).sum::<i64>().max(0) as usize;
-        devices.iter().for_each(|device| counters.drops.add(DropReason::SendFailed, device.refused as usize));
-        Statistics { counters, devices, busy_times: self.engine.busy_times(), frames_in_use }
     }
 
     fn capture(&mut self, filter: Option<Filter>) -> Recording {

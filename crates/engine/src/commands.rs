@@ -7,9 +7,19 @@ use lanegate_packet::TunnelDrops;
 use lanegate_packet::tap::Tap;
 use lanegate_packet::tunnel::{ControlOutput, DataPlane, TunnelId};
 use lanegate_ports::Underlay;
-use lanegate_router::{MirrorVersion, RouterChange};
+use lanegate_router::{Batch, MirrorVersion, Router, RouterChange};
 
 use crate::counters::Counters;
+use crate::worker::{Mode, Progress};
+
+/// The state of one worker that a [`EngineCommand::Visit`] may read and change.
+pub struct WorkerParts<'a> {
+    pub router: &'a mut Router,
+    pub batch: &'a mut Batch,
+    /// The kernel's TCP sockets, which only one worker has.
+    pub tcp_underlay: Option<&'a mut Box<dyn Underlay>>,
+    pub(crate) progress: Progress,
+}
 
 pub enum EngineCommand<P: DataPlane> {
     Protocol(ControlOutput<P::Command>),
@@ -27,6 +37,9 @@ pub enum EngineCommand<P: DataPlane> {
     /// Each worker answers with its counters, and with each tunnel's drops since the last report. That also shows that
     /// it has carried out all earlier commands.
     Report(Sender<(Counters, TunnelDrops)>),
+    Mode(Mode),
+    /// Each worker calls the function once it has carried out all earlier commands.
+    Visit(Arc<dyn Fn(WorkerParts) + Send + Sync>),
 }
 
 impl<P: DataPlane> EngineCommand<P> {
@@ -47,6 +60,8 @@ impl<P: DataPlane> EngineCommand<P> {
             Self::UdpUnderlays(all) => Self::UdpUnderlays(all.split_off(worker.min(all.len()))),
             Self::Tap(tap) => Self::Tap(tap.clone()),
             Self::Report(answer) => Self::Report(answer.clone()),
+            Self::Mode(mode) => Self::Mode(*mode),
+            Self::Visit(visit) => Self::Visit(visit.clone()),
         })
     }
 }

@@ -2,14 +2,14 @@
 
 use std::io;
 use std::sync::mpsc::{channel, sync_channel};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use lanegate_packet::tunnel::{ControlOutput, ControlPlane, TunnelId};
-use lanegate_packet::{DropReason, DropReport, Now, TunnelDrops, lock};
+use lanegate_packet::tunnel::{ControlOutput, ControlPlane};
+use lanegate_packet::{DropReason, Now, TunnelDrops, lock};
 
 use crate::clock;
-use crate::commands::EngineCommand;
+use crate::commands::{EngineCommand, WorkerParts};
 use crate::counters::Counters;
 use crate::flood::FloodDetector;
 use crate::frame_sender::FrameSender;
@@ -27,8 +27,7 @@ const MAX_BEFORE_EXPENDABLE: usize = MAX_MESSAGES;
 
 /// Configures and queries a running engine. Dropping it stops all the engine's threads.
 pub struct EngineHandle<C: ControlPlane> {
-    shared: Arc<Shared<C>>,
-    /// Each tunnel's drops, as of the last [`EngineHandle::synchronize`].
+    pub(crate) shared: Arc<Shared<C>>,
     tunnel_drops: Mutex<TunnelDrops>,
 }
 
@@ -53,6 +52,17 @@ impl<C: ControlPlane> EngineHandle<C> {
         let (result, removed) = answered.recv().expect("the control thread outlives its handle");
         removed.into_iter().for_each(|tunnel| lock(&self.tunnel_drops).forget(tunnel));
         result
+    }
+
+    /// Runs `visit` on each worker, between two batches. The results are in no particular order.
+    pub fn on_workers<T: Send + 'static>(
+        &self,
+        visit: impl Fn(WorkerParts) -> T + Send + Sync + 'static,
+    ) -> Vec<T> {
+        let (answer, answers) = channel();
+        let visit = Arc::new(move |parts: WorkerParts| drop(answer.send(visit(parts))));
+        self.call(|_, _, commands| commands.push(EngineCommand::Visit(visit)));
+        answers.into_iter().collect()
     }
 
     pub fn frame_sender(&self) -> FrameSender<C> {
@@ -82,10 +92,9 @@ impl<C: ControlPlane> EngineHandle<C> {
         total
     }
 
-    /// Those of `tunnels` that had dropped packets by the last [`EngineHandle::synchronize`].
-    pub fn tunnel_drops(&self, tunnels: Vec<TunnelId>) -> Vec<(TunnelId, DropReport)> {
-        let (totals, now) = (lock(&self.tunnel_drops), clock::time());
-        tunnels.into_iter().filter_map(|tunnel| Some((tunnel, totals.report(tunnel, now)?))).collect()
+    /// Each tunnel's drops, as of the last [`EngineHandle::synchronize`].
+    pub fn tunnel_drops(&self) -> MutexGuard<'_, TunnelDrops> {
+        lock(&self.tunnel_drops)
     }
 }
 
@@ -98,9 +107,11 @@ impl<C: ControlPlane> Drop for EngineHandle<C> {
 fn run<C: ControlPlane>(mut control: C, shared: &Shared<C>) {
     let mut work = Work::default();
     let mut flood = FloodDetector::default();
+    let next_deadline =
+        |control: &C| control.next_deadline().filter(|_| !shared.are_timers_paused.load(Relaxed));
     post(&mut control, Vec::new(), shared);
     while !work.is_closed {
-        let timeout = control.next_deadline().map_or(LONGEST_WAIT, |deadline| deadline.since(clock::time()));
+        let timeout = next_deadline(&control).map_or(LONGEST_WAIT, |deadline| deadline.since(clock::time()));
         shared.control_inbox.collect(&mut work, timeout.min(LONGEST_WAIT));
         for call in work.calls.drain(..) {
             let mut commands = Vec::new();
@@ -113,7 +124,7 @@ fn run<C: ControlPlane>(mut control: C, shared: &Shared<C>) {
         work.events.drain(..).for_each(|event| control.on_event(now, event));
         work.messages.drain(..).for_each(|message| control.on_message(now, message, work.is_under_load));
         for _ in 0..DEADLINES_PER_TURN {
-            if control.next_deadline().is_some_and(|deadline| deadline <= now.time) {
+            if next_deadline(&control).is_some_and(|deadline| deadline <= now.time) {
                 control.on_deadline(now);
             }
         }

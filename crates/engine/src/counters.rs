@@ -64,11 +64,11 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub(crate) fn merge(&mut self, other: &Self) {
+    pub fn merge(&mut self, other: &Self) {
         self.drops.merge(&other.drops);
-        self.devices.resize(other.devices.len(), Traffic::default());
-        let ours = self.devices.iter_mut().chain(&mut self.underlays);
-        for (ours, theirs) in ours.zip(other.devices.iter().chain(&other.underlays)) {
+        self.devices.resize(self.devices.len().max(other.devices.len()), Traffic::default());
+        let ours = self.underlays.iter_mut().chain(&mut self.devices);
+        for (ours, theirs) in ours.zip(other.underlays.iter().chain(&other.devices)) {
             ours.received.add(theirs.received);
             ours.sent.add(theirs.sent);
         }

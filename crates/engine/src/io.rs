@@ -55,6 +55,10 @@ impl Io {
         self.transmit_queues().fold(false, |is_behind, queue| queue.resume() | is_behind)
     }
 
+    pub fn release_spare_frames(&mut self) {
+        self.transmit_queues().for_each(|queue| queue.release_spare_frames());
+    }
+
     /// How long the queues let the worker sleep, or `None` if they will wake it.
     pub fn longest_nap(&self) -> Option<Duration> {
         let of_sender =

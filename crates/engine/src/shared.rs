@@ -54,6 +54,8 @@ pub struct Shared<C: ControlPlane> {
     /// How many of the control plane's messages that may be dropped, such as cookie replies, have found their worker's
     /// mailbox full.
     pub unsent_replies: CachePadded<AtomicU64>,
+    /// While this is set, the control thread runs no timer. Only that thread changes it.
+    pub are_timers_paused: AtomicBool,
     is_stopped: AtomicBool,
     /// How many nanoseconds each thread has been busy: the workers, then the crypto workers.
     busy: Vec<CachePadded<AtomicU64>>,
@@ -73,6 +75,7 @@ impl<C: ControlPlane> Shared<C> {
                 .collect::<io::Result<_>>()?,
             resolve_neighbour,
             unsent_replies: CachePadded::default(),
+            are_timers_paused: AtomicBool::new(false),
             is_stopped: AtomicBool::new(false),
             busy: (0..plan.threads()).map(|_| CachePadded::default()).collect(),
         })

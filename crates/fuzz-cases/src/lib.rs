@@ -8,6 +8,7 @@ pub mod cipher;
 pub mod config;
 pub mod control;
 pub mod fragments;
+pub mod handover;
 pub mod nat;
 pub mod router;
 #[cfg(test)]

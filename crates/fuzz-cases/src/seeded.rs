@@ -25,6 +25,7 @@ seeded! {
     config: 1000,
     control: 2000,
     fragments: 300,
+    handover: 1000,
     nat: 300,
     router: 500,
     tcp: 300,

@@ -6,7 +6,10 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{Shutdown, shutdown};
+
+use crate::gate::{Access, Gate, Permit};
 
 /// How many connections may be open, and which one is closed when another comes.
 #[derive(Clone, Copy)]
@@ -17,18 +20,27 @@ pub enum Limit {
     CloseOldest(usize),
 }
 
-/// Accepts on a thread called `name`, until the listener is shut down.
-pub fn spawn<Stream: AsFd + Send + Sync + 'static>(
+/// Accepts on a thread called `name`, until the listener is shut down. The listener must not block. The connections in
+/// `inherited` are served first. Each comes to `serve` with a permit to read.
+pub fn spawn<Listener: AsFd + Send + 'static, Stream: AsFd + Send + Sync + 'static>(
     name: &str,
     limit: Limit,
-    accept: impl Fn() -> io::Result<Stream> + Send + 'static,
-    serve: impl Fn(&Stream) + Send + Sync + 'static,
+    gate: Arc<Gate>,
+    (listener, mut inherited): (Listener, Vec<Stream>),
+    accept: fn(&Listener) -> io::Result<Stream>,
+    serve: impl Fn(&Arc<Stream>, Permit) + Send + Sync + 'static,
 ) -> io::Result<()> {
     let (serve, mut open) = (Arc::new(serve), VecDeque::<Weak<Stream>>::new());
     let run = move || {
         loop {
-            let stream = match accept() {
+            // We wait in `poll` and not in `accept`, so that connections stay in the backlog while the gate is closed.
+            if inherited.is_empty() {
+                let _ = poll(&mut [PollFd::new(&listener, PollFlags::IN)], None);
+            }
+            let permit = gate.enter(Access::Read);
+            let stream = match inherited.pop().map_or_else(|| accept(&listener), Ok) {
                 Ok(stream) => Arc::new(stream),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
                 // We are probably out of descriptors.
                 Err(_) => {
@@ -52,7 +64,7 @@ pub fn spawn<Stream: AsFd + Send + Sync + 'static>(
             }
             open.push_back(Arc::downgrade(&stream));
             let serve = serve.clone();
-            let _ = std::thread::Builder::new().spawn(move || serve(&stream));
+            let _ = std::thread::Builder::new().spawn(move || serve(&stream, permit));
         }
     };
     std::thread::Builder::new().name(name.into()).spawn(run).map(drop)

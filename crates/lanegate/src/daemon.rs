@@ -1,4 +1,4 @@
-//! Which process runs the gateway: going to the background, restarting, and standing in as a container's init.
+//! Which process runs the gateway: going to the background, and passing that on in a restart or an upgrade.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -6,35 +6,77 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use signal_hook::consts::SIGINT;
 use tracing::level_filters::LevelFilter;
 
 use crate::control::Responder;
 use crate::link_name::LinkName;
-use crate::logging;
-use crate::program::{self, READY_VARIABLE, RESTART_VARIABLE, SYSTEM_LOG_VARIABLE, this_program};
+use crate::program::{
+    self, DETACHED_VARIABLE, READY_VARIABLE, RESTART_VARIABLE, SHIM_VARIABLE, SYSTEM_LOG_VARIABLE,
+    UPGRADE_VARIABLE, this_program,
+};
+use crate::{logging, shim};
 
-/// Marks the gateway that [`act_as_init`] has started, which stays in the foreground.
-const INIT_VARIABLE: &str = "LANEGATE_UNDER_INIT";
+static IS_DETACHED: AtomicBool = AtomicBool::new(false);
+
+/// Whether the gateway has gone to the background.
+pub fn is_detached() -> bool {
+    IS_DETACHED.load(Ordering::Relaxed)
+}
+
+/// A command for the program that is to run this gateway next. That calls [`inherit_surroundings`].
+fn next_program(path: &Path, name: &LinkName) -> Command {
+    let mut command = program::at(path);
+    command.envs(logging::uses_system_log().then_some((SYSTEM_LOG_VARIABLE, name.as_str())));
+    command.envs(is_detached().then_some((DETACHED_VARIABLE, "1")));
+    command
+}
+
+fn inherit_surroundings() {
+    if let Some(name) = std::env::var(SYSTEM_LOG_VARIABLE).ok().and_then(|name| name.parse().ok()) {
+        logging::use_system_log(&name);
+    }
+    // Release 0.1.0 shows that it is in the background only by its use of the system log.
+    let is_detached = std::env::var_os(DETACHED_VARIABLE).is_some() || logging::uses_system_log();
+    IS_DETACHED.store(is_detached, Ordering::Relaxed);
+}
 
 /// Replaces this process with `up` of the program at `path`, which then answers `client`. The process id, by which
 /// systemd or a container knows the gateway, stays. Returns only on failure.
-pub fn become_successor(path: &Path, name: &LinkName, file: &Path, client: &Responder) -> anyhow::Error {
-    let mut command = program::at(path);
+pub fn restart_as(path: &Path, name: &LinkName, file: &Path, client: &Responder) -> anyhow::Error {
+    let mut command = next_program(path, name);
     command
         .args(["up", "--foreground"])
         .arg(file)
         .env(RESTART_VARIABLE, client.stream.as_raw_fd().to_string());
-    command.envs(logging::uses_system_log().then_some((SYSTEM_LOG_VARIABLE, name.as_str())));
-    // SIGHUP would kill the successor until that handles it, which it does before it reads the file.
+    // SIGHUP would kill the new program until that handles it, which it does before it reads the file.
     lanegate_sys::signal::ignore_hangup();
-    let error = fcntl_setfd(&client.stream, FdFlags::empty()).map_or_else(Into::into, |()| command.exec());
-    anyhow::Error::new(error).context(format!("cannot run {}", path.display()))
+    let passed = shim::socket().map_or(Ok(()), |socket| shim::pass_socket(socket, &mut command));
+    let passed = passed.and(fcntl_setfd(&client.stream, FdFlags::empty()).map_err(Into::into));
+    anyhow::Error::new(passed.err().unwrap_or_else(|| command.exec()))
+        .context(format!("cannot run {}", path.display()))
+}
+
+/// The command that starts the program at `path` as this supervisor's successor in an upgrade.
+pub fn successor_command(path: &Path, name: &LinkName) -> Command {
+    let mut command = next_program(path, name);
+    // systemd takes notifications only from the process that it has started.
+    command.args(std::env::args_os().skip(1)).env(UPGRADE_VARIABLE, "1").env_remove("NOTIFY_SOCKET");
+    command
+}
+
+pub fn is_successor() -> bool {
+    std::env::var_os(UPGRADE_VARIABLE).is_some()
+}
+
+pub fn run_successor(gateway: impl FnOnce() -> Result<()>) -> Result<ExitCode> {
+    inherit_surroundings();
+    logging::write_in_background().context("cannot start the log's thread")?;
+    gateway().map(|()| ExitCode::SUCCESS)
 }
 
 fn this_command() -> Command {
@@ -68,24 +110,21 @@ impl StartMode {
             logging::write_in_background().context("cannot start the log's thread")?;
             gateway(mode)
         };
+        let has_shim = inherited(SHIM_VARIABLE)?.map(shim::attach).transpose()?.is_some();
         if let Some(client) = inherited(RESTART_VARIABLE)? {
             return Self::run_restarted(client, gateway);
         }
         let mode = match inherited(READY_VARIABLE)? {
             Some(pipe) => Self::Background(pipe.into()),
-            None if std::process::id() == 1 => return act_as_init(),
-            None if foreground || std::env::var_os(INIT_VARIABLE).is_some_and(|_| is_child_of_init()) => {
-                Self::Foreground
-            }
+            None if std::process::id() == 1 => return shim::run_as_init(this_command()),
+            None if foreground || has_shim => Self::Foreground,
             None => return start_in_background(),
         };
         gateway(mode).map(|()| ExitCode::SUCCESS)
     }
 
     fn run_restarted(client: OwnedFd, gateway: impl FnOnce(Self) -> Result<()>) -> Result<ExitCode> {
-        if let Some(name) = std::env::var(SYSTEM_LOG_VARIABLE).ok().and_then(|name| name.parse().ok()) {
-            logging::use_system_log(&name);
-        }
+        inherit_surroundings();
         let outcome = gateway(Self::Restarted(Responder::new(client.try_clone()?)));
         outcome
             .or_else(|error| Responder::new(client).report(Errno::IO, Err(error)))
@@ -104,6 +143,7 @@ impl StartMode {
             Self::Background(pipe) => pipe,
         };
         rustix::process::setsid()?;
+        IS_DETACHED.store(true, Ordering::Relaxed);
         std::env::set_current_dir("/")?;
         let null = File::options().read(true).write(true).open("/dev/null")?;
         rustix::stdio::dup2_stdin(&null)?;
@@ -116,10 +156,6 @@ impl StartMode {
         let _ = pipe.write_all(b"r");
         Ok(())
     }
-}
-
-fn is_child_of_init() -> bool {
-    rustix::process::getppid() == Some(Pid::INIT)
 }
 
 /// Starts the gateway as a child. Until it is ready it shares our terminal, for its errors and for hooks' prompts.
@@ -138,20 +174,4 @@ fn start_in_background() -> Result<ExitCode> {
     let status = child.wait()?;
     anyhow::ensure!(status.code().is_some(), "the gateway ended while it started, with {status}");
     Ok(ExitCode::FAILURE)
-}
-
-/// As a container's PID 1: runs the gateway as a child, forwards signals to it, and reaps the orphans of hooks.
-fn act_as_init() -> Result<ExitCode> {
-    let mut signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM])?;
-    let gateway = Pid::from_child(&this_command().env(INIT_VARIABLE, "1").spawn().context("cannot start")?);
-    loop {
-        for signal in signals.wait().filter(|signal| *signal != SIGCHLD).filter_map(Signal::from_named_raw) {
-            let _ = kill_process(gateway, signal);
-        }
-        while let Ok(Some((ended, status))) = wait(WaitOptions::NOHANG) {
-            if ended == gateway {
-                return Ok(ExitCode::from(status.exit_status().map_or(1, |code| code as u8)));
-            }
-        }
-    }
 }

@@ -12,6 +12,7 @@ mod daemon;
 mod folder_lock;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod gate;
 mod host;
 mod link_name;
 mod log_queue;
@@ -22,6 +23,7 @@ mod pcapng;
 mod probe;
 mod program;
 mod resolve;
+mod shim;
 mod status;
 mod supervisor;
 mod tunnels;
@@ -77,6 +79,8 @@ enum Command {
     Reload(Target),
     /// Check a gateway's file, then restart it as this program, and call its peers
     Restart(Target),
+    /// Hand a running gateway over to this program, with its link, sessions and flows. Runs no hooks
+    Upgrade(Target),
     /// Show ports, peers, rates, drops and threads. Exits with 1 when unhealthy
     Status(commands::status::Arguments),
     /// Write inner and outer packets as pcapng, with the reasons for drops
@@ -107,6 +111,8 @@ pub fn main() -> ExitCode {
     let outcome = if first == supervisor::PACKET_PROCESS_FLAG {
         logging::start(LevelFilter::INFO);
         lanegate_dataplane::main().map(|()| ExitCode::SUCCESS)
+    } else if first == shim::FLAG {
+        shim::main()
     } else if let Some(folder) = std::env::args_os().nth(2).filter(|_| first == commands::manuals::FLAG) {
         commands::manuals::write(Arguments::command(), folder.as_ref()).map(|()| ExitCode::SUCCESS)
     } else {
@@ -129,6 +135,8 @@ pub fn main() -> ExitCode {
 fn run(arguments: Arguments) -> Result<ExitCode> {
     logging::start(if arguments.command.is_some() { LevelFilter::INFO } else { LevelFilter::WARN });
     match (arguments.command, arguments.name) {
+        // A successor has its predecessor's arguments only so that `ps` shows them.
+        _ if daemon::is_successor() => return daemon::run_successor(supervisor::run_successor),
         (None, None) => Arguments::command().print_help()?,
         (None, Some(name)) => {
             let foreground =
@@ -143,6 +151,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         (Some(Command::Down(file)), _) => commands::down(&file.target)?,
         (Some(Command::Reload(file)), _) => commands::reload(&file.target)?,
         (Some(Command::Restart(file)), _) => commands::restart(&file.target)?,
+        (Some(Command::Upgrade(file)), _) => commands::upgrade(&file.target)?,
         (Some(Command::Status(arguments)), _) => return commands::status::run(&arguments),
         (Some(Command::Capture(arguments)), _) => commands::capture::run(arguments)?,
         (Some(Command::Check { host: true, file }), _) => return commands::check_host(&file.target),

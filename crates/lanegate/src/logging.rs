@@ -19,6 +19,7 @@ const LABELS: [(Level, &str); 3] =
     [(Level::ERROR, "error: "), (Level::WARN, "warning: "), (Level::DEBUG, "debug: ")];
 
 static DETACHED_AS: OnceLock<LinkName> = OnceLock::new();
+static DROPPED_EARLIER: OnceLock<u64> = OnceLock::new();
 static QUEUE: OnceLock<LogQueue> = OnceLock::new();
 
 /// The level that `LOG_LEVEL` asks for, read as wireguard-go reads it.
@@ -55,7 +56,12 @@ pub fn flush() {
 }
 
 pub fn dropped_lines() -> u64 {
-    QUEUE.get().map_or(0, LogQueue::dropped)
+    QUEUE.get().map_or(0, LogQueue::dropped).saturating_add(DROPPED_EARLIER.get().copied().unwrap_or(0))
+}
+
+/// Adds the lines that the supervisors before an upgrade have dropped.
+pub fn count_dropped_lines(earlier: u64) {
+    let _ = DROPPED_EARLIER.set(earlier);
 }
 
 pub fn use_system_log(name: &LinkName) {

@@ -8,16 +8,34 @@ use anyhow::{Context, Result};
 
 /// Holds the descriptor of the pipe on which a gateway in the background reports that it is ready.
 pub const READY_VARIABLE: &str = "LANEGATE_READY_FD";
-/// These two pass from one release to a later one in a restart, so they must keep their meaning. The first is the
-/// connection of the client that asked. The second is the name under which to write to the system log.
+
+// The rest pass from one release to a later one in a restart or an upgrade, so they must keep their meaning.
+
+/// Holds the connection of the client that has asked for a restart.
 pub const RESTART_VARIABLE: &str = "LANEGATE_RESTART_FD";
+/// Says that the program is to take over from the supervisor at the other end of its standard input.
+pub const UPGRADE_VARIABLE: &str = "LANEGATE_UPGRADE";
+/// Holds the name under which to write to the system log.
 pub const SYSTEM_LOG_VARIABLE: &str = "LANEGATE_SYSTEM_LOG";
+/// Says that the gateway has gone to the background, so that no one waits for its process.
+pub const DETACHED_VARIABLE: &str = "LANEGATE_DETACHED";
+/// Holds the descriptor of the socket to the gateway's shim.
+pub const SHIM_VARIABLE: &str = "LANEGATE_SHIM_FD";
 /// Tells `check` that a gateway is about to restart with the file, and holds what that has on the host, as JSON. The
 /// check then covers the host too. Release 0.1.0 ignores it.
 pub const HELD_VARIABLE: &str = "LANEGATE_RESTART_HOLDS";
 
 pub fn without_our_variables(command: &mut Command) -> &mut Command {
-    command.env_remove(READY_VARIABLE).env_remove(RESTART_VARIABLE).env_remove(SYSTEM_LOG_VARIABLE)
+    [
+        READY_VARIABLE,
+        RESTART_VARIABLE,
+        UPGRADE_VARIABLE,
+        SYSTEM_LOG_VARIABLE,
+        DETACHED_VARIABLE,
+        SHIM_VARIABLE,
+    ]
+    .into_iter()
+    .fold(command, Command::env_remove)
 }
 
 pub fn at(path: &Path) -> Command {

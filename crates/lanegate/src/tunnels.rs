@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_router::{Policy, RouterChange};
 
-use crate::config::Endpoint;
+use crate::config::{Endpoint, MAX_PEERS};
 
 /// What the file says of a tunnel, whatever its protocol. `wg` cannot change any of it.
 #[derive(Debug, Default, PartialEq)]
@@ -66,6 +66,20 @@ pub fn covering_prefixes(address: IpAddr) -> impl Iterator<Item = IpNet> {
 }
 
 impl Tunnels {
+    /// An empty registry whose next tunnels get these identifiers, in this order. `None` if one comes twice, or is
+    /// beyond the limit.
+    pub fn with_next_ids(ids: &[TunnelId]) -> Option<Self> {
+        let len =
+            Some(ids.iter().map(|id| id.index() + 1).max().unwrap_or(0)).filter(|len| *len <= MAX_PEERS)?;
+        let mut is_listed = vec![false; len];
+        if ids.iter().any(|id| std::mem::replace(&mut is_listed[id.index()], true)) {
+            return None;
+        }
+        let others = (0..len as u32).map(TunnelId).filter(|id| !is_listed[id.index()]);
+        let free_ids = others.chain(ids.iter().rev().copied()).collect();
+        Some(Self { by_id: (0..len).map(|_| None).collect(), free_ids, ..Self::default() })
+    }
+
     /// Adds a tunnel. Its identifier may be reused from a tunnel that was removed.
     pub fn add(&mut self) -> TunnelId {
         let id = self.free_ids.pop().unwrap_or_else(|| {

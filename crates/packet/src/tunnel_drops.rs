@@ -46,10 +46,19 @@ impl TunnelDrops {
     pub fn merge(&mut self, newer: Self, now: Time) {
         for (key, (packets, _)) in newer.counts {
             let total = self.counts.entry(key).or_default();
-            *total = (total.0 + packets, now);
+            *total = (total.0.saturating_add(packets), now);
         }
         let sources = newer.refused_sources.into_iter();
         self.refused_sources.extend(sources.map(|(tunnel, (source, _))| (tunnel, (source, now))));
+    }
+
+    /// Each tunnel and reason, with the number of packets and when it last grew.
+    pub fn iter(&self) -> impl Iterator<Item = (TunnelId, DropReason, u64, Time)> {
+        self.counts.iter().map(|(&(tunnel, reason), &(packets, at))| (tunnel, reason, packets, at))
+    }
+
+    pub fn set(&mut self, tunnel: TunnelId, reason: DropReason, packets: u64, at: Time) {
+        self.counts.insert((tunnel, reason), (packets, at));
     }
 
     /// Call this when a tunnel is removed, as the next one may get its identifier.

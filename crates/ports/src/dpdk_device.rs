@@ -107,6 +107,11 @@ impl DpdkDevice {
         names.map(|name| pci_address(name).unwrap_or_else(|| name.to_owned()))
     }
 
+    /// The kernel's links that an af_packet device uses.
+    pub fn kernel_links(&self) -> impl Iterator<Item = &str> {
+        self.argument("iface").filter(|_| self.is_af_packet())
+    }
+
     /// The af_packet driver takes the MTU of its kernel link, and refuses to set a larger one.
     pub fn is_af_packet(&self) -> bool {
         self.name.starts_with("net_af_packet")

@@ -17,11 +17,14 @@ pub mod udp;
 pub mod xdp;
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
+use lanegate_handover::Mismatch;
+use lanegate_handover::ports::{TcpConnection, XdpSockets};
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{DropReason, Frame};
@@ -104,6 +107,9 @@ pub trait Transmit: Send {
     fn longest_nap(&self) -> Option<Duration> {
         None
     }
+
+    /// Frees the frames that `frame` keeps in stock, as the next process in an upgrade would never get them back.
+    fn release_spare_frames(&mut self) {}
 }
 
 /// A receive queue and a transmit queue of one port. Different threads may use the two.
@@ -149,6 +155,16 @@ pub trait DeviceControl: Send {
     /// Notices and mends the device's faults. An error means that only a new process can use the device again.
     fn monitor(&mut self) -> io::Result<()> {
         Ok(())
+    }
+
+    /// What the next process needs to go on with the device's queues, if it can. Their threads must be paused.
+    fn export(&self) -> Option<XdpSockets> {
+        None
+    }
+
+    /// Returns whether the device goes on from the record, and its counters with it. Otherwise it was opened anew.
+    fn import(&mut self, _record: Option<&XdpSockets>) -> Result<bool, Mismatch> {
+        Ok(false)
     }
 }
 
@@ -208,4 +224,11 @@ pub trait Underlay: Send {
 
     /// Closes the sockets. Datagrams that still wait are counted as drops.
     fn close(self: Box<Self>, _: &mut Context) {}
+
+    /// The open connections, for the next process in an upgrade. They stay in use here too.
+    fn export(&self) -> Vec<(TcpConnection, Arc<OwnedFd>)> {
+        Vec::new()
+    }
+
+    fn import(&mut self, _connections: Vec<(TcpConnection, OwnedFd)>) {}
 }

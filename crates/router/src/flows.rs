@@ -6,6 +6,7 @@
 use std::hash::{BuildHasher, Hasher};
 
 use ahash::RandomState;
+use lanegate_handover::routing as record;
 use lanegate_packet::flow_tuple::{FlowTuple, Kind, TransportAddress};
 use lanegate_packet::ip::{self, IpView};
 use lanegate_packet::transport::{TcpHeader, tcp};
@@ -47,6 +48,8 @@ pub enum Direction {
 const SEEN: u8 = 0b11;
 const FINISHED: u8 = 0b1100;
 const RESET: u8 = 0b1_0000;
+/// In place of the TCP state, this marks an entry that holds no flow.
+const FREE: u8 = u8::MAX;
 /// How far a reset's sequence number may be past the last acknowledged one to be believed, in units of 64 KiB.
 const RESET_WINDOW: u16 = 256;
 
@@ -87,6 +90,12 @@ pub fn is_opening(packet: &IpView, tuple: &FlowTuple) -> bool {
 pub struct Owner(u32);
 
 const GENERATION_BITS: u32 = 12;
+
+impl Owner {
+    fn tunnel(self) -> TunnelId {
+        TunnelId(self.0 >> GENERATION_BITS)
+    }
+}
 
 /// All of a flow's state that a packet touches, in one cache line.
 #[derive(Clone, Copy, Default)]
@@ -140,6 +149,10 @@ impl Flow {
             ip::ICMP | ip::ICMPV6 => Timeout::Query,
             _ => Timeout::Datagram,
         }
+    }
+
+    fn has_expired(&self, now: Time) -> bool {
+        seconds(now) > self.last_used + TIMEOUT_SECONDS[self.timeout() as usize]
     }
 
     /// Updates the TCP state as RFC 7857, section 2 says. Returns whether the segment keeps the flow alive.
@@ -276,8 +289,46 @@ impl Flows {
         held < SHARE_OF_FREE * (self.buckets.len() - self.len)
     }
 
+    /// A peer's share does not count here: it may have had its flows before the others filled the table.
+    pub fn has_room_for_import(&self, key: &FlowKey) -> bool {
+        self.len < self.buckets.len() && self.find(key).is_none()
+    }
+
     /// The caller must have checked that the table has room, and has no flow with this key.
     pub fn insert(&mut self, key: &FlowKey, tunnel: TunnelId, now: Time) -> u32 {
+        self.insert_with(key, tunnel, Flow { last_used: seconds(now), ..Flow::default() }, now)
+    }
+
+    /// As [`Self::insert`], for a flow of an earlier process.
+    pub fn import(&mut self, key: &FlowKey, record: &record::Flow, now: Time) -> u32 {
+        let record::Flow { tunnel, last_used, tcp_state, acknowledged, .. } = *record;
+        let last_used = last_used.min(seconds(now));
+        let state =
+            Flow { last_used, tcp: tcp_state & (SEEN | FINISHED | RESET), acknowledged, ..Flow::default() };
+        self.insert_with(key, TunnelId(tunnel), state, now)
+    }
+
+    /// The flows whose peers still exist and that have not expired, each with its record.
+    pub fn export(&self, now: Time) -> impl Iterator<Item = (&Flow, record::Flow)> {
+        // A walk in the order of memory is several times faster than one along the lists.
+        let is_live = move |flow: &&Flow| {
+            flow.tcp != FREE && self.owner(flow.owner.tunnel()) == flow.owner && !flow.has_expired(now)
+        };
+        self.flows.iter().skip(1).filter(is_live).map(|flow| {
+            let record = record::Flow {
+                tunnel: flow.owner.tunnel().0,
+                protocol: flow.protocol,
+                inside: (flow.inside.ip(), flow.inside_port),
+                remote: (flow.remote.ip(), flow.remote_port),
+                last_used: flow.last_used,
+                tcp_state: flow.tcp,
+                acknowledged: flow.acknowledged,
+            };
+            (flow, record)
+        })
+    }
+
+    fn insert_with(&mut self, key: &FlowKey, tunnel: TunnelId, state: Flow, now: Time) -> u32 {
         if self.len == FIRST_BUCKETS / 2 && self.buckets_in_use < self.buckets.len() {
             self.use_all_buckets();
         }
@@ -299,10 +350,9 @@ impl Flows {
             inside_port: key.inside.port,
             remote_port: key.remote.port,
             protocol: key.protocol,
-            last_used: seconds(now),
             owner: self.owner(tunnel),
             next: std::mem::replace(&mut self.buckets[bucket], id),
-            ..Flow::default()
+            ..state
         };
         if self.usage.len() <= tunnel.index() {
             self.usage.resize(tunnel.index() + 1, TunnelUsage::default());
@@ -333,12 +383,12 @@ impl Flows {
             let before = self.chain_member_before(self.buckets[bucket], id, |flow| flow.next);
             self[before].next = flow.next;
         }
-        let tunnel = TunnelId(flow.owner.0 >> GENERATION_BITS);
+        let tunnel = flow.owner.tunnel();
         if self.owner(tunnel) == flow.owner {
             let held = &mut self.usage[tunnel.index()].flows;
             *held = held.saturating_sub(1);
         }
-        self[id].next = std::mem::replace(&mut self.free, id);
+        (self[id].next, self[id].tcp) = (std::mem::replace(&mut self.free, id), FREE);
         self.len -= 1;
         flow
     }
@@ -404,7 +454,7 @@ impl Flows {
         for _ in 0..self.len.min(256) {
             let Some((_, id)) = self.next_due().filter(|(due, _)| *due <= seconds(now)) else { break };
             let timeout = self[id].timeout();
-            if seconds(now) > self[id].last_used + TIMEOUT_SECONDS[timeout as usize] {
+            if self[id].has_expired(now) {
                 expired.push(id);
             }
             self.remove_from_list(id, timeout);

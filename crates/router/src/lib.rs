@@ -13,6 +13,7 @@ mod config;
 mod fib;
 mod flows;
 mod forward;
+mod handover;
 mod icmp;
 mod ip_ids;
 mod link;
@@ -241,7 +242,7 @@ impl Router {
         }
         self.nat.iter_mut().for_each(|nat| nat.expire(batch.context.now));
         self.policies.expire(batch.context.now);
-        self.release_delayed(batch);
+        self.release_delayed(batch.context.now, batch);
         while let Some((origin, mut first_fragment)) = (self.port_fragments.pop_expired(&mut batch.context))
             .or_else(|| self.inner_fragments.pop_expired(&mut batch.context))
         {

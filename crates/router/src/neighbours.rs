@@ -165,6 +165,12 @@ impl Neighbours {
         Some((mac, std::mem::take(&mut entry.waiting)))
     }
 
+    /// The neighbours whose MAC addresses have been learned.
+    pub fn learned(&self) -> impl Iterator<Item = (Address, Mac)> {
+        let learned = self.entries.iter().filter(|(_, entry)| !entry.is_static);
+        learned.filter_map(|(address, entry)| Some((*address, entry.mac?)))
+    }
+
     /// Removes a resolved neighbour. An unresolved one stays until its probes fail, as packets wait for it.
     pub fn forget(&mut self, address: Address) {
         if self.entries.get(&address).is_some_and(|entry| entry.mac.is_some()) {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ahash::{AHashMap, RandomState};
+use lanegate_handover::routing::PathMtu;
 use lanegate_packet::flow_tuple::TransportAddress;
 use lanegate_packet::ip::V6_MIN_MTU;
 use lanegate_packet::{Address, Time, TokenBucket};
@@ -41,6 +42,18 @@ impl PathMtus {
     pub fn may_share_report(&mut self, now: Time) -> bool {
         self.share_limit.take(now, SHARE_INTERVAL, SHARE_BURST)
     }
+
+    pub fn export(&self) -> Vec<PathMtu> {
+        let known = self.known.iter().map(|(remote, (mtu, expiry))| (remote.ip(), *mtu as u32, *expiry));
+        known.map(|(remote, mtu, expiry)| PathMtu { remote, mtu, expiry: expiry.into() }).collect()
+    }
+
+    pub fn import(&mut self, PathMtu { remote, mtu, expiry }: PathMtu) {
+        if mtu as usize >= V6_MIN_MTU && self.known.len() < MAX_PATHS {
+            self.known.insert(remote.into(), (mtu as usize, expiry.into()));
+        }
+    }
+
     /// Notes that a packet is about to go to this endpoint, and returns the path's MTU if one was reported.
     pub fn before_sending(&mut self, remote: TransportAddress, now: Time) -> Option<usize> {
         if remote.address.is_v4() {

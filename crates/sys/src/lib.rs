@@ -4,6 +4,7 @@
 #![doc(hidden)]
 #![allow(unsafe_code)]
 
+pub mod bpf;
 pub mod descriptor;
 pub mod ethtool;
 #[cfg(feature = "rival-ciphers")]

@@ -1,7 +1,8 @@
-//! Memory management: tuning of glibc's allocator, NUMA policy, and mapping of BPF arrays.
+//! Memory management: tuning of glibc's allocator, NUMA policy, and shared mappings.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU16;
 
 /// Makes `free` return large blocks to the kernel. By default glibc stops doing so after the first one, so the memory
@@ -39,4 +40,33 @@ pub fn map_bpf_counters<const N: usize>(table: BorrowedFd) -> io::Result<&'stati
             start => Ok(&*start.cast()),
         }
     }
+}
+
+/// Maps a file in memory, shared and for the life of the process. `len` must not exceed the file's length.
+///
+/// Most hosts give such a file no huge pages by themselves, so this asks for them, and goes without if there are none.
+pub fn map_in_huge_pages(file: BorrowedFd, len: usize) -> io::Result<NonNull<u8>> {
+    const HUGE_PAGE: usize = 2 << 20;
+    const MADV_COLLAPSE: libc::c_int = 25;
+    let map = |at: *mut libc::c_void, len, access, flags, descriptor| {
+        // SAFETY: the first call below lets the kernel pick unused addresses. The second replaces only a part of those.
+        match unsafe { libc::mmap(at, len, access, flags, descriptor, 0) } {
+            libc::MAP_FAILED => Err(io::Error::last_os_error()),
+            start => Ok(start),
+        }
+    };
+    let anonymous = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    let reserved = map(std::ptr::null_mut(), len + HUGE_PAGE, libc::PROT_NONE, anonymous, -1)?;
+    let aligned = reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
+    let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+    let start = map(aligned, len, access, flags, file.as_raw_fd())?;
+    for page in (0..len / HUGE_PAGE).map(|number| start.wrapping_byte_add(number * HUGE_PAGE)) {
+        // SAFETY: the range lies in the new mapping, and neither advice changes its content.
+        unsafe {
+            // The kernel collapses only a range that has at least one page.
+            libc::madvise(page, 1, libc::MADV_POPULATE_WRITE);
+            libc::madvise(page, HUGE_PAGE, MADV_COLLAPSE);
+        }
+    }
+    NonNull::new(start.cast()).ok_or(io::ErrorKind::AddrNotAvailable.into())
 }

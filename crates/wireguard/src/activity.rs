@@ -6,6 +6,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use lanegate_handover::wireguard::Traffic;
 use lanegate_packet::Time;
 
 use super::sharing::Sharing;
@@ -108,11 +109,32 @@ impl Activity {
     }
 
     pub fn rx_bytes(&self) -> u64 {
-        self.rx_bytes.load(Relaxed) + self.handshake_rx_bytes.load(Relaxed)
+        self.rx_bytes.load(Relaxed).wrapping_add(self.handshake_rx_bytes.load(Relaxed))
     }
 
     pub fn tx_bytes(&self) -> u64 {
-        self.tx_bytes.load(Relaxed) + self.handshake_tx_bytes.load(Relaxed)
+        self.tx_bytes.load(Relaxed).wrapping_add(self.handshake_tx_bytes.load(Relaxed))
+    }
+
+    pub fn export(&self) -> Traffic {
+        Traffic {
+            received_bytes: self.rx_bytes(),
+            sent_bytes: self.tx_bytes(),
+            last: self.last_traffic().into(),
+            reply_owed_since: self.owed_reply.get().map(Into::into),
+            owes_another: self.owed_another.load(Relaxed),
+            reply_awaited_since: self.awaited_reply.get().map(Into::into),
+        }
+    }
+
+    /// For a peer that has had no traffic, while the workers are paused.
+    pub fn import(&self, traffic: &Traffic) {
+        self.rx_bytes.store(traffic.received_bytes, Relaxed);
+        self.tx_bytes.store(traffic.sent_bytes, Relaxed);
+        self.last_traffic.store(Time::from(traffic.last).0, Relaxed);
+        traffic.reply_owed_since.map(|since| self.owed_reply.start(since.into()));
+        self.owed_another.store(traffic.owes_another, Relaxed);
+        traffic.reply_awaited_since.map(|since| self.awaited_reply.start(since.into()));
     }
 
     #[inline]

@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use lanegate_packet::tunnel::TunnelId;
 
+use crate::limits::MAX_PEERS;
+
 /// A peer holds at most two sessions and a handshake, so a quarter of the slots is always free.
 const SLOTS_PER_PEER: usize = 4;
 
@@ -20,6 +22,16 @@ impl IndexTable {
     pub fn for_peers(peers: usize) -> Self {
         let slots = (peers * SLOTS_PER_PEER).next_power_of_two().max(256);
         Self((0..slots).map(|_| AtomicU32::new(u32::MAX)).collect())
+    }
+
+    /// `None` if no number of peers needs a table of this size.
+    pub fn with_slots(slots: usize) -> Option<Self> {
+        let peers = slots / SLOTS_PER_PEER;
+        (slots.is_power_of_two() && peers <= MAX_PEERS).then(|| Self::for_peers(peers))
+    }
+
+    pub fn slots(&self) -> usize {
+        self.0.len()
     }
 
     pub fn has_room_for(&self, peers: usize) -> bool {

@@ -4,6 +4,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
+use lanegate_handover::wireguard as record;
+
 use crate::limits::REJECT_AFTER_MESSAGES;
 use crate::sharing::Sharing;
 
@@ -34,6 +36,26 @@ impl ReplayWindow {
     pub fn open(&self, sharing: Sharing) -> OpenWindow<'_> {
         let guard = (sharing == Sharing::SeveralWorkers).then(|| lanegate_packet::lock(&self.lock));
         OpenWindow { window: self, _guard: guard }
+    }
+
+    /// The words of the window, from the newest back.
+    fn words(&self) -> impl Iterator<Item = &AtomicU64> {
+        let older = (0..self.highest.load(Relaxed) / 64).rev().take(WORDS as usize - 1);
+        std::iter::once(&self.newest).chain(older.map(|word| self.in_ring(word)))
+    }
+
+    /// The record ends with the oldest word that has a gap, so after traffic without loss it has one word.
+    pub fn export(&self) -> record::ReplayWindow {
+        let gaps = self.words().enumerate().filter(|(_, word)| word.load(Relaxed) != u64::MAX);
+        let len = gaps.last().map_or(0, |(at, _)| at + 1);
+        let words = self.words().take(len).map(|word| word.load(Relaxed)).collect();
+        record::ReplayWindow { highest: self.highest.load(Relaxed), words }
+    }
+
+    pub fn import(&self, record: &record::ReplayWindow) {
+        self.highest.store(record.highest, Relaxed);
+        let bits = record.words.iter().copied().chain(std::iter::repeat(u64::MAX));
+        self.words().zip(bits).for_each(|(word, bits)| word.store(bits, Relaxed));
     }
 }
 
@@ -103,17 +125,31 @@ mod tests {
         fn the_window_accepts_each_recent_counter_once(
             start in prop_oneof![Just(0), Just(u64::from(u32::MAX)), Just(REJECT_AFTER_MESSAGES - 20_000)],
             steps in vec(prop_oneof![-70i64..70, -8200i64..-8100, 8100i64..8300, -30_000i64..30_000], 0..400),
+            hand_over_every in 1..500usize,
         ) {
-            let (window, mut model) = (ReplayWindow::default(), BTreeSet::new());
-            let mut window = window.open(Sharing::OnlyWorker);
-            for step in steps {
+            let (mut window, mut model) = (ReplayWindow::default(), BTreeSet::new());
+            for (number, step) in (1..).zip(steps) {
+                if number % hand_over_every == 0 {
+                    let record = std::mem::take(&mut window).export();
+                    window.import(&record);
+                }
                 let highest = model.last().copied();
                 let counter = highest.unwrap_or(start).saturating_add_signed(step);
                 let in_reach = highest.unwrap_or(0).saturating_sub(counter) <= 8128;
                 let expected = counter < REJECT_AFTER_MESSAGES && in_reach && model.insert(counter);
-                prop_assert_eq!(window.accept(counter), expected);
+                prop_assert_eq!(window.open(Sharing::OnlyWorker).accept(counter), expected);
             }
         }
+    }
+
+    #[test]
+    fn full_words_are_left_out_of_the_record_and_still_refuse_their_counters() {
+        let (old, new) = (ReplayWindow::default(), ReplayWindow::default());
+        assert!((0..10_000).filter(|it| *it != 9900).all(|it| old.open(Sharing::OnlyWorker).accept(it)));
+        assert_eq!(old.export().words.len(), 3);
+        new.import(&old.export());
+        let accepted: Vec<_> = (0..10_001).filter(|it| new.open(Sharing::OnlyWorker).accept(*it)).collect();
+        assert_eq!(accepted, [9900, 10_000]);
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use lanegate_aead::Key;
+use lanegate_handover::wireguard as record;
 use lanegate_packet::Time;
 
 use crate::limits::*;
@@ -87,6 +88,33 @@ impl Session {
             window: ReplayWindow::default(),
         };
         Arc::new(Self { sending, receiving })
+    }
+
+    pub fn export(&self) -> record::Session {
+        let Self { sending, receiving } = self;
+        record::Session {
+            send_key: (*sending.key.bytes()).into(),
+            receive_key: (*receiving.key.bytes()).into(),
+            local_index: receiving.local_index,
+            remote_index: sending.remote_index,
+            created: sending.created.into(),
+            is_initiator: sending.role == Role::Initiator,
+            may_send: !sending.is_disabled.load(Acquire),
+            has_requested_rekey: receiving.requested_rekey.load(Relaxed),
+            next_counter: sending.next_counter.load(Relaxed),
+            window: receiving.window.export(),
+        }
+    }
+
+    pub fn import(record: &record::Session) -> Arc<Self> {
+        let keys = SessionKeys { send: Key::new(&record.send_key), receive: Key::new(&record.receive_key) };
+        let role = if record.is_initiator { Role::Initiator } else { Role::Responder };
+        let session = Self::new(keys, role, record.local_index, record.remote_index, record.created.into());
+        session.sending.next_counter.store(record.next_counter, Relaxed);
+        session.sending.is_disabled.store(!record.may_send, Relaxed);
+        session.receiving.requested_rekey.store(record.has_requested_rekey, Relaxed);
+        session.receiving.window.import(&record.window);
+        session
     }
 
     #[inline]

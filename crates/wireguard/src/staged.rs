@@ -65,6 +65,10 @@ impl Staged {
         self.0.is_empty()
     }
 
+    pub fn packets(&self) -> impl Iterator<Item = &StagedPacket> {
+        self.0.iter()
+    }
+
     /// Whether more than a keepalive waits.
     pub fn has_data(&self) -> bool {
         self.0.iter().any(|packet| packet.is_data)

@@ -82,6 +82,11 @@ impl<Message, Event, Call> Inbox<Message, Event, Call> {
         self.add(|work| work.calls.push(call));
     }
 
+    pub fn has_work_from_workers(&self) -> bool {
+        let work = &lock(&self.state).work;
+        !work.messages.is_empty() || !work.events.is_empty()
+    }
+
     pub fn close(&self) {
         self.add(|work| work.is_closed = true);
     }

@@ -3,6 +3,7 @@
 
 mod overload;
 mod pace;
+mod pause;
 mod wait;
 
 use std::collections::VecDeque;
@@ -14,8 +15,9 @@ use lanegate_ports::{MAX_UNDERLAY_DESCRIPTORS, Underlay};
 use lanegate_router::RouterChange;
 
 use self::pace::{Pace, Side};
+pub use self::pause::{Mode, Progress};
 use crate::clock;
-use crate::commands::EngineCommand;
+use crate::commands::{EngineCommand, WorkerParts};
 use crate::counters::Counters;
 use crate::datapath::{DataPath, Input};
 use crate::handoff::{Mailboxes, Priority};
@@ -40,6 +42,9 @@ pub struct Worker<C: ControlPlane> {
     pace: Pace,
     /// The leaky bucket that limits load shedding: the time at which it will be empty again.
     shedding_paid_until: Time,
+    mode: Mode,
+    /// Rises whenever a worker that drains has had work.
+    work_done: u64,
 }
 
 impl<C: ControlPlane> Worker<C> {
@@ -65,6 +70,8 @@ impl<C: ControlPlane> Worker<C> {
             readable: Readable::default(),
             pace: Pace::default(),
             shedding_paid_until: Time::default(),
+            mode: Mode::Running,
+            work_done: 0,
         }
     }
 
@@ -92,6 +99,9 @@ impl<C: ControlPlane> Worker<C> {
         self.datapath.batch.context.now = now;
         if self.mailboxes().commands.has_items() {
             self.carry_out_commands()?;
+        }
+        if self.mode != Mode::Running {
+            return self.drain();
         }
         // Control handoffs start no cipher job, so they are taken even when the job ring is full.
         self.serve(Input::Handoffs(Priority::Control))?;
@@ -183,10 +193,12 @@ impl<C: ControlPlane> Worker<C> {
     fn carry_out_commands(&mut self) -> io::Result<()> {
         let mut commands = VecDeque::new();
         let mut reports = Vec::new();
+        let mut visits = Vec::new();
         let mut frames = Vec::new();
         self.mailboxes().commands.take(&mut commands);
         for command in commands {
             let removed_tunnel = command.removed_tunnel();
+            self.work_done += u64::from(!matches!(command, EngineCommand::Visit(_)));
             let DataPath { router, protocol, tcp, batch, encrypted, host_queue, .. } = &mut self.datapath;
             match command {
                 EngineCommand::Protocol(ControlOutput::Command(command)) => protocol.apply(command),
@@ -211,6 +223,8 @@ impl<C: ControlPlane> Worker<C> {
                 EngineCommand::TcpUnderlay(sockets) => self.set_sockets(TCP, sockets),
                 EngineCommand::Tap(tap) => batch.context.sink.tap = tap,
                 EngineCommand::Report(answer) => reports.push(answer),
+                EngineCommand::Mode(mode) => self.set_mode(mode),
+                EngineCommand::Visit(visit) => visits.push(visit),
             }
             if let Some(tunnel) = removed_tunnel {
                 self.datapath.batch.context.sink.by_tunnel.forget(tunnel);
@@ -218,6 +232,9 @@ impl<C: ControlPlane> Worker<C> {
         }
         // The frames come after all commands, one of which may give a tunnel's identifier to another peer.
         let DataPath { router, batch, received, .. } = &mut self.datapath;
+        if self.mode != Mode::Running {
+            batch.context.sink.drops.add(DropReason::Overload, std::mem::take(&mut frames).len());
+        }
         for (device, bytes) in frames {
             match batch.context.allocator.copy(&bytes) {
                 Some(frame) => received.push(frame),
@@ -225,7 +242,14 @@ impl<C: ControlPlane> Worker<C> {
             }
             router.route_from_device(device, received, batch);
         }
-        self.datapath.forward(Input::Queued)?;
+        if self.mode != Mode::Paused {
+            self.datapath.forward(Input::Queued)?;
+        }
+        for visit in visits {
+            let progress = self.progress();
+            let DataPath { router, batch, io, .. } = &mut self.datapath;
+            visit(WorkerParts { router, batch, tcp_underlay: io.sockets[TCP].as_mut(), progress });
+        }
         for answer in reports {
             crate::wipe_stack();
             let by_tunnel = std::mem::take(&mut self.datapath.batch.context.sink.by_tunnel);

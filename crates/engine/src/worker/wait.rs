@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use smallvec::SmallVec;
 
 use super::pace::Wait;
-use super::{Readable, Worker};
+use super::{Mode, Readable, Worker};
 use crate::clock;
 use crate::datapath::Input;
 use crate::handoff::Priority;
@@ -43,6 +43,10 @@ impl<C: ControlPlane> Worker<C> {
         let mut next_poll = Time::default();
         while !self.datapath.shared.is_stopped() {
             let mut is_busy = self.step()?;
+            if self.mode != Mode::Running {
+                self.wait_while_not_running(is_busy);
+                continue;
+            }
             if !self.has_room() {
                 is_busy |= self.handle_overload()?;
             } else if std::mem::take(&mut self.datapath.cipher.must_run_job) || !is_busy {
@@ -76,7 +80,7 @@ impl<C: ControlPlane> Worker<C> {
         self.roles.receives && self.datapath.io.queues.is_empty()
     }
 
-    fn has_work(&self) -> bool {
+    pub(super) fn has_work(&self) -> bool {
         let (shared, has_room) = (&self.datapath.shared, self.has_room());
         // The exit collects the entrance's jobs only while its own ring has room for the packets that they relay.
         let mut rings =

@@ -20,8 +20,8 @@ use zeroize::Zeroizing;
 
 use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, Source, locate};
-use crate::control::Task;
 use crate::control::client::{self, Reply};
+use crate::control::{Request, Task};
 use crate::folder_lock::FolderLock;
 use crate::host::hooks::{self, Hooks};
 use crate::host::{predecessor, remove_hook_rules, undo_leftovers};
@@ -62,8 +62,7 @@ fn await_turn(name: &LinkName) -> Result<Option<FolderLock>> {
 
 pub fn check(target: &Path) -> Result<()> {
     let file = locate(target);
-    let (config, warnings) = Config::load(&file)?;
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let config = Config::load_and_warn(&file)?;
     if let Ok(held) = std::env::var(HELD_VARIABLE) {
         return check_for_restart(&file, &config, serde_json::from_str(&held).context(HELD_VARIABLE)?);
     }
@@ -80,8 +79,7 @@ fn check_for_restart(file: &Path, config: &Config, held: Held) -> Result<()> {
 
 pub fn check_host(target: &Path) -> Result<ExitCode> {
     let file = locate(target);
-    let (name, (config, warnings)) = (LinkName::of_file(&file)?, Config::load(&file)?);
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let (name, config) = (LinkName::of_file(&file)?, Config::load_and_warn(&file)?);
     let HostReport { obstacles, faults, advice, unchecked } = supervisor::check_host(&name, &config, None)?;
     let obstacles = [obstacles, faults].concat();
     output::print(|out| {
@@ -134,6 +132,28 @@ pub fn restart(target: &Path) -> Result<()> {
             Err(crate::program::this_program().arg("up").arg(file).exec()).context("cannot start")
         }
         Reply::Unsupported => bail!("{name} was not started by `lanegate up`, or ended while it restarted"),
+    }
+}
+
+pub fn upgrade(target: &Path) -> Result<()> {
+    let name = LinkName::of_file(&locate(target))?;
+    let program = std::env::current_exe().context("cannot find this program's file")?;
+    let _turn = await_turn(&name)?;
+    match client::ask(&name, Task::Upgrade(program))? {
+        Reply::Done(_) => return Ok(()),
+        Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
+        Reply::Unsupported => predecessor::await_end(&name),
+    }
+    // A gateway hangs up on a request that it does not know, as it does when it is killed.
+    match client::ask_within(&name, &Request::Status(None), Some(LONGEST_WAIT))? {
+        Reply::Done(_) => bail!(
+            "{name} runs release 0.1.0, which cannot hand over; use `lanegate restart {name}` this once, \
+             or `wg-quick down` and `up` if wg-quick has started it"
+        ),
+        Reply::NotRunning => {
+            bail!("{name} has ended during the upgrade; `lanegate up {name}` starts it again")
+        }
+        Reply::Unsupported => bail!("{name} does not answer as Lanegate does"),
     }
 }
 

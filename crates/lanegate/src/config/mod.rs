@@ -156,6 +156,12 @@ impl Config {
         Ok((config, warnings))
     }
 
+    pub fn load_and_warn(path: &Path) -> Result<Self> {
+        let (config, warnings) = Self::load(path)?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(config)
+    }
+
     /// The names of the keys and sections that differ in `new`, and that a reload cannot apply.
     pub fn changes_needing_restart(&self, new: &Config) -> Vec<&'static str> {
         let printed = |config: &Config, key: &Key| {

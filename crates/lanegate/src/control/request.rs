@@ -26,6 +26,8 @@ pub enum Task {
     ReloadPeer(PublicKey, PathBuf),
     /// Restart as the program at this path.
     Restart(PathBuf),
+    /// Hand over to the program at this path.
+    Upgrade(PathBuf),
 }
 
 /// Our own requests. Each ends its connection.
@@ -58,7 +60,8 @@ impl Incoming {
         Ok(match first {
             "get=1" => lines.next()?.is_none().then_some(Self::Get),
             "set=1" => Some(Self::Set(read_set(lines, scopes)?.map(Box::new))),
-            "down=1" | "reload=1" | "reload_peer=1" | "restart=1" | "status=1" | "capture=1" => {
+            "down=1" | "reload=1" | "reload_peer=1" | "restart=1" | "upgrade=1" | "status=1"
+            | "capture=1" => {
                 read_fields(lines)?.and_then(|fields| Request::parse(first, fields)).map(Self::Own)
             }
             _ => None,
@@ -92,6 +95,7 @@ impl Request {
                 Self::Task(Task::ReloadPeer(key, path(fields.remove("file")?)))
             }
             "restart=1" => Self::Task(Task::Restart(path(fields.remove("program")?))),
+            "upgrade=1" => Self::Task(Task::Upgrade(path(fields.remove("program")?))),
             "status=1" => Self::Status(fields.remove("peer").map(text)),
             "capture=1" => Self::Capture(CaptureOptions {
                 peer: fields.remove("peer").map(text),
@@ -117,6 +121,9 @@ impl Request {
             }
             Self::Task(Task::Restart(path)) => {
                 format!("restart=1\n{}", field("program", path.as_os_str().as_bytes()))
+            }
+            Self::Task(Task::Upgrade(path)) => {
+                format!("upgrade=1\n{}", field("program", path.as_os_str().as_bytes()))
             }
             Self::Status(peer) => format!("status=1\n{}", optional("peer", peer.clone())),
             Self::Capture(CaptureOptions { peer, only_drops, count }) => format!(
@@ -185,6 +192,7 @@ mod tests {
             (Request::Task(Task::Reload), "reload=1\n"),
             (Request::Task(Task::ReloadPeer(PublicKey([7; 32]), "/a".into())), &reload_peer),
             (Request::Task(Task::Restart("/a".into())), "restart=1\nprogram=2f61\n"),
+            (Request::Task(Task::Upgrade("/a".into())), "upgrade=1\nprogram=2f61\n"),
             (Request::Status(None), "status=1\n"),
             (Request::Status(Some("a".into())), "status=1\npeer=61\n"),
             (Request::Capture(options), "capture=1\npeer=610a\ndrops=\ncount=3132\n"),

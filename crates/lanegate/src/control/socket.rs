@@ -5,21 +5,24 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
 
 use crate::accept::Limit;
 use crate::folder_lock::FolderLock;
+use crate::gate::{Gate, Permit};
 use crate::link_name::{LinkName, RUN_FOLDER};
 
 const MAX_CONNECTIONS: Limit = Limit::CloseNewest(256);
 
 /// Removes its file when dropped.
 pub struct ControlSocket {
-    listener: UnixListener,
+    pub listener: UnixListener,
     path: PathBuf,
-    inode: Option<u64>,
+    /// That of our file. `None` if we have none.
+    pub inode: Option<u64>,
 }
 
 fn inode(path: &Path) -> Option<u64> {
@@ -53,6 +56,11 @@ impl ControlSocket {
         Self { listener, inode: inode(&name.socket_path()), path: name.socket_path() }
     }
 
+    /// For the listener of another supervisor, whose file we must not remove yet.
+    pub fn without_file(listener: UnixListener, name: &LinkName) -> Self {
+        Self { listener, inode: None, path: name.socket_path() }
+    }
+
     pub fn file_name(&self) -> Vec<u8> {
         self.path.file_name().unwrap_or_default().as_encoded_bytes().to_vec()
     }
@@ -62,10 +70,17 @@ impl ControlSocket {
         self.inode.is_some() && inode(&self.path) != self.inode
     }
 
-    pub fn serve(&self, serve_client: impl Fn(&UnixStream) + Send + Sync + 'static) -> Result<()> {
-        let listener = self.listener.try_clone()?;
-        listener.set_nonblocking(false)?;
-        Ok(crate::accept::spawn("socket", MAX_CONNECTIONS, move || Ok(listener.accept()?.0), serve_client)?)
+    /// `inherited` are connections that the supervisor before us has accepted.
+    pub fn serve(
+        &self,
+        gate: Arc<Gate>,
+        inherited: Vec<UnixStream>,
+        serve_client: impl Fn(&Arc<UnixStream>, Permit) + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.listener.set_nonblocking(true)?;
+        let (sockets, accept) =
+            ((self.listener.try_clone()?, inherited), |it: &UnixListener| Ok(it.accept()?.0));
+        Ok(crate::accept::spawn("socket", MAX_CONNECTIONS, gate, sockets, accept, serve_client)?)
     }
 }
 

@@ -10,6 +10,7 @@ use lanegate_sys::tun;
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use serde::{Deserialize, Serialize};
 
 use super::netlink::{LinkInfo, Netlink};
 use crate::link_name::LinkName;
@@ -20,7 +21,7 @@ pub const DEFAULT_MTU: u32 = 1420;
 /// flood, which is less than the reader may have to wait for a CPU.
 const QUEUE_LEN: u32 = 4096;
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct LinkState {
     /// `None` while the link is in another network namespace.
     pub index: Option<u32>,
@@ -32,7 +33,7 @@ pub struct Link {
     device: OwnedFd,
     further_queues: Vec<OwnedFd>,
     /// The process that passed us the device may have further use for it, so we do not delete it.
-    is_inherited: bool,
+    pub is_inherited: bool,
 }
 
 /// A number that identifies our network namespace.
@@ -74,20 +75,27 @@ impl Link {
             io::ErrorKind::NotFound if make_device_file().is_ok() => create(),
             _ => Err(error),
         });
-        let mut queues = created.map_err(|error| match Errno::from_io_error(&error) {
+        let queues = created.map_err(|error| match Errno::from_io_error(&error) {
             Some(Errno::BUSY | Errno::EXIST) => anyhow!(name_taken(name)),
             _ => anyhow!("cannot create the link {name}: {}", with_cure(&error)),
         })?;
-        let link = Self { device: queues.remove(0), further_queues: queues, is_inherited: false };
+        let link = Self::with_queues(queues, false)?;
         Netlink::open()?
             .set_queue_len(link.index()?, QUEUE_LEN)
             .context("cannot set the link's queue length")?;
         link.set_mtu(DEFAULT_MTU).map(|()| link)
     }
 
-    pub fn adopt(device: OwnedFd) -> Result<Self> {
+    /// Changes nothing about the link.
+    pub fn with_queues(queues: Vec<OwnedFd>, is_inherited: bool) -> Result<Self> {
+        let mut queues = queues.into_iter();
+        let device = queues.next().context("the TUN device has no queue")?;
         tun::describe(&device).context("the descriptor is no TUN device")?;
-        let link = Self { device, further_queues: Vec::new(), is_inherited: true };
+        Ok(Self { device, further_queues: queues.collect(), is_inherited })
+    }
+
+    pub fn adopt(device: OwnedFd) -> Result<Self> {
+        let link = Self::with_queues(vec![device], true)?;
         // A caller that keeps the privileges, or the link in another namespace, must see to the MTU itself.
         if !link.is_moved() {
             let _ = link.set_mtu(DEFAULT_MTU);

@@ -17,4 +17,4 @@ mod sysctl;
 pub mod tool;
 pub mod xdp;
 
-pub use self::setup::{Area, Drift, Object, Setup, remove_hook_rules, undo_leftovers};
+pub use self::setup::{Area, Drift, Object, Setup, SetupState, remove_hook_rules, undo_leftovers};

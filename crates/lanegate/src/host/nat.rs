@@ -154,13 +154,29 @@ impl KernelNat {
     }
 
     /// `listing` is the table as it should be, if we know that. `other_tunnels` are the host's other WireGuard links.
-    /// With `keeps_connections`, a table stays that translates no new connection.
-    pub fn remove(
+    pub fn remove(&self, link: &LinkName, listing: &str, other_tunnels: &BTreeSet<String>) -> Result<()> {
+        self.replace_table(link, listing, other_tunnels, "")
+    }
+
+    /// As [`Self::remove`], but a table stays that translates no new connection.
+    pub fn suspend(&self, link: &LinkName, listing: &str, other_tunnels: &BTreeSet<String>) -> Result<()> {
+        // The kernel translates known connections while there is any NAT chain, and any rule that tracks them.
+        let chain = "chain suspended {\ntype nat hook postrouting priority srcnat\nct status snat accept\n}";
+        self.replace_table(
+            link,
+            listing,
+            other_tunnels,
+            &format!("table inet {} {{\n{chain}\n}}\n", table_name(link)),
+        )
+    }
+
+    /// Undoes the sysctls, and then runs `script` in one transaction with the table's removal.
+    fn replace_table(
         &self,
         link: &LinkName,
         listing: &str,
         other_tunnels: &BTreeSet<String>,
-        keeps_connections: bool,
+        script: &str,
     ) -> Result<()> {
         let own_table = ruleset::list_table("inet", &table_name(link)).unwrap_or_default();
         let ours = Sysctl::marked_in(&(own_table.clone() + listing));
@@ -174,13 +190,6 @@ impl KernelNat {
                 ours.iter().rev().try_for_each(|sysctl| sysctl.set_to(false))?;
             }
         }
-        let mut script = nft_removal("inet", link);
-        if keeps_connections {
-            // The kernel translates known connections while there is any NAT chain, and any rule that tracks them.
-            let chain =
-                "chain suspended {\ntype nat hook postrouting priority srcnat\nct status snat accept\n}";
-            writeln!(script, "table inet {} {{\n{chain}\n}}", table_name(link))?;
-        }
-        if own_table.is_empty() { Ok(()) } else { nft(&script).map(drop) }
+        if own_table.is_empty() { Ok(()) } else { nft(&(nft_removal("inet", link) + script)).map(drop) }
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use super::firewall::table_name;
 use super::netlink::{Netlink, RouteInfo};
@@ -20,7 +21,7 @@ pub const INTERNET: (Ipv4Addr, Ipv6Addr) =
 /// The kernel chooses among a route's next hops by a hash of the addresses, so this many addresses are looked up.
 const LOOKUPS: u8 = 96;
 
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct NatLinks {
     /// The links other than the NAT's by which the host reaches the internet. Peers' addresses must not appear there.
     /// Each name comes with the IP version for which the link is an uplink: true for IPv4.

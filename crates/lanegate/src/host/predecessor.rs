@@ -4,6 +4,7 @@ use std::io::Read;
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
 use super::journal::Journal;
@@ -36,6 +37,12 @@ impl Process {
 
     fn is_running(self) -> bool {
         Self::find(self.id) == Some(self)
+    }
+
+    pub fn kill(self) {
+        if let Some(id) = Pid::from_raw(self.id as i32).filter(|_| self.is_running()) {
+            let _ = kill_process(id, Signal::KILL);
+        }
     }
 }
 

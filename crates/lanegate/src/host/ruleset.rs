@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use super::tool;
 use crate::link_name::LinkName;
 
 /// One line of a chain: a rule, or the chain's own declaration.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FirewallRule {
     pub table: String,
     pub chain: String,

@@ -2,6 +2,7 @@
 //! journal first, so that the next `up` or `down` can remove it.
 
 mod drift;
+mod handover;
 mod hook_changes;
 mod nat;
 
@@ -20,6 +21,7 @@ use lanegate_wireguard::WireGuardData;
 use rustix::io::Errno;
 
 pub use self::drift::{Area, Drift, Object};
+pub use self::handover::SetupState;
 pub use self::hook_changes::remove_hook_rules;
 use super::journal::Journal;
 use super::netlink::{Action, MAIN_TABLE, Netlink, OwnRoutes, RouteInfo, Rule, RuleInfo};
@@ -371,7 +373,7 @@ impl Setup {
             (Item::Nat(nat), Action::Add) => nat.install(&self.name, self.nat_listing(), &self.nat.links)?,
             (Item::Nat(nat), Action::Remove) => {
                 let other_tunnels = nat_links::other_tunnels(netlink, name)?;
-                nat.remove(&self.name, self.nat_listing(), &other_tunnels, false)?
+                nat.remove(&self.name, self.nat_listing(), &other_tunnels)?
             }
             (Item::NatAddress { link, address }, _) => netlink.address(action, *link, (*address).into())?,
             (Item::ReservedPorts(range), _) => nat_ports::reserve(range, action == Action::Add, |_| false)?,

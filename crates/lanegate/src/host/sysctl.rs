@@ -7,10 +7,11 @@ use std::collections::BTreeSet;
 use std::{fmt, fs};
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::link_name::LinkName;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Sysctl {
     /// `accept_ra = 2`. Without it, a host that forwards ignores router advertisements and loses its default route.
     AcceptAdvertisements {

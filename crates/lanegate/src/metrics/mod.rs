@@ -13,6 +13,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use self::http::Request;
 use crate::accept::Limit;
+use crate::gate::Gate;
 use crate::status::Status;
 
 const MAX_CONNECTIONS: Limit = Limit::CloseOldest(16);
@@ -26,7 +27,7 @@ const WORK_SHARE: u32 = 10;
 /// The server stops listening when it is dropped.
 pub struct Server {
     pub address: SocketAddr,
-    listener: Arc<TcpListener>,
+    pub listener: Arc<TcpListener>,
 }
 
 struct Pages {
@@ -49,16 +50,21 @@ pub fn listen(address: SocketAddr) -> Result<TcpListener> {
 }
 
 impl Server {
+    /// `listener` listens on `address`.
     pub fn start(
         address: SocketAddr,
+        listener: TcpListener,
+        gate: Arc<Gate>,
         status: impl Fn() -> Result<Status> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let listener = Arc::new(listen(address)?);
-        let server = Self { address, listener: listener.clone() };
+        listener.set_nonblocking(true)?;
+        let server = Self { address, listener: Arc::new(listener) };
         let pages = Pages { status: Box::new(status), latest: Mutex::default() };
-        let (accept, serve) =
-            (move || Ok(listener.accept()?.0), move |stream: &TcpStream| _ = pages.answer(stream));
-        crate::accept::spawn("metrics", MAX_CONNECTIONS, accept, serve).context("cannot serve Metrics")?;
+        let (sockets, accept) =
+            ((server.listener.clone(), Vec::new()), |it: &Arc<TcpListener>| Ok(it.accept()?.0));
+        let serve = move |stream: &Arc<TcpStream>, _permit| _ = pages.answer(stream);
+        crate::accept::spawn("metrics", MAX_CONNECTIONS, gate, sockets, accept, serve)
+            .context("cannot serve Metrics")?;
         Ok(server)
     }
 }

@@ -4,9 +4,9 @@
 //! queries, and those of a local stub such as systemd-resolved, go into the tunnel or are refused. Ours have the
 //! underlay's fwmark, so the routing rules let them out as they do the tunnel's datagrams, and nothing else.
 
-use std::fs;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use anyhow::{Result, anyhow};
 use resolv_conf::ScopedIp;
@@ -34,14 +34,27 @@ const MAX_SERVERS: usize = 8;
 #[derive(Clone, Default)]
 pub struct ResolvConf(resolv_conf::Config);
 
+impl From<&[u8]> for ResolvConf {
+    /// Lines that make no sense are skipped, as the C library does.
+    fn from(text: &[u8]) -> Self {
+        Self(resolv_conf::Config::parse_with_errors(text).0)
+    }
+}
+
+impl fmt::Display for ResolvConf {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
 impl ResolvConf {
     pub fn of_host() -> Self {
         Self::read(Path::new(RESOLV_CONF))
     }
 
-    /// A file that cannot be read names no server. Lines that make no sense are skipped, as the C library does.
+    /// A file that cannot be read names no server.
     fn read(path: &Path) -> Self {
-        Self(resolv_conf::Config::parse_with_errors(&fs::read(path).unwrap_or_default()).0)
+        Self::from(&fs::read(path).unwrap_or_default()[..])
     }
 
     fn servers(&self) -> impl Iterator<Item = NameServer> {

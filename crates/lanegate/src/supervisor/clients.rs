@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io::{BufReader, BufWriter, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +11,8 @@ use lanegate_dataplane::recorder::{Filter, PeerFilter, Record, Recording};
 use lanegate_packet::tap::Layer;
 use lanegate_packet::tunnel::TunnelId;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::RecvFlags;
 
 use super::Supervisor;
 use super::events::{Event, Handle, STOPPING};
@@ -18,6 +20,7 @@ use super::reconcile::{Desired, TooLarge};
 use super::underlay::SocketError;
 use crate::control::request::Incoming;
 use crate::control::{CaptureOptions, Request, Responder};
+use crate::gate::{Access, Gate, Permit};
 use crate::pcapng::Writer;
 use crate::resolve::Scopes;
 use crate::wireguard::model::Update;
@@ -26,41 +29,61 @@ use crate::wireguard::uapi::{Lines, Snapshot, write_get};
 /// How long a client may stall within a request or a reply. Between requests it may stay idle for any time.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub fn serve(stream: &UnixStream, handle: &Handle, scopes: &Scopes) {
-    let mut is_open = stream.set_write_timeout(Some(STALL_TIMEOUT)).is_ok();
-    while is_open {
-        is_open = answer_requests(stream, handle, scopes).unwrap_or(false);
+/// Waits for a request without reading it, and returns what it needs.
+fn await_request(stream: &UnixStream) -> Access {
+    let mut start = [0; 8];
+    let _ = stream.set_read_timeout(None);
+    let peeked = retry_on_intr(|| rustix::net::recv(stream, &mut start, RecvFlags::PEEK));
+    let has_ended = !matches!(peeked, Ok((1.., _)));
+    if has_ended || start.starts_with(b"get=") || start.starts_with(b"status=") {
+        Access::Read
+    } else {
+        Access::Change
+    }
+}
+
+pub fn serve(stream: &Arc<UnixStream>, permit: Permit, handle: &Handle, scopes: &Scopes) {
+    let mut last = stream.set_write_timeout(Some(STALL_TIMEOUT)).is_ok().then_some(permit);
+    while let Some(permit) = last {
+        let permit = Gate::enter_next(permit, stream, || await_request(stream));
+        last = answer_requests(stream, permit, handle, scopes).unwrap_or(None);
         lanegate_dataplane::secrecy::wipe_stack();
     }
 }
 
-/// Waits for a request, and answers it and all that came with it. Returns whether more may follow. The buffers have
-/// held keys, so they are freed before the next wait.
+/// Answers a request and all that came with it. Returns the permit if more may follow. The buffers have held keys, so
+/// they are freed before the next wait.
 #[inline(never)]
-fn answer_requests(stream: &UnixStream, handle: &Handle, scopes: &Scopes) -> Result<bool> {
+fn answer_requests(
+    stream: &UnixStream,
+    permit: Permit,
+    handle: &Handle,
+    scopes: &Scopes,
+) -> Result<Option<Permit>> {
     let (mut lines, mut out) = (Lines::new(BufReader::new(stream)), BufWriter::new(stream));
+    stream.set_read_timeout(Some(STALL_TIMEOUT))?;
     loop {
-        stream.set_read_timeout(None)?;
-        let Some(first) = lines.next()?.map(str::to_owned) else { return Ok(false) };
-        stream.set_read_timeout(Some(STALL_TIMEOUT))?;
+        let Some(first) = lines.next()?.map(str::to_owned) else { return Ok(None) };
         let errno = match Incoming::read(&first, &mut lines, scopes)? {
             Some(Incoming::Get) => match handle.call(Supervisor::snapshot) {
                 Ok(snapshot) => Ok(write_get(&snapshot, &mut out)?),
                 Err(_) => Err(Errno::IO),
             },
             Some(Incoming::Set(update)) => update.and_then(|update| set(*update, handle)),
-            Some(Incoming::Own(request)) => return answer_own(request, stream, handle).map(|()| false),
-            None => return Ok(false),
+            Some(Incoming::Own(request)) => {
+                return answer_own(request, stream, permit, handle).map(|()| None);
+            }
+            None => return Ok(None),
         };
         write!(out, "errno={}\n\n", errno.err().map_or(0, |errno| -errno.raw_os_error()))?;
         out.flush()?;
         if lines.reader.buffer().is_empty() {
-            return Ok(true);
+            return Ok(Some(permit));
         }
     }
 }
 
-fn answer_own(request: Request, stream: &UnixStream, handle: &Handle) -> Result<()> {
+fn answer_own(request: Request, stream: &UnixStream, permit: Permit, handle: &Handle) -> Result<()> {
     let client = Responder::new(stream.try_clone()?);
     match request {
         Request::Task(task) => {
@@ -75,7 +98,10 @@ fn answer_own(request: Request, stream: &UnixStream, handle: &Handle) -> Result<
             out.flush()?;
         }
         Request::Capture(options) => {
-            client.report(Errno::INVAL, Capture::start(handle, options))?.stream(stream)?
+            let capture = client.report(Errno::INVAL, Capture::start(handle, options))?;
+            // An upgrade does not wait for a capture, but ends it.
+            drop(permit);
+            capture.stream(stream)?
         }
     }
     Ok(())
@@ -85,6 +111,11 @@ fn set(wireguard: Update, handle: &Handle) -> Result<(), Errno> {
     let desired = Desired { wireguard, ..Desired::default() };
     let outcome = handle.call(|supervisor| {
         ensure!(!supervisor.is_stopping, "a change by `wg` is refused, as the gateway is stopping");
+        // Only a change that has come in one piece with a reading request gets this far.
+        ensure!(
+            supervisor.upgrade_part.is_none(),
+            "a change by `wg` is refused, as the gateway is being upgraded"
+        );
         supervisor.reconcile(desired)
     });
     outcome.inspect_err(|error| tracing::error!("{error:#}")).map_err(|error| match error {

@@ -35,7 +35,7 @@ impl Supervisor {
             self.wait_for(|| Ok(write()))?;
         }
         // A program that we run to clean up, such as resolvconf, may itself ask this gateway, and must not wait for us.
-        self.inbox.close();
+        let _signals = self.inbox.close();
         // A bare link has put nothing on the host, and any journal of its name is another gateway's.
         let host_items = kept.filter(|_| !self.is_bare());
         self.reconcile(Desired { host_items, run_state: Some(RunState::Stopped), ..Desired::default() })
@@ -126,7 +126,7 @@ impl Supervisor {
             client.refuse(Errno::INTR, &format!("{name} was told to stop while it restarted"));
             return undo_leftovers(&name).map(drop);
         }
-        let error = daemon::become_successor(program, &name, &file, &client);
+        let error = daemon::restart_as(program, &name, &file, &client);
         client.refuse(Errno::IO, &format!("{error:#}; {REFUSED}"));
         Err(error)
     }

@@ -31,7 +31,7 @@ pub struct EndpointNames {
     /// Each tunnel's count of unanswered initiations at its last lookup. The next lookup waits for that to change.
     unanswered: HashMap<TunnelId, u32>,
     /// The host's resolv.conf as it was at the first lookup of `up`, which comes before `DNS` and PostUp change it.
-    original_resolv_conf: Option<ResolvConf>,
+    pub original_resolv_conf: Option<ResolvConf>,
 }
 
 fn has_names(config: &Config) -> bool {

@@ -76,6 +76,15 @@ impl Supervisor {
         Some((Level::WARN, format!("cannot connect: {fault}")))
     }
 
+    /// After an upgrade: takes the peers' present states as logged already.
+    pub(super) fn note_logged_states(&mut self, statuses: &[(TunnelId, PeerStatus)]) {
+        for (tunnel, status) in statuses {
+            self.tunnels
+                .serial(*tunnel)
+                .and_then(|serial| self.event_log.transition(*tunnel, serial, status));
+        }
+    }
+
     pub(super) fn log_events(
         &mut self,
         changed: &[(TunnelId, PeerStatus)],

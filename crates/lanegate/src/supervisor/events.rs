@@ -4,14 +4,17 @@
 //! the supervisor waits for something slow: a hook may itself run `wg` or `lanegate status` on this gateway.
 
 use std::collections::VecDeque;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::io::Errno;
+use rustix::process::Signal;
 
 use super::Supervisor;
 use crate::control::{Responder, Task};
@@ -19,7 +22,7 @@ use crate::resolve::Lookups;
 
 /// How often the packet process is asked which peers have changed. That query is also the watchdog.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-pub const STOPPING: &str = "the gateway is stopping or restarting; try again";
+pub const STOPPING: &str = "the gateway is stopping, restarting or being upgraded; try again";
 
 pub enum Event {
     /// SIGINT or SIGTERM.
@@ -66,6 +69,8 @@ pub struct Inbox {
     /// Events that have arrived and wait for their turn.
     events: VecDeque<Event>,
     next_poll: Instant,
+    /// The socket of [`Supervisor::wait_unless_stopped`].
+    awaited: Option<UnixStream>,
 }
 
 impl Inbox {
@@ -78,21 +83,27 @@ impl Inbox {
             messages,
             events: VecDeque::new(),
             next_poll,
+            awaited: None,
         }
     }
 
-    /// Makes every call fail at once from now on, and refuses the tasks that wait.
+    /// Makes every call fail at once from now on, refuses the tasks that wait, and returns the signals that do.
     /// [`Supervisor::wait_for`] must not be used after this.
-    pub fn close(&mut self) {
+    pub fn close(&mut self) -> Vec<Signal> {
         let messages = std::mem::replace(&mut self.messages, mpsc::channel().1);
         let unread = messages
             .try_iter()
             .filter_map(|it| if let Message::Event(event) = it { Some(event) } else { None });
+        let mut signals = Vec::new();
         for event in self.events.drain(..).chain(unread) {
-            if let Event::Task(_, client) = event {
-                client.refuse(Errno::INTR, STOPPING);
+            match event {
+                Event::Task(_, client) => client.refuse(Errno::INTR, STOPPING),
+                Event::Hangup => signals.push(Signal::HUP),
+                Event::Terminate => signals.push(Signal::TERM),
+                Event::Resolved(_) | Event::PacketProcessEnded | Event::HostChanged => {}
             }
         }
+        signals
     }
 }
 
@@ -125,6 +136,21 @@ impl Supervisor {
         outcome.unwrap_or_else(|_| run())
     }
 
+    /// As [`Self::wait_for`], for `work` that waits on `socket`. SIGINT and SIGTERM shut that down.
+    pub(super) fn wait_unless_stopped<T: Send>(
+        &mut self,
+        socket: UnixStream,
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        const STOPPED: &str = "SIGINT or SIGTERM has arrived";
+        ensure!(!self.inbox.must_stop.load(Ordering::SeqCst), STOPPED);
+        self.inbox.awaited = Some(socket);
+        let outcome = self.wait_for(work);
+        self.inbox.awaited = None;
+        ensure!(!self.inbox.must_stop.load(Ordering::SeqCst), STOPPED);
+        outcome
+    }
+
     /// Serves calls until one of them has made `is_done` true, or until `deadline`.
     pub(super) fn serve_calls_until(&mut self, deadline: Instant, is_done: impl Fn(&Self) -> bool) {
         while !is_done(self) && Instant::now() < deadline {
@@ -142,7 +168,12 @@ impl Supervisor {
         let until = deadline.map_or(self.inbox.next_poll, |it| it.min(self.inbox.next_poll));
         match self.inbox.messages.recv_timeout(until.saturating_duration_since(Instant::now())) {
             Ok(Message::WorkDone) => return true,
-            Ok(Message::Event(event)) => self.inbox.events.push_back(event),
+            Ok(Message::Event(event)) => {
+                if let (Event::Terminate, Some(socket)) = (&event, &self.inbox.awaited) {
+                    let _ = socket.shutdown(Shutdown::Both);
+                }
+                self.inbox.events.push_back(event);
+            }
             Ok(Message::Call(call)) => {
                 call(self);
                 lanegate_dataplane::secrecy::wipe_stack();
@@ -152,7 +183,7 @@ impl Supervisor {
         false
     }
 
-    fn poll_packet_process(&mut self) {
+    pub(super) fn poll_packet_process(&mut self) {
         // If the packet process has ended, an event says so.
         let Ok((changed, unknown_senders)) = self.packet_process.peer_events() else { return };
         self.log_events(&changed, &unknown_senders);

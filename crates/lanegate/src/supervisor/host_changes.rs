@@ -67,6 +67,11 @@ impl HostWatch {
         self.sources.is_wanted |= links || routes;
     }
 
+    /// For a supervisor that has not watched the host so far.
+    pub fn check_all(&mut self) {
+        (self.addresses.is_wanted, self.sources.is_wanted) = (true, true);
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.addresses.deadline().into_iter().chain(self.sources.deadline()).min()
     }

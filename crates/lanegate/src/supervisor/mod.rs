@@ -25,6 +25,7 @@ mod status;
 mod threads;
 mod underlay;
 mod up;
+mod upgrade;
 mod watch;
 mod xdp_tables;
 
@@ -35,15 +36,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use lanegate_engine::ThreadPlan;
 use rustix::io::Errno;
 
 use self::events::Event;
 pub use self::host_check::{Held, HostReport, check_host};
 pub use self::packet_process::FLAG as PACKET_PROCESS_FLAG;
 pub use self::up::{run_bare, run_file};
+#[cfg(feature = "fuzzing")]
+pub use self::upgrade::State as UpgradeState;
+pub use self::upgrade::run_successor;
 use crate::config::Config;
 use crate::control::{ControlSocket, Task};
+use crate::gate::Gate;
 use crate::host::Setup;
 use crate::host::link::{Link, LinkState};
 use crate::link_name::LinkName;
@@ -62,6 +66,8 @@ struct Supervisor {
     is_up: bool,
     /// Set once the PreDown hooks have run. A change by `wg` would then be lost, so it is refused.
     is_stopping: bool,
+    /// Set during an upgrade, while both supervisors must keep to the state that has passed between them.
+    upgrade_part: Option<upgrade::Part>,
     /// The fwmark, and the routing table of that number, that we chose for a default route as the file has no `FwMark`.
     automatic_mark: Option<u32>,
     /// The file's NAT addresses that the host did not have by itself, and that we put on the NAT's link.
@@ -89,7 +95,7 @@ struct Supervisor {
     event_log: event_log::EventLog,
     saved_state: SavedState,
     is_capturing: bool,
-    thread_plan: ThreadPlan,
+    gate: Arc<Gate>,
     started: Instant,
     /// The socket's file is removed only when the supervisor is dropped, so that no new gateway starts during clean-up.
     socket: ControlSocket,
@@ -109,6 +115,11 @@ impl Supervisor {
                     Ok(()) => return self.finish_down(Some(client)),
                     Err(error) => self.refuse_to_stop(client, &error),
                 },
+                Event::Task(Task::Upgrade(program), client) => {
+                    if let Some(handed_over) = self.upgrade(program, client)? {
+                        self.leave(handed_over)
+                    }
+                }
                 Event::Task(_, client) if self.is_bare() => client.refuse(Errno::NOTSUP, ""),
                 Event::Task(Task::Restart(path), mut client) => {
                     match self.prepare_restart(&path, &mut client.notes) {
@@ -149,6 +160,10 @@ impl Supervisor {
 
     fn is_bare(&self) -> bool {
         self.file.as_os_str().is_empty()
+    }
+
+    fn wants_tunnels_up(&self) -> bool {
+        self.underlay.is_listening() && !self.is_standby()
     }
 
     /// A standby answers nothing and sends nothing, while the other gateway of its pair is active.

@@ -3,22 +3,24 @@
 //! That process reads hostile packets, so it may have been taken over. Nothing that it sends or withholds may make the
 //! supervisor wait for ever, run out of memory or lose a peer.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::net::Shutdown;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
-use lanegate_dataplane::channel::{Channel, is_hang_up};
-use lanegate_dataplane::messages::{Change, OpenPort, Request, StartReply, StartRequest, Statistics};
+use anyhow::{Context, Result, anyhow, ensure};
+use lanegate_dataplane::channel::{Bytes, Channel, MAX_MESSAGE_BYTES, encode, is_hang_up};
+use lanegate_dataplane::messages::{
+    Change, ExportReply, ImportReply, OpenPort, Request, StartReply, StartRequest, Statistics,
+};
 use lanegate_dataplane::recorder::{Filter, Recording};
 use lanegate_dataplane::wireguard::{self, Query};
 use lanegate_engine::clock;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_packet::{DropReport, TokenBucket};
+use lanegate_packet::{DropReport, Time, TokenBucket};
 use lanegate_router::MirrorChanges;
 use lanegate_wireguard::{PeerStatus, UnknownSenders};
 use serde::Serialize;
@@ -31,6 +33,7 @@ pub const FLAG: &str = "--packet-process";
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A process that takes longer to answer is stuck, and is killed. Opening NICs or loading a million peers is slow.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(300);
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(60);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// A reply may have this many bytes, which is enough for a capture, and `REPLY_BYTES_PER_TUNNEL` more for each tunnel.
 const REPLY_BYTES: usize = 32 << 20;
@@ -41,7 +44,15 @@ const MAX_LINE_LEN: u64 = 4096;
 const LINE_COST: Duration = Duration::from_millis(100);
 const LINE_BURST: u32 = 2000;
 
+/// An encoded request, with its descriptors.
+type Postponed = (Bytes, Vec<OwnedFd>);
+
 pub struct PacketProcess {
+    pub request: StartRequest,
+    /// What the next packet process needs to adopt the XDP ports.
+    pub xdp_sockets: Vec<OwnedFd>,
+    /// Until [`Self::open_ports`], the start request and every change since. Afterwards empty.
+    postponed: Vec<Postponed>,
     channel: Channel,
     child: Child,
     log_relay: Option<JoinHandle<()>>,
@@ -63,52 +74,95 @@ fn read_log(log: impl Read, mut relay: impl FnMut(&str)) {
     }
 }
 
+fn postpone(request: &impl Serialize, descriptors: &[BorrowedFd]) -> io::Result<Postponed> {
+    Ok((encode(request)?, descriptors.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<_>>()?))
+}
+
+fn ask_postponed<Reply: DeserializeOwned>(
+    channel: &mut Channel,
+    (request, descriptors): Postponed,
+) -> io::Result<(Reply, Vec<OwnedFd>)> {
+    channel.send_bytes(&request, &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    channel.receive()
+}
+
 impl PacketProcess {
-    /// `on_exit` runs when the process ends, for whatever reason.
+    /// The process only waits until [`Self::open_ports`]. `on_exit` runs when it ends, for whatever reason.
     pub fn start(
-        start: &StartRequest,
+        request: StartRequest,
         descriptors: &[BorrowedFd],
         on_exit: impl FnOnce() + Send + 'static,
-    ) -> Result<(Self, Vec<OpenPort>)> {
+    ) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = program::this_program();
+        let (mut command, start) = (program::this_program(), postpone(&request, descriptors)?);
         command.arg(FLAG).stdin(Stdio::from(OwnedFd::from(theirs)));
-        let mut process = Self::spawn(command, ours, on_exit).context("cannot start the packet process")?;
-        let ports =
-            process.ask::<StartReply>(start, descriptors, CHANGE_TIMEOUT)?.map_err(|cause| anyhow!(cause))?;
-        Ok((process, ports))
+        let mut process =
+            Self::spawn(request, command, ours, on_exit).context("cannot start the packet process")?;
+        process.postponed.push(start);
+        Ok(process)
     }
 
     fn spawn(
+        request: StartRequest,
         mut command: Command,
         socket: UnixStream,
         on_exit: impl FnOnce() + Send + 'static,
     ) -> Result<Self> {
         let (log, log_writer) = std::io::pipe()?;
         let child = command.stdout(log_writer.try_clone()?).stderr(log_writer).spawn()?;
-        let log_relay = std::thread::spawn(move || {
+        let log_relay = Some(std::thread::spawn(move || {
             read_log(log, logging::relay);
             on_exit();
-        });
+        }));
         let channel = Channel { max_len: REPLY_BYTES, ..Channel::new(socket) };
-        Ok(Self { channel, child, log_relay: Some(log_relay) })
+        Ok(Self { request, xdp_sockets: Vec::new(), postponed: Vec::new(), channel, child, log_relay })
+    }
+
+    /// Has the process open its ports and confine itself. Only then does it get the changes so far, which hold keys.
+    pub fn open_ports(&mut self) -> Result<Vec<OpenPort>> {
+        let mut postponed = std::mem::take(&mut self.postponed).into_iter();
+        let start = postponed.next().context("the ports are open already")?;
+        let reply: StartReply;
+        (reply, self.xdp_sockets) = self.talk(CHANGE_TIMEOUT, |channel| ask_postponed(channel, start))?;
+        let ports = reply.map_err(|cause| anyhow!(cause))?;
+        for change in postponed {
+            self.talk(CHANGE_TIMEOUT, |channel| ask_postponed::<()>(channel, change))?;
+        }
+        Ok(ports)
+    }
+
+    /// A process that fails `exchange`, or does not finish it within `timeout`, is killed.
+    fn talk<T>(
+        &mut self,
+        timeout: Duration,
+        exchange: impl FnOnce(&mut Channel) -> io::Result<T>,
+    ) -> Result<T> {
+        ensure!(self.postponed.is_empty(), "the packet process has not opened its ports yet");
+        self.channel.deadline = Some(Instant::now() + timeout);
+        exchange(&mut self.channel).map_err(|error| match error.kind() {
+            _ if is_hang_up(&error) => self.exit_error(),
+            ErrorKind::TimedOut => self.kill(&format!("has not answered for {} s", timeout.as_secs())),
+            _ => self.kill(&format!("does not answer properly ({error})")),
+        })
     }
 
     fn ask<Reply: DeserializeOwned>(
         &mut self,
-        request: &impl Serialize,
+        request: &Request,
         descriptors: &[BorrowedFd],
         timeout: Duration,
     ) -> Result<Reply> {
-        self.channel.deadline = Some(Instant::now() + timeout);
-        match self.channel.send(request, descriptors).and_then(|()| self.channel.receive()) {
-            Ok((reply, _)) => Ok(reply),
-            Err(error) if is_hang_up(&error) => Err(self.exit_error()),
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
-                Err(self.kill(&format!("has not answered for {} s", timeout.as_secs())))
-            }
-            Err(error) => Err(self.kill(&format!("does not answer properly ({error})"))),
+        self.talk(timeout, |channel| {
+            Ok(channel.send(request, descriptors).and_then(|()| channel.receive())?.0)
+        })
+    }
+
+    fn change(&mut self, request: &Request, descriptors: &[BorrowedFd]) -> Result<()> {
+        if self.postponed.is_empty() {
+            return self.ask(request, descriptors, CHANGE_TIMEOUT);
         }
+        self.postponed.push(postpone(request, descriptors)?);
+        Ok(())
     }
 
     /// Ends a process that has failed a request. It may lack a change, and the rest of its reply must not be taken for
@@ -138,11 +192,11 @@ impl PacketProcess {
                 self.channel.max_len = self.channel.max_len.max(len);
             }
         }
-        if changes.is_empty() { Ok(()) } else { self.ask(&Request::Apply(changes), sockets, CHANGE_TIMEOUT) }
+        if changes.is_empty() { Ok(()) } else { self.change(&Request::Apply(changes), sockets) }
     }
 
     pub fn change_mirror(&mut self, changes: MirrorChanges) -> Result<()> {
-        self.ask(&Request::Mirror(changes), &[], CHANGE_TIMEOUT)
+        self.change(&Request::Mirror(changes), &[])
     }
 
     pub fn statuses(&mut self, tunnels: Vec<TunnelId>) -> Result<Vec<(TunnelId, PeerStatus)>> {
@@ -175,8 +229,33 @@ impl PacketProcess {
         self.ask(&Request::Capture(filter), &[], QUERY_TIMEOUT)
     }
 
+    /// Pauses the process, and returns its encoded state and its TCP connections.
+    pub fn export(&mut self) -> Result<(Bytes, Vec<OwnedFd>)> {
+        let reply: ExportReply = self.ask(&Request::Export, &[], EXPORT_TIMEOUT)?;
+        reply.map_err(|cause| anyhow!("the packet process cannot hand over, as {cause}"))?;
+        let max_len = std::mem::replace(&mut self.channel.max_len, MAX_MESSAGE_BYTES);
+        let state = self.talk(EXPORT_TIMEOUT, Channel::receive_bytes);
+        self.channel.max_len = max_len;
+        state
+    }
+
+    /// Returns when the exporter has paused.
+    pub fn import(&mut self, state: &[u8], connections: &[BorrowedFd], are_tunnels_up: bool) -> Result<Time> {
+        let (reply, _): (ImportReply, _) = self.talk(CHANGE_TIMEOUT, |channel| {
+            channel.send(&Request::Import { are_tunnels_up }, &[])?;
+            channel.send_bytes(state, connections).and_then(|()| channel.receive())
+        })?;
+        reply.map(Into::into).map_err(|cause| anyhow!(cause))
+    }
+
+    /// Does nothing to a process that is not paused.
+    pub fn resume(&mut self) -> Result<()> {
+        self.ask(&Request::Resume, &[], QUERY_TIMEOUT)
+    }
+
     /// Closes the channel and waits for the process to exit. After [`EXIT_TIMEOUT`] the process is killed.
     pub fn stop(&mut self) {
+        self.xdp_sockets.clear();
         let _ = self.channel.socket.shutdown(Shutdown::Both);
         let deadline = Instant::now() + EXIT_TIMEOUT;
         while matches!(self.child.try_wait(), Ok(None)) {
@@ -205,6 +284,7 @@ mod tests {
     use std::os::unix::process::ExitStatusExt;
 
     use super::*;
+    use crate::supervisor::ports::PreparedPorts;
 
     /// A fake packet process: the child only sleeps, and `answer` serves the far end of the channel.
     fn impostor(answer: impl FnOnce(Channel) + Send + 'static) -> PacketProcess {
@@ -216,7 +296,9 @@ mod tests {
         });
         let mut sleep = Command::new("sleep");
         sleep.arg("60");
-        PacketProcess::spawn(sleep, ours, || ()).unwrap()
+        let prepared =
+            PreparedPorts::new(&Default::default(), &[], Default::default(), Vec::new(), None).unwrap();
+        PacketProcess::spawn(prepared.request, sleep, ours, || ()).unwrap()
     }
 
     #[track_caller]

@@ -1,14 +1,15 @@
 //! The bypass ports, and what they and the packet threads need before the packet process can start.
 
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use lanegate_dataplane::account::Account;
 use lanegate_dataplane::messages::{OpenPort, PortDevice, StartRequest};
 use lanegate_engine::{MAX_THREADS, ThreadPlan};
 use lanegate_packet::ethernet::Mac;
 use lanegate_ports::pci;
-use lanegate_ports::xdp::{LinkSpec, Program};
+use lanegate_ports::xdp::{Layout, LinkSpec, Program};
 use lanegate_router::{PortConfig, Role};
 
 use super::threads::Machine;
@@ -26,6 +27,7 @@ pub struct Port {
     /// An XDP port's role, once the file or a default route has set it. Losing that route must not make it `inside`.
     pub fixed_role: Option<Role>,
     pub logged_role: Option<Role>,
+    pub xdp_layout: Option<Layout>,
 }
 
 impl Port {
@@ -35,7 +37,7 @@ impl Port {
     }
 
     pub fn on_opened(&mut self, opened: &OpenPort) {
-        self.device_index = opened.device;
+        (self.device_index, self.xdp_layout) = (opened.device, opened.xdp_layout);
         let name = &self.name;
         let queues = if opened.queues == 1 { "1 queue".into() } else { format!("{} queues", opened.queues) };
         match &self.device {
@@ -55,8 +57,10 @@ impl Port {
 pub struct PreparedPorts {
     pub request: StartRequest,
     pub ports: Vec<Port>,
-    /// The XDP program. It is attached to the XDP ports' links, and takes no packets yet.
+    /// The XDP program, which takes no packets yet.
     pub program: Option<Program>,
+    /// In an upgrade, the descriptors that go with `request.adopted_xdp`.
+    pub xdp_sockets: Vec<OwnedFd>,
 }
 
 /// `links` are those of the XDP ports. One that is missing counts as having one queue.
@@ -107,39 +111,66 @@ pub fn prepare(config: &Config) -> Result<PreparedPorts> {
     tracing::info!("{}", choice.summary);
     choice.warning.inspect(|warning| tracing::warn!("{warning}"));
 
-    let (mut program, mut ports) = ((!links.is_empty()).then(xdp::load).transpose()?, Vec::new());
+    let mut program = (!links.is_empty()).then(xdp::load).transpose()?;
     let attached =
         program.as_mut().map_or(Ok(Vec::new()), |it| attach_all(it, links, choice.plan.threads()))?;
-    for (position, port) in config.ports.iter().enumerate() {
-        let link = attached.iter().find(|(spec, _)| Some(spec.name.as_str()) == port.kernel_link());
-        let ((device, config), fixed_role) = match (dpdk_port(port, choice.plan), link) {
-            (Some(dpdk), _) => (dpdk, None),
-            (None, Some((spec, mac))) => {
-                // Until we have read the kernel's routes, the port is `outside` and has no address.
-                let closed = PortConfig {
-                    role: Role::Outside,
-                    mtu: spec.mtu,
-                    vlan: None,
-                    addresses: Vec::new(),
-                    routes: Vec::new(),
-                    neighbours: Vec::new(),
-                };
-                let is_nat_port = config.nat_port().is_some_and(|(at, _)| at == position);
-                let device = PortDevice::Xdp(LinkSpec { tuning: port.tuning, ..spec.clone() }, *mac);
-                ((device, closed), port.role().or(is_nat_port.then_some(Role::Outside)))
-            }
-            (None, None) => unreachable!("each XDP port has its link"),
+    Ok(PreparedPorts {
+        program,
+        ..PreparedPorts::new(config, &attached, choice.plan, choice.cpu_sets, machine.numa_node)?
+    })
+}
+
+impl PreparedPorts {
+    /// `links` are those of the XDP ports. The result has no program.
+    pub fn new(
+        config: &Config,
+        links: &[(LinkSpec, Mac)],
+        plan: ThreadPlan,
+        cpu_sets: Vec<Vec<usize>>,
+        numa_node: Option<usize>,
+    ) -> Result<Self> {
+        let mut ports = Vec::new();
+        for (position, port) in config.ports.iter().enumerate() {
+            let link = links.iter().find(|(spec, _)| Some(spec.name.as_str()) == port.kernel_link());
+            let ((device, config), fixed_role) = match (dpdk_port(port, plan), link) {
+                (Some(dpdk), _) => (dpdk, None),
+                (None, Some((spec, mac))) => {
+                    // Until we have read the kernel's routes, the port is `outside` and has no address.
+                    let closed = PortConfig {
+                        role: Role::Outside,
+                        mtu: spec.mtu,
+                        vlan: None,
+                        addresses: Vec::new(),
+                        routes: Vec::new(),
+                        neighbours: Vec::new(),
+                    };
+                    let is_nat_port = config.nat_port().is_some_and(|(at, _)| at == position);
+                    let device = PortDevice::Xdp(LinkSpec { tuning: port.tuning, ..spec.clone() }, *mac);
+                    ((device, closed), port.role().or(is_nat_port.then_some(Role::Outside)))
+                }
+                (None, None) => bail!("the XDP port {} has no link", port.name),
+            };
+            let name = port.name.clone();
+            ports.push(Port {
+                name,
+                device,
+                config,
+                device_index: 0,
+                fixed_role,
+                logged_role: None,
+                xdp_layout: None,
+            });
+        }
+        let request = StartRequest {
+            ports: ports.iter().map(|port| (port.device.clone(), port.config.clone())).collect(),
+            eal: config.interface.eal.clone(),
+            plan,
+            cpu_sets,
+            numa_node,
+            account: Account::choose(),
+            is_paused: false,
+            adopted_xdp: Vec::new(),
         };
-        let name = port.name.clone();
-        ports.push(Port { name, device, config, device_index: 0, fixed_role, logged_role: None });
+        Ok(Self { request, ports, program: None, xdp_sockets: Vec::new() })
     }
-    let request = StartRequest {
-        ports: ports.iter().map(|port| (port.device.clone(), port.config.clone())).collect(),
-        eal: config.interface.eal.clone(),
-        plan: choice.plan,
-        cpu_sets: choice.cpu_sets,
-        numa_node: machine.numa_node,
-        account: Account::choose(),
-    };
-    Ok(PreparedPorts { request, ports, program })
 }

@@ -1,7 +1,7 @@
 //! Takes the gateway from its present state to a desired one. `up`, `reload`, `restart`, `down`, `wg set` and a change
 //! on the host each build a [`Desired`] state, and pass it to [`Supervisor::reconcile`].
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use lanegate_dataplane::messages::Change;
@@ -11,6 +11,7 @@ use lanegate_router::RouterChange;
 use super::Supervisor;
 use super::routing::{KernelRoutes, Settings};
 use super::underlay::NewSockets;
+use super::upgrade::Part;
 use crate::config::{MAX_PEERS, MAX_PREFIXES};
 use crate::host::plan::Item;
 use crate::metrics;
@@ -114,6 +115,9 @@ impl Supervisor {
     }
 
     fn read_link_state(&mut self) {
+        if self.upgrade_part.is_some() {
+            return;
+        }
         match self.link.state() {
             Ok(state) => self.link_state = state.unwrap_or(self.link_state),
             Err(error) if !self.link.is_deleted() => tracing::error!("{error:#}"),
@@ -158,11 +162,19 @@ impl Supervisor {
         if metrics != self.metrics.as_ref().map(|server| server.address) {
             // The old listener closes first, as the new one may need its TCP port.
             self.metrics = None;
-            let handle = self.inbox.handle.clone();
-            let status = move || handle.call(|supervisor| supervisor.status(None));
-            self.metrics = metrics.map(|address| metrics::Server::start(address, status)).transpose()?;
+            self.metrics = metrics.map(|it| self.serve_metrics(it, metrics::listen(it)?)).transpose()?;
         }
         Ok(())
+    }
+
+    pub(super) fn serve_metrics(
+        &self,
+        address: SocketAddr,
+        listener: TcpListener,
+    ) -> Result<metrics::Server> {
+        let handle = self.inbox.handle.clone();
+        let status = move || handle.call(|supervisor| supervisor.status(None));
+        metrics::Server::start(address, listener, self.gate.clone(), status)
     }
 
     /// With another mark or UDP port, the routes may choose another source address towards each peer.
@@ -172,7 +184,9 @@ impl Supervisor {
 
     /// Takes `desired` into our own state, and sends the difference to the packet process in one request.
     fn update_forwarding(&mut self, desired: Desired, sockets: NewSockets, mtu: u32) -> Result<()> {
-        let are_tunnels_up = |this: &Self| this.underlay.is_listening() && !this.is_standby();
+        // A successor's tunnels come up with the state that it imports.
+        let are_tunnels_up =
+            |this: &Self| this.wants_tunnels_up() && this.upgrade_part != Some(Part::Successor);
         let (were_tunnels_up, old_port) = (are_tunnels_up(self), self.underlay.port);
         let has_new_listen_port = desired.wireguard.listen_port.is_some_and(|port| port != old_port);
         let mut changes = if has_new_listen_port { self.forget_all_sources() } else { Vec::new() };

@@ -79,7 +79,7 @@ impl Supervisor {
         }
 
         let Statistics { counters, busy_times, frames_in_use, .. } = statistics;
-        let threads = self.thread_plan.thread_names().zip(busy_times);
+        let threads = self.packet_process.request.plan.thread_names().zip(busy_times);
         let strangers = unknown_senders.into_iter().flatten();
         Ok(Status {
             version: VERSION,

@@ -33,7 +33,7 @@ pub struct Underlay {
     socket_sets: usize,
     /// The sets of UDP sockets. `None` while the link is down.
     udp: Option<Vec<Sockets>>,
-    tcp_listeners: Vec<OwnedFd>,
+    pub tcp_listeners: Vec<OwnedFd>,
     /// The listening port and the mark of the packet process's TCP underlay, if it has one.
     tcp_in_use: Option<(Option<u16>, u32)>,
 }
@@ -49,6 +49,15 @@ pub struct NewSockets {
 impl Underlay {
     pub fn new(socket_sets: usize) -> Self {
         Self { socket_sets, ..Self::default() }
+    }
+
+    /// Takes the sockets of the supervisor before us. The packet process does not have them yet.
+    pub fn inherit(&mut self, port: u16, mark: u32, udp: Option<Vec<Sockets>>, tcp_listeners: Vec<OwnedFd>) {
+        *self = Self { port, mark, udp, tcp_listeners, ..Self::new(self.socket_sets) };
+    }
+
+    pub fn udp_sets(&self) -> Option<&[Sockets]> {
+        self.udp.as_deref()
     }
 
     pub fn uses_kernel(&self) -> bool {

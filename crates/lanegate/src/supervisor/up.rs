@@ -1,12 +1,14 @@
 //! Starts a gateway: from a file as wg-quick would, or as a *bare* link, which has no file and is configured by `wg`.
 
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
+use lanegate_dataplane::channel::MAX_DESCRIPTORS;
 use rustix::net::sockopt::socket_acceptconn;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use signal_hook::iterator::Signals;
@@ -58,8 +60,7 @@ pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
     let name = LinkName::of_file(file)?;
     // A restart must not miss a signal, or die of one. A first start can be interrupted until it changes the host.
     let signals = matches!(mode, StartMode::Restarted(_)).then(watch::catch_signals).transpose()?;
-    let (config, warnings) = Config::load(file)?;
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let config = Config::load_and_warn(file)?;
     let mut supervisor = take_over(&name, std::path::absolute(file)?, config, signals)?;
     let was_fail_closed = !supervisor.setup.items.is_empty();
     let outcome = supervisor.bring_up();
@@ -115,39 +116,55 @@ impl Supervisor {
         config: Config,
         link: Link,
         socket: ControlSocket,
-        mut setup: Setup,
-        PreparedPorts { request, mut ports, program }: PreparedPorts,
+        setup: Setup,
+        prepared: PreparedPorts,
+    ) -> Result<Self> {
+        let mut supervisor = Self::new(name, file, config, link, socket, setup, prepared)?;
+        supervisor.open_ports()?;
+        supervisor.setup.journal.processes = supervisor.processes();
+        supervisor.watch_host()?;
+        supervisor.reconcile(Desired::default())?;
+        supervisor.serve_clients(Vec::new()).map(|()| supervisor)
+    }
+
+    /// The packet process does nothing until [`Self::open_ports`].
+    pub(super) fn new(
+        name: &LinkName,
+        file: PathBuf,
+        config: Config,
+        link: Link,
+        socket: ControlSocket,
+        setup: Setup,
+        PreparedPorts { request, ports, program, xdp_sockets }: PreparedPorts,
     ) -> Result<Self> {
         let (link, inbox) = (Arc::new(link), Inbox::new());
         let (neighbour_requests, far_end) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let mut descriptors = link.queues();
         if let Some(program) = &program {
+            lanegate_ports::tcp::raise_descriptor_limit(MAX_DESCRIPTORS)?;
+            descriptors.extend(xdp_sockets.iter().map(AsFd::as_fd));
             descriptors.extend(program.shared_maps().into_iter().chain([far_end.as_fd()]));
-        }
-        let handle = inbox.handle.clone();
-        let on_exit = move || _ = handle.send(Event::PacketProcessEnded);
-        let (packet_process, opened) = PacketProcess::start(&request, &descriptors, on_exit)?;
-        ports.iter_mut().zip(&opened).for_each(|(port, opened)| port.on_opened(opened));
-        let ids = [std::process::id(), packet_process.id()];
-        setup.journal.processes = ids.into_iter().filter_map(Process::find).collect();
-        if program.is_some() {
             neighbours::follow(&ports, neighbour_requests, inbox.handle.clone())?;
         }
-        let uses_kernel = ports.is_empty() || program.is_some();
-        let mut supervisor = Self {
+        let socket_sets = if ports.is_empty() || program.is_some() { request.plan.queues() } else { 0 };
+        let handle = inbox.handle.clone();
+        let on_exit = move || _ = handle.send(Event::PacketProcessEnded);
+        let packet_process = PacketProcess::start(request, &descriptors, on_exit)?;
+        Ok(Self {
             name: name.clone(),
             saved_state: SavedState::new(name)?,
             file,
             config: Rc::new(config),
             is_up: false,
             is_stopping: false,
+            upgrade_part: None,
             automatic_mark: None,
             nat_addresses_to_add: Vec::new(),
             wireguard: Default::default(),
             tunnels: Default::default(),
             routing: Routing { ports, ..Routing::default() },
-            underlay: Underlay::new(if uses_kernel { request.plan.queues() } else { 0 }),
+            underlay: Underlay::new(socket_sets),
             failover_addresses: None,
             host_watch: Default::default(),
             link,
@@ -162,20 +179,37 @@ impl Supervisor {
             endpoint_names: Default::default(),
             event_log: EventLog::default(),
             is_capturing: false,
-            thread_plan: request.plan,
+            gate: Arc::default(),
             started: Instant::now(),
             socket,
-        };
-        let Self { link, socket, inbox, host_watch, .. } = &supervisor;
-        watch::host(link.clone(), socket.file_name(), inbox.handle.clone(), host_watch.pending.clone())?;
-        supervisor.reconcile(Desired::default())?;
-        let (handle, scopes) = (supervisor.inbox.handle.clone(), supervisor.routing.scopes());
-        supervisor.socket.serve(move |stream| clients::serve(stream, &handle, &scopes))?;
-        Ok(supervisor)
+        })
+    }
+
+    pub(super) fn open_ports(&mut self) -> Result<()> {
+        let opened = self.packet_process.open_ports()?;
+        self.routing.ports.iter_mut().zip(&opened).for_each(|(port, opened)| port.on_opened(opened));
+        Ok(())
+    }
+
+    /// This supervisor and its packet process.
+    pub(super) fn processes(&self) -> Vec<Process> {
+        [std::process::id(), self.packet_process.id()].into_iter().filter_map(Process::find).collect()
+    }
+
+    pub(super) fn watch_host(&self) -> Result<()> {
+        let Self { link, socket, inbox, host_watch, .. } = self;
+        watch::host(link.clone(), socket.file_name(), inbox.handle.clone(), host_watch.pending.clone())
+    }
+
+    /// `inherited` are the connections that the supervisor before us has accepted.
+    pub(super) fn serve_clients(&self, inherited: Vec<UnixStream>) -> Result<()> {
+        let (handle, scopes) = (self.inbox.handle.clone(), self.routing.scopes());
+        let serve = move |stream: &Arc<UnixStream>, permit| clients::serve(stream, permit, &handle, &scopes);
+        self.socket.serve(self.gate.clone(), inherited, serve)
     }
 
     /// Turns the signals into events, also those that have been caught so far.
-    fn watching(self, signals: Signals) -> Result<Self> {
+    pub(super) fn watching(self, signals: Signals) -> Result<Self> {
         watch::signals(signals, self.inbox.handle.clone(), &self.inbox.must_stop).map(|()| self)
     }
 

@@ -7,7 +7,7 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Path, Via};
 use lanegate_wireguard::PublicKey;
 
-use super::model::{Model, PeerUpdate, PrefixUpdate, Update};
+use super::model::{Model, PeerSettings, PeerUpdate, PrefixUpdate, Update};
 use super::uapi::Snapshot;
 use crate::config::{Config, Endpoint, Peer};
 use crate::tunnels::{TunnelSettings, Tunnels};
@@ -101,7 +101,7 @@ impl<'a> FileChange<'a> {
         Update {
             private_key: (is_whole && sets_key).then(|| interface.private_key.clone()),
             listen_port: (is_whole && interface.listen_port != 0).then_some(interface.listen_port),
-            settings: Some(new.peers.iter().filter_map(|it| Some((it.public_key, settings(it)?))).collect()),
+            settings: Some(peer_settings(new)),
             peers,
             ..Update::default()
         }
@@ -117,6 +117,10 @@ impl Model {
     pub fn tunnels_in(&self, config: &Config) -> Vec<TunnelId> {
         config.peers.iter().filter_map(|peer| self.by_key.get(&peer.public_key).copied()).collect()
     }
+}
+
+pub fn peer_settings(config: &Config) -> PeerSettings {
+    config.peers.iter().filter_map(|peer| Some((peer.public_key, settings(peer)?))).collect()
 }
 
 fn settings(peer: &Peer) -> Option<Arc<TunnelSettings>> {

@@ -3,6 +3,7 @@
 
 pub mod diagnosis;
 pub mod file;
+pub mod handover;
 pub mod model;
 pub mod saved_state;
 pub mod uapi;

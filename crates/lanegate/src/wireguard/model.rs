@@ -14,7 +14,7 @@ use lanegate_wireguard::{PublicKey, SecretKey};
 use crate::config::{MAX_PEERS, MAX_PREFIXES};
 use crate::tunnels::{TunnelSettings, Tunnels};
 
-type PeerSettings = HashMap<PublicKey, Arc<TunnelSettings>>;
+pub type PeerSettings = HashMap<PublicKey, Arc<TunnelSettings>>;
 type Changes = Vec<messages::Change>;
 
 /// A request to change the keys and peers, from `wg set` or from the file. `None` leaves a value as it is.

@@ -271,6 +271,14 @@ impl SavedState {
         self.is_outdated = self.writer.is_none();
     }
 
+    pub fn finish_writing(&mut self) {
+        self.writer.take().map(JoinHandle::join);
+    }
+
+    pub fn mark_outdated(&mut self) {
+        self.is_outdated = true;
+    }
+
     /// Returns a closure that writes the file, on any thread. `started` is when the caller began to gather `statuses`.
     pub fn prepare_write(
         &mut self,

@@ -9,4 +9,5 @@ mod onboarding;
 mod ports;
 mod releases;
 mod support;
+mod upgrade;
 mod wireguard;

@@ -116,7 +116,7 @@ fn remove_if_stale(socket: &str) {
 /// DPDK has this port, and nothing else uses it.
 unsafe fn open_port(id: u16, request: &Request, mbufs: MbufPool) -> Result<Opened, DpdkError> {
     let device = &request.device;
-    let kernel_link = device.argument("iface").next().filter(|_| device.is_af_packet()).map(KernelLink::find);
+    let kernel_link = device.kernel_links().next().map(KernelLink::find);
     let failure =
         |cause| DpdkError::Device { device: device.clone(), step: "find the link of".into(), cause };
     let kernel_link = kernel_link.transpose().map_err(failure)?.map(Arc::new);

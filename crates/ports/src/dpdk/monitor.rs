@@ -9,8 +9,8 @@ use lanegate_packet::ethernet::Mac;
 use rustix::io::Errno;
 
 use super::port::Port;
-use super::setup::Setup;
-use super::{DpdkError, ffi, pool};
+use super::setup::{self, Setup};
+use super::{ffi, pool};
 use crate::dpdk_device::DpdkDevice;
 use crate::dpdk_request::nap_for_ring;
 use crate::{DeviceControl, DeviceStats, LONGEST_NAP};
@@ -102,12 +102,11 @@ impl PortMonitor {
         // SAFETY: `Resetting` has paused the rings, and DPDK stops the port before it resets it.
         let outcome = unsafe {
             match ffi::rte_eth_dev_reset(id) {
-                0 => self.setup.configure().and_then(|()| self.setup.start()).and_then(|()| self.setup.mac()),
                 error if -error == Errno::NOTSUP.raw_os_error() => return Err(self.fatal("cannot be reset")),
-                error => {
-                    let cause = io::Error::from_raw_os_error(-error);
-                    Err(DpdkError::Device { device: device.clone(), step: "reset".into(), cause })
-                }
+                result => setup::check(&device, "reset", result)
+                    .and_then(|()| self.setup.configure())
+                    .and_then(|()| self.setup.start())
+                    .and_then(|()| self.setup.mac()),
             }
         };
         match outcome {

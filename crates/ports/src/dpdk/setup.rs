@@ -27,7 +27,7 @@ pub struct Setup {
     pub mbufs: MbufPool,
 }
 
-fn check(device: &DpdkDevice, step: &str, result: c_int) -> Result<(), DpdkError> {
+pub(super) fn check(device: &DpdkDevice, step: &str, result: c_int) -> Result<(), DpdkError> {
     let cause = || io::Error::from_raw_os_error(-result);
     if result < 0 {
         Err(DpdkError::Device { device: device.clone(), step: step.into(), cause: cause() })

@@ -18,7 +18,7 @@ pub type Id = u64;
 pub struct Entry<C> {
     pub connection: C,
     pub path: Path,
-    protected_until: Time,
+    pub protected_until: Time,
 }
 
 pub struct Connections<C> {
@@ -53,6 +53,10 @@ impl<C> Connections<C> {
         self.entries.get_mut(&id)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Entry<C>> {
+        self.entries.values()
+    }
+
     /// Evicts one connection if the table is full, which closes it. Returns whether there is room for another.
     pub fn make_room(&mut self, now: Time) -> bool {
         if let Some(&(protected_until, victim)) = self.eviction_order.first()
@@ -83,12 +87,19 @@ impl<C> Connections<C> {
 
     /// Renews the connection's protection, at most about once a second, as that reorders `eviction_order`.
     pub fn on_sent(&mut self, id: Id, now: Time) {
-        if let Some(entry) = self.entries.get_mut(&id)
-            && entry.protected_until + REDIAL_INTERVAL < now + PROTECTION_TIME
+        if self
+            .entries
+            .get(&id)
+            .is_some_and(|it| it.protected_until + REDIAL_INTERVAL < now + PROTECTION_TIME)
         {
-            self.eviction_order.remove(&(entry.protected_until, id));
-            entry.protected_until = now + PROTECTION_TIME;
-            self.eviction_order.insert((entry.protected_until, id));
+            self.protect(id, now + PROTECTION_TIME);
+        }
+    }
+
+    pub fn protect(&mut self, id: Id, until: Time) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            self.eviction_order.remove(&(std::mem::replace(&mut entry.protected_until, until), id));
+            self.eviction_order.insert((until, id));
         }
     }
 

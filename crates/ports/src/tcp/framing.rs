@@ -23,6 +23,15 @@ fn record_len(start: &[u8]) -> usize {
 }
 
 impl Deframer {
+    /// `None` if `partial` holds a whole datagram.
+    pub fn with_partial(partial: Vec<u8>) -> Option<Self> {
+        (partial.len() < record_len(&partial)).then_some(Self { partial })
+    }
+
+    pub fn partial(&self) -> &[u8] {
+        &self.partial
+    }
+
     pub fn is_within_datagram(&self) -> bool {
         !self.partial.is_empty()
     }

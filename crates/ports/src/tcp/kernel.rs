@@ -1,11 +1,13 @@
 //! The TCP underlay on non-blocking kernel sockets. Each call of `receive` reads each connection at most once.
 
-use std::io::{self, Read};
+use std::io;
 use std::mem::MaybeUninit;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use arrayvec::ArrayVec;
+use lanegate_handover::ports::TcpConnection;
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{BURST, DropReason, Path, Time, Via};
 use rustix::event::Timespec;
@@ -21,7 +23,7 @@ use super::in_transit::{InTransit, Losses};
 use super::{BUFFER_LEN, KEEPALIVE_TIME, SocketSupply};
 use crate::{MAX_UNDERLAY_DESCRIPTORS, Underlay};
 
-const MAX_CONNECTIONS: u64 = 4096;
+pub const MAX_CONNECTIONS: u64 = 4096;
 /// The descriptors reserved for everything else that the process has open.
 const OTHER_DESCRIPTORS: u64 = 64;
 /// The epoll token of all listening sockets. A connection's token is its identifier, which is never 0.
@@ -52,15 +54,15 @@ pub fn set_mark(listener: &OwnedFd, mark: u32) -> io::Result<()> {
     if listener.mark()? == mark { Ok(()) } else { listener.set_mark(mark) }
 }
 
-/// Raises `RLIMIT_NOFILE` to fit the most connections, as far as the hard limit allows.
-pub fn raise_descriptor_limit() -> io::Result<()> {
+/// Raises `RLIMIT_NOFILE` to fit the most connections and `further` descriptors, as far as the hard limit allows.
+pub fn raise_descriptor_limit(further: usize) -> io::Result<()> {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + OTHER_DESCRIPTORS);
+    let wanted = maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + OTHER_DESCRIPTORS + further as u64);
     Ok(setrlimit(Resource::Nofile, Rlimit { current: current.map(|it| it.max(wanted)), maximum })?)
 }
 
 struct Connection {
-    socket: Socket,
+    socket: Arc<OwnedFd>,
     deframer: Deframer,
     unsent: Vec<u8>,
     /// The socket did not take all of `unsent`, so epoll watches for it to become writable.
@@ -107,7 +109,7 @@ impl KernelTcp {
         // Data queued in the kernel only adds latency for the flows inside the tunnel, so keep that queue short.
         socket.set_tcp_notsent_lowat(BUFFER_LEN as u32)?;
         let connection = Connection {
-            socket,
+            socket: Arc::new(socket.into()),
             deframer: Deframer::default(),
             unsent: Vec::new(),
             is_blocked: false,
@@ -121,6 +123,29 @@ impl KernelTcp {
             return Err(errno.into());
         }
         Ok(id)
+    }
+
+    /// Nothing is read or sent here, as the earlier process may yet go on with the connection.
+    fn adopt(&mut self, record: TcpConnection, socket: OwnedFd) -> Option<()> {
+        let deframer = Deframer::with_partial(record.received)?;
+        if record.unsent.len() > BUFFER_LEN || !self.connections.make_room(Time::default()) {
+            return None;
+        }
+        let id = self.register(socket.into(), record.path.into()).ok()?;
+        self.connections.protect(id, record.protected_until.into());
+        let connection = &mut self.connections.get(id)?.connection;
+        connection.in_transit.is_receiving = deframer.is_within_datagram();
+        (connection.deframer, connection.unsent) = (deframer, record.unsent);
+        if !connection.unsent.is_empty() {
+            connection
+                .unsent
+                .chunks(u16::MAX.into())
+                .for_each(|it| connection.in_transit.on_queued(it.len()));
+            connection.is_blocked = true;
+            let events = EventFlags::IN | EventFlags::OUT;
+            epoll::modify(&self.epoll, &connection.socket, EventData::new_u64(id), events).ok()?;
+        }
+        Some(())
     }
 
     fn accept(&mut self, now: Time) {
@@ -146,12 +171,12 @@ impl KernelTcp {
 
     fn read(&mut self, id: Id, datagrams: &mut Vec<Datagram>, context: &mut Context) {
         let Some(Entry { connection, path, .. }) = self.connections.get(id) else { return };
-        match (&connection.socket).read(&mut self.buffer) {
+        match rustix::io::read(&connection.socket, self.buffer.as_mut_slice()) {
             Ok(len @ 1..) => {
                 connection.deframer.feed(&self.buffer[..len], *path, datagrams, context);
                 connection.in_transit.is_receiving = connection.deframer.is_within_datagram();
             }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(Errno::AGAIN) => {}
             Ok(0) | Err(_) => drop(self.connections.remove(id)),
         }
     }
@@ -245,5 +270,23 @@ impl Underlay for KernelTcp {
     fn close(self: Box<Self>, context: &mut Context) {
         drop(self.connections);
         self.losses.count(context);
+    }
+
+    fn export(&self) -> Vec<(TcpConnection, Arc<OwnedFd>)> {
+        let export = |Entry { connection, path, protected_until }: &Entry<Connection>| {
+            let record = TcpConnection {
+                path: (*path).into(),
+                protected_until: (*protected_until).into(),
+                received: connection.deframer.partial().to_vec(),
+                unsent: connection.unsent.clone(),
+            };
+            (record, connection.socket.clone())
+        };
+        self.connections.iter().map(export).collect()
+    }
+
+    fn import(&mut self, connections: Vec<(TcpConnection, OwnedFd)>) {
+        // A connection that cannot be adopted closes with the earlier process, and its peer or we dial again.
+        connections.into_iter().for_each(|(record, socket)| _ = self.adopt(record, socket));
     }
 }

@@ -11,7 +11,7 @@ mod userspace;
 
 use std::time::Duration;
 
-pub use self::kernel::{KernelTcp, listen, raise_descriptor_limit, set_mark};
+pub use self::kernel::{KernelTcp, MAX_CONNECTIONS, listen, raise_descriptor_limit, set_mark};
 pub use self::socket_supply::SocketSupply;
 pub use self::userspace::UserTcp;
 

@@ -22,7 +22,7 @@ pub struct SocketSupply(pub [OwnedFd; 2]);
 impl SocketSupply {
     pub fn supply(mark: u32) -> io::Result<Self> {
         // Queued descriptors count against `RLIMIT_NOFILE`, together with those of the user's other gateways.
-        super::raise_descriptor_limit()?;
+        super::raise_descriptor_limit(0)?;
         Ok(Self([spawn_supplier(Domain::IPV4, mark)?, spawn_supplier(Domain::IPV6, mark)?]))
     }
 

@@ -1,6 +1,7 @@
 //! The AF_XDP port driver, for links that the kernel keeps using too. The supervisor holds the XDP [`Program`] that
 //! selects our packets, and the packet process opens a socket for each receive queue.
 
+mod device;
 mod early_fragments;
 mod partial_checksum;
 mod program;
@@ -21,17 +22,20 @@ use rustix::net::xdp::{
 };
 use serde::{Deserialize, Serialize};
 
+use self::device::Device;
 pub use self::early_fragments::EarlyFragments;
 pub use self::program::{PortEntry, Program, class};
+pub use self::queue::can_map_again;
 use self::queue::{RingSizes, Socket};
 use self::umem::Umem;
 pub use self::umem::{MAX_MTU, max_mtu_for};
-use crate::{DeviceControl, DeviceStats, Queue, Tuning, nics};
+use crate::{DeviceControl, Queue, Tuning, nics};
 
 pub const MAX_QUEUES: u16 = 256;
 /// How long to retry a busy queue. The kernel frees a queue only some time after its socket closes, as in a restart.
 const BIND_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The supervisor's state for an upgrade has this, so the fields' names must stay.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LinkSpec {
     pub name: String,
@@ -72,26 +76,20 @@ impl LinkSpec {
     }
 }
 
+/// How a port's sockets were made. The supervisor's state for an upgrade has this, so the fields' names must stay.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Layout {
+    chunk_len: usize,
+    rings: RingSizes,
+}
+
 pub struct Opened {
     pub queues: Vec<Queue>,
     pub is_zero_copy: bool,
     pub control: Box<dyn DeviceControl>,
-}
-
-/// The kernel looks after the link, so there are only counters to read.
-struct Counters<Reader> {
-    sockets: Vec<Reader>,
-    /// All ports share the UMEM, so only the first counts its chunks.
-    umem: Option<Umem>,
-}
-
-impl<Reader: Fn(&mut DeviceStats) + Send> DeviceControl for Counters<Reader> {
-    fn stats(&mut self) -> DeviceStats {
-        let frame_balance = self.umem.map_or(0, |umem| umem.taken_chunks() as i64);
-        let mut stats = DeviceStats { frame_balance, ..DeviceStats::default() };
-        self.sockets.iter().for_each(|add_to| add_to(&mut stats));
-        stats
-    }
+    pub layout: Layout,
+    /// What [`adopt`] needs: for the first port the UMEM's file, and then for any port its sockets.
+    pub descriptors: Vec<OwnedFd>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -126,32 +124,63 @@ pub fn open(
     let chunks = ports.iter().map(|port| (usize::from(port.queues), RingSizes::of(port).chunks as usize));
     let chunks: usize =
         chunks.map(|(queues, each)| queues * each + queues.min(senders) * queue::TX_CHUNKS).sum();
-    let umem = Umem::new(chunks + held_frames, ports).map_err(XdpError::Memory)?;
-    let table = MapData::from_fd(sockets).and_then(|table| XskMap::try_from(Map::XskMap(table)));
+    let chunk_len = umem::chunk_len(ports);
+    let umem = Umem::new(chunks + held_frames, chunk_len).map_err(XdpError::Memory)?;
+    let ports = ports.iter().map(|port| (port, Layout { chunk_len, rings: RingSizes::of(port) }));
+    open_ports(ports, umem, sockets, false, |port, _, queue, first| bind(port, queue, umem, first))
+}
+
+/// As [`open`], with the `descriptors` that another process has opened the ports with. The queues must stay unused
+/// until that process has stopped for good, and each port has had [`DeviceControl::import`].
+pub fn adopt(
+    ports: &[LinkSpec],
+    layouts: &[Layout],
+    sockets: OwnedFd,
+    descriptors: Vec<OwnedFd>,
+) -> Result<Vec<Opened>, XdpError> {
+    let mut descriptors = descriptors.into_iter();
+    let mut next = || descriptors.next().ok_or(io::Error::from(Errno::BADF));
+    let chunk_len = layouts.first().map_or(0, |layout| layout.chunk_len);
+    let umem = next().and_then(|file| Umem::map(file, chunk_len)).map_err(XdpError::Memory)?;
+    let ports = ports.iter().zip(layouts.iter().copied());
+    open_ports(ports, umem, sockets, true, |_, layout, _, _| Socket::map(next()?, umem, layout.rings))
+}
+
+/// `open_socket` gets the queue's number, and the socket of the port's first queue.
+fn open_ports<'a>(
+    ports: impl Iterator<Item = (&'a LinkSpec, Layout)>,
+    umem: Umem,
+    table: OwnedFd,
+    is_adopted: bool,
+    mut open_socket: impl FnMut(&LinkSpec, Layout, u16, Option<BorrowedFd>) -> io::Result<Socket>,
+) -> Result<Vec<Opened>, XdpError> {
+    let table = MapData::from_fd(table).and_then(|table| XskMap::try_from(Map::XskMap(table)));
     let mut table = table.map_err(|error| XdpError::Table("sockets", io::Error::other(error)))?;
-    let open_port = |(at, port): (usize, &LinkSpec)| {
-        let mut sockets: Vec<Socket> = Vec::new();
-        let mut is_zero_copy = false;
+    let open_port = |(at, (port, layout)): (usize, (&LinkSpec, Layout))| {
+        let (umem, mut sockets, mut is_zero_copy) = ((at == 0).then_some(umem), Vec::<Socket>::new(), false);
+        let file = umem.map(|umem| umem.file().try_clone_to_owned()).transpose().map_err(XdpError::Memory)?;
+        let mut descriptors = Vec::from_iter(file);
         for queue in 0..port.queues {
             let mut open_queue = || {
-                let socket = bind(port, queue, umem, sockets.first().map(Socket::descriptor))?;
+                let socket = open_socket(port, layout, queue, sockets.first().map(Socket::descriptor))?;
                 is_zero_copy =
                     xdp_options(socket.descriptor())?.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
                 let index = u32::from(port.first_socket + queue);
                 table.set(index, socket.descriptor(), 0).map_err(io::Error::other)?;
+                descriptors.push(socket.descriptor().try_clone_to_owned()?);
                 Ok(socket)
             };
             let socket =
                 open_queue().map_err(|cause| XdpError::Queue { link: port.name.clone(), queue, cause })?;
             sockets.push(socket);
         }
-        let readers = sockets.iter().map(Socket::stats_reader).collect();
-        let control = Box::new(Counters { sockets: readers, umem: (at == 0).then_some(umem) });
+        let control =
+            Box::new(Device { sockets: sockets.iter().map(Socket::counts).collect(), umem, is_adopted });
         let queues =
             sockets.into_iter().map(|it| it.into_queue(is_zero_copy, port.tuning.always_polls)).collect();
-        Ok(Opened { queues, is_zero_copy, control })
+        Ok(Opened { queues, is_zero_copy, control, layout, descriptors })
     };
-    ports.iter().enumerate().map(open_port).collect()
+    ports.enumerate().map(open_port).collect()
 }
 
 /// Opens and binds the socket of one queue. A link's later sockets share the UMEM and the mode of its `first`.

@@ -3,15 +3,15 @@
 use std::io;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::maps::{Array, HashMap, Map, MapData};
-use aya::programs::links::FdLink;
-use aya::programs::{ProgramError, Xdp, XdpMode};
+use aya::programs::{ProgramError, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use ipnet::IpNet;
 use lanegate_packet::ethernet::Mac;
+use lanegate_sys::bpf;
 use zerocopy::IntoBytes;
 
 /// Flags that classify a destination prefix. Packets to a destination with none go to the kernel.
@@ -37,8 +37,8 @@ pub struct PortEntry {
 
 pub struct Program {
     ebpf: Ebpf,
-    /// The BPF attachments. Closing one detaches the program, so a crash detaches it too.
-    attachments: Vec<FdLink>,
+    /// The BPF links. Closing one detaches the program, so a crash detaches it too.
+    pub attachments: Vec<OwnedFd>,
     ports: HashMap<MapData, u32, [u16; 11]>,
     destinations: LpmTrie<MapData, [u8; 20], u8>,
     forwards: HashMap<MapData, u32, u8>,
@@ -88,13 +88,15 @@ impl Program {
 
     /// In native mode the program runs in the driver, before the kernel allocates an skb. Otherwise it is generic XDP.
     pub fn attach(&mut self, link: u32, is_native: bool) -> io::Result<()> {
-        let program = xdp(&mut self.ebpf);
-        let mode = if is_native { XdpMode::Driver } else { XdpMode::Skb };
-        let id = program.attach_to_if_index(link, mode).map_err(to_io_error)?;
-        let attached = FdLink::try_from(program.take_link(id).map_err(to_io_error)?);
-        let attached = attached.map_err(|_| io::Error::other("this kernel has no BPF links for XDP"))?;
-        self.attachments.push(attached);
+        let program = xdp(&mut self.ebpf).fd().map_err(to_io_error)?;
+        self.attachments.push(bpf::attach_xdp(program.as_fd(), link, is_native)?);
         Ok(())
+    }
+
+    /// Puts this program in the place of the one that each of `attachments` has now, with no gap between the two.
+    pub fn replace_attached(&mut self) -> io::Result<()> {
+        let program = xdp(&mut self.ebpf).fd().map_err(to_io_error)?;
+        self.attachments.iter().try_for_each(|it| bpf::replace_program(it.as_fd(), program.as_fd()))
     }
 
     /// The maps that the packet process needs: the sockets, for [`super::open`], the NAT's ICMP identifiers, and
@@ -109,6 +111,12 @@ impl Program {
     /// How many packets the program could not hand to the port whose sockets begin at this index.
     pub fn missed_packets(&self, first_socket: u16) -> u64 {
         self.missed.get(&first_socket.into(), 0).unwrap_or(0)
+    }
+
+    /// Starts the count of [`Self::missed_packets`] where that of an earlier program has ended.
+    pub fn set_missed(&mut self, first_socket: u16, packets: u64) {
+        // The call fails only for an index that no port has.
+        let _ = self.missed.set(first_socket.into(), packets, 0);
     }
 
     pub fn set_port(&mut self, link: u32, port: &PortEntry) -> io::Result<()> {

@@ -26,8 +26,8 @@ unsafe impl<T: Send> Send for Ring<T> {}
 
 impl<T: Copy> Ring<T> {
     /// # Safety
-    /// The socket has a ring of `size` entries of `T` at `page`, laid out as `offsets` says, and this is its only
-    /// mapping. `size` is a power of two. The caller only pushes if the kernel consumes the ring, and else only pops.
+    /// The socket has a ring of `size` entries of `T` at `page`, laid out as `offsets` says, and no other
+    /// mapping is in use while this one is. `size` is a power of two. The caller only pushes if the kernel consumes the ring, and else only pops.
     pub unsafe fn map(socket: BorrowedFd, page: u64, offsets: XdpRingOffset, size: u32) -> io::Result<Self> {
         let flags = offsets.flags.ok_or(io::ErrorKind::Unsupported)?;
         let len = offsets.desc as usize + size as usize * size_of::<T>();

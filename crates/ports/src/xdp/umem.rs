@@ -1,14 +1,17 @@
-//! The UMEM: one memory region of equal chunks, which every XDP port receives into and sends from.
+//! The UMEM: one memory region of equal chunks, which every XDP port receives into and sends from. It is a file in
+//! memory, so that the next packet process can map it in an upgrade.
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
+use lanegate_handover::Mismatch;
 use lanegate_packet::ethernet::HEADER_LEN;
 use lanegate_packet::{Frame, RawFrame, Recycler, RecyclerHandle, TAILROOM, lock};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
+use lanegate_sys::memory;
+use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::sockopt::set_xdp_umem_reg;
 use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
 
@@ -27,7 +30,7 @@ pub fn max_mtu_for<'a>(ports: impl IntoIterator<Item = &'a LinkSpec>) -> usize {
     (chunk_len(ports) - OVERHEAD).min(MAX_MTU)
 }
 
-fn chunk_len<'a>(ports: impl IntoIterator<Item = &'a LinkSpec>) -> usize {
+pub fn chunk_len<'a>(ports: impl IntoIterator<Item = &'a LinkSpec>) -> usize {
     let needs_more = |port: &LinkSpec| {
         port.mtu + OVERHEAD > CHUNK_LENS[0] || port.rounds_buffers && port.may_be_zero_copy()
     };
@@ -36,6 +39,7 @@ fn chunk_len<'a>(ports: impl IntoIterator<Item = &'a LinkSpec>) -> usize {
 
 /// The UMEM's memory, which is never unmapped. A chunk is identified by its offset.
 struct Region {
+    file: OwnedFd,
     start: NonNull<u8>,
     len: usize,
     chunk_len: usize,
@@ -66,19 +70,52 @@ pub struct Umem {
 }
 
 impl Umem {
-    pub fn new(chunks: usize, ports: &[LinkSpec]) -> io::Result<Self> {
-        let chunk_len = chunk_len(ports);
-        let len = chunks.next_multiple_of(1024) * chunk_len;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks an unused, non-null address, and the advice does not change the memory's content.
-        let start = unsafe {
-            let start = mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
-            let _ = madvise(start, len, Advice::LinuxHugepage);
-            NonNull::new_unchecked(start.cast())
-        };
-        let free = Mutex::new((0..len as u64).step_by(chunk_len).collect());
-        let region: &'static Region = Box::leak(Box::new(Region { start, len, chunk_len, free }));
+    pub fn new(chunks: usize, chunk_len: usize) -> io::Result<Self> {
+        let len = (chunks.next_multiple_of(1024) * chunk_len) as u64;
+        let file = fs::memfd_create("lanegate-umem", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, len)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let umem = Self::map(file, chunk_len)?;
+        lock(&umem.region.free).extend((0..len).step_by(chunk_len));
+        Ok(umem)
+    }
+
+    /// Maps the file of a UMEM. No chunk is free yet.
+    pub fn map(file: OwnedFd, chunk_len: usize) -> io::Result<Self> {
+        let len = fs::fstat(&file)?.st_size as usize;
+        let is_sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !is_sealed || !CHUNK_LENS.contains(&chunk_len) || !len.is_multiple_of(8 * chunk_len) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let start = memory::map_in_huge_pages(file.as_fd(), len)?;
+        let region: &'static Region =
+            Box::leak(Box::new(Region { file, start, len, chunk_len, free: Mutex::default() }));
         Ok(Self { region, recycler: RecyclerHandle::new(region) })
+    }
+
+    pub fn file(&self) -> BorrowedFd<'static> {
+        self.region.file.as_fd()
+    }
+
+    /// A bit for each chunk, set if it is on the free list.
+    pub fn export_free_chunks(&self) -> Vec<u8> {
+        let mut bits = vec![0; self.region.len / self.region.chunk_len / 8];
+        for chunk in lock(&self.region.free).iter().map(|offset| *offset as usize / self.region.chunk_len) {
+            bits[chunk / 8] |= 1 << (chunk % 8);
+        }
+        bits
+    }
+
+    /// Fills the free list of a UMEM that was only mapped. We take the exporter's word that the kernel has none of these
+    /// chunks, as we must for the rings that it has written. A false word can garble packets, and touch nothing else.
+    pub fn import_free_chunks(&self, bits: &[u8]) -> Result<(), Mismatch> {
+        let Region { len, chunk_len, .. } = *self.region;
+        if bits.len() != len / chunk_len / 8 {
+            return Err(Mismatch("its UMEM has another size"));
+        }
+        let free = (0..len / chunk_len).filter(|chunk| bits[chunk / 8] >> (chunk % 8) & 1 == 1);
+        *lock(&self.region.free) = free.map(|chunk| (chunk * chunk_len) as u64).collect();
+        Ok(())
     }
 
     /// Registers the UMEM with a socket. Each port does so separately, so that only some of them need be zero-copy.

@@ -5,7 +5,7 @@
 
 use lanegate_packet::ip::IpView;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_packet::{BURST, DropReason, Frame};
+use lanegate_packet::{BURST, DropReason, Frame, Time};
 
 use super::{Metadata, Verdict};
 use crate::Router;
@@ -52,9 +52,10 @@ impl Router {
         batch.context.sink.recycle(frame);
     }
 
-    pub(crate) fn release_delayed(&mut self, batch: &mut Batch) {
+    /// Goes on with packets that are due to leave by `until`.
+    pub(crate) fn release_delayed(&mut self, until: Time, batch: &mut Batch) {
         for _ in 0..MAX_RELEASED {
-            match self.shaper.pop_due(batch.context.now, &mut batch.context.allocator) {
+            match self.shaper.pop_due(until, &mut batch.context.allocator) {
                 Some((Some(frame), Resumption { meta, resume_at, generations })) => {
                     self.route_handoff(PacketHandoff { frame, meta, resume_at, generations }, batch)
                 }

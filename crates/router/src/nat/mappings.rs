@@ -43,11 +43,13 @@ impl PortPool {
         self.free = if is_available { self.free + 1 } else { self.free - 1 };
     }
 
+    fn is_available(&self, port: u16) -> bool {
+        self.available[usize::from(port / 64)] >> (port % 64) & 1 == 1
+    }
+
     /// Chooses the inside port if it is free; else one at random (RFC 6056), of the same parity if there is one.
     fn choose(&self, inside_port: u16, random: u64, is_reserved: impl Fn(u16) -> bool) -> Option<u16> {
-        if self.available[usize::from(inside_port / 64)] >> (inside_port % 64) & 1 == 1
-            && !is_reserved(inside_port)
-        {
+        if self.is_available(inside_port) && !is_reserved(inside_port) {
             return Some(inside_port);
         }
         let (first_word, first_bit) = (random as usize % WORDS, (random >> 32) as u32 % 64);
@@ -70,6 +72,15 @@ pub struct MappingKey {
     pub protocol: u8,
     pub owner: Owner,
     pub outside_index: u8,
+}
+
+/// Which outside port a new mapping gets.
+#[derive(Clone, Copy)]
+pub enum PortChoice<'a> {
+    /// Any but those that the function says are reserved.
+    Except(&'a dyn Fn(u16) -> bool),
+    /// The one that the mapping had in an earlier process.
+    Exactly(u16),
 }
 
 pub struct Mappings {
@@ -113,7 +124,7 @@ impl Mappings {
     }
 
     /// Returns the outside port for one more flow of the mapping, and whether the mapping is new.
-    pub fn acquire(&mut self, key: &MappingKey, is_reserved: impl Fn(u16) -> bool) -> Option<(u16, bool)> {
+    pub fn acquire(&mut self, key: &MappingKey, choice: PortChoice) -> Option<(u16, bool)> {
         let (bucket, _, id) = self.find(key);
         if id != NONE {
             let mapping = &mut self.mappings[id as usize];
@@ -123,13 +134,17 @@ impl Mappings {
         let MappingKey { inside, protocol, owner, outside_index } = *key;
         let pool =
             self.pools.entry((outside_index, protocol)).or_insert_with(|| PortPool::new(self.range.clone()));
-        if self.held.get(&(owner, outside_index, protocol)).map_or(0, |held| *held as usize)
-            >= SHARE_OF_FREE * pool.free
-        {
-            return None;
-        }
-        self.draws += 1;
-        let outside_port = pool.choose(inside.port, self.hasher.hash_one(self.draws), is_reserved)?;
+        let outside_port = match choice {
+            PortChoice::Exactly(port) => pool.is_available(port).then_some(port)?,
+            PortChoice::Except(is_reserved) => {
+                let held = self.held.get(&(owner, outside_index, protocol)).map_or(0, |held| *held as usize);
+                if held >= SHARE_OF_FREE * pool.free {
+                    return None;
+                }
+                self.draws += 1;
+                pool.choose(inside.port, self.hasher.hash_one(self.draws), is_reserved)?
+            }
+        };
         pool.set(outside_port, false);
         *self.held.entry((owner, outside_index, protocol)).or_default() += 1;
 

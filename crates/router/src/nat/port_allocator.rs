@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use lanegate_packet::{ip, lock};
 
-use super::mappings::{MappingKey, Mappings};
+use super::mappings::{MappingKey, Mappings, PortChoice};
 use super::table::MAX_FLOWS;
 use crate::config::MAX_NAT_ADDRESSES;
 
@@ -68,8 +68,8 @@ impl PortAllocator {
     }
 
     /// Returns the outside port for one more flow of the mapping, and notes that `shard` has its flows.
-    pub fn acquire(&self, key: &MappingKey, shard: usize, is_reserved: impl Fn(u16) -> bool) -> Option<u16> {
-        let (port, is_new) = lock(&self.mappings).acquire(key, is_reserved)?;
+    pub fn acquire(&self, key: &MappingKey, shard: usize, choice: PortChoice) -> Option<u16> {
+        let (port, is_new) = lock(&self.mappings).acquire(key, choice)?;
         if is_new {
             if let Some(page) = self.shards.get(page(key.outside_index, key.protocol)) {
                 let page = page.get_or_init(|| (0..=u16::MAX).map(|_| AtomicU8::new(0)).collect());

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use ahash::{AHashMap, RandomState};
+use lanegate_handover::routing as record;
 use lanegate_packet::flow_tuple::TransportAddress;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, Time, ip};
 
 use super::addresses::OutsideAddresses;
-use super::mappings::MappingKey;
+use super::mappings::{MappingKey, PortChoice};
 use super::port_allocator::PortAllocator;
 use crate::config::{DIAL_PORTS, Forward, NatConfig};
 use crate::flows::{Flow, FlowKey, Flows, NONE};
@@ -193,16 +194,47 @@ impl Nat {
             MappingKey { inside: key.inside, protocol, owner: self.flows.owner(tunnel), outside_index };
         let port = self
             .port_allocator
-            .acquire(&mapping, self.shard, is_reserved)
+            .acquire(&mapping, self.shard, PortChoice::Except(&is_reserved))
             .ok_or(DropReason::NatPortsExhausted)?;
 
         let id = self.flows.insert(key, tunnel, now);
-        let to = TransportAddress { address, port };
-        let bucket = self.inbound_bucket(&FlowKey { inside: to, ..*key });
+        Ok(self.bind(id, outside_index, port))
+    }
+
+    /// Gives a new flow its outside address and port.
+    fn bind(&mut self, id: u32, outside_index: u8, port: u16) -> Translation {
+        let to = TransportAddress { address: self.addresses.at(outside_index), port };
+        let bucket = self.inbound_bucket(&FlowKey { inside: to, ..self.flows[id].key() });
         let flow = &mut self.flows[id];
         (flow.outside_index, flow.outside_port) = (outside_index, port);
         flow.next_inbound = std::mem::replace(&mut self.inbound[bucket], id);
-        Ok(Translation { to, flow: Some(id) })
+        Translation { to, flow: Some(id) }
+    }
+
+    pub fn export(&self, now: Time) -> Vec<(record::Flow, record::TransportAddress)> {
+        let outside = |flow: &Flow| (self.addresses.at(flow.outside_index).ip(), flow.outside_port);
+        let mut all = Vec::with_capacity(self.flows.len());
+        all.extend(self.flows.export(now).map(|(flow, record)| (record, outside(flow))));
+        all
+    }
+
+    /// `None` if the flow cannot go on, as when the NAT has lost its address meanwhile.
+    pub fn import(
+        &mut self,
+        key: &FlowKey,
+        record: &record::Flow,
+        (address, port): record::TransportAddress,
+        now: Time,
+    ) -> Option<Translation> {
+        let outside_index = self.addresses.choose(key.inside.address)?;
+        if self.addresses.at(outside_index) != address.into() || !self.flows.has_room_for_import(key) {
+            return None;
+        }
+        let owner = self.flows.owner(TunnelId(record.tunnel));
+        let mapping = MappingKey { inside: key.inside, protocol: key.protocol, owner, outside_index };
+        let port = self.port_allocator.acquire(&mapping, self.shard, PortChoice::Exactly(port))?;
+        let id = self.flows.import(key, record, now);
+        Some(self.bind(id, outside_index, port))
     }
 
     fn remove(&mut self, id: u32) {

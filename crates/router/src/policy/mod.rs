@@ -5,6 +5,7 @@ mod table;
 
 use std::num::NonZeroU64;
 
+use lanegate_handover::routing as record;
 use lanegate_packet::flow_tuple::{FlowTuple, Kind, TransportAddress};
 use lanegate_packet::ip::{self, IpHeader, IpView};
 use lanegate_packet::transport::TcpHeader;
@@ -154,6 +155,17 @@ impl Policies {
         };
         flows.touch(flow, tcp_header(packet, &tuple), Direction::ToPeer, now);
         Ok(())
+    }
+
+    pub fn export(&self, now: Time) -> Vec<record::Flow> {
+        self.flows.iter().flat_map(|flows| flows.export(now)).map(|(_, record)| record).collect()
+    }
+
+    pub fn import(&mut self, key: &FlowKey, record: &record::Flow, now: Time) {
+        let flows = self.flows.get_or_insert_with(|| Flows::new(MAX_FLOWS));
+        if flows.has_room_for_import(key) {
+            flows.import(key, record, now);
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Time> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use chacha20::{R20, hchacha};
 use chacha20poly1305::{AeadInOut, KeyInit, XChaCha20Poly1305};
+use lanegate_handover::Moment;
 use lanegate_packet::{Path, Time};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use subtle::ConstantTimeEq;
@@ -64,6 +65,14 @@ impl CookieChecker {
         }
     }
 
+    pub fn export(&self) -> (Secret, Moment) {
+        (self.secret.clone(), self.secret_expiry.into())
+    }
+
+    pub fn import(&mut self, (secret, expiry): &(Secret, Moment)) {
+        (self.secret, self.secret_expiry) = (secret.clone(), (*expiry).into());
+    }
+
     pub fn has_valid_mac1(&self, message: &[u8]) -> bool {
         ends_with_mac(&self.mac1_key, &message[..message.len() - size_of::<Mac>()])
     }
@@ -94,8 +103,9 @@ impl CookieChecker {
 /// Writes mac1 and mac2 on handshake messages to one peer, and keeps the cookie that this peer has issued.
 #[derive(Default)]
 pub struct PeerCookie {
-    last_mac1: Option<Mac>,
-    cookie: Option<(Mac, Time)>,
+    pub last_mac1: Option<Mac>,
+    /// With the time at which it came.
+    pub cookie: Option<(Mac, Time)>,
 }
 
 impl PeerCookie {

@@ -3,6 +3,7 @@
 mod configure;
 mod cookie;
 mod entropy;
+mod handover;
 mod handshake;
 mod initiations;
 mod noise;

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use chacha20poly1305::{AeadInOut, ChaCha20Poly1305, KeyInit, Nonce, Tag};
 use lanegate_aead::{Key, TAG_LEN};
+use lanegate_handover::wireguard as record;
 use x25519_dalek::StaticSecret;
 use zerocopy::FromZeros;
 
@@ -139,6 +140,21 @@ impl Pending {
         state.open::<0>(cipher, &response.sealed_nothing)?;
         let [send, receive] = state.split();
         Some(SessionKeys { send, receive })
+    }
+
+    pub fn export(&self) -> record::Initiation {
+        let SymmetricState { chaining_key, hash } = self.state.clone();
+        record::Initiation {
+            index: self.index,
+            ephemeral: self.ephemeral.to_bytes().into(),
+            chaining_key,
+            hash,
+        }
+    }
+
+    pub fn import(record: &record::Initiation) -> Self {
+        let state = SymmetricState { chaining_key: record.chaining_key.clone(), hash: record.hash };
+        Self { index: record.index, ephemeral: StaticSecret::from(*record.ephemeral), state }
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Peer {
     pub newest_timestamp: Timestamp,
     /// The newest one that was far in the future. It is not saved, or a clock that was wrong once would lock the peer
     /// out even after a restart.
-    future_timestamp: Timestamp,
+    pub future_timestamp: Timestamp,
     /// The peer's initiations are dropped until this time, which limits how fast it can start handshakes.
     pub accept_from: Time,
     pub timers: Timers,

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use lanegate_handover::wireguard as record;
 use lanegate_packet::Time;
 
 use crate::activity::Activity;
@@ -91,6 +92,36 @@ impl Timers {
         activity.owed_reply.cancel();
         activity.awaited_reply.cancel();
         activity.owed_another.store(false, Relaxed);
+    }
+
+    pub fn export(&self) -> record::Timers {
+        record::Timers {
+            reconnect_at: self.reconnect.map(Into::into),
+            retry_at: self.retry.map(Into::into),
+            wipe_at: self.wipe.map(Into::into),
+            earliest_initiation: self.next_initiation.into(),
+            last_keepalive: self.last_keepalive.into(),
+            is_initiation_due: self.is_initiation_queued,
+            retries: self.retries,
+            unanswered: self.unanswered,
+            jitter_millis: self.jitter.as_millis() as u16,
+        }
+    }
+
+    /// The caller queues an initiation that is due.
+    pub fn import(&mut self, record: &record::Timers) {
+        *self = Self {
+            persistent_seconds: self.persistent_seconds,
+            reconnect: record.reconnect_at.map(Into::into),
+            is_initiation_queued: false,
+            retry: record.retry_at.map(Into::into),
+            retries: record.retries,
+            unanswered: record.unanswered,
+            wipe: record.wipe_at.map(Into::into),
+            next_initiation: record.earliest_initiation.into(),
+            last_keepalive: record.last_keepalive.into(),
+            jitter: Duration::from_millis(record.jitter_millis.into()),
+        };
     }
 
     fn passive_keepalive(activity: &Activity) -> Option<Time> {

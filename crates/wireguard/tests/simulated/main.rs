@@ -3,6 +3,7 @@
 mod data;
 mod dead_peers;
 mod endurance;
+mod handover;
 mod handshakes;
 mod network;
 mod timers;

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
+use lanegate_handover::PacketState;
 use lanegate_packet::tunnel::{Context, ControlOutput, ControlPlane, DataPlane, Datagram, Inner, TunnelId};
 use lanegate_packet::{DropReason, Now, Path, Pool, Time};
 use lanegate_wireguard::{Entropy, PeerStatus, SecretKey, WireGuardControl, WireGuardData};
@@ -43,18 +45,29 @@ pub struct Node {
     busy_until: Time,
     pub wall_start: Duration,
     pub delivered: Vec<Vec<u8>>,
+    /// What [`Node::hand_over`] sets again, as the supervisor would.
+    pub persistent_keepalive: u16,
+    side: usize,
+    random: Arc<Mutex<Rng>>,
     data: WireGuardData,
     cipher: <WireGuardData as DataPlane>::Cipher,
     context: Context,
 }
 
+/// A control plane with its keys and its peer, which is not up yet.
+fn configured(side: usize, random: Arc<Mutex<Rng>>) -> (WireGuardControl, WireGuardData) {
+    let (mut control, data) =
+        WireGuardControl::new(Entropy::new(move |bytes| random.lock().unwrap().fill(bytes)));
+    control.set_private_key(&private_key(side), START);
+    control.add_peer(PEER, private_key(1 - side).public_key().unwrap());
+    (control, data)
+}
+
 impl Node {
     pub fn new(side: usize, seed: u64, pool: &'static Pool) -> Self {
-        let mut random = Rng::with_seed(seed * 2 + side as u64);
-        let (mut control, data) = WireGuardControl::new(Entropy::new(move |bytes| random.fill(bytes)));
-        control.set_private_key(&private_key(side), START);
+        let random = Arc::new(Mutex::new(Rng::with_seed(seed * 2 + side as u64)));
+        let (mut control, data) = configured(side, random.clone());
         control.set_up(true, START);
-        control.add_peer(PEER, private_key(1 - side).public_key().unwrap());
         Self {
             control,
             address: SocketAddr::from(([192, 0, 2, side as u8 + 1], 51820)),
@@ -63,10 +76,22 @@ impl Node {
             busy_until: START,
             wall_start: Duration::from_secs(1_800_000_000),
             delivered: Vec::new(),
+            persistent_keepalive: 0,
+            side,
+            random,
             data,
             cipher: Default::default(),
             context: Context::new(pool.allocator()),
         }
+    }
+
+    /// Replaces both planes with new ones, as an upgrade does.
+    pub fn hand_over(&mut self, now: Time) {
+        let bytes =
+            PacketState { wireguard: self.control.export(), ..PacketState::default() }.encode().unwrap();
+        (self.control, self.data) = configured(self.side, self.random.clone());
+        self.control.set_persistent_keepalive(PEER, self.persistent_keepalive, now);
+        self.control.import(&PacketState::decode(&bytes).unwrap().wireguard, true, now).unwrap();
     }
 
     pub fn drops(&self, reason: DropReason) -> u64 {

@@ -6,6 +6,7 @@ use std::{fmt, io};
 
 use anyhow::Result;
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use super::{Setup, VALID_MARKS, is_on};
 use crate::host::nat_links::NatLinks;
@@ -36,7 +37,7 @@ impl Area {
 }
 
 /// Something of ours that another program can take away: an item of the plan, or what comes with one.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Object {
     Item(Item),
     /// The route that the kernel makes for the subnet of this address.

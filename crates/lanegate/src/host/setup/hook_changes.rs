@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use anyhow::Result;
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use super::Setup;
 use super::drift::{Area, Object, list};
@@ -11,7 +12,7 @@ use crate::host::netlink::{Action, MAIN_TABLE, Netlink, RuleInfo};
 use crate::host::plan::Item;
 use crate::host::ruleset::{self, FirewallRule};
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct HookChanges {
     /// The objects of ours that a hook has removed.
     pub(super) removed: HashSet<Object>,

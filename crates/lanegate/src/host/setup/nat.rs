@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 use ipnet::IpNet;
 use lanegate_packet::Address;
+use serde::{Deserialize, Serialize};
 
 use super::{Object, Setup, reservations};
 use crate::config::nat_and_policy::every_address;
@@ -16,7 +17,7 @@ use crate::host::netlink::Action;
 use crate::host::plan::Item;
 use crate::host::{nat_ports, tool};
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct NatState {
     pub(super) links: NatLinks,
     /// Writing `links` into the NAT's table has failed.
@@ -116,7 +117,7 @@ impl Setup {
     pub fn suspend_nat(&mut self) {
         let Some(item @ Item::Nat(nat)) = &self.kernel_nat().cloned() else { return };
         let other_tunnels = nat_links::other_tunnels(&mut self.netlink, &self.name).map_err(Into::into);
-        match other_tunnels.and_then(|others| nat.remove(&self.name, self.nat_listing(), &others, true)) {
+        match other_tunnels.and_then(|others| nat.suspend(&self.name, self.nat_listing(), &others)) {
             Ok(()) => self.suspended_nat = Some(item.clone()),
             Err(error) => return tracing::warn!("cannot remove {item}: {error:#}"),
         }

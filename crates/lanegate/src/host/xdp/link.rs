@@ -29,6 +29,7 @@ impl XdpLink {
         let info = netlink.link(name)?.with_context(|| {
             format!("there is no link {name} for the XDP port; correct Device, as `ip link` names the links")
         })?;
+        let all = netlink.links()?;
         Ok(Self {
             name: name.to_owned(),
             index: info.index,
@@ -37,8 +38,8 @@ impl XdpLink {
                 .mac
                 .with_context(|| format!("{name} is not an Ethernet link, so it cannot be an XDP port"))?,
             driver: describe_driver(&info),
-            has_vlans: netlink.links()?.iter().any(|it| it.is_vlan && it.parent == Some(info.index)),
-            links_beneath: stack::links_beneath(&mut netlink, info.index)?.len(),
+            has_vlans: all.iter().any(|it| it.is_vlan && it.parent == Some(info.index)),
+            links_beneath: stack::links_beneath(all, info.index).len(),
             has_program: info.has_xdp_program,
         })
     }

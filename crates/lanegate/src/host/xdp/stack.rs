@@ -9,9 +9,9 @@ use crate::host::netlink::{LinkInfo, Netlink};
 /// The offloads that merge received packets, by the kernel's name and by that of `ethtool -K`.
 const MERGING: [(&str, &str); 3] = [("rx-gro", "gro"), ("rx-gro-hw", "rx-gro-hw"), ("rx-lro", "lro")];
 
-/// All links that pass their packets up to `link`, directly or through others.
-pub fn links_beneath(netlink: &mut Netlink, link: u32) -> io::Result<Vec<LinkInfo>> {
-    let (mut rest, mut found) = (netlink.links()?, Vec::new());
+/// Those of `all` links that pass their packets up to `link`, directly or through others.
+pub fn links_beneath(all: Vec<LinkInfo>, link: u32) -> Vec<LinkInfo> {
+    let (mut rest, mut found) = (all, Vec::new());
     let mut uppers: Vec<_> = rest.extract_if(.., |it| it.index == link).map(|it| (link, it.parent)).collect();
     while let Some((upper, parent)) = uppers.pop() {
         for lower in rest.extract_if(.., |it| it.master == Some(upper) || Some(it.index) == parent) {
@@ -19,7 +19,7 @@ pub fn links_beneath(netlink: &mut Netlink, link: u32) -> io::Result<Vec<LinkInf
             found.push(lower);
         }
     }
-    Ok(found)
+    found
 }
 
 /// Generic XDP turns GRO off only on its own link. A packet that a link beneath has merged fits no frame, and is lost.
@@ -32,7 +32,8 @@ pub fn gro_problem(netlink: &mut Netlink, name: &str, link: u32) -> io::Result<O
         let settings: String = on.map(|(_, setting)| format!(" {setting} off")).collect();
         (!settings.is_empty()).then(|| format!("`ethtool -K {name}{settings}`"))
     };
-    let cures: Vec<_> = links_beneath(netlink, link)?.into_iter().filter(receives).filter_map(cure).collect();
+    let cures: Vec<_> =
+        links_beneath(netlink.links()?, link).into_iter().filter(receives).filter_map(cure).collect();
     Ok((!cures.is_empty()).then(|| {
         format!(
             "links beneath {name} merge the packets that they receive, which XDP then loses; run {}",

@@ -28,7 +28,8 @@ impl Supervisor {
         let (settings, ports) = (&self.routing.settings, &self.routing.ports);
         let devices: Vec<_> = ports.iter().map(|port| (port.device.clone(), port.config.clone())).collect();
         let (requests, _) = dpdk_requests(&devices)?;
-        let megabytes = PoolSize::of(&requests, self.thread_plan.held_frames()).eal_megabytes();
+        let megabytes =
+            PoolSize::of(&requests, self.packet_process.request.plan.held_frames()).eal_megabytes();
         let uses_kernel = self.underlay.uses_kernel();
         let tcp_ports = settings.listen_tcp.filter(|_| uses_kernel).into_iter();
         Ok(Held {

@@ -67,7 +67,7 @@ impl Check<'_> {
         let cpu = pci::main_cpu(root, &devices, &pci::allowed_cpus());
         obstacles.extend(pci::obstacles(root, &devices, megabytes, cpu, &self.config.interface.eal));
         for device in &devices {
-            for link in device.argument("iface").filter(|_| device.is_af_packet()) {
+            for link in device.kernel_links() {
                 if self.netlink.link(link)?.is_none() {
                     obstacles
                         .push(format!("there is no link {link} for {}; correct its `iface`", device.name()));

@@ -19,7 +19,7 @@ use crate::tunnels::{Edits, Tunnels};
 type Forward = (bool, u8, u16);
 
 pub struct XdpTables {
-    program: Program,
+    pub program: Program,
     is_enabled: bool,
     destinations: Destinations,
     wanted_forwards: HashSet<Forward>,

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use crate::support::hub::{Hub, SERVER};
 use crate::support::lab::{Host, PATIENCE, eventually};
 use crate::support::site::{Extra, Site};
-use crate::support::variant::{Variant, on_each_variant};
+use crate::support::variant::{Driver, Variant, on_each_variant};
 
 on_each_variant!(
     a_client_with_udp_blocked_connects,
@@ -80,6 +80,14 @@ fn a_client_with_udp_blocked_connects(variant: Variant) {
             hub.alice.ping(SERVER[0]);
             hub.alice.exchange_file(&hub.internet, SERVER[0], 2 << 20);
             hub.bob.exchange_file(&hub.alice, "fd09::2", 1 << 20);
+            // A DPDK port's connections are in our own TCP stack, and end with its process.
+            if variant.driver != Driver::Dpdk {
+                std::thread::scope(|scope| {
+                    scope.spawn(|| hub.alice.exchange_file(&hub.internet, SERVER[0], 8 << 20));
+                    hub.gateway.sh(&format!("lanegate upgrade {}", hub.link));
+                });
+                hub.alice.ping(SERVER[0]);
+            }
             assert!(hub.gateway.sh(&format!("wg show {} endpoints", hub.link)).contains(&source));
         });
     }

@@ -200,6 +200,11 @@ fn stock_wg_quick_brings_it_up_and_down() {
     assert_eq!(a.host.processes("lanegate").len(), 2);
     assert_eq!(a.show("fwmark"), "0xca6c");
     assert_all_goes_through(&a, &b);
+    let (handshake, old) = (a.show("latest-handshakes"), a.packet_process());
+    a.sh("lanegate upgrade $link");
+    assert_all_goes_through(&a, &b);
+    assert_eq!((a.show("latest-handshakes"), a.show("fwmark")), (handshake, "0xca6c".into()));
+    assert!(a.packet_process() != old && a.host.processes("lanegate").len() == 2);
     a.sh(&format!("{quick} down {file}"));
     assert_all_goes(&a.host, &a.link);
     assert_eq!(a.sh(routing), before);
@@ -233,6 +238,13 @@ fn it_runs_as_a_containers_first_process() {
     assert_eq!(process_status(orphan, "PPid"), init.as_raw_pid().to_string());
     kill_process(orphan, Signal::TERM).unwrap();
     eventually("the orphan is reaped", || !Path::new(&format!("/proc/{}", orphan.as_raw_pid())).exists());
+
+    for command in ["upgrade", "restart", "upgrade"] {
+        a.sh(&format!("lanegate {command} {file}"));
+        assert_all_goes_through(&a, &b);
+    }
+    eventually("the first process is the only shim", || a.host.processes("--shim") == [init]);
+    a.sh("rm is-down");
 
     assert!(UnixStream::connect(socket_path(&a.link)).is_ok());
     kill_process(init, Signal::TERM).unwrap();

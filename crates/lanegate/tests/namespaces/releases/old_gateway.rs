@@ -135,6 +135,23 @@ fn restart_turns_it_into_todays_program() {
 
 #[test]
 #[ignore = "NOT RUN: needs `make test-releases`"]
+fn upgrade_hands_over_or_names_restart() {
+    for_each_old_gateway(|old| {
+        let Site { host, gateway, file, .. } = &old.site;
+        if old.version == "0.1.0" {
+            let said = gateway.fails(&format!("lanegate upgrade {file}"));
+            assert!(said.contains("cannot hand over") && said.contains("`lanegate restart"), "{said}");
+            old.lanegate("restart $file");
+        }
+        old.lanegate("upgrade $file");
+        old.assert_runs(&PathBuf::from(LANEGATE));
+        host.ping("10.9.0.2");
+        old.assert_down_leaves_the_host_clean();
+    });
+}
+
+#[test]
+#[ignore = "NOT RUN: needs `make test-releases`"]
 fn up_takes_over_after_a_kill() {
     for_each_old_gateway(|old| {
         old.kill();

@@ -1,6 +1,7 @@
 //! The harness: namespaces, the usual topologies, traffic, drivers and guests. It holds no tests.
 
 pub mod bare;
+pub mod bird;
 pub mod guest;
 pub mod guest_site;
 mod health;
@@ -8,5 +9,6 @@ pub mod hub;
 pub mod lab;
 pub mod name_server;
 pub mod site;
+pub mod steady;
 pub mod traffic;
 pub mod variant;
