@@ -21,6 +21,7 @@ mod results;
 mod routes;
 mod soak;
 mod table;
+mod upgrade;
 mod wireguard;
 
 use std::io::Write;
@@ -64,6 +65,8 @@ enum Command {
     Soak(soak::Arguments),
     /// Start-up time, memory and a ping's worst time beside a full routing table. It needs root
     Routes(routes::Arguments),
+    /// For how long `lanegate upgrade` holds packets up, with many sessions and NAT flows. It needs root
+    Upgrade(upgrade::Arguments),
     /// Lanegate beside other gateways, end to end in network namespaces. It needs root
     Compare(compare::Arguments),
     /// Fit a cost model on this machine, and predict what other hardware will carry
@@ -124,6 +127,7 @@ fn main() -> Result<()> {
             results.soak.push(outcome);
         }
         Some(Command::Routes(arguments)) => results.routes.push(routes::run(&arguments)?),
+        Some(Command::Upgrade(arguments)) => results.upgrade.push(upgrade::run(&arguments)?),
         Some(Command::Compare(arguments)) => results.compare = compare::run(&arguments)?,
         Some(Command::Model(arguments)) => results.model = Some(model::run(&arguments, &results.machine)?.0),
         Some(Command::Report { files, headline }) => {

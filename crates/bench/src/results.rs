@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::Machine;
-use crate::{aead, compare, fairness, flood, forward, model, routes, soak};
+use crate::{aead, compare, fairness, flood, forward, model, routes, soak, upgrade};
 
 /// Fields may be added under the same version, and only with a default.
 const VERSION: u32 = 1;
@@ -29,6 +29,8 @@ pub struct Results {
     pub fairness: Vec<fairness::Figures>,
     #[serde(default)]
     pub routes: Vec<Vec<routes::Figures>>,
+    #[serde(default)]
+    pub upgrade: Vec<Vec<upgrade::Figures>>,
 }
 
 impl Results {
@@ -63,6 +65,7 @@ impl Results {
         self.soak.extend(later.soak);
         self.fairness.extend(later.fairness);
         self.routes.extend(later.routes);
+        self.upgrade.extend(later.upgrade);
         self.model = later.model.or(self.model);
         Ok(if later.compare.is_empty() { self } else { Self { compare: later.compare, ..self } })
     }

@@ -140,3 +140,10 @@ fn pings_are_answered_beside_a_table_and_a_flapping_route() {
     let rows = rows("routes --routes 600 --rounds 1 --seconds 1 --full-tunnel", &["0 ", "600 "]);
     assert_eq!(rows.len(), 2, "the baseline and the table: {rows:?}");
 }
+
+#[test]
+fn every_session_and_flow_outlasts_an_upgrade() {
+    for driver in ["kernel", "xdp"] {
+        assert_eq!(rows(&format!("upgrade --driver {driver} --peers 300 --rounds 2"), &[driver]).len(), 1);
+    }
+}
