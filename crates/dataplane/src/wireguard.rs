@@ -1,10 +1,12 @@
 //! WireGuard's part of the packet process: its changes and queries, and how each reaches the protocol.
 
+use std::time::Duration;
+
 use lanegate_engine::{EngineCommand, EngineHandle};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, Path, Time};
 use lanegate_router::RouterChange;
-use lanegate_wireguard::{PublicKey, SavedPeer, SecretKey, WireGuardControl, WireGuardData};
+use lanegate_wireguard::{PublicKey, SavedPeer, SecretKey, Timestamps, WireGuardControl, WireGuardData};
 use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
@@ -27,7 +29,21 @@ pub enum Change {
     /// Our source addresses towards all peers, in place of the routes' choice: the host's failover addresses.
     Sources(Vec<Address>),
     Restore(TunnelId, Box<SavedPeer>),
+    ServiceAddresses(Vec<Address>),
+    SeenByOtherNode(TunnelId, Box<Sighting>),
 }
+
+/// What another node of the pool has saved of a client.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sighting {
+    pub endpoint: Path,
+    pub timestamps: Timestamps,
+    /// The time since the client's last handshake there.
+    pub age: Duration,
+}
+
+/// How many peers one reply to [`Query::Moves`] has at most.
+pub const MAX_MOVES: usize = 2000;
 
 #[derive(Serialize, Deserialize)]
 pub enum Query {
@@ -38,6 +54,8 @@ pub enum Query {
     Events,
     /// The reply is the `UnknownSenders`: the latest handshakes that came from no peer.
     UnknownSenders,
+    /// The reply has tunnels whose peer has come or gone, each with the Unix time since which it is here, if it is.
+    Moves,
 }
 
 impl Change {
@@ -60,6 +78,10 @@ impl Change {
             Self::ForgetSource(tunnel) => protocol.forget_source(tunnel),
             Self::Sources(addresses) => protocol.set_sources(addresses),
             Self::Restore(tunnel, saved) => protocol.restore_peer(tunnel, &saved, now),
+            Self::ServiceAddresses(addresses) => protocol.set_service_addresses(addresses),
+            Self::SeenByOtherNode(tunnel, it) => {
+                protocol.learn_from_other_node(tunnel, &it.endpoint, &it.timestamps, it.age, now)
+            }
         }
     }
 }
@@ -79,6 +101,9 @@ impl Query {
                 let events =
                     engine.call(|it, now, _| (it.take_changed_peers(now.time), it.unknown_senders()));
                 channel.send(&events, &[])
+            }
+            Self::Moves => {
+                channel.send(&engine.call(|protocol, _, _| protocol.take_moved_peers(MAX_MOVES)), &[])
             }
             Self::UnknownSenders => {
                 channel.send(&engine.call(|protocol, _, _| protocol.unknown_senders()), &[])

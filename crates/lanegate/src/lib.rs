@@ -36,6 +36,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
+use crate::control::Task;
 use crate::daemon::StartMode;
 use crate::link_name::LinkName;
 
@@ -81,6 +82,10 @@ enum Command {
     Restart(Target),
     /// Hand a running gateway over to this program, with its link, sessions and flows. Runs no hooks
     Upgrade(Target),
+    /// Withdraw a node's service address from its AnnounceTable. Clients are served meanwhile
+    Drain(Target),
+    /// Announce the service address of a drained node again
+    Resume(Target),
     /// Show ports, peers, rates, drops and threads. Exits with 1 when unhealthy
     Status(commands::status::Arguments),
     /// Write inner and outer packets as pcapng, with the reasons for drops
@@ -152,6 +157,8 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         (Some(Command::Reload(file)), _) => commands::reload(&file.target)?,
         (Some(Command::Restart(file)), _) => commands::restart(&file.target)?,
         (Some(Command::Upgrade(file)), _) => commands::upgrade(&file.target)?,
+        (Some(Command::Drain(file)), _) => commands::drain_or_resume(&file.target, Task::Drain)?,
+        (Some(Command::Resume(file)), _) => commands::drain_or_resume(&file.target, Task::Resume)?,
         (Some(Command::Status(arguments)), _) => return commands::status::run(&arguments),
         (Some(Command::Capture(arguments)), _) => commands::capture::run(arguments)?,
         (Some(Command::Check { host: true, file }), _) => return commands::check_host(&file.target),

@@ -18,9 +18,11 @@ pub struct TunnelSettings {
     /// The endpoint as the file has it. The far end may have roamed since.
     pub endpoint: Option<Endpoint>,
     pub policy: Option<Box<Policy>>,
+    pub routed_ips: Vec<IpNet>,
 }
 
-static NO_SETTINGS: TunnelSettings = TunnelSettings { name: None, endpoint: None, policy: None };
+static NO_SETTINGS: TunnelSettings =
+    TunnelSettings { name: None, endpoint: None, policy: None, routed_ips: Vec::new() };
 
 struct Tunnel {
     serial: u64,
@@ -48,6 +50,7 @@ pub struct Edits {
     /// For each prefix that was touched, the owner that it had before.
     pub earlier_owners: HashMap<IpNet, Option<TunnelId>>,
     policies: BTreeSet<TunnelId>,
+    routed_ips: BTreeSet<TunnelId>,
     /// The tunnels that were removed, each with the new tunnel to the same far end if there is one. Their identifiers
     /// may belong to other tunnels already.
     pub successors: HashMap<TunnelId, Option<TunnelId>>,
@@ -125,6 +128,9 @@ impl Tunnels {
         if new.policy != self.settings(id).policy {
             self.edits.policies.insert(id);
         }
+        if new.routed_ips != self.settings(id).routed_ips {
+            self.edits.routed_ips.insert(id);
+        }
         self.with_endpoint_name.remove(&id);
         self.with_endpoint_name.extend(new.endpoint.iter().filter(|it| it.literal().is_none()).map(|_| id));
         if let Some(tunnel) = &mut self.by_id[id.index()] {
@@ -197,6 +203,10 @@ impl Tunnels {
         let policy = |id: &TunnelId| {
             RouterChange::Policy(Some(*id), self.settings(*id).policy.clone().unwrap_or_default())
         };
-        routes.chain(edits.policies.iter().filter(|id| self.get(**id).is_some()).map(policy))
+        let routed = |id: &TunnelId| RouterChange::Routed(*id, self.settings(*id).routed_ips.clone());
+        let exists = |id: &&TunnelId| self.get(**id).is_some();
+        routes
+            .chain(edits.policies.iter().filter(exists).map(policy))
+            .chain(edits.routed_ips.iter().filter(exists).map(routed))
     }
 }

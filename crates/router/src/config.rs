@@ -117,6 +117,8 @@ pub struct HostView {
     pub addresses: Vec<IpNet>,
     /// The host's addresses on its other links, in the same form.
     pub other_addresses: Vec<IpNet>,
+    /// The addresses that the nodes of a pool share. Every port takes tunnel datagrams for them.
+    pub service_addresses: Vec<IpAddr>,
     /// With `Table = off`, only destinations that the kernel routes to the TUN link go into tunnels.
     pub follows_kernel_routes: bool,
 }
@@ -126,6 +128,8 @@ pub enum RouterChange {
     /// The prefix leads into this tunnel, and only this tunnel may send from it.
     Allow(IpNet, TunnelId),
     Disallow(IpNet),
+    /// Replaces the tunnel's routed IPs.
+    Routed(TunnelId, Vec<IpNet>),
     /// The tunnel's peer is gone, and the tunnel identifier may be reused for another peer.
     TunnelRemoved(TunnelId),
     TunnelMtu(usize),

@@ -92,7 +92,7 @@ pub struct Owner(u32);
 const GENERATION_BITS: u32 = 12;
 
 impl Owner {
-    fn tunnel(self) -> TunnelId {
+    pub fn tunnel(self) -> TunnelId {
         TunnelId(self.0 >> GENERATION_BITS)
     }
 }

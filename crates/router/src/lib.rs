@@ -117,13 +117,17 @@ impl Router {
 
     pub fn apply(&mut self, change: RouterChange, batch: &mut Batch) {
         use RouterChange::*;
-        if matches!(change, Allow(..) | Disallow(_) | Nat(_) | Host(_) | Port(..)) {
+        if matches!(change, Allow(..) | Disallow(_) | Routed(..) | Nat(_) | Host(_) | Port(..)) {
             self.route_cache.invalidate();
         }
         match change {
             Allow(prefix, tunnel) => self.fib.tunnels.insert(prefix, tunnel),
             Disallow(prefix) => self.fib.tunnels.remove(prefix),
+            Routed(tunnel, prefixes) => self.fib.routed.set(tunnel, &prefixes),
             TunnelRemoved(tunnel) => {
+                if self.fib.routed.remove(tunnel) {
+                    self.route_cache.invalidate();
+                }
                 self.ports.iter_mut().for_each(|port| port.neighbours.forget_tunnel(tunnel));
                 self.nat.iter_mut().for_each(|nat| nat.flows.forget_tunnel(tunnel));
                 self.policies.forget_tunnel(tunnel);

@@ -32,6 +32,7 @@ impl OwnAddresses {
             |prefixes: &[IpNet]| prefixes.iter().map(|it| Address::from(it.addr())).collect::<Vec<_>>();
         let in_tunnel = addresses(&host.addresses);
         let routers = in_tunnel.iter().copied().chain(ports.iter().flat_map(Port::all_addresses));
+        let routers = routers.chain(host.service_addresses.iter().copied().map(Address::from));
         let elsewhere = addresses(&host.other_addresses).into_iter().map(|it| (it, true));
         let mut all: AHashMap<_, _> = elsewhere.chain(routers.map(|it| (it, false))).collect();
         // A link-local address is ours only on its own link.

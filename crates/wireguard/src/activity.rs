@@ -11,6 +11,7 @@ use lanegate_packet::Time;
 
 use super::sharing::Sharing;
 use super::sync::{AtomicBool, AtomicU64};
+use crate::last_heard::LastHeard;
 use crate::one_way::{OneWay, OneWayDetector};
 
 /// Traffic for a peer without a session requests a handshake at most this often.
@@ -54,6 +55,7 @@ pub struct Activity {
     is_polled: AtomicBool,
     pub one_way: OneWayDetector,
     last_traffic: AtomicU64,
+    pub last_heard: LastHeard,
     next_request: AtomicU64,
     /// The bytes of handshake messages. Only the control plane writes these two.
     handshake_rx_bytes: AtomicU64,

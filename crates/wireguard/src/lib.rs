@@ -13,6 +13,7 @@ mod control;
 mod data;
 mod indices;
 mod key;
+mod last_heard;
 mod limits;
 #[cfg(test)]
 mod loom_tests;
@@ -23,11 +24,12 @@ mod session;
 mod shared_peer;
 mod sharing;
 mod staged;
+mod stray_filter;
 mod sync;
 
 pub use control::{
-    Entropy, HandshakeFailure, PeerStatus, SavedPeer, Timestamps, UnknownSender, UnknownSenders,
-    WireGuardControl,
+    ENDPOINT_LIFETIME, Entropy, HandshakeFailure, PeerStatus, SavedPeer, Timestamps, UnknownSender,
+    UnknownSenders, WireGuardControl,
 };
 pub use data::{Command, Event, WireGuardData};
 pub use key::{KeyError, PublicKey, SecretKey};

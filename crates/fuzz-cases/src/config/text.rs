@@ -47,10 +47,13 @@ const INTERFACE: Keys = &[
     ("ListenTCP", &["443"]),
     ("Metrics", &["127.0.0.1:9586", "[::1]:9586", "off"]),
     ("FailoverAddress", &["192.0.2.9/24, 2001:db8::9"]),
+    ("ServiceAddress", &["192.0.2.8, 2001:db8::8"]),
+    ("AnnounceTable", &["100", "254"]),
 ];
 const PEER: Keys = &[
     ("Name", &["phone", "Zoë's laptop"]),
     ("PresharedKey", &[SECRETS[1]]),
+    ("RoutedIPs", &["172.20.0.0/16, fd20::/48", "0.0.0.0/0", "172.20.0.1/16"]),
     ("AllowedIPs", &["10.9.0.2/32, 10.2.0.0/16", "::/0", "+10.3.0.1/16", "-10.2.0.0/16", ""]),
     ("Endpoint", &["vpn.example:51820", "[2001:db8::3]:1", "tcp://192.0.2.1:443", "[fe80::1%wan]:51820"]),
     ("PersistentKeepalive", &["25", "off"]),

@@ -119,6 +119,16 @@ pub fn reload(target: &Path) -> Result<()> {
     }
 }
 
+pub fn drain_or_resume(target: &Path, task: Task) -> Result<()> {
+    let name = LinkName::of_file(&locate(target))?;
+    let _turn = await_turn(&name)?;
+    match client::ask(&name, task)? {
+        Reply::Done(_) => Ok(()),
+        Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
+        Reply::Unsupported => bail!("{name} runs release 0.1.0, or has no file, so it announces nothing"),
+    }
+}
+
 pub fn restart(target: &Path) -> Result<()> {
     let file = locate(target);
     let name = LinkName::of_file(&file)?;

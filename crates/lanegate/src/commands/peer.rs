@@ -260,7 +260,8 @@ fn find_endpoint(arguments: &Add, source: &Source, config: &Config) -> Result<En
     let far_away: [IpAddr; 2] =
         [Ipv4Addr::new(203, 0, 113, 1).into(), Address::v6(0x2001_0db8 << 96 | 1).ip()];
     let source_for = |ip| Netlink::open().ok()?.route_to(ip, None, config.interface.fwmark)?.source;
-    let ip = (config.interface.failover_addresses.first().copied())
+    let ip = (config.interface.service_addresses.first().copied())
+        .or(config.interface.failover_addresses.first().copied())
         .or(outside.map(IpNet::addr))
         .or_else(|| far_away.into_iter().find_map(source_for))
         .context("the host has no default route; say with --endpoint where clients reach it")?;

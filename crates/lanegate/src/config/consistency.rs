@@ -30,6 +30,7 @@ pub fn check(config: &Config, lines: &Lines, port_lines: &[Lines], problems: &mu
     let error: Report = &mut |key, message| problems.error(lines.of(key), message);
     check_interface(config, error);
     check_nat(config, error);
+    check_pool(config, error);
     check_ports(config, port_lines, problems);
 }
 
@@ -50,6 +51,37 @@ fn check_interface(Config { interface, ports, .. }: &Config, error: Report) {
     if !interface.failover_addresses.is_empty() && ports.iter().any(|port| port.router().is_some()) {
         let advice = "use the kernel path or XDP ports, or remove this line";
         error(Interface::FailoverAddress, &format!("an address cannot move to a DPDK port; {advice}"));
+    }
+}
+
+fn check_pool(Config { interface, .. }: &Config, error: Report) {
+    if !interface.service_addresses.is_empty() {
+        if !interface.failover_addresses.is_empty() {
+            error(
+                Interface::ServiceAddress,
+                "a node of a pool is no standby; remove this line, or FailoverAddress",
+            );
+        }
+        if interface.listen_port == 0 {
+            error(Interface::ServiceAddress, "all nodes must listen on one UDP port; add a ListenPort");
+        }
+    }
+    let mut inside = interface.addresses.iter().map(|address| address.addr());
+    if let Some(address) = inside.find(|address| interface.service_addresses.contains(address)) {
+        error(
+            Interface::ServiceAddress,
+            &format!("{address} is an Address inside the tunnel; choose another"),
+        );
+    }
+    // The kernel routes by its own three tables, and by the one of a full tunnel, which has the mark's number.
+    let is_in_use = |table| {
+        matches!(table, 253..=255) || table == interface.fwmark || interface.table == Table::Id(table)
+    };
+    if interface.announce_table.is_some_and(is_in_use) {
+        error(
+            Interface::AnnounceTable,
+            "packets are routed by this table; choose an unused one, such as 100",
+        );
     }
 }
 

@@ -46,6 +46,8 @@ pub struct Interface {
     pub listen_tcp: Option<u16>,
     pub metrics: Option<SocketAddr>,
     pub failover_addresses: BTreeSet<IpAddr>,
+    pub service_addresses: BTreeSet<IpAddr>,
+    pub announce_table: Option<u32>,
     pub bypasses_firewall: bool,
     /// What other programs remove from the host is not restored (`Repair = off`).
     pub only_reports_drift: bool,
@@ -180,6 +182,14 @@ keys! {
     FailoverAddress = "ADDRESS, ...", default "always active", [Repeats, NeedsRestart];
         read: draft.failover_addresses.extend(values::spaced_list(value, values::own_address)?);
         print: out.list(&it.failover_addresses);
+    /// The addresses that clients send to, which all nodes of a [pool](pool.md) share.
+    ServiceAddress = "ADDRESS, ...", default "none", [Repeats, NeedsRestart];
+        read: draft.service_addresses.extend(values::spaced_list(value, values::own_address)?);
+        print: out.list(&it.service_addresses);
+    /// This routing table [tells a routing daemon](pool.md#announcing) whether the node serves, and which peers it has.
+    AnnounceTable = "NUMBER", default "none", [NeedsRestart];
+        read: draft.announce_table = Some(number(value, 1..=u32::MAX)?);
+        print: out.list(it.announce_table);
     /// Confirms that relayed packets, and those on ports, may bypass the firewall rules that [hooks](#hooks) set.
     HostFirewall = "bypass", default "not confirmed", [];
         read: draft.bypasses_firewall = choice(value, &[("bypass", true)])?;
@@ -203,6 +213,8 @@ pub struct Peer {
     pub preshared_key: SecretKey,
     /// These prefixes have no host bits, and each belongs to only one peer.
     pub allowed_ips: Vec<IpNet>,
+    /// These have no host bits either, but other peers may have them too.
+    pub routed_ips: Vec<IpNet>,
     pub endpoint: Option<Endpoint>,
     pub policy: Option<Box<Policy>>,
     pub persistent_keepalive: u16,
@@ -216,6 +228,7 @@ impl Peer {
             noted_name: None,
             preshared_key: SecretKey::default(),
             allowed_ips: Vec::new(),
+            routed_ips: Vec::new(),
             endpoint: None,
             policy: None,
             persistent_keepalive: 0,
@@ -245,6 +258,10 @@ keys! {
         read: draft.add_allowed_ips(value, line)?;
         print: out.list(&it.allowed_ips);
         strip: strip::joined(values::list(value, strip::prefix));
+    /// As `AllowedIPs`, but peers may share these prefixes, and [the kernel's next hop](routed-ips.md) chooses one.
+    RoutedIPs = "PREFIX, ...", default "none", [Repeats];
+        read: draft.add_routed_ips(value, line)?;
+        print: out.list(&it.routed_ips);
     /// Where to reach the peer until it roams. `tcp://` selects [the tunnel over TCP](#the-tunnel-over-tcp).
     Endpoint = "[tcp://]HOST:PORT", default "the peer must connect first", [WgQuick, FreeText];
         read: draft.peer.endpoint = Some(value.parse()?);

@@ -15,6 +15,7 @@ mod tests;
 mod text;
 pub mod values;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -172,6 +173,11 @@ impl Config {
         let keys = Interface::KEYS.iter().filter(|key| key.has(Property::NeedsRestart));
         let changed = keys.filter(|key| printed(self, key) != printed(new, key)).map(|key| key.name);
         (self.ports != new.ports).then_some("[Port]").into_iter().chain(changed).collect()
+    }
+
+    /// Every peer's `RoutedIPs`, each once.
+    pub fn routed_prefixes(&self) -> BTreeSet<IpNet> {
+        self.peers.iter().flat_map(|peer| &peer.routed_ips).copied().collect()
     }
 
     /// The port that `NAT` names, and its index in `ports`.

@@ -28,6 +28,8 @@ pub enum Task {
     Restart(PathBuf),
     /// Hand over to the program at this path.
     Upgrade(PathBuf),
+    Drain,
+    Resume,
 }
 
 /// Our own requests. Each ends its connection.
@@ -61,7 +63,7 @@ impl Incoming {
             "get=1" => lines.next()?.is_none().then_some(Self::Get),
             "set=1" => Some(Self::Set(read_set(lines, scopes)?.map(Box::new))),
             "down=1" | "reload=1" | "reload_peer=1" | "restart=1" | "upgrade=1" | "status=1"
-            | "capture=1" => {
+            | "capture=1" | "drain=1" | "resume=1" => {
                 read_fields(lines)?.and_then(|fields| Request::parse(first, fields)).map(Self::Own)
             }
             _ => None,
@@ -90,6 +92,8 @@ impl Request {
         let request = match first {
             "down=1" => Self::Task(Task::Down),
             "reload=1" => Self::Task(Task::Reload),
+            "drain=1" => Self::Task(Task::Drain),
+            "resume=1" => Self::Task(Task::Resume),
             "reload_peer=1" => {
                 let key = PublicKey(fields.remove("public_key")?.try_into().ok()?);
                 Self::Task(Task::ReloadPeer(key, path(fields.remove("file")?)))
@@ -115,6 +119,8 @@ impl Request {
         match self {
             Self::Task(Task::Down) => "down=1\n".into(),
             Self::Task(Task::Reload) => "reload=1\n".into(),
+            Self::Task(Task::Drain) => "drain=1\n".into(),
+            Self::Task(Task::Resume) => "resume=1\n".into(),
             Self::Task(Task::ReloadPeer(key, file)) => {
                 let file = field("file", file.as_os_str().as_bytes());
                 format!("reload_peer=1\n{}{file}", field("public_key", &key.0))
@@ -193,6 +199,8 @@ mod tests {
             (Request::Task(Task::ReloadPeer(PublicKey([7; 32]), "/a".into())), &reload_peer),
             (Request::Task(Task::Restart("/a".into())), "restart=1\nprogram=2f61\n"),
             (Request::Task(Task::Upgrade("/a".into())), "upgrade=1\nprogram=2f61\n"),
+            (Request::Task(Task::Drain), "drain=1\n"),
+            (Request::Task(Task::Resume), "resume=1\n"),
             (Request::Status(None), "status=1\n"),
             (Request::Status(Some("a".into())), "status=1\npeer=61\n"),
             (Request::Capture(options), "capture=1\npeer=610a\ndrops=\ncount=3132\n"),

@@ -48,6 +48,8 @@ pub enum Item {
     Nat(Box<KernelNat>),
     /// One of the NAT's addresses, put on a link so that the host answers ARP and NDP for it.
     NatAddress { link: u32, address: IpAddr },
+    /// A `ServiceAddress` on the loopback link.
+    ServiceAddress(IpAddr),
     /// TCP and UDP ports of a NAT on XDP, which the kernel must not give to the host's own connections.
     ReservedPorts(RangeInclusive<u16>),
 }
@@ -109,6 +111,7 @@ impl fmt::Display for Item {
             Self::Firewall(rules) => write!(out, "the IPv{} firewall rules", if rules.is_v4 { 4 } else { 6 }),
             Self::Nat(_) => write!(out, "the NAT's firewall table"),
             Self::NatAddress { address, .. } => write!(out, "the NAT address {address}"),
+            Self::ServiceAddress(address) => write!(out, "the service address {address}"),
             Self::ReservedPorts(_) => write!(out, "net.ipv4.ip_local_reserved_ports"),
             Self::ValidMarks => write!(out, "net.ipv4.conf.all.src_valid_mark"),
         }
@@ -148,10 +151,11 @@ pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Resul
     if let Table::Unknown(name) = &interface.table {
         bail!("{name} is no routing table; add it to /etc/iproute2/rt_tables, or correct the Table line");
     }
+    let is_shared =
+        |prefix: &IpNet| Address::from(prefix.addr()).is_link_local() || prefix.addr().is_multicast();
     let unreachable = |prefix: IpNet, table: u32| {
-        let is_shared = Address::from(prefix.addr()).is_link_local() || prefix.addr().is_multicast();
         let metric = UNREACHABLE_METRIC.saturating_add(link);
-        (!is_shared).then_some(Item::Unreachable { prefix, table, metric })
+        (!is_shared(&prefix)).then_some(Item::Unreachable { prefix, table, metric })
     };
     let mut subnets: Vec<_> =
         interface.addresses.iter().copied().filter(has_subnet).map(|it| it.trunc()).collect();
@@ -160,6 +164,11 @@ pub fn items(config: &Config, prefixes: &[IpNet], mark: u32, link: u32) -> Resul
     if interface.table == Table::Auto {
         items.extend(subnets.iter().filter_map(|&subnet| unreachable(subnet, MAIN_TABLE)));
     }
+    // The routing daemon adds the real routes. Unlike those above, this one counts while the gateway runs too.
+    let table = if let Table::Id(table) = interface.table { table } else { MAIN_TABLE };
+    let routed =
+        config.routed_prefixes().into_iter().filter(|prefix| prefix.prefix_len() > 0 && !is_shared(prefix));
+    items.extend(routed.map(|prefix| Item::Unreachable { prefix, table, metric: u32::MAX - link }));
     for &prefix in prefixes {
         let table = match interface.table {
             Table::Id(table) => table,

@@ -24,7 +24,7 @@ pub use self::drift::{Area, Drift, Object};
 pub use self::handover::SetupState;
 pub use self::hook_changes::remove_hook_rules;
 use super::journal::Journal;
-use super::netlink::{Action, MAIN_TABLE, Netlink, OwnRoutes, RouteInfo, Rule, RuleInfo};
+use super::netlink::{Action, LOOPBACK_LINK, MAIN_TABLE, Netlink, OwnRoutes, RouteInfo, Rule, RuleInfo};
 use super::plan::{self, Item};
 use super::{dns, nat_links, nat_ports};
 use crate::config::{Config, MIN_MTU};
@@ -260,6 +260,15 @@ impl Setup {
             .take_while(|item| !matches!(item, Item::Route { .. } | Item::Unreachable { .. }))
     }
 
+    /// The service addresses that are ours to add. A node with only DPDK ports needs none on the host.
+    pub fn service_items(&mut self, config: &Config) -> Result<Vec<Item>> {
+        let uses_kernel = config.ports.is_empty() || config.ports.iter().any(|it| it.kernel_link().is_some());
+        let on_host = self.netlink.usable_addresses()?;
+        let is_ours = |it: IpAddr| self.items_after_routes().any(|item| *item == Item::ServiceAddress(it));
+        let addresses = config.interface.service_addresses.iter().copied().filter(|_| uses_kernel);
+        Ok(addresses.filter(|it| is_ours(*it) || !on_host.contains(it)).map(Item::ServiceAddress).collect())
+    }
+
     fn rule_priority(&self, is_v4: bool, rule: Rule) -> Option<u32> {
         self.journal.rules.iter().find(|it| it.is(is_v4, rule)).map(|it| it.priority)
     }
@@ -374,6 +383,9 @@ impl Setup {
             (Item::Nat(nat), Action::Remove) => {
                 let other_tunnels = nat_links::other_tunnels(netlink, name)?;
                 nat.remove(&self.name, self.nat_listing(), &other_tunnels)?
+            }
+            (Item::ServiceAddress(address), _) => {
+                netlink.address(action, LOOPBACK_LINK, (*address).into())?
             }
             (Item::NatAddress { link, address }, _) => netlink.address(action, *link, (*address).into())?,
             (Item::ReservedPorts(range), _) => nat_ports::reserve(range, action == Action::Add, |_| false)?,

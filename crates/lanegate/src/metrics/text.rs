@@ -39,9 +39,10 @@ impl Page {
 /// A metric's name, its help text, and how to read its value from an item.
 type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-const OF_GATEWAY: [Family<Status>; 5] = [
+const OF_GATEWAY: [Family<Status>; 6] = [
     ("healthy", "1 if `lanegate status` finds no problem.", |it| it.healthy.into()),
     ("standby", "1 while the other gateway of a pair is active.", |it| it.standby.into()),
+    ("drained", "1 from `lanegate drain` until `lanegate resume`.", |it| it.drained.into()),
     ("nat_flows", "Translated flows on bypass ports.", |it| it.nat_flows),
     ("frames_in_use", "Packet buffers in use.", |it| it.frames_in_use),
     ("dropped_log_lines_total", "Lines that the log did not take.", |it| it.dropped_log_lines),

@@ -21,6 +21,8 @@ pub struct Status {
     /// What may keep traffic from flowing, but does not make the gateway unhealthy.
     pub warnings: Vec<String>,
     pub standby: bool,
+    #[serde(default)]
+    pub drained: bool,
     pub program_version: String,
     pub uptime_seconds: f64,
     pub public_key: Option<String>,

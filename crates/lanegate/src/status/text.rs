@@ -81,12 +81,16 @@ fn finding_rows(peer: &Peer) -> impl Iterator<Item = [String; 2]> {
 
 /// `now` is in seconds since the Unix epoch.
 pub fn write(status: &Status, now: u64, out: &mut impl Write) -> io::Result<()> {
-    let standby = if status.standby { ", standby" } else { "" };
+    let state = if status.standby {
+        ", standby"
+    } else if status.drained {
+        ", drained"
+    } else {
+        ""
+    };
     match status.healthy {
-        true => writeln!(out, "{}: healthy{standby}", status.name)?,
-        false => {
-            writeln!(out, "{}: unhealthy{standby}: {}", status.name, status.problems.join("\n  also: "))?
-        }
+        true => writeln!(out, "{}: healthy{state}", status.name)?,
+        false => writeln!(out, "{}: unhealthy{state}: {}", status.name, status.problems.join("\n  also: "))?,
     }
     status.warnings.iter().try_for_each(|warning| writeln!(out, "warning: {warning}"))?;
     if status.threads.is_empty() {

@@ -165,7 +165,8 @@ impl Supervisor {
             self.poll_routing();
             self.inbox.next_poll = Instant::now() + POLL_INTERVAL;
         }
-        let until = deadline.map_or(self.inbox.next_poll, |it| it.min(self.inbox.next_poll));
+        let until =
+            [deadline, self.announce()].into_iter().flatten().fold(self.inbox.next_poll, Instant::min);
         match self.inbox.messages.recv_timeout(until.saturating_duration_since(Instant::now())) {
             Ok(Message::WorkDone) => return true,
             Ok(Message::Event(event)) => {

@@ -50,7 +50,7 @@ impl Check {
 #[derive(Default)]
 pub struct HostWatch {
     pub pending: Pending,
-    /// The mirror of the kernel's routes. `None` until the gateway has bypass ports or `Relay = on`.
+    /// The mirror of the kernel's routes. `None` until the gateway has bypass ports, `Relay = on` or `RoutedIPs`.
     pub mirror: Option<Mirror>,
     addresses: Check,
     sources: Check,

@@ -22,7 +22,8 @@ impl Supervisor {
         let own_link = (!self.link.is_moved()).then(|| self.link.index()).transpose()?;
         let addresses = self.setup.netlink.addresses()?;
         let follows_kernel_routes = self.routing.settings.follows_kernel_routes;
-        let mut host = HostView { follows_kernel_routes, ..HostView::default() };
+        let service_addresses = self.config.interface.service_addresses.iter().copied().collect();
+        let mut host = HostView { service_addresses, follows_kernel_routes, ..HostView::default() };
         for &(link, address) in addresses.iter().filter(|(_, address)| is_routable(address)) {
             if Some(link) == own_link {
                 host.addresses.push(address)

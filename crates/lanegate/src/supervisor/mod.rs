@@ -1,6 +1,7 @@
 //! The process that keeps the privileges. One [`Supervisor`], on the main thread, owns all of the gateway's state and
 //! changes its configuration only in [`Supervisor::reconcile`]. Other threads send it [`events`].
 
+mod announce;
 mod clients;
 mod down;
 mod endpoint_names;
@@ -13,6 +14,7 @@ mod kernel_flows;
 mod kernel_routes;
 mod mirror;
 mod neighbours;
+mod other_nodes;
 mod packet_process;
 mod ports;
 mod reconcile;
@@ -94,6 +96,8 @@ struct Supervisor {
     endpoint_names: endpoint_names::EndpointNames,
     event_log: event_log::EventLog,
     saved_state: SavedState,
+    /// `None` without an `AnnounceTable`.
+    announcer: Option<announce::Announcer>,
     is_capturing: bool,
     gate: Arc<Gate>,
     started: Instant,
@@ -127,6 +131,9 @@ impl Supervisor {
                         Err(error) => self.refuse_to_stop(client, &error),
                     }
                 }
+                Event::Task(task @ (Task::Drain | Task::Resume), client) => {
+                    let _ = client.report(Errno::INVAL, self.set_drained(task == Task::Drain));
+                }
                 Event::Task(Task::Reload, client) => self.answer_reload(Load::Reload, None, Some(client)),
                 Event::Task(Task::ReloadPeer(peer, file), client) => {
                     self.answer_reload(Load::OnePeer(peer), Some(&file), Some(client))
@@ -153,6 +160,7 @@ impl Supervisor {
                         return self.fail(&format!("the XDP port's link {link} is gone"));
                     }
                     self.follow_link();
+                    self.announcer.iter_mut().for_each(announce::Announcer::check_health_soon);
                 }
             }
         }

@@ -213,6 +213,10 @@ impl PacketProcess {
         self.ask(&Request::WireGuard(Query::Events), &[], QUERY_TIMEOUT)
     }
 
+    pub fn moves(&mut self) -> Result<Vec<(TunnelId, Option<Duration>)>> {
+        self.ask(&Request::WireGuard(Query::Moves), &[], QUERY_TIMEOUT)
+    }
+
     pub fn unknown_senders(&mut self) -> Result<UnknownSenders> {
         self.ask(&Request::WireGuard(Query::UnknownSenders), &[], QUERY_TIMEOUT)
     }

@@ -218,6 +218,7 @@ impl Supervisor {
         if let Some(tables) = &mut self.xdp_tables {
             tables.update(changed_routing, port, &self.tunnels, &edits);
         }
+        self.announcer.iter_mut().for_each(|announcer| announcer.note_edits(&edits));
         self.end_flows_of_former_owners(&edits);
         tcp
     }

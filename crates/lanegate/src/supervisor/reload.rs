@@ -116,6 +116,7 @@ impl Supervisor {
         nat_addresses: &[IpAddr],
     ) -> Result<Vec<Item>> {
         let mut items = plan::items(config, prefixes, mark, self.setup.link)?;
+        items.extend(self.setup.service_items(config)?);
         items.extend(self.setup.nat_items(config, nat_addresses)?);
         Ok(plan::with_reply_rules(items, &self.routing.outside_addresses()))
     }

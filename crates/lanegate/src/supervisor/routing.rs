@@ -21,6 +21,7 @@ const DEFAULT_NAT_PORTS: RangeInclusive<u16> = 1024..=65_535;
 #[derive(Default)]
 pub struct Settings {
     pub relays: bool,
+    pub has_routed_ips: bool,
     /// With `Table = off`, the kernel's routes decide what enters a tunnel.
     pub follows_kernel_routes: bool,
     pub listen_tcp: Option<u16>,
@@ -46,6 +47,7 @@ impl Settings {
         let dials_tcp = peers.iter().any(|peer| peer.endpoint.as_ref().is_some_and(|it| it.over_tcp));
         Self {
             relays: interface.relays,
+            has_routed_ips: peers.iter().any(|peer| !peer.routed_ips.is_empty()),
             follows_kernel_routes: interface.table == Table::Off,
             listen_tcp: interface.listen_tcp,
             uses_tcp: dials_tcp || interface.listen_tcp.is_some(),

@@ -20,14 +20,15 @@ impl Supervisor {
 
     /// Appends to `changes` what was saved of the peers that have not had their entry yet.
     pub(super) fn restore_peers(&mut self, changes: &mut Vec<Change>) {
-        let Self { saved_state, wireguard, underlay, setup, routing, is_up, .. } = self;
+        let Self { saved_state, wireguard, underlay, setup, routing, is_up, config, .. } = self;
         saved_state.restore(wireguard, *is_up, changes, || {
             // With only DPDK ports, an answer to one of the host's addresses would never reach us. If the host's
             // addresses cannot be read, the routes choose our source address.
             let on_host =
                 underlay.uses_kernel().then(|| setup.netlink.usable_addresses().unwrap_or_default());
             let on_ports = routing.ports.iter().flat_map(|port| &port.config.addresses).map(|it| it.addr());
-            on_host.into_iter().flatten().chain(on_ports).collect()
+            let shared = config.interface.service_addresses.iter().copied();
+            on_host.into_iter().flatten().chain(on_ports).chain(shared).collect()
         });
     }
 

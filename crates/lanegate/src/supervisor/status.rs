@@ -64,11 +64,8 @@ impl Supervisor {
         let public_key = self.wireguard.own_identity();
         let peers = self.peer_statuses(tunnels, public_key.is_some(), wanted.is_some())?;
 
-        let mut problems = Vec::new();
-        let mut ports = self.device_statuses(&statistics, &mut problems)?;
-        problems.extend(self.routing_problems());
-        problems.extend(public_key.is_none().then(|| NO_PRIVATE_KEY.to_owned()));
-        problems.extend(self.host_problems());
+        let (mut ports, mut problems) = self.ports_and_problems(&statistics)?;
+        problems.extend(self.announcer.as_ref().and_then(|announcer| announcer.problem()));
         let missing =
             peers.iter().filter(|_| wanted.is_some()).filter_map(|it| Some((it, it.diagnosis.as_ref()?)));
         problems.extend(missing.map(|(peer, why)| format!("{} is not connected: {why}", peer.label())));
@@ -88,6 +85,7 @@ impl Supervisor {
             problems,
             warnings: self.firewall_warnings(),
             standby: self.is_standby(),
+            drained: self.is_drained(),
             program_version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: uptime.as_secs_f64(),
             public_key,
@@ -105,6 +103,16 @@ impl Supervisor {
                 .map(|(seen, message)| Stranger { seen_unix_seconds: seen.as_secs(), message })
                 .collect(),
         })
+    }
+
+    /// The devices, and all that makes the gateway unfit to serve.
+    pub(super) fn ports_and_problems(&mut self, statistics: &Statistics) -> Result<(Vec<Port>, Vec<String>)> {
+        let mut problems = Vec::new();
+        let ports = self.device_statuses(statistics, &mut problems)?;
+        problems.extend(self.routing_problems());
+        problems.extend(self.wireguard.own_identity().is_none().then(|| NO_PRIVATE_KEY.to_owned()));
+        problems.extend(self.host_problems());
+        Ok((ports, problems))
     }
 
     /// What keeps this gateway from connecting to any peer.

@@ -9,10 +9,12 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use lanegate_dataplane::channel::MAX_DESCRIPTORS;
+use lanegate_dataplane::wireguard::Change;
 use rustix::net::sockopt::socket_acceptconn;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use signal_hook::iterator::Signals;
 
+use super::announce::Announcer;
 use super::down::REFUSED;
 use super::event_log::EventLog;
 use super::events::{Event, Inbox};
@@ -150,10 +152,15 @@ impl Supervisor {
         let socket_sets = if ports.is_empty() || program.is_some() { request.plan.queues() } else { 0 };
         let handle = inbox.handle.clone();
         let on_exit = move || _ = handle.send(Event::PacketProcessEnded);
-        let packet_process = PacketProcess::start(request, &descriptors, on_exit)?;
+        let mut packet_process = PacketProcess::start(request, &descriptors, on_exit)?;
+        let shared: Vec<_> = config.interface.service_addresses.iter().copied().map(Into::into).collect();
+        if !shared.is_empty() {
+            packet_process.apply(vec![Change::ServiceAddresses(shared).into()], &[])?;
+        }
         Ok(Self {
             name: name.clone(),
             saved_state: SavedState::new(name)?,
+            announcer: Announcer::new(&config.interface),
             file,
             config: Rc::new(config),
             is_up: false,
@@ -266,6 +273,7 @@ impl Supervisor {
         self.nat_warning().inspect(|warning| tracing::warn!("{warning}"));
         self.loop_warnings()?.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.follow_failover_addresses()?;
+        self.follow_other_nodes()?;
         self.start_repair()
     }
 

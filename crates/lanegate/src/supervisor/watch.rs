@@ -17,12 +17,15 @@ use signal_hook::iterator::Signals;
 
 use super::events::{Event, Handle};
 use crate::host::link::Link;
+use crate::host::netlink::announcements::is_announcement;
 use crate::link_name::RUN_FOLDER;
 
 /// The netlink groups that we subscribe to: links, and the addresses, routes and rules of both IP versions.
 const NETLINK_GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x4_0000;
 /// The types of the messages about links and addresses are below this one.
 const RTM_NEWROUTE: u16 = 24;
+const RTM_DELROUTE: u16 = 25;
+const HEADER_LEN: usize = 16;
 /// How often to poll when notifications may not come: without inotify, or with the link in another namespace.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
@@ -90,11 +93,14 @@ fn watch_run_folder() -> rustix::io::Result<OwnedFd> {
 
 /// Discards the waiting notifications, and returns what they were about. The supervisor reads the state itself.
 fn drain(descriptor: impl AsFd) -> Changes {
-    let (mut header, mut changes) = ([0; 16], Changes::default());
+    let (mut start, mut changes) = ([0; 2 * HEADER_LEN], Changes::default());
     for _ in 0..1024 {
-        match rustix::io::read(&descriptor, &mut header) {
-            Ok(1..) if NetlinkBuffer::new(&header).message_type() < RTM_NEWROUTE => changes.links = true,
-            Ok(1..) => changes.routes = true,
+        match rustix::io::read(&descriptor, &mut start)
+            .map(|len| (len, NetlinkBuffer::new(&start).message_type()))
+        {
+            Ok((1.., ..RTM_NEWROUTE)) => changes.links = true,
+            Ok((1.., RTM_NEWROUTE | RTM_DELROUTE)) if is_announcement(&start[HEADER_LEN..]) => {}
+            Ok((1.., _)) => changes.routes = true,
             Err(Errno::NOBUFS) => changes = Changes { links: true, routes: true },
             _ => break,
         }

@@ -125,7 +125,12 @@ pub fn peer_settings(config: &Config) -> PeerSettings {
 
 fn settings(peer: &Peer) -> Option<Arc<TunnelSettings>> {
     let name = peer.shown_name().map(Into::into);
-    let settings = TunnelSettings { name, endpoint: peer.endpoint.clone(), policy: peer.policy.clone() };
+    let settings = TunnelSettings {
+        name,
+        endpoint: peer.endpoint.clone(),
+        policy: peer.policy.clone(),
+        routed_ips: peer.routed_ips.clone(),
+    };
     (settings != TunnelSettings::default()).then(|| Arc::new(settings))
 }
 

@@ -77,9 +77,9 @@ pub struct Model {
     pub(super) public_key: Option<PublicKey>,
     /// The public key for which the peers' handshake timestamps count. It stays while the gateway has no key, as
     /// `wg syncconf` removes a key that its file lacks, and a script may then set the same one again.
-    pub(super) last_public_key: Option<PublicKey>,
+    pub last_public_key: Option<PublicKey>,
     pub(super) peers: HashMap<TunnelId, Peer>,
-    pub(super) by_key: HashMap<PublicKey, TunnelId>,
+    pub by_key: HashMap<PublicKey, TunnelId>,
     /// The file's settings for each peer, running or not, so that a peer that `wg` adds again gets its policy back.
     settings: PeerSettings,
 }

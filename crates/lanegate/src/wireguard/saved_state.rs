@@ -1,7 +1,7 @@
 //! Peers' endpoints and handshake timestamps, kept for the next start. The file holds no secret and no counter.
 
 use std::cell::LazyCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -16,7 +16,7 @@ use lanegate_dataplane::wireguard::Change;
 use lanegate_engine::clock;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, Path, Via};
-use lanegate_wireguard::{HandshakeFailure, PeerStatus, PublicKey, SavedPeer, Timestamps};
+use lanegate_wireguard::{ENDPOINT_LIFETIME, HandshakeFailure, PeerStatus, PublicKey, SavedPeer, Timestamps};
 use serde::{Deserialize, Serialize};
 
 use super::model::Model;
@@ -73,6 +73,16 @@ pub struct SavedPeers {
     /// The gateway's own key, if the file names it.
     public_key: Option<PublicKey>,
     entries: HashMap<PublicKey, Entry>,
+}
+
+/// A peer as another node of the pool has saved it.
+#[derive(Clone, PartialEq)]
+pub struct Client {
+    pub key: PublicKey,
+    pub endpoint: SocketAddr,
+    pub timestamps: Timestamps,
+    /// Since the Unix epoch.
+    pub handshake: Duration,
 }
 
 #[derive(Default)]
@@ -178,6 +188,22 @@ impl SavedPeers {
             tracing::warn!("cannot use {}: {error:#}{fate}", path.display());
             Self::default()
         })
+    }
+
+    /// Reads another node's file, and returns its own key and its recent clients of these service addresses.
+    pub fn read_clients(
+        path: &FilePath,
+        service: &BTreeSet<IpAddr>,
+    ) -> Result<(Option<PublicKey>, Vec<Client>)> {
+        let (Self { public_key, entries }, now) = (parse(&fs::read(path)?)?, clock::now().wall);
+        let client = |(key, entry): (PublicKey, Entry)| {
+            entry.local_address.filter(|local| service.contains(local) && !entry.over_tcp)?;
+            let handshake =
+                entry.last_handshake_unix_seconds.filter(|it| is_within(ENDPOINT_LIFETIME, Some(*it), now));
+            let (endpoint, timestamps) = (entry.endpoint?, entry.timestamps());
+            Some(Client { key, endpoint, timestamps, handshake: Duration::from_secs(handshake?) })
+        };
+        Ok((public_key, entries.into_iter().filter_map(client).collect()))
     }
 
     /// Drops the peers' timestamps if they were saved under another key of the gateway than `own`.

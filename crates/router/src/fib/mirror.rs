@@ -70,6 +70,8 @@ pub struct RouteSet {
     pub is_to_tun: bool,
     /// The tables whose best route leads into the TUN link.
     pub tun_tables: Vec<u32>,
+    /// The gateways of the route into the TUN link, with their weights. Of several tables, the main one counts.
+    pub tun_gateways: Vec<(Address, u16)>,
     /// For each table, its best route that does not lead into the TUN link. The underlay never takes one that does.
     pub actions: Vec<(u32, RouteAction)>,
 }
@@ -148,6 +150,13 @@ impl Mirror {
             let route = |action| KernelRoute { len: found.len, action, main_set: Some(found.value) };
             Some((found.len, if set.is_to_tun { None } else { Some(route(set.action(MAIN_TABLE)?)) }))
         })
+    }
+
+    /// The gateways of the longest route into the TUN link.
+    pub fn tun_gateways(&self, address: Address) -> Option<&[(Address, u16)]> {
+        let into_tun = |set: &&RouteSet| !set.tun_tables.is_empty() && !self.is_incomplete;
+        self.prefixes
+            .find_longest(address, |found| Some(&self.set(found.value).filter(into_tun)?.tun_gateways[..]))
     }
 
     pub fn route_in(&self, table: u32, address: Address) -> Option<KernelRoute<'_>> {

@@ -5,6 +5,7 @@
 mod mirror;
 mod multipath;
 mod route_cache;
+mod routed;
 mod rules;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ pub use self::mirror::{
 };
 pub use self::multipath::{choose_hop, flow_hash, mix};
 pub use self::route_cache::{AddressTable, CachedRoute, RouteCache, address_table, slot};
+use self::routed::RoutedIps;
 pub(crate) use self::rules::Flow;
 pub use self::rules::{RoutingRule, RoutingRules, RuleAction, Selectors};
 use crate::config::HostView;
@@ -29,7 +31,7 @@ use crate::prefix::{Match, PrefixTable};
 /// Where the route for an inner packet leads.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
-    /// To an address of a port or of the NAT.
+    /// To an address of a port or of the NAT, or to a service address.
     Local,
     /// To one of the host's addresses on the TUN link.
     Host,
@@ -94,6 +96,7 @@ impl KernelRoute<'_> {
 pub struct Fib {
     /// The peers' allowed IPs.
     pub tunnels: PrefixTable<TunnelId>,
+    pub routed: RoutedIps,
     /// Changing this takes effect at the next [`Fib::rebuild`].
     pub host: HostView,
     pub(crate) mirror: Arc<Mirror>,
@@ -147,7 +150,8 @@ impl Fib {
         // Aggregating makes one entry of a NAT's block of addresses, which keeps the table short.
         let own = ports.iter().flat_map(Port::all_addresses).filter(|address| address.is_routable());
         let blocks = IpNet::aggregate(&own.map(|address| address.ip().into()).collect());
-        for block in blocks.into_iter().chain(port_addresses().map(|address| address.addr().into())) {
+        let single = port_addresses().map(IpNet::addr).chain(self.host.service_addresses.iter().copied());
+        for block in blocks.into_iter().chain(single.map(IpNet::from)) {
             self.own.insert(block, Target::Local);
         }
     }
@@ -167,6 +171,9 @@ impl Fib {
         let tunnel = self.tunnels.lookup(destination);
         if let Some(tunnel) = tunnel.filter(|tunnel| !is_steered && is_host_route(tunnel, destination)) {
             return Found::Own(Target::Tunnel(tunnel.value));
+        }
+        if let Some(tunnel) = self.routed_in_main_table(own, destination) {
+            return Found::Own(Target::Tunnel(tunnel));
         }
         let Some((len, other)) = self.find_beside_tunnels(own, destination) else {
             return Found::Own(Target::Rejected(Rejection::Unknown));
@@ -214,7 +221,7 @@ impl Fib {
             (Found::Kernel(_), Some(rules)) => {
                 match self.mirror.route_by_rules(rules, &flow(), Mirror::route_or_tun_in) {
                     Some(KernelRoute { action: RouteAction::TunLink, .. }) => {
-                        Found::Own(self.tunnel(destination).map_or(Target::TunLink, Target::Tunnel))
+                        Found::Own(self.tunnel_towards(destination).map_or(Target::TunLink, Target::Tunnel))
                     }
                     route => Found::Kernel(route),
                 }
@@ -245,10 +252,9 @@ impl Fib {
         own.map_or(Found::Kernel(route), |own| Found::Own(own.value))
     }
 
-    /// The tunnel whose allowed IPs include the address.
-    #[inline(always)]
-    pub fn tunnel(&self, address: Address) -> Option<TunnelId> {
-        self.tunnels.lookup(address).map(|found| found.value)
+    #[inline]
+    pub fn is_service_address(&self, address: Address) -> bool {
+        self.host.service_addresses.iter().any(|it| Address::from(*it) == address)
     }
 
     /// The reverse-path check: whether a route back to `source` leads out of `port`. Any next hop of the route will

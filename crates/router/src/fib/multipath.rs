@@ -20,14 +20,20 @@ pub fn flow_hash(source: Address, destination: Address, ports: [u16; 2]) -> u32 
     mix(mix(mix(0, source), destination), ports) as u32
 }
 
-/// Gives each hop whose port `is_usable` a share of the hashes that matches its weight (hash-threshold, RFC 2992).
+/// Gives each hop that `resolve` accepts a share of the hashes that matches its weight (hash-threshold, RFC 2992).
 #[inline]
-pub fn choose_hop(hops: &[(NextHop, u16)], hash: u32, is_usable: impl Fn(u16) -> bool) -> Option<NextHop> {
-    let usable = || hops.iter().filter(|(hop, _)| is_usable(hop.port));
-    let total: u64 = usable().map(|(_, weight)| u64::from(*weight)).sum();
+pub fn choose<Hop, T>(hops: &[(Hop, u16)], hash: u32, resolve: impl Fn(&Hop) -> Option<T>) -> Option<T> {
+    let usable = || hops.iter().filter_map(|(hop, weight)| Some((resolve(hop)?, u64::from(*weight))));
+    let total: u64 = usable().map(|(_, weight)| weight).sum();
     let (point, mut threshold) = ((u64::from(hash) * total) >> 32, 0);
-    usable().find_map(|&(hop, weight)| {
-        threshold += u64::from(weight);
+    usable().find_map(|(hop, weight)| {
+        threshold += weight;
         (point < threshold).then_some(hop)
     })
+}
+
+/// As [`choose`], among the hops whose port `is_usable`.
+#[inline]
+pub fn choose_hop(hops: &[(NextHop, u16)], hash: u32, is_usable: impl Fn(u16) -> bool) -> Option<NextHop> {
+    choose(hops, hash, |hop| is_usable(hop.port).then_some(*hop))
 }

@@ -132,7 +132,7 @@ impl Router {
             let translated = if is_genuine { self.decide_inbound_nat(packet, meta) } else { None };
             return translated.unwrap_or(Ok(Verdict::Local));
         }
-        if self.port(port).owns(destination) {
+        if self.port(port).owns(destination) || self.fib.is_service_address(destination) {
             return Ok(Verdict::Local);
         }
         if self.port(port).config.role == Role::Outside {
@@ -167,7 +167,7 @@ impl Router {
             return Some(Ok(Verdict::HandOff(owner, ResumeAt::InboundNat)));
         }
         let inside = nat.find_inside(&key)?;
-        let tunnel = self.fib.tunnel(inside.to.address).filter(|tunnel| nat.belongs_to(&inside, *tunnel))?;
+        let tunnel = nat.receiver(&inside, &self.fib)?;
         if let Origin::Tunnel(sender) = meta.origin
             && let hairpin = (Hairpin { sender, receiver: tunnel, key: &key, target: &inside })
             && let Err(reason) = hairpin.check(self.relays, &self.policies, nat)

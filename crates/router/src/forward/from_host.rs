@@ -24,9 +24,9 @@ impl Router {
         }
     }
 
-    /// The tunnel whose allowed IPs hold the destination of this IP packet.
+    /// The tunnel for the destination of this IP packet.
     pub fn tunnel_for(&self, bytes: &mut [u8]) -> Option<TunnelId> {
-        self.fib.tunnel(IpView::parse(bytes).ok()?.destination())
+        self.fib.tunnel_towards(IpView::parse(bytes).ok()?.destination())
     }
 
     /// Drops a packet from the host before it is routed, as one of the tunnel that it was for.
@@ -42,7 +42,7 @@ impl Router {
         let destination = packet.destination();
         // While the mirror is incomplete, it is enough that the kernel has routed the packet to the TUN link.
         let target = if self.ports.is_empty() || !destination.is_routable() || self.fib.mirror.is_incomplete {
-            self.fib.tunnel(destination).map_or(Target::Unreachable, Target::Tunnel)
+            self.fib.tunnel_towards(destination).map_or(Target::Unreachable, Target::Tunnel)
         } else {
             self.fib.lookup(destination)
         };

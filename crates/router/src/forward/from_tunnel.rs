@@ -84,7 +84,7 @@ impl Router {
 
     #[inline(always)]
     fn decide_decrypted(&mut self, packet: &mut IpView, from: TunnelId, ecn: u8, meta: Metadata) -> Decision {
-        if self.fib.tunnel(packet.source()) != Some(from) {
+        if !self.fib.may_use(from, packet.source()) {
             return Ok(Verdict::Drop(DropReason::SourceNotAllowed));
         }
         if !packet.header_checksum_is_valid() {

@@ -10,6 +10,7 @@ use super::is_fragment;
 use crate::batch::{Batch, Notice};
 use crate::config::DIAL_PORTS;
 use crate::icmp::{self, IcmpError};
+use crate::link::Port;
 use crate::nat::quoted;
 use crate::{Origin, Router};
 
@@ -38,8 +39,10 @@ impl Router {
 
     /// Whether a peer sent the packet to an address of a mirrored port, which belongs to the kernel.
     fn is_for_kernel(&self, origin: Origin, packet: &IpView) -> bool {
+        let destination = packet.destination();
+        let has_it = |port: &Port| port.owns(destination) || self.fib.is_service_address(destination);
         matches!(origin, Origin::Tunnel(_))
-            && self.ports.iter().any(|port| port.is_mirrored() && port.owns(packet.destination()))
+            && self.ports.iter().any(|port| port.is_mirrored() && has_it(port))
     }
 
     /// Whether the packet belongs to a tunnel's TCP connection on a DPDK port, where our own TCP stack runs.

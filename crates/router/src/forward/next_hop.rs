@@ -90,7 +90,11 @@ impl Router {
         };
         // An uplink may filter out another uplink's addresses, so of several a datagram takes the one that has its
         // source.
-        let is_usable = |port| hops.len() == 1 || source.is_none_or(|source| self.port(port).owns(source));
+        let is_usable = |port| {
+            hops.len() == 1
+                || source
+                    .is_none_or(|source| self.port(port).owns(source) || self.fib.is_service_address(source))
+        };
         choose_hop(hops, flow_hash(path.local, path.remote, [0; 2]), is_usable)
     }
 }

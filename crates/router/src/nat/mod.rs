@@ -138,12 +138,20 @@ impl Nat {
         let (mut quote, quoted) =
             quoted(packet, tuple).filter(|(_, it)| matches!(it.kind, Kind::TcpOrUdp | Kind::IcmpReply))?;
         // A port forward has no flow that names its peer, so check that the quoted packet went to this peer.
-        fib.tunnel(quoted.destination.address).filter(|owner| *owner == tunnel)?;
+        fib.may_use(tunnel, quoted.destination.address).then_some(())?;
         let outside = self.find_outside(&FlowKey::of(&quoted, Direction::ToPeer), tunnel)?.to;
         quote.rewrite(&quoted, Side::Destination, outside);
         packet.rewrite(tuple, Side::Source, outside);
         packet.recompute_icmp_checksum(&tuple.upper);
         Some(())
+    }
+
+    /// The tunnel for an inbound packet: the one that has opened the flow, while its peer may use the inside address.
+    #[inline(always)]
+    pub fn receiver(&self, inside: &Translation, fib: &Fib) -> Option<TunnelId> {
+        let Some(flow) = inside.flow else { return fib.tunnel_towards(inside.to.address) };
+        let tunnel = self.flows[flow].owner.tunnel();
+        (self.belongs_to(inside, tunnel) && fib.may_use(tunnel, inside.to.address)).then_some(tunnel)
     }
 
     /// Whether the flow is this tunnel's. It is not if an earlier peer with the same inside address opened it.

@@ -113,7 +113,7 @@ impl Policies {
         // allowed also if that packet's flow is.
         if tuple.kind == Kind::IcmpError {
             let about = quoted(packet, tuple).map(|(_, quoted)| FlowKey::of(&quoted, Direction::ToPeer));
-            return about.filter(|it| fib.tunnel(it.inside.address) == Some(tunnel)).is_some_and(|about| {
+            return about.filter(|it| fib.may_use(tunnel, it.inside.address)).is_some_and(|about| {
                 self.allows(tunnel, &key)
                     || self.allows(tunnel, &about)
                     || self.remote_opened_flow(&about, tunnel).is_some()

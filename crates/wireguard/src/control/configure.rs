@@ -95,6 +95,7 @@ impl WireGuardControl {
         self.drops.add(DropReason::NoSession, peer.wipe());
         self.tunnel_drops.forget(tunnel);
         self.by_key.remove(&peer.public);
+        self.service.iter_mut().for_each(|service| service.forget_client(tunnel, &peer));
         if let Some(deadline) = peer.scheduled {
             self.schedule.remove(&(deadline, tunnel));
         }
@@ -124,10 +125,14 @@ impl WireGuardControl {
         self.reschedule(tunnel, now);
     }
 
-    /// Forgets the local address that was used towards the peer, so that it is chosen anew.
+    /// Forgets the local address that was used towards the peer, so that it is chosen anew. A client keeps the service
+    /// address, as it would roam to any other and then be tied to this node.
     pub fn forget_source(&mut self, tunnel: TunnelId) {
-        if let Some(peer) = peer_mut(&mut self.peers, tunnel) {
-            let renewed = |path: Path| self.sources.fill_in(path.without_source());
+        let renewed = |path: Path| match self.is_client_path(&path) {
+            true => Path { local: path.local, ..path.without_source() },
+            false => self.sources.fill_in(path.without_source()),
+        };
+        if let Some(Some(peer)) = self.peers.get(tunnel.index()) {
             peer.shared.update(|snapshot| snapshot.endpoint = snapshot.endpoint.map(renewed));
         }
     }

@@ -9,6 +9,7 @@ use lanegate_packet::tunnel::TunnelId;
 
 use super::noise::Pending;
 use super::peer::Peer;
+use super::presence::Presence;
 use super::timestamp::Timestamp;
 use super::{HandshakeFailure, WireGuardControl, peer_mut};
 use crate::data::Command;
@@ -54,6 +55,7 @@ impl Peer {
             handshakes,
             timers: self.timers.export(),
             traffic: self.shared.activity.export(),
+            presence: self.latest_presence().map(|it| (it.since, it.heard.into())),
             staged: state.staged.packets().map(|packet| (packet.bytes.to_vec(), packet.ecn)).collect(),
         }
     }
@@ -71,6 +73,8 @@ impl Peer {
             self.shared.lock().staged.push(bytes, *ecn, None, budget);
         }
         self.shared.activity.import(&record.traffic);
+        self.presence = record.presence.map(|(since, heard)| Presence { since, heard: heard.into() });
+        self.presence.map(|presence| self.shared.activity.last_heard.note(presence.heard));
         self.timers.import(&record.timers);
         self.fallback = record.fallback.map(|path| Box::new(path.into()));
         self.pending = record.initiation.as_deref().map(|it| Box::new(Pending::import(it)));
@@ -137,6 +141,8 @@ impl WireGuardControl {
             if has_session && !record.staged.is_empty() {
                 self.command(Command::Flush(tunnel));
             }
+            self.moved.extend(record.presence.map(|_| tunnel));
+            self.recognise_endpoint(tunnel, now);
             if record.timers.is_initiation_due {
                 self.queue_initiation(tunnel, now);
             }

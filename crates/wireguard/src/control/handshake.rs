@@ -18,11 +18,12 @@ use crate::session::{Role, Session};
 impl WireGuardControl {
     /// Sends an initiation, unless we have just sent a handshake message or cannot make one.
     pub(super) fn initiate(&mut self, tunnel: TunnelId, now: Now) -> Option<()> {
-        let peer = peer_mut(&mut self.peers, tunnel)?;
-        let path = peer.shared.lock().snapshot.endpoint?;
-        if !self.up || self.identity.is_none() || !peer.timers.try_initiate(now.time) {
+        if !self.up || self.identity.is_none() {
             return None;
         }
+        let path = self.path_to_call(tunnel, now.time)?;
+        let peer = peer_mut(&mut self.peers, tunnel)?;
+        peer.timers.on_initiation_begun(now.time);
         peer.pending = None;
         let index = self.draw_index(tunnel);
         let peer = peer_mut(&mut self.peers, tunnel)?;
@@ -67,6 +68,7 @@ impl WireGuardControl {
             }
         };
         self.changed.insert(tunnel);
+        self.recognise_endpoint(tunnel, now.time);
         self.reschedule(tunnel, now.time);
         Ok(())
     }
@@ -210,5 +212,9 @@ fn install(
     peer.shared.activity.on_handshake_received(now, len);
     peer.timers.on_keypair_derived(now);
     peer.fallback = None;
+    // A peer that only renews its keys has just sent data. After a silence it may have been at another node.
+    if !peer.was_heard_recently(now) {
+        peer.await_arrival();
+    }
     has_ended_one
 }

@@ -26,7 +26,7 @@ impl Priority {
     pub fn of(peer: &Peer, now: Time) -> Self {
         let state = peer.shared.lock();
         let has_session = state.snapshot.keypairs.current.as_ref().is_some_and(|it| it.can_send(now));
-        match state.staged.has_data() {
+        match state.staged.has_data() || peer.is_being_called() {
             true if peer.timers.unanswered < SILENT_AFTER => Self::High,
             false if !has_session => Self::Low,
             _ => Self::Medium,
@@ -86,6 +86,8 @@ impl WireGuardControl {
         if std::mem::take(&mut peer.timers.is_initiation_queued) {
             self.initiate(tunnel, now);
             self.reschedule(tunnel, now.time);
+        } else {
+            peer.take_call();
         }
     }
 }

@@ -8,9 +8,11 @@ mod handshake;
 mod initiations;
 mod noise;
 mod peer;
+mod presence;
 mod primitives;
 mod rate_limit;
 mod restore;
+mod service;
 mod sources;
 mod status;
 mod timers;
@@ -30,6 +32,8 @@ use self::noise::Identity;
 use self::peer::Peer;
 use self::rate_limit::RateLimiter;
 pub use self::restore::{SavedPeer, Timestamps};
+pub use self::service::ENDPOINT_LIFETIME;
+use self::service::Service;
 use self::sources::SourceAddresses;
 pub use self::status::{HandshakeFailure, PeerStatus, UnknownSender, UnknownSenders};
 use self::timers::Due;
@@ -60,6 +64,9 @@ pub struct WireGuardControl {
     drops: Drops,
     tunnel_drops: TunnelDrops,
     sources: SourceAddresses,
+    service: Option<Service>,
+    /// The peers to report in [`Self::take_moved_peers`].
+    moved: BTreeSet<TunnelId>,
     /// The peers to report in the next [`Self::take_changed_peers`].
     changed: BTreeSet<TunnelId>,
     unknown_senders: UnknownSenders,
@@ -90,6 +97,8 @@ impl WireGuardControl {
             drops: Drops::default(),
             tunnel_drops: TunnelDrops::default(),
             sources: SourceAddresses::default(),
+            service: None,
+            moved: BTreeSet::new(),
             changed: BTreeSet::new(),
             unknown_senders: UnknownSenders::default(),
             tap: None,
@@ -108,7 +117,9 @@ impl WireGuardControl {
 
     fn reschedule(&mut self, tunnel: TunnelId, now: Time) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
-        let deadline = peer.timers.next_deadline(&peer.shared.activity, now).filter(|_| self.up);
+        let deadlines =
+            [peer.timers.next_deadline(&peer.shared.activity, now), peer.presence.map(|it| it.deadline())];
+        let deadline = deadlines.into_iter().flatten().min().filter(|_| self.up);
         if let Some(old) = std::mem::replace(&mut peer.scheduled, deadline) {
             self.schedule.remove(&(old, tunnel));
         }
@@ -116,6 +127,7 @@ impl WireGuardControl {
     }
 
     fn run_timers(&mut self, tunnel: TunnelId, now: Time) {
+        self.expire_presence(tunnel, now);
         while let Some(peer) = peer_mut(&mut self.peers, tunnel)
             && let Some(due) = peer.timers.pop_due(&peer.shared.activity, now)
         {
@@ -124,6 +136,9 @@ impl WireGuardControl {
                     if let Some(path) = peer.fallback.take() {
                         let silent = peer.shared.update(|snapshot| snapshot.endpoint.replace(*path));
                         peer.fallback = silent.map(Box::new);
+                    }
+                    if !peer.was_heard_recently(now) {
+                        self.on_departure(tunnel);
                     }
                     self.forget_source(tunnel);
                     self.queue_initiation(tunnel, now);
@@ -164,6 +179,7 @@ impl WireGuardControl {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         let lost = peer.wipe();
         self.count_unsent(tunnel, lost);
+        self.on_departure(tunnel);
         self.changed.insert(tunnel);
         // The workers' snapshots hold the last references to the keys, and a flush replaces those.
         self.command(Command::Flush(tunnel));
@@ -188,11 +204,19 @@ impl ControlPlane for WireGuardControl {
         }
     }
 
-    fn on_event(&mut self, now: Now, Event { tunnel, kind }: Event) {
+    fn on_event(&mut self, now: Now, event: Event) {
+        let (tunnel, kind) = match event {
+            Event::Peer(tunnel, kind) => (tunnel, kind),
+            Event::StrayData(path) => return self.on_stray_data(*path, now.time).unwrap_or(()),
+        };
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         match kind {
             EventKind::TimerStarted => {}
-            EventKind::Roamed => drop(self.changed.insert(tunnel)),
+            EventKind::Heard => self.on_arrival(tunnel, now),
+            EventKind::Roamed => {
+                self.changed.insert(tunnel);
+                self.recognise_endpoint(tunnel, now.time);
+            }
             EventKind::Confirmed(index) => {
                 if peer.has_index(index) {
                     peer.on_handshake_complete(now.wall);

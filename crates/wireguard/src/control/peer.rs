@@ -8,7 +8,9 @@ use lanegate_packet::{Path, Time};
 
 use super::cookie::PeerCookie;
 use super::noise::{Identity, Pending};
+use super::presence::Presence;
 use super::primitives::Secret;
+use super::service::Client;
 use super::status::HandshakeFailure;
 use super::timers::Timers;
 use super::timestamp::{RisingClock, Timestamp};
@@ -44,6 +46,9 @@ pub struct Peer {
     pub fallback: Option<Box<Path>>,
     /// Start a handshake as soon as the interface is up and has a private key.
     pub needs_handshake: bool,
+    pub presence: Option<Presence>,
+    /// `None` until the peer has used a service address.
+    pub client: Option<Box<Client>>,
 }
 
 impl Peer {
@@ -67,6 +72,8 @@ impl Peer {
             unconfirmed_responses: 0,
             fallback: None,
             needs_handshake: false,
+            presence: None,
+            client: None,
         }
     }
 

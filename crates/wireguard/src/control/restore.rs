@@ -6,6 +6,7 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Path, Time};
 use serde::{Deserialize, Serialize};
 
+use super::peer::Peer;
 use super::timestamp::Timestamp;
 use super::{WireGuardControl, peer_mut};
 
@@ -32,12 +33,18 @@ pub struct SavedPeer {
     pub needs_handshake: bool,
 }
 
+impl Peer {
+    pub fn raise_timestamps(&mut self, saved: &Timestamps) {
+        self.newest_timestamp = self.newest_timestamp.max(Timestamp(saved.theirs));
+        self.clock.earliest = self.clock.earliest.max(saved.ours);
+    }
+}
+
 impl WireGuardControl {
     pub fn restore_peer(&mut self, tunnel: TunnelId, saved: &SavedPeer, now: Time) {
         let endpoint = saved.endpoint.map(|path| self.sources.fill_in(path));
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
-        peer.newest_timestamp = peer.newest_timestamp.max(Timestamp(saved.timestamps.theirs));
-        peer.clock.earliest = peer.clock.earliest.max(saved.timestamps.ours);
+        peer.raise_timestamps(&saved.timestamps);
         if peer.shared.lock().snapshot.keypairs.iter().next().is_some() {
             return;
         }
@@ -46,6 +53,7 @@ impl WireGuardControl {
             peer.fallback = peer.fallback.take().or(earlier.map(Box::new));
         }
         peer.needs_handshake |= saved.needs_handshake;
+        self.recognise_endpoint(tunnel, now);
         self.resume(tunnel, now);
     }
 }

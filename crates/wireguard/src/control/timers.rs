@@ -39,13 +39,12 @@ pub struct Timers {
 }
 
 impl Timers {
-    /// Whether an initiation may be sent now. If so, the next must wait for REKEY_TIMEOUT.
-    pub fn try_initiate(&mut self, now: Time) -> bool {
-        let is_allowed = now >= self.next_initiation;
-        if is_allowed {
-            self.next_initiation = now + REKEY_TIMEOUT;
-        }
-        is_allowed
+    pub fn may_initiate(&self, now: Time) -> bool {
+        now >= self.next_initiation
+    }
+
+    pub fn on_initiation_begun(&mut self, now: Time) {
+        self.next_initiation = now + REKEY_TIMEOUT;
     }
 
     pub fn allow_initiation(&mut self) {

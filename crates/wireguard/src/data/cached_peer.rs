@@ -115,7 +115,7 @@ impl CachedPeer {
 
     pub fn request_handshake(&self, tunnel: TunnelId, now: Time, events: &mut Vec<Event>) {
         if self.shared.activity.may_request_handshake(now) {
-            events.push(Event { tunnel, kind: EventKind::HandshakeRequest });
+            events.push(Event::Peer(tunnel, EventKind::HandshakeRequest));
         }
     }
 

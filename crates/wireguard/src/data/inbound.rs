@@ -1,6 +1,8 @@
 //! Receives data messages. The checks keep the protocol's order: receiver index, session age, tag, replay. Only a
 //! message that passes them all moves the endpoint and the timers.
 
+use std::time::Duration;
+
 use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, Key, TAG_LEN};
 use lanegate_packet::ip::{V4_HEADER_LEN, V6_HEADER_LEN, ecn};
@@ -14,12 +16,16 @@ use super::{CIPHER_BATCH, Event, EventKind, WireGuardData, move_all};
 use crate::message::{Body, DATA, DATA_HEADER_LEN, DataHeader, HandshakeMessage, KEEPALIVE_LEN};
 use crate::replay::OpenWindow;
 use crate::session::SessionId;
+use crate::stray_filter::endpoint_of;
 
 /// Ends a group's linked list of packets.
 const END: u32 = u32::MAX;
 /// The usual lengths of an IP packet's headers. The last is IPv6 with a fragment header.
 const IP_HEADER_LENS: [usize; 3] = [V4_HEADER_LEN, V6_HEADER_LEN, V6_HEADER_LEN + 8];
 const SHORTEST_LOOPED_LEN: usize = 2 * KEEPALIVE_LEN + V4_HEADER_LEN + UDP_HEADER_LEN;
+/// A worker reports stray data about as often as one core can make initiations.
+const STRAY_REPORT_COST: Duration = Duration::from_micros(100);
+const STRAY_REPORT_BURST: u32 = 1000;
 
 /// What is known of the datagram at the same position of the batch.
 struct Packet {
@@ -96,6 +102,7 @@ impl WireGuardData {
         for (datagram, reason) in refused.drain(..).zip(batch.reasons.drain(..)) {
             match reason {
                 DropReason::UnknownMessage => self.punt_handshake(datagram, &mut context.sink),
+                DropReason::UnknownSession => self.report_stray(datagram, context),
                 _ => context.sink.discard_datagram(datagram, reason),
             }
         }
@@ -143,6 +150,19 @@ impl WireGuardData {
         let Datagram { frame, path, class } = datagram;
         self.punted.messages.push(HandshakeMessage { body, path, class });
         sink.recycle(frame);
+    }
+
+    #[cold]
+    fn report_stray(&mut self, datagram: Datagram, Context { now, sink, .. }: &mut Context) {
+        let is_within_rate = || self.stray_reports.take(*now, STRAY_REPORT_COST, STRAY_REPORT_BURST);
+        if self
+            .stray_filter
+            .as_ref()
+            .is_some_and(|it| it.claim(endpoint_of(&datagram.path), *now, is_within_rate))
+        {
+            self.punted.events.push(Event::StrayData(Box::new(datagram.path)));
+        }
+        sink.discard_datagram(datagram, DropReason::UnknownSession);
     }
 
     #[inline]
@@ -207,15 +227,18 @@ impl WireGuardData {
                 snapshot.supports_ecn |= uses_ecn;
             });
             if peer.shared.activity.on_roamed() {
-                events.push(Event { tunnel, kind: EventKind::Roamed });
+                events.push(Event::Peer(tunnel, EventKind::Roamed));
             }
         }
         if peer.is_next(session) && peer.shared.update(|snapshot| snapshot.keypairs.confirm(session)) {
-            events.push(Event { tunnel, kind: EventKind::Confirmed(session.local_index) });
+            events.push(Event::Peer(tunnel, EventKind::Confirmed(session.local_index)));
             peer.join_backlog(tunnel, &mut self.backlog);
         }
+        if peer.shared.activity.last_heard.note(now) {
+            events.push(Event::Peer(tunnel, EventKind::Heard));
+        }
         if peer.shared.activity.on_received(now, totals.bytes, totals.data_packets, self.sharing) {
-            events.push(Event { tunnel, kind: EventKind::TimerStarted });
+            events.push(Event::Peer(tunnel, EventKind::TimerStarted));
         }
         peer.refresh_if_stale();
         if peer.current.as_ref().is_some_and(|current| current.needs_rekey_after_receiving(now)) {

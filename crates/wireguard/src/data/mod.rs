@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use lanegate_aead::Cipher;
 use lanegate_packet::tunnel::{Context, DataPlane, Datagram, Inner, Punted, TunnelId};
-use lanegate_packet::{MAX_BATCH, Path};
+use lanegate_packet::{MAX_BATCH, Path, TokenBucket};
 
 use self::cached_peer::CachedPeer;
 use crate::indices::IndexTable;
@@ -20,6 +20,7 @@ use crate::message::{HandshakeMessage, KEEPALIVE_LEN};
 use crate::shared_peer::{SharedPeer, Snapshot};
 use crate::sharing::Sharing;
 use crate::staged::Budget;
+use crate::stray_filter::StrayFilter;
 
 /// How many packets go to the cipher in one call.
 const CIPHER_BATCH: usize = MAX_BATCH;
@@ -35,6 +36,7 @@ fn move_all(from: &mut Vec<Datagram>, to: &mut Vec<Datagram>) {
 pub enum Command {
     SetPeer(TunnelId, Option<Arc<SharedPeer>>),
     SetIndices(IndexTable),
+    SetStrayFilter(StrayFilter),
     /// Take a new snapshot of this peer. The old one may hold the last reference to a session's keys, and a worker
     /// that sees none of the peer's packets would never replace it.
     Refresh(TunnelId),
@@ -42,12 +44,14 @@ pub enum Command {
     Flush(TunnelId),
 }
 
-pub struct Event {
-    pub(crate) tunnel: TunnelId,
-    pub(crate) kind: EventKind,
+pub enum Event {
+    Peer(TunnelId, EventKind),
+    StrayData(Box<Path>),
 }
 
-pub(crate) enum EventKind {
+pub enum EventKind {
+    /// The first authenticated data since the control plane has asked to be told of it.
+    Heard,
     HandshakeRequest,
     TimerStarted,
     Roamed,
@@ -64,6 +68,9 @@ pub struct WireGuardData {
     /// Peers whose staged packets may have a session now.
     backlog: VecDeque<TunnelId>,
     budget: Budget,
+    /// Only a gateway with a service address has one.
+    stray_filter: Option<StrayFilter>,
+    stray_reports: TokenBucket,
     punted: Punted<HandshakeMessage, Event>,
 }
 
@@ -76,6 +83,8 @@ impl WireGuardData {
             indices,
             backlog: VecDeque::new(),
             budget,
+            stray_filter: None,
+            stray_reports: TokenBucket::default(),
             punted: Punted::default(),
         }
     }
@@ -117,6 +126,7 @@ impl DataPlane for WireGuardData {
                 self.peers[tunnel.index()] = shared.map(|shared| CachedPeer::new(shared, self.worker));
             }
             Command::SetIndices(indices) => self.indices = indices,
+            Command::SetStrayFilter(filter) => self.stray_filter = Some(filter),
             Command::Refresh(tunnel) => {
                 if let Some(Some(peer)) = self.peers.get_mut(tunnel.index()) {
                     peer.refresh_if_stale();

@@ -153,7 +153,7 @@ impl WireGuardData {
             group.reservation = session.reserve(group.packets.into(), self.sharing);
             let has_data = group.bytes > group.packets as usize * KEEPALIVE_LEN;
             if peer.shared.activity.on_sent(*now, group.bytes, has_data, self.sharing) {
-                events.push(Event { tunnel: group.tunnel, kind: EventKind::TimerStarted });
+                events.push(Event::Peer(group.tunnel, EventKind::TimerStarted));
             }
             if session.needs_rekey_after_sending(*now) {
                 peer.request_handshake(group.tunnel, *now, events);

@@ -26,6 +26,15 @@ pub struct PeerDraft<'a> {
     prefixes_before: usize,
 }
 
+fn network_of(prefix: IpNet, line: &mut KeyLine) -> IpNet {
+    let (network, host) = (prefix.trunc(), IpNet::from(prefix.addr()));
+    if prefix != network {
+        line.problems
+            .warn(line.number, format!("{prefix} means all of {network}; for one address write {host}"));
+    }
+    network
+}
+
 impl PeerDraft<'_> {
     pub fn add_allowed_ips(&mut self, value: &str, line: &mut KeyLine) -> Parsed<()> {
         // The commas are counted first, so that a huge list is refused before it takes memory.
@@ -36,18 +45,20 @@ impl PeerDraft<'_> {
             self.keeps_earlier_prefixes = prefixes.iter().any(|(sign, _)| *sign != Sign::None);
         }
         for (sign, prefix) in prefixes {
-            let (network, host) = (prefix.trunc(), IpNet::from(prefix.addr()));
-            if prefix != network {
-                let warning = format!("{prefix} means all of {network}; for one address write {host}");
-                line.problems.warn(line.number, warning);
-            }
-            self.prefixes.push((sign, network, line.number as u32));
+            self.prefixes.push((sign, network_of(prefix, line), line.number as u32));
         }
         Ok(())
     }
 
+    pub fn add_routed_ips(&mut self, value: &str, line: &mut KeyLine) -> Parsed<()> {
+        self.check_prefix_count(value.split(',').count(), line.problems)?;
+        let prefixes = values::list(value, values::prefix)?;
+        self.peer.routed_ips.extend(prefixes.into_iter().map(|prefix| network_of(prefix, line)));
+        Ok(())
+    }
+
     fn check_prefix_count(&self, more: usize, problems: &mut Problems) -> Parsed<()> {
-        if self.prefixes_before + self.prefixes.len() + more > MAX_PREFIXES {
+        if self.prefixes_before + self.prefixes.len() + self.peer.routed_ips.len() + more > MAX_PREFIXES {
             problems.is_over_limit = true;
             return Err(format!("the limit is {MAX_PREFIXES} prefixes in one file"));
         }
@@ -79,7 +90,7 @@ impl Peers {
     }
 
     pub fn add(&mut self, mut draft: PeerDraft, lines: &Lines, problems: &mut Problems) {
-        self.prefixes_read += draft.prefixes.len();
+        self.prefixes_read += draft.prefixes.len() + draft.peer.routed_ips.len();
         let line = lines.of(Peer::PublicKey);
         let Some(public_key) = draft.public_key else {
             if !lines.keys.contains_key(Peer::PublicKey) {

@@ -1,5 +1,6 @@
 //! The few rtnetlink requests that we make, each waiting for its answer.
 
+pub mod announcements;
 pub mod conntrack;
 mod links;
 mod neighbours;
@@ -34,6 +35,7 @@ pub use self::rules::{Rule, RuleInfo};
 
 pub const MAIN_TABLE: u32 = 254;
 pub const LOCAL_TABLE: u32 = 255;
+pub const LOOPBACK_LINK: u32 = 1;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Action {

@@ -9,6 +9,7 @@ use netlink_sys::Socket;
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use rustix::io::Errno;
 
+use super::announcements::is_announcement;
 use super::{RouteInfo, describe_route, messages};
 
 /// The multicast groups for links, and for the addresses, routes, rules and sysctls of both IP versions.
@@ -99,7 +100,7 @@ fn describe(bytes: &[u8], each: &mut impl FnMut(Notification)) -> Option<()> {
     match kind & !3 {
         // The headers of both kinds have the link's index at this offset.
         LINK | ADDRESS => each(Notification::Link(u32::from_ne_bytes(*payload.get(4..)?.first_chunk()?))),
-        NEW_ROUTE => {
+        NEW_ROUTE if !is_announcement(payload) => {
             // Two routes with the prefix length 1 are a common stand-in for a default route.
             if *payload.get(1)? <= 1 {
                 each(Notification::Uplinks);

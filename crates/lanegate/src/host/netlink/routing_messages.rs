@@ -11,6 +11,8 @@ use ipnet::IpNet;
 use lanegate_router::{Rejection, RoutingRule, RuleAction, Selectors};
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NlasIterator};
 
+use super::announcements::is_announcement;
+
 use self::uapi::*;
 
 /// Numbers from the kernel's `rtnetlink.h`, `nexthop.h`, `fib_rules.h`, `netconf.h`, `if_addr.h` and `if.h`.
@@ -266,7 +268,8 @@ fn multipath(mut rest: &[u8]) -> Vec<Hop> {
     std::iter::from_fn(next).collect()
 }
 
-/// `None` for what is no route of IPv4 or IPv6, and for the local table's entries for single addresses of the host.
+/// `None` for what is no route of IPv4 or IPv6, for the local table's entries for single addresses of the host, and
+/// for announcements.
 fn route(payload: &[u8]) -> Option<(IpNet, Route)> {
     let &[family, prefix_len, source_len, tos, table, protocol, scope, kind] = payload.first_chunk()?;
     let (mut network, flags) = (any_address(family)?, number(&payload[8..])?);
@@ -293,7 +296,7 @@ fn route(payload: &[u8]) -> Option<(IpNet, Route)> {
     // An address on the loopback link makes its whole subnet local, and that route is kept.
     let is_address = (key.table, protocol) == (super::LOCAL_TABLE, RTPROT_KERNEL)
         && prefix_len == IpNet::from(network).prefix_len();
-    if flags & RTM_F_CLONED != 0 || is_address {
+    if flags & RTM_F_CLONED != 0 || is_address || is_announcement(payload) {
         return None;
     }
     let target = match (kind, object) {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Setup, VALID_MARKS, is_on};
 use crate::host::nat_links::NatLinks;
-use crate::host::netlink::{Action, MAIN_TABLE, Netlink, OwnRoutes, RuleInfo};
+use crate::host::netlink::{Action, LOOPBACK_LINK, MAIN_TABLE, Netlink, OwnRoutes, RuleInfo};
 use crate::host::plan::{self, Item};
 use crate::host::ruleset;
 use crate::host::sysctl::Sysctl;
@@ -118,6 +118,9 @@ impl Inspection {
                 let listed: HashSet<_> = Netlink::open()?.addresses()?.into_iter().collect();
                 missing.retain(|object| match *object {
                     Object::Item(Item::Address(it)) => link.is_some_and(|link| !listed.contains(&(link, it))),
+                    Object::Item(Item::ServiceAddress(address)) => {
+                        !listed.contains(&(LOOPBACK_LINK, address.into()))
+                    }
                     Object::Item(Item::NatAddress { link, address }) => {
                         !listed.contains(&(link, address.into()))
                     }
@@ -207,7 +210,7 @@ impl Setup {
             (Area::Sysctls, Item::Nat(nat)) => objects
                 .extend(nat.needed_sysctls(&self.name, self.nat_listing()).into_iter().map(Object::Sysctl)),
             (Area::Rules, Item::Rule { .. })
-            | (Area::Addresses, Item::Address(_) | Item::NatAddress { .. })
+            | (Area::Addresses, Item::Address(_) | Item::NatAddress { .. } | Item::ServiceAddress(_))
             | (Area::Routes, Item::Route { .. } | Item::PortRoute(_) | Item::Unreachable { .. })
             | (Area::Tables, Item::Firewall(_) | Item::Nat(_))
             | (Area::Sysctls, Item::ValidMarks | Item::ReservedPorts(_)) => {

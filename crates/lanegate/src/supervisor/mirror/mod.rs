@@ -19,6 +19,7 @@ use lanegate_router::MirrorChanges;
 use self::follower::Follower;
 use super::Supervisor;
 use super::events::{Event, Handle};
+use super::routing::Settings;
 
 /// If the routes keep changing faster than they can be read, `up` and `reload` go on after this long.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
@@ -105,8 +106,9 @@ impl Mirror {
 impl Supervisor {
     /// Starts the mirror if the gateway needs one, and waits until it has every change that the kernel has announced.
     pub(super) fn sync_mirror(&mut self) -> Result<()> {
-        // Without ports or `Relay` the kernel does all the routing.
-        if self.routing.ports.is_empty() && !self.routing.settings.relays {
+        // Without these, the kernel does all the routing. A TUN device does not tell a packet's next hop.
+        let Settings { relays, has_routed_ips, .. } = self.routing.settings;
+        if self.routing.ports.is_empty() && !relays && !has_routed_ips {
             return Ok(());
         }
         let xdp_ports = (0..).zip(&self.routing.ports).filter_map(|(at, port)| Some((at, port.xdp_link()?)));

@@ -25,8 +25,8 @@ pub struct Publisher {
 }
 
 /// The properties of a route set that the XDP program's table depends on.
-fn xdp_view(set: &RouteSet) -> (bool, bool) {
-    (set.is_to_tun, set.action(MAIN_TABLE).is_some())
+fn xdp_view(set: &RouteSet) -> (bool, bool, bool) {
+    (set.is_to_tun, set.tun_gateways.is_empty(), set.action(MAIN_TABLE).is_some())
 }
 
 impl Publisher {

@@ -19,6 +19,11 @@ impl Usable<'_> {
     fn is_selective(&self) -> bool {
         self.route.key.tos != 0 || self.route.key.source.is_some()
     }
+
+    /// IPv6 lists the next hops of a multipath route as routes of their own.
+    fn is_sibling_of(&self, other: &Self) -> bool {
+        self.route.key == other.route.key && self.route.can_have_siblings && other.route.can_have_siblings
+    }
 }
 
 pub struct Selector<'a> {
@@ -34,7 +39,14 @@ impl Selector<'_> {
             let mut usable: Vec<_> = of_table.iter().filter_map(|route| self.usable(route)).collect();
             usable.sort_by_key(|it| (it.route.key.metric, -it.route.preference));
             let is_to_tun = |it: &Usable| it.hops.iter().any(|hop| Some(hop.link) == self.scope.own_link);
-            if usable.first().is_some_and(is_to_tun) {
+            if let Some(best) = usable.first().filter(|it| is_to_tun(it)) {
+                if table == MAIN_TABLE || set.tun_tables.is_empty() {
+                    let in_use = usable.iter().filter(|it| std::ptr::eq(*it, best) || it.is_sibling_of(best));
+                    let hops =
+                        in_use.flat_map(|it| &it.hops).filter(|hop| Some(hop.link) == self.scope.own_link);
+                    set.tun_gateways =
+                        hops.filter_map(|hop| Some((hop.gateway?.into(), hop.weight))).collect();
+                }
                 set.is_to_tun |= table == MAIN_TABLE || self.scope.follows_kernel_routes;
                 set.tun_tables.push(table);
             }
@@ -70,11 +82,8 @@ impl Selector<'_> {
             // Some packets take one of these routes, and the others a wider one.
             return usable.first().map(|_| RouteAction::Reject(Rejection::Unknown));
         };
-        let is_sibling = |it: &Usable| {
-            it.route.key == best.route.key && it.route.can_have_siblings && best.route.can_have_siblings
-        };
         let in_use =
-            usable.iter().filter(|it| std::ptr::eq(*it, best) || is_sibling(it) || it.is_selective());
+            usable.iter().filter(|it| std::ptr::eq(*it, best) || it.is_sibling_of(best) || it.is_selective());
         let mut hops: Vec<_> = in_use.flat_map(|it| &it.hops).collect();
         if usable.iter().any(Usable::is_selective) || hops.iter().any(|hop| hop.encapsulation.is_some()) {
             let ports: Vec<_> = hops.iter().filter_map(|hop| self.port(hop)).collect();

@@ -263,6 +263,7 @@ impl Supervisor {
             automatic_mark: self.automatic_mark,
             nat_addresses_to_add: self.nat_addresses_to_add.clone(),
             failover_addresses: self.failover_addresses.clone(),
+            is_drained: self.is_drained(),
             original_resolv_conf: self.endpoint_names.original_resolv_conf.as_ref().map(ToString::to_string),
             setup: self.setup.export(),
             threads: Threads {

@@ -39,6 +39,7 @@ pub struct State {
     pub(super) automatic_mark: Option<u32>,
     pub(super) nat_addresses_to_add: Vec<IpAddr>,
     pub(super) failover_addresses: Option<Vec<IpAddr>>,
+    pub(super) is_drained: bool,
     pub(super) original_resolv_conf: Option<String>,
     pub(super) setup: SetupState,
     pub(super) threads: Threads,

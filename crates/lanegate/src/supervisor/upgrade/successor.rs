@@ -119,6 +119,7 @@ impl Supervisor {
         send(channel, &Answer::Started(this.processes()), &[])?;
         (this.upgrade_part, this.link_state) = (Some(Part::Successor), link.state);
         (this.automatic_mark, this.nat_addresses_to_add) = (state.automatic_mark, state.nat_addresses_to_add);
+        this.announcer.iter_mut().for_each(|announcer| announcer.is_drained = state.is_drained);
         this.endpoint_names.original_resolv_conf =
             state.original_resolv_conf.map(|text| text.as_bytes().into());
         if !reopens_ports {
@@ -264,6 +265,7 @@ impl Supervisor {
         self.inbox.handle.send(Event::HostChanged);
         self.follow_link();
         if is_up {
+            self.follow_other_nodes()?;
             self.start_repair()?;
         }
         let (version, millis) = (env!("CARGO_PKG_VERSION"), pause.as_secs_f64() * 1e3);

@@ -29,6 +29,8 @@ struct OwnEntry {
 #[derive(Clone, Copy, PartialEq)]
 enum KernelRoute {
     ToTunLink,
+    /// Into the TUN link by a gateway, which may choose a peer by its `RoutedIPs`.
+    ViaPeer,
     Elsewhere,
 }
 
@@ -64,6 +66,7 @@ fn own_entries(routing: &Routing) -> HashMap<IpNet, OwnEntry> {
         .iter()
         .chain(&host.other_addresses)
         .for_each(|address| add(address.addr().into(), class::KERNEL, true));
+    host.service_addresses.iter().for_each(|address| add((*address).into(), class::OWN, true));
     for port in ports {
         let class = if port.xdp_link().is_some() { class::OWN } else { class::KERNEL };
         port.config.addresses.iter().for_each(|address| add(address.addr().into(), class, true));
@@ -96,8 +99,11 @@ impl Destinations {
         for (id, set) in &changes.sets {
             self.route_sets.resize(self.route_sets.len().max(id.0 as usize + 1), None);
             let elsewhere = set.action(MAIN_TABLE).map(|_| KernelRoute::Elsewhere);
-            self.route_sets[id.0 as usize] =
-                if set.is_to_tun { Some(KernelRoute::ToTunLink) } else { elsewhere };
+            self.route_sets[id.0 as usize] = match (set.is_to_tun, set.tun_gateways.is_empty()) {
+                (true, true) => Some(KernelRoute::ToTunLink),
+                (true, false) => Some(KernelRoute::ViaPeer),
+                (false, _) => elsewhere,
+            };
         }
         for &(prefix, id) in &changes.prefixes {
             let route = id.and_then(|id| *self.route_sets.get(id.0 as usize)?);
@@ -110,10 +116,10 @@ impl Destinations {
     }
 
     fn leads_into_tunnel(&self, prefix: &IpNet, tunnels: &Tunnels) -> bool {
-        if self.follows_kernel_routes {
-            self.kernel_routes.get(prefix) == Some(&KernelRoute::ToTunLink)
-        } else {
-            tunnels.owner(prefix).is_some()
+        match self.kernel_routes.get(prefix) {
+            Some(KernelRoute::ViaPeer) => true,
+            route if self.follows_kernel_routes => route == Some(&KernelRoute::ToTunLink),
+            _ => tunnels.owner(prefix).is_some(),
         }
     }
 
@@ -124,7 +130,7 @@ impl Destinations {
             Some(own) => Some(own.class),
             None if !self.tunnel_prefixes.is_covered(prefix) => None,
             None => self.kernel_routes.get(prefix).map(|route| match route {
-                KernelRoute::ToTunLink => class::TUNNEL,
+                KernelRoute::ToTunLink | KernelRoute::ViaPeer => class::TUNNEL,
                 KernelRoute::Elsewhere => class::KERNEL,
             }),
         }

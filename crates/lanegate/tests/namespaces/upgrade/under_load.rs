@@ -74,7 +74,7 @@ fn bird_config(own: &str, other: &str) -> String {
     format!(
         "router id {own};\nlog stderr all;\ndebug protocols {{ states, events }};\nprotocol device {{}}\n\
          protocol bfd {{ interface \"*\" {{ interval 100 ms; multiplier 3; }}; }}\n\
-         protocol bgp other {{ local {own} as 65000; neighbor {other} as 65000; direct; bfd on;\n\
+         protocol bgp neighbour {{ local {own} as 65000; neighbor {other} as 65000; direct; bfd on;\n\
            connect delay time 1; ipv4 {{ import none; export none; }}; }}\n"
     )
 }
@@ -92,8 +92,9 @@ fn a_hundred_upgrades_keep_a_bgp_session_with_bfd() {
             ));
             let birds = [(&hub.gateway, "10.9.0.1", "10.9.0.3"), (&hub.bob, "10.9.0.3", "10.9.0.1")]
                 .map(|(host, own, other)| Bird::start(&hub.lab, host, &bird_config(own, other)));
-            let sessions =
-                || birds.each_ref().map(|it| it.ask("show protocols other") + &it.ask("show bfd sessions"));
+            let sessions = || {
+                birds.each_ref().map(|it| it.ask("show protocols neighbour") + &it.ask("show bfd sessions"))
+            };
             let is_up =
                 |it: &String| it.contains("Established") && it.contains(" Up ") && it.contains("0.300");
             eventually("BGP and BFD are up", || sessions().iter().all(is_up));
