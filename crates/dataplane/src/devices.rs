@@ -34,7 +34,7 @@ impl Devices {
     pub fn join_groups(&mut self, nat: Option<&NatConfig>) {
         let mut groups: Vec<Vec<Mac>> = vec![Vec::new(); self.controls.len()];
         for (index, (config, device)) in (0..).zip(&self.ports) {
-            let of_nat = nat.filter(|nat| nat.port == index).map_or(&[][..], |nat| &nat.addresses);
+            let of_nat = nat.and_then(|nat| nat.addresses_on(index)).unwrap_or_default();
             for group in multicast_groups(config, device.mac, of_nat) {
                 if !groups[device.index].contains(&group) {
                     groups[device.index].push(group);

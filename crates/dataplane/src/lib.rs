@@ -90,7 +90,7 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
         host: Vec::new(),
         ports: Vec::new(),
         devices: Vec::new(),
-        xdp_support: None,
+        mirror_support: None,
         tunnel_mtu: 0,
         pool: Pool::with_extra_frames(request.plan.held_frames()),
     };

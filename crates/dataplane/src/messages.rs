@@ -16,8 +16,9 @@ use crate::account::Account;
 use crate::recorder::Filter;
 use crate::wireguard;
 
-/// The first request, whose reply is a [`StartReply`]. Its descriptors are the TUN device's queues and, with XDP ports,
-/// those to adopt, the XDP program's three shared tables and a socket for [`NeighbourRequest`]s.
+/// The first request, whose reply is a [`StartReply`]. Its descriptors are the TUN device's queues; the host links' TAP
+/// devices; with XDP ports, those to adopt and the XDP program's three shared tables; and with any mirrored port, a
+/// socket for [`NeighbourRequest`]s.
 #[derive(Serialize, Deserialize)]
 pub struct StartRequest {
     pub ports: Vec<(PortDevice, PortConfig)>,
@@ -39,13 +40,27 @@ pub type StartReply = Result<Vec<OpenPort>, String>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum PortDevice {
-    Dpdk { name: String, queues: u16, tuning: Tuning },
+    /// `host_link` is the interface index of the port's TAP device.
+    Dpdk {
+        name: String,
+        queues: u16,
+        tuning: Tuning,
+        host_link: Option<u32>,
+    },
     Xdp(xdp::LinkSpec, Mac),
 }
 
 impl PortDevice {
     pub fn xdp(&self) -> Option<&xdp::LinkSpec> {
         if let Self::Xdp(request, _) = self { Some(request) } else { None }
+    }
+
+    /// The index of the kernel's link whose addresses, routes and neighbours the port follows.
+    pub fn mirrored_link(&self) -> Option<u32> {
+        match self {
+            Self::Dpdk { host_link, .. } => *host_link,
+            Self::Xdp(spec, _) => Some(spec.link),
+        }
     }
 }
 
@@ -56,9 +71,11 @@ pub struct OpenPort {
     pub queues: usize,
     pub is_zero_copy: bool,
     pub xdp_layout: Option<xdp::Layout>,
+    /// For a port with a host link, its MAC address and the index of the TAP device.
+    pub host_link: Option<(Mac, usize)>,
 }
 
-/// An XDP port's index among the ports, and the address of a neighbour there that the kernel should resolve.
+/// A mirrored port's index among the ports, and the address of a neighbour there that the kernel should resolve.
 pub type NeighbourRequest = (u16, Address);
 pub const MAX_NEIGHBOUR_REQUEST_LEN: usize = 32;
 

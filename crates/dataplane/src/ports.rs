@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use lanegate_engine::{EngineConfig, FrameSender, XdpSupport};
+use lanegate_engine::{EngineConfig, FrameSender, MirrorSupport};
+use lanegate_packet::Address;
 use lanegate_packet::tunnel::ControlPlane;
 use lanegate_ports::dpdk_request::Request;
 use lanegate_ports::xdp::EarlyFragments;
-use lanegate_ports::{DeviceControl, xdp};
+use lanegate_ports::{DeviceControl, tap, xdp};
 use lanegate_router::{DeviceInfo, PortConfig};
 use rustix::net::SendFlags;
 
@@ -33,23 +34,50 @@ pub struct XdpParts {
     pub descriptors: Vec<OwnedFd>,
 }
 
-/// Takes XDP's descriptors from the end of `descriptors`.
+/// Takes the ports' descriptors from the end of `descriptors`.
 pub fn open(
     request: &StartRequest,
     descriptors: &mut Vec<OwnedFd>,
     engine: &mut EngineConfig,
 ) -> Result<Ports> {
+    if request.ports.iter().any(|(device, _)| device.mirrored_link().is_some()) {
+        let resolve_neighbour = neighbour_resolver(descriptors.pop().context("a descriptor is missing")?);
+        engine.mirror_support = Some(MirrorSupport { resolve_neighbour, echo_ids: None });
+    }
     let ((xdp, mut controls), xdp_parts) = open_xdp(request, descriptors, engine)?;
     let (dpdk, dpdk_controls) = open_dpdk(request, engine)?;
     controls.extend(dpdk_controls);
-    let (mut xdp, mut dpdk) = (xdp.into_iter(), dpdk.into_iter());
-    let found = request.ports.iter().filter_map(|(device, config)| {
-        let (device, port) = if device.xdp().is_some() { xdp.next() } else { dpdk.next() }?;
+    let (mut xdp, mut dpdk, mut open) = (xdp.into_iter(), dpdk.into_iter(), Vec::new());
+    let has_host_link =
+        |(device, _): &&(PortDevice, _)| matches!(device, PortDevice::Dpdk { host_link: Some(_), .. });
+    let first_tap = descriptors.len().saturating_sub(request.ports.iter().filter(has_host_link).count());
+    let mut taps = descriptors.split_off(first_tap).into_iter();
+    for (requested, config) in &request.ports {
+        let next = if requested.xdp().is_some() { xdp.next() } else { dpdk.next() };
+        let (mut device, mut port) = next.context("a port has not been opened")?;
+        if let PortDevice::Dpdk { host_link: Some(link), .. } = *requested {
+            let (queue, control) = tap::open(taps.next().context("a TAP device is missing")?)?;
+            let index = engine.devices.len();
+            (device.kernel_link, device.host_link, port.host_link) =
+                (Some(link), Some(index), Some((device.mac, index)));
+            engine.devices.push(vec![queue]);
+            controls.push(control);
+        }
         tracing::debug!("{device:?}");
         engine.ports.push((config.clone(), device));
-        Some(port)
-    });
-    Ok(Ports { open: found.collect(), devices: Devices::new(controls, engine.ports.clone()), xdp: xdp_parts })
+        open.push(port);
+    }
+    Ok(Ports { open, devices: Devices::new(controls, engine.ports.clone()), xdp: xdp_parts })
+}
+
+/// A request that finds the socket full is lost, but the router repeats it a second later.
+fn neighbour_resolver(socket: OwnedFd) -> Box<dyn Fn(u16, Address) + Send + Sync> {
+    Box::new(move |port, address| {
+        let mut buffer = [0; MAX_NEIGHBOUR_REQUEST_LEN];
+        if let Ok(bytes) = postcard::to_slice::<NeighbourRequest>(&(port, address), &mut buffer) {
+            let _ = rustix::net::send(&socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+    })
 }
 
 /// Starts a thread that gives the engine the fragments that have overtaken their packet's first one. They are rare, so
@@ -88,17 +116,10 @@ fn open_xdp(
         return Ok(Default::default());
     }
     let mut next = || descriptors.pop().context("a descriptor for XDP is missing");
-    let (requests_socket, early_fragments, echo_ids, sockets) = (next()?, next()?, next()?, next()?);
-    // A request that finds the socket full is lost, but the router repeats it a second later.
-    let resolve_neighbour = Box::new(move |port, address| {
-        let mut buffer = [0; MAX_NEIGHBOUR_REQUEST_LEN];
-        if let Ok(bytes) = postcard::to_slice::<NeighbourRequest>(&(port, address), &mut buffer) {
-            let _ = rustix::net::send(&requests_socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-        }
-    });
+    let (early_fragments, echo_ids, sockets) = (next()?, next()?, next()?);
     let echo_ids =
         lanegate_sys::memory::map_bpf_counters(echo_ids.as_fd()).context("cannot map an XDP table")?;
-    engine.xdp_support = Some(XdpSupport { resolve_neighbour, echo_ids });
+    engine.mirror_support.iter_mut().for_each(|support| support.echo_ids = Some(echo_ids));
     let mut opened = if request.adopted_xdp.is_empty() {
         xdp::open(&requests, sockets, request.plan.queues(), request.plan.held_frames())?
     } else {
@@ -110,10 +131,21 @@ fn open_xdp(
     let describe = |((opened, request), mac): ((xdp::Opened, &xdp::LinkSpec), _)| {
         let index = engine.devices.len();
         let xdp::Opened { is_zero_copy, layout, .. } = opened;
-        let port =
-            OpenPort { device: index, queues: opened.queues.len(), is_zero_copy, xdp_layout: Some(layout) };
+        let port = OpenPort {
+            device: index,
+            queues: opened.queues.len(),
+            is_zero_copy,
+            xdp_layout: Some(layout),
+            host_link: None,
+        };
         engine.devices.push(opened.queues);
-        let device = DeviceInfo { index, mac, finishes_checksums: false, kernel_link: Some(request.link) };
+        let device = DeviceInfo {
+            index,
+            mac,
+            finishes_checksums: false,
+            kernel_link: Some(request.link),
+            host_link: None,
+        };
         ((device, port), opened.control)
     };
     let opened = opened.into_iter().zip(&requests).zip(macs).map(describe).unzip();
@@ -125,7 +157,7 @@ fn open_xdp(
 pub fn dpdk_requests(ports: &[(PortDevice, PortConfig)]) -> Result<(Vec<Request>, Vec<usize>)> {
     let (mut requests, mut indices) = (Vec::<Request>::new(), Vec::new());
     for (device, config) in ports {
-        let PortDevice::Dpdk { name, queues, tuning } = device else { continue };
+        let PortDevice::Dpdk { name, queues, tuning, host_link } = device else { continue };
         let device = name.parse().map_err(|()| anyhow::anyhow!("{name} is no DPDK device"))?;
         let index = requests.iter().position(|known| known.device == device).unwrap_or_else(|| {
             requests.push(Request::new(device, 0));
@@ -134,7 +166,8 @@ pub fn dpdk_requests(ports: &[(PortDevice, PortConfig)]) -> Result<(Vec<Request>
         let known = &mut requests[index];
         (known.mtu, known.queues) = (known.mtu.max(config.mtu as u16), known.queues.max(*queues));
         known.vlans.extend(config.vlan);
-        known.has_ipv6 |= config.addresses.iter().any(|address| address.addr().is_ipv6());
+        known.has_ipv6 |=
+            host_link.is_some() || config.addresses.iter().any(|address| address.addr().is_ipv6());
         known.tuning.descriptors = known.tuning.descriptors.max(tuning.descriptors);
         known.tuning.always_polls |= tuning.always_polls;
         known.tuning.avoids_checksum_offload |= tuning.avoids_checksum_offload;
@@ -159,8 +192,14 @@ fn open_dpdk(request: &StartRequest, engine: &mut EngineConfig) -> Result<Opened
     let describe = |index: usize| {
         let dpdk::Opened { ref queues, mac, finishes_checksums, .. } = opened[index];
         let index = engine.devices.len() + index;
-        let port = OpenPort { device: index, queues: queues.len(), is_zero_copy: true, xdp_layout: None };
-        (DeviceInfo { index, mac, finishes_checksums, kernel_link: None }, port)
+        let port = OpenPort {
+            device: index,
+            queues: queues.len(),
+            is_zero_copy: true,
+            xdp_layout: None,
+            host_link: None,
+        };
+        (DeviceInfo { index, mac, finishes_checksums, kernel_link: None, host_link: None }, port)
     };
     let ports = indices.into_iter().map(describe).collect();
     let (queues, controls): (Vec<_>, _) = opened.into_iter().map(|it| (it.queues, it.control)).unzip();

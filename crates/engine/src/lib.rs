@@ -34,7 +34,7 @@ pub use crate::crypto_worker::CryptoWorker;
 pub use crate::frame_sender::FrameSender;
 pub use crate::pause::StillBusy;
 pub use crate::plan::{Architecture, MAX_THREADS, ThreadPlan};
-pub use crate::start::{EngineConfig, Threads, XdpSupport, pin_to_cpus, start};
+pub use crate::start::{EngineConfig, MirrorSupport, Threads, pin_to_cpus, start};
 pub use crate::worker::Worker;
 
 /// Erases the copies of keys that the cipher and the handshake leave below the stack pointer.

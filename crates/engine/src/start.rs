@@ -33,15 +33,16 @@ pub struct EngineConfig {
     pub ports: Vec<(PortConfig, DeviceInfo)>,
     /// The queues of each device that the ports use.
     pub devices: Vec<Vec<Queue>>,
-    pub xdp_support: Option<XdpSupport>,
+    pub mirror_support: Option<MirrorSupport>,
     pub tunnel_mtu: usize,
     pub pool: &'static Pool,
 }
 
-/// What mirrored (XDP) ports need, because the kernel uses their link too.
-pub struct XdpSupport {
+/// What mirrored ports need, because the kernel uses their link too.
+pub struct MirrorSupport {
     pub resolve_neighbour: ResolveNeighbour,
-    pub echo_ids: &'static EchoIds,
+    /// The XDP program's table, if there is one.
+    pub echo_ids: Option<&'static EchoIds>,
 }
 
 /// The packet threads, before they run.
@@ -56,8 +57,8 @@ pub fn start<C: ControlPlane>(
     data: C::Data,
     config: EngineConfig,
 ) -> io::Result<(EngineHandle<C>, Threads<C>)> {
-    let EngineConfig { plan, host, ports, devices, xdp_support, tunnel_mtu, pool } = config;
-    let (resolve_neighbour, echo_ids) = xdp_support.map(|it| (it.resolve_neighbour, it.echo_ids)).unzip();
+    let EngineConfig { plan, host, ports, devices, mirror_support, tunnel_mtu, pool } = config;
+    let (resolve_neighbour, echo_ids) = mirror_support.map(|it| (it.resolve_neighbour, it.echo_ids)).unzip();
     let shared = Arc::new(Shared::new(plan, resolve_neighbour)?);
     let needs_tcp_stack = ports.iter().any(|(_, device)| device.kernel_link.is_none());
     let device_count = devices.len();
@@ -80,7 +81,7 @@ pub fn start<C: ControlPlane>(
         };
         Worker::new(index, path)
     };
-    let shards = Shard::for_workers(plan.workers(), plan.queues(), echo_ids);
+    let shards = Shard::for_workers(plan.workers(), plan.queues(), echo_ids.flatten());
     let parts =
         assign_queues(plan, devices, host).into_iter().zip(shards).zip(data.for_workers(plan.workers()));
     let threads = Threads {

@@ -75,7 +75,13 @@ fn start(own: u8, plan: ThreadPlan, pool: &'static Pool) -> Gateway {
         let config = PortConfig { role, mtu: 1500, vlan: None, addresses, routes: Vec::new(), neighbours };
         (
             config,
-            lanegate_router::DeviceInfo { index, mac: MAC, finishes_checksums: false, kernel_link: None },
+            lanegate_router::DeviceInfo {
+                index,
+                mac: MAC,
+                finishes_checksums: false,
+                kernel_link: None,
+                host_link: None,
+            },
         )
     };
     let ports = vec![
@@ -87,7 +93,7 @@ fn start(own: u8, plan: ThreadPlan, pool: &'static Pool) -> Gateway {
     let ((lan_ends, lan), (wan_ends, wan)) = (cables(), cables());
     let devices = vec![lan_ends, wan_ends];
     let layout =
-        EngineConfig { plan, host: Vec::new(), ports, devices, xdp_support: None, tunnel_mtu: 1420, pool };
+        EngineConfig { plan, host: Vec::new(), ports, devices, mirror_support: None, tunnel_mtu: 1420, pool };
     let (wireguard, data) = WireGuardControl::new(Entropy::new(fastrand::fill));
     let lag = if own == 1 { REKEY_AGE } else { Duration::ZERO };
     let (control, threads) = lanegate_engine::start(Behind(wireguard, lag), data, layout).unwrap();

@@ -15,7 +15,7 @@ use lanegate_packet::tunnel::{
 use lanegate_packet::{DropReason, Now, Path, Pool, Time};
 use lanegate_ports::Queue;
 use lanegate_ports::memory::cable;
-use lanegate_router::{DeviceInfo, NatConfig, PortConfig, Role, Route, RouterChange};
+use lanegate_router::{DeviceInfo, NatConfig, PortConfig, Role, Route, RouterChange, Uplink};
 
 #[derive(Default)]
 struct Flip {
@@ -211,7 +211,16 @@ impl Gateway {
                 routes,
                 neighbours: vec![(via, THEIR_MAC)],
             };
-            (config, DeviceInfo { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None })
+            (
+                config,
+                DeviceInfo {
+                    index,
+                    mac: OUR_MAC,
+                    finishes_checksums: false,
+                    kernel_link: None,
+                    host_link: None,
+                },
+            )
         };
         let ports = vec![
             port(WAN, Role::Outside, "198.51.100.2/24", "198.51.100.1", "0.0.0.0/0"),
@@ -223,7 +232,7 @@ impl Gateway {
             host: Vec::new(),
             ports,
             devices: vec![vec![wan], vec![lan]],
-            xdp_support: None,
+            mirror_support: None,
             tunnel_mtu: 1400,
             pool,
         };
@@ -302,7 +311,11 @@ fn it_is_relayed() {
 fn it_is_translated() {
     let (outside, server) = ("198.51.100.2:61000", "203.0.113.7:53");
     let addresses = vec!["198.51.100.2".parse().unwrap()];
-    let nat = NatConfig { port: WAN as u16, addresses, ports: 61000..=61000, forwards: Vec::new() };
+    let nat = NatConfig {
+        uplinks: vec![Uplink { port: WAN as u16, addresses }],
+        ports: 61000..=61000,
+        forwards: Vec::new(),
+    };
     let mut gateway = Gateway::start(vec![RouterChange::Nat(Some(Box::new(nat)))]);
     assert_eq!(gateway.pass(WAN, &udp(ALICE, server, 64).sent_by(1)), [(WAN, udp(outside, server, 63))]);
     assert_eq!(gateway.pass(WAN, &udp(server, outside, 64)), [(WAN, udp(server, ALICE, 63).sent_to(1))]);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use lanegate_packet::transport::tcp::{ACK, FIN, RST, SYN};
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{Batch, Forward, NatConfig, RouterChange};
+use lanegate_router::{Batch, Forward, NatConfig, RouterChange, Uplink};
 
 use crate::support::choices::Choices;
 use crate::support::gateway::with_batch;
@@ -107,7 +107,11 @@ impl<'a> Case<'a> {
             port: FORWARDED_PORT,
             target: (ip(FORWARD_TARGET.0, is_v6), FORWARD_TARGET.1).into(),
         });
-        let config = NatConfig { port: 0, addresses, ports: ports.0..=ports.1, forwards: forwards.into() };
+        let config = NatConfig {
+            uplinks: vec![Uplink { port: 0, addresses }],
+            ports: ports.0..=ports.1,
+            forwards: forwards.into(),
+        };
         gateway.apply(RouterChange::Nat(Some(Box::new(config))));
         Self { gateway, ports: ports.0..=ports.1, flows: Vec::new() }
     }

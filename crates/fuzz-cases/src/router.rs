@@ -7,7 +7,7 @@ use std::time::Duration;
 use lanegate_packet::Path;
 use lanegate_packet::transport::tcp::{ACK, FIN, RST, SYN};
 use lanegate_packet::tunnel::{Datagram, TunnelId};
-use lanegate_router::{Batch, Forward, NatConfig, Policy, Protocol, RouterChange, Rule};
+use lanegate_router::{Batch, Forward, NatConfig, Policy, Protocol, RouterChange, Rule, Uplink};
 
 use crate::support::choices::Choices;
 use crate::support::gateway::with_batch;
@@ -83,8 +83,7 @@ impl<'a> Case<'a> {
             let addresses = [false, true].map(|is_v6| ip(OUTSIDE, is_v6)).into();
             let forwards = [false, true].map(forward).into();
             gateway.apply(RouterChange::Nat(Some(Box::new(NatConfig {
-                port: 0,
-                addresses,
+                uplinks: vec![Uplink { port: 0, addresses }],
                 ports: 2000..=2007,
                 forwards,
             }))));

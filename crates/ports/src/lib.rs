@@ -11,6 +11,7 @@ pub mod dpdk_request;
 pub mod memory;
 pub mod nics;
 pub mod pci;
+pub mod tap;
 pub mod tcp;
 pub mod tun;
 pub mod udp;

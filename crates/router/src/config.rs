@@ -43,8 +43,10 @@ pub struct DeviceInfo {
     pub index: usize,
     pub mac: Mac,
     pub finishes_checksums: bool,
-    /// The kernel's interface index, if the port is mirrored: it copies a kernel link's addresses and routes (XDP).
+    /// The kernel's interface index, if the port is mirrored: it copies a kernel link's addresses and routes.
     pub kernel_link: Option<u32>,
+    /// For a mirrored DPDK port, the position of its host link's TAP device among the engine's devices.
+    pub host_link: Option<usize>,
 }
 
 /// If any port is mirrored, the other ports are numbered from here, above any interface index that the kernel assigns.
@@ -70,13 +72,30 @@ pub struct Forward {
     pub target: SocketAddr,
 }
 
+/// A port whose outgoing traffic is translated, and the addresses that it is translated to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NatConfig {
-    /// The index of the port whose outgoing traffic is translated.
+pub struct Uplink {
     pub port: u16,
     pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NatConfig {
+    pub uplinks: Vec<Uplink>,
     pub ports: RangeInclusive<u16>,
     pub forwards: Vec<Forward>,
+}
+
+impl NatConfig {
+    /// `None` unless the port is an uplink.
+    pub fn addresses_on(&self, port: u16) -> Option<&[IpAddr]> {
+        self.uplinks.iter().find(|uplink| uplink.port == port).map(|uplink| &uplink.addresses[..])
+    }
+
+    /// The address on which the port forwards of this IP version listen.
+    pub fn first_address(&self, is_v4: bool) -> Option<IpAddr> {
+        self.uplinks.first()?.addresses.iter().copied().find(|ip| ip.is_ipv4() == is_v4)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -140,8 +159,8 @@ pub enum RouterChange {
     Policy(Option<TunnelId>, Box<Policy>),
     Nat(Option<Box<NatConfig>>),
     Host(Box<HostView>),
-    /// The kernel's present settings and MAC address for the mirrored port with this index.
-    Port(u16, Box<PortConfig>, Mac),
+    /// The kernel's present settings for the mirrored port with this index, and an XDP port's MAC address.
+    Port(u16, Box<PortConfig>, Option<Mac>),
     /// The kernel has resolved a neighbour of the mirrored port with this index, or with `None` has lost it.
     Neighbour(u16, IpAddr, Option<Mac>),
 }

@@ -148,7 +148,7 @@ impl Router {
             }
             Port(port, config, mac) => {
                 let Some(port) = self.ports.get_mut(usize::from(port)) else { return };
-                port.device.mac = mac;
+                port.device.mac = mac.unwrap_or(port.device.mac);
                 port.configure(*config);
                 self.follow_addresses();
                 self.set_tunnel_mtu(self.tunnel_mtu);
@@ -192,17 +192,17 @@ impl Router {
         self.smallest_mtu = self.ports.iter().map(|port| port.config.mtu).fold(mtu, usize::min);
     }
 
-    /// Another port or range of ports starts an empty NAT. [`Nat::update`] says which flows survive other changes.
+    /// Another range of ports starts an empty NAT. [`Nat::update`] says which flows survive other changes.
     fn set_nat(&mut self, config: Option<NatConfig>) {
-        let config = config.filter(|config| usize::from(config.port) < self.ports.len());
+        let config =
+            config.filter(|config| config.uplinks.iter().all(|it| usize::from(it.port) < self.ports.len()));
         for port in &mut self.ports {
-            let addresses = config.iter().filter(|it| it.port == port.index).flat_map(|it| &it.addresses);
-            port.set_nat_addresses(addresses.copied().map(Address::from).collect());
+            let addresses =
+                config.as_ref().and_then(|config| config.addresses_on(port.index)).unwrap_or_default();
+            port.set_nat_addresses(addresses.iter().copied().map(Address::from).collect());
         }
         match (&mut self.nat, config) {
-            (Some(nat), Some(new)) if (nat.config.port, &nat.config.ports) == (new.port, &new.ports) => {
-                nat.update(new)
-            }
+            (Some(nat), Some(new)) if nat.config.ports == new.ports => nat.update(new),
             (nat, config) => *nat = config.map(|config| Box::new(self.shard.new_nat(config))),
         }
         self.follow_addresses();

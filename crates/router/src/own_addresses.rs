@@ -58,6 +58,10 @@ impl OwnAddresses {
             && self.all.get(&source).is_some_and(|is_elsewhere| !(*is_elsewhere && goes_to_kernel))
     }
 
+    pub fn contains(&self, address: Address) -> bool {
+        self.address_filter & ending(address) != 0 && self.all.contains_key(&address)
+    }
+
     /// A quick test that is true for every address for which [`Self::reached_by`] finds any.
     #[inline(always)]
     pub fn may_be_reached_by(&self, destination: Address) -> bool {

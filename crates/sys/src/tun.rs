@@ -1,4 +1,4 @@
-//! Creates and inspects TUN devices, and turns on their offloads.
+//! Creates and inspects TUN and TAP devices, and turns on their offloads.
 
 use std::fs::OpenOptions;
 use std::io;
@@ -9,15 +9,26 @@ use crate::{check, ifreq_for};
 /// Creates a TUN device that puts a virtio header before each IP packet, and returns a descriptor for each queue. The
 /// device exists until the last of them is closed.
 pub fn create(name: &str, queues: usize) -> io::Result<Vec<OwnedFd>> {
-    let mode = if queues > 1 { libc::IFF_MULTI_QUEUE } else { 0 };
+    let mode = libc::IFF_TUN | libc::IFF_VNET_HDR | if queues > 1 { libc::IFF_MULTI_QUEUE } else { 0 };
     let attach = |queue| attach(name, mode | if queue == 0 { libc::IFF_TUN_EXCL } else { 0 });
     (0..queues).map(attach).collect()
+}
+
+/// Creates a TAP device, which carries bare Ethernet frames, or attaches to a persistent one.
+pub fn open_tap(name: &str) -> io::Result<OwnedFd> {
+    attach(name, libc::IFF_TAP)
+}
+
+pub fn set_carrier(device: BorrowedFd, has_carrier: bool) -> io::Result<()> {
+    let value = libc::c_int::from(has_carrier);
+    // SAFETY: TUNSETCARRIER reads one `int`, and `value` is one.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETCARRIER, &raw const value) }).map(drop)
 }
 
 fn attach(name: &str, flags: libc::c_int) -> io::Result<OwnedFd> {
     let mut request = ifreq_for(name)?;
     let device = OpenOptions::new().read(true).write(true).open("/dev/net/tun")?;
-    request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | flags) as i16;
+    request.ifr_ifru.ifru_flags = (libc::IFF_NO_PI | flags) as i16;
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, and `request` is one.
     check(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
     Ok(device.into())

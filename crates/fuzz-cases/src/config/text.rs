@@ -70,6 +70,7 @@ const DPDK_PORT: Keys = &[
     ("Neighbor", &["198.51.100.9 02:00:00:00:00:09"]),
     ("Role", &["inside", "outside"]),
     ("MTU", &["9000", "576"]),
+    ("HostLink", &["wan0"]),
     ("VLAN", &["7"]),
     ("Queues", &["2"]),
 ];

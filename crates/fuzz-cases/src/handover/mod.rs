@@ -12,7 +12,7 @@ use lanegate::fuzzing::read_supervisor_state;
 use lanegate_handover::{PacketState, routing, wireguard};
 use lanegate_packet::tunnel::{ControlPlane, TunnelId};
 use lanegate_packet::{Now, Time};
-use lanegate_router::{NatConfig, RouterChange};
+use lanegate_router::{NatConfig, RouterChange, Uplink};
 use lanegate_wireguard::{Entropy, PublicKey, SecretKey, WireGuardControl};
 
 use crate::support::choices::Choices;
@@ -44,8 +44,7 @@ fn pass_through_routers(state: &routing::State, workers: usize, now: Time) -> ro
         batch.context.now = now;
         let mut gateway = Gateway::new(ports(), 1420, workers, batch);
         let nat = NatConfig {
-            port: 0,
-            addresses: vec![NAT_ADDRESS.into()],
+            uplinks: vec![Uplink { port: 0, addresses: vec![NAT_ADDRESS.into()] }],
             ports: 1024..=65_535,
             forwards: Vec::new(),
         };

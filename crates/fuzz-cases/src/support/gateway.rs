@@ -56,7 +56,7 @@ pub fn ports() -> Vec<(PortConfig, DeviceInfo)> {
         let addresses = nets(address, 24).into();
         (
             PortConfig { role, mtu: 1500, vlan: None, addresses, routes, neighbours },
-            DeviceInfo { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None },
+            DeviceInfo { index, mac: OUR_MAC, finishes_checksums: false, kernel_link: None, host_link: None },
         )
     };
     let default =

@@ -48,8 +48,8 @@ fn check_interface(Config { interface, ports, .. }: &Config, error: Report) {
     if interface.architecture == Some(Architecture::Single) && interface.threads.is_some_and(|it| it > 1) {
         error(Interface::Threads, "`single` has one thread; remove this line, or Architecture");
     }
-    if !interface.failover_addresses.is_empty() && ports.iter().any(|port| port.router().is_some()) {
-        let advice = "use the kernel path or XDP ports, or remove this line";
+    if !interface.failover_addresses.is_empty() && ports.iter().any(|port| port.static_router().is_some()) {
+        let advice = "give each a HostLink, or remove this line";
         error(Interface::FailoverAddress, &format!("an address cannot move to a DPDK port; {advice}"));
     }
 }
@@ -101,7 +101,7 @@ fn check_mtu(mtu: usize, addresses: &[IpNet], error: Report) {
 
 fn check_nat(config: &Config, error: Report) {
     let Interface { nat, listen_port, listen_tcp, .. } = &config.interface;
-    let Some(exit) = &nat.egress else {
+    if nat.egress.is_none() {
         let used = [
             (Interface::NATAddress, !nat.addresses.is_empty()),
             (Interface::NATPorts, nat.ports.is_some()),
@@ -111,17 +111,24 @@ fn check_nat(config: &Config, error: Report) {
             error(key, &format!("{key} needs NAT; add a line like `NAT = eth0`"));
         }
         return;
-    };
-    let port = config.nat_port().map(|(_, port)| port);
-    if config.ports.is_empty() && exit.parse::<LinkName>().is_err() {
-        let advice = "write the one by which peers leave, like eth0";
-        error(Interface::NAT, &format!("this is not the name of one link; {advice}"));
-    } else if !config.ports.is_empty() && port.is_none() {
-        error(Interface::NAT, "no [Port] has this name; write the Name of the port by which peers leave");
     }
-    let router = port.and_then(Port::router);
-    // For an IP version that `NATAddress` lacks, NAT adds an address of its port, so leave room for that one.
-    let reserved = usize::from(port.is_some() && router.is_none_or(|it| it.addresses.len() > 1));
+    let (names, ports) = (config.nat_names(), config.nat_ports());
+    if config.ports.is_empty() && names.iter().any(|name| name.parse::<LinkName>().is_err()) {
+        error(
+            Interface::NAT,
+            "this is not the name of one link; write those by which peers leave, like eth0, eth1",
+        );
+    } else if !config.ports.is_empty() && ports.len() < names.len() {
+        error(Interface::NAT, "no [Port] has this name; write the Name of the port by which peers leave");
+    } else if names.iter().collect::<HashSet<_>>().len() < names.len() {
+        error(Interface::NAT, "a name stands twice; keep one");
+    } else if ports.len() > 1 && ports.iter().any(|(_, port)| port.mirrored_link().is_none()) {
+        error(Interface::NAT, "the kernel's routes choose among uplinks; give each DPDK uplink a HostLink");
+    }
+    let router = ports.first().and_then(|(_, port)| port.static_router());
+    // For an IP version that `NATAddress` lacks, NAT adds an address of its port, so leave room for those.
+    let reserved = usize::from(!ports.is_empty() && router.is_none_or(|it| it.addresses.len() > 1))
+        + 2 * ports.len().saturating_sub(1);
     let sizes = nat.addresses.iter().map(|prefix| 1 << (prefix.max_prefix_len() - prefix.prefix_len()));
     if sizes.sum::<usize>() + reserved > MAX_NAT_ADDRESSES {
         let message = format!("the limit is {MAX_NAT_ADDRESSES} addresses, both IP versions together");
@@ -158,9 +165,10 @@ fn check_ports(config: &Config, port_lines: &[Lines], problems: &mut Problems) {
         if earlier.iter().any(|other| other.name == port.name) {
             error(Port::Name, "another port has this name; give each its own");
         }
-        let mut earlier_links = earlier.iter().filter_map(Port::kernel_link);
-        if let Some(link) = earlier_links.find(|link| port.kernel_link() == Some(link)) {
-            error(Port::Device, &format!("another port has the link {link}; keep one"));
+        let mut earlier_links = earlier.iter().filter_map(Port::mirrored_link);
+        if let Some(link) = earlier_links.find(|link| port.mirrored_link() == Some(link)) {
+            let key = if port.host_link().is_some() { Port::HostLink } else { Port::Device };
+            error(key, &format!("another port has the link {link}; keep one"));
         }
         let Driver::Dpdk { device, router, .. } = &port.driver else { continue };
         let conflicts = |(other_at, other): (usize, &Port)| {

@@ -56,7 +56,7 @@ pub struct Interface {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Nat {
-    /// The name of the egress port or, in a file without ports, of the egress link. `None` means no NAT.
+    /// The `NAT` line, which [`super::Config::nat_names`] splits. `None` means no NAT.
     pub egress: Option<String>,
     pub addresses: Vec<IpNet>,
     pub ports: Option<RangeInclusive<u16>>,
@@ -142,11 +142,11 @@ keys! {
     Relay = "on|off", default "`off`", [];
         read: draft.relays = choice(value, &[("on", true), ("off", false)])?;
         print: out.list(it.relays.then_some("on"));
-    /// Turns on [source NAT](nat-and-policy.md) on this link, such as `eth0`, or on the `[Port]` with this `Name`.
-    NAT = "NAME", default "no NAT", [FreeText];
-        read: draft.nat.egress = Some(values::name(value)?);
+    /// Turns on [source NAT](nat-and-policy.md) on these links, such as `eth0`, or on the ports with these names.
+    NAT = "NAME, ...", default "no NAT", [FreeText];
+        read: draft.nat.egress = Some(values::names(value)?);
         print: out.texts(&it.nat.egress);
-    /// NAT translates to every address in these prefixes. The limit is 256, which includes one of a bypass port's own.
+    /// The first uplink translates to every address in these prefixes. The limit is 256, with the ports' own.
     NATAddress = "PREFIX, ...", default "the address of the NAT's link or port", [Repeats];
         read: draft.nat.addresses.extend(nat_and_policy::nat_addresses(value)?);
         print: out.list(&it.nat.addresses);
@@ -294,8 +294,16 @@ pub struct Port {
 /// An XDP port has few settings, as it takes its addresses, routes, neighbours and MTU from the kernel.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Driver {
-    Dpdk { device: DpdkDevice, queues: Option<u16>, router: PortConfig },
+    Dpdk { device: DpdkDevice, queues: Option<u16>, router: PortConfig, host_link: Option<HostLink> },
     Xdp { link: String, role: Option<Role> },
+}
+
+/// With a host link, a DPDK port takes its addresses, routes and neighbours from the kernel too.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostLink {
+    pub name: String,
+    /// The `Role` line. Without it, the kernel's routes decide.
+    pub role: Option<Role>,
 }
 
 /// A `[Port]` while it is read. `Driver` decides what the other keys mean, and may be the section's last line.
@@ -305,6 +313,7 @@ pub struct PortDraft {
     pub is_xdp: Option<bool>,
     pub device: Option<String>,
     pub queues: Option<u16>,
+    pub host_link: Option<String>,
     pub addresses: Vec<IpNet>,
     pub role: Option<Role>,
     pub mtu: Option<usize>,
@@ -317,14 +326,15 @@ pub struct PortDraft {
 impl PortDraft {
     /// Applies the defaults. It fails only if `device` does not suit the driver.
     pub fn into_driver(self, device: &str) -> Parsed<Driver> {
-        let Self { is_xdp, queues, addresses, role, mtu, vlan, routes, neighbours, .. } = self;
+        let Self { is_xdp, queues, addresses, role, mtu, vlan, routes, neighbours, host_link, .. } = self;
         if is_xdp == Some(true) {
             return Ok(Driver::Xdp { link: values::link_name(device)?, role });
         }
+        let host_link = host_link.map(|name| HostLink { name, role });
         let has_default_route = routes.iter().any(|route| route.prefix.prefix_len() == 0);
         let role = role.unwrap_or(if has_default_route { Role::Outside } else { Role::Inside });
         let router = PortConfig { role, mtu: mtu.unwrap_or(1500), vlan, addresses, routes, neighbours };
-        Ok(Driver::Dpdk { device: values::dpdk_device(device)?, queues, router })
+        Ok(Driver::Dpdk { device: values::dpdk_device(device)?, queues, router, host_link })
     }
 }
 
@@ -332,13 +342,13 @@ keys! {
     Port: read(draft: PortDraft, value, _line), print(it, out);
 
     /// The port's name in the status, logs and metrics, and for `NAT`.
-    Name = "NAME", default "an XDP port's link; else `port0`, `port1` and so on", [FreeText];
+    Name = "NAME", default "an XDP port's link or the `HostLink`; else `port0`, `port1` and so on", [FreeText];
         read: draft.name = Some(values::name(value)?);
         print: out.texts([&it.name]);
     /// `xdp` shares a link with the kernel, by AF_XDP. `dpdk` takes a device for Lanegate alone.
     Driver = "xdp|dpdk", default "required", [];
         read: draft.is_xdp = Some(choice(value, &[("dpdk", false), ("xdp", true)])?);
-        print: out.list([if it.kernel_link().is_some() { "xdp" } else { "dpdk" }]);
+        print: out.list([if it.xdp_link().is_some() { "xdp" } else { "dpdk" }]);
     /// For XDP, a link such as `eth0`. For DPDK, a [PCI address, UUID or virtual device](#dpdk-devices).
     Device = "DEVICE", default "required", [FreeText];
         read: draft.device = Some(value.to_owned());
@@ -350,8 +360,12 @@ keys! {
     Queues = "NUMBER", default "one for each thread under `workers`; else one", [DpdkOnly("ethtool -L")];
         read: draft.queues = Some(number(value, 1..=MAX_THREADS as u16)?);
         print: out.list(if let Driver::Dpdk { queues, .. } = it.driver { queues } else { None });
+    /// Gives the host a [TAP device](bypass-ports.md#host-links) for this port, whose addresses and routes it follows.
+    HostLink = "NAME", default "none", [];
+        read: draft.host_link = Some(values::link_name(value)?);
+        print: out.list(it.host_link());
     /// The port's own addresses, each with the prefix length of its subnet.
-    Address = "PREFIX, ...", default "required", [Repeats, DpdkOnly("ip address")];
+    Address = "PREFIX, ...", default "required without `HostLink`", [Repeats, DpdkOnly("ip address")];
         read: draft.addresses.extend(values::port_addresses(value)?);
         print: out.list(it.router().iter().flat_map(|router| &router.addresses));
     /// Whether hosts on this port are [trusted](#roles) to send into the tunnels (`inside`) or not (`outside`).

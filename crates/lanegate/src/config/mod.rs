@@ -72,12 +72,27 @@ impl Port {
         if let Driver::Dpdk { router, .. } = &self.driver { Some(router) } else { None }
     }
 
-    pub fn kernel_link(&self) -> Option<&str> {
+    /// `None` for a mirrored port.
+    pub fn static_router(&self) -> Option<&PortConfig> {
+        self.router().filter(|_| self.host_link().is_none())
+    }
+
+    pub fn host_link(&self) -> Option<&str> {
+        if let Driver::Dpdk { host_link: Some(link), .. } = &self.driver { Some(&link.name) } else { None }
+    }
+
+    /// The kernel's link whose addresses, routes and neighbours the port follows.
+    pub fn mirrored_link(&self) -> Option<&str> {
+        self.xdp_link().or(self.host_link())
+    }
+
+    pub fn xdp_link(&self) -> Option<&str> {
         if let Driver::Xdp { link, .. } = &self.driver { Some(link) } else { None }
     }
 
     pub fn role(&self) -> Option<Role> {
         match &self.driver {
+            Driver::Dpdk { host_link: Some(link), .. } => link.role,
             Driver::Dpdk { router, .. } => Some(router.role),
             Driver::Xdp { role, .. } => *role,
         }
@@ -180,9 +195,28 @@ impl Config {
         self.peers.iter().flat_map(|peer| &peer.routed_ips).copied().collect()
     }
 
-    /// The port that `NAT` names, and its index in `ports`.
-    pub fn nat_port(&self) -> Option<(usize, &Port)> {
-        self.ports.iter().enumerate().find(|(_, port)| Some(&port.name) == self.interface.nat.egress.as_ref())
+    /// The links or ports that `NAT` names.
+    pub fn nat_names(&self) -> Vec<&str> {
+        match &self.interface.nat.egress {
+            Some(line) if self.ports.iter().any(|port| port.name == *line) => vec![line],
+            line => line.iter().flat_map(|line| line.split(',')).map(str::trim).collect(),
+        }
+    }
+
+    /// The ports that `NAT` names, in its order, each with its index in `ports`.
+    pub fn nat_ports(&self) -> Vec<(u16, &Port)> {
+        let find = |name: &str| (0..).zip(&self.ports).find(|(_, port)| port.name == name);
+        self.nat_names().into_iter().filter_map(find).collect()
+    }
+
+    /// Whether the NAT shares its addresses with the host's own connections on a bypass port.
+    pub fn has_mirrored_nat(&self) -> bool {
+        self.nat_ports().iter().any(|(_, port)| port.mirrored_link().is_some())
+    }
+
+    /// Whether the kernel's sockets carry tunnels, at least for what a port leaves to them.
+    pub fn uses_kernel(&self) -> bool {
+        self.ports.is_empty() || self.ports.iter().any(|port| port.mirrored_link().is_some())
     }
 
     pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {

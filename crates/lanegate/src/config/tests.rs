@@ -464,7 +464,7 @@ fn threads_and_xdp_ports_are_checked() {
         let error = parse(format!("[Interface]\n{lines}")).unwrap_err();
         assert!(error.contains(fault), "{error}");
     }
-    assert!(read("[Interface]\nNAT = eth0\n[Port]\nDriver = xdp\nDevice = eth0").nat_port().is_some());
+    assert!(read("[Interface]\nNAT = eth0\n[Port]\nDriver = xdp\nDevice = eth0").has_mirrored_nat());
 }
 
 #[test]

@@ -313,6 +313,12 @@ pub fn name(text: &str) -> Parsed<String> {
     Ok(text.chars().map(to_ascii).collect())
 }
 
+/// Names with commas between them. They stay one text, as a port's name may have a comma itself.
+pub fn names(text: &str) -> Parsed<String> {
+    name(text)
+        .or_else(|_| Ok(text.split(',').map(|it| name(it.trim())).collect::<Parsed<Vec<_>>>()?.join(", ")))
+}
+
 /// `None` for `off`.
 pub fn listen_address(text: &str) -> Parsed<Option<SocketAddr>> {
     let endpoint = text.parse::<Endpoint>().ok().filter(|it| !it.over_tcp && it.port != 0);

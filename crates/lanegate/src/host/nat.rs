@@ -21,6 +21,9 @@ use crate::link_name::LinkName;
 pub struct KernelNat {
     /// The link by which packets leave. It has passed the check of a link's name, so it is safe in a rule.
     pub exit: String,
+    /// The other uplinks, each of which translates to its own address. `addresses` and `forwards` are for `exit`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub further_exits: Vec<String>,
     pub addresses: Vec<IpAddr>,
     pub ports: Option<RangeInclusive<u16>>,
     pub forwards: Vec<Forward>,
@@ -34,6 +37,10 @@ fn family(is_v4: bool) -> (&'static str, &'static str) {
 }
 
 impl KernelNat {
+    fn exits(&self) -> impl Iterator<Item = String> {
+        [self.exit.clone()].into_iter().chain(self.further_exits.clone())
+    }
+
     fn forwarding(&self) -> impl Iterator<Item = Sysctl> {
         let versions =
             [(true, self.has_v4), (false, self.has_v6)].into_iter().filter(|(_, is_used)| *is_used);
@@ -42,11 +49,11 @@ impl KernelNat {
 
     /// The sysctls that must stay on. `listing` is our table, which says whether IPv6 forwarding is our doing.
     pub fn needed_sysctls(&self, link: &LinkName, listing: &str) -> Vec<Sysctl> {
-        let links = [link.to_string(), self.exit.clone()].into_iter().filter(|_| self.has_v4);
-        let accept = Sysctl::marked_in(listing).contains(&Sysctl::Forwarding { is_v4: false });
-        let accept = accept.then(|| Sysctl::AcceptAdvertisements { link: self.exit.clone() });
-        accept
-            .into_iter()
+        let links = [link.to_string()].into_iter().chain(self.exits()).filter(|_| self.has_v4);
+        let accepts = Sysctl::marked_in(listing).contains(&Sysctl::Forwarding { is_v4: false });
+        self.exits()
+            .filter(|_| accepts)
+            .map(|link| Sysctl::AcceptAdvertisements { link })
             .chain(self.forwarding())
             .chain(links.map(|link| Sysctl::LinkForwarding { link }))
             .collect()
@@ -57,16 +64,17 @@ impl KernelNat {
         let mut ours = Sysctl::marked_in(rules);
         ours.extend(self.forwarding().filter(|it| it.is_set_to(false)));
         if ours.contains(&Sysctl::Forwarding { is_v4: false }) {
-            let accept = Sysctl::AcceptAdvertisements { link: self.exit.clone() };
-            ours.extend(accept.is_set_to(false).then_some(accept));
+            let accept = self.exits().map(|link| Sysctl::AcceptAdvertisements { link });
+            ours.extend(accept.filter(|it| it.is_set_to(false)));
         }
         ours
     }
 
-    fn source_rules(&self, link: &LinkName, is_v4: bool) -> String {
+    fn source_rules(&self, link: &LinkName, exit: &str, is_v4: bool) -> String {
         let (version, ip) = family(is_v4);
-        let leaving = format!("iifname \"{link}\" oifname \"{}\" meta nfproto {version}", self.exit);
-        let addresses: Vec<_> = self.addresses.iter().filter(|address| address.is_ipv4() == is_v4).collect();
+        let leaving = format!("iifname \"{link}\" oifname \"{exit}\" meta nfproto {version}");
+        let addresses: Vec<_> =
+            self.addresses.iter().filter(|it| it.is_ipv4() == is_v4 && exit == self.exit).collect();
         let ports = self.ports.as_ref().map(show_range);
         let mut rules = String::new();
         let mut add = |condition: &str, action: String, with_ports: &dyn Fn(&str) -> String| {
@@ -111,29 +119,33 @@ impl KernelNat {
     }
 
     fn table(&self, link: &LinkName, ours: &BTreeSet<Sysctl>) -> Result<String> {
-        let (exit, [other_uplinks, other_tunnels]) = (&self.exit, CHAINS);
+        let [other_uplinks, other_tunnels] = CHAINS;
+        let exits = self.exits().map(|exit| format!("\"{exit}\"")).collect::<Vec<_>>().join(", ");
+        let exits = if self.further_exits.is_empty() { exits } else { format!("{{ {exits} }}") };
         let mut table = format!("{}table inet {} {{\n", nft_removal("inet", link), table_name(link));
         writeln!(table, "chain {other_uplinks} {{\n}}\nchain {other_tunnels} {{\n}}")?;
         writeln!(table, "chain inbound {{\ntype nat hook prerouting priority dstnat")?;
         table.extend(self.forwards.iter().map(|forward| self.forward_rule(link, forward)));
         writeln!(table, "}}\nchain outbound {{\ntype nat hook postrouting priority srcnat")?;
-        table.extend([true, false].map(|is_v4| self.source_rules(link, is_v4)));
+        table.extend(
+            self.exits().flat_map(|exit| [true, false].map(|is_v4| self.source_rules(link, &exit, is_v4))),
+        );
         writeln!(table, "iifname \"{link}\" oifname \"{link}\" ct status dnat masquerade")?;
         // This chain runs after every table's NAT, so that no packet leaves for the internet with a peer's address.
         writeln!(table, "}}\nchain untranslated {{\ntype filter hook postrouting priority srcnat + 10")?;
         writeln!(table, "iifname != \"{link}\" accept\nct direction original ct status snat accept")?;
         writeln!(table, "ct direction reply ct status dnat accept")?;
-        writeln!(table, "oifname \"{exit}\" drop\njump {other_uplinks}")?;
+        writeln!(table, "oifname {exits} drop\njump {other_uplinks}")?;
         writeln!(table, "}}\nchain guard {{\ntype filter hook forward priority filter")?;
-        writeln!(table, "iifname \"{exit}\" ct state established,related accept")?;
-        writeln!(table, "iifname \"{exit}\" ct status dnat accept")?;
-        writeln!(table, "iifname \"{exit}\" oifname \"{link}\" drop")?;
+        writeln!(table, "iifname {exits} ct state established,related accept")?;
+        writeln!(table, "iifname {exits} ct status dnat accept")?;
+        writeln!(table, "iifname {exits} oifname \"{link}\" drop")?;
         // A host that did not forward before must not become a router for hosts on the NAT's link. But its operator may
         // have meant to turn forwarding on for another tunnel, and we cannot see that once it is on.
         writeln!(table, "jump {other_tunnels}")?;
         for is_v4 in [true, false].into_iter().filter(|&is_v4| ours.contains(&Sysctl::Forwarding { is_v4 })) {
             let (version, _) = family(is_v4);
-            writeln!(table, "iifname \"{exit}\" meta nfproto {version} drop")?;
+            writeln!(table, "iifname {exits} meta nfproto {version} drop")?;
         }
         table += "}\n";
         table.extend(ours.iter().filter_map(Sysctl::chain).map(|chain| format!("chain {chain} {{\n}}\n")));

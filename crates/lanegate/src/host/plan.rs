@@ -215,7 +215,7 @@ pub fn with_reply_rules(mut items: Vec<Item>, addresses: &[IpAddr]) -> Vec<Item>
 }
 
 pub fn dpdk_ports(config: &Config, role: Role) -> impl Iterator<Item = &PortConfig> {
-    config.ports.iter().filter_map(Port::router).filter(move |port| port.role == role)
+    config.ports.iter().filter_map(Port::static_router).filter(move |port| port.role == role)
 }
 
 pub fn inside_networks(config: &Config) -> Vec<IpNet> {

@@ -163,11 +163,11 @@ impl Setup {
             return Ok(mtu.into());
         }
         let port_mtu = |role| plan::dpdk_ports(config, role).map(|port| port.mtu as u32).min();
-        let has_xdp = config.ports.iter().any(|port| port.kernel_link().is_some());
-        let underlay_mtu = match port_mtu(Role::Outside).or(port_mtu(Role::Inside).filter(|_| !has_xdp)) {
-            Some(mtu) => mtu,
-            None => self.route_mtu(endpoints, mark)?.unwrap_or(ETHERNET_MTU),
-        };
+        let underlay_mtu =
+            match port_mtu(Role::Outside).or(port_mtu(Role::Inside).filter(|_| !config.uses_kernel())) {
+                Some(mtu) => mtu,
+                None => self.route_mtu(endpoints, mark)?.unwrap_or(ETHERNET_MTU),
+            };
         // IPv6 needs its minimum even if the underlay must then fragment.
         let mut inner = config.interface.addresses.iter().copied().chain(config.prefixes());
         let least = if inner.any(|it| it.addr().is_ipv6()) { V6_MIN_MTU as u32 } else { MIN_MTU.into() };
@@ -260,12 +260,11 @@ impl Setup {
             .take_while(|item| !matches!(item, Item::Route { .. } | Item::Unreachable { .. }))
     }
 
-    /// The service addresses that are ours to add. A node with only DPDK ports needs none on the host.
+    /// The service addresses that are ours to add. A node that leaves nothing to the kernel needs none.
     pub fn service_items(&mut self, config: &Config) -> Result<Vec<Item>> {
-        let uses_kernel = config.ports.is_empty() || config.ports.iter().any(|it| it.kernel_link().is_some());
         let on_host = self.netlink.usable_addresses()?;
         let is_ours = |it: IpAddr| self.items_after_routes().any(|item| *item == Item::ServiceAddress(it));
-        let addresses = config.interface.service_addresses.iter().copied().filter(|_| uses_kernel);
+        let addresses = config.interface.service_addresses.iter().copied().filter(|_| config.uses_kernel());
         Ok(addresses.filter(|it| is_ours(*it) || !on_host.contains(it)).map(Item::ServiceAddress).collect())
     }
 

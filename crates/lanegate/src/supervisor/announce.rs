@@ -186,7 +186,7 @@ impl Supervisor {
         if now >= announcer.next_health && !announcer.service_prefixes.is_empty() {
             announcer.next_health = now + HEALTH_INTERVAL;
             let statistics = self.packet_process.statistics()?;
-            let (_, problems) = self.ports_and_problems(&statistics)?;
+            let problems = self.health(&statistics)?.problems;
             let obstacle =
                 announcer.is_drained.then_some("it is drained").or(problems.first().map(String::as_str));
             if std::mem::replace(&mut announcer.is_serving, obstacle.is_none()) != obstacle.is_none() {

@@ -88,10 +88,12 @@ impl Supervisor {
         }
     }
 
-    /// The name of an XDP port's link that was deleted, or has left the namespace.
-    pub(super) fn lost_xdp_link(&mut self) -> Option<String> {
-        let mut links = self.routing.ports.iter().filter_map(|port| port.device.xdp());
-        links.find(|it| matches!(self.setup.netlink.link_at(it.link), Ok(None))).map(|it| it.name.clone())
+    /// Names a mirrored port's link that was deleted, or has left the namespace.
+    pub(super) fn lost_port_link(&mut self) -> Option<String> {
+        let mut is_lost = |link| matches!(self.setup.netlink.link_at(link), Ok(None));
+        let port = self.routing.ports.iter().find(|port| port.mirrored_link().is_some_and(&mut is_lost))?;
+        let of_xdp = port.device.xdp().map(|spec| format!("the XDP port's link {}", spec.name));
+        of_xdp.or(port.host_link.as_ref().map(|link| format!("the HostLink {}", link.name)))
     }
 
     /// Makes the checks that are due. Then updates the routing rules and the failover state.
@@ -123,6 +125,7 @@ impl Supervisor {
     }
 
     pub(super) fn follow_addresses(&mut self) -> Result<()> {
+        self.copy_macs_to_host_links()?;
         let kernel_routes = Some(self.read_addresses()?);
         let problems = self.xdp_link_problems();
         let earlier = std::mem::replace(&mut self.host_watch.link_problems, problems.clone());
@@ -134,6 +137,8 @@ impl Supervisor {
     pub(super) fn poll_routing(&mut self) {
         self.xdp_tables.iter_mut().for_each(|tables| tables.flush(&self.tunnels));
         self.host_watch.mirror.iter_mut().for_each(|mirror| mirror.set_mark(self.underlay.mark));
+        // If the packet process has ended or a link is gone, an event says so.
+        let _ = self.copy_carriers_to_host_links();
     }
 
     /// What keeps the router or the XDP program from doing as the kernel's routes and links say.

@@ -1,4 +1,4 @@
-//! Reads the host's addresses, and the settings of the XDP ports' links, into the form that the router needs.
+//! Reads the host's addresses, and the settings of the mirrored ports' links, into the form that the router needs.
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
@@ -32,10 +32,16 @@ impl Supervisor {
             }
         }
         let (mut ports, max_mtu) = (self.routing.ports.clone(), self.max_xdp_mtu());
-        for port in &mut ports {
-            let Some(xdp::LinkSpec { name, link, .. }) = port.device.xdp() else { continue };
-            let info = self.setup.netlink.link_at(*link)?.with_context(|| format!("{name} is gone"))?;
+        for (port, configured) in ports.iter_mut().zip(&self.config.ports) {
+            let Some(link) = &port.mirrored_link() else { continue };
+            let info = self
+                .setup
+                .netlink
+                .link_at(*link)?
+                .with_context(|| format!("the link of {} is gone", port.name))?;
             let is_uplink = self.host_watch.mirror.as_ref().is_some_and(|mirror| mirror.is_uplink(*link));
+            // A DPDK device has been opened for the file's MTU.
+            let max_mtu = configured.router().map_or(max_mtu, |router| router.mtu);
             port.config.addresses =
                 addresses.iter().filter(|(on, _)| on == link).map(|(_, it)| *it).collect();
             port.follow_link(&info, max_mtu, is_uplink);
@@ -84,11 +90,12 @@ impl Supervisor {
 }
 
 impl Port {
-    /// Gives an XDP port its link's MTU and MAC address, and the role that follows from its addresses and routes.
+    /// Gives a mirrored port its link's MTU, and the role that follows from its addresses and routes.
     fn follow_link(&mut self, info: &LinkInfo, max_mtu: usize, is_uplink: bool) {
-        let PortDevice::Xdp(xdp::LinkSpec { name, .. }, mac) = &mut self.device else { return };
-        let config = &mut self.config;
-        *mac = info.mac.unwrap_or_default();
+        if let PortDevice::Xdp(_, mac) = &mut self.device {
+            *mac = info.mac.unwrap_or_default();
+        }
+        let (name, config) = (&info.name, &mut self.config);
         config.mtu = max_mtu.min(info.mtu as usize);
         self.fixed_role = self.fixed_role.or(is_uplink.then_some(Role::Outside));
         // A link without an address may be an uplink that still waits for its DHCP lease.

@@ -10,6 +10,7 @@ mod events;
 mod findings;
 mod host_changes;
 mod host_check;
+mod host_links;
 mod kernel_flows;
 mod kernel_routes;
 mod mirror;
@@ -146,7 +147,7 @@ impl Supervisor {
                     return prepared.and(self.finish_down(None));
                 }
                 Event::Resolved(lookups) => self.try_new_addresses(&lookups),
-                Event::PacketProcessEnded if !self.link.is_deleted() => {
+                Event::PacketProcessEnded if !self.link.is_deleted() && self.lost_port_link().is_none() => {
                     let cause = self.packet_process.exit_error().to_string();
                     return self.fail(&cause);
                 }
@@ -156,8 +157,8 @@ impl Supervisor {
                     if self.link.is_deleted() || self.socket.is_deleted() {
                         return self.stop_and_clean_up();
                     }
-                    if let Some(link) = self.lost_xdp_link() {
-                        return self.fail(&format!("the XDP port's link {link} is gone"));
+                    if let Some(link) = self.lost_port_link() {
+                        return self.fail(&format!("{link} is gone"));
                     }
                     self.follow_link();
                     self.announcer.iter_mut().for_each(announce::Announcer::check_health_soon);

@@ -1,4 +1,4 @@
-//! The neighbours of XDP ports. The kernel does ARP and NDP there, but never sees our packets leave, so we tell it
+//! The neighbours of mirrored ports. The kernel does ARP and NDP there, but never sees our packets leave, so we tell it
 //! which neighbours are in use, and pass the MAC addresses that it learns to the router.
 
 use std::io;
@@ -19,7 +19,7 @@ use crate::host::netlink::{Neighbour, NeighbourNotifications, Netlink};
 const BATCH: usize = 256;
 
 struct Follower {
-    /// Each XDP port's index among the ports, and its link's ifindex.
+    /// Each mirrored port's index among the ports, and its link's ifindex.
     ports: Vec<(u16, u32)>,
     requests: OwnedFd,
     notices: NeighbourNotifications,
@@ -28,7 +28,8 @@ struct Follower {
 
 /// Starts the neighbour thread. It ends when the packet process closes the other end of `requests`.
 pub fn follow(ports: &[Port], requests: OwnedFd, handle: Handle) -> Result<()> {
-    let ports = (0..).zip(ports).filter_map(|(position, port)| Some((position, port.xdp_link()?))).collect();
+    let ports =
+        (0..).zip(ports).filter_map(|(position, port)| Some((position, port.mirrored_link()?))).collect();
     let mut follower =
         Follower { ports, requests, notices: NeighbourNotifications::open()?, netlink: Netlink::open()? };
     std::thread::Builder::new().name("neighbours".into()).spawn(move || {

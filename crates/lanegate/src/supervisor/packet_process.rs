@@ -301,7 +301,7 @@ mod tests {
         let mut sleep = Command::new("sleep");
         sleep.arg("60");
         let prepared =
-            PreparedPorts::new(&Default::default(), &[], Default::default(), Vec::new(), None).unwrap();
+            PreparedPorts::new(&Default::default(), &[], &[], Default::default(), Vec::new(), None).unwrap();
         PacketProcess::spawn(prepared.request, sleep, ours, || ()).unwrap()
     }
 

@@ -12,6 +12,7 @@ use lanegate_ports::pci;
 use lanegate_ports::xdp::{Layout, LinkSpec, Program};
 use lanegate_router::{PortConfig, Role};
 
+use super::host_links::HostLink;
 use super::threads::Machine;
 use crate::config::{self, Config, Driver};
 use crate::host::xdp::{self, XdpLink};
@@ -20,11 +21,12 @@ use crate::host::xdp::{self, XdpLink};
 pub struct Port {
     pub name: String,
     pub device: PortDevice,
-    /// From the file for a DPDK port. An XDP port has its link's addresses here, and its routes in the mirror.
+    pub host_link: Option<HostLink>,
+    /// From the file, unless the port is mirrored. Then it has its link's addresses here, and its routes in the mirror.
     pub config: PortConfig,
     /// The packet process's index of the device. Ports with different VLAN tags share one.
     pub device_index: usize,
-    /// An XDP port's role, once the file or a default route has set it. Losing that route must not make it `inside`.
+    /// A mirrored port's role, once the file or a default route has set it. Losing that route must not make it `inside`.
     pub fixed_role: Option<Role>,
     pub logged_role: Option<Role>,
     pub xdp_layout: Option<Layout>,
@@ -36,7 +38,16 @@ impl Port {
         self.device.xdp().map(|request| request.link)
     }
 
+    pub fn xdp_mac(&self) -> Option<Mac> {
+        if let PortDevice::Xdp(_, mac) = self.device { Some(mac) } else { None }
+    }
+
+    pub fn mirrored_link(&self) -> Option<u32> {
+        self.device.mirrored_link()
+    }
+
     pub fn on_opened(&mut self, opened: &OpenPort) {
+        self.host_link.iter_mut().for_each(|link| link.opened = opened.host_link);
         (self.device_index, self.xdp_layout) = (opened.device, opened.xdp_layout);
         let name = &self.name;
         let queues = if opened.queues == 1 { "1 queue".into() } else { format!("{} queues", opened.queues) };
@@ -80,10 +91,16 @@ pub fn detect_machine(config: &Config, links: &[XdpLink]) -> Result<Machine> {
 }
 
 /// `None` for an XDP port.
-pub fn dpdk_port(port: &config::Port, plan: ThreadPlan) -> Option<(PortDevice, PortConfig)> {
-    let Driver::Dpdk { device, queues, router } = &port.driver else { return None };
+pub fn dpdk_port(
+    port: &config::Port,
+    plan: ThreadPlan,
+    host_link: Option<u32>,
+) -> Option<(PortDevice, PortConfig)> {
+    let Driver::Dpdk { device, queues, router, .. } = &port.driver else { return None };
     let queues = queues.unwrap_or(plan.queues() as u16);
-    Some((PortDevice::Dpdk { name: device.to_string(), queues, tuning: port.tuning }, router.clone()))
+    // Until we have read the kernel's routes, a mirrored port is `outside`.
+    let config = PortConfig { role: host_link.map_or(router.role, |_| Role::Outside), ..router.clone() };
+    Some((PortDevice::Dpdk { name: device.to_string(), queues, tuning: port.tuning, host_link }, config))
 }
 
 /// The kernel refuses a program beneath a link that has one, so the lowest links come first.
@@ -102,7 +119,7 @@ fn attach_all(
 }
 
 pub fn prepare(config: &Config) -> Result<PreparedPorts> {
-    let links = config.ports.iter().filter_map(|port| port.kernel_link()).map(XdpLink::find);
+    let links = config.ports.iter().filter_map(|port| port.xdp_link()).map(XdpLink::find);
     let links: Vec<_> = links.collect::<Result<_>>()?;
     let obstacles: Vec<_> = links.iter().flat_map(XdpLink::obstacles).collect();
     ensure!(obstacles.is_empty(), "the links are not ready for XDP:\n{}", obstacles.join("\n"));
@@ -114,9 +131,11 @@ pub fn prepare(config: &Config) -> Result<PreparedPorts> {
     let mut program = (!links.is_empty()).then(xdp::load).transpose()?;
     let attached =
         program.as_mut().map_or(Ok(Vec::new()), |it| attach_all(it, links, choice.plan.threads()))?;
+    let open = |port: &config::Port| Some(HostLink::open(port.host_link()?, port.router()?.mtu));
+    let host_links = config.ports.iter().filter_map(open).collect::<Result<Vec<_>>>()?;
     Ok(PreparedPorts {
         program,
-        ..PreparedPorts::new(config, &attached, choice.plan, choice.cpu_sets, machine.numa_node)?
+        ..PreparedPorts::new(config, &attached, &host_links, choice.plan, choice.cpu_sets, machine.numa_node)?
     })
 }
 
@@ -125,15 +144,21 @@ impl PreparedPorts {
     pub fn new(
         config: &Config,
         links: &[(LinkSpec, Mac)],
+        host_links: &[HostLink],
         plan: ThreadPlan,
         cpu_sets: Vec<Vec<usize>>,
         numa_node: Option<usize>,
     ) -> Result<Self> {
         let mut ports = Vec::new();
-        for (position, port) in config.ports.iter().enumerate() {
-            let link = links.iter().find(|(spec, _)| Some(spec.name.as_str()) == port.kernel_link());
-            let ((device, config), fixed_role) = match (dpdk_port(port, plan), link) {
-                (Some(dpdk), _) => (dpdk, None),
+        for port in &config.ports {
+            let host_link =
+                host_links.iter().find(|link| Some(link.name.as_str()) == port.host_link()).cloned();
+            let is_uplink = config.nat_names().contains(&port.name.as_str());
+            let fixed_role = port.mirrored_link().and(port.role().or(is_uplink.then_some(Role::Outside)));
+            let link = links.iter().find(|(spec, _)| Some(spec.name.as_str()) == port.xdp_link());
+            let (device, config) = match (dpdk_port(port, plan, host_link.as_ref().map(|it| it.index)), link)
+            {
+                (Some(dpdk), _) => dpdk,
                 (None, Some((spec, mac))) => {
                     // Until we have read the kernel's routes, the port is `outside` and has no address.
                     let closed = PortConfig {
@@ -144,9 +169,8 @@ impl PreparedPorts {
                         routes: Vec::new(),
                         neighbours: Vec::new(),
                     };
-                    let is_nat_port = config.nat_port().is_some_and(|(at, _)| at == position);
                     let device = PortDevice::Xdp(LinkSpec { tuning: port.tuning, ..spec.clone() }, *mac);
-                    ((device, closed), port.role().or(is_nat_port.then_some(Role::Outside)))
+                    (device, closed)
                 }
                 (None, None) => bail!("the XDP port {} has no link", port.name),
             };
@@ -154,6 +178,7 @@ impl PreparedPorts {
             ports.push(Port {
                 name,
                 device,
+                host_link,
                 config,
                 device_index: 0,
                 fixed_role,

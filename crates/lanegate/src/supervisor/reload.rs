@@ -151,10 +151,10 @@ impl Supervisor {
         self.setup.mtu_for(new, &endpoints, self.underlay.mark).map(Some)
     }
 
-    /// A warning if a NAT on XDP takes a port that the host uses.
+    /// A warning if a NAT on a mirrored port takes a port that the host uses.
     pub(super) fn nat_warning(&self) -> Option<String> {
         let Interface { nat, listen_tcp, .. } = &self.config.interface;
-        self.config.nat_port()?.1.kernel_link()?;
+        self.config.has_mirrored_nat().then_some(())?;
         nat_ports::clash(nat, &[self.underlay.port, listen_tcp.unwrap_or(0)])
     }
 }

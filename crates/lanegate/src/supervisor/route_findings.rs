@@ -8,18 +8,17 @@ use lanegate_wireguard::PeerStatus;
 use super::Supervisor;
 use crate::config::Table;
 use crate::host::nat_links::INTERNET;
+use crate::host::netlink::LOOPBACK_LINK;
 
 /// A status of more peers than this does not look up their routes, as that would take too long.
 pub const MAX_PEERS_LOOKED_UP: usize = 256;
 /// How many of one peer's prefixes are looked up.
 const MAX_PREFIXES: usize = 4;
-/// The index of the loopback link, by which the host routes its own addresses.
-const LOOPBACK: u32 = 1;
 
 impl Supervisor {
-    /// DPDK ports have routes of their own, so with one of those the kernel's answer proves nothing.
+    /// DPDK ports without a host link have routes of their own, so with one of those the kernel's answer proves nothing.
     pub(super) fn missing_route_to_endpoint(&mut self, status: &PeerStatus) -> Option<String> {
-        let has_dpdk = self.routing.ports.iter().any(|port| port.xdp_link().is_none());
+        let has_dpdk = self.routing.ports.iter().any(|port| port.mirrored_link().is_none());
         let endpoint = status.endpoint.filter(|path| path.remote.is_routable() && !has_dpdk)?.remote.ip();
         self.setup.netlink.route_to(endpoint, None, self.underlay.mark).is_none().then(|| {
             format!(
@@ -62,7 +61,7 @@ impl Supervisor {
             let route = self.setup.netlink.route_to(address, None, 0)?;
             let link = route.link.filter(|link| *link != self.setup.link)?;
             let name = self.setup.netlink.link_at(link).ok()??.name;
-            (link != LOOPBACK).then(|| {
+            (link != LOOPBACK_LINK).then(|| {
                 format!(
                     "the host routes {prefix} out of {name}, and not into the tunnel; unless that is intended, find the \
                      route or rule with `ip route get {address}`"

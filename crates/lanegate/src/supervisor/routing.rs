@@ -5,9 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use lanegate_dataplane::messages::PortDevice;
 use lanegate_packet::Address;
-use lanegate_router::{HostView, NatConfig, Policy, Role, RouterChange};
+use lanegate_router::{HostView, NatConfig, Policy, Role, RouterChange, Uplink};
 
 use super::ports::Port;
 use crate::config::nat_and_policy::every_address;
@@ -35,12 +34,16 @@ pub struct Settings {
 impl Settings {
     pub fn of(config: &Config) -> Self {
         let Config { interface, peers, .. } = config;
-        let nat = config.nat_port().map(|(position, port)| NatConfig {
-            port: position as u16,
-            addresses: every_address(&interface.nat.addresses),
-            ports: match port.kernel_link() {
-                Some(_) => nat_ports::range(&interface.nat),
-                None => interface.nat.ports.clone().unwrap_or(DEFAULT_NAT_PORTS),
+        let uplink = |(order, (port, _))| Uplink {
+            port,
+            addresses: if order == 0 { every_address(&interface.nat.addresses) } else { Vec::new() },
+        };
+        let uplinks: Vec<_> = config.nat_ports().into_iter().enumerate().map(uplink).collect();
+        let nat = (!uplinks.is_empty()).then(|| NatConfig {
+            uplinks,
+            ports: match config.has_mirrored_nat() {
+                true => nat_ports::range(&interface.nat),
+                false => interface.nat.ports.clone().unwrap_or(DEFAULT_NAT_PORTS),
             },
             forwards: interface.nat.forwards.clone(),
         });
@@ -61,7 +64,7 @@ impl Settings {
 /// The kernel's addresses at one moment, and the routes that follow from them. The mirror has all other routes.
 pub struct KernelRoutes {
     pub host: HostView,
-    /// Every bypass port. The XDP ports have the addresses of their links.
+    /// Every bypass port. The mirrored ports have the addresses of their links.
     pub ports: Vec<Port>,
 }
 
@@ -92,10 +95,8 @@ impl Routing {
         }
         if let Some(KernelRoutes { host, ports }) = kernel {
             for (position, (old, new)) in (0..).zip(self.ports.iter().zip(&ports)) {
-                if let (PortDevice::Xdp(_, old_mac), PortDevice::Xdp(_, mac)) = (&old.device, &new.device)
-                    && (old_mac != mac || old.config != new.config)
-                {
-                    changes.push(RouterChange::Port(position, new.config.clone().into(), *mac));
+                if (old.xdp_mac(), &old.config) != (new.xdp_mac(), &new.config) {
+                    changes.push(RouterChange::Port(position, new.config.clone().into(), new.xdp_mac()));
                 }
             }
             changes.extend((host != self.host).then(|| RouterChange::Host(host.clone().into())));
@@ -109,26 +110,28 @@ impl Routing {
     /// For an IP version of which the file names no address, NAT takes the first address of its port.
     pub fn nat(&self) -> Option<NatConfig> {
         let mut nat = self.settings.nat.clone()?;
-        for own in self.ports[usize::from(nat.port)].config.addresses.iter().map(IpNet::addr) {
-            if Address::from(own).is_routable()
-                && nat.addresses.iter().all(|ip| ip.is_ipv4() != own.is_ipv4())
-            {
-                nat.addresses.push(own);
+        for Uplink { port, addresses } in &mut nat.uplinks {
+            for own in self.ports[usize::from(*port)].config.addresses.iter().map(IpNet::addr) {
+                if Address::from(own).is_routable()
+                    && addresses.iter().all(|ip| ip.is_ipv4() != own.is_ipv4())
+                {
+                    addresses.push(own);
+                }
             }
         }
         Some(nat)
     }
 
-    /// The routable addresses of the outside XDP ports.
+    /// The routable addresses of the mirrored outside ports.
     pub fn outside_addresses(&self) -> Vec<IpAddr> {
         let outside =
-            self.ports.iter().filter(|it| it.xdp_link().is_some() && it.config.role == Role::Outside);
+            self.ports.iter().filter(|it| it.mirrored_link().is_some() && it.config.role == Role::Outside);
         let addresses = outside.flat_map(|port| &port.config.addresses).map(IpNet::addr);
         addresses.filter(|ip| Address::from(*ip).is_routable()).collect()
     }
 
     pub fn scopes(&self) -> Scopes {
-        let (names, links) = self.ports.iter().map(|port| (port.name.clone(), port.xdp_link())).unzip();
+        let (names, links) = self.ports.iter().map(|port| (port.name.clone(), port.mirrored_link())).unzip();
         Scopes::new(names, links)
     }
 }

@@ -7,6 +7,7 @@ use lanegate_dataplane::messages::Statistics;
 use lanegate_engine::Traffic;
 use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
+use lanegate_router::Role;
 use lanegate_wireguard::PeerStatus;
 
 use super::Supervisor;
@@ -19,6 +20,14 @@ const NO_CARRIER: &str =
     "it has no carrier; check the cable and the switch's port, or the far end of a virtual link";
 const NO_PRIVATE_KEY: &str =
     "there is no private key; add a PrivateKey to the file and reload, or use `wg set`";
+
+#[derive(Default)]
+pub struct Health {
+    ports: Vec<Port>,
+    /// What makes the gateway unfit to serve.
+    pub problems: Vec<String>,
+    warnings: Vec<String>,
+}
 
 fn port(name: &str, driver: &str, up: bool, traffic: Traffic, missed_packets: u64) -> Port {
     Port {
@@ -64,7 +73,7 @@ impl Supervisor {
         let public_key = self.wireguard.own_identity();
         let peers = self.peer_statuses(tunnels, public_key.is_some(), wanted.is_some())?;
 
-        let (mut ports, mut problems) = self.ports_and_problems(&statistics)?;
+        let Health { mut ports, mut problems, warnings } = self.health(&statistics)?;
         problems.extend(self.announcer.as_ref().and_then(|announcer| announcer.problem()));
         let missing =
             peers.iter().filter(|_| wanted.is_some()).filter_map(|it| Some((it, it.diagnosis.as_ref()?)));
@@ -83,7 +92,7 @@ impl Supervisor {
             name: self.name.to_string(),
             healthy: problems.is_empty(),
             problems,
-            warnings: self.firewall_warnings(),
+            warnings: [warnings, self.firewall_warnings(), self.setup.nat_warnings().into()].concat(),
             standby: self.is_standby(),
             drained: self.is_drained(),
             program_version: env!("CARGO_PKG_VERSION").into(),
@@ -105,14 +114,12 @@ impl Supervisor {
         })
     }
 
-    /// The devices, and all that makes the gateway unfit to serve.
-    pub(super) fn ports_and_problems(&mut self, statistics: &Statistics) -> Result<(Vec<Port>, Vec<String>)> {
-        let mut problems = Vec::new();
-        let ports = self.device_statuses(statistics, &mut problems)?;
-        problems.extend(self.routing_problems());
-        problems.extend(self.wireguard.own_identity().is_none().then(|| NO_PRIVATE_KEY.to_owned()));
-        problems.extend(self.host_problems());
-        Ok((ports, problems))
+    pub(super) fn health(&mut self, statistics: &Statistics) -> Result<Health> {
+        let mut health = self.device_health(statistics)?;
+        health.problems.extend(self.routing_problems());
+        health.problems.extend(self.wireguard.own_identity().is_none().then(|| NO_PRIVATE_KEY.to_owned()));
+        health.problems.extend(self.host_problems());
+        Ok(health)
     }
 
     /// What keeps this gateway from connecting to any peer.
@@ -169,16 +176,25 @@ impl Supervisor {
         Ok(statuses.into_iter().map(describe).collect())
     }
 
-    /// One row for each device of the bypass ports, and then one for the TUN device. Each whose link is down also gets
-    /// an entry in `problems`.
-    fn device_statuses(&mut self, statistics: &Statistics, problems: &mut Vec<String>) -> Result<Vec<Port>> {
+    /// One row for each device of the bypass ports and host links, and then one for the TUN device. Each whose link is
+    /// down is a problem, unless it is an uplink that another stands in for.
+    fn device_health(&mut self, statistics: &Statistics) -> Result<Health> {
         let (mut rows, traffic) = (Vec::new(), &statistics.counters.devices);
-        let mut add = |name: &str, driver, fault: Option<String>, traffic, missed| {
-            rows.push(port(name, driver, fault.is_none(), traffic, missed));
-            problems.extend(fault.map(|fault| format!("the link of {name} is down: {fault}")));
+        let mut add = |name: &str, driver, fault: Option<String>, traffic, missed, is_uplink: bool| {
+            let row = port(name, driver, fault.is_none(), traffic, missed);
+            rows.push((row, is_uplink, fault.map(|fault| format!("the link of {name} is down: {fault}"))));
         };
         for (index, (stats, traffic)) in statistics.devices.iter().zip(traffic).enumerate() {
+            let mut host_links = self.routing.ports.iter().filter_map(|port| port.host_link.as_ref());
+            if let Some(link) = host_links.find(|it| it.opened.is_some_and(|(_, at)| at == index)) {
+                let info = self.setup.netlink.link_at(link.index)?.unwrap_or_default();
+                let fault =
+                    (!info.is_up).then(|| format!("it is set down; run `ip link set {} up`", link.name));
+                add(&format!("{}-host", link.name), "tap", fault, *traffic, info.tx_dropped, false);
+                continue;
+            }
             let mut ports = self.routing.ports.iter().filter(|port| port.device_index == index);
+            let is_uplink = ports.clone().all(|port| port.config.role == Role::Outside);
             let names: Vec<_> = ports.clone().map(|port| port.name.as_str()).collect();
             let xdp_link = ports.find_map(|port| port.xdp_link());
             // DPDK's AF_PACKET driver says "up" whatever has become of its link, so the kernel is asked.
@@ -199,7 +215,14 @@ impl Supervisor {
             };
             let missed =
                 stats.missed + self.missed_by_xdp(index) + link.flatten().map_or(0, |link| link.rx_missed);
-            add(&names.join("+"), if xdp_link.is_some() { "xdp" } else { "dpdk" }, fault, *traffic, missed);
+            add(
+                &names.join("+"),
+                if xdp_link.is_some() { "xdp" } else { "dpdk" },
+                fault,
+                *traffic,
+                missed,
+                is_uplink,
+            );
         }
         let fault = (!self.underlay.is_listening()).then(|| match self.link_state.is_up {
             true => format!(
@@ -209,7 +232,17 @@ impl Supervisor {
             false => format!("it is set down; run `ip link set {} up`", self.name),
         });
         let missed = self.link.info()?.map_or(0, |link| link.tx_dropped);
-        add(self.name.as_str(), "tun", fault, traffic.last().copied().unwrap_or_default(), missed);
-        Ok(rows)
+        add(self.name.as_str(), "tun", fault, traffic.last().copied().unwrap_or_default(), missed, false);
+
+        // If one of two routers fails, every node of a pool loses an uplink, and they must not all withdraw.
+        let shares_load =
+            !self.config.interface.service_addresses.is_empty() || self.config.nat_names().len() > 1;
+        let has_spare = shares_load && rows.iter().any(|(row, is_uplink, _)| row.up && *is_uplink);
+        let mut health = Health::default();
+        for (row, is_uplink, fault) in rows {
+            health.ports.push(row);
+            if is_uplink && has_spare { health.warnings.extend(fault) } else { health.problems.extend(fault) }
+        }
+        Ok(health)
     }
 }

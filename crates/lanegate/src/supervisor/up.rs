@@ -123,6 +123,7 @@ impl Supervisor {
     ) -> Result<Self> {
         let mut supervisor = Self::new(name, file, config, link, socket, setup, prepared)?;
         supervisor.open_ports()?;
+        supervisor.raise_host_links()?;
         supervisor.setup.journal.processes = supervisor.processes();
         supervisor.watch_host()?;
         supervisor.reconcile(Desired::default())?;
@@ -143,13 +144,16 @@ impl Supervisor {
         let (neighbour_requests, far_end) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let mut descriptors = link.queues();
+        descriptors.extend(ports.iter().filter_map(|port| Some(port.host_link.as_ref()?.tap.as_fd())));
         if let Some(program) = &program {
             lanegate_ports::tcp::raise_descriptor_limit(MAX_DESCRIPTORS)?;
-            descriptors.extend(xdp_sockets.iter().map(AsFd::as_fd));
-            descriptors.extend(program.shared_maps().into_iter().chain([far_end.as_fd()]));
+            descriptors.extend(xdp_sockets.iter().map(AsFd::as_fd).chain(program.shared_maps()));
+        }
+        if ports.iter().any(|port| port.mirrored_link().is_some()) {
+            descriptors.push(far_end.as_fd());
             neighbours::follow(&ports, neighbour_requests, inbox.handle.clone())?;
         }
-        let socket_sets = if ports.is_empty() || program.is_some() { request.plan.queues() } else { 0 };
+        let socket_sets = if config.uses_kernel() { request.plan.queues() } else { 0 };
         let handle = inbox.handle.clone();
         let on_exit = move || _ = handle.send(Event::PacketProcessEnded);
         let mut packet_process = PacketProcess::start(request, &descriptors, on_exit)?;

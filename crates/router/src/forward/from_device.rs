@@ -33,6 +33,9 @@ fn strip_link_header(frame: &mut Frame) -> Option<(EthernetHeader, Option<u16>)>
 impl Router {
     /// Decapsulates the tunnel datagrams among `frames` and routes the rest, in one pass so that each is parsed once.
     pub fn route_from_device(&mut self, device: usize, frames: &mut Vec<Frame>, batch: &mut Batch) {
+        if let Some(port) = self.ports.iter().find(|port| port.device.host_link == Some(device)) {
+            return frames.drain(..).for_each(|frame| port.send_for_host(frame, batch));
+        }
         self.prefetch_for_device(device, frames);
         let (has_fast_path, mut last_port) = (self.prepare_fast_path(), (None, self.port_of(device, None)));
         for frame in Frame::drain_prefetching(frames) {
@@ -72,14 +75,17 @@ impl Router {
             let meta = Metadata::new(Origin::Port { port, sender: header.source }, batch);
             return self.route_ip(port, frame, meta, batch);
         }
+        if self.port(port).is_for_host_link(&header) {
+            return self.ports[usize::from(port)].pass_to_host(&header, frame, batch);
+        }
         match self.ports[usize::from(port)].on_link_traffic(&header, &mut frame, batch) {
             Ok(()) => batch.context.sink.recycle(frame),
             Err(reason) => batch.discard(frame, reason),
         }
     }
 
-    /// Whether an Ethernet frame may be ARP, NDP or a tunnel datagram that `is_control` accepts. This costs far less
-    /// than routing, so that an overloaded worker can afford it for every frame.
+    /// Whether an Ethernet frame may be ARP, NDP, a tunnel datagram that `is_control` accepts, or for a host link. This
+    /// costs far less than routing, so that an overloaded worker can afford it for every frame.
     #[inline]
     pub fn may_be_control(&self, frame: &mut [u8], is_control: impl Fn(&[u8]) -> bool) -> bool {
         let header_len = ethernet::header_len(frame);
@@ -87,14 +93,17 @@ impl Router {
         if rest.starts_with(&Arp::FORMAT) {
             return true;
         }
-        let Ok(packet) = IpView::parse(rest) else { return false };
-        packet.upper().is_some_and(|upper| match upper.protocol {
-            ip::ICMPV6 => packet.ttl() == u8::MAX,
-            ip::UDP => UdpHeader::ref_from_prefix(packet.payload(&upper)).is_ok_and(|(udp, datagram)| {
-                [udp.source, udp.destination].contains(&self.listen_ports.udp.into()) && is_control(datagram)
-            }),
-            _ => false,
-        })
+        let Ok(mut packet) = IpView::parse(rest) else { return false };
+        let Some(upper) = packet.upper() else { return false };
+        if upper.protocol == ip::UDP
+            && let Ok((udp, datagram)) = UdpHeader::ref_from_prefix(packet.payload(&upper))
+            && [udp.source, udp.destination].contains(&self.listen_ports.udp.into())
+        {
+            return is_control(datagram);
+        }
+        (upper.protocol == ip::ICMPV6 && packet.ttl() == u8::MAX)
+            || (self.ports.iter().any(|port| port.device.host_link.is_some())
+                && self.is_addressed_to_host(&mut packet))
     }
 
     /// Routes an IP packet that was addressed to the port's MAC address.
@@ -119,11 +128,19 @@ impl Router {
     #[inline(always)]
     fn decide_from_port(&mut self, packet: &mut IpView, port: u16, meta: Metadata) -> Decision {
         let (source, destination) = (packet.source(), packet.destination());
-        // The XDP program sends only packets for tunnels and for the NAT, whose sources cannot be checked now.
+        let is_for_nat =
+            self.nat.as_ref().is_some_and(|nat| nat.translates_on(port) && nat.owns(destination));
+        if self.port(port).device.host_link.is_some()
+            && (!is_for_nat || self.fib.mirror.is_incomplete)
+            && self.is_addressed_to_host(packet)
+        {
+            return Ok(Verdict::Local);
+        }
+        // The rest is for tunnels and for the NAT, and its sources cannot be checked now.
         if self.fib.mirror.is_incomplete && self.port(port).is_mirrored() {
             return Rejection::Unknown.decision();
         }
-        if self.nat.as_ref().is_some_and(|nat| nat.config.port == port && nat.owns(destination)) {
+        if is_for_nat {
             if is_fragment(packet) {
                 return Ok(Verdict::Reassemble);
             }

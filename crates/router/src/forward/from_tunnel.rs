@@ -74,7 +74,7 @@ impl Router {
         if (self.ports.is_empty() && !self.relays) || !may_cross_routers {
             return Target::Host;
         }
-        match self.route_for_peer(packet) {
+        match self.route_for_peer(packet, tunnel) {
             Target::Tunnel(other) if other != tunnel => Target::Tunnel(other),
             _ if self.ports.is_empty() => Target::Host,
             Target::Tunnel(_) => Target::Unreachable,
@@ -99,7 +99,7 @@ impl Router {
             return Ok(Verdict::Drop(DropReason::SourceNotAllowed));
         }
         let needs_nat = self.nat.as_ref().is_some_and(|nat| match target {
-            Target::Port { port, .. } => port == nat.config.port,
+            Target::Port { port, .. } => nat.translates_on(port),
             Target::Local => nat.owns(destination),
             _ => false,
         });
@@ -123,7 +123,7 @@ impl Router {
             Target::Port { port, via, .. } if needs_nat || self.port(port).config.role == Role::Inside => {
                 meta.check_ttl_and_mtu(packet, self.port(port).config.mtu)?;
                 if needs_nat {
-                    self.source_nat(packet, from, meta)?;
+                    self.source_nat(packet, from, port, meta)?;
                 }
                 packet.lower_ttl();
                 Ok(Verdict::Port { port, next_hop: via.unwrap_or(destination) })
@@ -141,9 +141,15 @@ impl Router {
     }
 
     #[inline(always)]
-    fn source_nat(&mut self, packet: &mut IpView, tunnel: TunnelId, meta: Metadata) -> Result<(), IcmpError> {
+    fn source_nat(
+        &mut self,
+        packet: &mut IpView,
+        tunnel: TunnelId,
+        uplink: u16,
+        meta: Metadata,
+    ) -> Result<(), IcmpError> {
         let nat = self.nat.as_mut().ok_or(IcmpError::NoRoute)?;
-        nat.translate_outbound(packet, tunnel, &self.fib, self.listen_ports, meta.now)
+        nat.translate_outbound(packet, tunnel, uplink, &self.fib, self.listen_ports, meta.now)
             .map_err(IcmpError::Prohibited)?;
         // Two inside hosts may use the same IP identifier, which would mix up their fragments (RFC 7857, section 10).
         if packet.may_fragment() || meta.longest_fragment != usize::MAX {
@@ -158,14 +164,15 @@ impl Router {
         let tuple =
             packet.flow_tuple().filter(|tuple| matches!(tuple.kind, Kind::TcpOrUdp | Kind::IcmpError));
         let Some((tuple, nat)) = tuple.zip(self.nat.as_ref()) else { return Ok(Verdict::Local) };
+        let uplink = nat.uplink_of(packet.destination()).ok_or(IcmpError::NoRoute)?;
         // On a mirrored port, the TCP and UDP ports that the NAT has not reserved are the host's.
-        if self.port(nat.config.port).is_mirrored()
+        if self.port(uplink).is_mirrored()
             && !inbound_key(packet, &tuple).is_some_and(|key| nat.reserves(&key))
         {
             return Ok(Verdict::Local);
         }
         meta.check_ttl_and_mtu(packet, self.tunnel_mtu)?;
-        self.source_nat(packet, tunnel, meta)?;
+        self.source_nat(packet, tunnel, uplink, meta)?;
         self.decide_inbound_nat(packet, meta).unwrap_or(Ok(Verdict::Drop(DropReason::NoNatMapping)))
     }
 }

@@ -17,6 +17,17 @@ use crate::{Origin, Router};
 impl Router {
     #[cold]
     pub(super) fn deliver_locally(&mut self, origin: Origin, mut frame: Frame, batch: &mut Batch) {
+        if let Origin::Port { port, sender } = origin
+            && self.port(port).device.host_link.is_some()
+            && let Ok(mut packet) = IpView::parse(&mut frame)
+            && self.is_addressed_to_host(&mut packet)
+        {
+            // Both the router and the kernel send the tunnels' datagrams, so both must learn of a smaller path MTU.
+            if packet.upper().is_some_and(|upper| upper.protocol == ip::ICMPV6 && upper.fragment.is_none()) {
+                self.on_too_big(&mut packet, batch);
+            }
+            return self.ports[usize::from(port)].pass_packet_to_host(sender, frame, batch);
+        }
         match IpView::parse(&mut frame) {
             Ok(packet) if self.is_for_kernel(origin, &packet) => return batch.to_host.push(frame),
             Ok(packet) if is_fragment(&packet) => return self.reassemble(origin, frame, batch),
@@ -57,7 +68,7 @@ impl Router {
 
     fn is_tcp_for_nat(&self, origin: Origin, packet: &IpView) -> bool {
         let (Origin::Port { port, .. }, Some(nat)) = (origin, &self.nat) else { return false };
-        port == nat.config.port
+        nat.translates_on(port)
             && nat.owns(packet.destination())
             && packet.upper().is_some_and(|it| it.protocol == ip::TCP)
     }

@@ -11,6 +11,7 @@ mod from_host;
 mod from_tunnel;
 mod hairpin;
 mod handoff;
+mod host_link;
 mod local;
 mod mss;
 mod next_hop;
@@ -24,6 +25,7 @@ use lanegate_packet::tunnel::{Inner, TunnelId};
 use lanegate_packet::{Address, DropReason, Frame};
 
 pub use self::fast_path::FastPath;
+pub use self::host_link::HostLinkLimits;
 pub use self::shaping::Resumption;
 use crate::batch::{Batch, Metadata, ResumeAt};
 use crate::flows::Direction;

@@ -3,12 +3,14 @@
 use lanegate_packet::flow_tuple::Kind;
 use lanegate_packet::ip::{self, IpView};
 use lanegate_packet::simple_ip::SimpleIp;
+use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, Path, Via};
 
 use super::{Decision, Verdict, is_fragment};
 use crate::Router;
 use crate::config::Role;
 use crate::fib::{CachedRoute, Flow, Found, NextHop, Rejection, RouteAction, Target, choose_hop, flow_hash};
+use crate::flows::{Direction, FlowKey};
 use crate::icmp::IcmpError;
 
 /// The TCP or UDP ports for routing. They are zero for every fragment, as all fragments of a packet must take one route
@@ -33,7 +35,7 @@ impl Rejection {
 impl Router {
     #[inline]
     fn translates_on(&self, port: u16) -> bool {
-        self.nat.as_ref().is_some_and(|nat| nat.config.port == port)
+        self.nat.as_ref().is_some_and(|nat| nat.translates_on(port))
     }
 
     #[inline]
@@ -43,7 +45,7 @@ impl Router {
 
     /// As `Fib::lookup`, but by the kernel's rules, and with the next hop for this packet's flow.
     #[inline(always)]
-    pub(super) fn route_for_peer(&self, packet: &IpView) -> Target {
+    pub(super) fn route_for_peer(&self, packet: &IpView, from: TunnelId) -> Target {
         let (source, destination) = (packet.source(), packet.destination());
         let transport = || packet.upper().map(|upper| (upper.protocol, ports_of(packet)));
         let flow = || Flow { source: Some(source), destination, transport: transport() };
@@ -54,7 +56,10 @@ impl Router {
         match route.action {
             RouteAction::Ports { hops, .. } if hops.len() > 1 => {
                 let hash = flow_hash(source, destination, ports_of(packet));
-                let hop = choose_hop(hops, hash, |port| self.peers_may_use(port));
+                // A translated flow would break on another uplink, so it stays when next hops come or go.
+                let on_uplink = |uplink| choose_hop(hops, hash, |port| port == uplink);
+                let kept = self.uplink_of_flow(packet, from).and_then(on_uplink);
+                let hop = kept.or_else(|| choose_hop(hops, hash, |port| self.peers_may_use(port)));
                 hop.map_or(route.target(), |hop| route.target_by(hop))
             }
             // The kernel would send the packet out of an uplink with the peer's own address.
@@ -65,6 +70,12 @@ impl Router {
             }
             _ => route.target(),
         }
+    }
+
+    fn uplink_of_flow(&self, packet: &IpView, from: TunnelId) -> Option<u16> {
+        let nat = self.nat.as_ref().filter(|nat| nat.config.uplinks.len() > 1)?;
+        let key = FlowKey::of(&packet.flow_tuple()?, Direction::FromPeer);
+        nat.uplink_of(nat.find_outside(&key, from)?.to.address)
     }
 
     /// The fast path's next hop for a peer's packet, if its cached route has several.

@@ -23,7 +23,9 @@ impl Router {
     #[inline]
     pub(super) fn prefetch_for_device(&self, device: usize, frames: &mut [Frame]) {
         let is_on_device = |port: u16| self.port(port).device.index == device;
-        let nat = self.nat.as_ref().filter(|nat| nat.exceeds_cpu_cache() && is_on_device(nat.config.port));
+        let nat = self.nat.as_ref().filter(|nat| {
+            nat.exceeds_cpu_cache() && nat.config.uplinks.iter().any(|it| is_on_device(it.port))
+        });
         let has_many_peers = self.fib.tunnels.len() >= MIN_PREFIXES;
         if nat.is_some() || has_many_peers {
             frames.iter().for_each(Frame::prefetch);

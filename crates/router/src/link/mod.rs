@@ -14,6 +14,7 @@ pub use self::ndp::multicast_groups;
 use crate::Origin;
 use crate::batch::{Batch, Notice};
 use crate::config::{DeviceInfo, PortConfig, Route};
+use crate::forward::HostLinkLimits;
 use crate::neighbours::{Due, Evidence, Neighbours, Report};
 use crate::prefix::PrefixTable;
 
@@ -39,6 +40,7 @@ pub struct Port {
     routes: PrefixTable<Option<Address>>,
     pub neighbours: Neighbours,
     unsolicited_limit: TokenBucket,
+    pub host_link_limits: HostLinkLimits,
     /// Whether this router announces the addresses. Only one worker's does, and on a mirrored port the kernel does.
     announces: bool,
     announcements_left: u8,
@@ -64,6 +66,7 @@ impl Port {
             routes: PrefixTable::default(),
             neighbours: Neighbours::default(),
             unsolicited_limit: TokenBucket::default(),
+            host_link_limits: HostLinkLimits::default(),
             announces,
             announcements_left: if announces { ANNOUNCEMENTS } else { 0 },
             next_announcement: Time::default(),

@@ -1,4 +1,4 @@
-//! Source NAT for the peers' traffic that leaves by one port, and port forwards (RFC 4787, 5382, 5508 and 7857).
+//! Source NAT for the peers' traffic that leaves by an uplink, and port forwards (RFC 4787, 5382, 5508 and 7857).
 //! It sees only unfragmented packets, as fragments are reassembled first.
 
 mod addresses;
@@ -87,6 +87,7 @@ impl Nat {
         &mut self,
         packet: &mut IpView,
         tunnel: TunnelId,
+        uplink: u16,
         fib: &Fib,
         listen_ports: ListenPorts,
         now: Time,
@@ -100,9 +101,9 @@ impl Nat {
             Kind::IcmpReply | Kind::Other => return Err(DropReason::NotTranslatable),
         }
         let (key, segment) = (FlowKey::of(&tuple, Direction::FromPeer), tcp_header(packet, &tuple));
-        let outside = match self.find_flow(&key, tunnel) {
+        let outside = match self.find_flow(&key, tunnel).filter(|it| self.may_leave_by(it, uplink)) {
             Some(outside) => outside,
-            None => self.first_translation(packet, tunnel, listen_ports, now)?,
+            None => self.first_translation(packet, tunnel, uplink, listen_ports, now)?,
         };
         if let Some(flow) = outside.flow {
             self.flows.touch(flow, segment, Direction::FromPeer, now);
@@ -117,17 +118,18 @@ impl Nat {
         &mut self,
         packet: &IpView,
         tunnel: TunnelId,
+        uplink: u16,
         listen_ports: ListenPorts,
         now: Time,
     ) -> Result<Translation, DropReason> {
         let tuple = packet.flow_tuple().ok_or(DropReason::Malformed)?;
         let key = FlowKey::of(&tuple, Direction::FromPeer);
-        match self.find_outside(&key, tunnel) {
+        match self.find_outside(&key, tunnel).filter(|it| self.may_leave_by(it, uplink)) {
             Some(forwarded) => Ok(forwarded),
             None if tcp_header(packet, &tuple).is_some_and(|segment| segment.flags & tcp::RST != 0) => {
                 Err(DropReason::NoNatMapping)
             }
-            None => self.open_flow(&key, tunnel, listen_ports, now),
+            None => self.open_flow(&key, tunnel, uplink, listen_ports, now),
         }
     }
 

@@ -50,7 +50,7 @@ impl Nat {
     pub fn new(config: NatConfig, port_allocator: Arc<PortAllocator>, shard: usize, shards: usize) -> Self {
         let mut table = Self {
             flows: Flows::new(MAX_FLOWS / shards.next_power_of_two()),
-            addresses: OutsideAddresses::new(&config.addresses),
+            addresses: OutsideAddresses::default().changed_to(&config.uplinks).0,
             port_allocator,
             shard,
             inbound: vec![NONE; INBOUND_BUCKETS],
@@ -63,16 +63,15 @@ impl Nat {
         table
     }
 
-    /// Takes new addresses and port forwards. If an IP version's addresses change, its flows end, as its inside hosts
-    /// are spread over the addresses anew.
-    pub fn update(&mut self, NatConfig { addresses, forwards, .. }: NatConfig) {
-        if (&addresses, &forwards) == (&self.config.addresses, &self.config.forwards) {
+    /// Takes new uplinks and port forwards. If an uplink's addresses of an IP version change, its flows of that version
+    /// end, as the inside hosts are spread over the addresses anew.
+    pub fn update(&mut self, NatConfig { uplinks, forwards, .. }: NatConfig) {
+        if (&uplinks, &forwards) == (&self.config.uplinks, &self.config.forwards) {
             return;
         }
-        let new = OutsideAddresses::new(&addresses);
-        let has_changed = [false, true].map(|is_v4| !new.agrees_with(&self.addresses, is_v4));
-        self.remove_if(|_, flow| has_changed[usize::from(flow.key().inside.address.is_v4())]);
-        (self.addresses, self.config.addresses) = (new, addresses);
+        let (new, is_kept) = self.addresses.changed_to(&uplinks);
+        self.remove_if(|_, flow| !is_kept[usize::from(flow.outside_index)]);
+        (self.addresses, self.config.uplinks) = (new, uplinks);
         self.set_forwards(forwards);
     }
 
@@ -80,10 +79,7 @@ impl Nat {
     fn set_forwards(&mut self, forwards: Vec<Forward>) {
         (self.forwards_in, self.forwards_out) = Default::default();
         for Forward { protocol, port, target } in &forwards {
-            let Some(&address) = self.config.addresses.iter().find(|ip| ip.is_ipv4() == target.is_ipv4())
-            else {
-                continue;
-            };
+            let Some(address) = self.config.first_address(target.is_ipv4()) else { continue };
             let outside = TransportAddress { address: address.into(), port: *port };
             let inside = TransportAddress { address: target.ip().into(), port: target.port() };
             self.forwards_in.insert((*protocol, outside), inside);
@@ -104,7 +100,24 @@ impl Nat {
 
     #[inline(always)]
     pub fn owns(&self, address: Address) -> bool {
-        self.addresses.index_of(address).is_some()
+        self.addresses.find(address).is_some()
+    }
+
+    /// The port that has this address of the NAT.
+    #[inline(always)]
+    pub fn uplink_of(&self, address: Address) -> Option<u16> {
+        self.addresses.find(address).map(|(_, port)| port)
+    }
+
+    #[inline(always)]
+    pub fn translates_on(&self, port: u16) -> bool {
+        self.config.uplinks.iter().any(|uplink| uplink.port == port)
+    }
+
+    /// Whether a packet with this translated source may leave by `uplink`. Another provider would drop it.
+    #[inline(always)]
+    pub fn may_leave_by(&self, outside: &Translation, uplink: u16) -> bool {
+        self.config.uplinks.len() == 1 || self.uplink_of(outside.to.address) == Some(uplink)
     }
 
     #[inline(always)]
@@ -132,7 +145,7 @@ impl Nat {
     /// The only shard that may have the inbound packet's flow.
     #[inline]
     pub fn shard_of(&self, key: &FlowKey) -> Option<usize> {
-        let outside_index = self.addresses.index_of(key.inside.address)?;
+        let (outside_index, _) = self.addresses.find(key.inside.address)?;
         self.port_allocator.shard_of(outside_index, key.protocol, key.inside.port)
     }
 
@@ -173,14 +186,15 @@ impl Nat {
         &mut self,
         key: &FlowKey,
         tunnel: TunnelId,
+        uplink: u16,
         listen_ports: ListenPorts,
         now: Time,
     ) -> Result<Translation, DropReason> {
-        // A flow with this key is an earlier peer's, which had the same inside address.
+        // A flow with this key is on another uplink, or is of another peer that has had the same inside address.
         if let Some(stale) = self.flows.find(key) {
             self.remove(stale);
         }
-        let outside_index = self.addresses.choose(key.inside.address).ok_or(DropReason::NoRoute)?;
+        let outside_index = self.addresses.choose(key.inside.address, uplink).ok_or(DropReason::NoRoute)?;
         if !self.flows.has_room_for(tunnel) {
             return Err(DropReason::NatTableFull);
         }
@@ -226,7 +240,7 @@ impl Nat {
         (address, port): record::TransportAddress,
         now: Time,
     ) -> Option<Translation> {
-        let outside_index = self.addresses.choose(key.inside.address)?;
+        let outside_index = self.addresses.choose(key.inside.address, self.uplink_of(address.into())?)?;
         if self.addresses.at(outside_index) != address.into() || !self.flows.has_room_for_import(key) {
             return None;
         }

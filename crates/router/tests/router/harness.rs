@@ -10,7 +10,7 @@ use lanegate_packet::tunnel::{Context, Inner, TunnelId};
 use lanegate_packet::{DropReason, Pool, Time};
 use lanegate_router::{
     Batch, DeviceInfo, Forward, HostView, MirrorChanges, MirrorWriter, NatConfig, PortConfig, Role, Route,
-    Router, RouterChange, Shard,
+    Router, RouterChange, Shard, Uplink,
 };
 
 use crate::packets::*;
@@ -98,6 +98,7 @@ pub fn ports() -> Vec<(PortConfig, DeviceInfo)> {
             mac: OUR_MAC,
             finishes_checksums: false,
             kernel_link: None,
+            host_link: None,
         }))
         .collect()
 }
@@ -108,7 +109,11 @@ pub fn host_view() -> HostView {
 
 pub fn nat(addresses: &[&str], ports: RangeInclusive<u16>, forwards: Vec<Forward>) -> RouterChange {
     let addresses = addresses.iter().flat_map(|text| BOTH.map(|v| v.ip(text))).collect();
-    RouterChange::Nat(Some(Box::new(NatConfig { port: 0, addresses, ports, forwards })))
+    RouterChange::Nat(Some(Box::new(NatConfig {
+        uplinks: vec![Uplink { port: 0, addresses }],
+        ports,
+        forwards,
+    })))
 }
 
 pub fn ethernet(ether_type: EtherType, payload: &[u8]) -> Vec<u8> {

@@ -2,7 +2,7 @@
 
 use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{DIAL_PORTS, Forward, NatConfig, Role, RouterChange};
+use lanegate_router::{DIAL_PORTS, Forward, NatConfig, Role, RouterChange, Uplink};
 
 use crate::harness::*;
 use crate::packets::*;
@@ -324,7 +324,11 @@ fn flows_outlast_changes_to_the_other_versions_addresses() {
     for (v, other) in [(Version::V4, Version::V6), (Version::V6, Version::V4)] {
         let with = |others: &[&str]| {
             let addresses = others.iter().map(|it| other.ip(it)).chain([v.ip(OUTSIDE)]).collect();
-            let config = NatConfig { port: 0, addresses, ports: 1024..=65535, forwards: Vec::new() };
+            let config = NatConfig {
+                uplinks: vec![Uplink { port: 0, addresses }],
+                ports: 1024..=65535,
+                forwards: Vec::new(),
+            };
             RouterChange::Nat(Some(Box::new(config)))
         };
         let (mut harness, out) = (Harness::new(), request(v, Body::Udp));

@@ -8,7 +8,7 @@ use lanegate_engine::{EngineCommand, EngineConfig, EngineHandle, Threads};
 use lanegate_packet::Pool;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_ports::Queue;
-use lanegate_router::{DeviceInfo, NatConfig, PortConfig, Role, Route, RouterChange};
+use lanegate_router::{DeviceInfo, NatConfig, PortConfig, Role, Route, RouterChange, Uplink};
 use lanegate_wireguard::{Entropy, WireGuardControl};
 
 use super::locks;
@@ -30,7 +30,7 @@ fn port(side: usize, setup: &Setup) -> (PortConfig, DeviceInfo) {
         neighbours: neighbours.iter().map(|it| (it.addr(), macs.load[side])).collect(),
     };
     let mac = macs.gateway[side];
-    (config, DeviceInfo { index: side, mac, finishes_checksums: false, kernel_link: None })
+    (config, DeviceInfo { index: side, mac, finishes_checksums: false, kernel_link: None, host_link: None })
 }
 
 /// Starts the control thread. Only what the setup's role needs is turned on.
@@ -45,7 +45,7 @@ pub fn start(
         host: Vec::new(),
         ports: [INSIDE, OUTSIDE].map(|side| port(side, setup)).into(),
         devices: vec![inside, locks::add(setup.lock, peers.len(), outside)],
-        xdp_support: None,
+        mirror_support: None,
         tunnel_mtu: setup.tunnel_mtu,
         pool,
     };
@@ -65,7 +65,11 @@ pub fn start(
         let addresses = (NAT_ADDRESSES.network().to_bits()..=NAT_ADDRESSES.broadcast().to_bits())
             .map(Ipv4Addr::from_bits);
         let addresses = addresses.flat_map(|it| in_each_version(it, &setup)).map(|it| it.addr()).collect();
-        let nat = NatConfig { port: OUTSIDE as u16, addresses, ports: 1024..=u16::MAX, forwards: Vec::new() };
+        let nat = NatConfig {
+            uplinks: vec![Uplink { port: OUTSIDE as u16, addresses }],
+            ports: 1024..=u16::MAX,
+            forwards: Vec::new(),
+        };
         change(RouterChange::ListenPort(LISTEN_PORT));
         change(RouterChange::Nat(role.is_nat().then(|| nat.into())));
         change(RouterChange::Relay(role == Case::Relay));

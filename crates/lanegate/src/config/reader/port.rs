@@ -25,6 +25,7 @@ impl PortDraft {
         let required: &[_] = match self.is_xdp {
             None => &[(Port::Driver, "xdp"), (Port::Device, "eth0")],
             Some(true) => &[(Port::Device, "eth0")],
+            Some(false) if self.host_link.is_some() => &[(Port::Device, "0000:03:00.0")],
             Some(false) => &[(Port::Device, "0000:03:00.0"), (Port::Address, "198.51.100.2/24")],
         };
         for (key, example) in required.iter().filter(|(key, _)| !lines.keys.contains_key(key)) {
@@ -33,26 +34,40 @@ impl PortDraft {
         }
         let (name, device, tuning) = (self.name.clone(), self.device.clone()?, self.tuning);
         if self.is_xdp? {
-            refuse_dpdk_keys(lines, problems);
+            refuse_dpdk_keys("an XDP port", |_| true, lines, problems);
+            if let Some(line) = lines.keys.get(Port::HostLink) {
+                problems.error(*line, "an XDP port shares its Device with the host already; remove the line");
+            }
         } else if let Some(line) = lines.keys.get(Port::ZeroCopy) {
             problems.error(*line, "ZeroCopy is for XDP ports; remove the line");
+        }
+        if self.is_xdp == Some(false) && self.host_link.is_some() {
+            let is_mirrored =
+                |key: &str| [Port::Address, Port::Gateway, Port::Route, Port::Neighbor].contains(&key);
+            refuse_dpdk_keys("a port with a HostLink", is_mirrored, lines, problems);
         }
         let report = |error| problems.error(lines.of(Port::Device), format!("Device: {error}"));
         let driver = self.into_driver(&device).map_err(report).ok()?;
         let name = name.unwrap_or_else(|| match &driver {
             Driver::Xdp { link, .. } => link.clone(),
+            Driver::Dpdk { host_link: Some(link), .. } => link.name.clone(),
             Driver::Dpdk { .. } => format!("port{earlier_ports}"),
         });
         Some(Port { name, driver, tuning })
     }
 }
 
-fn refuse_dpdk_keys(lines: &Lines, problems: &mut Problems) {
-    for Key { name, properties, .. } in Port::KEYS {
+fn refuse_dpdk_keys(
+    subject: &str,
+    is_refused: impl Fn(&str) -> bool,
+    lines: &Lines,
+    problems: &mut Problems,
+) {
+    for Key { name, properties, .. } in Port::KEYS.iter().filter(|key| is_refused(key.name)) {
         for property in *properties {
             if let (Property::DpdkOnly(command), Some(line)) = (property, lines.keys.get(name)) {
                 let advice = format!("remove the line, and set it with `{command}`");
-                problems.error(*line, format!("an XDP port takes its {name} from the kernel; {advice}"));
+                problems.error(*line, format!("{subject} takes its {name} from the kernel; {advice}"));
             }
         }
     }

@@ -14,6 +14,7 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use lanegate_packet::ethernet::Mac;
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage,
     NetlinkPayload, NetlinkSerializable,
@@ -126,6 +127,10 @@ impl Netlink {
 
     pub fn set_mtu(&mut self, link: u32, mtu: u32) -> io::Result<()> {
         self.set_link_attribute(link, LinkAttribute::Mtu(mtu))
+    }
+
+    pub fn set_mac(&mut self, link: u32, Mac(mac): Mac) -> io::Result<()> {
+        self.set_link_attribute(link, LinkAttribute::Address(mac.into()))
     }
 
     pub fn set_queue_len(&mut self, link: u32, packets: u32) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! The part of the plan that NAT needs. It follows the host's links: the NAT's own may appear late, or be made anew.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::Result;
@@ -22,19 +22,24 @@ pub struct NatState {
     pub(super) links: NatLinks,
     /// Writing `links` into the NAT's table has failed.
     are_links_unwritten: bool,
-    /// The name of the NAT's link, to which the next three fields refer.
-    link: String,
+    /// The names of the NAT's links, to which the next three fields refer.
+    names: Vec<String>,
     has_worked: bool,
-    /// The IP versions for which the route to the internet has led out of the link: true for IPv4. Empty if the NAT's
-    /// link leads only to a LAN.
+    /// The IP versions for which the route to the internet has led out of one of the links: true for IPv4. Empty if
+    /// they lead only to a LAN.
     uplink_versions: Vec<bool>,
-    /// The IP versions of which the link has had an address that is not our doing.
-    address_versions: Vec<bool>,
+    /// For each link, the IP versions of which it has had an address that is not our doing.
+    address_versions: BTreeMap<String, Vec<bool>>,
+    /// The faults of single links, while another link works.
+    warnings: Vec<String>,
 }
 
-/// The name of the kernel's link on which the NAT translates.
-fn nat_link_name(config: &Config) -> Option<&str> {
-    config.nat_port().map_or(config.interface.nat.egress.as_deref(), |(_, port)| port.kernel_link())
+/// The names of the kernel's links on which the NAT translates.
+fn nat_link_names(config: &Config) -> Vec<&str> {
+    match config.ports.is_empty() {
+        true => config.nat_names(),
+        false => config.nat_ports().into_iter().filter_map(|(_, port)| port.mirrored_link()).collect(),
+    }
 }
 
 /// Whether the tunnels carry this IP version.
@@ -59,7 +64,7 @@ impl Setup {
     /// The NAT's addresses that are ours to add: those that the host lacks, or has only because we have added them.
     pub fn nat_addresses_to_add(&mut self, config: &Config) -> Result<Vec<IpAddr>> {
         // In a failover pair the NAT addresses move with the shared address, so we do not add them.
-        if nat_link_name(config).is_none() || !config.interface.failover_addresses.is_empty() {
+        if nat_link_names(config).is_empty() || !config.interface.failover_addresses.is_empty() {
             return Ok(Vec::new());
         }
         let mut others = self.netlink.addresses()?;
@@ -73,7 +78,8 @@ impl Setup {
     /// `to_add` are the addresses for the NAT's link. They wait while the host has no such link.
     pub fn nat_items(&mut self, config: &Config, to_add: &[IpAddr]) -> Result<Vec<Item>> {
         let Interface { nat, addresses: own, .. } = &config.interface;
-        let Some(exit) = nat_link_name(config) else { return Ok(Vec::new()) };
+        let names = nat_link_names(config);
+        let Some((&exit, further_exits)) = names.split_first() else { return Ok(Vec::new()) };
         let link = self.netlink.link(exit)?.map(|it| it.index);
         let mut items: Vec<_> =
             to_add.iter().filter_map(|&address| Some(Item::NatAddress { link: link?, address })).collect();
@@ -83,6 +89,7 @@ impl Setup {
         }
         items.push(Item::Nat(Box::new(KernelNat {
             exit: exit.into(),
+            further_exits: further_exits.iter().map(|name| name.to_string()).collect(),
             addresses: every_address(&nat.addresses),
             ports: nat.ports.clone(),
             forwards: nat.forwards.clone(),
@@ -137,9 +144,8 @@ impl Setup {
         self.kernel_nat().is_some()
     }
 
-    /// Tells the NAT's table of the host's other uplinks and tunnels. Returns any problem of the NAT's own link.
-    pub fn follow_nat_links(&mut self, config: &Config, mark: u32) -> Result<Option<String>> {
-        let Some(name) = nat_link_name(config) else { return Ok(None) };
+    /// The index of one of the NAT's links, and what keeps it from working.
+    fn check_nat_link(&mut self, config: &Config, name: &str) -> Result<(Option<u32>, Option<String>)> {
         let link = self.netlink.link(name)?;
         let index = link.as_ref().map(|it| it.index);
         let is_usable =
@@ -153,10 +159,37 @@ impl Setup {
             _ if addresses.is_empty() => Some("has no address; give it one".into()),
             _ => None,
         };
-        if self.nat.link != name {
-            self.nat = NatState { link: name.into(), links: self.nat.links.clone(), ..NatState::default() };
-        }
         self.nat.has_worked |= fault.is_none();
+        for is_v4 in [true, false].into_iter().filter(|is_v4| carries(config, *is_v4)) {
+            let is_hosts_own = |&(link, it): &(u32, IpNet)| {
+                let added = Item::NatAddress { link, address: it.addr() };
+                it.addr().is_ipv4() == is_v4 && self.items_after_routes().all(|item| *item != added)
+            };
+            let (has_address, version) = (addresses.iter().any(is_hosts_own), if is_v4 { 4 } else { 6 });
+            if has_lost(self.nat.address_versions.entry(name.into()).or_default(), is_v4, has_address) {
+                fault.get_or_insert(format!("has lost its IPv{version} address; give it one again"));
+            }
+        }
+        Ok((index, fault))
+    }
+
+    pub fn nat_warnings(&self) -> &[String] {
+        &self.nat.warnings
+    }
+
+    /// Tells the NAT's table of the host's other uplinks and tunnels. Returns a problem if none of the NAT's own links
+    /// works.
+    pub fn follow_nat_links(&mut self, config: &Config, mark: u32) -> Result<Option<String>> {
+        let names: Vec<_> = nat_link_names(config).into_iter().map(String::from).collect();
+        if self.nat.names != names {
+            self.nat =
+                NatState { names: names.clone(), links: self.nat.links.clone(), ..NatState::default() };
+        }
+        if names.is_empty() {
+            return Ok(None);
+        }
+        let checked = names.iter().map(|name| self.check_nat_link(config, name));
+        let (indices, mut faults): (Vec<_>, Vec<_>) = checked.collect::<Result<_>>()?;
         let mut other_uplinks = BTreeSet::new();
         for is_v4 in [true, false].into_iter().filter(|is_v4| carries(config, *is_v4)) {
             // Routing rules may route peers' packets differently from the host's, so ask for a peer's route. The kernel
@@ -168,23 +201,11 @@ impl Setup {
                 Some(links) => links,
                 None => nat_links::uplinks(is_v4, |to| self.netlink.route_to(to, None, mark)),
             };
-            let is_hosts_own = |&(link, it): &(u32, IpNet)| {
-                let added = Item::NatAddress { link, address: it.addr() };
-                it.addr().is_ipv4() == is_v4 && self.items_after_routes().all(|item| *item != added)
-            };
-            let has_address = addresses.iter().any(is_hosts_own);
-            let version = if is_v4 { 4 } else { 6 };
-            if has_lost(&mut self.nat.address_versions, is_v4, has_address) {
-                fault.get_or_insert(format!("has lost its IPv{version} address; give it one again"));
-            }
-            if has_lost(
-                &mut self.nat.uplink_versions,
-                is_v4,
-                index.is_some_and(|index| uplinks.remove(&index)),
-            ) {
-                fault.get_or_insert(format!(
-                    "has lost its IPv{version} default route; check `ip route` and `ip rule`"
-                ));
+            let is_uplink = indices.iter().flatten().filter(|index| uplinks.remove(index)).count() > 0;
+            if has_lost(&mut self.nat.uplink_versions, is_v4, is_uplink) {
+                let version = if is_v4 { 4 } else { 6 };
+                let lost = format!("has lost its IPv{version} default route; check `ip route` and `ip rule`");
+                faults.iter_mut().for_each(|fault| _ = fault.get_or_insert(lost.clone()));
             }
             // Other uplinks count only if the NAT's link is an uplink too, or has never worked and may yet be one.
             uplinks.retain(|it| {
@@ -208,7 +229,17 @@ impl Setup {
                 ));
             }
         }
-        Ok(fault.map(|fault| format!("the NAT's link {name} {fault}")))
+        let describe =
+            |(name, fault): (&String, Option<String>)| Some(format!("the NAT's link {name} {}", fault?));
+        let faults: Vec<_> = names.iter().zip(faults).filter_map(describe).collect();
+        let (problems, warnings) =
+            if faults.len() == names.len() { (faults, Vec::new()) } else { (Vec::new(), faults) };
+        warnings
+            .iter()
+            .filter(|it| !self.nat.warnings.contains(it))
+            .for_each(|warning| tracing::warn!("{warning}"));
+        self.nat.warnings = warnings;
+        Ok((!problems.is_empty()).then(|| problems.join("; ")))
     }
 
     /// Starts the counts behind [`Self::untranslated_uplinks`] at 0 again.

@@ -115,9 +115,7 @@ impl Check<'_> {
         if !self.is_running && self.netlink.link(name.as_str())?.is_some() {
             self.report.obstacles.push(link::name_taken(name));
         }
-        let uses_kernel =
-            self.config.ports.is_empty() || self.config.ports.iter().any(|it| it.router().is_none());
-        let underlay = Underlay::new(uses_kernel.into());
+        let underlay = Underlay::new(self.config.uses_kernel().into());
         // The sockets stay open together, as the gateway's would.
         let _sockets = (
             self.note_obstacle(underlay.bind_udp(udp, 0, true)),
@@ -170,24 +168,20 @@ impl Check<'_> {
     }
 
     fn nat(&mut self) -> Result<()> {
-        let (interface, Some(egress)) = (&self.config.interface, &self.config.interface.nat.egress) else {
-            return Ok(());
-        };
-        match self.config.nat_port() {
-            Some((_, port)) if port.kernel_link().is_some() => {
-                self.note_obstacle(nat_ports::to_reserve(&interface.nat, |_| false));
-                let own: Vec<_> = interface.listen_tcp.into_iter().chain([interface.listen_port]).collect();
-                self.report.advice.extend(nat_ports::clash(&interface.nat, &own));
-            }
-            Some(_) => {}
-            None => {
-                if self.netlink.link(egress)?.is_none() {
-                    let obstacle =
-                        format!("the NAT's link {egress} does not exist; create it, or correct the NAT line");
-                    self.report.faults.push(obstacle);
+        let interface = &self.config.interface;
+        if self.config.has_mirrored_nat() {
+            self.note_obstacle(nat_ports::to_reserve(&interface.nat, |_| false));
+            let own: Vec<_> = interface.listen_tcp.into_iter().chain([interface.listen_port]).collect();
+            self.report.advice.extend(nat_ports::clash(&interface.nat, &own));
+        } else if interface.nat.egress.is_some() && self.config.ports.is_empty() {
+            for name in self.config.nat_names() {
+                if self.netlink.link(name)?.is_none() {
+                    let fault =
+                        format!("the NAT's link {name} does not exist; create it, or correct the NAT line");
+                    self.report.faults.push(fault);
                 }
-                self.report.advice.extend(ruleset::forward_policy_warning(self.name, &ruleset::list_all()));
             }
+            self.report.advice.extend(ruleset::forward_policy_warning(self.name, &ruleset::list_all()));
         }
         Ok(())
     }

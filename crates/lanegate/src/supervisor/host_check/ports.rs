@@ -31,15 +31,14 @@ impl Check<'_> {
     pub(super) fn ports(&mut self) -> Result<Layout> {
         let config = self.config;
         let find = |name| self.note_obstacle(XdpLink::find(name));
-        let xdp_links: Vec<_> =
-            config.ports.iter().filter_map(|it| it.kernel_link()).filter_map(find).collect();
+        let xdp_links: Vec<_> = config.ports.iter().filter_map(|it| it.xdp_link()).filter_map(find).collect();
         for link in &xdp_links {
             let is_anothers = self.held.as_ref().is_some_and(|held| !held.xdp_links.contains(&link.index));
             self.report.obstacles.extend(link.obstacles());
             self.report.obstacles.extend((link.has_program && is_anothers).then(|| link.taken()));
             self.report.faults.extend(xdp::gro_problem(&mut self.netlink, &link.name, link.index)?);
         }
-        if config.ports.iter().any(|port| port.kernel_link().is_some()) {
+        if config.ports.iter().any(|port| port.xdp_link().is_some()) {
             // A program that is not attached does nothing, and goes when it is dropped.
             self.note_obstacle(xdp::load());
             self.report
@@ -54,7 +53,7 @@ impl Check<'_> {
     }
 
     fn dpdk_ports(&mut self, plan: ThreadPlan) -> Result<()> {
-        let ports: Vec<_> = self.config.ports.iter().filter_map(|port| dpdk_port(port, plan)).collect();
+        let ports: Vec<_> = self.config.ports.iter().filter_map(|port| dpdk_port(port, plan, None)).collect();
         let (requests, _) = dpdk_requests(&ports)?;
         if requests.is_empty() {
             return Ok(());

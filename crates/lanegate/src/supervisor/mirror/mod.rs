@@ -30,7 +30,7 @@ struct Scope {
     /// The TUN link's index, unless the link is in another namespace.
     own_link: Option<u32>,
     own_name: String,
-    /// Each XDP port's index among the ports, and its link's index.
+    /// Each mirrored port's index among the ports, and its link's index.
     ports: Vec<(u16, u32)>,
     mark: u32,
     follows_kernel_routes: bool,
@@ -111,11 +111,12 @@ impl Supervisor {
         if self.routing.ports.is_empty() && !relays && !has_routed_ips {
             return Ok(());
         }
-        let xdp_ports = (0..).zip(&self.routing.ports).filter_map(|(at, port)| Some((at, port.xdp_link()?)));
+        let mirrored =
+            (0..).zip(&self.routing.ports).filter_map(|(at, port)| Some((at, port.mirrored_link()?)));
         let scope = Scope {
             own_link: (!self.link.is_moved()).then(|| self.link.index()).transpose()?,
             own_name: self.name.to_string(),
-            ports: xdp_ports.collect(),
+            ports: mirrored.collect(),
             mark: self.underlay.mark,
             follows_kernel_routes: self.routing.settings.follows_kernel_routes,
         };
@@ -141,7 +142,7 @@ impl Supervisor {
             .routing
             .ports
             .iter()
-            .any(|it| it.fixed_role.is_none() && it.xdp_link().is_some_and(is_new_uplink))
+            .any(|it| it.fixed_role.is_none() && it.mirrored_link().is_some_and(is_new_uplink))
         {
             self.follow_addresses().unwrap_or_else(|error| tracing::error!("{error:#}"));
             // The rules for replies from outside addresses are updated after an event.

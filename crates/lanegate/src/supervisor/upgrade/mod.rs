@@ -8,7 +8,7 @@
 //!                           ◄─ Ready ─────────
 //! pauses its packet process ── PacketState ──►  its packet process imports that
 //!                           ◄─ Accepted ──────
-//! the point of no return    ── Commit ───────►  replaces the XDP program, and resumes its packet process
+//! the point of no return    ── Commit ───────►  resumes its packet process, and replaces the XDP program
 //! ends both its processes   ◄─ Running ───────
 //! ```
 //!

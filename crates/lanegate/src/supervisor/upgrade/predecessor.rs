@@ -15,7 +15,7 @@ use lanegate_dataplane::messages::PortDevice;
 use rustix::io::Errno;
 use rustix::process::{Pid, kill_process};
 
-use super::state::{Link, Listeners, Outgoing, State, Threads, Underlay, Xdp, XdpPort};
+use super::state::{HostLink, Link, Listeners, Outgoing, State, Threads, Underlay, Xdp, XdpPort};
 use super::{Answer, Commit, Part, failpoint, receive, send};
 use crate::config::render::{Secrets, Writer};
 use crate::control::Responder;
@@ -251,6 +251,15 @@ impl Supervisor {
             .underlay
             .udp_sets()
             .map(|sets| sets.iter().map(|set| descriptors.add_all(set.0.iter().map(AsFd::as_fd))).collect());
+        let export_host_link = |port: &'a Port| {
+            let link = port.host_link.as_ref()?;
+            Some(HostLink {
+                name: link.name.clone(),
+                tap: descriptors.add(link.tap.as_fd()),
+                fixed_role: port.fixed_role,
+            })
+        };
+        let host_links = self.routing.ports.iter().filter_map(export_host_link).collect();
         Ok(State {
             version: lanegate_handover::VERSION,
             program_version: env!("CARGO_PKG_VERSION").into(),
@@ -288,6 +297,7 @@ impl Supervisor {
                 attachments: descriptors.add_all(tables.program.attachments.iter().map(AsFd::as_fd)),
                 sockets: descriptors.add_all(self.packet_process.xdp_sockets.iter().map(AsFd::as_fd)),
             }),
+            host_links,
             listeners: Listeners {
                 control: descriptors.add(self.socket.listener.as_fd()),
                 control_inode: self.socket.inode,

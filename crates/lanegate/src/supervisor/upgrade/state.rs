@@ -46,6 +46,7 @@ pub struct State {
     pub(super) link: Link,
     pub(super) underlay: Underlay,
     pub(super) xdp: Option<Xdp>,
+    pub(super) host_links: Vec<HostLink>,
     pub(super) listeners: Listeners,
     /// The connection of the command that has asked for the upgrade.
     pub(super) client: Descriptor,
@@ -94,6 +95,13 @@ pub struct XdpPort {
     pub mac: Mac,
     pub fixed_role: Option<Role>,
     pub layout: Layout,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct HostLink {
+    pub name: String,
+    pub tap: Descriptor,
+    pub fixed_role: Option<Role>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -16,7 +16,7 @@ use lanegate_ports::xdp;
 use lanegate_router::RouterChange;
 use rustix::io::Errno;
 
-use super::state::{Incoming, State, Threads, Xdp};
+use super::state::{self, Incoming, State, Threads, Xdp};
 use super::{Answer, Commit, Part, failpoint, receive, send};
 use crate::config::Config;
 use crate::control::{ControlSocket, Responder};
@@ -24,6 +24,7 @@ use crate::host::link::Link;
 use crate::host::{self, Setup};
 use crate::link_name::LinkName;
 use crate::supervisor::events::Event;
+use crate::supervisor::host_links::HostLink;
 use crate::supervisor::ports::PreparedPorts;
 use crate::supervisor::reconcile::Desired;
 use crate::supervisor::routing::Settings;
@@ -76,15 +77,27 @@ fn adopt_ports(
     config: &Config,
     threads: &Threads,
     xdp: Option<Xdp>,
+    host_links: &[state::HostLink],
     descriptors: &mut Incoming,
 ) -> Result<PreparedPorts> {
-    let has_dpdk = config.ports.iter().any(|port| port.kernel_link().is_none());
+    let has_dpdk = config.ports.iter().any(|port| port.xdp_link().is_none());
     ensure!(cfg!(feature = "dpdk") || !has_dpdk, lanegate_dataplane::NO_DPDK);
     let links: Vec<_> =
         xdp.iter().flat_map(|it| &it.ports).map(|port| (port.link.clone(), port.mac)).collect();
-    let mut prepared =
-        PreparedPorts::new(config, &links, threads.plan(), threads.cpu_sets.clone(), threads.numa_node)?;
+    let adopt = |link: &state::HostLink| HostLink::adopt(&link.name, descriptors.take(link.tap)?);
+    let adopted = host_links.iter().map(adopt).collect::<Result<Vec<_>>>()?;
+    let mut prepared = PreparedPorts::new(
+        config,
+        &links,
+        &adopted,
+        threads.plan(),
+        threads.cpu_sets.clone(),
+        threads.numa_node,
+    )?;
     prepared.request.is_paused = true;
+    for (port, earlier) in prepared.ports.iter_mut().filter(|port| port.host_link.is_some()).zip(host_links) {
+        (port.fixed_role, port.logged_role) = (earlier.fixed_role, earlier.fixed_role);
+    }
     let Some(Xdp { ports, attachments, sockets }) = xdp else { return Ok(prepared) };
     for (port, earlier) in prepared.ports.iter_mut().filter(|port| port.xdp_link().is_some()).zip(&ports) {
         (port.fixed_role, port.logged_role) = (earlier.fixed_role, earlier.fixed_role);
@@ -110,7 +123,7 @@ impl Supervisor {
         let (name, file, config) = (state.name.parse::<LinkName>()?, state.file(), state.config()?);
         let State { link, underlay, listeners, .. } = state;
 
-        let prepared = adopt_ports(&config, &state.threads, state.xdp, &mut descriptors)?;
+        let prepared = adopt_ports(&config, &state.threads, state.xdp, &state.host_links, &mut descriptors)?;
         let reopens_ports = prepared.request.adopted_xdp.len() < prepared.ports.len();
         let tun = Link::with_queues(descriptors.take_all(&link.queues)?, link.is_inherited)?;
         let socket = ControlSocket::without_file(descriptors.take(listeners.control)?.into(), &name);
@@ -211,20 +224,27 @@ impl Supervisor {
         if reopens_ports {
             self.open_ports()?;
             self.import(&state, unimported)?;
-        }
-        if let Some(tables) = &mut self.xdp_tables {
-            let links = self.routing.ports.iter().filter_map(|port| port.device.xdp());
-            links
-                .zip(commit.missed_by_xdp)
-                .for_each(|(link, count)| tables.program.set_missed(link.first_socket, count));
-            tables.program.replace_attached().context("cannot replace the XDP program")?;
+            self.replace_xdp_program(&commit)?;
         }
         self.packet_process.resume()?;
         let pause = clock::time().since(paused_at);
+        // This takes tens of milliseconds, in which the old program steers to the sockets that we have adopted.
+        if !reopens_ports {
+            self.replace_xdp_program(&commit)?;
+        }
         self.started = Instant::now().checked_sub(commit.uptime).unwrap_or(self.started);
         logging::count_dropped_lines(commit.dropped_log_lines);
         failpoint("resumed");
         Ok((pause, idle))
+    }
+
+    fn replace_xdp_program(&mut self, commit: &Commit) -> Result<()> {
+        let Some(tables) = &mut self.xdp_tables else { return Ok(()) };
+        let links = self.routing.ports.iter().filter_map(|port| port.device.xdp());
+        links
+            .zip(&commit.missed_by_xdp)
+            .for_each(|(link, count)| tables.program.set_missed(link.first_socket, *count));
+        tables.program.replace_attached().context("cannot replace the XDP program")
     }
 
     /// Returns when the predecessor's packet process has paused.

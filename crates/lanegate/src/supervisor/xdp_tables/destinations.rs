@@ -71,11 +71,12 @@ fn own_entries(routing: &Routing) -> HashMap<IpNet, OwnEntry> {
         let class = if port.xdp_link().is_some() { class::OWN } else { class::KERNEL };
         port.config.addresses.iter().for_each(|address| add(address.addr().into(), class, true));
     }
-    if let Some(nat) = routing.nat().filter(|nat| ports[usize::from(nat.port)].xdp_link().is_some()) {
-        for address in &nat.addresses {
-            let is_first = nat.addresses.iter().find(|it| it.is_ipv4() == address.is_ipv4()) == Some(address);
-            let forwards = if is_first { class::FORWARDS } else { 0 };
-            add((*address).into(), class::OWN | class::NAT | forwards, true);
+    if let Some(nat) = routing.nat() {
+        let on_xdp = nat.uplinks.iter().filter(|uplink| ports[usize::from(uplink.port)].xdp_link().is_some());
+        for &address in on_xdp.flat_map(|uplink| &uplink.addresses) {
+            let forwards =
+                if nat.first_address(address.is_ipv4()) == Some(address) { class::FORWARDS } else { 0 };
+            add(address.into(), class::OWN | class::NAT | forwards, true);
         }
     }
     entries

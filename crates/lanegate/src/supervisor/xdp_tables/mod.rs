@@ -77,7 +77,10 @@ impl XdpTables {
                 queues: request.queues,
                 listen_udp: udp_port,
                 listen_tcp: routing.settings.listen_tcp.unwrap_or(0),
-                nat_ports: routing.nat().filter(|nat| nat.port == position).map(|nat| nat.ports),
+                nat_ports: routing
+                    .nat()
+                    .filter(|nat| nat.addresses_on(position).is_some())
+                    .map(|nat| nat.ports),
             };
             self.unwritten_ports.push((request.link, entry));
         }

@@ -223,7 +223,7 @@ impl Router {
         now: Time,
     ) -> Option<TunnelId> {
         let key = flow_key(packet, Direction::ToPeer).filter(|_| is_plain(packet, self.tunnel_mtu))?;
-        let nat = self.nat.as_ref().filter(|nat| nat.config.port == port)?;
+        let nat = self.nat.as_ref().filter(|nat| nat.translates_on(port))?;
         if (key.protocol, key.inside.port) == (ip::UDP, self.listen_ports.udp) {
             return None;
         }
@@ -323,8 +323,10 @@ impl Router {
         let (config, key) = (&self.port(port).config, || flow_key(packet, Direction::FromPeer));
         let outside = match &self.nat {
             _ if !is_plain(packet, config.mtu) => return None,
-            Some(nat) if nat.config.port == port => {
-                Some(nat.find_outside(&key().filter(|_| self.shard.other_owner(from).is_none())?, from)?)
+            Some(nat) if nat.translates_on(port) => {
+                let outside =
+                    nat.find_outside(&key().filter(|_| self.shard.other_owner(from).is_none())?, from);
+                Some(outside.filter(|outside| nat.may_leave_by(outside, port))?)
             }
             _ if config.role == Role::Inside => None,
             _ => return None,
