@@ -8,7 +8,7 @@ BUILD := cargo build --release --locked --all-features
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
 .PHONY: build deb demo test test-arm test-bond test-compatibility test-host-changes test-package
-.PHONY: test-pci test-releases test-servers test-upgrades lint fuzz bench
+.PHONY: test-pci test-releases test-routing test-servers test-upgrades lint fuzz bench
 
 build:
 	scripts/install.sh build
@@ -79,6 +79,10 @@ test-servers:
 	scripts/install.sh build run guest guest-6.12
 	cargo test $(CARGO_FLAGS) --no-run
 	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces servers:: -- --ignored --test-threads 1
+
+test-routing:
+	scripts/install.sh build run test routing
+	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces routing:: -- --ignored --nocapture --test-threads 1
 
 test-upgrades:
 	scripts/install.sh build run test routing

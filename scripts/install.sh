@@ -92,6 +92,11 @@ bird() {
   unpack bird2 usr/sbin/bird usr/sbin/birdc
 }
 
+frr() {
+  packages libc-ares2 libjson-c5 libreadline8 libyang2
+  unpack frr usr/lib/frr/zebra usr/lib/frr/bgpd usr/lib/frr/bfdd usr/bin/vtysh
+}
+
 rival_ciphers() {
   packages libsodium23
   [[ $(uname -m) != x86_64 ]] || packages libipsec-mb1
@@ -174,6 +179,7 @@ for purpose in "$@"; do
       ;;
     routing)
       bird
+      frr
       ;;
     rivals)
       rival_ciphers

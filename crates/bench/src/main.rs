@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod aead;
+mod announce;
 mod compare;
 mod fairness;
 mod flood;
@@ -67,6 +68,8 @@ enum Command {
     Routes(routes::Arguments),
     /// For how long `lanegate upgrade` holds packets up, with many sessions and NAT flows. It needs root
     Upgrade(upgrade::Arguments),
+    /// How soon a peer's coming or going shows in the AnnounceTable, beside many others. It needs root
+    Announce(announce::Arguments),
     /// Lanegate beside other gateways, end to end in network namespaces. It needs root
     Compare(compare::Arguments),
     /// Fit a cost model on this machine, and predict what other hardware will carry
@@ -127,6 +130,7 @@ fn main() -> Result<()> {
             results.soak.push(outcome);
         }
         Some(Command::Routes(arguments)) => results.routes.push(routes::run(&arguments)?),
+        Some(Command::Announce(arguments)) => results.announce.push(announce::run(&arguments)?),
         Some(Command::Upgrade(arguments)) => results.upgrade.push(upgrade::run(&arguments)?),
         Some(Command::Compare(arguments)) => results.compare = compare::run(&arguments)?,
         Some(Command::Model(arguments)) => results.model = Some(model::run(&arguments, &results.machine)?.0),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::Machine;
-use crate::{aead, compare, fairness, flood, forward, model, routes, soak, upgrade};
+use crate::{aead, announce, compare, fairness, flood, forward, model, routes, soak, upgrade};
 
 /// Fields may be added under the same version, and only with a default.
 const VERSION: u32 = 1;
@@ -31,6 +31,8 @@ pub struct Results {
     pub routes: Vec<Vec<routes::Figures>>,
     #[serde(default)]
     pub upgrade: Vec<Vec<upgrade::Figures>>,
+    #[serde(default)]
+    pub announce: Vec<Vec<announce::Figures>>,
 }
 
 impl Results {
@@ -66,6 +68,7 @@ impl Results {
         self.fairness.extend(later.fairness);
         self.routes.extend(later.routes);
         self.upgrade.extend(later.upgrade);
+        self.announce.extend(later.announce);
         self.model = later.model.or(self.model);
         Ok(if later.compare.is_empty() { self } else { Self { compare: later.compare, ..self } })
     }

@@ -29,7 +29,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(1);
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Driver {
+pub enum Driver {
     Kernel,
     Xdp,
 }
@@ -62,21 +62,22 @@ pub struct Figures {
 }
 
 /// The peers, which share a socket, and the server.
-struct Ends {
+pub struct Ends {
     outside: UdpSocket,
     server: UdpSocket,
     /// By peer, whose number is also its index.
     sessions: Vec<Session>,
 }
 
-fn network(driver: Driver, peers: u32) -> Result<([Host; 3], String)> {
+/// Returns the peers' host, the gateway and the server, and the gateway's link. `lines` go into `[Interface]`.
+pub fn network(driver: Driver, peers: u32, lines: &str) -> Result<([Host; 3], String)> {
     let [clients, mut gateway, server] = [Host::new()?, Host::new()?, Host::new()?];
     gateway.connect("wan", &clients, "eth0", 1500)?;
     gateway.connect("lan", &server, "eth0", 1500)?;
     clients.sh("ip address add 198.51.100.2/24 dev eth0")?;
     server.sh("ip address add 192.168.0.2/24 dev eth0")?;
     gateway.sh("ip address add 198.51.100.1/24 dev wan; ip address add 192.168.0.1/24 dev lan")?;
-    let mut config = format!("{}Threads = 1\n{NAT_LINES}", interface_section());
+    let mut config = format!("{}Threads = 1\n{NAT_LINES}{lines}", interface_section());
     if driver == Driver::Xdp {
         config += "[Port]\nDriver = xdp\nDevice = lan\n[Port]\nDriver = xdp\nDevice = wan\nRole = outside\n";
     }
@@ -86,7 +87,7 @@ fn network(driver: Driver, peers: u32) -> Result<([Host; 3], String)> {
 }
 
 impl Ends {
-    fn new(clients: &Host, server: &Host) -> Result<Self> {
+    pub fn new(clients: &Host, server: &Host) -> Result<Self> {
         let outside = clients.enter(|| Ok(UdpSocket::bind("0.0.0.0:0")?))?;
         outside.connect(("198.51.100.1", LISTEN_PORT))?;
         let server = server.enter(|| Ok(UdpSocket::bind(SERVER)?))?;
@@ -120,28 +121,32 @@ impl Ends {
     }
 
     /// Gives each peer a session and its flows. Returns the outside address of each peer's last flow.
-    fn connect(&mut self, peers: u32, flows: u16) -> Result<Vec<SocketAddr>> {
+    pub fn connect(&mut self, peers: u32, flows: u16) -> Result<Vec<SocketAddr>> {
         let (progress, mut translated) = (measure::progress_bar("connecting", peers as usize), Vec::new());
         for some in (0..peers).collect::<Vec<_>>().chunks(WINDOW) {
-            let initiate = |peer: &u32| {
-                let (initiator, message) = Initiator::new(*peer, *peer)?;
-                anyhow::Ok(self.outside.send(&message).map(|_| (*peer, initiator))?)
-            };
-            for (peer, initiator) in some.iter().map(initiate).collect::<Result<Vec<_>>>()? {
-                let response = self.receive(peer, |message| message.try_into().ok())?;
-                self.sessions.push(initiator.finish(&response)?);
-            }
-            for peer in some {
-                (0..flows).try_for_each(|flow| self.send(*peer, flow))?;
-                let mut outside = SERVER.into();
-                for _ in 0..flows {
-                    (_, outside) = self.server.recv_from(&mut [0; 4]).context("a flow does not open")?;
-                }
-                translated.push(outside);
-            }
+            translated.extend(self.connect_some(some, flows)?);
             progress.inc(some.len() as u64);
         }
         Ok(translated)
+    }
+
+    /// As [`Self::connect`], for the peers with the next numbers.
+    pub fn connect_some(&mut self, peers: &[u32], flows: u16) -> Result<Vec<SocketAddr>> {
+        let initiate = |peer: &u32| {
+            let (initiator, message) = Initiator::new(*peer, *peer)?;
+            anyhow::Ok(self.outside.send(&message).map(|_| (*peer, initiator))?)
+        };
+        for (peer, initiator) in peers.iter().map(initiate).collect::<Result<Vec<_>>>()? {
+            let response = self.receive(peer, |message| message.try_into().ok())?;
+            self.sessions.push(initiator.finish(&response)?);
+        }
+        let open_flows = |peer: &u32| {
+            (0..flows).try_for_each(|flow| self.send(*peer, flow))?;
+            (0..flows).try_fold(SERVER.into(), |_, _| {
+                Ok(self.server.recv_from(&mut [0; 4]).context("a flow does not open")?.1)
+            })
+        };
+        peers.iter().map(open_flows).collect()
     }
 
     /// Sends a probe each millisecond while `work` runs. Returns the longest gap, and how many were lost.
@@ -185,7 +190,7 @@ impl Ends {
 }
 
 fn measure_size(peers: u32, &Arguments { flows, rounds, driver, .. }: &Arguments) -> Result<Figures> {
-    let ([clients, gateway, server], link) = network(driver, peers)?;
+    let ([clients, gateway, server], link) = network(driver, peers, "")?;
     let mut ends = Ends::new(&clients, &server)?;
     let (translated, flows) = (ends.connect(peers, flows)?, peers * u32::from(flows));
     let (driver, gap_millis, command_seconds) = (measure::name(driver), Vec::new(), Vec::new());

@@ -142,6 +142,16 @@ fn pings_are_answered_beside_a_table_and_a_flapping_route() {
 }
 
 #[test]
+fn each_peer_that_comes_or_goes_changes_the_announce_table() {
+    assert_eq!(rows("announce --peers 300 --rounds 3", &["300"]).len(), 1);
+}
+
+#[test]
+fn packets_cross_by_the_kernels_next_hops() {
+    assert_eq!(rows("forward --frames 64 --features ecmp,routed-ips --rounds 1", &["memory"]).len(), 4);
+}
+
+#[test]
 fn every_session_and_flow_outlasts_an_upgrade() {
     for driver in ["kernel", "xdp"] {
         assert_eq!(rows(&format!("upgrade --driver {driver} --peers 300 --rounds 2"), &[driver]).len(), 1);

@@ -41,6 +41,10 @@ pub enum Feature {
     Ipv6Outside,
     /// Both ports have a VLAN tag
     Vlan,
+    /// The inside network is behind a route with two next hops. Not with `memif`
+    Ecmp,
+    /// The first loaded peer has its network in `RoutedIPs`. Not with `memif`
+    RoutedIps,
 }
 
 impl Setup {

@@ -170,6 +170,10 @@ impl Arguments {
                 "only `memory`, `filled` and `memif` have --features and the case `remote-access`"
             );
             ensure!(
+                setup.driver.is_in_process() || !matches!(setup.feature, Feature::Ecmp | Feature::RoutedIps),
+                "only `memory` and `filled` have the features `ecmp` and `routed-ips`"
+            );
+            ensure!(
                 setup.lock == Lock::None,
                 "--locks goes with neither --features nor the case `remote-access`"
             );

@@ -8,6 +8,7 @@ mod monitoring;
 mod onboarding;
 mod ports;
 mod releases;
+mod routing;
 mod support;
 mod upgrade;
 mod wireguard;

@@ -6,4 +6,5 @@ mod endurance;
 mod handover;
 mod handshakes;
 mod network;
+mod pool;
 mod timers;

@@ -1,6 +1,6 @@
 //! Starts Lanegate's engine in this process, between two ports in memory.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -8,20 +8,52 @@ use lanegate_engine::{EngineCommand, EngineConfig, EngineHandle, Threads};
 use lanegate_packet::Pool;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_ports::Queue;
-use lanegate_router::{DeviceInfo, NatConfig, PortConfig, Role, Route, RouterChange, Uplink};
+use lanegate_router::{
+    DeviceInfo, MAIN_TABLE, MirrorChanges, MirrorWriter, NatConfig, NextHop, PortConfig, Role, Route,
+    RouteAction, RouteSet, RouteSetId, RouterChange, Uplink,
+};
 use lanegate_wireguard::{Entropy, WireGuardControl};
 
 use super::locks;
+use crate::forward::features::Feature;
 use crate::forward::network::{self, *};
 use crate::forward::setup::{Case, Setup};
 use crate::keys;
+
+const INSIDE_ROUTERS: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 1, 0, 253), Ipv4Addr::new(10, 1, 0, 254)];
+/// Under [`Feature::RoutedIps`], the only address in the first loaded peer's `AllowedIPs`.
+const PEER_ROUTER: Ipv4Addr = Ipv4Addr::new(10, 3, 255, 253);
+
+/// The route that a routing daemon would have given the kernel.
+fn kernel_route(feature: Feature) -> Option<MirrorChanges> {
+    let (prefix, set) = match feature {
+        Feature::Ecmp => {
+            let hop = |router| (NextHop { port: INSIDE as u16, via: Some(IpAddr::V4(router).into()) }, 1);
+            let action = RouteAction::Ports { hops: INSIDE_ROUTERS.map(hop).into(), has_other_links: false };
+            (
+                port_subnet(INSIDE).trunc(),
+                RouteSet { actions: vec![(MAIN_TABLE, action)], ..RouteSet::default() },
+            )
+        }
+        Feature::RoutedIps => {
+            let (tun_tables, tun_gateways) = (vec![MAIN_TABLE], vec![(IpAddr::V4(PEER_ROUTER).into(), 1)]);
+            (
+                prefix(FIRST_LOADED)?,
+                RouteSet { is_to_tun: true, tun_tables, tun_gateways, actions: Vec::new() },
+            )
+        }
+        _ => return None,
+    };
+    let (sets, prefixes) = (vec![(RouteSetId(0), set)], vec![(prefix.into(), Some(RouteSetId(0)))]);
+    Some(MirrorChanges { sets, prefixes, ..MirrorChanges::default() })
+}
 
 fn port(side: usize, setup: &Setup) -> (PortConfig, DeviceInfo) {
     let macs = Macs::default();
     let neighbours = in_each_version(LOAD_ADDRESSES[side], setup);
     let default_route =
         |via: &IpNet| Route { prefix: IpNet::new_assert(via.addr(), 0).trunc(), via: Some(via.addr()) };
-    let config = PortConfig {
+    let mut config = PortConfig {
         role: if side == OUTSIDE { Role::Outside } else { Role::Inside },
         mtu: setup.link_mtu(),
         vlan: setup.vlan(side),
@@ -29,6 +61,10 @@ fn port(side: usize, setup: &Setup) -> (PortConfig, DeviceInfo) {
         routes: neighbours.iter().filter(|_| side == OUTSIDE).map(default_route).collect(),
         neighbours: neighbours.iter().map(|it| (it.addr(), macs.load[side])).collect(),
     };
+    if setup.feature == Feature::Ecmp && side == INSIDE {
+        config.addresses = in_each_version(GATEWAY_ADDRESSES[side], setup);
+        config.neighbours = INSIDE_ROUTERS.map(|router| (router.into(), macs.load[side])).into();
+    }
     let mac = macs.gateway[side];
     (config, DeviceInfo { index: side, mac, finishes_checksums: false, kernel_link: None, host_link: None })
 }
@@ -56,9 +92,18 @@ pub fn start(
     engine.call(move |control, now, commands| {
         control.set_private_key(&keys::gateway_secret(), now.time);
         control.set_up(true, now.time);
+        if let Some(route) = kernel_route(setup.feature) {
+            MirrorWriter::default().apply(&route, |version| commands.push(EngineCommand::Mirror(version)));
+        }
         let mut change = |change: RouterChange| commands.push(EngineCommand::Router(change));
-        for (tunnel, (key, prefixes)) in (0..).map(TunnelId).zip(peers) {
+        for (tunnel, (key, mut prefixes)) in (0..).map(TunnelId).zip(peers) {
             control.add_peer(tunnel, key);
+            if setup.feature == Feature::RoutedIps && tunnel.index() == FIRST_LOADED {
+                change(RouterChange::Routed(
+                    tunnel,
+                    std::mem::replace(&mut prefixes, in_each_version(PEER_ROUTER, &setup)),
+                ));
+            }
             prefixes.into_iter().for_each(|prefix| change(RouterChange::Allow(prefix, tunnel)));
             change(RouterChange::Policy(Some(tunnel), setup.policy(tunnel.index()).into()));
         }

@@ -89,3 +89,27 @@ fn metrics_and_failover_take_only_addresses() {
         assert!(parse(interface(line)).expect_err(line).contains(cause), "{line}");
     }
 }
+
+#[test]
+fn pools_uplinks_and_host_links_refuse_what_cannot_work() {
+    let dpdk =
+        |n: u8, line: &str| format!("[Port]\nName = p{n}\nDriver = dpdk\nDevice = 0000:03:00.{n}\n{line}\n");
+    let uplinks = |second: &str| format!("NAT = p0, p1\n{}{}", dpdk(0, "HostLink = wan0"), dpdk(1, second));
+    assert_eq!(read(interface(&uplinks("HostLink = wan1"))).nat_names(), ["p0", "p1"]);
+    let named_with_comma = "NAT = a, b\n[Port]\nName = a, b\nDriver = xdp\nDevice = eth0";
+    assert_eq!(read(interface(named_with_comma)).nat_names(), ["a, b"]);
+    for (lines, cause) in [
+        ("ServiceAddress = 192.0.2.1", "add a ListenPort"),
+        ("ServiceAddress = 192.0.2.1\nFailoverAddress = 192.0.2.2", "no standby"),
+        ("ServiceAddress = 192.0.2.1\nAddress = 192.0.2.1/24", "inside the tunnel"),
+        ("AnnounceTable = 254", "routed by this table"),
+        ("AnnounceTable = 100\nTable = 100", "routed by this table"),
+        ("NAT = eth0, eth0", "stands twice"),
+        (&uplinks("Address = 198.51.100.1/24"), "give each DPDK uplink a HostLink"),
+        (&uplinks("HostLink = wan0"), "another port has the link wan0"),
+        (&dpdk(0, "HostLink = wan0\nGateway = 198.51.100.2"), "takes its Gateway from the kernel"),
+        ("[Port]\nDriver = xdp\nDevice = eth0\nHostLink = wan0", "shares its Device"),
+    ] {
+        assert!(parse(interface(lines)).expect_err(lines).contains(cause), "{lines}");
+    }
+}

@@ -22,6 +22,16 @@ fn plug(switch: &Host, bridge: &str, host: &Host, link: &str, address: &str) {
     host.sh(&format!("ethtool -K {link} tx off"));
 }
 
+/// Renames `ethN` to `nicN`, which the kernel ignores, and gives its name and address to a persistent TAP device.
+fn put_behind_host_link(host: &Host, n: u8) {
+    host.sh(&format!(
+        "address=$(ip -4 -brief address show eth{n} | awk '{{ print $3 }}'); ip address flush eth{n}
+         echo 1 > /proc/sys/net/ipv6/conf/eth{n}/disable_ipv6; ip link set eth{n} down; ip link set eth{n} name nic{n} up
+         nft 'add table netdev nic{n}; add chain netdev nic{n} c {{ type filter hook ingress device nic{n} priority 0; policy drop; }}'
+         ip tuntap add eth{n} mode tap; ip address add $address dev eth{n}; ip link set eth{n} up"
+    ));
+}
+
 fn start_keepalived(lab: &Lab, host: &Host, link: &str) {
     // The program under test may lie in a folder that others can write to.
     let config = include_str!("../../../../../packaging/keepalived.conf")
@@ -68,7 +78,10 @@ fn fail_over(ports: &str, fail: impl FnOnce(&Host)) {
     for ((gateway, link), number) in [&active, &standby].into_iter().zip(&links).zip([11, 12]) {
         plug(&switch, "wan", gateway, "eth0", &format!("198.51.100.{number}/24"));
         plug(&switch, "lan", gateway, "eth1", &format!("10.1.0.{number}/24"));
-        gateway.sh("ip route add default via 198.51.100.254");
+        if ports.contains("HostLink") {
+            (0..2).for_each(|link| put_behind_host_link(gateway, link));
+        }
+        gateway.sh("ip route add default via 198.51.100.254 dev eth0 onlink");
         if ports.is_empty() {
             gateway.forward();
         }
@@ -120,4 +133,14 @@ fn the_standby_takes_over_from_a_machine_that_dies() {
 fn the_standby_takes_over_from_a_killed_gateway_on_xdp() {
     let ports = "[Port]\nDriver = xdp\nDevice = eth0\n[Port]\nDriver = xdp\nDevice = eth1\n";
     fail_over(ports, |active| kill_process(active.processes("lanegate up")[0], Signal::KILL).unwrap());
+}
+
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn the_standby_takes_over_from_a_killed_gateway_on_dpdk() {
+    let port =
+        |n| format!("[Port]\nDriver = dpdk\nDevice = net_af_packet{n},iface=nic{n}\nHostLink = eth{n}\n");
+    fail_over(&(port(0) + &port(1)), |active| {
+        kill_process(active.processes("lanegate up")[0], Signal::KILL).unwrap()
+    });
 }

@@ -1,23 +1,11 @@
 //! Runs the configurations of the how-to pages as they are printed, but for keys and devices.
 
+use crate::support::how_to::files;
 use crate::support::hub::{SERVER, connect_client, make_internet};
 use crate::support::lab::{Keys, Lab};
 use crate::support::variant::{Driver, Variant, on_each_variant};
 
 on_each_variant!(site_to_site);
-
-/// The page's `ini` blocks, with a key pair for each name.
-fn files(page: &str, keys: &[(&str, &Keys)]) -> Vec<String> {
-    let mut text =
-        std::fs::read_to_string(format!("{}/../../docs/how-to/{page}.md", env!("CARGO_MANIFEST_DIR")))
-            .unwrap();
-    for (name, keys) in keys {
-        text = text
-            .replace(&format!("<{name}'s private key>"), &keys.private)
-            .replace(&format!("<{name}'s public key>"), &keys.public);
-    }
-    text.split("```ini\n").skip(1).map(|block| block.split("```").next().unwrap().to_owned()).collect()
-}
 
 fn site_to_site(variant: Variant) {
     let lab = Lab::new();

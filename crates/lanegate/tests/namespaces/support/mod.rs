@@ -2,9 +2,11 @@
 
 pub mod bare;
 pub mod bird;
+pub mod frr;
 pub mod guest;
 pub mod guest_site;
 mod health;
+pub mod how_to;
 pub mod hub;
 pub mod lab;
 pub mod name_server;

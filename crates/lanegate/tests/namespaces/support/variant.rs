@@ -99,6 +99,30 @@ impl Variant {
         gateway.forward();
         String::new()
     }
+
+    /// As [`Self::attach`], but on every driver the gateway's kernel has the link `name` once the gateway is up, and
+    /// the far host's link is `far_link`.
+    pub fn attach_mirrored(
+        self,
+        gateway: &Host,
+        name: &str,
+        address: &str,
+        far: &Host,
+        far_link: &str,
+    ) -> String {
+        let section = if self.driver == Driver::Dpdk {
+            let nic = format!("{name}-nic");
+            self.attach(gateway, &nic, &[], &[], far);
+            format!(
+                "[Interface]\nPostUp = ip address add {address} dev {name}\n\
+                 [Port]\nDriver = dpdk\nDevice = net_af_packet_{name},iface={nic}\nHostLink = {name}\n"
+            )
+        } else {
+            self.attach(gateway, name, &[address], &[], far)
+        };
+        far.sh(&format!("ip link set eth0 down; ip link set eth0 name {far_link} up"));
+        section
+    }
 }
 
 fn attach_af_packet(gateway: &Host, name: &str, addresses: &[&str], routers: &[&str], far: &Host) -> String {
