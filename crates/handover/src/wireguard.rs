@@ -31,6 +31,8 @@ pub struct Peer {
     pub traffic: Traffic,
     /// If the peer is here: since when, from the Unix epoch, and when it has last sent authenticated data.
     pub presence: Option<(Duration, Moment)>,
+    /// The peer's next data counts as a new arrival.
+    pub awaits_arrival: bool,
     /// The packets that wait for a handshake, each with its ECN bits. An empty one is a keepalive.
     pub staged: Vec<(Vec<u8>, u8)>,
 }

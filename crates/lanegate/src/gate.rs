@@ -19,7 +19,7 @@ struct State {
     closed_from: Option<Access>,
     /// By [`Access`], the requests that are being answered.
     in_progress: [usize; 2],
-    /// The control socket's connections of which no request has been read in part.
+    /// The control socket's connections that are between two requests, and so can be handed over.
     idle: Vec<Arc<UnixStream>>,
 }
 

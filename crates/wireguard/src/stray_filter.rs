@@ -13,10 +13,11 @@ use lanegate_packet::{Address, Path, Time};
 use crate::last_heard::tick;
 use crate::limits::MAX_PEERS;
 
-pub type Endpoint = (Address, u16);
+/// A client's address and UDP port, and the service address that it sends to. A second one may lead to another node.
+pub type Endpoint = (Address, u16, Address);
 
 pub fn endpoint_of(path: &Path) -> Endpoint {
-    (path.remote, path.port)
+    (path.remote, path.port, path.local)
 }
 
 /// Each slot stands for the endpoints with one hash. It is zero if no client has had any of them, and otherwise has the

@@ -126,9 +126,9 @@ impl Announcer {
                 Some(metric) => self.written.insert(prefix, metric),
                 None => self.written.remove(&prefix),
             };
-            // The new route comes first, so that the daemon never sees the prefix without one.
+            // The old route goes first, as FRR forgets an imported prefix when any of its routes is deleted.
             let changes =
-                [(Action::Add, wanted), (Action::Remove, earlier)].into_iter().filter(|_| wanted != earlier);
+                [(Action::Remove, earlier), (Action::Add, wanted)].into_iter().filter(|_| wanted != earlier);
             for (action, metric) in changes.filter_map(|(action, metric)| Some((action, metric?))) {
                 match table.change(netlink, action, prefix, metric) {
                     Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
@@ -186,7 +186,8 @@ impl Supervisor {
         if now >= announcer.next_health && !announcer.service_prefixes.is_empty() {
             announcer.next_health = now + HEALTH_INTERVAL;
             let statistics = self.packet_process.statistics()?;
-            let problems = self.health(&statistics)?.problems;
+            let problems =
+                self.health(&statistics).map_or_else(|error| vec![format!("{error:#}")], |it| it.problems);
             let obstacle =
                 announcer.is_drained.then_some("it is drained").or(problems.first().map(String::as_str));
             if std::mem::replace(&mut announcer.is_serving, obstacle.is_none()) != obstacle.is_none() {

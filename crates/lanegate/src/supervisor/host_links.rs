@@ -47,7 +47,7 @@ impl Supervisor {
         })
     }
 
-    /// The NIC takes frames only for its own address, and udev gives every new virtual link another.
+    /// The TAP device must have the NIC's MAC address, but udev overwrites that of every new virtual link.
     pub(super) fn copy_macs_to_host_links(&mut self) -> Result<()> {
         for HostLink { name, index, opened, .. } in
             self.routing.ports.iter().filter_map(|it| it.host_link.as_ref())

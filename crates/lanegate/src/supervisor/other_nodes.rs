@@ -94,9 +94,9 @@ impl Supervisor {
 
     fn learn_clients(&mut self, clients: Vec<Client>) -> Result<()> {
         let now = clock::now().wall;
-        let change = |Client { key, endpoint, timestamps, handshake }| {
-            let sighting =
-                Sighting { endpoint: Path::to(endpoint), timestamps, age: now.saturating_sub(handshake) };
+        let change = |Client { key, endpoint, service_address, timestamps, handshake }| {
+            let endpoint = Path { local: service_address.into(), ..Path::to(endpoint) };
+            let sighting = Sighting { endpoint, timestamps, age: now.saturating_sub(handshake) };
             Some(Change::SeenByOtherNode(*self.wireguard.by_key.get(&key)?, sighting.into()).into())
         };
         let changes = clients.into_iter().filter_map(change).collect();

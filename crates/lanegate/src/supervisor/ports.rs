@@ -26,7 +26,7 @@ pub struct Port {
     pub config: PortConfig,
     /// The packet process's index of the device. Ports with different VLAN tags share one.
     pub device_index: usize,
-    /// A mirrored port's role, once the file or a default route has set it. Losing that route must not make it `inside`.
+    /// A mirrored port's role, once the file or a default route has set it. Losing the route must not make it `inside`.
     pub fixed_role: Option<Role>,
     pub logged_role: Option<Role>,
     pub xdp_layout: Option<Layout>,

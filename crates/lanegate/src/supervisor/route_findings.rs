@@ -16,7 +16,7 @@ pub const MAX_PEERS_LOOKED_UP: usize = 256;
 const MAX_PREFIXES: usize = 4;
 
 impl Supervisor {
-    /// DPDK ports without a host link have routes of their own, so with one of those the kernel's answer proves nothing.
+    /// DPDK ports without a host link have their own routes, so with one the kernel's answer proves nothing.
     pub(super) fn missing_route_to_endpoint(&mut self, status: &PeerStatus) -> Option<String> {
         let has_dpdk = self.routing.ports.iter().any(|port| port.mirrored_link().is_none());
         let endpoint = status.endpoint.filter(|path| path.remote.is_routable() && !has_dpdk)?.remote.ip();

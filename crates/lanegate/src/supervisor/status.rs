@@ -10,9 +10,9 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_router::Role;
 use lanegate_wireguard::PeerStatus;
 
-use super::Supervisor;
 use super::findings::recent_loop;
 use super::route_findings::MAX_PEERS_LOOKED_UP;
+use super::{Supervisor, ports};
 use crate::status::{Peer, Port, Status, Stranger, Thread, VERSION};
 use crate::wireguard::diagnosis;
 
@@ -180,21 +180,26 @@ impl Supervisor {
     /// down is a problem, unless it is an uplink that another stands in for.
     fn device_health(&mut self, statistics: &Statistics) -> Result<Health> {
         let (mut rows, traffic) = (Vec::new(), &statistics.counters.devices);
-        let mut add = |name: &str, driver, fault: Option<String>, traffic, missed, is_uplink: bool| {
+        let mut add = |name: &str, driver, fault: Option<String>, traffic, missed, uplink: Option<usize>| {
             let row = port(name, driver, fault.is_none(), traffic, missed);
-            rows.push((row, is_uplink, fault.map(|fault| format!("the link of {name} is down: {fault}"))));
+            rows.push((row, uplink, fault.map(|fault| format!("the link of {name} is down: {fault}"))));
         };
         for (index, (stats, traffic)) in statistics.devices.iter().zip(traffic).enumerate() {
-            let mut host_links = self.routing.ports.iter().filter_map(|port| port.host_link.as_ref());
-            if let Some(link) = host_links.find(|it| it.opened.is_some_and(|(_, at)| at == index)) {
+            let has_this_tap = |port: &&ports::Port| {
+                port.host_link.as_ref().and_then(|it| it.opened).is_some_and(|it| it.1 == index)
+            };
+            if let Some(port) = self.routing.ports.iter().find(has_this_tap)
+                && let Some(link) = &port.host_link
+            {
+                let uplink = (port.config.role == Role::Outside).then_some(port.device_index);
                 let info = self.setup.netlink.link_at(link.index)?.unwrap_or_default();
                 let fault =
                     (!info.is_up).then(|| format!("it is set down; run `ip link set {} up`", link.name));
-                add(&format!("{}-host", link.name), "tap", fault, *traffic, info.tx_dropped, false);
+                add(&format!("{}-host", link.name), "tap", fault, *traffic, info.tx_dropped, uplink);
                 continue;
             }
             let mut ports = self.routing.ports.iter().filter(|port| port.device_index == index);
-            let is_uplink = ports.clone().all(|port| port.config.role == Role::Outside);
+            let uplink = ports.clone().all(|port| port.config.role == Role::Outside).then_some(index);
             let names: Vec<_> = ports.clone().map(|port| port.name.as_str()).collect();
             let xdp_link = ports.find_map(|port| port.xdp_link());
             // DPDK's AF_PACKET driver says "up" whatever has become of its link, so the kernel is asked.
@@ -221,7 +226,7 @@ impl Supervisor {
                 fault,
                 *traffic,
                 missed,
-                is_uplink,
+                uplink,
             );
         }
         let fault = (!self.underlay.is_listening()).then(|| match self.link_state.is_up {
@@ -232,16 +237,21 @@ impl Supervisor {
             false => format!("it is set down; run `ip link set {} up`", self.name),
         });
         let missed = self.link.info()?.map_or(0, |link| link.tx_dropped);
-        add(self.name.as_str(), "tun", fault, traffic.last().copied().unwrap_or_default(), missed, false);
+        add(self.name.as_str(), "tun", fault, traffic.last().copied().unwrap_or_default(), missed, None);
 
         // If one of two routers fails, every node of a pool loses an uplink, and they must not all withdraw.
         let shares_load =
             !self.config.interface.service_addresses.is_empty() || self.config.nat_names().len() > 1;
-        let has_spare = shares_load && rows.iter().any(|(row, is_uplink, _)| row.up && *is_uplink);
+        let works = |device: usize| rows.iter().all(|(row, uplink, _)| row.up || *uplink != Some(device));
+        let has_spare = shares_load && rows.iter().filter_map(|(_, uplink, _)| *uplink).any(works);
         let mut health = Health::default();
-        for (row, is_uplink, fault) in rows {
+        for (row, uplink, fault) in rows {
             health.ports.push(row);
-            if is_uplink && has_spare { health.warnings.extend(fault) } else { health.problems.extend(fault) }
+            if uplink.is_some() && has_spare {
+                health.warnings.extend(fault)
+            } else {
+                health.problems.extend(fault)
+            }
         }
         Ok(health)
     }

@@ -80,6 +80,7 @@ pub struct SavedPeers {
 pub struct Client {
     pub key: PublicKey,
     pub endpoint: SocketAddr,
+    pub service_address: IpAddr,
     pub timestamps: Timestamps,
     /// Since the Unix epoch.
     pub handshake: Duration,
@@ -197,11 +198,18 @@ impl SavedPeers {
     ) -> Result<(Option<PublicKey>, Vec<Client>)> {
         let (Self { public_key, entries }, now) = (parse(&fs::read(path)?)?, clock::now().wall);
         let client = |(key, entry): (PublicKey, Entry)| {
-            entry.local_address.filter(|local| service.contains(local) && !entry.over_tcp)?;
+            let service_address =
+                entry.local_address.filter(|local| service.contains(local) && !entry.over_tcp)?;
             let handshake =
                 entry.last_handshake_unix_seconds.filter(|it| is_within(ENDPOINT_LIFETIME, Some(*it), now));
             let (endpoint, timestamps) = (entry.endpoint?, entry.timestamps());
-            Some(Client { key, endpoint, timestamps, handshake: Duration::from_secs(handshake?) })
+            Some(Client {
+                key,
+                endpoint,
+                service_address,
+                timestamps,
+                handshake: Duration::from_secs(handshake?),
+            })
         };
         Ok((public_key, entries.into_iter().filter_map(client).collect()))
     }

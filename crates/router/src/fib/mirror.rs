@@ -152,9 +152,10 @@ impl Mirror {
         })
     }
 
-    /// The gateways of the longest route into the TUN link.
+    /// The gateways of the longest route into the TUN link. Even an incomplete mirror's are safe to use, as a packet
+    /// goes only to a peer that may have its destination.
     pub fn tun_gateways(&self, address: Address) -> Option<&[(Address, u16)]> {
-        let into_tun = |set: &&RouteSet| !set.tun_tables.is_empty() && !self.is_incomplete;
+        let into_tun = |set: &&RouteSet| !set.tun_tables.is_empty();
         self.prefixes
             .find_longest(address, |found| Some(&self.set(found.value).filter(into_tun)?.tun_gateways[..]))
     }

@@ -67,7 +67,7 @@ impl Router {
 
     /// The route for a peer's packet. Without ports, the kernel gets all that is not relayed.
     #[inline(always)]
-    fn target_from_tunnel(&self, packet: &IpView, tunnel: TunnelId) -> Target {
+    fn target_from_tunnel(&self, packet: &mut IpView, tunnel: TunnelId) -> Target {
         let destination = packet.destination();
         // Link-local and multicast packets belong to the TUN link itself.
         let may_cross_routers = packet.source().is_routable() && destination.is_routable();

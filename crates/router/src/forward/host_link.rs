@@ -53,15 +53,23 @@ impl Port {
         batch.to_devices[device].push(frame);
     }
 
-    pub(super) fn pass_packet_to_host(&mut self, sender: Mac, frame: Frame, batch: &mut Batch) {
+    /// A packet for none of the host's addresses goes as a broadcast, which the kernel never forwards.
+    pub(super) fn pass_packet_to_host(
+        &mut self,
+        sender: Mac,
+        has_own_address: bool,
+        frame: Frame,
+        batch: &mut Batch,
+    ) {
         let ethertype =
             if frame.first().is_some_and(|it| it >> 4 == 4) { ethernet::IPV4 } else { ethernet::IPV6 };
-        let header =
-            EthernetHeader { destination: self.device.mac, source: sender, ethertype: ethertype.into() };
+        let destination = if has_own_address { self.device.mac } else { Mac::BROADCAST };
+        let header = EthernetHeader { destination, source: sender, ethertype: ethertype.into() };
         self.pass_to_host(&header, frame, batch);
     }
 
-    /// For a frame that is not unicast IP. The kernel would forward a unicast packet behind a further VLAN tag.
+    /// For a frame that is not unicast IP. Of unicast frames only ARP passes: another might hide IP behind a VLAN tag,
+    /// and the kernel would forward that.
     pub(super) fn is_for_host_link(&self, header: &EthernetHeader) -> bool {
         let is_arp = header.destination == self.device.mac && header.ethertype == ethernet::ARP;
         self.device.host_link.is_some() && (header.destination.is_group() || is_arp)

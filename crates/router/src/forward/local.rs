@@ -26,7 +26,10 @@ impl Router {
             if packet.upper().is_some_and(|upper| upper.protocol == ip::ICMPV6 && upper.fragment.is_none()) {
                 self.on_too_big(&mut packet, batch);
             }
-            return self.ports[usize::from(port)].pass_packet_to_host(sender, frame, batch);
+            let destination = packet.destination();
+            let is_own =
+                self.port(port).owns(destination) || self.policies.own_addresses.contains(destination);
+            return self.ports[usize::from(port)].pass_packet_to_host(sender, is_own, frame, batch);
         }
         match IpView::parse(&mut frame) {
             Ok(packet) if self.is_for_kernel(origin, &packet) => return batch.to_host.push(frame),

@@ -12,6 +12,7 @@ use crate::config::Role;
 use crate::fib::{CachedRoute, Flow, Found, NextHop, Rejection, RouteAction, Target, choose_hop, flow_hash};
 use crate::flows::{Direction, FlowKey};
 use crate::icmp::IcmpError;
+use crate::nat::quoted;
 
 /// The TCP or UDP ports for routing. They are zero for every fragment, as all fragments of a packet must take one route
 /// and only the first has the ports.
@@ -45,7 +46,7 @@ impl Router {
 
     /// As `Fib::lookup`, but by the kernel's rules, and with the next hop for this packet's flow.
     #[inline(always)]
-    pub(super) fn route_for_peer(&self, packet: &IpView, from: TunnelId) -> Target {
+    pub(super) fn route_for_peer(&self, packet: &mut IpView, from: TunnelId) -> Target {
         let (source, destination) = (packet.source(), packet.destination());
         let transport = || packet.upper().map(|upper| (upper.protocol, ports_of(packet)));
         let flow = || Flow { source: Some(source), destination, transport: transport() };
@@ -72,9 +73,14 @@ impl Router {
         }
     }
 
-    fn uplink_of_flow(&self, packet: &IpView, from: TunnelId) -> Option<u16> {
+    fn uplink_of_flow(&self, packet: &mut IpView, from: TunnelId) -> Option<u16> {
         let nat = self.nat.as_ref().filter(|nat| nat.config.uplinks.len() > 1)?;
-        let key = FlowKey::of(&packet.flow_tuple()?, Direction::FromPeer);
+        let key = match packet.flow_tuple()? {
+            error if error.kind == Kind::IcmpError => {
+                FlowKey::of(&quoted(packet, &error)?.1, Direction::ToPeer)
+            }
+            tuple => FlowKey::of(&tuple, Direction::FromPeer),
+        };
         nat.uplink_of(nat.find_outside(&key, from)?.to.address)
     }
 

@@ -45,6 +45,15 @@ fn a_second_vlan_tag_does_not_get_a_packet_to_the_kernel() {
 }
 
 #[test]
+fn a_packet_for_no_address_of_the_host_cannot_be_forwarded_by_its_kernel() {
+    let (mut harness, v) = (with_host_link(), Version::V4);
+    for (destination, mac) in [(OUTSIDE, OUR_MAC.0), ("192.168.7.9", [0xff; 6]), ("169.254.1.1", [0xff; 6])] {
+        harness.send(WAN, &Body::Udp.between(v.at(UPSTREAM, 67), v.at(destination, 68))).one_at(TAP);
+        assert_eq!(harness.frames[0].1[..6], mac, "{destination}");
+    }
+}
+
+#[test]
 fn a_flood_from_afar_leaves_room_for_the_neighbours() {
     let (mut harness, v) = (with_host_link(), Version::V4);
     let flood = vec![Body::Udp.between(v.at(SERVER, 1), v.at(OUTSIDE, 22)).bytes(); 1500];

@@ -55,6 +55,7 @@ impl Peer {
             handshakes,
             timers: self.timers.export(),
             traffic: self.shared.activity.export(),
+            awaits_arrival: self.shared.activity.last_heard.get().is_none(),
             presence: self.latest_presence().map(|it| (it.since, it.heard.into())),
             staged: state.staged.packets().map(|packet| (packet.bytes.to_vec(), packet.ecn)).collect(),
         }
@@ -74,7 +75,9 @@ impl Peer {
         }
         self.shared.activity.import(&record.traffic);
         self.presence = record.presence.map(|(since, heard)| Presence { since, heard: heard.into() });
-        self.presence.map(|presence| self.shared.activity.last_heard.note(presence.heard));
+        self.presence
+            .filter(|_| !record.awaits_arrival)
+            .map(|presence| self.shared.activity.last_heard.note(presence.heard));
         self.timers.import(&record.timers);
         self.fallback = record.fallback.map(|path| Box::new(path.into()));
         self.pending = record.initiation.as_deref().map(|it| Box::new(Pending::import(it)));

@@ -10,7 +10,7 @@ use super::peer::Peer;
 use super::{WireGuardControl, peer_mut};
 use crate::limits::REJECT_AFTER_TIME;
 
-/// A peer that gets our data answers within 10 s, and after 15 s without an answer our timer asks for a handshake.
+/// Above the 10 s within which a live peer answers our data, and below the 15 s after which our timer calls it.
 const RECENT: Duration = Duration::from_secs(13);
 
 #[derive(Clone, Copy)]

@@ -148,10 +148,12 @@ impl WireGuardControl {
         if !peer.timers.may_initiate(now) {
             return None;
         }
-        if call.is_some() || is_here || !self.is_client_path(&path) {
+        // An initiation that was never followed by data may be a replay, sent to this node's own address.
+        let is_unproven = peer.unconfirmed_responses > 0 && self.service.is_some();
+        if call.is_some() || is_here || !(is_unproven || self.is_client_path(&path)) {
             return Some(path);
         }
-        // No handshake will come for these packets to wait for.
+        // We may not call this client, so drop the packets that wait for a handshake.
         let lost = peer_mut(&mut self.peers, tunnel)?.shared.lock().staged.clear();
         self.count_unsent(tunnel, lost);
         None

@@ -1,5 +1,6 @@
 //! Side 1 is a node of a pool, and side 0 its client.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use lanegate_packet::Path;
@@ -7,9 +8,11 @@ use lanegate_wireguard::{SavedPeer, Timestamps};
 
 use crate::network::*;
 
+const SECOND_SERVICE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 9));
+
 fn new_node(network: &mut Network, seed: u64) {
     let mut node = Node::new(1, seed, network.pool);
-    node.control.set_service_addresses(vec![node.address.ip().into()]);
+    node.control.set_service_addresses(vec![node.address.ip().into(), SECOND_SERVICE_ADDRESS.into()]);
     network.nodes[1] = node;
     network.run(secs(0.0));
 }
@@ -37,7 +40,7 @@ fn report(network: &mut Network) -> Option<Option<Duration>> {
 /// The network moves the client to a node that has the old one's saved state, which is `age` old.
 fn move_client(network: &mut Network, age: Duration) {
     new_node(network, 3);
-    let endpoint = Path::to(network.nodes[0].address);
+    let endpoint = Path { local: network.nodes[1].address.ip().into(), ..Path::to(network.nodes[0].address) };
     network.nodes[1].control.learn_from_other_node(PEER, &endpoint, &Timestamps::default(), age, network.now);
     network.log.clear();
 }
@@ -124,6 +127,28 @@ fn a_restarted_node_waits_for_its_clients_data() {
     assert!(network.times(1, INITIATION).is_empty());
     converse(&mut network, 2);
     assert_eq!((network.times(1, INITIATION).len(), network.nodes[1].delivered.len()), (1, 1));
+}
+
+#[test]
+fn data_for_another_service_address_causes_no_call() {
+    let mut network = connected();
+    let mut forged = network.intercept(0);
+    move_client(&mut network, Duration::ZERO);
+    forged.path.remote = SECOND_SERVICE_ADDRESS.into();
+    network.inject(1, &[forged]);
+    assert!(network.times(1, INITIATION).is_empty());
+}
+
+#[test]
+fn a_replay_to_the_nodes_own_address_causes_no_call() {
+    let mut network = connected();
+    let mut initiation = network.log[0].clone();
+    move_client(&mut network, Duration::ZERO);
+    initiation.path.remote = IpAddr::from([192, 0, 2, 77]).into();
+    network.inject(1, &[initiation]);
+    network.run(secs(6.0));
+    network.send(1, &[vec![1; 16]]);
+    assert_eq!([RESPONSE, INITIATION].map(|kind| network.times(1, kind).len()), [1, 0]);
 }
 
 #[test]

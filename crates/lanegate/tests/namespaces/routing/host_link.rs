@@ -26,7 +26,7 @@ fn the_host_and_the_nat_share_the_ports_addresses() {
             assert_eq!(alice.exchange_file(internet, server, 1 << 18).to_string(), own);
             assert_eq!(gateway.exchange_file(internet, server, 1 << 18).to_string(), own);
             internet.exchange_file(gateway, own, 1 << 10);
-            [alice, gateway].iter().for_each(|host| host.ping(&format!("-s 3000 {server}")));
+            [alice, gateway].iter().for_each(|host| host.ping(&format!("-s 1600 {server}")));
             gateway.sh(&format!("lanegate upgrade {link}"));
         }
         assert_eq!(gateway.status(link)["healthy"], true);

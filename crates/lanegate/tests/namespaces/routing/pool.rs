@@ -21,7 +21,7 @@ const SERVERS: [&str; 2] = ["203.0.113.9:7", "10.20.0.9:7"];
 const RESILIENT_HASHING: &str = r#"#!/bin/bash
 for node in 1 2 3; do ip nexthop add id $node via 10.0.$node.2 dev wan$node; done
 while sleep 0.05; do
-  group=$(ip route show table 200 | grep -o 'dev wan.' | cut -c8 | sort | paste -sd/)
+  group=$(ip route show table 200 2>/dev/null | grep -o 'dev wan.' | cut -c8 | sort | paste -sd/)
   [[ -z $group || $group == "$last" ]] && continue
   ip nexthop replace id 9 group "$group" type resilient buckets 96 idle_timer 0 && last=$group
   ip route replace 192.0.2.1 nhid 9
@@ -32,6 +32,18 @@ struct Node {
     host: Host,
     link: String,
     config: String,
+    number: usize,
+}
+
+impl Node {
+    fn start(&self, lab: &Lab, daemon: Option<Daemon>) {
+        let Self { host, link, config, number } = self;
+        lab.up(host, link, config);
+        let renumber = |text: &str| {
+            text.replace("10.0.1.", &format!("10.0.{number}.")).replace("10.1.1.", &format!("10.1.{number}."))
+        };
+        daemon.inspect(|daemon| daemon.start(lab, host, "pool", renumber));
+    }
 }
 
 struct Pool {
@@ -101,14 +113,9 @@ impl Pool {
                 ports.collect::<String>(),
                 variant.lines()
             );
-            let link = lab.link(&format!("n{number}"));
-            lab.up(&host, &link, &config);
-            let renumber = |text: &str| {
-                text.replace("10.0.1.", &format!("10.0.{number}."))
-                    .replace("10.1.1.", &format!("10.1.{number}."))
-            };
-            daemon.start(&lab, &host, "pool", renumber);
-            Node { host, link, config }
+            let node = Node { host, link: lab.link(&format!("n{number}")), config, number };
+            node.start(&lab, Some(daemon));
+            node
         };
         let nodes = (1..).zip([Driver::Kernel, Driver::Xdp, Driver::Dpdk]).map(node).collect();
         Bird::start(&lab, &router, &router_config());
@@ -160,8 +167,11 @@ impl Pool {
         assert_eq!(counts[node] > 0, serving == 3);
     }
 
+    /// FRR ends with the gateway, as under the systemd unit of the how-to page. BIRD runs on.
     fn kill(&self, node: usize, limit: Duration) {
-        let processes = self.nodes[node].host.processes("lanegate");
+        let processes = ["lanegate up ", "--packet-process", "--vty_socket"]
+            .map(|it| self.nodes[node].host.processes(it))
+            .concat();
         self.disturb("killing", node, 2, limit, || {
             processes.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL))
         });
@@ -202,14 +212,14 @@ fn copy_saved_states(nodes: &[Node]) {
 fn with_shared_state(daemon: Daemon) {
     let (pool, seconds) = (Pool::new(daemon), Duration::from_secs);
     pool.with_traffic(true, || {
-        for (at, Node { host, link, config }) in pool.nodes.iter().enumerate() {
+        for (at, node @ Node { host, link, .. }) in pool.nodes.iter().enumerate() {
             for (command, serving) in [("drain", 2), ("resume", 3)] {
                 pool.disturb(command, at, serving, seconds(2), || {
                     drop(host.sh(&format!("lanegate {command} {link}")))
                 });
             }
             pool.kill(at, seconds(3));
-            pool.lab.up(host, link, config);
+            node.start(&pool.lab, matches!(daemon, Daemon::Frr).then_some(daemon));
             pool.await_nodes(3);
             pool.await_traffic();
         }

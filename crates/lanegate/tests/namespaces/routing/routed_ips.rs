@@ -112,6 +112,7 @@ fn fail_over(daemon: Daemon, driver: Driver) {
             "router id 10.9.0.{number};\nprotocol device {{}}\nprotocol static {{ ipv4; route 172.20.1.0/24 blackhole; }}\n\
              protocol bfd {{ interface \"*\" {{ interval 300 ms; multiplier 3; }}; }}\n\
              protocol bgp hub {{ local as 65010; neighbor 10.9.0.1 as 65000; bfd on; connect delay time 1;\n\
+               error wait time 1, 2;\n\
                ipv4 {{ import none; export filter {{ bgp_med = {number}; accept; }}; }}; }}\n"
         );
         Bird::start(lab, peer, &config)

@@ -39,7 +39,7 @@ fn each_uplink_translates_to_its_own_address(variant: Variant) {
         clients_keys.private, keys.public
     );
     lab.wireguard_go(&client, &clients_link, &own, &["10.9.0.2"]);
-    client.sh(&format!("ip route add default dev {clients_link}"));
+    client.sh(&format!("ip route add default dev {clients_link}; echo 0 > /proc/sys/net/ipv4/icmp_ratemask"));
     client.ping("203.0.113.9");
 
     let misplaced = [0, 1].map(|at| {
@@ -58,6 +58,14 @@ fn each_uplink_translates_to_its_own_address(variant: Variant) {
         |flows: &[UdpSocket]| flows.iter().map(|it| seen_as(it).ip().to_string()).collect::<BTreeSet<_>>();
     let flows = open();
     assert!(addresses(&flows).iter().eq(ADDRESSES));
+    // The client's kernel answers a closed port with an ICMP error, which must leave by its flow's uplink.
+    let errors = [0, 1].map(|at| {
+        internet.count_arrivals(&format!("wan{at}"), &format!("icmp type 3 ip saddr {}", ADDRESSES[at]))
+    });
+    for outside in open().iter().map(seen_as).collect::<Vec<_>>() {
+        server.send_to(b"!", outside).unwrap();
+    }
+    eventually("the errors arrive", || errors[0]() + errors[1]() == 40 || variant.driver == Driver::Kernel);
     let before: Vec<_> = flows.iter().map(seen_as).collect();
     gateway.sh(&format!("lanegate upgrade {link}"));
     assert_eq!(flows.iter().map(seen_as).collect::<Vec<_>>(), before);

@@ -7,14 +7,14 @@ pub fn start(lab: &Lab, host: &Host, config: &str) {
     let libraries = tool("zebra").canonicalize().unwrap().ancestors().nth(2).unwrap().display().to_string();
     // The package is only unpacked, so its group and folders are made in the command's own mount namespace.
     let run = lab.write(
-        "frr",
+        &format!("{}.run", host.namespace),
         format!(
             "#!/bin/sh -e\nmount --bind group /etc/group; mount -t tmpfs none /var/tmp\n\
              LD_LIBRARY_PATH=$(echo {libraries}/*-linux-gnu/frr) exec \"$@\"\n"
         ),
     );
-    lab.write("group", "root:x:0:\nfrrvty:x:1:root\n");
-    host.sh(&format!("mkdir {folder}; touch {folder}/vtysh.conf"));
+    lab.write("group", "root:x:0:\nfrrvty:x:0:root\n");
+    host.sh(&format!("rm -rf {folder}; mkdir {folder}; touch {folder}/vtysh.conf"));
     let bfd_socket = format!("--bfdctl {folder}/bfd");
     for (daemon, extra) in [("zebra", ""), ("bfdd", &bfd_socket), ("bgpd", "")] {
         let files = format!("--vty_socket {folder} -z {folder}/zserv -i {folder}/{daemon}.pid -f /dev/null");
