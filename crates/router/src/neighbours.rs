@@ -21,6 +21,7 @@ const REACHABLE_TIME: Duration = Duration::from_secs(30);
 const FIRST_PROBE_DELAY: Duration = Duration::from_secs(5);
 const PROBE_GAP: Duration = Duration::from_secs(1);
 const PROBES: u8 = 3;
+const RECENT_SLOTS: usize = 8;
 
 /// An IP packet that waits for its next hop. It is a copy, so that it holds no receive buffer.
 pub struct Waiting {
@@ -69,8 +70,8 @@ pub struct Neighbours {
     entries: AHashMap<Address, Entry>,
     probes: BTreeSet<(Time, Address)>,
     unresolved: usize,
-    /// The last lookup's result and when it expires. Consecutive packets mostly have the same next hop.
-    last_resolved: Option<(Address, Mac, Time)>,
+    /// The last lookups' results and when they expire, by the address's low bits. Most packets go to a few routers.
+    last_resolved: [Option<(Address, Mac, Time)>; RECENT_SLOTS],
 }
 
 impl Neighbours {
@@ -82,7 +83,7 @@ impl Neighbours {
 
     #[inline]
     pub fn resolve(&mut self, address: Address, now: Time) -> Option<Mac> {
-        match self.last_resolved {
+        match self.last_resolved[address.low_bits() as usize % RECENT_SLOTS] {
             Some((known, mac, until)) if known == address && now < until => Some(mac),
             _ => self.resolve_in_table(address, now),
         }
@@ -96,7 +97,8 @@ impl Neighbours {
             (entry.next_probe, entry.probes_sent) = (Some(now + FIRST_PROBE_DELAY), 0);
             self.probes.insert((now + FIRST_PROBE_DELAY, address));
         }
-        self.last_resolved = Some((address, mac, now + PROBE_GAP));
+        self.last_resolved[address.low_bits() as usize % RECENT_SLOTS] =
+            Some((address, mac, now + PROBE_GAP));
         Some(mac)
     }
 
@@ -146,7 +148,7 @@ impl Neighbours {
         let entry = self.entries.get_mut(&address).filter(|entry| !entry.is_static)?;
         let mac = reported.or(entry.mac)?;
         let has_changed = entry.mac != Some(mac);
-        self.last_resolved = None;
+        self.last_resolved = Default::default();
         if has_changed {
             entry.trusted_until = now;
             match entry.mac {
@@ -206,7 +208,7 @@ impl Neighbours {
             self.probes.remove(&(probe, address));
         }
         self.unresolved -= usize::from(entry.mac.is_none());
-        self.last_resolved = None;
+        self.last_resolved = Default::default();
         entry.waiting
     }
 

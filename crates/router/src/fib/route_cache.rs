@@ -5,7 +5,7 @@ use lanegate_packet::Address;
 use lanegate_packet::cache::prefetch;
 use lanegate_packet::tunnel::TunnelId;
 
-use super::multipath::mix;
+use super::multipath::{choose_hop, mix};
 use super::{Fib, Flow, Found, KernelRoute, MAIN_TABLE, NextHop, RouteAction, RouteSetId, Target};
 
 /// The cache holds this many distinct next hops. Routes by any other take the slow path.
@@ -74,6 +74,8 @@ pub struct RouteCache {
     /// Counts the changes to IPv6 routes, from one. An entry of an earlier generation is void.
     ipv6_generation: u32,
     next_hops: Vec<NextHop>,
+    /// For each route set with several next hops that is in use, the route for each flow hash.
+    by_flow_hash: Vec<Option<Box<[CachedRoute; 256]>>>,
     is_stale: bool,
 }
 
@@ -84,6 +86,7 @@ impl Default for RouteCache {
             ipv6: Vec::new(),
             ipv6_generation: 1,
             next_hops: Vec::new(),
+            by_flow_hash: Vec::new(),
             is_stale: false,
         }
     }
@@ -202,6 +205,40 @@ impl RouteCache {
     #[inline(always)]
     pub fn next_hop(&self, route: CachedRoute) -> Option<&NextHop> {
         self.next_hops.get(route.0.wrapping_sub(CachedRoute::FIRST_NEXT_HOP) as usize)
+    }
+
+    /// `None` unless the route has several next hops. `is_usable` must not change until the cache is invalidated.
+    #[inline(always)]
+    pub fn next_hop_for_flow(
+        &mut self,
+        route: CachedRoute,
+        hash: impl FnOnce() -> Option<u8>,
+        fib: &Fib,
+        is_usable: impl Fn(u16) -> bool,
+    ) -> Option<NextHop> {
+        let set = route.0.checked_sub(CachedRoute::FIRST_MULTIPATH)? as usize;
+        let routes = match self.by_flow_hash.get(set) {
+            Some(Some(routes)) => &**routes,
+            _ => self.spread(set, route.multipath(fib)?, is_usable)?,
+        };
+        let chosen = routes[usize::from(hash()?)];
+        self.next_hop(chosen).copied()
+    }
+
+    #[cold]
+    fn spread(
+        &mut self,
+        set: usize,
+        action: &RouteAction,
+        is_usable: impl Fn(u16) -> bool,
+    ) -> Option<&[CachedRoute; 256]> {
+        let RouteAction::Ports { hops, .. } = action else { return None };
+        let route = |hash| {
+            choose_hop(hops, hash as u8, &is_usable).map_or(CachedRoute::SLOW_PATH, |hop| self.route_by(hop))
+        };
+        let routes = Box::new(std::array::from_fn(route));
+        self.by_flow_hash.resize(self.by_flow_hash.len().max(set + 1), None);
+        Some(self.by_flow_hash[set].insert(routes))
     }
 
     /// The reverse-path check: whether the route back to `source` leads out of `port`.

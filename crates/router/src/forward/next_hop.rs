@@ -12,13 +12,19 @@ use crate::config::Role;
 use crate::fib::{CachedRoute, Flow, Found, NextHop, Rejection, RouteAction, Target, choose_hop, flow_hash};
 use crate::flows::{Direction, FlowKey};
 use crate::icmp::IcmpError;
-use crate::nat::quoted;
+use crate::link::Port;
+use crate::nat::{Nat, quoted};
 
 /// The TCP or UDP ports for routing. They are zero for every fragment, as all fragments of a packet must take one route
 /// and only the first has the ports.
 fn ports_of(packet: &IpView) -> [u16; 2] {
     let tuple = packet.flow_tuple().filter(|tuple| tuple.kind == Kind::TcpOrUdp && !is_fragment(packet));
     tuple.map_or([0; 2], |tuple| [tuple.source.port, tuple.destination.port])
+}
+
+#[inline]
+fn peers_may_use(port: &Port, nat: Option<&Nat>) -> bool {
+    port.config.role == Role::Inside || nat.is_some_and(|nat| nat.translates_on(port.index))
 }
 
 impl Rejection {
@@ -41,7 +47,7 @@ impl Router {
 
     #[inline]
     fn peers_may_use(&self, port: u16) -> bool {
-        self.translates_on(port) || self.port(port).config.role == Role::Inside
+        peers_may_use(self.port(port), self.nat.as_deref())
     }
 
     /// As `Fib::lookup`, but by the kernel's rules, and with the next hop for this packet's flow.
@@ -85,12 +91,20 @@ impl Router {
     }
 
     /// The fast path's next hop for a peer's packet, if its cached route has several.
-    #[inline]
-    pub(super) fn cached_multipath_hop(&self, route: CachedRoute, packet: &impl SimpleIp) -> Option<NextHop> {
-        let RouteAction::Ports { hops, .. } = route.multipath(&self.fib)? else { return None };
-        let (_, source, destination) = packet.flow_tuple()?;
-        let hash = flow_hash(source.address, destination.address, [source.port, destination.port]);
-        choose_hop(hops, hash, |port| self.peers_may_use(port))
+    #[inline(always)]
+    pub(super) fn cached_multipath_hop(
+        &mut self,
+        route: CachedRoute,
+        packet: &impl SimpleIp,
+    ) -> Option<NextHop> {
+        let hash = || {
+            let (_, source, destination) = packet.flow_tuple()?;
+            Some(flow_hash(source.address, destination.address, [source.port, destination.port]))
+        };
+        let Self { route_cache, fib, nat, ports, .. } = self;
+        route_cache.next_hop_for_flow(route, hash, fib, |port| {
+            peers_may_use(&ports[usize::from(port)], nat.as_deref())
+        })
     }
 
     /// The port and the neighbour for a tunnel's datagram. `None` leaves it to the kernel's sockets.

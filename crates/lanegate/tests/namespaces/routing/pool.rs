@@ -72,6 +72,7 @@ impl Pool {
     fn new(daemon: Daemon) -> Self {
         let (lab, keys) = (Lab::new(), Keys::new());
         let (router, mut config) = (lab.host("router"), how_to::files("pool", &[("pool", &keys)]).remove(0));
+        config.extend(matches!(daemon, Daemon::Frr).then(|| how_to::blocks("pool", "ini").remove(1)));
         router.sh("ip link add clients up type bridge; ip address add 198.51.100.254/24 dev clients");
         router.add_addresses("lo", &["203.0.113.9", "10.20.0.9"]);
         router.forward();

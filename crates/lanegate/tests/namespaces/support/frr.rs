@@ -14,7 +14,9 @@ pub fn start(lab: &Lab, host: &Host, config: &str) {
         ),
     );
     lab.write("group", "root:x:0:\nfrrvty:x:0:root\n");
-    host.sh(&format!("rm -rf {folder}; mkdir {folder}; touch {folder}/vtysh.conf"));
+    host.sh(&format!(
+        "rm -rf {folder}; mkdir {folder}; echo 'username root nopassword' > {folder}/vtysh.conf"
+    ));
     let bfd_socket = format!("--bfdctl {folder}/bfd");
     for (daemon, extra) in [("zebra", ""), ("bfdd", &bfd_socket), ("bgpd", "")] {
         let files = format!("--vty_socket {folder} -z {folder}/zserv -i {folder}/{daemon}.pid -f /dev/null");
