@@ -116,7 +116,7 @@ fn stock_part(config: &Config) -> Config {
     };
     let peer = |peer: &Peer| {
         let endpoint = peer.endpoint.clone().filter(|endpoint| !endpoint.over_tcp);
-        Peer { name: None, policy: None, endpoint, ..peer.clone() }
+        Peer { name: None, policy: None, routed_ips: Vec::new(), endpoint, ..peer.clone() }
     };
     Config { interface, ports: Vec::new(), peers: config.peers.iter().map(peer).collect() }
 }
