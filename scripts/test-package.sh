@@ -103,9 +103,8 @@ upgrade() {
   reaches_peer
   [[ $(main_pid) == "$pid" && $(wg show wg0 latest-handshakes) == "$before" ]]
   # The shim, the supervisor and the packet process.
-  [[ $(xargs -I PID readlink /proc/PID/exe <"$cgroup/cgroup.procs" | uniq -c | xargs) == '3 /usr/bin/lanegate' ]]
+  [[ $(ps -C lanegate -o unit=,exe= | sed -n "/^$UNIT/p" | uniq -c | xargs) == "3 $UNIT.service /usr/bin/lanegate" ]]
 }
-cgroup=/sys/fs/cgroup$(systemctl show --value -p ControlGroup $UNIT)
 upgrade
 systemctl reload $UNIT
 for ports in '[Port]\nDriver = xdp\nDevice = wan' \
