@@ -39,6 +39,13 @@ pub fn process_status(pid: Pid, field: &str) -> String {
     all.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_matches([':', '\t']).to_owned()
 }
 
+fn has_only_forked(pid: Pid) -> bool {
+    const PF_FORKNOEXEC: u32 = 0x40;
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
+    let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6)?.parse::<u32>().ok());
+    flags.is_some_and(|flags| flags & PF_FORKNOEXEC != 0)
+}
+
 /// Sends SIGSTOP, and waits until it has taken effect.
 pub fn stop(pid: Pid) {
     kill_process(pid, Signal::STOP).unwrap();
@@ -118,6 +125,15 @@ impl Lab {
             .unwrap();
         std::io::Write::write_all(&mut file, text.as_ref()).unwrap();
         self.path(name).display().to_string()
+    }
+
+    /// Sets the clock by which the lab's gateways judge `Expires` this far ahead of the machine's.
+    pub fn step_clock(&self, ahead: Duration) {
+        if !cfg!(debug_assertions) {
+            panic!("CANNOT RUN: only a debug build's clock can be stepped");
+        }
+        std::fs::rename(self.write("clock-draft", ahead.as_secs().to_string()), self.path("clock-offset"))
+            .unwrap();
     }
 
     pub fn host(&self, name: &str) -> Host {
@@ -218,6 +234,7 @@ impl Host {
         command
             .env("PATH", path)
             .env("LANEGATE_STATE_DIRECTORY", self.state_folder())
+            .env("LANEGATE_CLOCK_OFFSET_FILE", self.folder.join("clock-offset"))
             .env_remove("NOTIFY_SOCKET")
             .env_remove("LOG_LEVEL")
             .env_remove("RUST_BACKTRACE")
@@ -265,9 +282,12 @@ impl Host {
         let command = |pid: &Pid| {
             std::fs::read_to_string(format!("/proc/{}/cmdline", pid.as_raw_pid())).unwrap_or_default()
         };
+        // A supervisor's child has the supervisor's command line until it runs its own program, such as `nft`. The flag
+        // is read first, so that a child which gets there in between is seen with its own command line.
+        let is_about_to_run = |pid: &Pid| has_only_forked(*pid) && text.contains("lanegate");
         pids_in(&self.namespace)
             .into_iter()
-            .filter(|pid| command(pid).replace('\0', " ").contains(text))
+            .filter(|pid| !is_about_to_run(pid) && command(pid).replace('\0', " ").contains(text))
             .collect()
     }
 
