@@ -30,7 +30,7 @@ impl Server {
         };
         let of_workers = self.engine.on_workers(|worker| {
             let connections = worker.tcp_underlay.map(|underlay| underlay.export()).unwrap_or_default();
-            (worker.router.export(worker.batch.context.now), connections)
+            (worker.router.export(), connections)
         });
         let mut sockets = Vec::new();
         for (routing, connections) in of_workers {

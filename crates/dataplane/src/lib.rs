@@ -118,6 +118,7 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
         pool,
         mirror: Default::default(),
         recorder: None,
+        mapping_log: None,
         earlier: Default::default(),
     };
     Ok(Running { server, threads, ports, xdp_descriptors })

@@ -9,7 +9,7 @@ use lanegate_packet::Address;
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_ports::{DeviceStats, Tuning, xdp};
-use lanegate_router::{MirrorChanges, PortConfig, RouterChange};
+use lanegate_router::{MAX_NAT_FLOWS, MirrorChanges, PortConfig, RouterChange};
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
@@ -79,6 +79,10 @@ pub struct OpenPort {
 pub type NeighbourRequest = (u16, Address);
 pub const MAX_NEIGHBOUR_REQUEST_LEN: usize = 32;
 
+/// A worker lists this many slots of its NAT table between two batches.
+pub(crate) const SLOTS_PER_PAGE: usize = 4096;
+pub const MAX_NAT_PAGES: usize = MAX_NAT_FLOWS / SLOTS_PER_PAGE + 1;
+
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Each worker applies all of the changes between two batches. The reply, `()`, comes when every worker has.
@@ -92,6 +96,12 @@ pub enum Request {
     TunnelDrops(Vec<TunnelId>),
     /// Captures from now on with this filter, or stops. The reply is the `Recording` since the last such request.
     Capture(Option<Filter>),
+    /// The reply has the `NatFlow`s of one page of the NAT's table, and whether there are more pages.
+    NatFlows {
+        page: usize,
+    },
+    /// Logs the NAT's mappings from now on, or stops. The reply is the `MappingEvents` since the last such request.
+    LogMappings(bool),
     WireGuard(wireguard::Query),
     /// Pauses the process for an upgrade. A successful [`ExportReply`] is followed by a message with the encoded
     /// `PacketState`, whose descriptors are the TCP connections.

@@ -11,12 +11,12 @@ use lanegate_packet::tap::Tap;
 use lanegate_ports::Underlay;
 use lanegate_ports::tcp::{KernelTcp, SocketSupply};
 use lanegate_ports::udp::{Sockets, UdpUnderlay};
-use lanegate_router::{MirrorWriter, RouterChange};
+use lanegate_router::{MappingLog, MirrorWriter, NatFlow, RouterChange};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::channel::Channel;
 use crate::devices::Devices;
-use crate::messages::{Change, ExportReply, ImportReply, Request};
+use crate::messages::{Change, ExportReply, ImportReply, Request, SLOTS_PER_PAGE};
 use crate::recorder::{Filter, Recorder, Recording};
 use crate::totals::EarlierTotals;
 use crate::wireguard::Engine;
@@ -28,6 +28,8 @@ pub struct Server {
     pub pool: &'static Pool,
     pub mirror: MirrorWriter,
     pub recorder: Option<Arc<Recorder>>,
+    /// `None` until it is first needed.
+    pub mapping_log: Option<Arc<MappingLog>>,
     pub earlier: EarlierTotals,
 }
 
@@ -79,6 +81,11 @@ impl Server {
                 channel.send(&tunnels.into_iter().filter_map(report).collect::<Vec<_>>(), &[])
             }
             Request::Capture(filter) => channel.send(&self.capture(filter), &[]),
+            Request::NatFlows { page } => channel.send(&self.nat_flows(page), &[]),
+            Request::LogMappings(stays_on) => {
+                let ask = || self.engine.on_workers(|worker| worker.router.mapping_log()).swap_remove(0);
+                channel.send(&self.mapping_log.get_or_insert_with(ask).take(stays_on), &[])
+            }
             Request::WireGuard(query) => query.answer(&self.engine, channel),
             Request::Export => match self.export() {
                 Ok((state, sockets)) => {
@@ -123,6 +130,13 @@ impl Server {
         });
         self.engine.synchronize();
         Ok(())
+    }
+
+    fn nat_flows(&self, page: usize) -> (Vec<NatFlow>, bool) {
+        let slots = page * SLOTS_PER_PAGE..(page + 1) * SLOTS_PER_PAGE;
+        let parts = self.engine.on_workers(move |worker| worker.router.list_nat_flows(slots.clone()));
+        let has_more = parts.iter().any(|(_, has_more)| *has_more);
+        (parts.into_iter().flat_map(|(flows, _)| flows).collect(), has_more)
     }
 
     fn capture(&mut self, filter: Option<Filter>) -> Recording {

@@ -21,6 +21,8 @@ pub enum Change {
     ForgetTimestamps,
     AddPeer(TunnelId, PublicKey),
     RemovePeer(TunnelId),
+    /// Disabling a peer ends its sessions and flows.
+    Disabled(TunnelId, bool),
     PresharedKey(TunnelId, SecretKey),
     Endpoint(TunnelId, Path),
     Keepalive(TunnelId, u16),
@@ -49,8 +51,9 @@ pub const MAX_MOVES: usize = 2000;
 pub enum Query {
     /// The reply has a `PeerStatus` for each of these tunnels, in the same order.
     Statuses(Vec<TunnelId>),
-    /// The reply has each tunnel whose endpoint or handshakes have changed since the last such query, with its
-    /// `PeerStatus`, and then the `UnknownSenders`. It comes only if the control thread and every worker are alive.
+    /// The reply has each tunnel whose endpoint, handshakes or presence have changed since the last such query,
+    /// with its `PeerStatus`, and then the `UnknownSenders`. It comes only if the control thread and every worker are
+    /// alive.
     Events,
     /// The reply is the `UnknownSenders`: the latest handshakes that came from no peer.
     UnknownSenders,
@@ -71,6 +74,10 @@ impl Change {
             Self::RemovePeer(tunnel) => {
                 protocol.remove_peer(tunnel);
                 commands.push(EngineCommand::Router(RouterChange::TunnelRemoved(tunnel)));
+            }
+            Self::Disabled(tunnel, is_disabled) => {
+                protocol.set_disabled(tunnel, is_disabled, now);
+                commands.extend(is_disabled.then_some(EngineCommand::Router(RouterChange::EndFlows(tunnel))));
             }
             Self::PresharedKey(tunnel, key) => protocol.set_preshared_key(tunnel, &key),
             Self::Endpoint(tunnel, path) => protocol.set_endpoint(tunnel, path, now),

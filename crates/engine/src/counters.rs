@@ -2,6 +2,7 @@
 
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{DropReason, Drops, Frame};
+use lanegate_router::PortUsage;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -59,6 +60,7 @@ pub struct Counters {
     /// For the kernel's UDP sockets, then its TCP ones.
     pub underlays: [Traffic; 2],
     pub nat_flows: usize,
+    pub nat_ports: PortUsage,
     /// Frames that the workers' allocators have taken from the pool and not yet used.
     pub spare_frames: usize,
 }
@@ -73,6 +75,7 @@ impl Counters {
             ours.sent.add(theirs.sent);
         }
         self.nat_flows += other.nat_flows;
+        self.nat_ports = std::cmp::max_by_key(self.nat_ports, other.nat_ports, |it| (it.limit, it.used));
         self.spare_frames += other.spare_frames;
     }
 }

@@ -99,6 +99,8 @@ drop_reasons! {
     BadHandshake = "bad_handshake",
     /// A replayed initiation, or a peer whose clock stepped back.
     StaleTimestamp = "stale_timestamp",
+    /// A packet for a peer that is disabled or has expired, or a handshake from it.
+    PeerDisabled = "peer_disabled",
 }
 
 #[derive(Clone, Serialize, Deserialize)]

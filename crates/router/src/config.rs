@@ -151,10 +151,14 @@ pub enum RouterChange {
     Routed(TunnelId, Vec<IpNet>),
     /// The tunnel's peer is gone, and the tunnel identifier may be reused for another peer.
     TunnelRemoved(TunnelId),
+    /// The tunnel's peer is disabled. Its flows end, and its prefixes and policy stay.
+    EndFlows(TunnelId),
     TunnelMtu(usize),
     ListenPort(u16),
     ListenTcp(Option<u16>),
     Relay(bool),
+    /// Without ports: refuses a packet from peer to peer, instead of leaving it to the kernel.
+    Isolate(bool),
     /// Sets one tunnel's policy, or with `None` the default policy.
     Policy(Option<TunnelId>, Box<Policy>),
     Nat(Option<Box<NatConfig>>),

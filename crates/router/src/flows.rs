@@ -4,6 +4,7 @@
 //! A flow that reaches the head of its list is removed if it has expired, and otherwise goes to the tail.
 
 use std::hash::{BuildHasher, Hasher};
+use std::ops::Range;
 
 use ahash::RandomState;
 use lanegate_handover::routing as record;
@@ -23,6 +24,8 @@ const CHECKS_PER_TIMEOUT: u32 = 4;
 pub const SHARE_OF_FREE: usize = 3;
 /// A table starts with this many hash buckets, so that few flows touch few pages. When half full, it uses them all.
 const FIRST_BUCKETS: usize = 16_384;
+/// How many flows one call of [`Flows::expired`] checks at most.
+const CHECKS_PER_CALL: usize = 256;
 /// The identifier of no flow. It is zero so that zeroed memory is an empty hash table.
 pub const NONE: u32 = 0;
 
@@ -209,6 +212,9 @@ pub struct Flows {
     free: u32,
     len: usize,
     usage: Vec<TunnelUsage>,
+    /// The search for the flows of forgotten tunnels goes round the table. It has this many slots left to check.
+    slots_to_sweep: usize,
+    last_swept: usize,
 }
 
 #[inline]
@@ -229,6 +235,8 @@ impl Flows {
             free: NONE,
             len: 0,
             usage: Vec::new(),
+            slots_to_sweep: 0,
+            last_swept: 0,
         }
     }
 
@@ -242,9 +250,10 @@ impl Flows {
         Owner(tunnel.0 << GENERATION_BITS | generation)
     }
 
-    /// Starts the tunnel's next generation. Its present flows then match no peer, and expire by themselves.
+    /// Starts the tunnel's next generation. Its present flows then match no peer, and [`Self::expired`] soon has them.
     pub fn forget_tunnel(&mut self, tunnel: TunnelId) {
-        if let Some(usage) = self.usage.get_mut(tunnel.index()) {
+        if let Some(usage) = self.usage.get_mut(tunnel.index()).filter(|usage| usage.flows > 0) {
+            self.slots_to_sweep = self.flows.len();
             *usage = TunnelUsage { generation: (usage.generation + 1) % (1 << GENERATION_BITS), flows: 0 };
         }
     }
@@ -308,13 +317,23 @@ impl Flows {
         self.insert_with(key, TunnelId(tunnel), state, now)
     }
 
-    /// The flows whose peers still exist and that have not expired, each with its record.
-    pub fn export(&self, now: Time) -> impl Iterator<Item = (&Flow, record::Flow)> {
-        // A walk in the order of memory is several times faster than one along the lists.
-        let is_live = move |flow: &&Flow| {
-            flow.tcp != FREE && self.owner(flow.owner.tunnel()) == flow.owner && !flow.has_expired(now)
-        };
-        self.flows.iter().skip(1).filter(is_live).map(|flow| {
+    pub fn slots(&self) -> usize {
+        self.flows.len()
+    }
+
+    fn is_forgotten(&self, flow: &Flow) -> bool {
+        self.owner(flow.owner.tunnel()) != flow.owner
+    }
+
+    /// The flows in these slots that have a peer. This is several times faster than a walk along the lists.
+    pub fn in_slots(&self, slots: Range<usize>) -> impl Iterator<Item = &Flow> {
+        let flows = self.flows.get(slots.start.max(1)..slots.end.min(self.slots())).unwrap_or_default();
+        flows.iter().filter(|flow| flow.tcp != FREE && !self.is_forgotten(flow))
+    }
+
+    /// The flows that have a peer, each with its record.
+    pub fn export(&self) -> impl Iterator<Item = (&Flow, record::Flow)> {
+        self.in_slots(0..usize::MAX).map(|flow| {
             let record = record::Flow {
                 tunnel: flow.owner.tunnel().0,
                 protocol: flow.protocol,
@@ -336,6 +355,7 @@ impl Flows {
             NONE => {
                 self.flows.push(Flow::default());
                 self.age_entries.push(AgeEntry::default());
+                self.slots_to_sweep += usize::from(self.slots_to_sweep > 0);
                 self.flows.len() as u32 - 1
             }
             id => {
@@ -445,13 +465,17 @@ impl Flows {
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
-        self.next_due().map(|(due, _)| Time(u64::from(due) * SECOND))
+        let due = if self.slots_to_sweep > 0 { 0 } else { self.next_due()?.0 };
+        Some(Time(u64::from(due) * SECOND))
     }
 
     /// Checks a bounded number of flows, and returns those that have expired. The caller removes them.
     pub fn expired(&mut self, now: Time) -> Vec<u32> {
+        if self.slots_to_sweep > 0 {
+            return self.sweep();
+        }
         let mut expired = Vec::new();
-        for _ in 0..self.len.min(256) {
+        for _ in 0..self.len.min(CHECKS_PER_CALL) {
             let Some((_, id)) = self.next_due().filter(|(due, _)| *due <= seconds(now)) else { break };
             let timeout = self[id].timeout();
             if self[id].has_expired(now) {
@@ -461,6 +485,18 @@ impl Flows {
             self.append_to_list(id, now);
         }
         expired
+    }
+
+    #[cold]
+    fn sweep(&mut self) -> Vec<u32> {
+        let first = if self.last_swept + 1 < self.slots() { self.last_swept + 1 } else { 1 };
+        let slots = first..(first + CHECKS_PER_CALL).min(self.slots());
+        (self.last_swept, self.slots_to_sweep) =
+            (slots.end - 1, self.slots_to_sweep.saturating_sub(slots.len()));
+        slots
+            .map(|slot| slot as u32)
+            .filter(|id| self[*id].tcp != FREE && self.is_forgotten(&self[*id]))
+            .collect()
     }
 
     /// The oldest flow in the list where new flows of this protocol start, if it belongs to the tunnel.

@@ -29,14 +29,14 @@ impl Router {
         self.release_delayed(Time(u64::MAX), batch);
     }
 
-    pub fn export(&self, now: Time) -> State {
+    pub fn export(&self) -> State {
         let neighbours = self.ports.iter().flat_map(|port| {
             let learned = port.neighbours.learned();
             learned.map(|(address, Mac(mac))| Neighbour { port: port.index, address: address.ip(), mac })
         });
         State {
-            nat_flows: self.nat.as_ref().map(|nat| nat.export(now)).unwrap_or_default(),
-            policy_flows: self.policies.export(now),
+            nat_flows: self.nat.as_ref().map(|nat| nat.export()).unwrap_or_default(),
+            policy_flows: self.policies.export(),
             neighbours: neighbours.collect(),
             path_mtus: self.path_mtus.export(),
         }

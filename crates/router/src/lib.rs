@@ -28,6 +28,9 @@ mod reserved;
 mod shaper;
 mod shard;
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use lanegate_packet::ethernet::Mac;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, Time};
@@ -44,7 +47,9 @@ use crate::icmp::{IcmpError, IcmpLimits};
 use crate::ip_ids::IpIds;
 use crate::link::Port;
 pub use crate::link::multicast_groups;
-pub use crate::nat::EchoIds;
+pub use crate::nat::{
+    EchoIds, MAX_FLOWS as MAX_NAT_FLOWS, Mapping, MappingEvent, MappingEvents, MappingLog, NatFlow, PortUsage,
+};
 use crate::nat::{ListenPorts, Nat};
 use crate::neighbours::{Evidence, Report};
 use crate::own_addresses::OwnAddresses;
@@ -73,6 +78,7 @@ pub struct Router {
     policies: Policies,
     shaper: Shaper<Resumption>,
     relays: bool,
+    isolates: bool,
     tunnel_mtu: usize,
     /// The smallest MTU among the tunnel's and the ports', to which TCP's segment size is clamped.
     smallest_mtu: usize,
@@ -100,6 +106,7 @@ impl Router {
             policies: Policies::default(),
             shaper: Shaper::default(),
             relays: false,
+            isolates: false,
             tunnel_mtu: 0,
             smallest_mtu: 0,
             listen_ports: ListenPorts::default(),
@@ -128,20 +135,21 @@ impl Router {
                 if self.fib.routed.remove(tunnel) {
                     self.route_cache.invalidate();
                 }
-                self.ports.iter_mut().for_each(|port| port.neighbours.forget_tunnel(tunnel));
-                self.nat.iter_mut().for_each(|nat| nat.flows.forget_tunnel(tunnel));
-                self.policies.forget_tunnel(tunnel);
-                self.shaper.forget_tunnel(tunnel);
-                self.shard.start_next_generation(tunnel);
-                self.inner_fragments.forget_tunnel(tunnel, &mut batch.context);
+                self.end_flows(tunnel, batch);
+                self.policies.table.set(tunnel, config::Policy::default());
+                if self.shard.other_owner(tunnel).is_none() {
+                    self.shard.mapping_log().note_removal(tunnel);
+                }
             }
+            EndFlows(tunnel) => self.end_flows(tunnel, batch),
             TunnelMtu(mtu) => self.set_tunnel_mtu(mtu),
             ListenPort(port) => self.listen_ports.udp = port,
             ListenTcp(port) => self.listen_ports.tcp = port,
             Relay(relays) => self.relays = relays,
+            Isolate(isolates) => self.isolates = isolates,
             Policy(Some(tunnel), policy) => self.policies.table.set(tunnel, *policy),
             Policy(None, policy) => self.policies.table.set_default(*policy),
-            Nat(config) => self.set_nat(config.map(|config| *config)),
+            Nat(config) => self.set_nat(config.map(|config| *config), batch.context.now),
             Host(host) => {
                 self.fib.host = *host;
                 self.follow_addresses();
@@ -162,6 +170,16 @@ impl Router {
                 (None, _) => {}
             },
         }
+    }
+
+    /// Also drops the tunnel's packets that wait anywhere in the router.
+    fn end_flows(&mut self, tunnel: TunnelId, batch: &mut Batch) {
+        self.ports.iter_mut().for_each(|port| port.neighbours.forget_tunnel(tunnel));
+        self.nat.iter_mut().for_each(|nat| nat.flows.forget_tunnel(tunnel));
+        self.policies.end_flows(tunnel);
+        self.shaper.forget_tunnel(tunnel);
+        self.shard.start_next_generation(tunnel);
+        self.inner_fragments.forget_tunnel(tunnel, &mut batch.context);
     }
 
     /// Switches to a new version of the kernel's routes. The time that this takes does not depend on their number.
@@ -193,7 +211,7 @@ impl Router {
     }
 
     /// Another range of ports starts an empty NAT. [`Nat::update`] says which flows survive other changes.
-    fn set_nat(&mut self, config: Option<NatConfig>) {
+    fn set_nat(&mut self, config: Option<NatConfig>, now: Time) {
         let config =
             config.filter(|config| config.uplinks.iter().all(|it| usize::from(it.port) < self.ports.len()));
         for port in &mut self.ports {
@@ -202,8 +220,11 @@ impl Router {
             port.set_nat_addresses(addresses.iter().copied().map(Address::from).collect());
         }
         match (&mut self.nat, config) {
-            (Some(nat), Some(new)) if nat.config.ports == new.ports => nat.update(new),
-            (nat, config) => *nat = config.map(|config| Box::new(self.shard.new_nat(config))),
+            (Some(nat), Some(new)) if nat.config.ports == new.ports => nat.update(new, now),
+            (nat, config) => {
+                nat.iter_mut().for_each(|nat| nat.close(now));
+                *nat = config.map(|config| Box::new(self.shard.new_nat(config)));
+            }
         }
         self.follow_addresses();
     }
@@ -223,6 +244,20 @@ impl Router {
 
     pub fn nat_flows(&self) -> usize {
         self.nat.as_ref().map_or(0, |nat| nat.flows.len())
+    }
+
+    /// The flows in some slots of the NAT's table, and whether it has further slots.
+    pub fn list_nat_flows(&self, slots: Range<usize>) -> (Vec<NatFlow>, bool) {
+        self.nat.as_ref().map(|nat| nat.list(slots)).unwrap_or_default()
+    }
+
+    pub fn mapping_log(&self) -> Arc<MappingLog> {
+        self.shard.mapping_log().clone()
+    }
+
+    /// All routers give the same answer, as they share the ports.
+    pub fn nat_port_usage(&self) -> PortUsage {
+        self.nat.as_ref().map(|nat| nat.port_usage()).unwrap_or_default()
     }
 
     pub fn next_deadline(&self) -> Option<Time> {

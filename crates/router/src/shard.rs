@@ -8,7 +8,7 @@ use std::sync::Arc;
 use lanegate_packet::tunnel::TunnelId;
 
 use crate::config::NatConfig;
-use crate::nat::{EchoIds, Nat, PortAllocators};
+use crate::nat::{EchoIds, MappingLog, Nat, PortAllocators};
 
 /// The one router that sends gratuitous ARP and unsolicited NDP for all.
 const ANNOUNCER: usize = 0;
@@ -21,7 +21,7 @@ pub struct Shard {
     pub(crate) count: usize,
     /// The tunnels are divided among this many routers, counted from the first.
     pub(crate) tunnel_owners: usize,
-    /// For each tunnel identifier, how often its peer has been removed.
+    /// For each tunnel identifier, how often its peer has been removed or disabled.
     generations: Vec<u16>,
     port_allocators: Arc<PortAllocators>,
     nats_created: u64,
@@ -36,6 +36,11 @@ impl Shard {
             Self { index, count, tunnel_owners, generations: Vec::new(), port_allocators, nats_created: 0 }
         };
         (0..count).map(shard).collect()
+    }
+
+    /// All shards have the same one.
+    pub fn mapping_log(&self) -> &Arc<MappingLog> {
+        &self.port_allocators.log
     }
 
     pub(crate) fn announces_addresses(&self) -> bool {

@@ -271,6 +271,7 @@ impl<C: ControlPlane> Worker<C> {
             devices: self.datapath.io.device_traffic.clone(),
             underlays: self.datapath.io.socket_traffic,
             nat_flows: self.datapath.router.nat_flows(),
+            nat_ports: self.datapath.router.nat_port_usage(),
             spare_frames: self.datapath.batch.context.allocator.spare_frames(),
         }
     }

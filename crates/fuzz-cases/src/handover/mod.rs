@@ -51,7 +51,7 @@ fn pass_through_routers(state: &routing::State, workers: usize, now: Time) -> ro
         gateway.apply(RouterChange::Nat(Some(Box::new(nat))));
         for router in &mut gateway.routers {
             router.import(state, TUNNELS, gateway.batch);
-            exported.append(router.export(now));
+            exported.append(router.export());
         }
         gateway.rest();
     });

@@ -3,7 +3,7 @@
 use lanegate_packet::flow_tuple::Kind;
 use lanegate_packet::ip::{IpView, ecn};
 use lanegate_packet::tunnel::{Inner, TunnelId};
-use lanegate_packet::{Checksum, DropReason};
+use lanegate_packet::{Address, Checksum, DropReason};
 
 use super::{Decision, Metadata, Verdict, is_fragment, mss};
 use crate::batch::{Batch, ResumeAt};
@@ -71,8 +71,11 @@ impl Router {
         let destination = packet.destination();
         // Link-local and multicast packets belong to the TUN link itself.
         let may_cross_routers = packet.source().is_routable() && destination.is_routable();
-        if (self.ports.is_empty() && !self.relays) || !may_cross_routers {
+        if !may_cross_routers {
             return Target::Host;
+        }
+        if self.ports.is_empty() && !self.relays {
+            return if self.isolates { self.target_in_isolation(destination, tunnel) } else { Target::Host };
         }
         match self.route_for_peer(packet, tunnel) {
             Target::Tunnel(other) if other != tunnel => Target::Tunnel(other),
@@ -80,6 +83,15 @@ impl Router {
             Target::Tunnel(_) => Target::Unreachable,
             target => target,
         }
+    }
+
+    /// Goes by the peers' prefixes and not by the kernel's routes, which may be unknown for a moment.
+    #[inline(never)]
+    fn target_in_isolation(&self, destination: Address, from: TunnelId) -> Target {
+        let other = self.fib.tunnel_towards(destination).filter(|to| *to != from);
+        other
+            .filter(|_| !self.policies.own_addresses.contains(destination))
+            .map_or(Target::Host, Target::Tunnel)
     }
 
     #[inline(always)]

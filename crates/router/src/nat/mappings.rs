@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use ahash::{AHashMap, RandomState};
 use lanegate_packet::flow_tuple::TransportAddress;
+use serde::{Deserialize, Serialize};
 
 use crate::flows::{NONE, Owner, SHARE_OF_FREE};
 use crate::reserved::{Reserved, reserve};
@@ -65,6 +66,13 @@ impl PortPool {
     }
 }
 
+/// How many outside ports are in use, of the address and protocol that has the fewest left.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct PortUsage {
+    pub used: u32,
+    pub limit: u32,
+}
+
 /// Identifies a mapping. `outside_index` picks one of the NAT's addresses.
 #[derive(Clone, Copy)]
 pub struct MappingKey {
@@ -107,6 +115,12 @@ impl Mappings {
             pools: AHashMap::new(),
             held: AHashMap::new(),
         }
+    }
+
+    pub fn usage(&self) -> PortUsage {
+        let limit = self.range.len();
+        let fewest_free = self.pools.values().map(|pool| pool.free).min().unwrap_or(limit);
+        PortUsage { used: (limit - fewest_free) as u32, limit: limit as u32 }
     }
 
     /// Returns the key's hash bucket, the previous mapping in the hash chain, and the key's mapping or `NONE`.

@@ -2,6 +2,7 @@
 //! It sees only unfragmented packets, as fragments are reassembled first.
 
 mod addresses;
+mod mapping_log;
 mod mappings;
 mod port_allocator;
 mod table;
@@ -13,8 +14,10 @@ use lanegate_packet::transport::{ICMP_HEADER_LEN, tcp};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, MAX_BATCH, Time};
 
+pub use self::mapping_log::{Mapping, MappingEvent, MappingEvents, MappingLog};
+pub use self::mappings::PortUsage;
 pub use self::port_allocator::{EchoIds, PortAllocators};
-pub use self::table::{ListenPorts, Nat, Translation};
+pub use self::table::{ListenPorts, MAX_FLOWS, Nat, NatFlow, Translation};
 use crate::fib::Fib;
 use crate::flows::{Direction, FlowKey, tcp_header};
 

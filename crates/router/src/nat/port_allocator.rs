@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use lanegate_packet::{ip, lock};
+use lanegate_packet::{Address, Time, ip, lock};
 
-use super::mappings::{MappingKey, Mappings, PortChoice};
+use super::mapping_log::{Mapping, MappingEvent, MappingLog};
+use super::mappings::{MappingKey, Mappings, PortChoice, PortUsage};
 use super::table::MAX_FLOWS;
 use crate::config::MAX_NAT_ADDRESSES;
 
@@ -22,11 +23,12 @@ const PROTOCOLS: usize = 3;
 pub struct PortAllocators {
     by_number: Mutex<Vec<(u64, Weak<PortAllocator>)>>,
     echo_ids: Option<&'static EchoIds>,
+    pub log: Arc<MappingLog>,
 }
 
 impl PortAllocators {
     pub fn new(echo_ids: Option<&'static EchoIds>) -> Self {
-        Self { by_number: Mutex::default(), echo_ids }
+        Self { by_number: Mutex::default(), echo_ids, log: Arc::default() }
     }
 
     /// The first shard to ask for a NAT's allocator creates it.
@@ -41,6 +43,7 @@ impl PortAllocators {
             mappings: Mutex::new(Mappings::new(MAX_FLOWS, range)),
             shards: (0..pages).map(|_| OnceLock::new()).collect(),
             echo_ids: self.echo_ids,
+            log: self.log.clone(),
         });
         all.push((number, Arc::downgrade(&allocator)));
         allocator
@@ -52,6 +55,8 @@ pub struct PortAllocator {
     /// By outside address and protocol, then by port: one more than the shard that last used it. Empty with one shard.
     shards: Box<[OnceLock<Box<[AtomicU8]>>]>,
     echo_ids: Option<&'static EchoIds>,
+    /// Written under the lock of `mappings`, so that a port's end always comes before its next start.
+    pub log: Arc<MappingLog>,
 }
 
 #[inline(always)]
@@ -61,15 +66,33 @@ fn page(outside_index: u8, protocol: u8) -> usize {
         + 2 * usize::from(protocol == ip::UDP)
 }
 
+fn describe(key: &MappingKey, outside: Address, port: u16) -> Mapping {
+    let inside = (key.inside.address.ip(), key.inside.port).into();
+    Mapping { protocol: key.protocol, inside, outside: (outside.ip(), port).into() }
+}
+
 impl PortAllocator {
     fn echo_count(&self, key: &MappingKey, port: u16) -> Option<&AtomicU16> {
         let ids = self.echo_ids.filter(|_| matches!(key.protocol, ip::ICMP | ip::ICMPV6))?;
         Some(&ids[usize::from(port)])
     }
 
-    /// Returns the outside port for one more flow of the mapping, and notes that `shard` has its flows.
-    pub fn acquire(&self, key: &MappingKey, shard: usize, choice: PortChoice) -> Option<u16> {
-        let (port, is_new) = lock(&self.mappings).acquire(key, choice)?;
+    /// Returns the outside port for one more flow of the mapping, and notes that `shard` has its flows. `outside`
+    /// is the address that the key's index stands for.
+    pub fn acquire(
+        &self,
+        key: &MappingKey,
+        outside: Address,
+        shard: usize,
+        choice: PortChoice,
+        now: Time,
+    ) -> Option<u16> {
+        let mut mappings = lock(&self.mappings);
+        let (port, is_new) = mappings.acquire(key, choice)?;
+        if is_new && matches!(choice, PortChoice::Except(_)) {
+            self.log.note(|| MappingEvent::Start(now, describe(key, outside, port), key.owner.tunnel()));
+        }
+        drop(mappings);
         if is_new {
             if let Some(page) = self.shards.get(page(key.outside_index, key.protocol)) {
                 let page = page.get_or_init(|| (0..=u16::MAX).map(|_| AtomicU8::new(0)).collect());
@@ -80,9 +103,16 @@ impl PortAllocator {
         Some(port)
     }
 
-    pub fn release(&self, key: &MappingKey) {
-        let freed = lock(&self.mappings).release(key);
-        freed.and_then(|port| self.echo_count(key, port)).map(|count| count.fetch_sub(1, Release));
+    pub fn release(&self, key: &MappingKey, outside: Address, now: Time) {
+        let mut mappings = lock(&self.mappings);
+        let Some(port) = mappings.release(key) else { return };
+        self.log.note(|| MappingEvent::End(now, describe(key, outside, port)));
+        drop(mappings);
+        self.echo_count(key, port).map(|count| count.fetch_sub(1, Release));
+    }
+
+    pub fn usage(&self) -> PortUsage {
+        lock(&self.mappings).usage()
     }
 
     /// The only shard that can have a flow on this outside port, or `None` if the port was never used.

@@ -1,5 +1,7 @@
 //! One shard's NAT table, from inside addresses and ports to outside ones and back. It changes no packet.
 
+use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 
 use ahash::{AHashMap, RandomState};
@@ -7,9 +9,11 @@ use lanegate_handover::routing as record;
 use lanegate_packet::flow_tuple::TransportAddress;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, DropReason, Time, ip};
+use serde::{Deserialize, Serialize};
 
 use super::addresses::OutsideAddresses;
-use super::mappings::{MappingKey, PortChoice};
+use super::mapping_log::Mapping;
+use super::mappings::{MappingKey, PortChoice, PortUsage};
 use super::port_allocator::PortAllocator;
 use crate::config::{DIAL_PORTS, Forward, NatConfig};
 use crate::flows::{Flow, FlowKey, Flows, NONE};
@@ -31,6 +35,13 @@ pub struct Translation {
     pub to: TransportAddress,
     /// `None` for a port forward, which needs no state.
     pub flow: Option<u32>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct NatFlow {
+    pub tunnel: TunnelId,
+    pub mapping: Mapping,
+    pub remote: SocketAddr,
 }
 
 pub struct Nat {
@@ -59,24 +70,24 @@ impl Nat {
             forwards_out: AHashMap::new(),
             config: NatConfig { forwards: Vec::new(), ..config.clone() },
         };
-        table.set_forwards(config.forwards);
+        table.set_forwards(config.forwards, Time::default());
         table
     }
 
     /// Takes new uplinks and port forwards. If an uplink's addresses of an IP version change, its flows of that version
     /// end, as the inside hosts are spread over the addresses anew.
-    pub fn update(&mut self, NatConfig { uplinks, forwards, .. }: NatConfig) {
+    pub fn update(&mut self, NatConfig { uplinks, forwards, .. }: NatConfig, now: Time) {
         if (&uplinks, &forwards) == (&self.config.uplinks, &self.config.forwards) {
             return;
         }
         let (new, is_kept) = self.addresses.changed_to(&uplinks);
-        self.remove_if(|_, flow| !is_kept[usize::from(flow.outside_index)]);
+        self.remove_if(now, |_, flow| !is_kept[usize::from(flow.outside_index)]);
         (self.addresses, self.config.uplinks) = (new, uplinks);
-        self.set_forwards(forwards);
+        self.set_forwards(forwards, now);
     }
 
     /// Ends each flow whose inside or outside address and port a new forward needs.
-    fn set_forwards(&mut self, forwards: Vec<Forward>) {
+    fn set_forwards(&mut self, forwards: Vec<Forward>, now: Time) {
         (self.forwards_in, self.forwards_out) = Default::default();
         for Forward { protocol, port, target } in &forwards {
             let Some(address) = self.config.first_address(target.is_ipv4()) else { continue };
@@ -86,16 +97,16 @@ impl Nat {
             self.forwards_out.insert((*protocol, inside), outside);
         }
         self.config.forwards = forwards;
-        self.remove_if(|nat, flow| {
+        self.remove_if(now, |nat, flow| {
             let FlowKey { inside, protocol, .. } = flow.key();
             nat.forwards_out.contains_key(&(protocol, inside))
                 || nat.forwards_in.contains_key(&(protocol, nat.outside(flow)))
         });
     }
 
-    fn remove_if(&mut self, must_end: impl Fn(&Self, &Flow) -> bool) {
+    fn remove_if(&mut self, now: Time, must_end: impl Fn(&Self, &Flow) -> bool) {
         let ended: Vec<_> = self.flows.ids().filter(|id| must_end(self, &self.flows[*id])).collect();
-        ended.into_iter().for_each(|id| self.remove(id));
+        ended.into_iter().for_each(|id| self.remove(id, now));
     }
 
     #[inline(always)]
@@ -192,7 +203,7 @@ impl Nat {
     ) -> Result<Translation, DropReason> {
         // A flow with this key is on another uplink, or is of another peer that has had the same inside address.
         if let Some(stale) = self.flows.find(key) {
-            self.remove(stale);
+            self.remove(stale, now);
         }
         let outside_index = self.addresses.choose(key.inside.address, uplink).ok_or(DropReason::NoRoute)?;
         if !self.flows.has_room_for(tunnel) {
@@ -208,7 +219,7 @@ impl Nat {
             MappingKey { inside: key.inside, protocol, owner: self.flows.owner(tunnel), outside_index };
         let port = self
             .port_allocator
-            .acquire(&mapping, self.shard, PortChoice::Except(&is_reserved))
+            .acquire(&mapping, address, self.shard, PortChoice::Except(&is_reserved), now)
             .ok_or(DropReason::NatPortsExhausted)?;
 
         let id = self.flows.insert(key, tunnel, now);
@@ -225,10 +236,25 @@ impl Nat {
         Translation { to, flow: Some(id) }
     }
 
-    pub fn export(&self, now: Time) -> Vec<(record::Flow, record::TransportAddress)> {
+    /// The flows in these slots, and whether the table has further slots.
+    pub fn list(&self, slots: Range<usize>) -> (Vec<NatFlow>, bool) {
+        let describe = |flow: &Flow| {
+            let (FlowKey { inside, remote, protocol }, outside) = (flow.key(), self.outside(flow));
+            let [inside, outside, remote] =
+                [inside, outside, remote].map(|it| (it.address.ip(), it.port).into());
+            NatFlow { tunnel: flow.owner.tunnel(), mapping: Mapping { protocol, inside, outside }, remote }
+        };
+        (self.flows.in_slots(slots.clone()).map(describe).collect(), slots.end < self.flows.slots())
+    }
+
+    pub fn port_usage(&self) -> PortUsage {
+        self.port_allocator.usage()
+    }
+
+    pub fn export(&self) -> Vec<(record::Flow, record::TransportAddress)> {
         let outside = |flow: &Flow| (self.addresses.at(flow.outside_index).ip(), flow.outside_port);
         let mut all = Vec::with_capacity(self.flows.len());
-        all.extend(self.flows.export(now).map(|(flow, record)| (record, outside(flow))));
+        all.extend(self.flows.export().map(|(flow, record)| (record, outside(flow))));
         all
     }
 
@@ -246,12 +272,18 @@ impl Nat {
         }
         let owner = self.flows.owner(TunnelId(record.tunnel));
         let mapping = MappingKey { inside: key.inside, protocol: key.protocol, owner, outside_index };
-        let port = self.port_allocator.acquire(&mapping, self.shard, PortChoice::Exactly(port))?;
+        let port = self.port_allocator.acquire(
+            &mapping,
+            address.into(),
+            self.shard,
+            PortChoice::Exactly(port),
+            now,
+        )?;
         let id = self.flows.import(key, record, now);
         Some(self.bind(id, outside_index, port))
     }
 
-    fn remove(&mut self, id: u32) {
+    fn remove(&mut self, id: u32, now: Time) {
         let flow = self.flows.remove(id);
         let bucket = self.inbound_bucket(&FlowKey { inside: self.outside(&flow), ..flow.key() });
         if self.inbound[bucket] == id {
@@ -261,22 +293,22 @@ impl Nat {
             self.flows[before].next_inbound = flow.next_inbound;
         }
         let FlowKey { inside, protocol, .. } = flow.key();
-        self.port_allocator.release(&MappingKey {
-            inside,
-            protocol,
-            owner: flow.owner,
-            outside_index: flow.outside_index,
-        });
+        let mapping = MappingKey { inside, protocol, owner: flow.owner, outside_index: flow.outside_index };
+        self.port_allocator.release(&mapping, self.addresses.at(flow.outside_index), now);
     }
 
     pub fn expire(&mut self, now: Time) {
-        self.flows.expired(now).into_iter().for_each(|id| self.remove(id));
+        self.flows.expired(now).into_iter().for_each(|id| self.remove(id, now));
     }
-}
 
-impl Drop for Nat {
-    /// Releases the ICMP identifiers, because their counts in the XDP program's table outlive this NAT.
-    fn drop(&mut self) {
-        self.flows.queries().collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
+    /// Call this before dropping the table. The log must show each mapping's end, and the counts of ICMP identifiers in
+    /// the XDP program's table outlive this NAT.
+    pub fn close(&mut self, now: Time) {
+        let must_end: Vec<_> = if self.port_allocator.log.is_on() {
+            self.flows.ids().collect()
+        } else {
+            self.flows.queries().collect()
+        };
+        must_end.into_iter().for_each(|id| self.remove(id, now));
     }
 }

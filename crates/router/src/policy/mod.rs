@@ -13,7 +13,6 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{DropReason, Time};
 
 use self::table::PolicyTable;
-use crate::config::Policy;
 use crate::fib::Fib;
 use crate::flows::{Direction, FlowKey, Flows, is_opening, tcp_header};
 use crate::nat::quoted;
@@ -33,8 +32,7 @@ pub struct Policies {
 }
 
 impl Policies {
-    pub fn forget_tunnel(&mut self, tunnel: TunnelId) {
-        self.table.set(tunnel, Policy::default());
+    pub fn end_flows(&mut self, tunnel: TunnelId) {
         self.flows.iter_mut().for_each(|flows| flows.forget_tunnel(tunnel));
     }
 
@@ -157,8 +155,8 @@ impl Policies {
         Ok(())
     }
 
-    pub fn export(&self, now: Time) -> Vec<record::Flow> {
-        self.flows.iter().flat_map(|flows| flows.export(now)).map(|(_, record)| record).collect()
+    pub fn export(&self) -> Vec<record::Flow> {
+        self.flows.iter().flat_map(Flows::export).map(|(_, record)| record).collect()
     }
 
     pub fn import(&mut self, key: &FlowKey, record: &record::Flow, now: Time) {

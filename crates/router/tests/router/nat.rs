@@ -2,7 +2,7 @@
 
 use lanegate_packet::DropReason;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_router::{DIAL_PORTS, Forward, NatConfig, Role, RouterChange, Uplink};
+use lanegate_router::{DIAL_PORTS, Forward, MappingEvent, NatConfig, Role, RouterChange, Uplink};
 
 use crate::harness::*;
 use crate::packets::*;
@@ -316,6 +316,38 @@ fn a_reused_identifier_inherits_nothing() {
         assert_ne!(harness.open(A, &out.to(v.at(SERVER, 81))), outside);
         harness.wait(70).expect_nothing();
     }
+}
+
+#[test]
+fn a_disabled_peers_ports_are_soon_free_and_the_log_has_each_start_and_end() {
+    let (v, mut harness) = (Version::V4, Harness::with_nat());
+    let log = harness.router.mapping_log();
+    log.take(true);
+    let from = |address, port| Body::Udp.between(v.at(address, port), v.at(SERVER, 80));
+    for port in 2000..3000 {
+        harness.open(A, &from(ALICE, port));
+        harness.open(B, &from(BOB, port));
+    }
+    // A second flow of a mapping is no event.
+    harness.open(A, &from(ALICE, 2000).to(v.at(SERVER, 81)));
+    assert_eq!(harness.router.nat_port_usage().used, 2000);
+    harness.apply(RouterChange::EndFlows(TunnelId(1)));
+    let (flows, _) = harness.router.list_nat_flows(0..usize::MAX);
+    assert!(flows.len() == 1000 && flows.iter().all(|it| it.mapping.inside.ip() == v.ip(BOB)));
+    harness.wait(1);
+    assert_eq!((harness.router.nat_flows(), harness.router.nat_port_usage().used), (1000, 1000));
+
+    let mut open = Vec::new();
+    for event in log.take(false).events {
+        match event {
+            MappingEvent::Start(_, mapping, _) => open.push(mapping),
+            MappingEvent::End(_, mapping) => {
+                _ = open.remove(open.iter().position(|it| *it == mapping).unwrap())
+            }
+            MappingEvent::TunnelRemoved(_) => panic!("no peer was removed"),
+        }
+    }
+    assert_eq!(open, flows.iter().map(|it| it.mapping).collect::<Vec<_>>());
 }
 
 /// An uplink's IPv6 address comes after its IPv4 one, and changes by itself.

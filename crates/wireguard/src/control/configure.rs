@@ -43,21 +43,40 @@ impl WireGuardControl {
             return;
         }
         for tunnel in self.tunnels() {
-            if !up && let Some(peer) = peer_mut(&mut self.peers, tunnel) {
-                // The peer keeps its session, and would need 15 seconds to notice that ours is gone.
-                peer.needs_handshake |= peer.shared.lock().snapshot.keypairs.iter().next().is_some();
-                peer.timers.stop(&peer.shared.activity);
-                self.wipe(tunnel);
+            if !up {
+                self.end_sessions(tunnel);
             }
             self.resume(tunnel, now);
         }
+    }
+
+    /// A disabled peer keeps its endpoint, counters and timestamps.
+    pub fn set_disabled(&mut self, tunnel: TunnelId, is_disabled: bool, now: Time) {
+        let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
+        if std::mem::replace(&mut peer.is_disabled, is_disabled) != is_disabled {
+            // On enabling, this drops the packets that have come for the peer while it was disabled.
+            self.end_sessions(tunnel);
+            self.resume(tunnel, now);
+        }
+    }
+
+    fn end_sessions(&mut self, tunnel: TunnelId) {
+        let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
+        // The peer keeps its session, and would need 15 seconds to notice that ours is gone.
+        peer.needs_handshake |= peer.shared.lock().snapshot.keypairs.iter().next().is_some();
+        peer.timers.stop(&peer.shared.activity);
+        self.wipe(tunnel);
     }
 
     /// After a change that may let us reach the peer: sends what was waiting to be sent.
     pub(super) fn resume(&mut self, tunnel: TunnelId, now: Time) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         peer.shared.activity.reset_request_gap();
-        if self.up && self.identity.is_some() && std::mem::take(&mut peer.needs_handshake) {
+        if self.up
+            && self.identity.is_some()
+            && !peer.is_disabled
+            && std::mem::take(&mut peer.needs_handshake)
+        {
             peer.timers.reconnect = Some(now);
         }
         if peer.timers.persistent_seconds > 0 || !peer.shared.lock().staged.is_empty() {

@@ -18,7 +18,7 @@ use crate::session::{Role, Session};
 impl WireGuardControl {
     /// Sends an initiation, unless we have just sent a handshake message or cannot make one.
     pub(super) fn initiate(&mut self, tunnel: TunnelId, now: Now) -> Option<()> {
-        if !self.up || self.identity.is_none() {
+        if !self.up || self.identity.is_none() || peer_mut(&mut self.peers, tunnel)?.is_disabled {
             return None;
         }
         let path = self.path_to_call(tunnel, now.time)?;
@@ -126,6 +126,11 @@ impl WireGuardControl {
             return Err(DropReason::HandshakeRateLimited);
         }
         peer.accept_timestamp(verified.timestamp, wall);
+        // The timestamp counts all the same, so that this initiation cannot be replayed once the peer is enabled.
+        if peer.is_disabled {
+            self.tunnel_drops.add(tunnel, DropReason::PeerDisabled, 1);
+            return Err(DropReason::PeerDisabled);
+        }
         peer.accept_from = now + MIN_INITIATION_GAP;
         peer.pending = None;
 

@@ -119,7 +119,7 @@ impl WireGuardControl {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         let deadlines =
             [peer.timers.next_deadline(&peer.shared.activity, now), peer.presence.map(|it| it.deadline())];
-        let deadline = deadlines.into_iter().flatten().min().filter(|_| self.up);
+        let deadline = deadlines.into_iter().flatten().min().filter(|_| self.up && !peer.is_disabled);
         if let Some(old) = std::mem::replace(&mut peer.scheduled, deadline) {
             self.schedule.remove(&(old, tunnel));
         }
@@ -156,7 +156,9 @@ impl WireGuardControl {
     }
 
     fn send_keepalive(&mut self, tunnel: TunnelId, now: Time) {
-        let Some(peer) = peer_mut(&mut self.peers, tunnel).filter(|_| self.up) else { return };
+        let Some(peer) = peer_mut(&mut self.peers, tunnel).filter(|it| self.up && !it.is_disabled) else {
+            return;
+        };
         peer.timers.on_keepalive_staged(&peer.shared.activity, now);
         self.stage_keepalive(tunnel);
     }
@@ -212,6 +214,8 @@ impl ControlPlane for WireGuardControl {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         match kind {
             EventKind::TimerStarted => {}
+            // A worker may have read the peer's last packet just before it was disabled.
+            EventKind::Heard if peer.is_disabled => {}
             EventKind::Heard => self.on_arrival(tunnel, now),
             EventKind::Roamed => {
                 self.changed.insert(tunnel);
@@ -226,6 +230,12 @@ impl ControlPlane for WireGuardControl {
                 if !peer.shared.lock().staged.is_empty() {
                     self.command(Command::Flush(tunnel));
                 }
+            }
+            EventKind::HandshakeRequest if peer.is_disabled => {
+                peer.shared.activity.on_handshake_request(now.time);
+                let refused = peer.shared.lock().staged.clear();
+                self.drops.add(DropReason::PeerDisabled, refused);
+                self.tunnel_drops.add(tunnel, DropReason::PeerDisabled, refused);
             }
             EventKind::HandshakeRequest => {
                 peer.shared.activity.on_handshake_request(now.time);

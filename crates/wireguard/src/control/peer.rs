@@ -46,6 +46,8 @@ pub struct Peer {
     pub fallback: Option<Box<Path>>,
     /// Start a handshake as soon as the interface is up and has a private key.
     pub needs_handshake: bool,
+    /// No handshake begins or is answered, so the peer has no session.
+    pub is_disabled: bool,
     pub presence: Option<Presence>,
     /// `None` until the peer has used a service address.
     pub client: Option<Box<Client>>,
@@ -72,6 +74,7 @@ impl Peer {
             unconfirmed_responses: 0,
             fallback: None,
             needs_handshake: false,
+            is_disabled: false,
             presence: None,
             client: None,
         }

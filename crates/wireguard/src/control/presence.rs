@@ -56,13 +56,17 @@ impl WireGuardControl {
         if peer.shared.activity.last_heard.get().is_some() {
             peer.presence = Some(Presence { since: now.wall, heard: now.time });
             self.moved.insert(tunnel);
+            self.changed.insert(tunnel);
         }
     }
 
     pub(super) fn on_departure(&mut self, tunnel: TunnelId) {
         let Some(peer) = peer_mut(&mut self.peers, tunnel) else { return };
         peer.shared.activity.last_heard.forget();
-        self.moved.extend(peer.presence.take().map(|_| tunnel));
+        if peer.presence.take().is_some() {
+            self.moved.insert(tunnel);
+            self.changed.insert(tunnel);
+        }
     }
 
     pub(super) fn expire_presence(&mut self, tunnel: TunnelId, now: Time) {

@@ -21,6 +21,8 @@ pub struct PeerStatus {
     pub last_handshake: Option<Duration>,
     /// The peer has a session, and has not stopped answering.
     pub is_connected: bool,
+    /// The Unix time since which the peer has been sending authenticated data, unless it has fallen silent.
+    pub here_since: Option<Duration>,
     /// Never set while the peer is connected.
     pub failure: Option<HandshakeFailure>,
     pub unanswered_initiations: u32,
@@ -80,7 +82,8 @@ impl Peer {
             endpoint: state.snapshot.endpoint,
             last_handshake: self.last_handshake,
             is_connected,
-            failure: failure.filter(|_| !is_connected),
+            here_since: self.presence.map(|presence| presence.since),
+            failure: failure.filter(|_| !is_connected && !self.is_disabled),
             unanswered_initiations: unanswered,
             timestamps: Timestamps { theirs: self.newest_timestamp.0, ours: self.clock.earliest },
             rx_bytes: self.shared.activity.rx_bytes(),
@@ -99,7 +102,7 @@ impl WireGuardControl {
         self.unknown_senders
     }
 
-    /// The peers whose endpoint or handshakes have changed since the last call.
+    /// The peers whose endpoint, handshakes or presence have changed since the last call.
     pub fn take_changed_peers(&mut self, now: Time) -> Vec<(TunnelId, PeerStatus)> {
         let describe = |tunnel: TunnelId| {
             let peer = peer_mut(&mut self.peers, tunnel)?;

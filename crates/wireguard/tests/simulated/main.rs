@@ -2,6 +2,7 @@
 
 mod data;
 mod dead_peers;
+mod disabled;
 mod endurance;
 mod handover;
 mod handshakes;
