@@ -7,7 +7,7 @@ BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build deb demo test test-arm test-bond test-compatibility test-host-changes test-package
+.PHONY: build deb demo test test-alerts test-arm test-bond test-compatibility test-host-changes test-package
 .PHONY: test-pci test-releases test-routing test-servers test-upgrades lint fuzz bench
 
 build:
@@ -33,6 +33,8 @@ lint:
 	cargo clippy --locked --workspace -- -D warnings
 	shellcheck --external-sources scripts/*.sh packaging/p* .ci/run
 	scripts/lint-c.sh
+	target/tools/bin/promtool check rules --lint-fatal packaging/monitoring/alerts.yml
+	target/tools/bin/promtool test rules packaging/monitoring/alerts-test.yml
 
 # The namespace tests mostly wait, so more of them run at once than there are cores, and the linters run beside them.
 # The linters start a moment later, because cargo lets only one command at a time lock the build folder.
@@ -46,6 +48,10 @@ test:
 	wait $$lint; lint=$$?; \
 	grep --after-context 12 "^thread .* panicked at" target/test.log; \
 	exit $$((tests ? tests : lint))
+
+test-alerts:
+	scripts/install.sh build run test
+	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces monitoring::alerts:: -- --ignored
 
 test-arm:
 	scripts/test-arm.sh

@@ -21,6 +21,8 @@ put() {
 install -D --strip -t "$root/usr/bin" $PROGRAM
 put packaging/lanegate@.service "$root/lib/systemd/system"
 install -D -m 644 packaging/lanegate.sysusers "$root/usr/lib/sysusers.d/lanegate.conf"
+install -D -m 644 packaging/lanegate.logrotate "$root/etc/logrotate.d/lanegate"
+put packaging/monitoring/{alerts.yml,dashboard.json} "$share/lanegate"
 
 $PROGRAM --write-manuals "$work/manuals"
 cp packaging/lanegate.conf.5 "$work/manuals"
@@ -46,6 +48,7 @@ size=$(du -sk "$root" | cut -f1)
 install -D -t "$root/DEBIAN" packaging/{postinst,prerm,postrm}
 sed -e "s/@VERSION@/$version/; s/@ARCHITECTURE@/$architecture/; s/@SIZE@/$size/" \
   -e "s/@LIBRARIES@/${libraries#shlibs:Depends=}/" packaging/control >"$root/DEBIAN/control"
+echo /etc/logrotate.d/lanegate >"$root/DEBIAN/conffiles"
 (cd "$root" && find lib usr -type f -exec md5sum {} + >DEBIAN/md5sums)
 
 package=target/lanegate_${version}_$architecture.deb

@@ -171,7 +171,9 @@ for purpose in "$@"; do
     test)
       rival_ciphers
       packages traceroute nftables iptables netbase procps util-linux tshark tcpdump keepalived strace
-      packages shellcheck cppcheck
+      packages shellcheck cppcheck jq libpopt0
+      unpack logrotate usr/sbin/logrotate
+      unpack prometheus usr/bin/prometheus usr/bin/promtool
       # build-xdp.sh needs this version. Where the distribution lacks it, that script says what it cannot check.
       command -v clang-14 >/dev/null || packages clang-14 || packages clang
       cargo clippy --version >/dev/null 2>&1 || rustup component add clippy

@@ -74,7 +74,7 @@ mkdir -p /etc/wireguard
 printf '%s\n' '[Interface]' "PrivateKey = $theirs" 'ListenPort = 51820' 'Address = 10.9.0.2/24' '[Peer]' \
   "PublicKey = $(wg pubkey <<<"$ours")" 'AllowedIPs = 10.9.0.1' >/etc/wireguard/far.conf
 printf '%s\n' '[Interface]' "PrivateKey = $ours" 'Address = 10.9.0.1/24' 'PostUp = nft create table inet by_hand' \
-  'PostDown = nft delete table inet by_hand' 'HostFirewall = bypass' \
+  'PostDown = nft delete table inet by_hand' 'HostFirewall = bypass' 'AuditLog = /var/log/lanegate/wg0.jsonl' \
   '[Peer]' "PublicKey = $(wg pubkey <<<"$theirs")" 'AllowedIPs = 10.9.0.2' \
   'Endpoint = 198.51.100.2:51820' >/etc/wireguard/wg0.conf
 nsenter --net=/run/netns/far lanegate up far
@@ -123,6 +123,12 @@ kill -KILL "$(pgrep -P "$(pgrep -P "$pid")")"
 until [[ $(main_pid) != "$pid" ]] && systemctl -q is-active $UNIT; do sleep 0.1; done
 reaches_peer
 test -s /var/lib/lanegate/wg0.json
+
+echo 'The unit lets it write the audit log'
+for record in '"event":"peer_added","peer":"phone".*"user":"root"' '"event":"upgrade"' '"event":"connect"'; do
+  grep -q "$record" /var/log/lanegate/wg0.jsonl
+done
+test -s /etc/logrotate.d/lanegate -a -s /usr/share/lanegate/alerts.yml -a -s /usr/share/lanegate/dashboard.json
 
 echo 'Removing the package stops it and undoes all'
 lanegate down far
