@@ -11,15 +11,29 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
 
+use crate::replace_file::is_mount_point;
+
 const FILE_NAME: &str = ".lanegate.lock";
 
 /// The lock is held until this is dropped.
-pub struct FolderLock(Option<(PathBuf, File)>);
+pub struct FolderLock {
+    _file: Option<File>,
+    /// The file to remove afterwards.
+    path: Option<PathBuf>,
+}
 
 impl FolderLock {
-    /// Waits for the lock of the folder that holds `path`.
+    /// Waits for the lock of the folder that holds `path`. A file that is a mount point is its own lock: it is never
+    /// replaced, and others may see it in another folder.
     pub fn around(path: &Path) -> Result<Self> {
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        if is_mount_point(&path) {
+            let file = File::open(&path).and_then(|file| file.lock().map(|()| file));
+            return Ok(Self {
+                _file: Some(file.with_context(|| format!("cannot lock {}", path.display()))?),
+                path: None,
+            });
+        }
         let folder = path.parent().unwrap_or(&path);
         Self::named(&folder.join(FILE_NAME))
             .with_context(|| format!("cannot lock the folder {}", folder.display()))
@@ -38,7 +52,7 @@ impl FolderLock {
             let found = file.as_ref().map_or_else(|_| path.symlink_metadata(), File::metadata);
             if is_shared && !found.as_ref().is_ok_and(is_private) {
                 tracing::warn!("{} is not ours, so the folder is changed without a lock", path.display());
-                return Ok(Self(None));
+                return Ok(Self { _file: None, path: None });
             }
             let (file, found) = (file?, found?);
             // The folder's owner may have put one of root's other files under this name, so that we would `chown` it.
@@ -49,7 +63,7 @@ impl FolderLock {
             file.lock()?;
             // The holder that we have waited for has removed its file, and another may be there by now.
             if path.symlink_metadata().is_ok_and(|now| now.ino() == found.ino()) {
-                return Ok(Self(Some((path, file))));
+                return Ok(Self { _file: Some(file), path: Some(path) });
             }
         }
     }
@@ -57,7 +71,7 @@ impl FolderLock {
 
 impl Drop for FolderLock {
     fn drop(&mut self) {
-        if let Some((path, _)) = &self.0 {
+        if let Some(path) = &self.path {
             let _ = fs::remove_file(path);
         }
     }

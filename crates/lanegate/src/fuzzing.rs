@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead};
 
+pub use crate::config::edit::PeerEdit;
 pub use crate::config::render::{Secrets, Writer};
 pub use crate::config::{Config, Interface, Peer, Source};
 pub use crate::control::request::Incoming;

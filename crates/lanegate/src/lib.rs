@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod accept;
+mod audit;
 mod commands;
 mod config;
 mod control;
@@ -22,11 +23,14 @@ mod pcap;
 mod pcapng;
 mod probe;
 mod program;
+mod replace_file;
 mod resolve;
 mod shim;
 mod status;
 mod supervisor;
+mod table;
 mod tunnels;
+mod wall_clock;
 mod wireguard;
 
 use std::path::PathBuf;
@@ -102,7 +106,9 @@ enum Command {
     Strip(Target),
     /// Write a first configuration
     Init(commands::init::Arguments),
-    /// Add or remove a peer
+    /// List the NAT's flows
+    Flows(commands::flows::Arguments),
+    /// List, add, change, disable and remove peers
     #[command(subcommand)]
     Peer(commands::peer::Command),
 }
@@ -124,6 +130,7 @@ pub fn main() -> ExitCode {
         match Arguments::try_parse() {
             Ok(arguments) => run(arguments),
             Err(error) => {
+                commands::failure::report_usage_error(&error);
                 return commands::output::unless_closed(error.print())
                     .map_or(ExitCode::FAILURE, |_| ExitCode::from(u8::from(error.use_stderr())));
             }
@@ -165,6 +172,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         (Some(Command::Check { file, .. }), _) => commands::check(&file.target)?,
         (Some(Command::Strip(file)), _) => commands::strip(&file.target)?,
         (Some(Command::Init(arguments)), _) => commands::init::run(arguments)?,
+        (Some(Command::Flows(arguments)), _) => commands::flows::run(arguments)?,
         (Some(Command::Peer(command)), _) => commands::peer::run(command)?,
     }
     Ok(ExitCode::SUCCESS)

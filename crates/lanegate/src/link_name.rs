@@ -46,6 +46,10 @@ impl LinkName {
         format!("{RUN_FOLDER}/{self}.lock").into()
     }
 
+    pub fn audit_gap_path(&self) -> PathBuf {
+        format!("{RUN_FOLDER}/{self}.audit-gap").into()
+    }
+
     pub fn journal_path(&self) -> PathBuf {
         format!("{RUN_FOLDER}/{self}.journal").into()
     }

@@ -59,14 +59,14 @@ pub fn pass_socket(socket: BorrowedFd, command: &mut Command) -> std::io::Result
 }
 
 /// For a supervisor that takes over, and has a shim.
-pub fn announce(socket: BorrowedFd) {
+pub fn register(socket: BorrowedFd) {
     let program = std::env::current_exe().unwrap_or_default();
     let message = [format!("{} ", std::process::id()).as_bytes(), program.as_os_str().as_bytes()].concat();
     // If the shim is gone, `attach` notices that.
     let _ = rustix::net::send(socket, &message, SendFlags::NOSIGNAL);
 }
 
-fn read_announcement(socket: &OwnedFd) -> Option<(Pid, PathBuf)> {
+fn read_registration(socket: &OwnedFd) -> Option<(Pid, PathBuf)> {
     let mut message = [0; MAX_MESSAGE_LEN];
     let (len, _) = rustix::net::recv(socket, &mut message, RecvFlags::DONTWAIT).ok()?;
     let mut parts = message[..len].splitn(2, |byte| *byte == b' ');
@@ -114,9 +114,9 @@ fn run(mut signals: Signals, socket: OwnedFd, mut supervisor: Pid) -> Result<Exi
         while let Ok(Some(child)) = wait(WaitOptions::NOHANG) {
             ended.push(child);
         }
-        // A successor announces itself before its predecessor ends, so the announcement is read second.
+        // A successor registers before its predecessor ends, so the registration is read second.
         let mut program = None;
-        while let Some((successor, path)) = read_announcement(&socket) {
+        while let Some((successor, path)) = read_registration(&socket) {
             (supervisor, program) = (successor, Some(path));
             lanegate_sys::signal::set_blocked(true);
         }

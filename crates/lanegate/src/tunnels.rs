@@ -6,10 +6,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use jiff::Timestamp;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_router::{Policy, RouterChange};
 
-use crate::config::{Endpoint, MAX_PEERS};
+use crate::config::{Endpoint, Expiry, MAX_PEERS, Peer, PeerState};
 
 /// What the file says of a tunnel, whatever its protocol. `wg` cannot change any of it.
 #[derive(Debug, Default, PartialEq)]
@@ -19,10 +20,35 @@ pub struct TunnelSettings {
     pub endpoint: Option<Endpoint>,
     pub policy: Option<Box<Policy>>,
     pub routed_ips: Vec<IpNet>,
+    pub expires: Option<Expiry>,
+    pub is_disabled: bool,
 }
 
-static NO_SETTINGS: TunnelSettings =
-    TunnelSettings { name: None, endpoint: None, policy: None, routed_ips: Vec::new() };
+static NO_SETTINGS: TunnelSettings = TunnelSettings {
+    name: None,
+    endpoint: None,
+    policy: None,
+    routed_ips: Vec::new(),
+    expires: None,
+    is_disabled: false,
+};
+
+impl TunnelSettings {
+    pub fn of(peer: &Peer) -> Self {
+        Self {
+            name: peer.shown_name().map(Into::into),
+            endpoint: peer.endpoint.clone(),
+            policy: peer.policy.clone(),
+            routed_ips: peer.routed_ips.clone(),
+            expires: peer.expires,
+            is_disabled: peer.is_disabled,
+        }
+    }
+
+    pub fn state(&self, now: Timestamp) -> PeerState {
+        PeerState::of(self.is_disabled, self.expires, now)
+    }
+}
 
 struct Tunnel {
     serial: u64,
@@ -39,6 +65,8 @@ pub struct Tunnels {
     owners: HashMap<IpNet, (TunnelId, u64)>,
     /// Sorted by tunnel, and then by serial number.
     prefixes: BTreeMap<(TunnelId, u64), IpNet>,
+    /// The tunnels that have each prefix among their routed IPs.
+    routed: HashMap<IpNet, Vec<TunnelId>>,
     /// Rises with each tunnel and prefix added, so that they can be listed in that order.
     last_serial: u64,
     pub edits: Edits,
@@ -51,8 +79,10 @@ pub struct Edits {
     pub earlier_owners: HashMap<IpNet, Option<TunnelId>>,
     policies: BTreeSet<TunnelId>,
     routed_ips: BTreeSet<TunnelId>,
-    /// The tunnels that were removed, each with the new tunnel to the same far end if there is one. Their identifiers
-    /// may belong to other tunnels already.
+    /// The settings or the state of any tunnel may have changed.
+    pub may_affect_all: bool,
+    /// The tunnels that were removed or disabled, each with the new tunnel to the same far end if there is one. Their
+    /// identifiers may belong to other tunnels already.
     pub successors: HashMap<TunnelId, Option<TunnelId>>,
 }
 
@@ -96,9 +126,18 @@ impl Tunnels {
 
     pub fn remove(&mut self, id: TunnelId) {
         self.clear_prefixes(id);
+        self.index_routed_ips(id, &[]);
         self.with_endpoint_name.remove(&id);
         self.by_id[id.index()] = None;
         self.free_ids.push(id);
+        self.edits.successors.insert(id, None);
+    }
+
+    /// The tunnel keeps its prefixes, but its flows must end as if it had lost them.
+    pub fn note_disabled(&mut self, id: TunnelId) {
+        for prefix in self.prefixes_of(id).collect::<Vec<_>>() {
+            self.edits.earlier_owners.entry(prefix).or_insert(Some(id));
+        }
         self.edits.successors.insert(id, None);
     }
 
@@ -130,12 +169,27 @@ impl Tunnels {
         }
         if new.routed_ips != self.settings(id).routed_ips {
             self.edits.routed_ips.insert(id);
+            self.index_routed_ips(id, &new.routed_ips);
         }
         self.with_endpoint_name.remove(&id);
         self.with_endpoint_name.extend(new.endpoint.iter().filter(|it| it.literal().is_none()).map(|_| id));
         if let Some(tunnel) = &mut self.by_id[id.index()] {
             tunnel.settings = settings;
         }
+    }
+
+    /// Call this while the tunnel still has its old settings.
+    fn index_routed_ips(&mut self, id: TunnelId, new: &[IpNet]) {
+        for prefix in self.settings(id).routed_ips.clone() {
+            let mut others = self.routed.remove(&prefix).unwrap_or_default();
+            others.retain(|other| *other != id);
+            self.routed.extend((!others.is_empty()).then_some((prefix, others)));
+        }
+        new.iter().for_each(|prefix| self.routed.entry(*prefix).or_default().push(id));
+    }
+
+    pub fn routed_to(&self, prefix: &IpNet) -> &[TunnelId] {
+        self.routed.get(prefix).map_or(&[], Vec::as_slice)
     }
 
     pub fn prefixes_of(&self, id: TunnelId) -> impl Iterator<Item = IpNet> {

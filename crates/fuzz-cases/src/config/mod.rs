@@ -5,7 +5,7 @@ mod text;
 
 use std::path::Path;
 
-use lanegate::fuzzing::{Config, Interface, Peer, Secrets, Source, Writer};
+use lanegate::fuzzing::{Config, Interface, Peer, PeerEdit, Secrets, Source, Writer};
 use lanegate_wireguard::PublicKey;
 
 use crate::support::choices::Choices;
@@ -41,9 +41,29 @@ pub fn run(bytes: &[u8]) {
     if config.peers.iter().all(|other| other.public_key != peer.public_key) {
         let larger =
             Config { peers: [&config.peers[..], std::slice::from_ref(&peer)].concat(), ..config.clone() };
-        let edited = assert_reads_as(&source.with_peer(&peer).unwrap(), &larger, &file);
-        assert_reads_as(&edited.without_peer(&peer.public_key), &config, &file);
+        let edited =
+            assert_reads_as(&source.edited(&[PeerEdit { old: None, new: Some(&peer) }]), &larger, &file);
+        assert_reads_as(&edited.edited(&[PeerEdit { old: Some(&peer), new: None }]), &config, &file);
+        assert_change_reads_back(&source, peer.public_key, &file);
     }
+}
+
+/// Changes a peer as `peer rotate`, `disable` and `set` would.
+fn assert_change_reads_back(source: &Source, new_key: PublicKey, file: &[u8]) {
+    let mut config = source.parse_with_notes().unwrap();
+    let Some(old) = config.peers.first().cloned() else { return };
+    let new = &mut config.peers[0];
+    (new.public_key, new.is_disabled, new.policy) = (new_key, !old.is_disabled, None);
+    new.client.get_or_insert_default().dns.push("corp.example".into());
+    let text = source.edited(&[PeerEdit { old: Some(&old), new: Some(new) }]);
+    let edited = Source::new(&source.path, text.clone()).and_then(|it| it.parse_with_notes());
+    assert_eq!(
+        edited.ok(),
+        Some(config),
+        "{:?} from {:?}",
+        String::from_utf8_lossy(&text),
+        String::from_utf8_lossy(file)
+    );
 }
 
 fn read(file: &[u8]) -> Result<(Source, Config, Vec<String>), String> {
@@ -116,7 +136,8 @@ fn stock_part(config: &Config) -> Config {
     };
     let peer = |peer: &Peer| {
         let endpoint = peer.endpoint.clone().filter(|endpoint| !endpoint.over_tcp);
-        Peer { name: None, policy: None, routed_ips: Vec::new(), endpoint, ..peer.clone() }
+        let Peer { public_key, preshared_key, allowed_ips, persistent_keepalive, .. } = peer.clone();
+        Peer { preshared_key, allowed_ips, endpoint, persistent_keepalive, ..Peer::new(public_key) }
     };
     Config { interface, ports: Vec::new(), peers: config.peers.iter().map(peer).collect() }
 }

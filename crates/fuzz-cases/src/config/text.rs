@@ -31,7 +31,7 @@ const INTERFACE: Keys = &[
     ("Architecture", &["auto", "workers", "pipeline"]),
     ("HostFirewall", &["bypass"]),
     ("EAL", &["--no-telemetry -m 64", "\"a\" b"]),
-    ("Relay", &["on", "off"]),
+    ("Relay", &["on", "off", "never"]),
     (
         "NAT",
         &[
@@ -49,6 +49,9 @@ const INTERFACE: Keys = &[
     ("FailoverAddress", &["192.0.2.9/24, 2001:db8::9"]),
     ("ServiceAddress", &["192.0.2.8, 2001:db8::8"]),
     ("AnnounceTable", &["100", "254"]),
+    ("AuditLog", &["/var/log/lanegate/wg0.jsonl\nAuditFlows = on", "/a b", "off"]),
+    ("ClientRoutes", &["10.1.0.0/16, fd01::/64"]),
+    ("ClientDNS", &["10.1.0.53, corp.example"]),
 ];
 const PEER: Keys = &[
     ("Name", &["phone", "Zoë's laptop"]),
@@ -57,6 +60,13 @@ const PEER: Keys = &[
     ("AllowedIPs", &["10.9.0.2/32, 10.2.0.0/16", "::/0", "+10.3.0.1/16", "-10.2.0.0/16", ""]),
     ("Endpoint", &["vpn.example:51820", "[2001:db8::3]:1", "tcp://192.0.2.1:443", "[fe80::1%wan]:51820"]),
     ("PersistentKeepalive", &["25", "off"]),
+    ("Expires", &["2027-01-08", "2027-01-08T18:00:00+01:00"]),
+    ("Disabled", &["on", "off"]),
+    ("ClientAddress", &["10.9.0.2, fd09::2"]),
+    ("ClientRoutes", &["10.1.0.0/16", ""]),
+    ("ClientEndpoint", &["vpn.example:51820"]),
+    ("# ClientDNS", &["10.1.0.53, corp.example"]),
+    ("# Name", &["tablet"]),
     ("Permit", RULES),
     ("Deny", RULES),
     ("RateLimit", RATES),

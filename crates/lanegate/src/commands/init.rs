@@ -12,12 +12,12 @@ use ipnet::{IpNet, Ipv4Net};
 use zeroize::Zeroizing;
 
 use super::peer::public_endpoint;
-use crate::config::edit::ENDPOINT_NOTE;
 use crate::config::render::{Secrets, Writer};
-use crate::config::{Config, Interface, Nat, edit, locate, values};
+use crate::config::{Config, ENDPOINT_NOTE, Interface, Nat, Relay, locate, values};
 use crate::folder_lock::FolderLock;
 use crate::host::netlink::Netlink;
 use crate::link_name::LinkName;
+use crate::replace_file::replace_file;
 
 const FIRST_PORT: u16 = 51_820;
 
@@ -38,6 +38,9 @@ pub struct Arguments {
     /// Let peers out through this link of the host, under its address
     #[arg(long, value_name = "LINK")]
     nat: Option<LinkName>,
+    /// Keep peers from reaching each other
+    #[arg(long)]
+    isolate: bool,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -65,6 +68,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         listen_port,
         addresses,
         nat: Nat { egress: arguments.nat.map(|link| link.to_string()), ..Nat::default() },
+        relay: if arguments.isolate { Relay::Never } else { Relay::Off },
         ..Interface::default()
     };
 
@@ -75,7 +79,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         writeln!(text, "# {ENDPOINT_NOTE} = {endpoint}\n")?;
     }
     Writer { out: &mut *text, secrets: Secrets::Shown }.config(&Config { interface, ..Config::default() })?;
-    edit::write_atomically(&file, &text)?;
+    replace_file(&file, &text)?;
     let target = if locate(name.as_str().as_ref()) == file {
         name.to_string()
     } else {

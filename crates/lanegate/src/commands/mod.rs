@@ -1,6 +1,8 @@
 //! The commands other than `up`.
 
 pub mod capture;
+pub mod failure;
+pub mod flows;
 pub mod init;
 pub mod manuals;
 pub mod output;
@@ -18,8 +20,10 @@ use anyhow::{Context, Result, bail};
 use lanegate_wireguard::SecretKey;
 use zeroize::Zeroizing;
 
+use self::failure::Word;
+use crate::config::edit::PeerEdit;
 use crate::config::render::{Secrets, Writer};
-use crate::config::{Config, Source, locate};
+use crate::config::{Config, PeerState, Source, locate};
 use crate::control::client::{self, Reply};
 use crate::control::{Request, Task};
 use crate::folder_lock::FolderLock;
@@ -28,6 +32,7 @@ use crate::host::{predecessor, remove_hook_rules, undo_leftovers};
 use crate::link_name::LinkName;
 use crate::program::HELD_VARIABLE;
 use crate::supervisor::{self, Held, HostReport};
+use crate::wall_clock;
 
 /// A command waits this long for another before it says so, and then at most this long.
 const QUIET_WAIT: Duration = Duration::from_secs(2);
@@ -58,6 +63,10 @@ fn await_turn(name: &LinkName) -> Result<Option<FolderLock>> {
             LONGEST_WAIT.as_secs()
         )
     })
+}
+
+fn not_running(name: &LinkName) -> anyhow::Error {
+    Word::NotRunning.because(format!("{name} is not running; `lanegate up {name}` starts it"))
 }
 
 pub fn check(target: &Path) -> Result<()> {
@@ -99,8 +108,11 @@ pub fn check_host(target: &Path) -> Result<ExitCode> {
 
 pub fn strip(target: &Path) -> Result<()> {
     let source = Source::read(&locate(target))?;
-    source.parse()?;
-    let (text, removed) = source.for_wg_quick();
+    let (config, now) = (source.parse_with_notes()?, wall_clock::now());
+    let inactive = config.peers.iter().filter(|peer| peer.state(now) != PeerState::Enabled);
+    let removals: Vec<_> = inactive.map(|peer| PeerEdit { old: Some(peer), new: None }).collect();
+    let (text, removed) = Source::new(&source.path, source.edited(&removals))?.for_wg_quick();
+    config.lost_restrictions(now).iter().for_each(|loss| tracing::warn!("{loss}"));
     if !removed.is_empty() {
         tracing::warn!("left out, as wg-quick has nothing like them: {}", removed.join(", "));
     }
@@ -112,7 +124,7 @@ pub fn reload(target: &Path) -> Result<()> {
     let _turn = await_turn(&name)?;
     match client::ask(&name, Task::Reload)? {
         Reply::Done(_) => Ok(()),
-        Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
+        Reply::NotRunning => Err(not_running(&name)),
         Reply::Unsupported => {
             bail!("{name} was not started by `lanegate up`, so it has no file; use `wg syncconf`")
         }
@@ -124,7 +136,7 @@ pub fn drain_or_resume(target: &Path, task: Task) -> Result<()> {
     let _turn = await_turn(&name)?;
     match client::ask(&name, task)? {
         Reply::Done(_) => Ok(()),
-        Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
+        Reply::NotRunning => Err(not_running(&name)),
         Reply::Unsupported => bail!("{name} runs release 0.1.0, or has no file, so it announces nothing"),
     }
 }
@@ -151,7 +163,7 @@ pub fn upgrade(target: &Path) -> Result<()> {
     let _turn = await_turn(&name)?;
     match client::ask(&name, Task::Upgrade(program))? {
         Reply::Done(_) => return Ok(()),
-        Reply::NotRunning => bail!("{name} is not running; `lanegate up {name}` starts it"),
+        Reply::NotRunning => return Err(not_running(&name)),
         Reply::Unsupported => predecessor::await_end(&name),
     }
     // A gateway hangs up on a request that it does not know, as it does when it is killed.

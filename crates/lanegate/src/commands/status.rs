@@ -47,8 +47,8 @@ pub struct Arguments {
 }
 
 /// Asks one gateway for its status. `None` if a program other than Lanegate answers.
-fn ask(name: &LinkName, peer: Option<&str>) -> Result<Option<Status>> {
-    let problem = match client::ask_within(name, &Request::Status(peer.map(str::to_owned)), Some(TIMEOUT))? {
+pub(super) fn ask(name: &LinkName, peer: Option<&str>, timeout: Duration) -> Result<Option<Status>> {
+    let problem = match client::ask_within(name, &Request::Status(peer.map(str::to_owned)), Some(timeout))? {
         Reply::Done(json) => {
             let cut_off =
                 |error| anyhow!("its answer is cut off ({error}); see in its log whether it has stopped");
@@ -78,7 +78,8 @@ fn every_name() -> Vec<LinkName> {
 impl Arguments {
     fn gather(&self) -> Result<Vec<Status>> {
         let ask = |name: &LinkName, peer: Option<&str>| {
-            ask(name, peer).unwrap_or_else(|error| Some(Status::failed(name.as_str(), format!("{error:#}"))))
+            ask(name, peer, TIMEOUT)
+                .unwrap_or_else(|error| Some(Status::failed(name.as_str(), format!("{error:#}"))))
         };
         let peer = self.peer.as_deref();
         if let Some(target) = &self.target {

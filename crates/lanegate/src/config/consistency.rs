@@ -11,7 +11,7 @@ use lanegate_router::{Forward, MAX_NAT_ADDRESSES, PortConfig};
 use super::problem::{Problems, complaint};
 use super::reader::Lines;
 use super::values::NO_TABLE;
-use super::{Config, Driver, Hook, Interface, Port, Stage, Table};
+use super::{Config, Driver, Hook, Interface, Port, Relay, Stage, Table};
 use crate::link_name::LinkName;
 
 /// Records an error at the line of one of the section's keys. The arguments are the key's name and the message.
@@ -36,7 +36,8 @@ pub fn check(config: &Config, lines: &Lines, port_lines: &[Lines], problems: &mu
 
 fn check_interface(Config { interface, ports, .. }: &Config, error: Report) {
     check_mtu(interface.mtu.map_or(V6_MIN_MTU, usize::from), &interface.addresses, error);
-    let needs_confirmation = (interface.relays || !ports.is_empty()) && !interface.bypasses_firewall;
+    let needs_confirmation =
+        (interface.relay == Relay::On || !ports.is_empty()) && !interface.bypasses_firewall;
     if let Some(hook) = interface.hooks.iter().find(|hook| needs_confirmation && runs_firewall(hook)) {
         error(&format!("{:?}", hook.stage), BYPASSED_FIREWALL);
     }
@@ -44,6 +45,12 @@ fn check_interface(Config { interface, ports, .. }: &Config, error: Report) {
         && interface.commands(Stage::PreUp).next().is_none()
     {
         error(Interface::Table, &complaint(name, NO_TABLE));
+    }
+    if interface.audits_flows && interface.audit_log.is_none() {
+        error(
+            Interface::AuditFlows,
+            "this needs a log; add a line like `AuditLog = /var/log/lanegate/wg0.jsonl`",
+        );
     }
     if interface.architecture == Some(Architecture::Single) && interface.threads.is_some_and(|it| it > 1) {
         error(Interface::Threads, "`single` has one thread; remove this line, or Architecture");

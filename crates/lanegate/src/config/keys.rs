@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
 use ipnet::IpNet;
 use lanegate_engine::{Architecture, MAX_THREADS};
@@ -20,7 +21,7 @@ use super::reader::PeerDraft;
 use super::schema::Property::*;
 use super::schema::keys;
 use super::values::{self, Endpoint, Parsed, Table, choice, number};
-use super::{Hook, MIN_MTU, Stage, nat_and_policy, strip};
+use super::{Client, Expiry, Hook, MIN_MTU, Stage, nat_and_policy, strip};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interface {
@@ -39,7 +40,7 @@ pub struct Interface {
     pub threads: Option<usize>,
     /// `None` means `auto`.
     pub architecture: Option<Architecture>,
-    pub relays: bool,
+    pub relay: Relay,
     pub nat: Nat,
     /// The default for peers. Each of `Permit`, `Deny` and `RateLimit` applies to the peers that do not set it.
     pub policy: Policy,
@@ -52,6 +53,20 @@ pub struct Interface {
     /// What other programs remove from the host is not restored (`Repair = off`).
     pub only_reports_drift: bool,
     pub eal: Vec<String>,
+    /// The default routes and DNS of clients' files.
+    pub client: Client,
+    pub audit_log: Option<PathBuf>,
+    pub audits_flows: bool,
+}
+
+/// What becomes of a packet from one peer to another.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Relay {
+    /// Bypass ports refuse it. Without them, the kernel decides.
+    #[default]
+    Off,
+    On,
+    Never,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -138,10 +153,10 @@ keys! {
     Architecture = "auto|single|workers|pipeline", default "`auto`", [NeedsRestart];
         read: draft.architecture = values::architecture(value)?;
         print: out.list(it.architecture.map(Architecture::name));
-    /// With `on`, Lanegate itself forwards packets from peer to peer, past the host's routes and firewall.
-    Relay = "on|off", default "`off`", [];
-        read: draft.relays = choice(value, &[("on", true), ("off", false)])?;
-        print: out.list(it.relays.then_some("on"));
+    /// With `on`, Lanegate itself [relays](nat-and-policy.md#relay) from peer to peer. `never` keeps peers apart.
+    Relay = "on|off|never", default "`off`", [];
+        read: draft.relay = choice(value, &[("on", Relay::On), ("off", Relay::Off), ("never", Relay::Never)])?;
+        print: out.list((it.relay != Relay::Off).then_some(if it.relay == Relay::On { "on" } else { "never" }));
     /// Turns on [source NAT](nat-and-policy.md) on these links, such as `eth0`, or on the ports with these names.
     NAT = "NAME, ...", default "no NAT", [FreeText];
         read: draft.nat.egress = Some(values::names(value)?);
@@ -178,6 +193,22 @@ keys! {
     Metrics = "ADDRESS:PORT|off", default "`off`", [];
         read: draft.metrics = values::listen_address(value)?;
         print: out.list(it.metrics);
+    /// Appends [who was added, changed and connected](audit-log.md) to this file. The path must be absolute.
+    AuditLog = "PATH|off", default "`off`", [FreeText];
+        read: draft.audit_log = values::log_file(value)?;
+        print: out.texts(it.audit_log.iter().map(|path| path.as_os_str().as_encoded_bytes()));
+    /// With `on`, the `AuditLog` also gets the start and the end of each NAT mapping.
+    AuditFlows = "on|off", default "`off`", [];
+        read: draft.audits_flows = choice(value, &[("on", true), ("off", false)])?;
+        print: out.list(it.audits_flows.then_some("on"));
+    /// What clients send into the tunnel: the `AllowedIPs` of the files that [`lanegate peer`](peers.md) prints.
+    ClientRoutes = "PREFIX, ...", default "all with `NAT`; else the tunnel's and inside ports' subnets", [Repeats];
+        read: draft.client.read(Peer::ClientRoutes, value)?;
+        print: out.list(&it.client.routes);
+    /// The name servers and search domains in those files.
+    ClientDNS = "ADDRESS|DOMAIN, ...", default "none", [Repeats, FreeText];
+        read: draft.client.read(Peer::ClientDNS, value)?;
+        print: out.names(it.client.dns.iter().cloned());
     /// The gateway is a silent [standby](how-to/failover.md) while the host has none of these addresses.
     FailoverAddress = "ADDRESS, ...", default "always active", [Repeats, NeedsRestart];
         read: draft.failover_addresses.extend(values::spaced_list(value, values::own_address)?);
@@ -218,6 +249,9 @@ pub struct Peer {
     pub endpoint: Option<Endpoint>,
     pub policy: Option<Box<Policy>>,
     pub persistent_keepalive: u16,
+    pub expires: Option<Expiry>,
+    pub is_disabled: bool,
+    pub client: Option<Box<Client>>,
 }
 
 impl Peer {
@@ -232,6 +266,9 @@ impl Peer {
             endpoint: None,
             policy: None,
             persistent_keepalive: 0,
+            expires: None,
+            is_disabled: false,
+            client: None,
         }
     }
 }
@@ -239,8 +276,8 @@ impl Peer {
 keys! {
     Peer: read(draft: PeerDraft, value, line), print(it, out);
 
-    /// The peer's name in the status, logs and metrics, and for `lanegate peer remove`. It may be a [note](#notes).
-    Name = "NAME", default "the public key", [FreeText];
+    /// The peer's name in the status, logs and metrics, and for `lanegate peer`. It may be a [note](#notes).
+    Name = "NAME", default "the public key", [FreeText, MayBeNote];
         read: draft.peer.name = Some(values::name(value)?.into());
         print: out.texts(it.name.as_deref());
     /// The peer's public key, from `wg pubkey`. It identifies the peer.
@@ -282,6 +319,30 @@ keys! {
     PersistentKeepalive = "NUMBER|off", default "`off`", [WgQuick];
         read: draft.peer.persistent_keepalive = values::keepalive(value)?;
         print: out.list((it.persistent_keepalive != 0).then_some(it.persistent_keepalive));
+    /// From this time on, the peer [cannot connect](peers.md#disabling-and-expiry). A date means its end in UTC.
+    Expires = "DATE|TIME", default "never", [];
+        read: draft.peer.expires = Some(value.parse()?);
+        print: out.list(it.expires);
+    /// With `on`, the peer cannot connect. It keeps its addresses and its other settings.
+    Disabled = "on|off", default "`off`", [];
+        read: draft.peer.is_disabled = choice(value, &[("on", true), ("off", false)])?;
+        print: out.list(it.is_disabled.then_some("on"));
+    /// The `Address` in the peer's own file. This key and the next three may be [notes](#notes).
+    ClientAddress = "ADDRESS, ...", default "its single `AllowedIPs` in the tunnel's subnets", [Repeats, MayBeNote];
+        read: draft.peer.client.get_or_insert_default().read(Peer::ClientAddress, value)?;
+        print: out.list(it.client.iter().flat_map(|client| &client.addresses));
+    /// The `AllowedIPs` in the peer's own file.
+    ClientRoutes = "PREFIX, ...", default "as in `[Interface]`", [Repeats, MayBeNote];
+        read: draft.peer.client.get_or_insert_default().read(Peer::ClientRoutes, value)?;
+        print: out.list(it.client.iter().flat_map(|client| &client.routes));
+    /// The `DNS` in the peer's own file.
+    ClientDNS = "ADDRESS|DOMAIN, ...", default "as in `[Interface]`", [Repeats, FreeText, MayBeNote];
+        read: draft.peer.client.get_or_insert_default().read(Peer::ClientDNS, value)?;
+        print: out.names(it.client.iter().flat_map(|client| client.dns.iter().cloned()));
+    /// The `Endpoint` in the peer's own file.
+    ClientEndpoint = "[tcp://]HOST:PORT", default "the gateway's public endpoint", [FreeText, MayBeNote];
+        read: draft.peer.client.get_or_insert_default().read(Peer::ClientEndpoint, value)?;
+        print: out.list(it.client.iter().flat_map(|client| &client.endpoint));
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,9 +1,13 @@
 //! The configuration file: the format of wg(8) and wg-quick(8), plus Lanegate's own keys. `keys.rs` declares them all.
 
+mod blocks;
+mod client;
 mod consistency;
 pub mod edit;
+mod expiry;
 mod keys;
 pub mod nat_and_policy;
+mod notes;
 mod problem;
 mod reader;
 pub mod render;
@@ -23,10 +27,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
+use jiff::Timestamp;
 use lanegate_router::{PortConfig, Role};
 use zeroize::Zeroizing;
 
-pub use self::keys::{Driver, Interface, Nat, Peer, Port};
+pub use self::client::Client;
+pub use self::expiry::{Expiry, PeerState};
+pub use self::keys::{Driver, Interface, Nat, Peer, Port, Relay};
+pub use self::notes::ENDPOINT_NOTE;
 use self::render::{Secrets, Writer};
 use self::schema::{Key, Property};
 pub use self::values::{Endpoint, Table};
@@ -106,6 +114,10 @@ impl Peer {
         name.filter(|name| !problem::may_hold_key(name.as_bytes()))
     }
 
+    pub fn state(&self, now: Timestamp) -> PeerState {
+        PeerState::of(self.is_disabled, self.expires, now)
+    }
+
     pub fn label(&self) -> String {
         self.shown_name().map_or_else(|| self.public_key.to_string(), str::to_owned)
     }
@@ -127,6 +139,10 @@ pub struct Source {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self> {
+        Self::new(path, Self::read_bytes(path)?)
+    }
+
+    pub fn read_bytes(path: &Path) -> Result<Zeroizing<Vec<u8>>> {
         let context = || format!("cannot read {}", path.display());
         let file = File::open(path).with_context(context)?;
         let metadata = file.metadata().with_context(context)?;
@@ -139,7 +155,7 @@ impl Source {
         if metadata.len().max(bytes.len() as u64) > MAX_FILE_BYTES {
             bail!("{} is larger than the limit of {} MiB", path.display(), MAX_FILE_BYTES >> 20);
         }
-        Self::new(path, bytes)
+        Ok(bytes)
     }
 
     pub fn new(path: &Path, bytes: Zeroizing<Vec<u8>>) -> Result<Self> {
@@ -159,11 +175,7 @@ impl Config {
     pub fn load(path: &Path) -> Result<(Self, Vec<String>)> {
         let source = Source::read(path)?;
         let (mut config, mut warnings) = source.parse()?;
-        let names = source.noted_names();
-        for peer in &mut config.peers {
-            peer.noted_name =
-                names.get(&peer.public_key).and_then(|name| values::name(name).ok()).map(Into::into);
-        }
+        source.add_noted_names(&mut config);
         let is_public = |path: &Path| path.metadata().is_ok_and(|it| it.mode() & 0o007 != 0);
         let folder = std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
         if path.is_file() && is_public(path) && folder.is_none_or(|folder| is_public(&folder)) {
@@ -217,6 +229,12 @@ impl Config {
     /// Whether the kernel's sockets carry tunnels, at least for what a port leaves to them.
     pub fn uses_kernel(&self) -> bool {
         self.ports.is_empty() || self.ports.iter().any(|port| port.mirrored_link().is_some())
+    }
+
+    /// Whether the tunnels carry this IP version.
+    pub fn carries(&self, is_v4: bool) -> bool {
+        let of_peers = self.peers.iter().flat_map(|peer| peer.allowed_ips.iter().chain(&peer.routed_ips));
+        self.interface.addresses.iter().chain(of_peers).any(|it| it.addr().is_ipv4() == is_v4)
     }
 
     pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {

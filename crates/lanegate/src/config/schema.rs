@@ -26,6 +26,8 @@ pub enum Property {
     MayBeEmpty,
     /// The value is text that reaches logs or the resolver, so it is refused if a secret seems pasted into it.
     FreeText,
+    /// The key of `[Peer]` also counts when it is written as a comment, which wg-quick skips.
+    MayBeNote,
     /// The value is a shell command: the whole rest of the line, untouched, and with any `#`.
     Command,
     /// An XDP port refuses the key, as it takes the setting from the kernel. This command sets it there.

@@ -1,5 +1,7 @@
 //! `lanegate strip`: a valid file without Lanegate's own keys, and with each value in a form that wg-quick reads.
 
+use jiff::Timestamp;
+use lanegate_router::Policy;
 use lanegate_wireguard::SecretKey;
 use zeroize::Zeroizing;
 
@@ -7,7 +9,38 @@ use super::edit::Text;
 use super::schema::{Property, Section};
 use super::syntax::{Line, classify, comment, squeeze};
 use super::values::{self, Endpoint, Parsed, Sign, Table};
-use super::{Peer, Source, text};
+use super::{Config, Peer, PeerState, Relay, Source, text};
+
+impl Config {
+    /// One sentence for each peer or default that wg-quick would not restrict as Lanegate does.
+    pub fn lost_restrictions(&self, now: Timestamp) -> Vec<String> {
+        let of_policy = |policy: &Policy| {
+            [
+                (Peer::Permit, !policy.permit.is_empty()),
+                (Peer::Deny, !policy.deny.is_empty()),
+                (Peer::RateLimit, policy.bits_per_second.is_some()),
+            ]
+        };
+        let sentence = |subject: &str, keys: Vec<(&str, bool)>| {
+            let lost: Vec<_> = keys.into_iter().filter(|(_, is_set)| *is_set).map(|(key, _)| key).collect();
+            (!lost.is_empty()).then(|| format!("{subject} no longer restricted by {}", lost.join(", ")))
+        };
+        let of_peer = |peer: &Peer| match peer.state(now) {
+            PeerState::Enabled => {
+                let keys = peer.policy.as_deref().into_iter().flat_map(of_policy);
+                let keys = keys.chain([(Peer::Expires, peer.expires.is_some())]);
+                sentence(&format!("peer {} is", peer.label()), keys.collect())
+            }
+            state => Some(format!("peer {} is {}, and so left out", peer.label(), state.name())),
+        };
+        let isolation = ("Relay = never", self.interface.relay == Relay::Never);
+        let of_all = sentence(
+            "the peers are",
+            of_policy(&self.interface.policy).into_iter().chain([isolation]).collect(),
+        );
+        of_all.into_iter().chain(self.peers.iter().filter_map(of_peer)).collect()
+    }
+}
 
 impl Source {
     /// The file as wg-quick can read it, and the names of what was removed. The file must be valid.

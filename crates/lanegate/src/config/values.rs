@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use ipnet::IpNet;
@@ -271,6 +272,11 @@ pub fn dns(text: &str) -> Parsed<Option<NameServer>> {
     }
 }
 
+/// A name server or a search domain, as text.
+pub fn dns_item(text: &str) -> Parsed<String> {
+    Ok(dns(text)?.map_or_else(|| text.to_owned(), Into::into))
+}
+
 pub fn add_dns(servers: &mut Vec<NameServer>, domains: &mut Vec<String>, text: &str) -> Parsed<()> {
     for (server, item) in spaced_list(text, |item| Ok((dns(item)?, item.to_owned())))? {
         domains.extend(server.is_none().then_some(item));
@@ -326,6 +332,17 @@ pub fn listen_address(text: &str) -> Parsed<Option<SocketAddr>> {
         Some(((ip, None), port)) => Ok(Some((ip, port).into())),
         _ if is_off(text) => Ok(None),
         _ => Err(complaint(text, "is no address with a port; write it like 127.0.0.1:9586 or [::1]:9586")),
+    }
+}
+
+/// `None` for `off`.
+pub fn log_file(text: &str) -> Parsed<Option<PathBuf>> {
+    if is_off(text) {
+        Ok(None)
+    } else if text.starts_with('/') && !text.ends_with(['/', ',', ';']) && !text.contains(char::is_control) {
+        Ok(Some(text.into()))
+    } else {
+        Err(complaint(text, "is no absolute path of a file; write it like /var/log/lanegate/wg0.jsonl"))
     }
 }
 

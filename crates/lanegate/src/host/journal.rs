@@ -9,8 +9,8 @@ use super::link;
 use super::netlink::RuleInfo;
 use super::plan::Item;
 use super::predecessor::Process;
-use crate::config::edit::write_atomically;
 use crate::link_name::LinkName;
+use crate::replace_file::replace_file;
 
 const VERSION: u32 = 1;
 
@@ -57,7 +57,7 @@ impl Journal {
 
     pub fn write(&self, name: &LinkName, items: Vec<Item>) -> Result<()> {
         let journal = Self { version: VERSION, namespace: link::own_namespace(), items, ..self.clone() };
-        write_atomically(&name.journal_path(), &serde_json::to_vec(&journal)?)
+        replace_file(&name.journal_path(), &serde_json::to_vec(&journal)?)
     }
 
     pub fn remove(name: &LinkName) -> Result<()> {

@@ -169,8 +169,7 @@ impl Setup {
                 None => self.route_mtu(endpoints, mark)?.unwrap_or(ETHERNET_MTU),
             };
         // IPv6 needs its minimum even if the underlay must then fragment.
-        let mut inner = config.interface.addresses.iter().copied().chain(config.prefixes());
-        let least = if inner.any(|it| it.addr().is_ipv6()) { V6_MIN_MTU as u32 } else { MIN_MTU.into() };
+        let least = if config.carries(false) { V6_MIN_MTU as u32 } else { MIN_MTU.into() };
         Ok(underlay_mtu.min(u16::MAX.into()).saturating_sub(OVERHEAD).max(least))
     }
 
@@ -262,9 +261,12 @@ impl Setup {
 
     /// The service addresses that are ours to add. A node that leaves nothing to the kernel needs none.
     pub fn service_items(&mut self, config: &Config) -> Result<Vec<Item>> {
+        if config.interface.service_addresses.is_empty() || !config.uses_kernel() {
+            return Ok(Vec::new());
+        }
         let on_host = self.netlink.usable_addresses()?;
         let is_ours = |it: IpAddr| self.items_after_routes().any(|item| *item == Item::ServiceAddress(it));
-        let addresses = config.interface.service_addresses.iter().copied().filter(|_| config.uses_kernel());
+        let addresses = config.interface.service_addresses.iter().copied();
         Ok(addresses.filter(|it| is_ours(*it) || !on_host.contains(it)).map(Item::ServiceAddress).collect())
     }
 

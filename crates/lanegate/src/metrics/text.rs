@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use crate::config::PeerState;
 use crate::status::{Peer, Port, Status};
 
 fn labels(pairs: &[(&str, &str)]) -> String {
@@ -39,13 +40,16 @@ impl Page {
 /// A metric's name, its help text, and how to read its value from an item.
 type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-const OF_GATEWAY: [Family<Status>; 6] = [
+const OF_GATEWAY: [Family<Status>; 9] = [
     ("healthy", "1 if `lanegate status` finds no problem.", |it| it.healthy.into()),
     ("standby", "1 while the other gateway of a pair is active.", |it| it.standby.into()),
     ("drained", "1 from `lanegate drain` until `lanegate resume`.", |it| it.drained.into()),
-    ("nat_flows", "Translated flows on bypass ports.", |it| it.nat_flows),
+    ("nat_flows", "Translated flows.", |it| it.nat_flows),
+    ("nat_ports_used", "Outside ports in use, in the set that has the fewest left.", |it| it.nat_ports_used),
+    ("nat_ports_limit", "Outside ports in that set. 0 without NAT.", |it| it.nat_ports_limit),
     ("frames_in_use", "Packet buffers in use.", |it| it.frames_in_use),
     ("dropped_log_lines_total", "Lines that the log did not take.", |it| it.dropped_log_lines),
+    ("lost_audit_records_total", "Records that the audit log did not take.", |it| it.lost_audit_records),
 ];
 
 const OF_PORT: [Family<Port>; 6] = [
@@ -81,6 +85,12 @@ pub fn page(status: &Status) -> String {
     // Two peers may have the same name, so the public key is a label too.
     let peer_labels = |it: &Peer| labels(&[("peer", it.label()), ("public_key", &it.public_key)]);
     page.families(&status.peers, peer_labels, &OF_PEER);
+    let sites = status.peers.iter().filter(|it| it.access.state == PeerState::Enabled && it.access.is_site());
+    let help = "1 for each enabled peer that has a network behind it.";
+    page.family("peer_site", help, sites.map(|it| (peer_labels(it), 1)));
+    let expiries =
+        status.peers.iter().filter_map(|it| Some((peer_labels(it), it.access.expires?.as_second())));
+    page.family("peer_expiry_timestamp_seconds", "Unix time, for each peer with `Expires`.", expiries);
     let peer_drops = status.peers.iter().flat_map(|peer| {
         peer.drops.iter().map(|(reason, count)| {
             (labels(&[("peer", peer.label()), ("public_key", &peer.public_key), ("reason", reason)]), count)

@@ -1,12 +1,17 @@
 //! A gateway's state as `lanegate status --json` prints it. Fields may be added, but none may go or change its
 //! meaning. Fields that an older gateway lacks read as empty.
 
+mod access;
+mod flow;
 pub mod text;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+
+pub use self::access::Access;
+pub use self::flow::{Flow, protocol_name};
 
 pub const VERSION: u32 = 1;
 
@@ -31,8 +36,12 @@ pub struct Status {
     pub threads: Vec<Thread>,
     pub drops: BTreeMap<String, u64>,
     pub nat_flows: u64,
+    /// Of the NAT's outside ports, in the set that has the fewest left: how many are in use, and how many there are.
+    pub nat_ports_used: u64,
+    pub nat_ports_limit: u64,
     pub frames_in_use: u64,
     pub dropped_log_lines: u64,
+    pub lost_audit_records: u64,
     pub peers: Vec<Peer>,
     /// The last handshakes that came from no peer.
     pub strangers: Vec<Stranger>,
@@ -70,6 +79,8 @@ pub struct Thread {
 pub struct Peer {
     pub public_key: String,
     pub name: Option<String>,
+    #[serde(flatten)]
+    pub access: Access,
     pub endpoint: Option<String>,
     pub connected: bool,
     /// Why the peer is not connected.

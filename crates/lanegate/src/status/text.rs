@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use super::{Peer, Port, Status};
+use crate::config::PeerState;
 
 /// Formats a value with an SI prefix.
 fn scaled(value: f64, unit: &str) -> String {
@@ -27,17 +28,11 @@ fn table<const N: usize>(
     headings: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let rows: Vec<_> = [headings.map(str::to_owned)].into_iter().chain(rows).collect();
-    if rows.len() == 1 {
+    let mut rows = rows.peekable();
+    if rows.peek().is_none() {
         return Ok(());
     }
-    let widths: [usize; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
-    writeln!(out)?;
-    rows.iter().try_for_each(|row| {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        writeln!(out, "{}", cells.join("  ").trim_end())
-    })
+    writeln!(out).and_then(|()| crate::table::write(out, headings, rows))
 }
 
 fn port_row(port: &Port) -> [String; 8] {
@@ -63,6 +58,7 @@ fn peer_row(peer: &Peer, ago: impl Fn(u64) -> String) -> [String; 6] {
         traffic(peer.rx_bits_per_second, peer.rx_bytes),
         traffic(peer.tx_bits_per_second, peer.tx_bytes),
         match &peer.diagnosis {
+            _ if peer.access.state != PeerState::Enabled => peer.access.state.name().into(),
             Some(why) => format!("not connected: {why}"),
             None if peer.findings.is_empty() && !peer.fails_probe() => "connected".into(),
             None => "connected, but see below".into(),

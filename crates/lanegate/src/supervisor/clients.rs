@@ -14,12 +14,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::RecvFlags;
 
-use super::Supervisor;
 use super::events::{Event, Handle, STOPPING};
 use super::reconcile::{Desired, TooLarge};
 use super::underlay::SocketError;
+use super::{Supervisor, flows};
+use crate::audit::{Actor, User, Via};
+use crate::config::Peer;
 use crate::control::request::Incoming;
-use crate::control::{CaptureOptions, Request, Responder};
+use crate::control::{CaptureOptions, Request, Responder, Task};
 use crate::gate::{Access, Gate, Permit};
 use crate::pcapng::Writer;
 use crate::resolve::Scopes;
@@ -35,7 +37,7 @@ fn await_request(stream: &UnixStream) -> Access {
     let _ = stream.set_read_timeout(None);
     let peeked = retry_on_intr(|| rustix::net::recv(stream, &mut start, RecvFlags::PEEK));
     let has_ended = !matches!(peeked, Ok((1.., _)));
-    if has_ended || start.starts_with(b"get=") || start.starts_with(b"status=") {
+    if has_ended || ["get=", "status=", "flows="].iter().any(|it| start.starts_with(it.as_bytes())) {
         Access::Read
     } else {
         Access::Change
@@ -69,7 +71,7 @@ fn answer_requests(
                 Ok(snapshot) => Ok(write_get(&snapshot, &mut out)?),
                 Err(_) => Err(Errno::IO),
             },
-            Some(Incoming::Set(update)) => update.and_then(|update| set(*update, handle)),
+            Some(Incoming::Set(update)) => update.and_then(|update| set(*update, stream, handle)),
             Some(Incoming::Own(request)) => {
                 return answer_own(request, stream, permit, handle).map(|()| None);
             }
@@ -84,9 +86,12 @@ fn answer_requests(
 }
 
 fn answer_own(request: Request, stream: &UnixStream, permit: Permit, handle: &Handle) -> Result<()> {
-    let client = Responder::new(stream.try_clone()?);
+    let mut client = Responder::new(stream.try_clone()?);
     match request {
         Request::Task(task) => {
+            // A reload may be what turns the audit log on.
+            client.user =
+                if task == Task::Reload { User::of_client(stream) } else { audited_user(stream, handle) };
             if !handle.send(Event::Task(task, client)) {
                 Responder::new(stream.try_clone()?).refuse(Errno::INTR, STOPPING);
             }
@@ -97,6 +102,16 @@ fn answer_own(request: Request, stream: &UnixStream, permit: Permit, handle: &Ha
             serde_json::to_writer(&mut out, &client.report(Errno::INVAL, status)?)?;
             out.flush()?;
         }
+        Request::PeerKeys(file) => {
+            let Ok(false) = handle.call(|supervisor| Ok(supervisor.is_bare())) else {
+                client.refuse(Errno::NOTSUP, "");
+                return Ok(());
+            };
+            client
+                .report(Errno::INVAL, handle.call(move |supervisor| supervisor.check_is_our_file(&file)))?;
+            serde_json::to_writer(stream, &Peer::key_names().collect::<Vec<_>>())?;
+        }
+        Request::Flows(peer) => flows::answer(peer, client, stream, handle)?,
         Request::Capture(options) => {
             let capture = client.report(Errno::INVAL, Capture::start(handle, options))?;
             // An upgrade does not wait for a capture, but ends it.
@@ -107,8 +122,14 @@ fn answer_own(request: Request, stream: &UnixStream, permit: Permit, handle: &Ha
     Ok(())
 }
 
-fn set(wireguard: Update, handle: &Handle) -> Result<(), Errno> {
-    let desired = Desired { wireguard, ..Desired::default() };
+/// `None` without an audit log, as looking a user up may be slow.
+fn audited_user(stream: &UnixStream, handle: &Handle) -> Option<User> {
+    handle.call(|supervisor| Ok(supervisor.audit.is_some())).ok()?.then(|| User::of_client(stream))?
+}
+
+fn set(wireguard: Update, stream: &UnixStream, handle: &Handle) -> Result<(), Errno> {
+    let by = Some(Actor { via: Via::Wg, user: audited_user(stream, handle) });
+    let desired = Desired { wireguard, by, ..Desired::default() };
     let outcome = handle.call(|supervisor| {
         ensure!(!supervisor.is_stopping, "a change by `wg` is refused, as the gateway is stopping");
         // Only a change that has come in one piece with a reading request gets this far.
@@ -138,7 +159,11 @@ impl Supervisor {
     fn fetch_recording(&mut self, options: &CaptureOptions) -> Result<Recording> {
         let filter = |identity: &String| {
             let tunnel = self.wireguard.find(identity).context("the peer has been removed")?;
-            anyhow::Ok(PeerFilter { tunnel, prefixes: self.tunnels.prefixes_of(tunnel).collect() })
+            let routed = self.tunnels.settings(tunnel).routed_ips.iter().copied();
+            anyhow::Ok(PeerFilter {
+                tunnel,
+                prefixes: self.tunnels.prefixes_of(tunnel).chain(routed).collect(),
+            })
         };
         let peer = options.peer.as_ref().map(filter).transpose()?;
         self.packet_process.capture(Some(Filter { only_drops: options.only_drops, peer }))

@@ -13,12 +13,13 @@ use zeroize::Zeroizing;
 use super::Supervisor;
 use super::reconcile::{Desired, RunState};
 use crate::config::render::{Secrets, Writer};
-use crate::config::{Config, Source, Stage, edit};
+use crate::config::{Config, Source, Stage};
 use crate::control::Responder;
 use crate::folder_lock::FolderLock;
 use crate::host::hooks::Hooks;
 use crate::host::plan::Item;
 use crate::host::{remove_hook_rules, undo_leftovers};
+use crate::replace_file::replace_file;
 use crate::wireguard::file::with_running_state;
 use crate::wireguard::saved_state::WriteOutcome;
 use crate::{daemon, logging, program};
@@ -34,6 +35,7 @@ impl Supervisor {
             self.is_up = false;
             self.wait_for(|| Ok(write()))?;
         }
+        self.finish_audit();
         // A program that we run to clean up, such as resolvconf, may itself ask this gateway, and must not wait for us.
         let _signals = self.inbox.close();
         // A bare link has put nothing on the host, and any journal of its name is another gateway's.
@@ -163,9 +165,9 @@ impl Supervisor {
             Writer { out: &mut *text, secrets: Secrets::Shown }.config(&config)?;
             let _lock = FolderLock::around(&file)?;
             if let Ok(old) = Source::read(&file) {
-                text = Source::new(&file, text)?.with_notes_of(&old, edit::ENDPOINT_NOTE);
+                text = Source::new(&file, text)?.with_notes_of(&old);
             }
-            edit::write_atomically(&file, &text)
+            replace_file(&file, &text)
         })
     }
 }

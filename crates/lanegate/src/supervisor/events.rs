@@ -165,8 +165,10 @@ impl Supervisor {
             self.poll_routing();
             self.inbox.next_poll = Instant::now() + POLL_INTERVAL;
         }
-        let until =
-            [deadline, self.announce()].into_iter().flatten().fold(self.inbox.next_poll, Instant::min);
+        let until = [deadline, self.expire_peers(), self.announce(), self.audit_mappings_if_due()]
+            .into_iter()
+            .flatten()
+            .fold(self.inbox.next_poll, Instant::min);
         match self.inbox.messages.recv_timeout(until.saturating_duration_since(Instant::now())) {
             Ok(Message::WorkDone) => return true,
             Ok(Message::Event(event)) => {
@@ -188,6 +190,7 @@ impl Supervisor {
         // If the packet process has ended, an event says so.
         let Ok((changed, unknown_senders)) = self.packet_process.peer_events() else { return };
         self.log_events(&changed, &unknown_senders);
+        self.audit_connections(&changed);
         if self.saved_state.is_due(&changed)
             && let Some(write) = self.prepare_saved_state()
         {

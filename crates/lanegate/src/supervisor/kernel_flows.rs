@@ -1,9 +1,13 @@
 //! The flows that the kernel translates for peers, whether for our NAT or for a hook's masquerade rule.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use lanegate_packet::tunnel::TunnelId;
+use lanegate_router::Mapping;
 
 use super::Supervisor;
 use crate::host::netlink::conntrack::{self, Flow};
@@ -14,12 +18,24 @@ const SMALL_TABLE: u64 = 4096;
 /// With more, a thread counts them, and its result is used for this many times as long as that took.
 const PAUSE_FACTOR: u32 = 20;
 
-/// The number of translated flows of each inside address, and how long it took to count them.
-type Count = (HashMap<IpAddr, u64>, Duration);
+#[derive(Default)]
+struct Count {
+    /// The number of translated flows of each inside address.
+    by_address: HashMap<IpAddr, u64>,
+    /// The most flows from one outside address to one remote address and port. Only those compete for outside ports.
+    most_to_one_remote: u64,
+    took: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct KernelNatUsage {
+    pub flows: u64,
+    pub ports: u64,
+}
 
 #[derive(Default)]
 pub struct FlowCounter {
-    total: u64,
+    usage: KernelNatUsage,
     next_count: Option<Instant>,
     counting: Option<JoinHandle<Count>>,
 }
@@ -30,14 +46,31 @@ fn visit(keep: impl FnMut(&Flow) -> bool) {
 }
 
 fn count() -> Count {
-    let (started, mut flows) = (Instant::now(), HashMap::new());
+    let (started, mut by_address, mut by_remote) = (Instant::now(), HashMap::new(), HashMap::new());
     visit(|flow| {
         if flow.is_translated {
-            *flows.entry(flow.addresses[usize::from(!flow.is_source_nat)]).or_default() += 1;
+            *by_address.entry(flow.addresses()[usize::from(!flow.is_source_nat)]).or_default() += 1;
+        }
+        if let Some((Mapping { protocol, outside, .. }, remote)) = flow.source_nat() {
+            *by_remote.entry((protocol, outside.ip(), remote)).or_default() += 1;
         }
         true
     });
-    (flows, started.elapsed())
+    Count {
+        by_address,
+        most_to_one_remote: by_remote.into_values().max().unwrap_or(0),
+        took: started.elapsed(),
+    }
+}
+
+/// The mapping and the remote end of each flow of the host whose source is translated.
+pub fn source_nat_flows() -> Result<Vec<(Mapping, SocketAddr)>> {
+    let mut flows = Vec::new();
+    let visited = conntrack::retain(|flow| {
+        flows.extend(flow.source_nat());
+        true
+    });
+    visited.context("cannot reach the kernel's NAT flows").map(|()| flows)
 }
 
 impl Supervisor {
@@ -46,23 +79,44 @@ impl Supervisor {
         covering_prefixes(address).any(|it| it.prefix_len() > 0 && self.tunnels.owner(&it).is_some())
     }
 
-    pub(super) fn kernel_nat_flows(&mut self) -> u64 {
+    /// `None` if a flow from this address is no peer's, and `Some(None)` if it may be that of several, or of none.
+    /// With `before`, it goes by who had the allowed IPs until those edits.
+    pub(super) fn owner_of_kernel_flow(
+        &self,
+        address: IpAddr,
+        before: Option<&Edits>,
+    ) -> Option<Option<TunnelId>> {
+        // With a default route or routed IPs, the kernel does not tell from which tunnel the flow has come.
+        for prefix in covering_prefixes(address) {
+            let earlier = before.and_then(|edits| edits.earlier_owners.get(&prefix).copied());
+            match (earlier.unwrap_or_else(|| self.tunnels.owner(&prefix)), self.tunnels.routed_to(&prefix)) {
+                (None, []) => {}
+                _ if prefix.prefix_len() == 0 => return Some(None),
+                (Some(tunnel), _) | (None, &[tunnel]) => return Some(Some(tunnel)),
+                (None, _) => return Some(None),
+            }
+        }
+        None
+    }
+
+    pub(super) fn kernel_nat_usage(&mut self) -> KernelNatUsage {
         if !self.setup.has_kernel_nat() {
-            return 0;
+            return KernelNatUsage::default();
         }
         let counter = &mut self.flow_counter;
         let finished = counter.counting.take_if(|it| it.is_finished()).and_then(|it| it.join().ok());
-        if let Some((flows, took)) =
-            if conntrack::entries() <= SMALL_TABLE { Some(count()) } else { finished }
-        {
-            let total =
-                flows.iter().filter(|(address, _)| self.is_peers(**address)).map(|(_, flows)| flows).sum();
-            (self.flow_counter.total, self.flow_counter.next_count) =
-                (total, Some(Instant::now() + took * PAUSE_FACTOR));
+        if let Some(count) = if conntrack::entries() <= SMALL_TABLE { Some(count()) } else { finished } {
+            let of_peers = count.by_address.iter().filter(|(address, _)| self.is_peers(**address));
+            let usage = KernelNatUsage {
+                flows: of_peers.map(|(_, flows)| flows).sum(),
+                ports: count.most_to_one_remote,
+            };
+            (self.flow_counter.usage, self.flow_counter.next_count) =
+                (usage, Some(Instant::now() + count.took * PAUSE_FACTOR));
         } else if counter.counting.is_none() && counter.next_count.is_none_or(|it| it <= Instant::now()) {
             counter.counting = std::thread::Builder::new().name("flows".into()).spawn(count).ok();
         }
-        self.flow_counter.total
+        self.flow_counter.usage
     }
 
     /// Ends the flows of each address that `edits` have taken from its peer, so that no other peer gets their packets.
@@ -77,11 +131,17 @@ impl Supervisor {
             self.tunnels.lost_prefix(*address, edits).is_some_and(|prefix| prefix.prefix_len() > 0)
                 && *verdicts.entry(*address).or_insert_with(|| !self.setup.is_routed_elsewhere(*address))
         };
-        visit(|flow| !flow.is_translated || !flow.addresses.iter().any(&mut has_moved));
+        let mut ended = Vec::new();
+        visit(|flow| {
+            let must_end = flow.is_translated && flow.addresses().iter().any(&mut has_moved);
+            ended.extend(flow.source_nat().filter(|_| must_end));
+            !must_end
+        });
+        self.audit_ended_flows(ended);
     }
 
     /// Ends the flows that peers have begun while the NAT's table was missing. The kernel would never translate them.
     pub(super) fn end_untranslated_flows(&self) {
-        visit(|flow| flow.is_source_nat || flow.has_reply || !self.is_peers(flow.addresses[0]));
+        visit(|flow| flow.is_source_nat || flow.has_reply || !self.is_peers(flow.addresses()[0]));
     }
 }

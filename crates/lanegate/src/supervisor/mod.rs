@@ -2,12 +2,15 @@
 //! changes its configuration only in [`Supervisor::reconcile`]. Other threads send it [`events`].
 
 mod announce;
+mod audit;
 mod clients;
 mod down;
 mod endpoint_names;
 mod event_log;
 mod events;
+mod expiry;
 mod findings;
+mod flows;
 mod host_changes;
 mod host_check;
 mod host_links;
@@ -99,6 +102,8 @@ struct Supervisor {
     saved_state: SavedState,
     /// `None` without an `AnnounceTable`.
     announcer: Option<announce::Announcer>,
+    /// `None` without an `AuditLog`.
+    audit: Option<audit::Audit>,
     is_capturing: bool,
     gate: Arc<Gate>,
     started: Instant,
@@ -137,7 +142,10 @@ impl Supervisor {
                 }
                 Event::Task(Task::Reload, client) => self.answer_reload(Load::Reload, None, Some(client)),
                 Event::Task(Task::ReloadPeer(peer, file), client) => {
-                    self.answer_reload(Load::OnePeer(peer), Some(&file), Some(client))
+                    self.answer_reload(Load::Peers(&[peer].into()), Some(&file), Some(client))
+                }
+                Event::Task(Task::ReloadPeers(peers, file), client) => {
+                    self.answer_reload(Load::Peers(&peers), Some(&file), Some(client))
                 }
                 Event::Hangup if self.is_bare() => {}
                 Event::Hangup => self.answer_reload(Load::Reload, None, None),

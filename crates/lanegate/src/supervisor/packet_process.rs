@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use lanegate_dataplane::channel::{Bytes, Channel, MAX_MESSAGE_BYTES, encode, is_hang_up};
 use lanegate_dataplane::messages::{
-    Change, ExportReply, ImportReply, OpenPort, Request, StartReply, StartRequest, Statistics,
+    Change, ExportReply, ImportReply, MAX_NAT_PAGES, OpenPort, Request, StartReply, StartRequest, Statistics,
 };
 use lanegate_dataplane::recorder::{Filter, Recording};
 use lanegate_dataplane::wireguard::{self, Query};
 use lanegate_engine::clock;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{DropReport, Time, TokenBucket};
-use lanegate_router::MirrorChanges;
+use lanegate_router::{MappingEvents, MirrorChanges, NatFlow};
 use lanegate_wireguard::{PeerStatus, UnknownSenders};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -227,6 +227,16 @@ impl PacketProcess {
 
     pub fn tunnel_drops(&mut self, tunnels: Vec<TunnelId>) -> Result<Vec<(TunnelId, DropReport)>> {
         self.ask(&Request::TunnelDrops(tunnels), &[], QUERY_TIMEOUT)
+    }
+
+    /// Also returns whether there are more pages.
+    pub fn nat_flows(&mut self, page: usize) -> Result<(Vec<NatFlow>, bool)> {
+        let (flows, has_more): (_, bool) = self.ask(&Request::NatFlows { page }, &[], QUERY_TIMEOUT)?;
+        Ok((flows, has_more && page < MAX_NAT_PAGES))
+    }
+
+    pub fn log_mappings(&mut self, stays_on: bool) -> Result<MappingEvents> {
+        self.ask(&Request::LogMappings(stays_on), &[], QUERY_TIMEOUT)
     }
 
     pub fn capture(&mut self, filter: Option<Filter>) -> Result<Recording> {

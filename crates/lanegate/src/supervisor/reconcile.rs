@@ -9,9 +9,11 @@ use lanegate_dataplane::wireguard;
 use lanegate_router::RouterChange;
 
 use super::Supervisor;
+use super::audit::LastChange;
 use super::routing::{KernelRoutes, Settings};
 use super::underlay::NewSockets;
 use super::upgrade::Part;
+use crate::audit::Actor;
 use crate::config::{MAX_PEERS, MAX_PREFIXES};
 use crate::host::plan::Item;
 use crate::metrics;
@@ -31,6 +33,8 @@ pub struct Desired {
     pub mtu: Option<u32>,
     /// With `None`, the gateway forwards for as long as its link is up.
     pub run_state: Option<RunState>,
+    /// Who asks for the change, for the audit log.
+    pub by: Option<Actor>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -203,9 +207,10 @@ impl Supervisor {
         self.restore_peers(&mut changes);
         let edits = std::mem::take(&mut self.tunnels.edits);
         let mut for_router = self.routing.update(desired.settings, desired.kernel_routes, mtu);
+        let former_peers = self.audit_changes(&changes, &edits, desired.by.as_ref());
         let port = self.underlay.port;
         for_router.extend((port != old_port).then_some(RouterChange::ListenPort(port)));
-        let changed_routing = (!for_router.is_empty()).then_some(&self.routing);
+        let has_routing_changed = !for_router.is_empty();
         changes.extend(self.tunnels.router_changes(&edits).chain(for_router).map(Change::Router));
 
         // The TCP underlay comes first, as the changes may start a handshake over it. Even if that fails, the packet
@@ -214,9 +219,12 @@ impl Supervisor {
         let descriptors = if socket_change.is_some() { self.underlay.udp_descriptors() } else { Vec::new() };
         changes.extend(socket_change);
         self.packet_process.apply(changes, &descriptors)?;
+        if !former_peers.is_empty() || !edits.earlier_owners.is_empty() {
+            self.audit_mappings(&LastChange { former_peers, edits: Some(&edits) });
+        }
         // The XDP program comes last, so that the router is ready for each packet that the program sends it.
         if let Some(tables) = &mut self.xdp_tables {
-            tables.update(changed_routing, port, &self.tunnels, &edits);
+            tables.update(has_routing_changed.then_some(&self.routing), port, &self.tunnels, &edits);
         }
         self.announcer.iter_mut().for_each(|announcer| announcer.note_edits(&edits));
         self.end_flows_of_former_owners(&edits);

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use super::Supervisor;
 use super::reconcile::{Desired, Incomplete};
 use super::routing::Settings;
+use crate::audit::{Actor, Via};
 use crate::config::{Config, Interface};
 use crate::control::Responder;
 use crate::host::nat_ports;
@@ -24,7 +25,11 @@ impl Supervisor {
     #[inline(never)]
     pub(super) fn answer_reload(&mut self, load: Load, edited: Option<&Path>, client: Option<Responder>) {
         let mut warnings = Vec::new();
-        let outcome = self.reload(load, edited, &mut warnings);
+        let (via, user) = (
+            if edited.is_some() { Via::Peer } else { Via::Reload },
+            client.as_ref().and_then(|it| it.user.clone()),
+        );
+        let outcome = self.reload(load, edited, Actor { via, user }, &mut warnings);
         let outcome = outcome.map_err(|error| {
             let state = if error.is::<Incomplete>() { "with the new file" } else { "unchanged" };
             anyhow!("{error:#}\n{} runs on {state}", self.name)
@@ -41,12 +46,21 @@ impl Supervisor {
         let _ = self.wait_for(|| client.report(Errno::INVAL, outcome));
     }
 
-    fn reload(&mut self, load: Load, edited: Option<&Path>, warnings: &mut Vec<String>) -> Result<()> {
+    pub(super) fn check_is_our_file(&self, edited: &Path) -> Result<()> {
+        let is_ours = edited.canonicalize()? == self.file.canonicalize()?;
+        ensure!(is_ours, "{} runs another file, {}", self.name, self.file.display());
+        Ok(())
+    }
+
+    fn reload(
+        &mut self,
+        load: Load,
+        edited: Option<&Path>,
+        by: Actor,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
         let (file, old) = (self.file.clone(), self.config.clone());
-        if let Some(edited) = edited {
-            let is_ours = edited.canonicalize()? == file.canonicalize()?;
-            ensure!(is_ours, "{} runs another file, {}", self.name, file.display());
-        }
+        edited.map_or(Ok(()), |edited| self.check_is_our_file(edited))?;
         let (new, file_warnings) = self.wait_for(|| Config::load(&file))?;
         if load == Load::Reload {
             // An editor or a script may be halfway through writing the file.
@@ -57,6 +71,7 @@ impl Supervisor {
         let changed = old.changes_needing_restart(&new).join(" and ");
         ensure!(changed.is_empty(), "the change to {changed} needs a restart; run `lanegate restart`");
 
+        let audit_file = self.open_audit_file(&new)?;
         let dropped = (load == Load::Reload).then(|| self.dropped_peers_warning(&new)).flatten();
         let wireguard = self.file_update(FileChange::new(&old, &new, load), warnings)?;
         let prefixes: Vec<_> = new.prefixes().collect();
@@ -67,6 +82,7 @@ impl Supervisor {
             settings: Some(Settings::of(&new)),
             mtu: self.mtu_for(&new)?,
             host_items: Some(self.host_items(&new, &prefixes, mark, &nat_addresses)?),
+            by: Some(by.clone()),
             ..Desired::default()
         };
         let outcome = match self.reconcile(desired) {
@@ -78,7 +94,8 @@ impl Supervisor {
         self.endpoint_names.reset(&new);
         self.config = Rc::new(new);
         warnings.extend(dropped);
-        outcome.and(self.sync_kernel_routes().context(Incomplete))?;
+        let audited = self.follow_audit_settings(audit_file, Some(&by));
+        outcome.and(self.sync_kernel_routes().and(audited).context(Incomplete))?;
         if load == Load::Reload {
             warnings.extend(self.repair_now().unwrap_or_else(|error| vec![format!("{error:#}")]));
         }

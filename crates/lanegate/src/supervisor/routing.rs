@@ -10,16 +10,17 @@ use lanegate_router::{HostView, NatConfig, Policy, Role, RouterChange, Uplink};
 
 use super::ports::Port;
 use crate::config::nat_and_policy::every_address;
-use crate::config::{Config, Table};
+use crate::config::{Config, Relay, Table};
 use crate::host::nat_ports;
 use crate::resolve::Scopes;
 
-const DEFAULT_NAT_PORTS: RangeInclusive<u16> = 1024..=65_535;
+pub const DEFAULT_NAT_PORTS: RangeInclusive<u16> = 1024..=65_535;
 
 /// What the file says of the whole gateway beyond WireGuard itself. `wg` cannot change any of it.
 #[derive(Default)]
 pub struct Settings {
     pub relays: bool,
+    isolates: bool,
     pub has_routed_ips: bool,
     /// With `Table = off`, the kernel's routes decide what enters a tunnel.
     pub follows_kernel_routes: bool,
@@ -28,7 +29,7 @@ pub struct Settings {
     pub metrics: Option<SocketAddr>,
     /// The NAT, with only the addresses that the file names. `None` on the kernel path, where nftables translates.
     nat: Option<NatConfig>,
-    default_policy: Policy,
+    pub default_policy: Policy,
 }
 
 impl Settings {
@@ -49,7 +50,8 @@ impl Settings {
         });
         let dials_tcp = peers.iter().any(|peer| peer.endpoint.as_ref().is_some_and(|it| it.over_tcp));
         Self {
-            relays: interface.relays,
+            relays: interface.relay == Relay::On,
+            isolates: interface.relay == Relay::Never,
             has_routed_ips: peers.iter().any(|peer| !peer.routed_ips.is_empty()),
             follows_kernel_routes: interface.table == Table::Off,
             listen_tcp: interface.listen_tcp,
@@ -89,7 +91,8 @@ impl Routing {
             changes.push(RouterChange::TunnelMtu(mtu as usize));
         }
         if let Some(new) = settings {
-            changes.extend([RouterChange::Relay(new.relays), RouterChange::ListenTcp(new.listen_tcp)]);
+            changes.extend([RouterChange::Relay(new.relays), RouterChange::Isolate(new.isolates)]);
+            changes.push(RouterChange::ListenTcp(new.listen_tcp));
             changes.push(RouterChange::Policy(None, new.default_policy.clone().into()));
             self.settings = new;
         }

@@ -12,8 +12,11 @@ use lanegate_wireguard::PeerStatus;
 
 use super::findings::recent_loop;
 use super::route_findings::MAX_PEERS_LOOKED_UP;
+use super::routing::DEFAULT_NAT_PORTS;
 use super::{Supervisor, ports};
-use crate::status::{Peer, Port, Status, Stranger, Thread, VERSION};
+use crate::config::PeerState;
+use crate::host::netlink::conntrack_events;
+use crate::status::{Access, Peer, Port, Status, Stranger, Thread, VERSION};
 use crate::wireguard::diagnosis;
 
 const NO_CARRIER: &str =
@@ -64,6 +67,21 @@ impl Supervisor {
         Ok(tunnels)
     }
 
+    pub(super) fn default_access(&self) -> Access {
+        Access::defaults(&self.routing.settings.default_policy)
+    }
+
+    pub(super) fn access(&self, tunnel: TunnelId, defaults: &Access) -> Access {
+        let prefixes = self.tunnels.prefixes_of(tunnel).collect();
+        Access::of_peer(defaults, self.tunnels.settings(tunnel), prefixes, self.wireguard.judged_at)
+    }
+
+    fn audit_warnings(&self) -> Vec<String> {
+        let follows_kernel = self.config.interface.audits_flows && self.config.ports.is_empty();
+        let of_log = self.audit.as_ref().and_then(|audit| audit.log.warning());
+        of_log.into_iter().chain(follows_kernel.then(conntrack_events::warning).flatten()).collect()
+    }
+
     /// With `wanted`, the status lists only the peers of that name or public key, and needs them connected for health.
     pub(super) fn status(&mut self, wanted: Option<&str>) -> Result<Status> {
         let tunnels = wanted.map_or_else(|| Ok(self.tunnels.ids()), |wanted| self.find_tunnels(wanted))?;
@@ -85,6 +103,8 @@ impl Supervisor {
         }
 
         let Statistics { counters, busy_times, frames_in_use, .. } = statistics;
+        let kernel_nat = self.kernel_nat_usage();
+        let kernel_ports = self.config.interface.nat.ports.clone().unwrap_or(DEFAULT_NAT_PORTS).len() as u64;
         let threads = self.packet_process.request.plan.thread_names().zip(busy_times);
         let strangers = unknown_senders.into_iter().flatten();
         Ok(Status {
@@ -92,7 +112,13 @@ impl Supervisor {
             name: self.name.to_string(),
             healthy: problems.is_empty(),
             problems,
-            warnings: [warnings, self.firewall_warnings(), self.setup.nat_warnings().into()].concat(),
+            warnings: [
+                warnings,
+                self.firewall_warnings(),
+                self.setup.nat_warnings().into(),
+                self.audit_warnings(),
+            ]
+            .concat(),
             standby: self.is_standby(),
             drained: self.is_drained(),
             program_version: env!("CARGO_PKG_VERSION").into(),
@@ -104,9 +130,16 @@ impl Supervisor {
                 .map(|(name, it)| Thread { name, busy_seconds: it.as_secs_f64(), load: 0.0 })
                 .collect(),
             drops: DropReason::ALL.iter().map(|&it| (it.name().into(), counters.drops.get(it))).collect(),
-            nat_flows: counters.nat_flows as u64 + self.kernel_nat_flows(),
+            nat_flows: counters.nat_flows as u64 + kernel_nat.flows,
+            nat_ports_used: u64::from(counters.nat_ports.used) + kernel_nat.ports,
+            nat_ports_limit: if self.setup.has_kernel_nat() {
+                kernel_ports
+            } else {
+                counters.nat_ports.limit.into()
+            },
             frames_in_use: frames_in_use as u64,
             dropped_log_lines: crate::logging::dropped_lines(),
+            lost_audit_records: self.audit.as_ref().map_or(0, |audit| audit.log.lost_records()),
             peers,
             strangers: strangers
                 .map(|(seen, message)| Stranger { seen_unix_seconds: seen.as_secs(), message })
@@ -135,7 +168,7 @@ impl Supervisor {
         let mut all_drops: HashMap<_, _> =
             self.packet_process.tunnel_drops(tunnels.clone())?.into_iter().collect();
         let (statuses, host) = (self.packet_process.statuses(tunnels)?, self.host_facts());
-        let own_fault = self.own_fault(has_key);
+        let (own_fault, defaults) = (self.own_fault(has_key), self.default_access());
         let looks_up_routes = statuses.len() <= MAX_PEERS_LOOKED_UP;
         let describe = |(tunnel, status): (TunnelId, PeerStatus)| {
             let drops = all_drops.remove(&tunnel).unwrap_or_default();
@@ -145,7 +178,9 @@ impl Supervisor {
             let unnumbered = is_wanted.then(|| self.unnumbered_uplink(&status)).flatten();
             let settings = self.tunnels.settings(tunnel);
             let explain = || diagnosis::explain(&status, settings.endpoint.as_ref(), self.underlay.port);
+            let access = self.access(tunnel, &defaults);
             let (diagnosis, mut findings) = match routing_fault {
+                _ if access.state != PeerState::Enabled => (diagnosis::explain_state(&access), Vec::new()),
                 _ if !status.is_connected => {
                     let fault =
                         own_fault.map(Into::into).or(routing_fault).or_else(|| recent_loop(&status, &drops));
@@ -158,6 +193,7 @@ impl Supervisor {
             Peer {
                 public_key: self.wireguard.identity(tunnel).unwrap_or_default(),
                 name: settings.name.as_deref().map(Into::into),
+                access,
                 endpoint: status.endpoint.as_ref().map(diagnosis::show_path),
                 connected: status.is_connected,
                 diagnosis,

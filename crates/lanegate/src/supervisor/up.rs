@@ -189,6 +189,7 @@ impl Supervisor {
             flow_counter: Default::default(),
             endpoint_names: Default::default(),
             event_log: EventLog::default(),
+            audit: None,
             is_capturing: false,
             gate: Arc::default(),
             started: Instant::now(),
@@ -237,6 +238,7 @@ impl Supervisor {
             Rc::make_mut(&mut self.config).interface.table = table;
         }
         let config = self.config.clone();
+        let audit_file = self.open_audit_file(&config)?;
         self.admit_dns_answers()?;
         let mut warnings = Vec::new();
         let no_file = Config::default();
@@ -250,6 +252,7 @@ impl Supervisor {
         let settings = Some(Settings::of(&config));
         self.reconcile(Desired { wireguard, settings, failover_addresses, ..Desired::default() })?;
         self.endpoint_names.reset(&config);
+        self.follow_audit_settings(audit_file, None)?;
 
         // These include the prefixes of peers that a PreUp hook has added.
         let prefixes: Vec<_> = self.tunnels.all_prefixes().collect();

@@ -5,7 +5,8 @@ use std::time::Duration;
 use lanegate_packet::{Path, Via};
 use lanegate_wireguard::{HandshakeFailure, PeerStatus, UnknownSender, UnknownSenders};
 
-use crate::config::Endpoint;
+use crate::config::{Endpoint, PeerState};
+use crate::status::Access;
 
 pub fn show_path(path: &Path) -> String {
     format!("{}{}", if path.via == Via::Udp { "" } else { "tcp://" }, path.socket_address())
@@ -36,6 +37,18 @@ pub fn explain_failure(failure: HandshakeFailure, status: &PeerStatus) -> String
             "{endpoint} does not answer our handshakes; it is down or unreachable, a firewall is in the way, or one \
              side has the wrong PublicKey for the other"
         ),
+    }
+}
+
+/// `None` for a peer that may connect.
+pub fn explain_state(access: &Access) -> Option<String> {
+    match access.state {
+        PeerState::Enabled => None,
+        PeerState::Disabled => Some("it is disabled; `lanegate peer enable` lets it connect again".into()),
+        PeerState::Expired => Some(format!(
+            "it has expired at {}; `lanegate peer set --expires` gives it more time",
+            access.expires?
+        )),
     }
 }
 

@@ -9,35 +9,39 @@ use lanegate_wireguard::PublicKey;
 
 use super::model::{Model, PeerSettings, PeerUpdate, PrefixUpdate, Update};
 use super::uapi::Snapshot;
-use crate::config::{Config, Endpoint, Peer};
+use crate::config::{Config, Endpoint, Peer, PeerState};
 use crate::tunnels::{TunnelSettings, Tunnels};
+use crate::wall_clock;
 
 /// Why the file is read, which decides how much of it is applied.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Load {
+pub enum Load<'a> {
     /// `lanegate up`. Peers that a PreUp hook has added stay.
     Up,
     Reload,
-    /// `lanegate peer` has added or removed this peer. Any other edit waits for a reload.
-    OnePeer(PublicKey),
+    /// `lanegate peer` has added, changed or removed these peers. Any other edit waits for a reload.
+    Peers(&'a HashSet<PublicKey>),
 }
 
-impl Load {
+impl Load<'_> {
     /// The configuration to run, given the one that runs now and the one that was just read.
     pub fn select(self, old: &Config, new: Config) -> Config {
-        let Self::OnePeer(key) = self else { return new };
-        let mut config = old.clone();
-        config.peers.retain(|peer| peer.public_key != key);
-        if let Some(peer) = new.peers.into_iter().find(|peer| peer.public_key == key) {
-            let taken: HashSet<_> = peer.allowed_ips.iter().collect();
-            config.peers.iter_mut().for_each(|other| other.allowed_ips.retain(|it| !taken.contains(it)));
-            config.peers.push(peer);
+        let Self::Peers(keys) = self else { return new };
+        // The peers keep the file's order, so that a file without other edits equals what runs.
+        let positions: HashMap<_, _> = new.peers.iter().map(|peer| peer.public_key).zip(0..).collect();
+        let mut peers: Vec<_> =
+            new.peers.into_iter().filter(|peer| keys.contains(&peer.public_key)).collect();
+        let taken: HashSet<_> = peers.iter().flat_map(|peer| peer.allowed_ips.iter().copied()).collect();
+        for mut other in old.peers.iter().filter(|peer| !keys.contains(&peer.public_key)).cloned() {
+            other.allowed_ips.retain(|it| !taken.contains(it));
+            peers.push(other);
         }
-        config
+        peers.sort_by_cached_key(|peer| positions.get(&peer.public_key).copied().unwrap_or(usize::MAX));
+        Config { interface: old.interface.clone(), ports: old.ports.clone(), peers }
     }
 
     fn covers(self, key: &PublicKey) -> bool {
-        !matches!(self, Self::OnePeer(only) if only != *key)
+        !matches!(self, Self::Peers(only) if !only.contains(key))
     }
 }
 
@@ -50,11 +54,11 @@ pub struct FileChange<'a> {
     old: &'a Config,
     old_peers: HashMap<PublicKey, &'a Peer>,
     new: &'a Config,
-    load: Load,
+    load: Load<'a>,
 }
 
 impl<'a> FileChange<'a> {
-    pub fn new(old: &'a Config, new: &'a Config, load: Load) -> Self {
+    pub fn new(old: &'a Config, new: &'a Config, load: Load<'a>) -> Self {
         Self { old, old_peers: by_key(old), new, load }
     }
 
@@ -96,12 +100,13 @@ impl<'a> FileChange<'a> {
                 });
             }
         }
-        let (interface, is_whole) = (&new.interface, !matches!(load, Load::OnePeer(_)));
+        let (interface, is_whole) = (&new.interface, !matches!(load, Load::Peers(_)));
         let sets_key = interface.private_key.is_set() || old.interface.private_key.is_set() || !has_hooks;
         Update {
             private_key: (is_whole && sets_key).then(|| interface.private_key.clone()),
             listen_port: (is_whole && interface.listen_port != 0).then_some(interface.listen_port),
             settings: Some(peer_settings(new)),
+            now: Some(wall_clock::now()),
             peers,
             ..Update::default()
         }
@@ -124,13 +129,7 @@ pub fn peer_settings(config: &Config) -> PeerSettings {
 }
 
 fn settings(peer: &Peer) -> Option<Arc<TunnelSettings>> {
-    let name = peer.shown_name().map(Into::into);
-    let settings = TunnelSettings {
-        name,
-        endpoint: peer.endpoint.clone(),
-        policy: peer.policy.clone(),
-        routed_ips: peer.routed_ips.clone(),
-    };
+    let settings = TunnelSettings::of(peer);
     (settings != TunnelSettings::default()).then(|| Arc::new(settings))
 }
 
@@ -150,18 +149,26 @@ fn as_endpoint(path: Path) -> Option<Endpoint> {
 }
 
 /// `config` with the running keys, UDP port, mark and peers in place of its own. An endpoint given by name stays.
+/// So does a disabled or expired peer that `wg` has removed, as `wg syncconf` does with the output of `strip`.
 pub fn with_running_state(config: &Config, snapshot: Snapshot) -> Config {
-    let known = by_key(config);
+    let (mut known, now) = (by_key(config), wall_clock::now());
     let peers = snapshot.peers.into_iter().map(|(running, allowed_ips, status)| {
         let old =
-            known.get(&running.public_key).map_or_else(|| Peer::new(running.public_key), |&it| it.clone());
+            known.remove(&running.public_key).map_or_else(|| Peer::new(running.public_key), Peer::clone);
         let is_name =
             old.endpoint.as_ref().is_some_and(|it| it.literal().is_none_or(|(_, link)| link.is_some()));
         let endpoint = if is_name { old.endpoint.clone() } else { status.endpoint.and_then(as_endpoint) };
         let (preshared_key, persistent_keepalive) = (running.preshared_key, running.persistent_keepalive);
         Peer { preshared_key, allowed_ips, endpoint, persistent_keepalive, ..old }
     });
+    let mut peers: Vec<_> = peers.collect();
+    let taken: HashSet<_> = peers.iter().flat_map(|peer| peer.allowed_ips.iter().copied()).collect();
+    let removed = config.peers.iter().filter(|peer| known.contains_key(&peer.public_key));
+    for mut inactive in removed.filter(|peer| peer.state(now) != PeerState::Enabled).cloned() {
+        inactive.allowed_ips.retain(|prefix| !taken.contains(prefix));
+        peers.push(inactive);
+    }
     let Snapshot { private_key, listen_port, fwmark, .. } = snapshot;
     let interface = crate::config::Interface { private_key, listen_port, fwmark, ..config.interface.clone() };
-    Config { interface, ports: config.ports.clone(), peers: peers.collect() }
+    Config { interface, ports: config.ports.clone(), peers }
 }

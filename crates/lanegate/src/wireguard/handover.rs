@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
+use jiff::Timestamp;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_wireguard::{PublicKey, SecretKey};
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,9 @@ use crate::tunnels::Tunnels;
 pub struct ModelState {
     private_key: Option<Zeroizing<String>>,
     last_public_key: Option<String>,
+    /// The successor judges the peers' expiry by this time until it runs, so that it agrees with the sessions.
+    #[serde(default)]
+    judged_at: Timestamp,
     /// The oldest first.
     peers: Vec<PeerState>,
 }
@@ -60,6 +64,7 @@ impl ModelState {
         Self {
             private_key: export_secret(&model.private_key),
             last_public_key: model.last_public_key.map(|key| key.to_string()),
+            judged_at: model.judged_at,
             peers: tunnels.ids().into_iter().filter_map(export).collect(),
         }
     }
@@ -81,6 +86,7 @@ impl ModelState {
             private_key: import_secret(&self.private_key)?,
             peers: self.peers.iter().map(import).collect::<Result<_>>()?,
             settings: Some(peer_settings(config)),
+            now: Some(self.judged_at),
             ..Update::default()
         };
         Ok((tunnels, update))

@@ -5,13 +5,14 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use jiff::Timestamp;
 use lanegate_dataplane::messages;
 use lanegate_dataplane::wireguard::Change;
 use lanegate_packet::Path;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_wireguard::{PublicKey, SecretKey};
 
-use crate::config::{MAX_PEERS, MAX_PREFIXES};
+use crate::config::{MAX_PEERS, MAX_PREFIXES, PeerState};
 use crate::tunnels::{TunnelSettings, Tunnels};
 
 pub type PeerSettings = HashMap<PublicKey, Arc<TunnelSettings>>;
@@ -27,6 +28,8 @@ pub struct Update {
     pub peers: Vec<PeerUpdate>,
     /// Each peer's name, configured endpoint and policy. Only the file gives these; `wg set` leaves them as they are.
     pub settings: Option<PeerSettings>,
+    /// The time by which to judge which peers have expired.
+    pub now: Option<Timestamp>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -69,6 +72,24 @@ pub struct Peer {
     pub(super) persistent_keepalive: u16,
     /// The file or `wg` has given the peer an endpoint.
     pub(super) has_endpoint: bool,
+    /// What the packet process has been told. An expired peer is disabled there too.
+    is_disabled: bool,
+}
+
+impl Peer {
+    fn follow_state(
+        &mut self,
+        tunnel: TunnelId,
+        now: Timestamp,
+        tunnels: &mut Tunnels,
+        changes: &mut Changes,
+    ) {
+        let is_disabled = tunnels.settings(tunnel).state(now) != PeerState::Enabled;
+        if std::mem::replace(&mut self.is_disabled, is_disabled) != is_disabled {
+            changes.push(Change::Disabled(tunnel, is_disabled).into());
+            is_disabled.then(|| tunnels.note_disabled(tunnel));
+        }
+    }
 }
 
 #[derive(Default)]
@@ -82,9 +103,28 @@ pub struct Model {
     pub by_key: HashMap<PublicKey, TunnelId>,
     /// The file's settings for each peer, running or not, so that a peer that `wg` adds again gets its policy back.
     settings: PeerSettings,
+    /// The time by which the peers' states were last judged.
+    pub judged_at: Timestamp,
+    /// The latest expiry up to that time, and the first one after it.
+    last_expiry: Option<Timestamp>,
+    pub next_expiry: Option<Timestamp>,
 }
 
 impl Model {
+    pub fn has_expiries(&self) -> bool {
+        self.last_expiry.or(self.next_expiry).is_some()
+    }
+
+    /// Whether a peer has expired since the last update, or the clock has been set back to before an expiry.
+    pub fn is_outdated(&self, now: Timestamp) -> bool {
+        self.next_expiry.is_some_and(|next| next <= now) || self.last_expiry.is_some_and(|last| now < last)
+    }
+
+    /// A peer's preshared key and its keepalive interval.
+    pub fn session_settings(&self, tunnel: TunnelId) -> Option<(SecretKey, u16)> {
+        self.peers.get(&tunnel).map(|peer| (peer.preshared_key.clone(), peer.persistent_keepalive))
+    }
+
     /// The gateway's public key as text, if it has a private key.
     pub fn own_identity(&self) -> Option<String> {
         self.public_key.map(|key| key.to_string())
@@ -127,11 +167,22 @@ impl Model {
 
     /// Applies all of the update but its UDP port and mark, which belong to the underlay.
     pub fn apply(&mut self, update: Update, tunnels: &mut Tunnels, changes: &mut Changes) {
+        let may_change_states = update.settings.is_some() || update.now.is_some();
+        self.judged_at = update.now.unwrap_or(self.judged_at);
         if let Some(settings) = update.settings {
             self.by_key
                 .iter()
                 .for_each(|(key, tunnel)| tunnels.configure(*tunnel, settings.get(key).cloned()));
             self.settings = settings;
+        }
+        if may_change_states {
+            let expiries = || self.settings.values().filter_map(|it| Some(it.expires?.at));
+            self.last_expiry = expiries().filter(|at| *at <= self.judged_at).max();
+            self.next_expiry = expiries().filter(|at| *at > self.judged_at).min();
+            tunnels.edits.may_affect_all = true;
+            for (tunnel, peer) in &mut self.peers {
+                peer.follow_state(*tunnel, self.judged_at, tunnels, changes);
+            }
         }
         if let Some(key) = update.private_key.map(SecretKey::clamped).filter(|key| *key != self.private_key) {
             self.public_key = key.public_key();
@@ -188,15 +239,17 @@ impl Model {
     fn add_peer(&mut self, public_key: PublicKey, tunnels: &mut Tunnels, changes: &mut Changes) -> TunnelId {
         let tunnel = tunnels.add();
         tunnels.configure(tunnel, self.settings.get(&public_key).cloned());
-        let peer = Peer {
+        let mut peer = Peer {
             public_key,
             preshared_key: SecretKey::default(),
             persistent_keepalive: 0,
             has_endpoint: false,
+            is_disabled: false,
         };
+        changes.push(Change::AddPeer(tunnel, public_key).into());
+        peer.follow_state(tunnel, self.judged_at, tunnels, changes);
         self.peers.insert(tunnel, peer);
         self.by_key.insert(public_key, tunnel);
-        changes.push(Change::AddPeer(tunnel, public_key).into());
         tunnel
     }
 

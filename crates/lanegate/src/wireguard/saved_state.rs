@@ -21,8 +21,8 @@ use serde::{Deserialize, Serialize};
 
 use super::model::Model;
 use crate::config::MAX_PEERS;
-use crate::config::edit::write_atomically;
 use crate::link_name::LinkName;
+use crate::replace_file::replace_file;
 
 const VERSION: u32 = 1;
 const FOLDER: &str = "/var/lib/lanegate";
@@ -349,7 +349,7 @@ fn write(path: &FilePath, contents: &Contents) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
     made.with_context(|| format!("cannot create {}", folder.display()))?;
-    write_atomically(path, &serde_json::to_vec(contents)?)
+    replace_file(path, &serde_json::to_vec(contents)?)
 }
 
 #[cfg(test)]

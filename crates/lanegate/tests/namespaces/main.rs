@@ -6,6 +6,7 @@ mod host;
 mod lifecycle;
 mod monitoring;
 mod onboarding;
+mod people;
 mod ports;
 mod releases;
 mod routing;

@@ -148,7 +148,8 @@ impl<'a> Reader<'a> {
             return Err(format!("{name} has no value; give it one, or remove the line"));
         }
         // Parsing an endpoint removes its spaces, which can join the pieces of a secret key.
-        let is_joined_key = name == Peer::Endpoint && holds_key(squeezed.as_bytes());
+        let is_joined_key =
+            [Peer::Endpoint, Peer::ClientEndpoint].contains(&name) && holds_key(squeezed.as_bytes());
         if is_joined_key || key.has(Property::FreeText) && holds_key(entry.bare_value().as_bytes()) {
             let advice = "remove that, or give it a line of its own";
             return Err(format!("{name} seems to have a key in it; {advice}"));

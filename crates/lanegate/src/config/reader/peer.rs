@@ -10,7 +10,7 @@ use super::{KeyLine, Lines};
 use crate::config::problem::Problems;
 use crate::config::syntax::Entry;
 use crate::config::values::{self, Parsed, Sign};
-use crate::config::{MAX_PEERS, MAX_PREFIXES, Peer};
+use crate::config::{Client, MAX_PEERS, MAX_PREFIXES, Peer};
 
 /// A `[Peer]` while it is read. `peer` gets its public key and its prefixes when the section ends.
 pub struct PeerDraft<'a> {
@@ -156,6 +156,7 @@ impl Peers {
         for (at, peer) in (0..).zip(&mut self.peers) {
             let owns = |it: &IpNet| self.owners.get(it) == Some(&at) && self.owners.remove(it).is_some();
             peer.allowed_ips.retain(owns);
+            peer.client.take_if(|client| **client == Client::default());
         }
         let line_of = |key: &PublicKey| self.by_key.get(key).map(|&at| self.key_lines[at as usize] as usize);
         let misplaced =

@@ -1,5 +1,5 @@
-//! The routes of an `AnnounceTable`. They have a protocol number of their own, by which all that follows the host's
-//! routes skips them: no packet takes them, and a busy node changes hundreds each second.
+//! The routes of an `AnnounceTable`. They have a protocol number of their own, by which the readers of the kernel's
+//! notifications skip them: no packet takes them, and a busy node changes hundreds each second.
 
 use std::io;
 

@@ -2,6 +2,7 @@
 
 pub mod announcements;
 pub mod conntrack;
+pub mod conntrack_events;
 mod links;
 mod neighbours;
 mod notifications;

@@ -42,11 +42,6 @@ fn nat_link_names(config: &Config) -> Vec<&str> {
     }
 }
 
-/// Whether the tunnels carry this IP version.
-fn carries(config: &Config, is_v4: bool) -> bool {
-    config.interface.addresses.iter().copied().chain(config.prefixes()).any(|it| it.addr().is_ipv4() == is_v4)
-}
-
 /// Notes in `versions` that the link has something for this IP version. Returns whether the link has lost that.
 fn has_lost(versions: &mut Vec<bool>, is_v4: bool, has_it: bool) -> bool {
     let had_it = versions.contains(&is_v4);
@@ -94,8 +89,8 @@ impl Setup {
             ports: nat.ports.clone(),
             forwards: nat.forwards.clone(),
             tunnel_addresses: own.iter().map(IpNet::addr).collect(),
-            has_v4: carries(config, true),
-            has_v6: carries(config, false),
+            has_v4: config.carries(true),
+            has_v6: config.carries(false),
         })));
         Ok(items)
     }
@@ -145,12 +140,17 @@ impl Setup {
     }
 
     /// The index of one of the NAT's links, and what keeps it from working.
-    fn check_nat_link(&mut self, config: &Config, name: &str) -> Result<(Option<u32>, Option<String>)> {
+    fn check_nat_link(
+        &mut self,
+        config: &Config,
+        name: &str,
+        on_host: &[(u32, IpNet)],
+    ) -> Result<(Option<u32>, Option<String>)> {
         let link = self.netlink.link(name)?;
         let index = link.as_ref().map(|it| it.index);
         let is_usable =
             |&(on, it): &(u32, IpNet)| Some(on) == index && Address::from(it.addr()).is_routable();
-        let addresses: Vec<_> = self.netlink.addresses()?.into_iter().filter(is_usable).collect();
+        let addresses: Vec<_> = on_host.iter().copied().filter(is_usable).collect();
         let mut fault = match link {
             None => Some("does not exist; create it, or correct the NAT line".to_owned()),
             Some(link) if !link.is_up || !link.has_carrier => {
@@ -160,7 +160,7 @@ impl Setup {
             _ => None,
         };
         self.nat.has_worked |= fault.is_none();
-        for is_v4 in [true, false].into_iter().filter(|is_v4| carries(config, *is_v4)) {
+        for is_v4 in [true, false].into_iter().filter(|is_v4| config.carries(*is_v4)) {
             let is_hosts_own = |&(link, it): &(u32, IpNet)| {
                 let added = Item::NatAddress { link, address: it.addr() };
                 it.addr().is_ipv4() == is_v4 && self.items_after_routes().all(|item| *item != added)
@@ -188,10 +188,11 @@ impl Setup {
         if names.is_empty() {
             return Ok(None);
         }
-        let checked = names.iter().map(|name| self.check_nat_link(config, name));
+        let on_host = self.netlink.addresses()?;
+        let checked = names.iter().map(|name| self.check_nat_link(config, name, &on_host));
         let (indices, mut faults): (Vec<_>, Vec<_>) = checked.collect::<Result<_>>()?;
         let mut other_uplinks = BTreeSet::new();
-        for is_v4 in [true, false].into_iter().filter(|is_v4| carries(config, *is_v4)) {
+        for is_v4 in [true, false].into_iter().filter(|is_v4| config.carries(*is_v4)) {
             // Routing rules may route peers' packets differently from the host's, so ask for a peer's route. The kernel
             // answers that only while it would forward the packet.
             let peer = peer_address(config, is_v4).filter(|_| config.ports.is_empty());

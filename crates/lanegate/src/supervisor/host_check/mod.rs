@@ -60,6 +60,7 @@ pub fn check_host(name: &LinkName, config: &Config, held: Option<Held>) -> Resul
             .push("the PreUp hooks have not run, and may remove some of the obstacles".into());
     }
     check.programs();
+    check.report.obstacles.extend(config.interface.audit_log.as_deref().and_then(crate::audit::obstacle));
     check.routes()?;
     check.nat()?;
     let layout = check.ports()?;

@@ -22,6 +22,7 @@ use crate::control::Responder;
 use crate::gate::Access;
 use crate::host::predecessor::Process;
 use crate::supervisor::Supervisor;
+use crate::supervisor::audit::{Audit, LastChange};
 use crate::supervisor::ports::Port;
 use crate::wireguard::handover::ModelState;
 use crate::{daemon, logging, shim};
@@ -190,12 +191,15 @@ impl Supervisor {
         let gate = self.gate.clone();
         self.wait_for(|| Ok(gate.close(Access::Read, READS_TIMEOUT)))?;
         self.poll_packet_process();
+        // This leaves few mappings to be fetched during the pause.
+        self.audit_mappings(&LastChange::default());
         let (state, connections) = self.packet_process.export()?;
         failpoint("exported");
         let timeout = IMPORT_TIMEOUT + Duration::from_secs(state.len() as u64 / IMPORT_BYTES_PER_SECOND);
         let connections: Vec<_> = connections.iter().map(AsFd::as_fd).collect();
         let answer = successor.ask(timeout, |channel| channel.send_bytes(&state, &connections))?;
         ensure!(matches!(answer, Answer::Accepted), OUT_OF_TURN);
+        self.audit_mappings(&LastChange::default());
         // Wiping a large state takes long, and would lengthen the pause.
         let _ = std::thread::Builder::new().spawn(move || drop(state));
         failpoint("accepted");
@@ -273,6 +277,7 @@ impl Supervisor {
             nat_addresses_to_add: self.nat_addresses_to_add.clone(),
             failover_addresses: self.failover_addresses.clone(),
             is_drained: self.is_drained(),
+            audit: self.audit.as_ref().map(Audit::export),
             original_resolv_conf: self.endpoint_names.original_resolv_conf.as_ref().map(ToString::to_string),
             setup: self.setup.export(),
             threads: Threads {
@@ -318,6 +323,7 @@ impl Supervisor {
         lanegate_sys::signal::forward_to(successor.as_raw_nonzero());
         self.packet_process.stop();
         self.saved_state.finish_writing();
+        self.audit.take().into_iter().for_each(|audit| audit.log.close());
         self.inbox.close().into_iter().for_each(|signal| _ = kill_process(successor, signal));
         logging::flush();
         let error = shim_socket.map(|socket| shim::become_shim(&socket, successor, &program));

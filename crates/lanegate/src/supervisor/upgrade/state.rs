@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::{Config, Source};
 use crate::host::SetupState;
 use crate::host::link::LinkState;
+use crate::supervisor::audit::AuditState;
 use crate::wireguard::handover::ModelState;
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +41,8 @@ pub struct State {
     pub(super) nat_addresses_to_add: Vec<IpAddr>,
     pub(super) failover_addresses: Option<Vec<IpAddr>>,
     pub(super) is_drained: bool,
+    #[serde(default)]
+    pub(super) audit: Option<AuditState>,
     pub(super) original_resolv_conf: Option<String>,
     pub(super) setup: SetupState,
     pub(super) threads: Threads,

@@ -147,6 +147,7 @@ impl Supervisor {
             descriptors.take_all(&underlay.tcp_listeners)?,
         );
         this.configure(&state.wireguard, state.failover_addresses)?;
+        this.import_audit(state.audit)?;
         if state.is_up {
             this.keep_saved_peers_for_later();
         }
@@ -218,7 +219,7 @@ impl Supervisor {
         failpoint("imported");
         send(channel, &Answer::Accepted, &[])?;
         let (commit, idle): (Commit, _) = receive(channel)?;
-        inheritance.shim.as_ref().inspect(|socket| shim::announce(socket.as_fd()));
+        inheritance.shim.as_ref().inspect(|socket| shim::register(socket.as_fd()));
 
         failpoint("told");
         if reopens_ports {
@@ -249,6 +250,7 @@ impl Supervisor {
 
     /// Returns when the predecessor's packet process has paused.
     fn import(&mut self, state: &Bytes, connections: Vec<OwnedFd>) -> Result<Time> {
+        self.take_over_mappings()?;
         let connections: Vec<_> = connections.iter().map(AsFd::as_fd).collect();
         self.packet_process.import(state, &connections, self.wants_tunnels_up())
     }
@@ -277,6 +279,7 @@ impl Supervisor {
         // The predecessor holds our sockets and our link until it ends, which would be in the way of a restart.
         channel.deadline = Some(Instant::now() + PREDECESSOR_TIMEOUT);
         self.wait_for(|| Ok(channel.receive_bytes().is_ok()))?;
+        self.resume_audit()?;
         self.is_up = is_up;
         self.saved_state.mark_outdated();
         self.endpoint_names.reset(&self.config);

@@ -1,5 +1,6 @@
 //! What an operator can observe: status, log, metrics and captures.
 
+mod alerts;
 mod capture;
 mod losses;
 pub mod metrics;

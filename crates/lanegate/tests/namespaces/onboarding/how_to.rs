@@ -63,7 +63,7 @@ fn hub() {
 fn remote_access() {
     for endpoint in ["198.51.100.1:51820", "tcp://198.51.100.1:443"] {
         let lab = Lab::new();
-        let files = files("remote-access", &[("gateway", &Keys::new()), ("laptop", &Keys::new())]);
+        let files = &files("remote-access", &[("gateway", &Keys::new()), ("laptop", &Keys::new())])[1..];
         let (_, internet) = gateway_on_the_internet(&lab, &files[0]);
         internet.add_addresses("lo", &["192.168.1.1"]);
         let laptop = connect_client(&lab, &internet, "laptop", 0);

@@ -1,4 +1,4 @@
 //! A new user's first steps: `init`, `peer add` and the how-to pages.
 
 mod how_to;
-mod peers;
+pub mod peers;

@@ -4,16 +4,16 @@ use std::collections::HashSet;
 
 use crate::support::lab::{Host, Keys, Lab, await_socket};
 
-struct Office {
-    gateway: Host,
+pub struct Office {
+    pub gateway: Host,
     phone: Host,
-    link: String,
-    file: String,
-    lab: Lab,
+    pub link: String,
+    pub file: String,
+    pub lab: Lab,
 }
 
 impl Office {
-    fn init(options: &str) -> Self {
+    pub fn init(options: &str) -> Self {
         let lab = Lab::new();
         let [gateway, phone] = ["gateway", "phone"].map(|name| lab.host(name));
         gateway.connect("wan", &phone, "eth0");
@@ -32,7 +32,7 @@ impl Office {
         self.gateway.sh(&format!("lanegate peer add {} {arguments}", self.file))
     }
 
-    fn text(&self) -> String {
+    pub fn text(&self) -> String {
         std::fs::read_to_string(self.lab.path(&self.file)).unwrap()
     }
 
@@ -57,7 +57,7 @@ impl Office {
 }
 
 #[track_caller]
-fn value<'a>(file: &'a str, key: &str) -> &'a str {
+pub fn value<'a>(file: &'a str, key: &str) -> &'a str {
     file.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(" = ")).unwrap()
 }
 

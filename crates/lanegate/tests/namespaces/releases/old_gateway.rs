@@ -106,8 +106,27 @@ fn status_reload_peer_capture_and_down_work() {
             site.gateway.status(&format!("{} --peer paris", site.link))["peers"][0]["public_key"],
             added
         );
+        old.lanegate("peer set $file paris --permit 10.1.0.5 --dns 10.1.0.53,corp.example");
+        let rotated = old.lanegate("peer rotate $file paris --json | jq -r '.peers[0].public_key'");
+        assert!(peers().contains(&rotated) && !peers().contains(&added));
+        assert_eq!(
+            old.lanegate("peer list $file --json | jq -c '[.peers[].connected]'"),
+            "[true,false,false]"
+        );
+        if old.version == "0.1.0" {
+            let file_before = site.gateway.sh(&format!("stat -c '%i %z' {}", site.file));
+            for command in [
+                "peer disable $file paris",
+                "peer add $file rome --endpoint a.example --expires 2999-01-01",
+                "flows $file",
+            ] {
+                let word = old.lanegate(&format!("{command} --json | jq -r .error || true"));
+                assert_eq!(word, "gateway_too_old");
+            }
+            assert_eq!(site.gateway.sh(&format!("stat -c '%i %z' {}", site.file)), file_before);
+        }
         old.lanegate("peer remove $file paris");
-        assert!(!peers().contains(&added));
+        assert!(!peers().contains(&rotated));
 
         site.lab.spawn(&site.host, "ping -q -i 0.05 -w 60 10.9.0.2");
         old.lanegate("capture $file --peer berlin --count 20 --write packets");
