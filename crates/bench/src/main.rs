@@ -15,6 +15,7 @@ mod measure;
 mod mix;
 mod model;
 mod output;
+mod peer_commands;
 mod peers;
 mod quick;
 mod report;
@@ -70,6 +71,10 @@ enum Command {
     Upgrade(upgrade::Arguments),
     /// How soon a peer's coming or going shows in the AnnounceTable, beside many others. It needs root
     Announce(announce::Arguments),
+    /// What AuditFlows costs the NAT while flows begin and end. It needs root
+    Audit(forward::audit::Arguments),
+    /// How the time of `lanegate peer list` and `set` grows with the peers. It needs root
+    PeerCommands(peer_commands::Arguments),
     /// Lanegate beside other gateways, end to end in network namespaces. It needs root
     Compare(compare::Arguments),
     /// Fit a cost model on this machine, and predict what other hardware will carry
@@ -131,6 +136,8 @@ fn main() -> Result<()> {
         }
         Some(Command::Routes(arguments)) => results.routes.push(routes::run(&arguments)?),
         Some(Command::Announce(arguments)) => results.announce.push(announce::run(&arguments)?),
+        Some(Command::Audit(arguments)) => results.audit.push(forward::audit::run(&arguments)?),
+        Some(Command::PeerCommands(arguments)) => results.peer_commands.push(peer_commands::run(&arguments)?),
         Some(Command::Upgrade(arguments)) => results.upgrade.push(upgrade::run(&arguments)?),
         Some(Command::Compare(arguments)) => results.compare = compare::run(&arguments)?,
         Some(Command::Model(arguments)) => results.model = Some(model::run(&arguments, &results.machine)?.0),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::Machine;
-use crate::{aead, announce, compare, fairness, flood, forward, model, routes, soak, upgrade};
+use crate::{aead, announce, compare, fairness, flood, forward, model, peer_commands, routes, soak, upgrade};
 
 /// Fields may be added under the same version, and only with a default.
 const VERSION: u32 = 1;
@@ -33,6 +33,10 @@ pub struct Results {
     pub upgrade: Vec<Vec<upgrade::Figures>>,
     #[serde(default)]
     pub announce: Vec<Vec<announce::Figures>>,
+    #[serde(default)]
+    pub audit: Vec<forward::audit::Figures>,
+    #[serde(default)]
+    pub peer_commands: Vec<Vec<peer_commands::Figures>>,
 }
 
 impl Results {
@@ -69,6 +73,8 @@ impl Results {
         self.routes.extend(later.routes);
         self.upgrade.extend(later.upgrade);
         self.announce.extend(later.announce);
+        self.audit.extend(later.audit);
+        self.peer_commands.extend(later.peer_commands);
         self.model = later.model.or(self.model);
         Ok(if later.compare.is_empty() { self } else { Self { compare: later.compare, ..self } })
     }

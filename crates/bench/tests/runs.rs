@@ -147,6 +147,16 @@ fn each_peer_that_comes_or_goes_changes_the_announce_table() {
 }
 
 #[test]
+fn the_audit_log_gets_the_loads_flows() {
+    assert_eq!(rows("audit --driver xdp --new-flows 100 --rounds 1", &["xdp"]).len(), 1);
+}
+
+#[test]
+fn peers_are_listed_and_changed() {
+    assert_eq!(rows("peer-commands --peers 300 --rounds 2", &["300"]).len(), 1);
+}
+
+#[test]
 fn packets_cross_by_the_kernels_next_hops() {
     assert_eq!(rows("forward --frames 64 --features ecmp,routed-ips --rounds 1", &["memory"]).len(), 4);
 }

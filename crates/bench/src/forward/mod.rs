@@ -1,5 +1,6 @@
 //! A gateway between two ports, under load from independent WireGuard peers.
 
+pub mod audit;
 pub mod columns;
 mod features;
 pub mod network;

@@ -175,7 +175,7 @@ impl Record {
 }
 
 /// A UDP packet's source, if the checksum that its IP version requires is right.
-fn intact_source(packet: &SlicedPacket) -> Option<SocketAddr> {
+pub fn intact_source(packet: &SlicedPacket) -> Option<SocketAddr> {
     let Some(TransportSlice::Udp(udp)) = &packet.transport else { return None };
     let (address, is_intact): (IpAddr, _) = match packet.net.as_ref()? {
         NetSlice::Ipv4(ip) => {

@@ -89,6 +89,7 @@ pub struct Setup {
     pub feature: Feature,
     pub peers: usize,
     pub tunnel_mtu: usize,
+    pub audits_flows: bool,
 }
 
 impl Default for Setup {
@@ -103,6 +104,7 @@ impl Default for Setup {
             feature: Feature::Plain,
             peers: 1,
             tunnel_mtu: 1420,
+            audits_flows: false,
         }
     }
 }

@@ -199,6 +199,33 @@ impl Traffic {
         write_udp(from, to, ttl, &[&round.to_be_bytes(), &number.to_be_bytes(), filling].concat(), bytes)
     }
 
+    /// One frame of a flow through the NAT: from its peer, or with the flow's `translated` source, the server's reply.
+    pub fn nat_frame(
+        &mut self,
+        flow: usize,
+        packet_len: u16,
+        translated: Option<SocketAddr>,
+    ) -> Result<Vec<u8>> {
+        let item = InputFrame {
+            span: 0..0,
+            flow: flow as u32,
+            packet_len,
+            is_reply: translated.is_some(),
+            rss_hash: 0,
+        };
+        let (peer, mut bytes) = (self.peer_of(flow), Vec::new());
+        if item.is_reply {
+            self.macs.write_header(OUTSIDE, None, false, &mut bytes);
+        }
+        self.packet(Case::Nat, (0, 0, &item), 64, translated, &mut bytes)?;
+        if item.is_reply {
+            return Ok(bytes);
+        }
+        let message =
+            self.sessions.get_mut(&peer).context("there is no session")?.seal(&bytes, self.setup.tunnel_mtu);
+        self.frame(peer, &message)
+    }
+
     /// Whether every flow of the workload has been sent once.
     pub fn has_seen_all(&self, workload: &Workload) -> bool {
         self.flows_seen >= workload.flows

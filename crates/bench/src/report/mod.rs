@@ -12,7 +12,7 @@ use clap::ValueEnum;
 use crate::compare::{Scenario, figures};
 use crate::results::Results;
 use crate::table::Table;
-use crate::{aead, announce, forward, model, routes, upgrade};
+use crate::{aead, announce, forward, model, peer_commands, routes, upgrade};
 
 const STYLE: &str = "body{font:15px/1.45 system-ui,sans-serif;margin:2em auto;max-width:1180px;padding:0 1em;color:#222}\
     svg{vertical-align:top;margin:.6em 0}div{overflow-x:auto}table{border-collapse:collapse;font-size:13px}\
@@ -66,6 +66,12 @@ fn parts(results: &Results) -> Result<Vec<Part>> {
     }
     for rows in &results.announce {
         parts.extend([Part::Heading("Announcing".into()), Part::Table(announce::table(rows))]);
+    }
+    for figures in &results.audit {
+        parts.extend([Part::Heading("The audit log".into()), Part::Table(figures.table())]);
+    }
+    for rows in &results.peer_commands {
+        parts.extend([Part::Heading("Managing peers".into()), Part::Table(peer_commands::table(rows))]);
     }
     for rows in &results.upgrade {
         parts.extend([Part::Heading("Upgrades".into()), Part::Table(upgrade::table(rows))]);

@@ -98,6 +98,40 @@ impl LiveTestbed {
         Self { is_lossless: true, ..self }
     }
 
+    pub fn gateway(&mut self) -> Result<&mut Host> {
+        self.hosts.first_mut().context("the gateway is on another machine")
+    }
+
+    /// For `span`, keeps the outside port busy with the `steady` frames, over and over, and spreads the `paced` ones
+    /// evenly among them. Returns how many frames come out each second.
+    pub fn sustain(&mut self, steady: &[Vec<u8>], paced: &[Vec<u8>], span: Duration) -> Result<f64> {
+        let (start, mut steady) = (clock::time(), steady.iter().map(Vec::as_slice).cycle());
+        let (mut offered, mut paced_sent, mut delivered, mut last_progress) = (0, 0, 0, start);
+        loop {
+            let now = clock::time();
+            if paced_sent == paced.len() && now.since(start) >= span {
+                return Ok(delivered as f64 / now.since(start).as_secs_f64());
+            }
+            if now.since(last_progress) > LOSS_TIMEOUT {
+                (offered, last_progress) = (delivered, now);
+            }
+            if offered + BURST <= delivered + self.window {
+                let due = (paced.len() as f64 * now.since(start).div_duration_f64(span)) as usize;
+                let due = &paced[paced_sent..due.clamp(paced_sent, paced.len().min(paced_sent + BURST))];
+                self.offer(OUTSIDE, due.iter().map(Vec::as_slice).chain(steady.by_ref()).take(BURST))?;
+                (offered, paced_sent) = (offered + BURST, paced_sent + due.len());
+            }
+            let before = delivered;
+            self.collect(|_, _| delivered += 1)?;
+            if delivered > before {
+                last_progress = now;
+            } else {
+                // The kernel may need this core to receive for us.
+                std::thread::yield_now();
+            }
+        }
+    }
+
     fn offer<'a>(&mut self, side: usize, frames: impl Iterator<Item = &'a [u8]>) -> Result<()> {
         let sender = &mut self.devices[side].queues[0].sender;
         for bytes in frames {

@@ -48,6 +48,8 @@ fn start_lanegate(host: &mut Host, setup: &Setup, wan: &str, ports: &str, cpus: 
         list_of_versions(NAT_ADDRESSES, setup)
     );
     lines.extend(setup.role.is_nat().then_some(nat));
+    let log = host.folder().join("audit.jsonl");
+    lines.extend(setup.audits_flows.then(|| format!("AuditLog = {}\nAuditFlows = on\n", log.display())));
     wireguard::start_build(host, &setup.program, &network::wg_config(setup, &(lines + ports))).map(drop)
 }
 
