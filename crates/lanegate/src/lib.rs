@@ -127,7 +127,7 @@ pub fn main() -> ExitCode {
     } else if let Some(folder) = std::env::args_os().nth(2).filter(|_| first == commands::manuals::FLAG) {
         commands::manuals::write(Arguments::command(), folder.as_ref()).map(|()| ExitCode::SUCCESS)
     } else {
-        match Arguments::try_parse() {
+        match Arguments::try_parse().map_err(commands::failure::without_keys) {
             Ok(arguments) => run(arguments),
             Err(error) => {
                 commands::failure::report_usage_error(&error);

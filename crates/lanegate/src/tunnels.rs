@@ -66,7 +66,7 @@ pub struct Tunnels {
     /// Sorted by tunnel, and then by serial number.
     prefixes: BTreeMap<(TunnelId, u64), IpNet>,
     /// The tunnels that have each prefix among their routed IPs.
-    routed: HashMap<IpNet, Vec<TunnelId>>,
+    routed: HashMap<IpNet, BTreeSet<TunnelId>>,
     /// Rises with each tunnel and prefix added, so that they can be listed in that order.
     last_serial: u64,
     pub edits: Edits,
@@ -79,7 +79,7 @@ pub struct Edits {
     pub earlier_owners: HashMap<IpNet, Option<TunnelId>>,
     policies: BTreeSet<TunnelId>,
     routed_ips: BTreeSet<TunnelId>,
-    /// The settings or the state of any tunnel may have changed.
+    /// The settings of any tunnel may have changed.
     pub may_affect_all: bool,
     /// The tunnels that were removed or disabled, each with the new tunnel to the same far end if there is one. Their
     /// identifiers may belong to other tunnels already.
@@ -182,14 +182,14 @@ impl Tunnels {
     fn index_routed_ips(&mut self, id: TunnelId, new: &[IpNet]) {
         for prefix in self.settings(id).routed_ips.clone() {
             let mut others = self.routed.remove(&prefix).unwrap_or_default();
-            others.retain(|other| *other != id);
+            others.remove(&id);
             self.routed.extend((!others.is_empty()).then_some((prefix, others)));
         }
-        new.iter().for_each(|prefix| self.routed.entry(*prefix).or_default().push(id));
+        new.iter().for_each(|prefix| _ = self.routed.entry(*prefix).or_default().insert(id));
     }
 
-    pub fn routed_to(&self, prefix: &IpNet) -> &[TunnelId] {
-        self.routed.get(prefix).map_or(&[], Vec::as_slice)
+    pub fn routed_to(&self, prefix: &IpNet) -> impl Iterator<Item = TunnelId> {
+        self.routed.get(prefix).into_iter().flatten().copied()
     }
 
     pub fn prefixes_of(&self, id: TunnelId) -> impl Iterator<Item = IpNet> {

@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -25,6 +25,8 @@ const PIECE_LEN: usize = 64 << 10;
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// A disk that takes this long for one piece has stalled, and [`Log::close`] does not wait for it.
 const STALL_TIME: Duration = Duration::from_secs(2);
+/// Nor does it wait longer than this for a disk that is only slow.
+const LONGEST_CLOSE: Duration = Duration::from_secs(5);
 
 /// Records that are lost, and that no `lost` record has told of yet.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -119,7 +121,7 @@ impl Log {
         Ok(())
     }
 
-    /// The writer gets the records with the next [`Self::flush`].
+    /// The writer gets the records with the next [`Self::flush`], or as soon as they fill a piece.
     pub fn write(&self, time: Timestamp, event: Event) {
         let mut queue = lock(&self.shared.queue);
         if queue.unwritten_bytes >= if event.is_of_nat() { MAX_BYTES_FOR_NAT } else { MAX_BYTES } {
@@ -127,7 +129,11 @@ impl Log {
             return self.count_lost(1, time);
         }
         queue.report_gap(&self.shared.gateway);
+        let had_piece = queue.lines.len() >= PIECE_LEN;
         queue.push(&self.shared.gateway, &Record(time, event));
+        if !had_piece && queue.lines.len() >= PIECE_LEN {
+            self.flush();
+        }
     }
 
     pub fn count_lost(&self, records: u64, since: Timestamp) {
@@ -151,15 +157,17 @@ impl Log {
         lock(&self.shared.queue).failure.clone()
     }
 
-    /// Waits for as long as the disk takes records. What it has not taken is left for the next log to report.
+    /// Waits a little for the disk. What it has not taken is left for the next log to report.
     pub fn close(mut self) {
         self.start_writing().unwrap_or_else(|error| tracing::error!("cannot write the AuditLog: {error}"));
         let mut queue = lock(&self.shared.queue);
         queue.report_gap(&self.shared.gateway);
         self.flush();
+        let deadline = Instant::now() + LONGEST_CLOSE;
         while let left @ 1.. = queue.unwritten_bytes {
+            let patience = STALL_TIME.min(deadline.saturating_duration_since(Instant::now()));
             let waited =
-                self.shared.changed.wait_timeout_while(queue, STALL_TIME, |it| it.unwritten_bytes == left);
+                self.shared.changed.wait_timeout_while(queue, patience, |it| it.unwritten_bytes == left);
             queue = waited.unwrap_or_else(PoisonError::into_inner).0;
             if queue.unwritten_bytes == left {
                 break;

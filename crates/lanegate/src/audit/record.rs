@@ -41,6 +41,8 @@ pub enum Cause {
     Expired,
     Removed,
     Stop,
+    /// The packet process has ended by itself.
+    Crash,
 }
 
 #[derive(Serialize)]

@@ -4,9 +4,11 @@ use std::fmt::Display;
 use std::io::Write;
 
 use anyhow::Result;
+use clap::error::{ContextKind, ContextValue};
 use serde::Serialize;
 
 use super::output;
+use crate::config::may_hold_key;
 
 /// The version of the JSON that `peer` and `flows` print.
 pub const JSON_VERSION: u32 = 1;
@@ -31,7 +33,7 @@ pub enum Word {
     GatewayHasNoFile,
     GatewayRefuses,
     CannotWrite,
-    /// The file has a change that has failed, and it could not be taken back.
+    /// The file has a change that the running gateway may lack.
     PartlyApplied,
     Failed,
 }
@@ -60,6 +62,18 @@ pub fn reported(as_json: bool, outcome: Result<()>) -> Result<()> {
         let word = error.downcast_ref::<Failure>().map_or(Word::Failed, |failure| failure.word);
         as_json.then(|| print(word, &format!("{error:#}")));
     })
+}
+
+/// clap quotes a wrong argument, which may be a private key in the wrong place.
+pub fn without_keys(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidValue, ContextKind::InvalidArg, ContextKind::InvalidSubcommand] {
+        if error.get(kind).is_some_and(|value| may_hold_key(value.to_string().as_bytes())) {
+            error.insert(kind, ContextValue::String("(not shown, as it may be a key)".into()));
+            // The advice may quote the argument too.
+            error.remove(ContextKind::Suggested);
+        }
+    }
+    error
 }
 
 /// The arguments could not be read, so whether JSON is wanted is told from their text.

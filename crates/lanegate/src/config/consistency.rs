@@ -27,6 +27,10 @@ pub fn check(config: &Config, lines: &Lines, port_lines: &[Lines], problems: &mu
         let line = lines.of(Interface::PrivateKey).max(1);
         problems.warn(line, "there is no PrivateKey, so no peer can connect until `wg set` gives one");
     }
+    if config.interface.relay == Relay::Never && config.prefixes().any(|prefix| prefix.prefix_len() == 0) {
+        let message = "a peer has a default route, so `never` refuses what the other peers send that way";
+        problems.warn(lines.of(Interface::Relay), message);
+    }
     let error: Report = &mut |key, message| problems.error(lines.of(key), message);
     check_interface(config, error);
     check_nat(config, error);

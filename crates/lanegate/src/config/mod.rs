@@ -35,6 +35,7 @@ pub use self::client::Client;
 pub use self::expiry::{Expiry, PeerState};
 pub use self::keys::{Driver, Interface, Nat, Peer, Port, Relay};
 pub use self::notes::ENDPOINT_NOTE;
+pub use self::problem::may_hold_key;
 use self::render::{Secrets, Writer};
 use self::schema::{Key, Property};
 pub use self::values::{Endpoint, Table};
@@ -111,7 +112,7 @@ impl Peer {
     /// The peer's name, unless it looks like a key: a pasted secret must not reach a log or a metric.
     pub fn shown_name(&self) -> Option<&str> {
         let name = self.name.as_deref().or(self.noted_name.as_deref());
-        name.filter(|name| !problem::may_hold_key(name.as_bytes()))
+        name.filter(|name| !may_hold_key(name.as_bytes()))
     }
 
     pub fn state(&self, now: Timestamp) -> PeerState {

@@ -23,7 +23,7 @@ impl Supervisor {
                 tracing::error!("cannot apply a peer's expiry: {error:#}");
             }
         }
-        let left = self.wireguard.next_expiry?.duration_since(wall_clock::now());
+        let left = self.wireguard.next_expiry()?.duration_since(wall_clock::now());
         let has_failed = self.wireguard.is_outdated(now);
         Instant::now().checked_add(Duration::try_from(left).unwrap_or_default()).filter(|_| !has_failed)
     }

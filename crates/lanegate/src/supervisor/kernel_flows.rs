@@ -89,11 +89,12 @@ impl Supervisor {
         // With a default route or routed IPs, the kernel does not tell from which tunnel the flow has come.
         for prefix in covering_prefixes(address) {
             let earlier = before.and_then(|edits| edits.earlier_owners.get(&prefix).copied());
-            match (earlier.unwrap_or_else(|| self.tunnels.owner(&prefix)), self.tunnels.routed_to(&prefix)) {
-                (None, []) => {}
+            let mut routed = self.tunnels.routed_to(&prefix);
+            match (earlier.unwrap_or_else(|| self.tunnels.owner(&prefix)), routed.next(), routed.next()) {
+                (None, None, _) => {}
                 _ if prefix.prefix_len() == 0 => return Some(None),
-                (Some(tunnel), _) | (None, &[tunnel]) => return Some(Some(tunnel)),
-                (None, _) => return Some(None),
+                (Some(tunnel), ..) | (None, Some(tunnel), None) => return Some(Some(tunnel)),
+                (None, ..) => return Some(None),
             }
         }
         None

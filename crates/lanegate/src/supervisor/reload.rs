@@ -30,8 +30,10 @@ impl Supervisor {
             client.as_ref().and_then(|it| it.user.clone()),
         );
         let outcome = self.reload(load, edited, Actor { via, user }, &mut warnings);
+        let is_incomplete = outcome.as_ref().is_err_and(|error| error.is::<Incomplete>());
+        let errno = if is_incomplete && edited.is_some() { Errno::IO } else { Errno::INVAL };
         let outcome = outcome.map_err(|error| {
-            let state = if error.is::<Incomplete>() { "with the new file" } else { "unchanged" };
+            let state = if is_incomplete { "with the new file" } else { "unchanged" };
             anyhow!("{error:#}\n{} runs on {state}", self.name)
         });
         match &outcome {
@@ -43,7 +45,7 @@ impl Supervisor {
         };
         client.notes.extend(warnings.iter().map(|warning| format!("lanegate: warning: {warning}")));
         // A client that does not read must not hold up `wg`.
-        let _ = self.wait_for(|| client.report(Errno::INVAL, outcome));
+        let _ = self.wait_for(|| client.report(errno, outcome));
     }
 
     pub(super) fn check_is_our_file(&self, edited: &Path) -> Result<()> {
@@ -100,7 +102,7 @@ impl Supervisor {
             warnings.extend(self.repair_now().unwrap_or_else(|error| vec![format!("{error:#}")]));
         }
         warnings.extend(self.nat_warning());
-        warnings.extend(self.loop_warnings()?);
+        warnings.extend(self.loop_warnings().context(Incomplete)?);
         Ok(())
     }
 

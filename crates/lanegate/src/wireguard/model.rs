@@ -105,19 +105,26 @@ pub struct Model {
     settings: PeerSettings,
     /// The time by which the peers' states were last judged.
     pub judged_at: Timestamp,
-    /// The latest expiry up to that time, and the first one after it.
-    last_expiry: Option<Timestamp>,
-    pub next_expiry: Option<Timestamp>,
+    /// Each `Expires` among `settings`, sorted by time.
+    expiries: Vec<(Timestamp, PublicKey)>,
 }
 
 impl Model {
     pub fn has_expiries(&self) -> bool {
-        self.last_expiry.or(self.next_expiry).is_some()
+        !self.expiries.is_empty()
+    }
+
+    fn expired_by(&self, time: Timestamp) -> usize {
+        self.expiries.partition_point(|(at, _)| *at <= time)
+    }
+
+    pub fn next_expiry(&self) -> Option<Timestamp> {
+        self.expiries.get(self.expired_by(self.judged_at)).map(|(at, _)| *at)
     }
 
     /// Whether a peer has expired since the last update, or the clock has been set back to before an expiry.
     pub fn is_outdated(&self, now: Timestamp) -> bool {
-        self.next_expiry.is_some_and(|next| next <= now) || self.last_expiry.is_some_and(|last| now < last)
+        self.expired_by(now) != self.expired_by(self.judged_at)
     }
 
     /// A peer's preshared key and its keepalive interval.
@@ -167,21 +174,23 @@ impl Model {
 
     /// Applies all of the update but its UDP port and mark, which belong to the underlay.
     pub fn apply(&mut self, update: Update, tunnels: &mut Tunnels, changes: &mut Changes) {
-        let may_change_states = update.settings.is_some() || update.now.is_some();
-        self.judged_at = update.now.unwrap_or(self.judged_at);
+        let earlier = self.judged_at;
+        self.judged_at = update.now.unwrap_or(earlier);
         if let Some(settings) = update.settings {
-            self.by_key
-                .iter()
-                .for_each(|(key, tunnel)| tunnels.configure(*tunnel, settings.get(key).cloned()));
-            self.settings = settings;
-        }
-        if may_change_states {
-            let expiries = || self.settings.values().filter_map(|it| Some(it.expires?.at));
-            self.last_expiry = expiries().filter(|at| *at <= self.judged_at).max();
-            self.next_expiry = expiries().filter(|at| *at > self.judged_at).min();
-            tunnels.edits.may_affect_all = true;
             for (tunnel, peer) in &mut self.peers {
+                tunnels.configure(*tunnel, settings.get(&peer.public_key).cloned());
                 peer.follow_state(*tunnel, self.judged_at, tunnels, changes);
+            }
+            self.expiries = settings.iter().filter_map(|(key, it)| Some((it.expires?.at, *key))).collect();
+            self.expiries.sort_unstable_by_key(|(at, _)| *at);
+            (self.settings, tunnels.edits.may_affect_all) = (settings, true);
+        } else {
+            let [from, to] =
+                [earlier.min(self.judged_at), earlier.max(self.judged_at)].map(|it| self.expired_by(it));
+            for tunnel in self.expiries[from..to].iter().filter_map(|(_, key)| self.by_key.get(key)) {
+                self.peers
+                    .entry(*tunnel)
+                    .and_modify(|it| it.follow_state(*tunnel, self.judged_at, tunnels, changes));
             }
         }
         if let Some(key) = update.private_key.map(SecretKey::clamped).filter(|key| *key != self.private_key) {

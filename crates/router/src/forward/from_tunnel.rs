@@ -72,7 +72,9 @@ impl Router {
         // Link-local and multicast packets belong to the TUN link itself.
         let may_cross_routers = packet.source().is_routable() && destination.is_routable();
         if !may_cross_routers {
-            return Target::Host;
+            // Linux forwards IPv4's link-local packets all the same.
+            let may_reach_peer = self.isolates && destination.is_v4() && destination.is_unicast();
+            return if may_reach_peer { self.target_in_isolation(destination, tunnel) } else { Target::Host };
         }
         if self.ports.is_empty() && !self.relays {
             return if self.isolates { self.target_in_isolation(destination, tunnel) } else { Target::Host };

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 const MAX_EVENTS: usize = 1 << 17;
 
 /// For ICMP, the ports are the query's identifier.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mapping {
     pub protocol: u8,
     pub inside: SocketAddr,

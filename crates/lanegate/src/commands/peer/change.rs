@@ -1,11 +1,13 @@
 //! Takes a change through the file, the running gateway and standard output. If a step fails, the earlier ones are
-//! undone: a new private key is stored nowhere, so a peer is of no use unless its file has been printed.
+//! undone: a new private key is stored nowhere, so a peer is of no use unless its file has been printed. Only
+//! a change that takes access away is never undone.
 
 use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use lanegate_router::Policy;
 
 use super::arguments::Operation;
 use super::client_file::{self, ClientFiles};
@@ -65,19 +67,25 @@ pub fn run(
 
     let undo: Vec<_> = edits.iter().map(|edit| PeerEdit { old: edit.new, new: edit.old }).collect();
     let announce = |edits: &[PeerEdit], listing: &Listing| {
-        let is_running = gateway.tell(link, file, edits).map_err(refused)?;
+        let is_running = gateway.tell(link, file, edits)?;
         if !is_running {
             audit(link, &config, edits, listing);
         }
         anyhow::Ok(is_running)
     };
     let told = announce(&edits, &listing);
+    let is_gateway_unchanged = told.as_ref().is_err_and(Gateway::has_changed_nothing);
     listing.running = told.as_ref().ok().copied();
-    if let Err(error) = told.and_then(|_| print(&listing, as_json)) {
+    if let Err(error) = told.map_err(refused).and_then(|_| print(&listing, as_json)) {
+        if edits.iter().all(is_revocation) {
+            let cure = format!("the file keeps the change; run `lanegate reload {link}`");
+            return Err(Word::PartlyApplied.because(format!("{error:#}\n{cure}")));
+        }
         let restored = restore(file, &text, &old_bytes);
-        // A gateway that has refused the change may still have taken a part of it.
-        let untold = restored.and_then(|()| {
-            announce(&undo, &listing).map(drop).or_else(|it| listing.running.map_or(Ok(()), |_| Err(it)))
+        // A gateway that has failed in another way than by refusing may have taken a part of the change.
+        let untold = restored.and_then(|()| match announce(&undo, &listing) {
+            Err(_) if is_gateway_unchanged => Ok(()),
+            outcome => outcome.map(drop),
         });
         return Err(match untold {
             Ok(()) => error.context("nothing is changed"),
@@ -98,6 +106,28 @@ pub fn run(
     Ok(())
 }
 
+/// Access that was meant to end must not come back because the gateway could not be told.
+fn is_revocation(edit: &PeerEdit) -> bool {
+    edit.new.is_none_or(|new| edit.old.is_some_and(|old| *new == Peer { is_disabled: true, ..old.clone() }))
+}
+
+/// A peer's own `Permit` or `Deny` rules replace those of `[Interface]`, which may be meant to hold for all.
+fn displaced_defaults(config: &Config, old: Option<&Peer>, new: &Peer) -> impl Iterator<Item = String> {
+    let has_rules = |policy: Option<&Policy>| {
+        policy.map_or([false; 2], |it| [&it.permit, &it.deny].map(|it| !it.is_empty()))
+    };
+    let [defaults, had, has] =
+        [Some(&config.interface.policy), old.and_then(|it| it.policy.as_deref()), new.policy.as_deref()]
+            .map(has_rules);
+    let displaced = ["Permit", "Deny"]
+        .into_iter()
+        .enumerate()
+        .filter(move |&(at, _)| defaults[at] && has[at] && !had[at]);
+    displaced.map(|(_, key)| {
+        format!("its own {key} rules replace those of [Interface]; repeat those that should still hold")
+    })
+}
+
 fn describe(draft: &Draft, source: &Source, config: &Config) -> Result<Listing> {
     let (mut listing, files) = (Listing::new(config), ClientFiles::new(source, config));
     for (edit, client) in draft.edits() {
@@ -111,6 +141,7 @@ fn describe(draft: &Draft, source: &Source, config: &Config) -> Result<Listing> 
         if edit.old.is_none_or(|old| old.client != peer.client) {
             warnings.extend(client_file::dns_warnings(&settings));
         }
+        warnings.extend(displaced_defaults(config, edit.old, peer));
         if peer.state(listing.now) == PeerState::Expired {
             warnings.push(
                 "it has expired, and cannot connect; `lanegate peer set --expires` gives it more time".into(),

@@ -134,7 +134,9 @@ impl<'a> Draft<'a> {
         let private_key =
             if keys.public_key.is_some() { SecretKey::default() } else { random_key()?.clamped() };
         let public_key = keys.public_key.or(private_key.public_key()).context("the new key is zero")?;
-        let is_free = Some(public_key) != self.own_key && !self.by_key.contains_key(&public_key);
+        let is_free = Some(public_key) != self.own_key
+            && public_key != peer.public_key
+            && !self.by_key.contains_key(&public_key);
         Word::KeyTaken.unless(is_free, || "the file has that public key already".into())?;
         (peer.public_key, peer.preshared_key) = (public_key, random_key()?);
         self.touched

@@ -6,12 +6,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use lanegate_wireguard::PublicKey;
+use rustix::io::Errno;
 
 use crate::commands::failure::Word;
 use crate::commands::random_key;
 use crate::config::Peer;
 use crate::config::edit::PeerEdit;
-use crate::control::client::{self, Reply};
+use crate::control::client::{self, Refusal, Reply};
 use crate::control::{Request, Task};
 use crate::link_name::LinkName;
 
@@ -71,6 +72,11 @@ impl Gateway {
                 Word::GatewayTooOld.because(format!("the running {link} is too old for {key}; run `lanegate {cure} {link}` first"))
             }
         })
+    }
+
+    /// Whether an error of [`Self::tell`] says that the gateway has refused the whole change.
+    pub fn has_changed_nothing(error: &anyhow::Error) -> bool {
+        error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.errno == Errno::INVAL.raw_os_error())
     }
 
     /// Call this once the file has the edits. Returns whether the gateway is running.

@@ -73,8 +73,9 @@ fn batch(target: &Path) -> Result<()> {
         }
         let words = serde_json::from_str::<Vec<String>>(&line)
             .map_err(|_| r#"write a JSON list of texts, like ["add", "carol"]"#.into());
-        let operation = words
-            .and_then(|words| Operation::try_parse_from(words).map_err(|it| failure::usage_message(&it)));
+        let operation = words.and_then(|words| {
+            Operation::try_parse_from(words).map_err(|it| failure::usage_message(&failure::without_keys(it)))
+        });
         let operation = operation.map_err(|fault| Word::Usage.because(format!("{place}: {fault}")))?;
         operations.push((Some(place), operation));
     }

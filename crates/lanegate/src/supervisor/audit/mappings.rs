@@ -1,7 +1,7 @@
 //! The audit log's records of NAT mappings. They come from the packet process, or on the kernel path from the kernel's
 //! connection tracking.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -119,13 +119,14 @@ impl Supervisor {
             return Ok(());
         }
         self.packet_process.log_mappings(true)?;
-        let (mut page, mut has_more) = (0, true);
+        let (mut page, mut has_more, mut logged) = (0, true, HashSet::new());
         while has_more {
             let flows;
             (flows, has_more) = self.packet_process.nat_flows(page)?;
-            flows
-                .into_iter()
-                .for_each(|it| audit.write_start(now, it.mapping, None, audit.identity(it.tunnel)));
+            // A mapping has a flow for each remote end.
+            for flow in flows.into_iter().filter(|flow| logged.insert(flow.mapping)) {
+                audit.write_start(now, flow.mapping, None, audit.identity(flow.tunnel));
+            }
             page += 1;
         }
         Ok(())

@@ -100,7 +100,7 @@ impl Supervisor {
     pub(super) fn finish_audit(&mut self) {
         if self.audit.is_some() {
             self.poll_packet_process();
-            // If the packet process has ended, its last totals are lost.
+            // If the packet process has ended, `close_accounts` says so.
             let _ = self.packet_process.apply(vec![Change::TunnelsUp(false)], &[]);
             self.stop_audit(None);
         }

@@ -155,8 +155,15 @@ impl Supervisor {
 
     /// Writes the last totals of these tunnels, and ends their connections.
     pub(super) fn close_accounts(&mut self, audit: &mut Audit, tunnels: Vec<TunnelId>, cause: Cause) {
-        let statuses: HashMap<_, _> =
-            self.packet_process.statuses(tunnels.clone()).into_iter().flatten().collect();
+        let statuses = self.packet_process.statuses(tunnels.clone());
+        let cause = if statuses.is_ok() { cause } else { Cause::Crash };
+        if statuses.is_err() {
+            // The counters have ended with the packet process, so each connection's last totals are missing.
+            let is_connected =
+                |it: &&TunnelId| audit.peers.get(it).is_some_and(|it| it.accounting.connection.is_some());
+            audit.log.count_lost(tunnels.iter().filter(is_connected).count() as u64, audit.hour);
+        }
+        let statuses: HashMap<_, _> = statuses.into_iter().flatten().collect();
         let now = wall_clock::now();
         for tunnel in tunnels {
             let Some(peer) = audit.peers.get_mut(&tunnel) else { continue };
@@ -216,7 +223,10 @@ impl Supervisor {
             match *change {
                 Change::AddPeer(tunnel, _) | Change::RemovePeer(tunnel) => _ = affected.insert(tunnel),
                 Change::PresharedKey(tunnel, _) | Change::Keepalive(tunnel, _) => _ = affected.insert(tunnel),
-                Change::Disabled(tunnel, true) => disabled.push(tunnel),
+                Change::Disabled(tunnel, is_disabled) => {
+                    affected.insert(tunnel);
+                    disabled.extend(is_disabled.then_some(tunnel));
+                }
                 // Without an actor, the gateway itself follows an endpoint's name.
                 Change::Endpoint(tunnel, path) if by.is_some() => _ = endpoints.insert(tunnel, path),
                 _ => {}

@@ -269,3 +269,18 @@ fn a_reload_starts_moves_and_stops_the_log() {
     let events = hub.gateway.sh("jq -r .event logs/other.jsonl | grep -v totals | sort | uniq -c | xargs");
     assert_eq!(events, "2 connect 2 disconnect 1 nat_end 1 nat_start 2 peer_loaded 1 start 1 stop");
 }
+
+#[test]
+fn a_crash_of_the_packet_process_ends_each_connection_and_counts_its_totals_as_lost() {
+    let hub @ Hub { gateway, lab, .. } = &audited_hub(Driver::Kernel);
+    hub.alice.ping("10.9.0.1");
+    hub.await_record("alice is connected", 1, |it| it["event"] == "connect");
+    gateway.sh(&format!("kill -9 {}", gateway.processes("--packet-process")[0]));
+    hub.await_record("the gateway stops", 1, |it| it["event"] == "stop");
+    let records = audit_records(lab);
+    let field = |event: &str, name: &str| -> Vec<_> {
+        records.iter().filter(|it| it["event"] == event).map(|it| it[name].clone()).collect()
+    };
+    assert_eq!(field("disconnect", "cause"), ["crash"]);
+    assert_eq!(field("lost", "records"), [1]);
+}

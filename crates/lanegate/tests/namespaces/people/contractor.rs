@@ -142,6 +142,13 @@ fn relay_never_keeps_clients_apart(variant: Variant) {
         hub.alice.cannot_ping(bob);
     }
     assert_eq!(hub.gateway.status(&hub.link)["drops"]["relay_off"], 4);
+    let link_local = hub.config.replace("10.9.0.3,", "10.9.0.3,169.254.0.3,");
+    hub.reload(&link_local);
+    let (link, key) = (hub.lab.link("a"), &hub.gateway_keys.public);
+    hub.alice
+        .sh(&format!("wg set {link} peer {key} allowed-ips 0.0.0.0/0; ip route add 169.254.0.3 dev {link}"));
+    hub.alice.cannot_ping("169.254.0.3");
+    assert_eq!(hub.gateway.status(&hub.link)["drops"]["relay_off"], 6);
     if variant.driver == Driver::Kernel {
         hub.reload(&hub.config.replace("Relay = never", "Relay = off"));
         hub.alice.ping("10.9.0.3");

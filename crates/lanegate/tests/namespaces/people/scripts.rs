@@ -74,6 +74,7 @@ fn each_failure_has_its_word_and_changes_nothing() {
         ("peer show $file twin --json", "ambiguous_peer"),
         ("peer set $file a --name twin --json", "name_taken"),
         (&format!("peer add $file b --public-key {key} --json"), "key_taken"),
+        (&format!("peer rotate $file a --public-key {key} --json"), "key_taken"),
         ("peer add $file b --network 10.9.0.2 --json", "address_taken"),
         ("peer add $file b c d e f --json", "no_free_address"),
         (r#"peer batch $file <<< $'["remove", "a"]\n["add", "b", "--colour"]'"#, "usage"),
@@ -95,6 +96,41 @@ fn each_failure_has_its_word_and_changes_nothing() {
     office.gateway.fails(&format!("lanegate peer rotate {file} a > /dev/full"));
     assert_eq!(office.text(), before);
     assert_eq!(office.gateway.status(&format!("{} --peer a", office.link))["peers"][0]["public_key"], key);
+}
+
+#[test]
+fn a_revocation_stays_in_the_file_when_the_gateway_refuses_it() {
+    let office @ Office { file, lab, .. } = &Office::init("");
+    office.json("lanegate peer add $file a --json");
+    office.up();
+    // The host has a route to this network already.
+    lab.write(file, office.text().replace("10.9.0.2/32", "10.9.0.2/32, 198.51.100.0/24"));
+    assert_eq!(office.json("lanegate peer disable $file a --json")["error"], "partly_applied");
+    assert!(office.text().contains("Disabled = on"));
+}
+
+#[test]
+fn a_warning_tells_of_default_rules_that_a_peer_loses() {
+    let office @ Office { file, lab, .. } = &Office::init("");
+    lab.write(file, office.text().replace("[Interface]", "[Interface]\nDeny = 10.2.0.0/16"));
+    let warnings = |script| office.json(script)["warnings"].to_string();
+    assert_eq!(warnings("lanegate peer add $file a --permit 10.1.0.5 --json"), "[]");
+    assert!(
+        warnings("lanegate peer set $file a --deny 10.3.0.0/16 --json").contains("own Deny rules replace")
+    );
+    assert_eq!(warnings("lanegate peer set $file a --deny 10.4.0.0/16 --json"), "[]");
+}
+
+#[test]
+fn a_key_in_the_wrong_place_is_not_repeated() {
+    let (Office { file, gateway, .. }, key) = (&Office::init(""), Keys::new().private);
+    for arguments in
+        [format!("add {file} a --expires {key} --json"), format!("list {file} {key}"), key.clone()]
+    {
+        let output = gateway.run(&format!("lanegate peer {arguments} 2>&1"));
+        let said = String::from_utf8(output.stdout).unwrap();
+        assert!(said.contains("may be a key") && !said.contains(&key[4..20]), "{said}");
+    }
 }
 
 #[test]
