@@ -7,8 +7,8 @@ BUILD := cargo build --release --locked --all-features
 # Tests make network namespaces, so they run as root. Compiling does not.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root.sh"]'
 
-.PHONY: build deb demo test test-alerts test-arm test-bond test-compatibility test-host-changes test-package
-.PHONY: test-pci test-releases test-routing test-servers test-upgrades lint fuzz bench
+.PHONY: build deb demo test test-alerts test-arm test-bond test-compatibility test-host-changes test-ipsec
+.PHONY: test-package test-pci test-releases test-routing test-servers test-upgrades lint fuzz bench
 
 build:
 	scripts/install.sh build
@@ -33,6 +33,7 @@ lint:
 	cargo clippy --locked --workspace -- -D warnings
 	shellcheck --external-sources scripts/*.sh packaging/p* .ci/run
 	scripts/lint-c.sh
+	flake8 --max-line-length 120 crates
 	target/tools/bin/promtool check rules --lint-fatal packaging/monitoring/alerts.yml
 	target/tools/bin/promtool test rules packaging/monitoring/alerts-test.yml
 
@@ -68,6 +69,10 @@ test-host-changes:
 	scripts/install.sh build run test
 	HOST_CHANGES=200 cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces host::random_changes \
 	  -- --nocapture --test-threads 1
+
+test-ipsec:
+	scripts/install.sh build run test ipsec guest
+	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces ipsec:: -- --ignored --test-threads 1
 
 test-package: deb
 	scripts/install.sh run container

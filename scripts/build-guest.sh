@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes FOLDER/kernel and FOLDER/initramfs: a QEMU guest with the kernel of Debian's meta-package PACKAGE, its
-# WireGuard, and drivers for NICs.
+# WireGuard and IPsec, and drivers for NICs.
 # The packages are only unpacked, so this machine keeps its own kernel and busybox.
 set -euo pipefail
 scripts=$(realpath "$(dirname "$0")")
@@ -41,7 +41,9 @@ release=$(ls unpacked/lib/modules)
 depmod --basedir unpacked "$release"
 modprobe --dirname unpacked --set-version "$release" --config /dev/null --show-depends --all \
   virtio_pci virtio_net e1000 e1000e vmxnet3 tun wireguard vfio-pci vfio_iommu_type1 uio_pci_generic \
-  bonding 8021q bridge veth |
+  bonding 8021q bridge veth \
+  xfrm_user xfrm_interface esp4 esp6 authenc authencesn cbc ctr gcm ghash-generic chacha20poly1305 chacha_generic \
+  poly1305_generic seqiv echainiv drbg sha512_generic |
   awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
   while read -r module; do install -D -m 644 "$module" "root/${module#*unpacked/}"; done
 cp "unpacked/lib/modules/$release"/modules.{builtin*,order} "root/lib/modules/$release"

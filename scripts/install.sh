@@ -171,7 +171,7 @@ for purpose in "$@"; do
     test)
       rival_ciphers
       packages traceroute nftables iptables netbase procps util-linux tshark tcpdump keepalived strace
-      packages shellcheck cppcheck jq libpopt0
+      packages shellcheck cppcheck flake8 jq libpopt0 python3-scapy python3-cryptography
       unpack logrotate usr/sbin/logrotate
       unpack prometheus usr/bin/prometheus usr/bin/promtool
       # build-xdp.sh needs this version. Where the distribution lacks it, that script says what it cannot check.
@@ -182,6 +182,10 @@ for purpose in "$@"; do
     routing)
       bird
       frr
+      ;;
+    ipsec)
+      strongswan
+      bird
       ;;
     rivals)
       rival_ciphers

@@ -1,16 +1,24 @@
 //! Times the cipher alone. Each implementation seals a batch and opens it again, and must agree with `ring`.
+//! ESP's ciphers are timed on whole ESP packets.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use lanegate_aead::{Cipher, Job, Kernel, Key, TAG_LEN};
+use lanegate_dataplane::esp::choose_library;
+use lanegate_esp::{self as esp, GcmLibrary, Keys, Suite};
 use lanegate_packet::MAX_BATCH;
+use lanegate_sys::aes_gcm::VectorAesGcm;
 use lanegate_sys::ipsec_mb::IpsecMb;
 use lanegate_sys::sodium::Sodium;
 use ring::aead::LessSafeKey;
 use serde::{Deserialize, Serialize};
 
-use crate::measure::{QuickRounds, Rounds, median, nanos_each, nonce_bytes, ring_key, ring_open, ring_seal};
+use crate::esp_peer;
+use crate::forward::Protocol;
+use crate::measure::{
+    QuickRounds, Rounds, median, name, nanos_each, nonce_bytes, ring_key, ring_open, ring_seal,
+};
 use crate::mix::Mix;
 use crate::table::Table;
 
@@ -21,6 +29,9 @@ pub struct Arguments {
     /// As for `forward`. What is sealed is the frame's IP packet, padded to 16 bytes
     #[arg(long, value_delimiter = ',', default_value = "64,274,530,imix,1438")]
     frames: Vec<Mix>,
+    /// Whose cipher to time
+    #[arg(long, value_delimiter = ',', default_value = "wireguard")]
+    protocols: Vec<Protocol>,
     #[command(flatten)]
     pub rounds: Rounds,
 }
@@ -28,6 +39,8 @@ pub struct Arguments {
 /// Part of the results' format. Each pair is for sealing and for opening.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Figures {
+    #[serde(default)]
+    pub protocol: Protocol,
     pub cipher: String,
     pub frames: Mix,
     pub nanos: [f64; 2],
@@ -42,6 +55,14 @@ enum Implementation {
     Ring(Box<LessSafeKey>),
     Sodium(Sodium),
     IpsecMb(IpsecMb),
+    /// With the key's length.
+    Esp(esp::Cipher, usize),
+}
+
+fn esp_cipher(key_len: usize, library: GcmLibrary) -> Implementation {
+    let keys = Keys::new(Suite::AesGcm, &[&KEY[..key_len], b"salt"].concat(), &[]);
+    let cipher = keys.and_then(|keys| esp::Cipher::new(&keys, library, &[0; _]));
+    Implementation::Esp(cipher.expect("the key has 16 or 32 bytes"), key_len)
 }
 
 fn jobs<'a>(key: &'a Key, messages: &'a mut [Vec<u8>]) -> Vec<Job<'a>> {
@@ -69,6 +90,9 @@ impl Implementation {
             Self::IpsecMb(library) => {
                 parts(messages).for_each(|(nonce, text, tag)| library.seal(&KEY, &nonce, text, tag))
             }
+            Self::Esp(cipher, _) => {
+                (0..).zip(messages).for_each(|(iv, message)| cipher.seal(iv, None, message))
+            }
         }
     }
 
@@ -89,6 +113,7 @@ impl Implementation {
             Self::IpsecMb(library) => {
                 parts(messages).all(|(nonce, text, tag)| library.open(&KEY, &nonce, text, tag))
             }
+            Self::Esp(cipher, _) => messages.iter_mut().all(|message| cipher.open(None, message)),
         }
     }
 
@@ -98,10 +123,16 @@ impl Implementation {
         let set = frames.packet_lens().count();
         let mut lens: Vec<_> = frames.packet_lens().cycle().take((MAX_BATCH / set).max(1) * set).collect();
         fastrand::shuffle(&mut lens);
-        let message = |(fill, len): (usize, usize)| vec![fill as u8; len.next_multiple_of(16) + TAG_LEN];
+        let (mut reference, text_len): (_, fn(usize) -> usize) = match self {
+            Self::Esp(_, key_len) => (esp_cipher(*key_len, GcmLibrary::Ring), |len| {
+                esp_peer::HEADER_LEN + (len + 2).next_multiple_of(4)
+            }),
+            _ => (Self::Ring(ring_key(&KEY).into()), |len| len.next_multiple_of(16)),
+        };
+        let message = |(fill, len): (usize, usize)| vec![fill as u8; text_len(len) + TAG_LEN];
         let mut messages: Vec<_> = lens.into_iter().enumerate().map(message).collect();
         let mut expected = messages.clone();
-        Self::Ring(ring_key(&KEY).into()).seal(&mut expected);
+        reference.seal(&mut expected);
         let repeats = 1 + 60_000 / (frames.mean_frame() as usize + 300);
         let mut times = [Duration::ZERO; 2];
         for repeat in 0..repeats {
@@ -117,7 +148,14 @@ impl Implementation {
     }
 }
 
-pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
+/// The one that the gateway uses comes first.
+fn implementations(protocol: Protocol) -> Vec<(&'static str, Implementation)> {
+    if let Some(key_len) = protocol.aes_key_len() {
+        let mut libraries = vec![choose_library(), GcmLibrary::Ring];
+        libraries.dedup_by_key(|library| library.name());
+        VectorAesGcm::get().err().inspect(|cause| eprintln!("ipsec-mb is left out: {cause}"));
+        return libraries.into_iter().map(|library| (library.name(), esp_cipher(key_len, library))).collect();
+    }
     let ours = |cipher| Implementation::Lanegate(cipher, Key::new(&KEY));
     let mut ciphers = vec![("lanegate", ours(Cipher::default()))];
     // An opt-in kernel has rows of its own, so that one run shows whether to turn it on.
@@ -134,6 +172,13 @@ pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
             Err(error) => eprintln!("{name} is left out, as it does not load: {error}"),
         }
     }
+    ciphers
+}
+
+pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
+    let of_protocol =
+        |&protocol| implementations(protocol).into_iter().map(move |(name, it)| ((protocol, name), it));
+    let mut ciphers: Vec<_> = arguments.protocols.iter().flat_map(of_protocol).collect();
     let mut rounds = vec![vec![Vec::new(); ciphers.len()]; arguments.frames.len()];
     for _ in 0..arguments.rounds.rounds {
         for (frames, rounds) in arguments.frames.iter().zip(&mut rounds) {
@@ -143,7 +188,8 @@ pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
         }
     }
     let all = arguments.frames.iter().zip(&rounds).flat_map(|(frames, rounds)| {
-        ciphers.iter().zip(rounds).map(|((name, _), rounds)| Figures {
+        ciphers.iter().zip(rounds).map(|(((protocol, name), _), rounds)| Figures {
+            protocol: *protocol,
             cipher: name.to_string(),
             frames: frames.clone(),
             nanos: [0, 1].map(|step| median(rounds.iter().map(|it| it.0[step]))),
@@ -155,9 +201,14 @@ pub fn run(arguments: &Arguments) -> Result<Vec<Figures>> {
 }
 
 pub fn table(rows: &[Figures]) -> Table {
-    let row = |Figures { cipher, frames, nanos, in_r, .. }: &Figures| {
+    let row = |Figures { protocol, cipher, frames, nanos, in_r, .. }: &Figures| {
         let times = [0, 1].map(|step| [format!("{:.1}", nanos[step]), format!("{:.2}", in_r[step])]);
-        [&[frames.to_string(), cipher.clone()], times.as_flattened()].concat()
+        let cipher = if *protocol == Protocol::Wireguard {
+            cipher.clone()
+        } else {
+            format!("{}, {cipher}", name(*protocol))
+        };
+        [&[frames.to_string(), cipher], times.as_flattened()].concat()
     };
     Table::new("", &["frames", "cipher", "seal ns", "in R", "open ns", "in R"], rows.iter().map(row))
 }

@@ -4,6 +4,7 @@
 mod aead;
 mod announce;
 mod compare;
+mod esp_peer;
 mod fairness;
 mod flood;
 mod forward;

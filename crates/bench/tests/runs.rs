@@ -46,6 +46,20 @@ fn every_packet_crosses_with_each_feature_and_for_remote_access() {
 }
 
 #[test]
+fn every_packet_crosses_in_esp() {
+    assert_forwards_all(
+        "memory",
+        &format!("{ROLES} --protocols esp-aes128gcm --frames 1001+1438 --peers 3"),
+        4,
+    );
+    assert_forwards_all("memory", "--protocols esp-aes256gcm --features ipv6 --frames 1438", 2);
+    assert!(
+        rows("aead --protocols esp-aes256gcm --frames 1437 --rounds 1", &["1437"])[0]
+            .contains("esp-aes256gcm")
+    );
+}
+
+#[test]
 fn every_packet_crosses_real_threads_under_each_lock() {
     assert_forwards_all(
         "filled",

@@ -21,9 +21,11 @@ impl Server {
     }
 
     fn export_while_paused(&mut self, paused_at: Moment) -> Result<(Bytes, Vec<Arc<OwnedFd>>)> {
+        let (wireguard, esp) = self.engine.call(|it, _, _| (it.wireguard.export(), it.esp.export()));
         let mut state = PacketState {
             paused_at,
-            wireguard: self.engine.call(|protocol, _, _| protocol.export()),
+            wireguard,
+            esp,
             totals: self.export_totals(),
             devices: self.devices.export(),
             ..PacketState::default()
@@ -47,11 +49,15 @@ impl Server {
 
     /// Returns when the exporter has paused. The engine stays paused.
     pub(crate) fn import(&mut self, bytes: &[u8], sockets: Vec<OwnedFd>, is_up: bool) -> Result<Moment> {
-        let PacketState { paused_at, wireguard, routing, tcp_connections, devices, totals } =
+        let PacketState { paused_at, wireguard, routing, tcp_connections, devices, totals, esp } =
             PacketState::decode(bytes)?;
         ensure!(tcp_connections.len() == sockets.len(), Mismatch("its TCP connections lack their sockets"));
-        let tunnels = wireguard.peers.last().map_or(0, |peer| peer.tunnel.saturating_add(1));
-        self.engine.call(move |protocol, now, _| protocol.import(&wireguard, is_up, now.time))?;
+        let last_tunnel =
+            wireguard.peers.last().map(|it| it.tunnel).max(esp.tunnels.last().map(|it| it.tunnel));
+        let tunnels = last_tunnel.map_or(0, |tunnel| tunnel.saturating_add(1));
+        self.engine.call(move |it, now, _| {
+            it.wireguard.import(&wireguard, is_up, now.time).and_then(|()| it.esp.import(&esp, is_up, now))
+        })?;
         self.devices.import(&devices)?;
         self.import_totals(totals, tunnels);
 

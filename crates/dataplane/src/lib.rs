@@ -9,9 +9,12 @@ pub mod account;
 pub mod channel;
 pub mod deadline;
 mod devices;
+pub mod esp;
 mod handover;
 pub mod messages;
+pub mod peers;
 mod ports;
+pub mod protocols;
 pub mod recorder;
 mod seccomp;
 pub mod secrecy;
@@ -26,11 +29,10 @@ use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use lanegate_aead::Kernel;
-use lanegate_engine::EngineConfig;
+use lanegate_engine::{EngineCommand, EngineConfig, EngineHandle};
 use lanegate_packet::Pool;
 use lanegate_ports::dpdk_device::DpdkDevice;
 use lanegate_ports::{tcp, tun};
-use lanegate_wireguard::{Entropy, WireGuardControl};
 use rustix::io::Errno;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
@@ -38,7 +40,11 @@ use crate::channel::{Channel, MAX_DESCRIPTORS, is_hang_up};
 use crate::messages::{OpenPort, PortDevice, StartReply, StartRequest};
 pub use crate::ports::{NO_DPDK, dpdk_requests};
 use crate::ports::{Ports, XdpParts};
+use crate::protocols::{Protocols, ProtocolsData};
 use crate::server::Server;
+
+type Engine = EngineHandle<Protocols>;
+type Commands = Vec<EngineCommand<ProtocolsData>>;
 
 /// Runs the packet process. Its standard input is the channel to the supervisor.
 pub fn main() -> Result<()> {
@@ -97,10 +103,12 @@ fn start(request: &StartRequest, mut descriptors: Vec<OwnedFd>) -> Result<Runnin
     let Ports { open: ports, devices, xdp } = ports::open(request, &mut descriptors, &mut engine_config)?;
     let tun_queues: io::Result<_> = descriptors.into_iter().map(tun::open).collect();
     engine_config.host = tun_queues.context("cannot use the TUN device")?;
+    // A reload may add the first IPsec tunnel, and a confined process cannot load a library.
+    let library = (!request.ports.is_empty()).then(esp::choose_library).unwrap_or_default();
+    tracing::debug!("AES-GCM library: {}", library.name());
     confine(request)?;
     let pool = engine_config.pool;
-    let entropy = Entropy::new(|bytes| getrandom::fill(bytes).expect("the kernel gives random bytes"));
-    let (control_plane, data_plane) = WireGuardControl::new(entropy);
+    let (control_plane, data_plane) = Protocols::new(library);
     let (engine, threads) = lanegate_engine::start(control_plane, data_plane, engine_config)?;
     if request.is_paused {
         engine.start_paused();

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
 use crate::recorder::Filter;
-use crate::wireguard;
+use crate::{esp, peers, wireguard};
 
 /// The first request, whose reply is a [`StartReply`]. Its descriptors are the TUN device's queues; the host links' TAP
 /// devices; with XDP ports, those to adopt and the XDP program's three shared tables; and with any mirrored port, a
@@ -102,7 +102,8 @@ pub enum Request {
     },
     /// Logs the NAT's mappings from now on, or stops. The reply is the `MappingEvents` since the last such request.
     LogMappings(bool),
-    WireGuard(wireguard::Query),
+    Peers(peers::Query),
+    Esp(esp::Request),
     /// Pauses the process for an upgrade. A successful [`ExportReply`] is followed by a message with the encoded
     /// `PacketState`, whose descriptors are the TCP connections.
     Export,
@@ -130,6 +131,13 @@ pub enum Change {
     TcpSockets,
     Router(RouterChange),
     WireGuard(wireguard::Change),
+    Esp(esp::Change),
+}
+
+impl From<esp::Change> for Change {
+    fn from(change: esp::Change) -> Self {
+        Self::Esp(change)
+    }
 }
 
 impl From<wireguard::Change> for Change {

@@ -14,12 +14,12 @@ use lanegate_ports::udp::{Sockets, UdpUnderlay};
 use lanegate_router::{MappingLog, MirrorWriter, NatFlow, RouterChange};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::Engine;
 use crate::channel::Channel;
 use crate::devices::Devices;
 use crate::messages::{Change, ExportReply, ImportReply, Request, SLOTS_PER_PAGE};
 use crate::recorder::{Filter, Recorder, Recording};
 use crate::totals::EarlierTotals;
-use crate::wireguard::Engine;
 
 pub struct Server {
     pub engine: Engine,
@@ -86,7 +86,8 @@ impl Server {
                 let ask = || self.engine.on_workers(|worker| worker.router.mapping_log()).swap_remove(0);
                 channel.send(&self.mapping_log.get_or_insert_with(ask).take(stays_on), &[])
             }
-            Request::WireGuard(query) => query.answer(&self.engine, channel),
+            Request::Peers(query) => query.answer(&self.engine, channel),
+            Request::Esp(request) => request.answer(&self.engine, descriptors, channel),
             Request::Export => match self.export() {
                 Ok((state, sockets)) => {
                     channel.send(&ExportReply::Ok(()), &[])?;
@@ -115,16 +116,17 @@ impl Server {
                 self.devices.join_groups(nat.as_deref());
             }
         }
-        self.engine.call(move |protocol, now, commands| {
+        self.engine.call(move |protocols, now, commands| {
             for change in changes {
                 match change {
-                    Change::TunnelsUp(is_up) => protocol.set_up(is_up, now.time),
+                    Change::TunnelsUp(is_up) => protocols.set_up(is_up, now),
                     Change::UdpSockets(_) => {
                         commands.push(EngineCommand::UdpUnderlays(std::mem::take(&mut underlays)))
                     }
                     Change::TcpSockets => commands.push(EngineCommand::TcpUnderlay(underlays.pop())),
                     Change::Router(change) => commands.push(EngineCommand::Router(change)),
-                    Change::WireGuard(change) => change.apply(protocol, now.time, commands),
+                    Change::WireGuard(change) => change.apply(&mut protocols.wireguard, now.time, commands),
+                    Change::Esp(change) => change.apply(&mut protocols.esp, now, commands),
                 }
             }
         });
@@ -142,14 +144,15 @@ impl Server {
     fn capture(&mut self, filter: Option<Filter>) -> Recording {
         let recorder = self.recorder.clone().unwrap_or_default();
         let tunnel = filter.as_ref().and_then(|filter| Some(filter.peer.as_ref()?.tunnel));
-        let endpoint = self.engine.call(move |protocol, now, _| protocol.status(tunnel?, now.time)?.endpoint);
+        let endpoint =
+            self.engine.call(move |protocols, now, _| protocols.status(tunnel?, now.time).endpoint);
         let is_wanted = filter.is_some();
         let recording = recorder.take(filter, endpoint);
         if is_wanted != self.recorder.is_some() {
             self.recorder = is_wanted.then_some(recorder);
             let tap = self.recorder.clone().map(|recorder| recorder as Arc<dyn Tap>);
-            self.engine.call(|protocol, _, commands| {
-                protocol.tap.clone_from(&tap);
+            self.engine.call(|protocols, _, commands| {
+                protocols.wireguard.tap.clone_from(&tap);
                 commands.push(EngineCommand::Tap(tap));
             });
             self.engine.synchronize();

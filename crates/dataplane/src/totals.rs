@@ -43,7 +43,7 @@ impl Server {
     /// All but the devices' own counts.
     fn totals(&self) -> (Counters, Vec<Duration>) {
         let (mut counters, mut busy_times) = (self.engine.synchronize(), self.engine.busy_times());
-        counters.drops.merge(&self.engine.call(|protocol, _, _| protocol.drops().clone()));
+        counters.drops.merge(&self.engine.call(|protocols, _, _| protocols.wireguard.drops().clone()));
         counters.merge(&self.earlier.counters);
         for (time, earlier) in busy_times.iter_mut().zip(&self.earlier.busy_times) {
             *time = time.saturating_add(*earlier);

@@ -1,18 +1,15 @@
-//! WireGuard's part of the packet process: its changes and queries, and how each reaches the protocol.
+//! WireGuard's part of the packet process: its changes, and how each reaches the protocol.
 
 use std::time::Duration;
 
-use lanegate_engine::{EngineCommand, EngineHandle};
+use lanegate_engine::EngineCommand;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Address, Path, Time};
 use lanegate_router::RouterChange;
-use lanegate_wireguard::{PublicKey, SavedPeer, SecretKey, Timestamps, WireGuardControl, WireGuardData};
+use lanegate_wireguard::{PublicKey, SavedPeer, SecretKey, Timestamps, WireGuardControl};
 use serde::{Deserialize, Serialize};
 
-use crate::channel::Channel;
-
-pub(crate) type Engine = EngineHandle<WireGuardControl>;
-type Commands = Vec<EngineCommand<WireGuardData>>;
+use crate::Commands;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
@@ -44,23 +41,6 @@ pub struct Sighting {
     pub age: Duration,
 }
 
-/// How many peers one reply to [`Query::Moves`] has at most.
-pub const MAX_MOVES: usize = 2000;
-
-#[derive(Serialize, Deserialize)]
-pub enum Query {
-    /// The reply has a `PeerStatus` for each of these tunnels, in the same order.
-    Statuses(Vec<TunnelId>),
-    /// The reply has each tunnel whose endpoint, handshakes or presence have changed since the last such query,
-    /// with its `PeerStatus`, and then the `UnknownSenders`. It comes only if the control thread and every worker are
-    /// alive.
-    Events,
-    /// The reply is the `UnknownSenders`: the latest handshakes that came from no peer.
-    UnknownSenders,
-    /// The reply has tunnels whose peer has come or gone, each with the Unix time since which it is here, if it is.
-    Moves,
-}
-
 impl Change {
     pub(crate) fn apply(self, protocol: &mut WireGuardControl, now: Time, commands: &mut Commands) {
         match self {
@@ -88,32 +68,6 @@ impl Change {
             Self::ServiceAddresses(addresses) => protocol.set_service_addresses(addresses),
             Self::SeenByOtherNode(tunnel, it) => {
                 protocol.learn_from_other_node(tunnel, &it.endpoint, &it.timestamps, it.age, now)
-            }
-        }
-    }
-}
-
-impl Query {
-    pub(crate) fn answer(self, engine: &Engine, channel: &mut Channel) -> std::io::Result<()> {
-        match self {
-            Self::Statuses(tunnels) => {
-                let statuses: Vec<_> = engine.call(move |protocol, now, _| {
-                    let status = |tunnel| protocol.status(tunnel, now.time).unwrap_or_default();
-                    tunnels.into_iter().map(status).collect()
-                });
-                channel.send(&statuses, &[])
-            }
-            Self::Events => {
-                engine.synchronize();
-                let events =
-                    engine.call(|it, now, _| (it.take_changed_peers(now.time), it.unknown_senders()));
-                channel.send(&events, &[])
-            }
-            Self::Moves => {
-                channel.send(&engine.call(|protocol, _, _| protocol.take_moved_peers(MAX_MOVES)), &[])
-            }
-            Self::UnknownSenders => {
-                channel.send(&engine.call(|protocol, _, _| protocol.unknown_senders()), &[])
             }
         }
     }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use lanegate_packet::tap::Disposition::{FromPeer, ToPeer};
 use lanegate_packet::tunnel::{ControlPlane, DataPlane, Datagram, Inner};
-use lanegate_packet::{DropReason, Frame};
+use lanegate_packet::{DropReason, Frame, Via};
 use lanegate_router::{Batch, Router};
 
 use crate::cipher_stage::{CipherMode, CipherStage};
@@ -109,7 +109,10 @@ impl<C: ControlPlane> DataPath<C> {
         let mode = cipher.choose_mode(packets_for_cipher(batch));
         if mode == CipherMode::Overloaded {
             // The job ring is full. Only handshakes get through, as they need no cipher job.
-            let data = batch.to_decrypt.extract_if(.., |it| !C::Data::is_control(&it.frame));
+            let is_data = |it: &mut Datagram| {
+                matches!(it.path.via, Via::Listener(_)) || !C::Data::is_control(&it.frame)
+            };
+            let data = batch.to_decrypt.extract_if(.., is_data);
             data.for_each(|it| batch.context.sink.discard_datagram(it, DropReason::Overload));
         }
 
@@ -133,12 +136,18 @@ impl<C: ControlPlane> DataPath<C> {
         }
 
         // 5. Encrypt: give each packet its key and nonce, then encrypt it in place. For a peer without a session, the
-        // protocol keeps a copy in its backlog and asks for a handshake.
+        // protocol keeps a copy in its backlog and asks for a handshake. A tunnel whose datagrams must not overtake each
+        // other has one worker for this stage.
         if mode == CipherMode::Overloaded {
             drop_unencrypted(batch);
         } else {
-            batch.context.capture_inner(&batch.to_encrypt, ToPeer);
             self.loop_guard.check(batch, |tunnel| protocol.endpoint(tunnel));
+            if protocol.may_need_one_sender() && shared.plan.workers() > 1 {
+                let sender =
+                    |tunnel| protocol.needs_one_sender(tunnel).then(|| shared.plan.sender_of(tunnel));
+                router.hand_off_to_senders(batch, sender);
+            }
+            batch.context.capture_inner(&batch.to_encrypt, ToPeer);
             if !batch.to_encrypt.is_empty() || protocol.has_backlog() {
                 job_size += batch.to_encrypt.len() + usize::from(protocol.has_backlog());
                 let (mtu, job) = (router.tunnel_mtu(), &mut cipher.job.outbound);

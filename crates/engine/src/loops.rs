@@ -27,8 +27,8 @@ impl LoopGuard {
     #[inline]
     pub fn check(&mut self, batch: &mut Batch, endpoint: impl Fn(TunnelId) -> Option<Path>) {
         for (packet, destination) in batch.to_loop_check.drain(..) {
-            batch.context.capture_inner(std::slice::from_ref(&packet), Disposition::ToPeer);
             if self.closes_a_loop(&destination, packet.tunnel, batch.context.now, &endpoint) {
+                batch.context.capture_inner(std::slice::from_ref(&packet), Disposition::ToPeer);
                 batch.context.sink.discard_inner(packet, DropReason::RoutingLoop);
             } else {
                 batch.to_encrypt.push(packet);

@@ -3,6 +3,7 @@
 //! A worker is a thread with its own router and its own view of the peers. A crypto worker only runs the cipher.
 
 use lanegate_packet::MAX_BATCH;
+use lanegate_packet::tunnel::TunnelId;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::{MAX_CONTROL_HANDOFFS, MAX_DATA_HANDOFFS};
@@ -104,6 +105,12 @@ impl ThreadPlan {
     /// In a pipeline, the worker that receives and submits jobs.
     pub(crate) fn entrance(self) -> Option<usize> {
         self.is_pipeline().then(|| self.workers() - 1)
+    }
+
+    /// The worker that encrypts for a tunnel which needs one sender. Under `workers` it also has the tunnel's policy.
+    #[inline]
+    pub(crate) fn sender_of(self, tunnel: TunnelId) -> usize {
+        self.entrance().unwrap_or(tunnel.index() % self.threads)
     }
 
     pub(crate) fn roles(self, worker: usize) -> Roles {

@@ -1,8 +1,8 @@
 //! Tunnels over TCP. One worker has all the connections, and the others hand it their packets. The connections run on
 //! the kernel's sockets, or on our own TCP stack for a port that the kernel cannot see (DPDK).
 
+use lanegate_packet::Time;
 use lanegate_packet::tunnel::Datagram;
-use lanegate_packet::{Time, Via};
 use lanegate_ports::tcp::UserTcp;
 use lanegate_router::{Batch, DIAL_PORTS, Router};
 
@@ -59,8 +59,8 @@ impl TcpUnderlay {
         handoffs: &mut Handoffs,
     ) {
         // Checking with `any` first is faster than `extract_if`, and most batches have no datagram for TCP.
-        if encrypted.iter().any(|datagram| datagram.path.via != Via::Udp) {
-            self.to_socket.extend(encrypted.extract_if(.., |datagram| datagram.path.via != Via::Udp));
+        if encrypted.iter().any(|datagram| datagram.path.via.is_tcp()) {
+            self.to_socket.extend(encrypted.extract_if(.., |datagram| datagram.path.via.is_tcp()));
         }
         match &mut self.stack {
             _ if self.to_socket.is_empty() => {}

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use lanegate_packet::{Time, Via};
+use lanegate_packet::{Time, Via, replay};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -30,6 +30,7 @@ enum Transport {
     Udp,
     AcceptedTcp,
     DialedTcp,
+    Listener(u8),
 }
 
 /// See [`lanegate_packet::Path`].
@@ -48,6 +49,7 @@ impl From<lanegate_packet::Path> for Path {
             Via::Udp => Transport::Udp,
             Via::AcceptedTcp => Transport::AcceptedTcp,
             Via::DialedTcp => Transport::DialedTcp,
+            Via::Listener(position) => Transport::Listener(position),
         };
         Self { remote: remote.ip(), port, local: local.ip(), link, transport }
     }
@@ -59,7 +61,28 @@ impl From<Path> for lanegate_packet::Path {
             Transport::Udp => Via::Udp,
             Transport::AcceptedTcp => Via::AcceptedTcp,
             Transport::DialedTcp => Via::DialedTcp,
+            Transport::Listener(position) => Via::Listener(position),
         };
         Self { remote: remote.into(), local: local.into(), link, port, via }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ReplayWindow {
+    pub highest: u64,
+    /// A bit for each counter that has been received, in aligned words of 64. The first word has the bit of `highest`,
+    /// and each further one the counters before. All counters below the last word count as received.
+    pub words: Vec<u64>,
+}
+
+impl From<&replay::ReplayWindow> for ReplayWindow {
+    fn from(window: &replay::ReplayWindow) -> Self {
+        Self { highest: window.highest(), words: window.export() }
+    }
+}
+
+impl ReplayWindow {
+    pub fn copy_to(&self, window: &replay::ReplayWindow) {
+        window.import(self.highest, &self.words);
     }
 }

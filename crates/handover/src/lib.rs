@@ -11,6 +11,7 @@
 #![forbid(unsafe_code)]
 
 mod basic;
+pub mod esp;
 pub mod ports;
 pub mod routing;
 pub mod totals;
@@ -19,7 +20,7 @@ pub mod wireguard;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-pub use self::basic::{Moment, Path, Secret};
+pub use self::basic::{Moment, Path, ReplayWindow, Secret};
 
 /// The version of all that passes in an upgrade: these records, the supervisor's state, and their messages.
 pub const VERSION: u32 = 1;
@@ -34,6 +35,7 @@ pub struct PacketState {
     pub tcp_connections: Vec<ports::TcpConnection>,
     pub devices: Vec<ports::Device>,
     pub totals: totals::Totals,
+    pub esp: esp::State,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Moment, Path, Secret};
+use crate::{Moment, Path, ReplayWindow, Secret};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct State {
@@ -51,14 +51,6 @@ pub struct Session {
     /// No message has been sent with this counter, or a higher one.
     pub next_counter: u64,
     pub window: ReplayWindow,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct ReplayWindow {
-    pub highest: u64,
-    /// A bit for each counter that has been received, in aligned words of 64. The first word has the bit of `highest`,
-    /// and each further one the counters before. All counters below the last word count as received.
-    pub words: Vec<u64>,
 }
 
 /// An initiation of ours that waits for its response.

@@ -15,6 +15,7 @@ mod folder_lock;
 pub mod fuzzing;
 mod gate;
 mod host;
+mod ipsec;
 mod link_name;
 mod log_queue;
 mod logging;

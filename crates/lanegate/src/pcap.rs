@@ -90,7 +90,7 @@ mod tests {
             disposition: Disposition::Dropped(DropReason::NotForUs),
             bytes,
         };
-        Writer::new(&mut pcapng).unwrap().write(record, None, 0, 4).unwrap();
+        Writer::new(&mut pcapng).unwrap().write(record, None, Default::default(), 4).unwrap();
         assert_eq!(convert(&*pcapng, &mut pcap).unwrap(), 4);
         let mut reader = PcapReader::new(&*pcap).unwrap();
         let packet = reader.next_packet().unwrap().unwrap();

@@ -6,9 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use anyhow::Result;
 use etherparse::PacketBuilder;
 use lanegate_dataplane::recorder::{Record, is_ip};
+use lanegate_esp::{BARE, IN_UDP, IP_PROTOCOL};
 use lanegate_packet::ip::DEFAULT_TTL;
 use lanegate_packet::tap::{Disposition, Layer};
-use lanegate_packet::{DropReason, Path, Via};
+use lanegate_packet::{DropReason, Path};
 use pcap_file::DataLink;
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
@@ -27,10 +28,17 @@ const INBOUND: u32 = 1;
 pub const OUTBOUND: u32 = 2;
 const MAX_UDP_PAYLOAD: usize = 65_507;
 
+/// The UDP ports of our own side.
+#[derive(Clone, Copy, Default)]
+pub struct LocalPorts {
+    pub wireguard: u16,
+    pub esp: u16,
+}
+
 pub struct Writer<W: Write>(PcapNgWriter<W>);
 
 /// An outer packet is recorded without its IP and UDP headers, so this rebuilds them from its path.
-fn with_headers(message: &[u8], path: &Path, listen_port: u16, is_outbound: bool) -> Result<Vec<u8>> {
+fn with_headers(message: &[u8], path: &Path, ports: LocalPorts, is_outbound: bool) -> Result<Vec<u8>> {
     fn oriented<T>(local: T, remote: T, is_outbound: bool) -> (T, T) {
         if is_outbound { (local, remote) } else { (remote, local) }
     }
@@ -46,8 +54,13 @@ fn with_headers(message: &[u8], path: &Path, listen_port: u16, is_outbound: bool
             PacketBuilder::ipv6(from.octets(), to.octets(), DEFAULT_TTL)
         }
     };
-    let ((from, to), mut packet) = (oriented(listen_port, path.port, is_outbound), Vec::new());
-    builder.udp(from, to).write(&mut packet, &message[..message.len().min(MAX_UDP_PAYLOAD)])?;
+    let (message, mut packet) = (&message[..message.len().min(MAX_UDP_PAYLOAD)], Vec::new());
+    let (from, to) =
+        oriented(if path.via == IN_UDP { ports.esp } else { ports.wireguard }, path.port, is_outbound);
+    match path.via {
+        BARE => builder.write(&mut packet, IP_PROTOCOL.into(), message)?,
+        _ => builder.udp(from, to).write(&mut packet, message)?,
+    }
     Ok(packet)
 }
 
@@ -70,7 +83,13 @@ impl<W: Write> Writer<W> {
     }
 
     /// `missed` counts the packets that were not recorded since the last one.
-    pub fn write(&mut self, record: Record, peer: Option<&str>, listen_port: u16, missed: u64) -> Result<()> {
+    pub fn write(
+        &mut self,
+        record: Record,
+        peer: Option<&str>,
+        ports: LocalPorts,
+        missed: u64,
+    ) -> Result<()> {
         let Record { time, layer, disposition, bytes } = record;
         let (mut options, mut remarks) = (Vec::new(), Vec::new());
         match disposition {
@@ -82,8 +101,8 @@ impl<W: Write> Writer<W> {
         let (interface_id, data) = match layer {
             Layer::Inner(_) => (0, bytes),
             Layer::Outer(path) => {
-                remarks.extend((path.via != Via::Udp).then(|| "over TCP".to_owned()));
-                (1, with_headers(&bytes, &path, listen_port, is_outbound(disposition))?)
+                remarks.extend(path.via.is_tcp().then(|| "over TCP".to_owned()));
+                (1, with_headers(&bytes, &path, ports, is_outbound(disposition))?)
             }
             Layer::Router => (if is_ip(&bytes) { 2 } else { 3 }, bytes),
         };

@@ -1,10 +1,11 @@
 //! The registry of tunnels: each one's identifier, prefixes, name and policy. It knows no protocol. A protocol's module
 //! adds and removes tunnels here, and keeps to itself what else identifies the far end.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use ahash::HashMap;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use lanegate_packet::tunnel::TunnelId;
@@ -148,6 +149,10 @@ impl Tunnels {
     /// A number that distinguishes a tunnel from earlier ones with its identifier. `None` if there is no such tunnel.
     pub fn serial(&self, id: TunnelId) -> Option<u64> {
         self.get(id).map(|tunnel| tunnel.serial)
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_id.len() - self.free_ids.len()
     }
 
     /// Every tunnel, oldest first.

@@ -100,6 +100,15 @@ pub enum Via {
     AcceptedTcp,
     /// A TCP connection that we open whenever there is none.
     DialedTcp,
+    /// The IP protocol or the UDP port at this position of the router's table of listeners. Only bypass ports carry it.
+    Listener(u8),
+}
+
+impl Via {
+    #[inline]
+    pub fn is_tcp(self) -> bool {
+        matches!(self, Self::AcceptedTcp | Self::DialedTcp)
+    }
 }
 
 /// How the underlay reaches a peer: its endpoint, and our side of the connection.

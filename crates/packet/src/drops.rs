@@ -101,6 +101,10 @@ drop_reasons! {
     StaleTimestamp = "stale_timestamp",
     /// A packet for a peer that is disabled or has expired, or a handshake from it.
     PeerDisabled = "peer_disabled",
+    /// A packet for an IPsec tunnel that has no SA to send it on.
+    NoSa = "no_sa",
+    /// An inner packet that an IPsec tunnel's traffic selectors do not cover.
+    OutsideSelectors = "outside_selectors",
 }
 
 #[derive(Clone, Serialize, Deserialize)]

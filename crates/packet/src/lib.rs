@@ -14,6 +14,7 @@ pub mod fragment;
 mod frame;
 pub mod ip;
 mod pool;
+pub mod replay;
 pub mod simple_ip;
 pub mod tap;
 mod time;

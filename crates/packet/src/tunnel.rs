@@ -76,7 +76,7 @@ pub trait DataPlane: Sized + Send + 'static {
     const OVERHEAD: usize;
 
     /// Whether `look_up_keys` would punt or drop this datagram, and never put it in the batch. Such datagrams are
-    /// still accepted under overload.
+    /// still accepted under overload. Those of a listener are never asked about.
     fn is_control(datagram: &[u8]) -> bool;
 
     /// Whether this looks like the start of a data message of the protocol, for any key. The engine uses it to find a
@@ -104,6 +104,19 @@ pub trait DataPlane: Sized + Send + 'static {
 
     /// Where the tunnel's datagrams go. This may take a lock, so it is not for every packet.
     fn endpoint(&self, tunnel: TunnelId) -> Option<Path>;
+
+    /// Appends the datagrams that came before their key, and that the commands so far have given one.
+    fn release_early_datagrams(&mut self, _datagrams: &mut Vec<Datagram>, _context: &mut Context) {}
+
+    /// Whether [`Self::needs_one_sender`] may be true of any tunnel.
+    fn may_need_one_sender(&self) -> bool {
+        false
+    }
+    /// Whether the tunnel's datagrams must leave in the order of their nonces, because the far end's replay window may
+    /// be small. One worker then gets all its packets for `assign_nonces`.
+    fn needs_one_sender(&self, _tunnel: TunnelId) -> bool {
+        false
+    }
 
     /// Whether packets that have waited for a key may now be ready for `assign_nonces`.
     fn has_backlog(&self) -> bool;

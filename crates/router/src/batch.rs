@@ -95,7 +95,7 @@ impl PacketHandoff {
     /// Drops the packet on the worker that has made the handoff.
     pub fn discard(self, reason: DropReason, batch: &mut Batch) {
         match self.resume_at {
-            ResumeAt::TunnelPolicy(to) | ResumeAt::LoopCheck(to) => {
+            ResumeAt::TunnelPolicy(to) | ResumeAt::LoopCheck(to) | ResumeAt::Encryption(to, _) => {
                 batch.context.sink.discard_for(to, self.frame, reason)
             }
             _ => batch.discard_from(self.meta.origin, self.frame, reason),
@@ -115,6 +115,8 @@ pub(crate) enum ResumeAt {
     /// The check for a routing loop, of one of our own datagrams that goes into this tunnel.
     LoopCheck(TunnelId),
     Reassembly,
+    /// The packet is routed into this tunnel, and has these ECN bits.
+    Encryption(TunnelId, u8),
 }
 
 /// What one worker has learned from the network and all need, since a reply may arrive on any receive queue.

@@ -1,5 +1,6 @@
 //! The router's settings, and the messages by which the supervisor changes them.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
@@ -142,6 +143,23 @@ pub struct HostView {
     pub follows_kernel_routes: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Listener {
+    /// Datagrams that directly follow the IP header, with this protocol number.
+    Ip(u8),
+    Udp(u16),
+}
+
+/// Where the ports take tunnel datagrams, besides the listening UDP port. `Via::Listener` has a position in `table`.
+///
+/// The host uses the same protocols and ports, so each datagram must start with a 32-bit number that tells whose it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listeners {
+    pub table: Vec<Listener>,
+    /// Datagrams that start with one of these or with zero are the host's.
+    pub numbers_of_host: BTreeSet<u32>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RouterChange {
     /// The prefix leads into this tunnel, and only this tunnel may send from it.
@@ -156,6 +174,7 @@ pub enum RouterChange {
     TunnelMtu(usize),
     ListenPort(u16),
     ListenTcp(Option<u16>),
+    Listeners(Box<Listeners>),
     Relay(bool),
     /// Without ports: refuses a packet from peer to peer, instead of leaving it to the kernel.
     Isolate(bool),

@@ -17,6 +17,7 @@ mod handover;
 mod icmp;
 mod ip_ids;
 mod link;
+mod listeners;
 mod nat;
 mod neighbours;
 mod own_addresses;
@@ -83,6 +84,7 @@ pub struct Router {
     /// The smallest MTU among the tunnel's and the ports', to which TCP's segment size is clamped.
     smallest_mtu: usize,
     listen_ports: ListenPorts,
+    listeners: Listeners,
     path_mtus: PathMtus,
     /// Reassembly has two tables, so that fragments from ports cannot evict those that peers and the host have sent.
     port_fragments: Reassembly,
@@ -110,6 +112,7 @@ impl Router {
             tunnel_mtu: 0,
             smallest_mtu: 0,
             listen_ports: ListenPorts::default(),
+            listeners: Listeners::default(),
             path_mtus: PathMtus::default(),
             port_fragments: Reassembly::default(),
             inner_fragments: Reassembly::default(),
@@ -145,6 +148,10 @@ impl Router {
             TunnelMtu(mtu) => self.set_tunnel_mtu(mtu),
             ListenPort(port) => self.listen_ports.udp = port,
             ListenTcp(port) => self.listen_ports.tcp = port,
+            Listeners(listeners) => {
+                self.listen_ports.other_udp = listeners.udp_port();
+                self.listeners = *listeners;
+            }
             Relay(relays) => self.relays = relays,
             Isolate(isolates) => self.isolates = isolates,
             Policy(Some(tunnel), policy) => self.policies.table.set(tunnel, *policy),

@@ -4,6 +4,7 @@
 #![doc(hidden)]
 #![allow(unsafe_code)]
 
+pub mod aes_gcm;
 pub mod bpf;
 pub mod descriptor;
 pub mod ethtool;

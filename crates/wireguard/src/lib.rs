@@ -19,7 +19,6 @@ mod limits;
 mod loom_tests;
 mod message;
 mod one_way;
-mod replay;
 mod session;
 mod shared_peer;
 mod sharing;

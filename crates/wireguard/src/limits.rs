@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 pub const REKEY_AFTER_MESSAGES: u64 = 1 << 60;
-pub const REJECT_AFTER_MESSAGES: u64 = u64::MAX - (1 << 13);
+pub const REJECT_AFTER_MESSAGES: u64 = lanegate_packet::replay::COUNTER_LIMIT;
 pub const REKEY_AFTER_TIME: Duration = Duration::from_secs(120);
 pub const REJECT_AFTER_TIME: Duration = Duration::from_secs(180);
 pub const REKEY_TIMEOUT: Duration = Duration::from_secs(5);

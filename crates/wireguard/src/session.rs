@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use lanegate_aead::Key;
 use lanegate_handover::wireguard as record;
 use lanegate_packet::Time;
+use lanegate_packet::replay::ReplayWindow;
 
 use crate::limits::*;
-use crate::replay::ReplayWindow;
 use crate::sharing::Sharing;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -102,7 +102,7 @@ impl Session {
             may_send: !sending.is_disabled.load(Acquire),
             has_requested_rekey: receiving.requested_rekey.load(Relaxed),
             next_counter: sending.next_counter.load(Relaxed),
-            window: receiving.window.export(),
+            window: (&receiving.window).into(),
         }
     }
 
@@ -113,7 +113,7 @@ impl Session {
         session.sending.next_counter.store(record.next_counter, Relaxed);
         session.sending.is_disabled.store(!record.may_send, Relaxed);
         session.receiving.requested_rekey.store(record.has_requested_rekey, Relaxed);
-        session.receiving.window.import(&record.window);
+        record.window.copy_to(&session.receiving.window);
         session
     }
 

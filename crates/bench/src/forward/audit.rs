@@ -151,7 +151,7 @@ impl Figures {
         Table::new(
             "64-byte frames through NAT into a tunnel, with the whole gateway on one core",
             &["driver", "new flows/s", "Mpps", "with AuditFlows", "kept", "flows logged"],
-            [row].into_iter(),
+            [row],
         )
     }
 }

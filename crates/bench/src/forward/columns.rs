@@ -15,7 +15,8 @@ const ALWAYS: [Column; 3] =
     [("driver", |it| name(it.driver)), ("case", |it| name(it.case)), ("frames", |it| it.frames.to_string())];
 
 /// Shown if the rows differ in them.
-const VARIED: [Column; 9] = [
+const VARIED: [Column; 10] = [
+    ("protocol", |it| name(it.protocol)),
     ("feature", |it| name(it.feature)),
     ("program", |it| it.program.clone()),
     ("architecture", |it| it.architecture.clone()),

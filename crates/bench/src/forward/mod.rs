@@ -1,4 +1,4 @@
-//! A gateway between two ports, under load from independent WireGuard peers.
+//! A gateway between two ports, under load from independent WireGuard or ESP peers.
 
 pub mod audit;
 pub mod columns;
@@ -19,7 +19,7 @@ pub use self::features::Feature;
 use self::network::{Macs, TUNNEL_ADDRESS};
 pub use self::row::{Figures, PERCENTILES};
 use self::row::{Fixture, Row};
-pub use self::setup::{Case, Driver, Lock};
+pub use self::setup::{Case, Driver, Lock, Protocol};
 use self::setup::{Setup, Workload};
 use self::testbed::{FilledTestbed, LiveTestbed, MemoryTestbed, Testbed, open_devices, programs};
 use self::traffic::{RoundInput, Traffic};
@@ -58,6 +58,9 @@ pub struct Arguments {
     /// The direction and the role
     #[arg(long, value_delimiter = ',', default_value = "encrypt,decrypt")]
     cases: Vec<Case>,
+    /// The tunnels' protocol. ESP needs the driver `memory` or `filled`
+    #[arg(long, value_delimiter = ',', default_value = "wireguard")]
+    protocols: Vec<Protocol>,
     /// What the gateway has besides, with the drivers `memory`, `filled` and `memif`
     #[arg(long, value_delimiter = ',', default_value = "plain")]
     features: Vec<Feature>,
@@ -139,6 +142,7 @@ impl Arguments {
                 _ => "lanegate".into(),
             }
         });
+        all = vary(all, &self.protocols, |(setup, _), protocol| setup.protocol = protocol);
         all = vary(all, &plans, |(setup, _), plan| setup.plan = plan);
         all = vary(all, &self.locks, |(setup, _), lock| setup.lock = lock);
         all = vary(all, &self.pinning, |(setup, _), is_pinned| setup.is_pinned = is_pinned);
@@ -179,6 +183,11 @@ impl Arguments {
                 "--locks goes with neither --features nor the case `remote-access`"
             );
         }
+        ensure!(
+            setups.iter().all(|it| it.protocol == Protocol::Wireguard
+                || (it.driver.is_in_process() && it.lock == Lock::None)),
+            "only `memory` and `filled` have ESP, and without --locks"
+        );
         let is_external = has(Driver::External);
         ensure!(is_external != self.devices.is_empty(), "`--drivers external` and --devices go together");
         ensure!(self.devices.len() == self.gateway_macs.len(), "--devices and --gateway-macs go together");

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
 
 use anyhow::{Result, bail};
-use etherparse::PacketBuilder;
+use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep};
 use ipnet::{IpNet, Ipv4Net};
 use lanegate_packet::ethernet::Mac;
 use lanegate_wireguard::{PublicKey, SecretKey};
@@ -71,12 +71,15 @@ pub fn write_udp(
     payload: &[u8],
     bytes: &mut Vec<u8>,
 ) -> Result<()> {
-    let ip = match (from.ip(), to.ip()) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), ttl),
-        (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), ttl),
+    Ok(ip_builder(from.ip(), to.ip(), ttl)?.udp(from.port(), to.port()).write(bytes, payload)?)
+}
+
+pub fn ip_builder(from: IpAddr, to: IpAddr, ttl: u8) -> Result<PacketBuilderStep<IpHeaders>> {
+    match (from, to) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => Ok(PacketBuilder::ipv4(from.octets(), to.octets(), ttl)),
+        (IpAddr::V6(from), IpAddr::V6(to)) => Ok(PacketBuilder::ipv6(from.octets(), to.octets(), ttl)),
         _ => bail!("{from} and {to} are of different IP versions"),
-    };
-    Ok(ip.udp(from.port(), to.port()).write(bytes, payload)?)
+    }
 }
 
 /// The MAC addresses of the gateway and of the load generator, by side.

@@ -11,8 +11,8 @@ use lanegate_packet::ethernet::HEADER_LEN;
 
 use super::network::{INSIDE, NAT_ADDRESSES, OUTSIDE, ipv4_part};
 use super::setup::Case;
-use super::traffic::{DISCARD_PORT, NUMBERS_LEN, RoundInput, Traffic, headers_len, peer_of_index};
-use crate::initiator::{self, receiver_index};
+use super::traffic::{DISCARD_PORT, NUMBERS_LEN, RoundInput, Traffic, headers_len};
+use crate::{esp_peer, initiator};
 
 /// One frame in this many is checked whole. A prime, so that the sample covers every flow and every place in a batch.
 const SAMPLE_GAP: usize = 509;
@@ -21,7 +21,7 @@ const SEALED_HEAD: usize = initiator::HEADER_LEN + headers_len(true) + NUMBERS_L
 enum Head {
     /// The test data's numbers, and the packet's source with the last four bytes of its address.
     Plain([u8; NUMBERS_LEN], SocketAddrV4),
-    /// The start of a WireGuard data message.
+    /// The start of a WireGuard data message or of an ESP packet, whose headers are equally long.
     Sealed([u8; SEALED_HEAD]),
 }
 
@@ -43,20 +43,20 @@ pub struct Audit {
     pub latencies: Vec<u32>,
 }
 
-/// If the frame is UDP: the last four bytes of its source address, and all from the UDP header on. It goes by fixed
+/// A frame's IP protocol, the last four bytes of its source address, and all after its IP header. It goes by fixed
 /// offsets, as it runs within the timing.
 #[inline]
-fn find_udp(frame: &[u8]) -> Option<(&[u8; 4], &[u8])> {
+fn split_ip(frame: &[u8]) -> Option<(u8, &[u8; 4], &[u8])> {
     let (ethertype, packet) = match frame.get(HEADER_LEN - 2..)? {
         [0x81, 0, _, _, rest @ ..] | rest => rest.split_first_chunk::<2>()?,
     };
-    let (protocol_at, source_at, udp_at) = match ethertype {
+    let (protocol_at, source_at, payload_at) = match ethertype {
         [0x08, 0x00] => (9, 12, 20),
         [0x86, 0xdd] => (6, 20, 40),
         _ => return None,
     };
-    let udp = packet.get(udp_at..).filter(|_| packet[protocol_at] == 17)?;
-    Some((packet[source_at..].first_chunk()?, udp))
+    let payload = packet.get(payload_at..)?;
+    Some((packet[protocol_at], packet[source_at..].first_chunk()?, payload))
 }
 
 impl Record {
@@ -74,7 +74,16 @@ impl Record {
     /// Records a frame of the test traffic. ARP, keepalives and the gateway's own handshakes are ignored.
     #[inline]
     pub fn note(&mut self, side: usize, frame: &[u8], time: Time) {
-        let Some((source, udp)) = find_udp(frame) else { return };
+        let (source, udp) = match split_ip(frame) {
+            Some((17, source, udp)) => (source, udp),
+            Some((esp_peer::IP_PROTOCOL, _, esp)) if self.case.leaves_sealed() && side == OUTSIDE => {
+                return esp
+                    .first_chunk()
+                    .into_iter()
+                    .for_each(|start| self.keep(Head::Sealed(*start), side, frame, time));
+            }
+            _ => return,
+        };
         let Some((&[a, b, c, d, ..], payload)) = udp.split_first_chunk::<8>() else { return };
         let head = match (
             [c, d] == DISCARD_PORT.to_be_bytes(),
@@ -94,6 +103,11 @@ impl Record {
             }
             _ => return,
         };
+        self.keep(head, side, frame, time);
+    }
+
+    #[inline]
+    fn keep(&mut self, head: Head, side: usize, frame: &[u8], time: Time) {
         if self.heads.len().is_multiple_of(SAMPLE_GAP) {
             self.samples.push((side, frame.to_vec()));
         }
@@ -117,7 +131,7 @@ impl Record {
             let (data, source) = match head {
                 Head::Plain(numbers, source) => (Some(&numbers[..]), Some(*source)),
                 Head::Sealed(start) => {
-                    let packet = session_of(start, traffic).and_then(|it| it.peek(start));
+                    let packet = traffic.session_of(start).and_then(|it| it.peek(start));
                     (packet.and_then(|packet| packet.get(headers_len(packet[0] >> 4 == 6)..)), None)
                 }
             };
@@ -147,11 +161,16 @@ impl Record {
         let tag =
             outer.link_exts.first().map(|it| if let LinkExtSlice::Vlan(tag) = it { Some(tag) } else { None });
         let vlan = tag.flatten().map(|tag| tag.vlan_identifier().value());
-        let Some(TransportSlice::Udp(udp)) = &outer.transport else { return None };
-        let is_sealed = udp.destination_port() != DISCARD_PORT;
-        let plaintext = match is_sealed {
-            true => session_of(udp.payload(), traffic)?.open(udp.payload())?,
-            false => frame[HEADER_LEN + 4 * outer.link_exts.len()..].to_vec(),
+        let (sealed, is_outer_intact) = match &outer.transport {
+            Some(TransportSlice::Udp(udp)) => (
+                (udp.destination_port() != DISCARD_PORT).then(|| udp.payload()),
+                intact_source(&outer).is_some(),
+            ),
+            _ => (Some(outer.ip_payload()?.payload), has_intact_header(outer.net.as_ref()?)),
+        };
+        let plaintext = match sealed {
+            Some(message) => traffic.session_of(message)?.open(message)?,
+            None => frame[HEADER_LEN + 4 * outer.link_exts.len()..].to_vec(),
         };
         let inner = SlicedPacket::from_ip(&plaintext).ok()?;
         let Some(TransportSlice::Udp(udp)) = &inner.transport else { return None };
@@ -169,7 +188,7 @@ impl Record {
             SocketAddr::V4(_) => [0..4, 6..10, 12..expected.len()].into_iter().all(is_same),
             SocketAddr::V6(_) => is_same(0..expected.len()),
         };
-        let is_framed = vlan == traffic.setup.vlan(side) && intact_source(&outer).is_some();
+        let is_framed = vlan == traffic.setup.vlan(side) && is_outer_intact;
         Some(translated.is_some() == (self.case.is_nat() && !item.is_reply) && is_framed && is_unchanged)
     }
 }
@@ -178,13 +197,7 @@ impl Record {
 pub fn intact_source(packet: &SlicedPacket) -> Option<SocketAddr> {
     let Some(TransportSlice::Udp(udp)) = &packet.transport else { return None };
     let (address, is_intact): (IpAddr, _) = match packet.net.as_ref()? {
-        NetSlice::Ipv4(ip) => {
-            let header = ip.header();
-            (
-                header.source_addr().into(),
-                header.to_header().calc_header_checksum() == header.header_checksum(),
-            )
-        }
+        net @ NetSlice::Ipv4(ip) => (ip.header().source_addr().into(), has_intact_header(net)),
         NetSlice::Ipv6(ip) => {
             let checksum = udp.to_header().calc_checksum_ipv6(&ip.header().to_header(), udp.payload());
             (ip.header().source_addr().into(), checksum == Ok(udp.checksum()))
@@ -194,8 +207,11 @@ pub fn intact_source(packet: &SlicedPacket) -> Option<SocketAddr> {
     is_intact.then(|| SocketAddr::new(address, udp.source_port()))
 }
 
-fn session_of<'a>(message: &[u8], traffic: &'a Traffic) -> Option<&'a initiator::Session> {
-    traffic.sessions.get(&peer_of_index(receiver_index(message)?))
+fn has_intact_header(packet: &NetSlice) -> bool {
+    packet
+        .ipv4_ref()
+        .map(|ip| ip.header())
+        .is_none_or(|it| it.to_header().calc_header_checksum() == it.header_checksum())
 }
 
 /// Reads the round's number and the packet's from the start of the test data.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::features::Feature;
 use super::record::{Audit, Record};
-use super::setup::{Case, Driver, Lock, Setup, Workload};
+use super::setup::{Case, Driver, Lock, Protocol, Setup, Workload};
 use super::testbed::{Run, Testbed};
 use super::traffic::{RoundInput, Traffic};
 use crate::measure::{self, QuickRounds, median, nanos_each};
@@ -75,6 +75,8 @@ pub struct Row {
 pub struct Figures {
     pub driver: Driver,
     pub program: String,
+    #[serde(default)]
+    pub protocol: Protocol,
     pub case: Case,
     #[serde(default)]
     pub feature: Feature,
@@ -201,6 +203,7 @@ impl Row {
         Figures {
             driver: setup.driver,
             program: setup.program.clone(),
+            protocol: setup.protocol,
             case: self.workload.case,
             feature: setup.feature,
             frames: self.workload.frames.clone(),

@@ -77,11 +77,34 @@ pub enum Lock {
     Spin,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Protocol {
+    #[default]
+    Wireguard,
+    /// IPsec's ESP with AES-128-GCM, not in UDP
+    EspAes128gcm,
+    /// The same with AES-256-GCM
+    EspAes256gcm,
+}
+
+impl Protocol {
+    /// `None` for WireGuard.
+    pub fn aes_key_len(self) -> Option<usize> {
+        match self {
+            Self::Wireguard => None,
+            Self::EspAes128gcm => Some(16),
+            Self::EspAes256gcm => Some(32),
+        }
+    }
+}
+
 /// Rows with the same setup share a gateway.
 #[derive(Clone, PartialEq)]
 pub struct Setup {
     pub driver: Driver,
     pub program: String,
+    pub protocol: Protocol,
     pub plan: ThreadPlan,
     pub lock: Lock,
     pub is_pinned: bool,
@@ -97,6 +120,7 @@ impl Default for Setup {
         Self {
             driver: Driver::Memory,
             program: "lanegate".into(),
+            protocol: Protocol::Wireguard,
             plan: ThreadPlan::default(),
             lock: Lock::None,
             is_pinned: true,

@@ -1,4 +1,4 @@
-//! The load generator: a set of real WireGuard peers. It makes a round's frames before the timing starts.
+//! The load generator: a set of real WireGuard or ESP peers. It makes a round's frames before the timing starts.
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
@@ -10,9 +10,10 @@ use etherparse::{SlicedPacket, TransportSlice};
 use lanegate_packet::ethernet::HEADER_LEN;
 
 use super::network::*;
-use super::setup::{Case, Setup, Workload};
+use super::setup::{Case, Protocol, Setup, Workload};
 use super::testbed::Testbed;
-use crate::initiator::{Initiator, Session, receiver_index};
+use crate::esp_peer;
+use crate::initiator::{self, Initiator, receiver_index};
 
 /// How many hosts are behind the first loaded peer. Further flows differ in their ports.
 const HOSTS: usize = 32_768;
@@ -49,6 +50,34 @@ pub fn udp_payload(frame: &[u8]) -> Option<&[u8]> {
     match SlicedPacket::from_ethernet(frame).ok()?.transport? {
         TransportSlice::Udp(udp) => Some(udp.payload()),
         _ => None,
+    }
+}
+
+pub enum Session {
+    WireGuard(Box<initiator::Session>),
+    Esp(esp_peer::Session),
+}
+
+impl Session {
+    fn seal(&mut self, packet: &[u8], mtu: usize) -> Vec<u8> {
+        match self {
+            Self::WireGuard(session) => session.seal(packet, mtu),
+            Self::Esp(session) => session.seal(packet),
+        }
+    }
+
+    pub fn peek<'a>(&self, start: &'a mut [u8]) -> Option<&'a [u8]> {
+        match self {
+            Self::WireGuard(session) => session.peek(start),
+            Self::Esp(session) => session.peek(start),
+        }
+    }
+
+    pub fn open(&self, message: &[u8]) -> Option<Vec<u8>> {
+        match self {
+            Self::WireGuard(session) => session.open(message),
+            Self::Esp(session) => session.open(message),
+        }
     }
 }
 
@@ -94,7 +123,17 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn new(setup: &Setup, macs: Macs) -> Self {
-        Self { macs, setup: setup.clone(), ..Self::default() }
+        let esp_session =
+            |peer| Some((peer, Session::Esp(esp_peer::Session::new(peer, setup.protocol.aes_key_len()?))));
+        let sessions = (RELAY_TARGET..FIRST_LOADED + setup.peers).map_while(esp_session).collect();
+        Self { macs, setup: setup.clone(), sessions, ..Self::default() }
+    }
+
+    /// The session of a message that the gateway has sent.
+    pub fn session_of(&self, message: &[u8]) -> Option<&Session> {
+        let spi = || message.first_chunk().map(|spi| u32::from_be_bytes(*spi));
+        let index = if self.setup.protocol == Protocol::Wireguard { receiver_index(message) } else { spi() };
+        self.sessions.get(&peer_of_index(index?))
     }
 
     fn encapsulate(&self, peer: usize, message: &[u8], frames: &mut Vec<u8>) -> Result<()> {
@@ -102,6 +141,9 @@ impl Traffic {
         let from = (in_version(endpoint(peer), is_ipv6), FIRST_PORT + peer as u16);
         let to = (in_version(GATEWAY_ADDRESSES[OUTSIDE], is_ipv6), LISTEN_PORT);
         self.macs.write_header(OUTSIDE, self.setup.vlan(OUTSIDE), is_ipv6, frames);
+        if let Some(Session::Esp(_)) = self.sessions.get(&peer) {
+            return Ok(ip_builder(from.0, to.0, 64)?.write(frames, esp_peer::IP_PROTOCOL.into(), message)?);
+        }
         write_udp(from.into(), to.into(), 64, message, frames)
     }
 
@@ -124,7 +166,12 @@ impl Traffic {
 
     /// Gives every peer a fresh enough session, and sends keepalives so that the gateway starts no handshake itself.
     pub fn refresh_sessions(&mut self, testbed: &mut dyn Testbed) -> Result<()> {
-        let all = RELAY_TARGET..FIRST_LOADED + self.setup.peers;
+        // ESP's keys are fixed, and it has no keepalive.
+        let all = RELAY_TARGET..if self.setup.protocol == Protocol::Wireguard {
+            FIRST_LOADED + self.setup.peers
+        } else {
+            0
+        };
         if self.connected.is_none_or(|since| since.elapsed() > SESSION_LIFE) {
             self.connected = Some(Instant::now());
             self.connect(all.clone(), testbed)?;
@@ -156,7 +203,8 @@ impl Traffic {
                 let Some(response @ [2, ..]) = udp_payload(&frame) else { continue };
                 let Some(index) = receiver_index(response) else { continue };
                 let Some((initiator, ..)) = attempts.remove(&index) else { continue };
-                self.sessions.insert(peer_of_index(index), initiator.finish(response.try_into()?)?);
+                let session = initiator.finish(response.try_into()?)?;
+                self.sessions.insert(peer_of_index(index), Session::WireGuard(session.into()));
                 outgoing.push(self.keepalive(peer_of_index(index))?);
             }
         }

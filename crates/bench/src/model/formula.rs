@@ -2,11 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::forward::Case;
+use crate::forward::{Case, Protocol};
 use crate::mix::Mix;
 
 /// Ethernet's header, check sequence, preamble and gap; the underlay's IP and UDP headers; WireGuard's header and tag.
 const WIRE_OVERHEAD: f64 = 38.0 + 28.0 + 32.0;
+/// ESP has no UDP header, but a trailer of at least two bytes.
+const ESP_WIRE_OVERHEAD: f64 = WIRE_OVERHEAD - 8.0 + 2.0;
 /// As in the engine: from this many threads on, a pipeline's entrance and exit are separate threads.
 const SPLIT_FROM: usize = 4;
 /// From this many threads on, the entrance does no cipher work.
@@ -114,6 +116,8 @@ pub enum Limit {
 /// The machine that a prediction is for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Target {
+    #[serde(default)]
+    pub protocol: Protocol,
     pub frames: Mix,
     pub gigahertz: f64,
     pub link_gigabits: Option<f64>,
@@ -161,8 +165,9 @@ impl Model {
             }
         };
         let speed = 1e3 * factor * if self.gigahertz > 0.0 { target.gigahertz / self.gigahertz } else { 1.0 };
+        let overhead = if target.protocol == Protocol::Wireguard { WIRE_OVERHEAD } else { ESP_WIRE_OVERHEAD };
         let link =
-            target.link_gigabits.map(|it| it * 1e3 / 8.0 / (target.frames.mean_padded_len() + WIRE_OVERHEAD));
+            target.link_gigabits.map(|it| it * 1e3 / 8.0 / (target.frames.mean_padded_len() + overhead));
         let limits =
             [ceiling.map(|(nanos, limit)| (speed / nanos, limit)), link.map(|rate| (rate, Limit::Link))];
         let by_cores = (speed * rate, Limit::Cores);
@@ -223,7 +228,12 @@ mod tests {
     #[test]
     fn each_design_meets_its_own_ceiling() {
         let model = Model::example();
-        let mut target = Target { frames: "1438".parse().unwrap(), gigahertz: 4.0, link_gigabits: None };
+        let mut target = Target {
+            protocol: Protocol::Wireguard,
+            frames: "1438".parse().unwrap(),
+            gigahertz: 4.0,
+            link_gigabits: None,
+        };
         let predict = |target: &Target, design, cores| model.predict(target, Case::Encrypt, design, cores);
         assert_eq!(predict(&target, Design::Workers, 32), (64.0, Limit::Cores));
         assert_eq!(predict(&target, Design::Pipeline, 2), (4.0, Limit::Cores));

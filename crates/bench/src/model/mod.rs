@@ -10,7 +10,7 @@ use clap::Parser;
 use self::formula::{Design, Direction, LinearCost, Model, Target};
 use self::outcome::Check;
 pub use self::outcome::Outcome;
-use crate::forward::{self, Case, Driver, Figures};
+use crate::forward::{self, Case, Driver, Figures, Protocol};
 use crate::machine::Machine;
 use crate::measure::{self, Rounds, name};
 use crate::mix::Mix;
@@ -46,6 +46,9 @@ pub struct Arguments {
     /// The driver to fit. Only `filled` can check a pipeline on two cores
     #[arg(long, default_value = "filled")]
     driver: Driver,
+    /// The tunnels' protocol
+    #[arg(long, default_value = "wireguard")]
+    protocol: Protocol,
     #[command(flatten)]
     rounds: Rounds,
 }
@@ -61,12 +64,13 @@ fn fit(
     moves: &[(f64, LinearCost)],
     machine: &Machine,
 ) -> Result<Model> {
-    let rounds = arguments.rounds.rounds;
+    let common = format!("--protocols {} --rounds {}", name(arguments.protocol), arguments.rounds.rounds);
     let mut cipher =
-        crate::aead::run(&parse_line(&format!("aead --frames {AROUND_A_STEP},{FITTED} --rounds {rounds}"))?)?;
-    cipher.retain(|it| it.cipher == "lanegate");
+        crate::aead::run(&parse_line(&format!("aead --frames {AROUND_A_STEP},{FITTED} {common}"))?)?;
+    let in_use = cipher.first().map(|it| it.cipher.clone());
+    cipher.retain(|it| Some(&it.cipher) == in_use.as_ref());
     let (around_a_step, cipher) = cipher.split_first_chunk::<3>().context("the cipher was timed")?;
-    let line = format!("forward --frames 64 --architectures single,pipeline --threads 4 --rounds {rounds}");
+    let line = format!("forward --frames 64 --architectures single,pipeline --threads 4 {common}");
     let stepped = forward::run(&[parse_line(&line)?])?;
     let split = || stepped.iter().filter_map(|row| Some((row, row.stages_in_r?)));
     let direction = |case: Case| {
@@ -116,7 +120,13 @@ pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Fig
     ensure!(arguments.driver != Driver::External, "the model is of Lanegate; choose another driver");
     let can_scale = machine.gigahertz > 0.0;
     ensure!(can_scale || arguments.clock.is_none(), "--clock needs this machine's, which is unknown");
-    let common = format!("forward --drivers {} --rounds {}", name(arguments.driver), arguments.rounds.rounds);
+    let &Arguments { driver, protocol, gigabits, .. } = arguments;
+    let common = format!(
+        "forward --drivers {} --protocols {} --rounds {}",
+        name(driver),
+        name(protocol),
+        arguments.rounds.rounds
+    );
     let mut all = vec![parse_line(&format!("{common} --frames {FITTED},{FITTED_MIX},{CHECKED}"))?];
     if arguments.driver == Driver::Filled {
         all.push(parse_line(&format!("{common} --frames {CHECKED_ON_TWO} --architectures pipeline"))?);
@@ -129,7 +139,8 @@ pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Fig
     let model = fit(arguments, &rows, &moves, machine)?;
 
     let check = |row: &Figures| {
-        let here = Target { frames: row.frames.clone(), gigahertz: model.gigahertz, link_gigabits: None };
+        let here =
+            Target { protocol, frames: row.frames.clone(), gigahertz: model.gigahertz, link_gigabits: None };
         Check {
             case: row.case,
             frames: row.frames.clone(),
@@ -140,10 +151,10 @@ pub fn run(arguments: &Arguments, machine: &Machine) -> Result<(Outcome, Vec<Fig
         }
     };
     let gigahertz = arguments.clock.unwrap_or(model.gigahertz);
-    let target = Target { frames: arguments.frames.clone(), gigahertz, link_gigabits: arguments.link };
+    let target =
+        Target { protocol, frames: arguments.frames.clone(), gigahertz, link_gigabits: arguments.link };
     let (checks, noise) =
         (rows.iter().map(check).collect(), measure::median(rows.iter().map(|row| row.quick_rounds.spread)));
-    let &Arguments { driver, gigabits, .. } = arguments;
     Ok((
         Outcome { driver, model, checks, noise, target, gigabits, predictions: Vec::new() }
             .with_predictions(),

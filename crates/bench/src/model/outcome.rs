@@ -171,9 +171,12 @@ impl Outcome {
         let fit_headings = ["case", "driver", "cipher", "a block", "mixed lengths", "busier stage"];
         let check_headings =
             ["case", "frames", "cores", "fitted", "measured Mpps", "predicted Mpps", "error"];
-        let Target { frames, gigahertz: clock, .. } = &self.target;
-        let question =
-            format!("Prediction: cores for {} Gbit/s of {frames} at {clock:.2} GHz", self.gigabits);
+        let Target { protocol, frames, gigahertz: clock, .. } = &self.target;
+        let question = format!(
+            "Prediction: cores for {} Gbit/s of {frames} at {clock:.2} GHz, with {}",
+            self.gigabits,
+            name(*protocol)
+        );
         [
             Table::new(
                 &fit_title,
@@ -202,7 +205,8 @@ mod tests {
             predicted_mpps: 1.0 + errors[cores - 1],
         };
         let (checks, model) = (vec![check(1), check(2)], Model::example());
-        let target = Target { frames, gigahertz: model.gigahertz, link_gigabits: None };
+        let target =
+            Target { protocol: Default::default(), frames, gigahertz: model.gigahertz, link_gigabits: None };
         Outcome {
             driver: Driver::Filled,
             model,

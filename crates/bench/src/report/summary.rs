@@ -24,6 +24,7 @@ fn rates_of(driver: Driver, rows: &[&Figures]) -> Option<String> {
         (row.driver, row.feature, row.lock, row.threads, row.peers)
             == (driver, Feature::Plain, Lock::None, 1, 1)
             && row.load.is_none()
+            && row.protocol == Default::default()
             && matches!(row.program.as_str(), "lanegate" | "external")
     };
     let rate = |frames: &str| {

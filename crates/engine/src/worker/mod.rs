@@ -243,6 +243,8 @@ impl<C: ControlPlane> Worker<C> {
             router.route_from_device(device, received, batch);
         }
         if self.mode != Mode::Paused {
+            let DataPath { protocol, batch, .. } = &mut self.datapath;
+            protocol.release_early_datagrams(&mut batch.to_decrypt, &mut batch.context);
             self.datapath.forward(Input::Queued)?;
         }
         for visit in visits {

@@ -139,5 +139,5 @@ fn stock_part(config: &Config) -> Config {
         let Peer { public_key, preshared_key, allowed_ips, persistent_keepalive, .. } = peer.clone();
         Peer { preshared_key, allowed_ips, endpoint, persistent_keepalive, ..Peer::new(public_key) }
     };
-    Config { interface, ports: Vec::new(), peers: config.peers.iter().map(peer).collect() }
+    Config { interface, peers: config.peers.iter().map(peer).collect(), ..Config::default() }
 }

@@ -84,6 +84,15 @@ const DPDK_PORT: Keys = &[
     ("VLAN", &["7"]),
     ("Queues", &["2"]),
 ];
+const IPSEC: Keys = &[
+    ("Name", &["aws-1"]),
+    ("InterfaceId", &["7", "4294967295"]),
+    ("AllowedIPs", &["10.50.0.0/16, fd50::/48", "10.2.0.0/16", "169.254.10.1", ""]),
+    ("RoutedIPs", &["172.20.0.0/16", "172.20.0.1/16"]),
+    ("Permit", RULES),
+    ("Deny", RULES),
+    ("RateLimit", RATES),
+];
 const XDP_PORT: Keys = &[("Name", &["wan", "lan"]), ("Role", &["inside"]), ("Device", &["eth1"])];
 
 /// The characters that editors, word processors and typing mistakes put into a file.
@@ -96,13 +105,14 @@ pub fn file(choices: &mut Choices) -> Vec<u8> {
     let mut text = format!("[Interface]\nPrivateKey = {}\n", SECRETS[0]);
     add_lines(&mut text, INTERFACE, choices);
     for _ in 0..choices.below(5) {
-        let (start, keys) = match choices.below(6) {
+        let (start, keys) = match choices.below(7) {
             0..4 => (format!("\n[Peer]\nPublicKey = {}\n", choices.pick(&PUBLIC_KEYS)), PEER),
             4 => (
                 "[Port]\nDriver = dpdk\nDevice = net_af_packet0,iface=eth1\nAddress = 198.51.100.2/24\n"
                     .into(),
                 DPDK_PORT,
             ),
+            5 => ("[Port]\nDriver = xdp\nDevice = eth2\n[IPsec]\nInterfaceId = 42\n".into(), IPSEC),
             _ => ("[Port]\nDriver = xdp\nDevice = eth0\n".into(), XDP_PORT),
         };
         text += &start;

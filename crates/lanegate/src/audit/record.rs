@@ -37,6 +37,8 @@ pub struct PeerSettings {
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     Silent,
+    /// An IPsec tunnel has lost its SAs.
+    Closed,
     Disabled,
     Expired,
     Removed,

@@ -101,8 +101,8 @@ impl Arguments {
         let mut probes = HashMap::new();
         for status in statuses.iter().filter(|_| self.probe) {
             let name = status.name.parse().ok().context("the gateway's name is unreadable")?;
-            for Peer { public_key, .. } in &status.peers {
-                probes.insert(public_key.clone(), probe::run(&name, public_key, self.to)?);
+            for peer in &status.peers {
+                probes.insert(peer.public_key.clone(), probe::run(&name, peer, self.to)?);
             }
         }
         Ok(probes)

@@ -23,7 +23,8 @@ const BYPASSED_FIREWALL: &str = "a hook sets firewall rules, but relayed packets
     the host's firewall; if you do not rely on those rules for them, add `HostFirewall = bypass` to [Interface]";
 
 pub fn check(config: &Config, lines: &Lines, port_lines: &[Lines], problems: &mut Problems) {
-    if !config.interface.private_key.is_set() && config.interface.hooks.is_empty() {
+    if !config.interface.private_key.is_set() && config.interface.hooks.is_empty() && !config.has_only_ipsec()
+    {
         let line = lines.of(Interface::PrivateKey).max(1);
         problems.warn(line, "there is no PrivateKey, so no peer can connect until `wg set` gives one");
     }

@@ -146,7 +146,8 @@ impl Source {
         let (lines, blocks): (Vec<_>, _) = (text::lines(&self.text).collect(), self.blocks());
         let first = lines.first().copied().unwrap_or_default();
         let suits = |it: &Block| {
-            it.section != Some(Section::Port) && it.keys().all(|it| it.key.has(Property::WgQuick))
+            it.section.and_then(Section::own_header).is_none()
+                && it.keys().all(|it| it.key.has(Property::WgQuick))
         };
         let mut editor = Editor {
             ending: [&b"\r\n"[..], b"\r"].into_iter().find(|it| first.ends_with(it)).unwrap_or(b"\n"),

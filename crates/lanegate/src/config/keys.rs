@@ -17,7 +17,7 @@ use lanegate_ports::dpdk_device::DpdkDevice;
 use lanegate_router::{Forward, Policy, PortConfig, Role, Route};
 use lanegate_wireguard::{PublicKey, SecretKey};
 
-use super::reader::PeerDraft;
+use super::reader::{PeerDraft, add_networks};
 use super::schema::Property::*;
 use super::schema::keys;
 use super::values::{self, Endpoint, Parsed, Table, choice, number};
@@ -107,7 +107,7 @@ keys! {
         print: out.names(it.dns_servers.iter().map(ToString::to_string).chain(it.dns_domains.clone()));
         strip: strip::joined(values::spaced_list(value, strip::dns));
     /// The MTU of the tunnel's link: 68 to 65535, and at least 1280 with an IPv6 `Address`.
-    MTU = "NUMBER", default "80 less than the smallest MTU towards the peers", [WgQuick, MayBeEmpty];
+    MTU = "NUMBER", default "80 less than the smallest MTU towards the peers; 100 with `[IPsec]`", [WgQuick, MayBeEmpty];
         read: draft.mtu = (!value.is_empty()).then(|| number(value, MIN_MTU..=u16::MAX)).transpose()?;
         print: out.list(it.mtu);
     /// The routing table that gets a [route](#routes) for each prefix in `AllowedIPs`. `off` adds no routes.
@@ -343,6 +343,49 @@ keys! {
     ClientEndpoint = "[tcp://]HOST:PORT", default "the gateway's public endpoint", [FreeText, MayBeNote];
         read: draft.peer.client.get_or_insert_default().read(Peer::ClientEndpoint, value)?;
         print: out.list(it.client.iter().flat_map(|client| &client.endpoint));
+}
+
+/// A tunnel whose SAs an IKE daemon negotiates. Its prefixes are as a [`Peer`]'s.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct IPsec {
+    pub name: Option<Box<str>>,
+    pub interface_id: u32,
+    pub allowed_ips: Vec<IpNet>,
+    pub routed_ips: Vec<IpNet>,
+    pub policy: Option<Box<Policy>>,
+}
+
+keys! {
+    IPsec: read(draft: IPsec, value, line), print(it, out);
+
+    /// The tunnel's name in the status, logs and metrics.
+    Name = "NAME", default "`ipsec:` and its `InterfaceId`", [FreeText];
+        read: draft.name = Some(values::name(value)?.into());
+        print: out.texts(it.name.as_deref());
+    /// The IKE daemon's `if_id_in` and `if_id_out` for this tunnel. No xfrm interface may have it.
+    InterfaceId = "NUMBER", default "required", [];
+        read: draft.interface_id = number(value, 1..=u32::MAX)?;
+        print: out.list([it.interface_id]);
+    /// Packets for these prefixes go into this tunnel, and the far end may send only from them.
+    AllowedIPs = "PREFIX, ...", default "none", [Repeats];
+        read: add_networks(&mut draft.allowed_ips, value, line)?;
+        print: out.list(&it.allowed_ips);
+    /// As `AllowedIPs`, but tunnels may share these prefixes, and [the kernel's next hop](routed-ips.md) chooses one.
+    RoutedIPs = "PREFIX, ...", default "none", [Repeats];
+        read: add_networks(&mut draft.routed_ips, value, line)?;
+        print: out.list(&it.routed_ips);
+    /// Destinations to which the far end may open connections, as for a `[Peer]`.
+    Permit = "RULE", default "as in `[Interface]`", [Repeats];
+        read: nat_and_policy::add_rules(&mut draft.policy.get_or_insert_default().permit, value)?;
+        print: out.lines(it.policy.iter().flat_map(|policy| &policy.permit).map(nat_and_policy::show_rule));
+    /// Destinations to which it may not.
+    Deny = "RULE", default "as in `[Interface]`", [Repeats];
+        read: nat_and_policy::add_rules(&mut draft.policy.get_or_insert_default().deny, value)?;
+        print: out.lines(it.policy.iter().flat_map(|policy| &policy.deny).map(nat_and_policy::show_rule));
+    /// The tunnel's bandwidth in each direction, counted on the inner packets.
+    RateLimit = "RATE", default "as in `[Interface]`", [];
+        read: draft.policy.get_or_insert_default().bits_per_second = Some(nat_and_policy::rate(value)?);
+        print: out.list(it.policy.iter().filter_map(|policy| policy.bits_per_second).map(nat_and_policy::show_rate));
 }
 
 #[derive(Clone, Debug, PartialEq)]

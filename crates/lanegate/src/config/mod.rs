@@ -33,7 +33,7 @@ use zeroize::Zeroizing;
 
 pub use self::client::Client;
 pub use self::expiry::{Expiry, PeerState};
-pub use self::keys::{Driver, Interface, Nat, Peer, Port, Relay};
+pub use self::keys::{Driver, IPsec, Interface, Nat, Peer, Port, Relay};
 pub use self::notes::ENDPOINT_NOTE;
 pub use self::problem::may_hold_key;
 use self::render::{Secrets, Writer};
@@ -52,6 +52,7 @@ pub struct Config {
     pub interface: Interface,
     pub ports: Vec<Port>,
     pub peers: Vec<Peer>,
+    pub ipsec: Vec<IPsec>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -203,9 +204,14 @@ impl Config {
         (self.ports != new.ports).then_some("[Port]").into_iter().chain(changed).collect()
     }
 
-    /// Every peer's `RoutedIPs`, each once.
+    fn all_routed_ips(&self) -> impl Iterator<Item = IpNet> {
+        let of_peers = self.peers.iter().flat_map(|peer| &peer.routed_ips);
+        of_peers.chain(self.ipsec.iter().flat_map(|section| &section.routed_ips)).copied()
+    }
+
+    /// Every tunnel's `RoutedIPs`, each once.
     pub fn routed_prefixes(&self) -> BTreeSet<IpNet> {
-        self.peers.iter().flat_map(|peer| &peer.routed_ips).copied().collect()
+        self.all_routed_ips().collect()
     }
 
     /// The links or ports that `NAT` names.
@@ -234,11 +240,18 @@ impl Config {
 
     /// Whether the tunnels carry this IP version.
     pub fn carries(&self, is_v4: bool) -> bool {
-        let of_peers = self.peers.iter().flat_map(|peer| peer.allowed_ips.iter().chain(&peer.routed_ips));
-        self.interface.addresses.iter().chain(of_peers).any(|it| it.addr().is_ipv4() == is_v4)
+        let mut all =
+            self.interface.addresses.iter().copied().chain(self.prefixes()).chain(self.all_routed_ips());
+        all.any(|prefix| prefix.addr().is_ipv4() == is_v4)
     }
 
+    /// Every tunnel's `AllowedIPs`.
     pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {
-        self.peers.iter().flat_map(|peer| peer.allowed_ips.iter().copied())
+        let of_peers = self.peers.iter().flat_map(|peer| &peer.allowed_ips);
+        of_peers.chain(self.ipsec.iter().flat_map(|section| &section.allowed_ips)).copied()
+    }
+
+    pub fn has_only_ipsec(&self) -> bool {
+        self.peers.is_empty() && !self.ipsec.is_empty()
     }
 }

@@ -8,7 +8,7 @@ use lanegate_wireguard::SecretKey;
 
 use super::problem::{is_base64, may_hold_key};
 use super::schema::Key;
-use super::{Config, Interface, Peer, Port};
+use super::{Config, IPsec, Interface, Peer, Port};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Secrets {
@@ -32,6 +32,10 @@ impl<W: Write> Writer<W> {
         for port in &config.ports {
             writeln!(self.out, "\n[Port]")?;
             Port::KEYS.iter().try_for_each(|key| Port::print(port, &mut self.key(key)))?;
+        }
+        for section in &config.ipsec {
+            writeln!(self.out, "\n[IPsec]")?;
+            IPsec::KEYS.iter().try_for_each(|key| IPsec::print(section, &mut self.key(key)))?;
         }
         config.peers.iter().try_for_each(|peer| self.peer(peer))?;
         self.out.flush()

@@ -1,7 +1,7 @@
 //! What the declaration of a key consists of, and how a key is found by its name. The keys are in `keys.rs`.
 
 use super::problem::complaint;
-use super::{Interface, Peer, Port};
+use super::{IPsec, Interface, Peer, Port};
 
 #[cfg_attr(not(test), expect(dead_code, reason = "a test generates the manual from the last three fields"))]
 pub struct Key {
@@ -91,14 +91,15 @@ pub enum Section {
     Interface,
     Port,
     Peer,
+    IPsec,
 }
 
 impl Section {
-    pub const ALL: [Self; 3] = [Self::Interface, Self::Port, Self::Peer];
+    pub const ALL: [Self; 4] = [Self::Interface, Self::Port, Self::Peer, Self::IPsec];
 
     pub fn named(name: &str) -> Result<Self, String> {
         let found = Self::ALL.into_iter().find(|section| format!("{section:?}").eq_ignore_ascii_case(name));
-        found.ok_or_else(|| complaint(name, "is no section; write [Interface], [Peer] or [Port]"))
+        found.ok_or_else(|| complaint(name, "is no section; write [Interface], [Peer], [Port] or [IPsec]"))
     }
 
     pub fn keys(self) -> &'static [Key] {
@@ -106,6 +107,16 @@ impl Section {
             Self::Interface => Interface::KEYS,
             Self::Port => Port::KEYS,
             Self::Peer => Peer::KEYS,
+            Self::IPsec => IPsec::KEYS,
+        }
+    }
+
+    /// The header of a section that wg-quick does not know.
+    pub fn own_header(self) -> Option<&'static str> {
+        match self {
+            Self::Interface | Self::Peer => None,
+            Self::Port => Some("[Port]"),
+            Self::IPsec => Some("[IPsec]"),
         }
     }
 

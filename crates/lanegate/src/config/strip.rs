@@ -54,13 +54,13 @@ impl Source {
             match classify(raw) {
                 Line::Section(name) => {
                     section = Section::named(&name).unwrap_or(section);
-                    if section == Section::Port {
-                        removed.push("[Port]");
+                    if let Some(header) = section.own_header() {
+                        removed.push(header);
                         continue;
                     }
                     text.extend(format!("[{section:?}]").bytes());
                 }
-                Line::Entry(_) if section == Section::Port => continue,
+                Line::Entry(_) if section.own_header().is_some() => continue,
                 Line::Entry(entry) => {
                     let Some(key) = section.key(&entry.key) else { continue };
                     let is_over_tcp = || entry.bare_value().parse().is_ok_and(|it: Endpoint| it.over_tcp);

@@ -504,3 +504,38 @@ fn a_ports_tuning_is_read_and_must_suit_its_driver() {
         assert!(error.contains(complaint), "{error}");
     }
 }
+
+#[test]
+fn an_ipsec_section_is_read_and_must_fit_the_rest() {
+    let tunnel = "[IPsec]\nName = partner\nInterfaceId = 42\nAllowedIPs = 10.50.0.0/16, 10.50.0.0/16\nRoutedIPs = ::/0\n";
+    let (port, dpdk) = (
+        "[Port]\nDriver = xdp\nDevice = eth0\n",
+        "[Port]\nDriver = dpdk\nDevice = 3:0.0\nAddress = 10.1.0.1/24\n",
+    );
+    let (config, warnings) = parse(format!("{tunnel}{port}")).unwrap();
+    assert_eq!((config.ipsec[0].interface_id, &config.ipsec[0].allowed_ips), (42, &nets("10.50.0.0/16")));
+    assert!(warnings.is_empty() && config.carries(false));
+    assert_eq!(source(format!("{tunnel}{port}")).unwrap().for_wg_quick().1, ["[IPsec]", "[Port]"]);
+    for (text, fault) in [
+        (
+            tunnel.to_owned(),
+            "1: Lanegate carries IPsec only on bypass ports; add a [Port], or leave the tunnel to the kernel's own",
+        ),
+        (format!("{tunnel}{dpdk}"), "give the port a HostLink"),
+        (format!("[IPsec]\n{port}"), "1: this tunnel has no InterfaceId"),
+        (format!("[IPsec]\nInterfaceId = 0\n{port}"), "2: InterfaceId"),
+        (format!("{tunnel}[IPsec]\nInterfaceId = 42\n{port}"), "7: another [IPsec] section has this id"),
+        (
+            format!("{tunnel}{port}{}", peer("AllowedIPs = 10.50.0.0/16")),
+            "4: another tunnel or peer has 10.50.0.0/16",
+        ),
+        (
+            format!("{tunnel}{port}[Interface]\nNAT = eth0\nForward = udp 4500 10.9.0.2:4500"),
+            "need UDP port 4500",
+        ),
+        (format!("{tunnel}Endpoint = 192.0.2.2:500\n{port}"), "move it under [Peer]"),
+    ] {
+        let error = parse(text).unwrap_err();
+        assert!(error.contains(fault), "{error}");
+    }
+}

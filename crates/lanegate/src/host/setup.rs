@@ -32,6 +32,8 @@ use crate::link_name::LinkName;
 
 const FIRST_AUTOMATIC_TABLE: u32 = 51_820;
 const OVERHEAD: u32 = (V6_HEADER_LEN + UDP_HEADER_LEN + WireGuardData::OVERHEAD) as u32;
+/// Gives the usual 1400 on Ethernet, with which every suite fits, also in UDP over IPv6.
+const IPSEC_OVERHEAD: u32 = 100;
 const ETHERNET_MTU: u32 = 1500;
 const VALID_MARKS: &str = "/proc/sys/net/ipv4/conf/all/src_valid_mark";
 
@@ -170,7 +172,8 @@ impl Setup {
             };
         // IPv6 needs its minimum even if the underlay must then fragment.
         let least = if config.carries(false) { V6_MIN_MTU as u32 } else { MIN_MTU.into() };
-        Ok(underlay_mtu.min(u16::MAX.into()).saturating_sub(OVERHEAD).max(least))
+        let overhead = if config.ipsec.is_empty() { OVERHEAD } else { IPSEC_OVERHEAD };
+        Ok(underlay_mtu.min(u16::MAX.into()).saturating_sub(overhead).max(least))
     }
 
     /// The smallest MTU on the host's routes to the endpoints. Without any, that of the first IPv4 default route.

@@ -15,7 +15,7 @@ use self::ping::Pinger;
 use self::targets::AllowedIps;
 use crate::host::netlink::Netlink;
 use crate::link_name::LinkName;
-use crate::status::Probe;
+use crate::status::{Peer, Probe};
 
 struct Route<'a> {
     link: &'a LinkName,
@@ -26,7 +26,7 @@ struct Route<'a> {
 }
 
 /// One probe for each IP version that the peer has, or only of `wanted` if that is given.
-pub fn run(name: &LinkName, public_key: &str, wanted: Option<IpAddr>) -> Result<Vec<Probe>> {
+pub fn run(name: &LinkName, peer: &Peer, wanted: Option<IpAddr>) -> Result<Vec<Probe>> {
     let mut netlink = Netlink::open()?;
     let link = netlink.link(name.as_str())?.with_context(|| {
         format!(
@@ -38,7 +38,7 @@ pub fn run(name: &LinkName, public_key: &str, wanted: Option<IpAddr>) -> Result<
         link: name,
         mtu: link.mtu as usize,
         addresses: addresses.map(|(_, address)| address).collect(),
-        allowed_ips: AllowedIps::ask(name, public_key)?,
+        allowed_ips: AllowedIps::ask(name, peer)?,
     };
     let versions: Vec<_> = match wanted {
         Some(address) if route.allowed_ips.lead_to_peer(address) => vec![address.is_ipv4()],

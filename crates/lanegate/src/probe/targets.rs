@@ -10,6 +10,7 @@ use lanegate_packet::Address;
 use lanegate_wireguard::PublicKey;
 
 use crate::link_name::LinkName;
+use crate::status::Peer;
 use crate::wireguard::uapi::Lines;
 
 const MAX_TARGETS: usize = 8;
@@ -34,18 +35,18 @@ fn is_private(address: IpAddr) -> bool {
 }
 
 impl AllowedIps {
-    /// Asks the gateway as `wg show` does, which every release answers.
-    pub fn ask(name: &LinkName, public_key: &str) -> Result<Self> {
-        let wanted =
-            hex::encode(public_key.parse::<PublicKey>().ok().context("the peer's key is unreadable")?.0);
+    /// Asks the gateway as `wg show` does, which every release answers. That leaves IPsec tunnels out.
+    pub fn ask(name: &LinkName, peer: &Peer) -> Result<Self> {
+        let wanted = peer.public_key.parse::<PublicKey>().ok().map(|key| hex::encode(key.0));
+        let of_peer = if wanted.is_none() { peer.access.allowed_ips.clone() } else { Vec::new() };
         let mut stream = name.connect()?.with_context(|| format!("{name} is not running"))?;
         stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(b"get=1\n\n")?;
         let (mut lines, mut all, mut is_wanted) =
-            (Lines::new(BufReader::new(stream)), Self::default(), false);
+            (Lines::new(BufReader::new(stream)), Self { of_peer, ..Self::default() }, false);
         while let Some(line) = lines.next()? {
             match line.split_once('=') {
-                Some(("public_key", key)) => is_wanted = key == wanted,
+                Some(("public_key", key)) => is_wanted = Some(key) == wanted.as_deref(),
                 Some(("allowed_ip", prefix)) if is_wanted => all.of_peer.push(prefix.parse()?),
                 Some(("allowed_ip", prefix)) => all.of_others.push(prefix.parse()?),
                 _ => {}

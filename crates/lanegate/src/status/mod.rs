@@ -77,7 +77,9 @@ pub struct Thread {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Peer {
+    /// For an IPsec tunnel, `ipsec:` and its interface id.
     pub public_key: String,
+    pub protocol: String,
     pub name: Option<String>,
     #[serde(flatten)]
     pub access: Access,
@@ -89,6 +91,9 @@ pub struct Peer {
     pub findings: Vec<String>,
     /// Only the reasons whose count is not zero.
     pub drops: BTreeMap<String, u64>,
+    /// Those that an IPsec tunnel uses.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sas: Vec<SecurityAssociation>,
     /// The command fills these in, under `--probe`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub probes: Vec<Probe>,
@@ -97,6 +102,20 @@ pub struct Peer {
     pub tx_bytes: u64,
     pub rx_bits_per_second: f64,
     pub tx_bits_per_second: f64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SecurityAssociation {
+    pub direction: String,
+    /// Eight hex digits, as the IKE daemon shows it.
+    pub spi: String,
+    pub suite: String,
+    pub in_udp: bool,
+    pub esn: bool,
+    pub selectors: Vec<String>,
+    pub packets: u64,
+    pub bytes: u64,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

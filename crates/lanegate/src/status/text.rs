@@ -70,6 +70,15 @@ fn drop_rows(peer: &Peer) -> impl Iterator<Item = [String; 3]> {
     peer.drops.iter().map(|(reason, count)| [peer.label().into(), reason.clone(), count.to_string()])
 }
 
+fn sa_rows(peer: &Peer) -> impl Iterator<Item = [String; 5]> {
+    peer.sas.iter().map(|sa| {
+        let suite =
+            [sa.suite.as_str(), if sa.esn { ", ESN" } else { "" }, if sa.in_udp { ", in UDP" } else { "" }];
+        let name = format!("{} {}", sa.spi, sa.direction);
+        [peer.label().into(), name, suite.concat(), sa.packets.to_string(), sa.selectors.join("; ")]
+    })
+}
+
 fn finding_rows(peer: &Peer) -> impl Iterator<Item = [String; 2]> {
     let probes = peer.probes.iter().map(|probe| format!("IPv{} probe: {}", probe.ip_version, probe.message));
     peer.findings.iter().cloned().chain(probes).map(|finding| [peer.label().into(), finding])
@@ -107,6 +116,7 @@ pub fn write(status: &Status, now: u64, out: &mut impl Write) -> io::Result<()> 
     table(out, ["dropped", "packets"], drops.map(|(reason, count)| [reason.clone(), count.to_string()]))?;
     let peers = status.peers.iter().map(|peer| peer_row(peer, ago));
     table(out, ["peer", "endpoint", "handshake", "in", "out", "state"], peers)?;
+    table(out, ["peer", "SA", "suite", "packets", "selectors"], status.peers.iter().flat_map(sa_rows))?;
     table(out, ["peer", "dropped", "packets"], status.peers.iter().flat_map(drop_rows))?;
     table(out, ["peer", "finding"], status.peers.iter().flat_map(finding_rows))?;
     let strangers = status.strangers.iter().map(|it| [ago(it.seen_unix_seconds), it.message.clone()]);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use lanegate_dataplane::wireguard::MAX_MOVES;
+use lanegate_dataplane::peers::MAX_MOVES;
 use lanegate_packet::tunnel::TunnelId;
 use rustix::io::Errno;
 

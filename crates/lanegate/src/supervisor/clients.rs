@@ -23,7 +23,7 @@ use crate::config::Peer;
 use crate::control::request::Incoming;
 use crate::control::{CaptureOptions, Request, Responder, Task};
 use crate::gate::{Access, Gate, Permit};
-use crate::pcapng::Writer;
+use crate::pcapng::{LocalPorts, Writer};
 use crate::resolve::Scopes;
 use crate::wireguard::model::Update;
 use crate::wireguard::uapi::{Lines, Snapshot, write_get};
@@ -158,7 +158,7 @@ impl Supervisor {
     /// Fetches the captured packets. It sends the filter again each time, as the peer's prefixes may have changed.
     fn fetch_recording(&mut self, options: &CaptureOptions) -> Result<Recording> {
         let filter = |identity: &String| {
-            let tunnel = self.wireguard.find(identity).context("the peer has been removed")?;
+            let tunnel = self.find_identity(identity).context("the peer has been removed")?;
             let routed = self.tunnels.settings(tunnel).routed_ips.iter().copied();
             anyhow::Ok(PeerFilter {
                 tunnel,
@@ -176,7 +176,7 @@ const FETCH_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 /// A running capture. The packet process records packets until this is dropped.
 struct Capture<'a> {
     handle: &'a Handle,
-    /// `options.peer` holds a public key, not a `TunnelId`, as `wg setconf` gives the same peer a new tunnel.
+    /// `options.peer` holds an identity, not a `TunnelId`, as `wg setconf` gives the same peer a new tunnel.
     options: CaptureOptions,
 }
 
@@ -190,7 +190,7 @@ impl<'a> Capture<'a> {
             let tunnels =
                 options.peer.map(|peer| supervisor.find_tunnels(&peer)).transpose()?.unwrap_or_default();
             ensure!(tunnels.len() <= 1, "several peers have this name; give the public key of one");
-            options.peer = tunnels.first().and_then(|tunnel| supervisor.wireguard.identity(*tunnel));
+            options.peer = tunnels.first().and_then(|tunnel| supervisor.identity(*tunnel));
             ensure!(!supervisor.is_capturing, "another capture is running; stop it first");
             supervisor.fetch_recording(&options)?;
             supervisor.is_capturing = true;
@@ -208,16 +208,20 @@ impl<'a> Capture<'a> {
             is_last =
                 poll(&mut [PollFd::new(client, PollFlags::IN)], Some(&FETCH_INTERVAL)).is_ok_and(|it| it > 0);
             let options = self.options.clone();
-            let (recording, labels, listen_port) = self.handle.call(move |supervisor| {
+            let (recording, labels, ports) = self.handle.call(move |supervisor| {
                 let (recording, mut labels) = (supervisor.fetch_recording(&options)?, HashMap::new());
                 for tunnel in recording.records.iter().filter_map(tunnel_of) {
                     labels.entry(tunnel).or_insert_with(|| supervisor.label(tunnel));
                 }
-                Ok((recording, labels, supervisor.underlay.port))
+                let ports = LocalPorts {
+                    wireguard: supervisor.underlay.port,
+                    esp: supervisor.routing.listeners.udp_port().unwrap_or(0),
+                };
+                Ok((recording, labels, ports))
             })?;
             for record in recording.records.into_iter().take(remaining.try_into().unwrap_or(usize::MAX)) {
                 let label = tunnel_of(&record).and_then(|tunnel| labels.get(&tunnel)?.as_deref());
-                writer.write(record, label, listen_port, std::mem::take(&mut missed))?;
+                writer.write(record, label, ports, std::mem::take(&mut missed))?;
                 remaining -= 1;
             }
             missed += recording.missed;

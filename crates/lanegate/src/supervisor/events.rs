@@ -163,6 +163,7 @@ impl Supervisor {
         if Instant::now() >= self.inbox.next_poll {
             self.poll_packet_process();
             self.poll_routing();
+            self.poll_ipsec();
             self.inbox.next_poll = Instant::now() + POLL_INTERVAL;
         }
         let until = [deadline, self.expire_peers(), self.announce(), self.audit_mappings_if_due()]

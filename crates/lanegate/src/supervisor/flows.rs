@@ -21,7 +21,7 @@ const KERNEL_PAGE: usize = 4096;
 impl Supervisor {
     fn describe_flow(&self, tunnel: Option<TunnelId>, mapping: Mapping, remote: SocketAddr) -> Flow {
         let (peer, public_key) =
-            (tunnel.and_then(|it| self.label(it)), tunnel.and_then(|it| self.wireguard.identity(it)));
+            (tunnel.and_then(|it| self.label(it)), tunnel.and_then(|it| self.identity(it)));
         let Mapping { protocol, inside, outside } = mapping;
         Flow { peer, public_key, protocol: protocol_name(protocol), inside, outside, remote }
     }
@@ -31,8 +31,7 @@ impl Supervisor {
 pub fn answer(peer: Option<String>, client: Responder, stream: &UnixStream, handle: &Handle) -> Result<()> {
     let start = handle.call(move |supervisor| {
         let tunnels = peer.map(|peer| supervisor.find_tunnels(&peer)).transpose()?;
-        let keys = tunnels
-            .map(|all| all.into_iter().map(|it| supervisor.wireguard.identity(it)).collect::<Vec<_>>());
+        let keys = tunnels.map(|all| all.into_iter().map(|it| supervisor.identity(it)).collect::<Vec<_>>());
         Ok((keys, supervisor.config.ports.is_empty()))
     });
     let (wanted_keys, is_kernel_path) = client.report(Errno::NOENT, start)?;

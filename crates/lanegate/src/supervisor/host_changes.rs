@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use lanegate_dataplane::wireguard::Change;
-use lanegate_packet::Path;
+use lanegate_packet::{Path, Via};
 use lanegate_router::FIRST_UNMIRRORED_LINK;
 
 use super::Supervisor;
@@ -125,6 +125,7 @@ impl Supervisor {
     }
 
     pub(super) fn follow_addresses(&mut self) -> Result<()> {
+        self.follow_xfrm_links()?;
         self.copy_macs_to_host_links()?;
         let kernel_routes = Some(self.read_addresses()?);
         let problems = self.xdp_link_problems();
@@ -160,7 +161,8 @@ impl Supervisor {
             let find =
                 || netlink.route_to(path.remote.ip(), Some(path.local.ip()), mark).and_then(|it| it.link);
             let is_other = |link: u32| path.link != 0 && link != path.link;
-            path != path.without_source()
+            !matches!(path.via, Via::Listener(_))
+                && path != path.without_source()
                 && path.link < FIRST_UNMIRRORED_LINK
                 && !path.remote.is_link_local()
                 && links.entry((path.remote, path.local)).or_insert_with(find).is_none_or(is_other)

@@ -14,6 +14,7 @@ mod flows;
 mod host_changes;
 mod host_check;
 mod host_links;
+mod ipsec;
 mod kernel_flows;
 mod kernel_routes;
 mod mirror;
@@ -81,6 +82,7 @@ struct Supervisor {
 
     // The present state, which `reconcile` changes.
     wireguard: Model,
+    ipsec: ipsec::Ipsec,
     tunnels: Tunnels,
     routing: routing::Routing,
     underlay: underlay::Underlay,

@@ -3,6 +3,7 @@
 //! That process reads hostile packets, so it may have been taken over. Nothing that it sends or withholds may make the
 //! supervisor wait for ever, run out of memory or lose a peer.
 
+use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,9 +17,11 @@ use lanegate_dataplane::channel::{Bytes, Channel, MAX_MESSAGE_BYTES, encode, is_
 use lanegate_dataplane::messages::{
     Change, ExportReply, ImportReply, MAX_NAT_PAGES, OpenPort, Request, StartReply, StartRequest, Statistics,
 };
+use lanegate_dataplane::peers::Query;
 use lanegate_dataplane::recorder::{Filter, Recording};
-use lanegate_dataplane::wireguard::{self, Query};
+use lanegate_dataplane::{esp, wireguard};
 use lanegate_engine::clock;
+use lanegate_esp::{Notice, SaId, SaReport};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{DropReport, Time, TokenBucket};
 use lanegate_router::{MappingEvents, MirrorChanges, NatFlow};
@@ -200,7 +203,7 @@ impl PacketProcess {
     }
 
     pub fn statuses(&mut self, tunnels: Vec<TunnelId>) -> Result<Vec<(TunnelId, PeerStatus)>> {
-        let request = Request::WireGuard(Query::Statuses(tunnels.clone()));
+        let request = Request::Peers(Query::Statuses(tunnels.clone()));
         let statuses: Vec<PeerStatus> = self.ask(&request, &[], QUERY_TIMEOUT)?;
         // The peers that a short list leaves out would be missing from `wg show`, and from the file after `SaveConfig`.
         if statuses.len() != tunnels.len() {
@@ -210,15 +213,29 @@ impl PacketProcess {
     }
 
     pub fn peer_events(&mut self) -> Result<(Vec<(TunnelId, PeerStatus)>, UnknownSenders)> {
-        self.ask(&Request::WireGuard(Query::Events), &[], QUERY_TIMEOUT)
+        self.ask(&Request::Peers(Query::Events), &[], QUERY_TIMEOUT)
     }
 
     pub fn moves(&mut self) -> Result<Vec<(TunnelId, Option<Duration>)>> {
-        self.ask(&Request::WireGuard(Query::Moves), &[], QUERY_TIMEOUT)
+        self.ask(&Request::Peers(Query::Moves), &[], QUERY_TIMEOUT)
     }
 
     pub fn unknown_senders(&mut self) -> Result<UnknownSenders> {
-        self.ask(&Request::WireGuard(Query::UnknownSenders), &[], QUERY_TIMEOUT)
+        self.ask(&Request::Peers(Query::UnknownSenders), &[], QUERY_TIMEOUT)
+    }
+
+    /// The process writes to this eventfd whenever it has [`Self::notices`].
+    pub fn wake_for_notices(&mut self, eventfd: BorrowedFd) -> Result<()> {
+        self.change(&Request::Esp(esp::Request::WakeBy), &[eventfd])
+    }
+
+    pub fn notices(&mut self) -> Result<Vec<Notice>> {
+        self.ask(&Request::Esp(esp::Request::Notices), &[], QUERY_TIMEOUT)
+    }
+
+    pub fn sa_reports(&mut self) -> Result<HashMap<SaId, SaReport>> {
+        self.ask(&Request::Esp(esp::Request::Reports), &[], QUERY_TIMEOUT)
+            .map(|all: Vec<_>| all.into_iter().collect())
     }
 
     pub fn statistics(&mut self) -> Result<Statistics> {

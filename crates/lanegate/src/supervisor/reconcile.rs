@@ -14,7 +14,7 @@ use super::routing::{KernelRoutes, Settings};
 use super::underlay::NewSockets;
 use super::upgrade::Part;
 use crate::audit::Actor;
-use crate::config::{MAX_PEERS, MAX_PREFIXES};
+use crate::config::{IPsec, MAX_PEERS, MAX_PREFIXES};
 use crate::host::plan::Item;
 use crate::metrics;
 use crate::wireguard::model::Update;
@@ -24,6 +24,7 @@ use crate::wireguard::model::Update;
 pub struct Desired {
     /// Keys, peers and prefixes, with the underlay's UDP port and mark.
     pub wireguard: Update,
+    pub ipsec: Option<Vec<IPsec>>,
     pub settings: Option<Settings>,
     pub kernel_routes: Option<KernelRoutes>,
     /// The failover addresses that this host has. With none, the gateway is the standby.
@@ -84,6 +85,7 @@ impl Supervisor {
 
         // Check, without changing anything.
         ensure!(self.wireguard.has_room_for(&desired.wireguard, &self.tunnels), TooLarge);
+        self.prepare_ipsec(desired.ipsec.as_deref().unwrap_or_default())?;
         if let Some(port) = desired.wireguard.listen_port {
             self.underlay.bind_udp(Some(port), interim.mark, self.link_state.is_up)?;
         }
@@ -203,7 +205,11 @@ impl Supervisor {
         if are_tunnels_up(self) != were_tunnels_up {
             changes.push(Change::TunnelsUp(!were_tunnels_up));
         }
+        // Each protocol removes its tunnels before either adds any, so that no identifier exceeds the limit.
+        let (ipsec, is_upgrade) = (&mut self.ipsec.model, self.upgrade_part == Some(Part::Successor));
+        desired.ipsec.iter().for_each(|wanted| ipsec.remove_all_but(wanted, &mut self.tunnels, &mut changes));
         self.wireguard.apply(desired.wireguard, &mut self.tunnels, &mut changes);
+        ipsec.apply(desired.ipsec.unwrap_or_default(), is_upgrade, &mut self.tunnels, &mut changes);
         self.restore_peers(&mut changes);
         let edits = std::mem::take(&mut self.tunnels.edits);
         let mut for_router = self.routing.update(desired.settings, desired.kernel_routes, mtu);
@@ -228,6 +234,7 @@ impl Supervisor {
         }
         self.announcer.iter_mut().for_each(|announcer| announcer.note_edits(&edits));
         self.end_flows_of_former_owners(&edits);
+        self.ipsec.model.follower.needs_dump.then(|| self.follow_xfrm());
         tcp
     }
 

@@ -81,6 +81,7 @@ impl Supervisor {
         let nat_addresses = self.setup.nat_addresses_to_add(&new)?;
         let desired = Desired {
             wireguard: Update { fwmark: Some(mark), ..wireguard },
+            ipsec: (load == Load::Reload).then(|| new.ipsec.clone()),
             settings: Some(Settings::of(&new)),
             mtu: self.mtu_for(&new)?,
             host_items: Some(self.host_items(&new, &prefixes, mark, &nat_addresses)?),
@@ -156,12 +157,13 @@ impl Supervisor {
         Ok((chosen, Some(chosen)))
     }
 
-    /// The link's new MTU. `None` if neither the old file nor the new one names an MTU; the link then keeps its own.
+    /// The link's new MTU. With `None` it keeps its own, as neither file names one and the default is the same.
     fn mtu_for(&mut self, new: &Config) -> Result<Option<u32>> {
         if self.setup.hook_changes.mtu.is_some() && new.interface.mtu == self.config.interface.mtu {
             return Ok(self.setup.hook_changes.mtu);
         }
-        if new.interface.mtu.is_some() || self.config.interface.mtu.is_none() {
+        let has_same_default = new.ipsec.is_empty() == self.config.ipsec.is_empty();
+        if new.interface.mtu.is_some() || (self.config.interface.mtu.is_none() && has_same_default) {
             return Ok(new.interface.mtu.map(Into::into));
         }
         let statuses = self.packet_process.statuses(self.wireguard.tunnels_in(new))?;

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use lanegate_packet::Address;
-use lanegate_router::{HostView, NatConfig, Policy, Role, RouterChange, Uplink};
+use lanegate_router::{HostView, Listeners, NatConfig, Policy, Role, RouterChange, Uplink};
 
 use super::ports::Port;
 use crate::config::nat_and_policy::every_address;
@@ -52,7 +52,7 @@ impl Settings {
         Self {
             relays: interface.relay == Relay::On,
             isolates: interface.relay == Relay::Never,
-            has_routed_ips: peers.iter().any(|peer| !peer.routed_ips.is_empty()),
+            has_routed_ips: !config.routed_prefixes().is_empty(),
             follows_kernel_routes: interface.table == Table::Off,
             listen_tcp: interface.listen_tcp,
             uses_tcp: dials_tcp || interface.listen_tcp.is_some(),
@@ -76,6 +76,7 @@ pub struct Routing {
     pub ports: Vec<Port>,
     pub host: HostView,
     pub tunnel_mtu: u32,
+    pub listeners: Listeners,
 }
 
 impl Routing {

@@ -16,6 +16,7 @@ use super::routing::DEFAULT_NAT_PORTS;
 use super::{Supervisor, ports};
 use crate::config::PeerState;
 use crate::host::netlink::conntrack_events;
+use crate::ipsec;
 use crate::status::{Access, Peer, Port, Status, Stranger, Thread, VERSION};
 use crate::wireguard::diagnosis;
 
@@ -47,15 +48,27 @@ fn port(name: &str, driver: &str, up: bool, traffic: Traffic, missed_packets: u6
 }
 
 impl Supervisor {
-    /// A tunnel's name, or else its peer's public key.
-    pub(super) fn label(&self, tunnel: TunnelId) -> Option<String> {
-        let name = self.tunnels.settings(tunnel).name.as_deref();
-        name.map(Into::into).or_else(|| self.wireguard.identity(tunnel))
+    /// The text by which users know a tunnel's far end: a peer's public key, or an IPsec tunnel's interface id.
+    pub(super) fn identity(&self, tunnel: TunnelId) -> Option<String> {
+        self.wireguard
+            .identity(tunnel)
+            .or_else(|| self.ipsec.model.interface_id(tunnel).map(ipsec::model::identity))
     }
 
-    /// The tunnels whose peer has this name or public key. Fails if there is none.
+    /// The inverse of [`Self::identity`].
+    pub(super) fn find_identity(&self, identity: &str) -> Option<TunnelId> {
+        self.wireguard.find(identity).or_else(|| self.ipsec.model.find(identity))
+    }
+
+    /// A tunnel's name, or else its identity.
+    pub(super) fn label(&self, tunnel: TunnelId) -> Option<String> {
+        let name = self.tunnels.settings(tunnel).name.as_deref();
+        name.map(Into::into).or_else(|| self.identity(tunnel))
+    }
+
+    /// The tunnels that have this name or identity. Fails if there is none.
     pub(super) fn find_tunnels(&self, wanted: &str) -> Result<Vec<TunnelId>> {
-        let (mut tunnels, identified) = (self.tunnels.ids(), self.wireguard.find(wanted));
+        let (mut tunnels, identified) = (self.tunnels.ids(), self.find_identity(wanted));
         tunnels.retain(|it| {
             identified == Some(*it) || self.tunnels.settings(*it).name.as_deref() == Some(wanted)
         });
@@ -150,7 +163,11 @@ impl Supervisor {
     pub(super) fn health(&mut self, statistics: &Statistics) -> Result<Health> {
         let mut health = self.device_health(statistics)?;
         health.problems.extend(self.routing_problems());
-        health.problems.extend(self.wireguard.own_identity().is_none().then(|| NO_PRIVATE_KEY.to_owned()));
+        let needs_key = self.ipsec.model.is_empty() || self.wireguard.public_keys().next().is_some();
+        let lacks_key = needs_key && self.wireguard.own_identity().is_none();
+        health
+            .problems
+            .extend(lacks_key.then(|| NO_PRIVATE_KEY.to_owned()).into_iter().chain(self.ipsec_problems()));
         health.problems.extend(self.host_problems());
         Ok(health)
     }
@@ -168,7 +185,7 @@ impl Supervisor {
         let mut all_drops: HashMap<_, _> =
             self.packet_process.tunnel_drops(tunnels.clone())?.into_iter().collect();
         let (statuses, host) = (self.packet_process.statuses(tunnels)?, self.host_facts());
-        let (own_fault, defaults) = (self.own_fault(has_key), self.default_access());
+        let (reports, defaults) = (self.sa_reports()?, self.default_access());
         let looks_up_routes = statuses.len() <= MAX_PEERS_LOOKED_UP;
         let describe = |(tunnel, status): (TunnelId, PeerStatus)| {
             let drops = all_drops.remove(&tunnel).unwrap_or_default();
@@ -176,8 +193,12 @@ impl Supervisor {
                 .or_else(|| looks_up_routes.then(|| self.missing_route_to_endpoint(&status))?);
             let diverted = looks_up_routes.then(|| self.diverted_prefix(tunnel)).flatten();
             let unnumbered = is_wanted.then(|| self.unnumbered_uplink(&status)).flatten();
+            let is_ipsec = self.ipsec.model.interface_id(tunnel).is_some();
+            let (own_fault, of_ipsec) =
+                (self.own_fault(has_key || is_ipsec), self.ipsec_findings(tunnel, &status, &drops));
             let settings = self.tunnels.settings(tunnel);
-            let explain = || diagnosis::explain(&status, settings.endpoint.as_ref(), self.underlay.port);
+            let of_wireguard = || diagnosis::explain(&status, settings.endpoint.as_ref(), self.underlay.port);
+            let explain = || self.explain_ipsec(tunnel).unwrap_or_else(of_wireguard);
             let access = self.access(tunnel, &defaults);
             let (diagnosis, mut findings) = match routing_fault {
                 _ if access.state != PeerState::Enabled => (diagnosis::explain_state(&access), Vec::new()),
@@ -189,9 +210,11 @@ impl Supervisor {
                 Some(fault) => (None, vec![fault]),
                 None => (None, self.findings(tunnel, &status, &drops, &host, is_wanted)),
             };
-            findings.extend(diverted.into_iter().chain(unnumbered));
+            findings.extend(of_ipsec.into_iter().chain(diverted).chain(unnumbered));
             Peer {
-                public_key: self.wireguard.identity(tunnel).unwrap_or_default(),
+                public_key: self.identity(tunnel).unwrap_or_default(),
+                protocol: if is_ipsec { "ipsec" } else { "wireguard" }.into(),
+                sas: self.sas(tunnel, &reports),
                 name: settings.name.as_deref().map(Into::into),
                 access,
                 endpoint: status.endpoint.as_ref().map(diagnosis::show_path),

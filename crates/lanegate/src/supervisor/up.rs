@@ -76,6 +76,7 @@ pub fn run_file(file: &Path, mode: StartMode) -> Result<()> {
         return supervisor.stop_and_clean_up().and(Err(error));
     }
     supervisor.is_up = true;
+    supervisor.replace_stale_sas();
     tracing::info!("{name} is up");
     supervisor.serve()
 }
@@ -173,6 +174,7 @@ impl Supervisor {
             automatic_mark: None,
             nat_addresses_to_add: Vec::new(),
             wireguard: Default::default(),
+            ipsec: Default::default(),
             tunnels: Default::default(),
             routing: Routing { ports, ..Routing::default() },
             underlay: Underlay::new(socket_sets),
@@ -250,7 +252,8 @@ impl Supervisor {
         // A gateway of a failover pair starts as the standby.
         let failover_addresses = (!config.interface.failover_addresses.is_empty()).then(Vec::new);
         let settings = Some(Settings::of(&config));
-        self.reconcile(Desired { wireguard, settings, failover_addresses, ..Desired::default() })?;
+        let ipsec = Some(config.ipsec.clone());
+        self.reconcile(Desired { wireguard, ipsec, settings, failover_addresses, ..Desired::default() })?;
         self.endpoint_names.reset(&config);
         self.follow_audit_settings(audit_file, None)?;
 

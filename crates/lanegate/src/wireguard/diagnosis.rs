@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use lanegate_packet::{Path, Via};
+use lanegate_packet::Path;
 use lanegate_wireguard::{HandshakeFailure, PeerStatus, UnknownSender, UnknownSenders};
 
 use crate::config::{Endpoint, PeerState};
 use crate::status::Access;
 
 pub fn show_path(path: &Path) -> String {
-    format!("{}{}", if path.via == Via::Udp { "" } else { "tcp://" }, path.socket_address())
+    match path.via {
+        lanegate_esp::BARE => path.remote.ip().to_string(),
+        via => format!("{}{}", if via.is_tcp() { "tcp://" } else { "" }, path.socket_address()),
+    }
 }
 
 pub fn explain_failure(failure: HandshakeFailure, status: &PeerStatus) -> String {

@@ -3,13 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Path, Via};
 use lanegate_wireguard::PublicKey;
 
 use super::model::{Model, PeerSettings, PeerUpdate, PrefixUpdate, Update};
 use super::uapi::Snapshot;
-use crate::config::{Config, Endpoint, Peer, PeerState};
+use crate::config::{Config, Endpoint, IPsec, Peer, PeerState};
 use crate::tunnels::{TunnelSettings, Tunnels};
 use crate::wall_clock;
 
@@ -37,12 +38,24 @@ impl Load<'_> {
             peers.push(other);
         }
         peers.sort_by_cached_key(|peer| positions.get(&peer.public_key).copied().unwrap_or(usize::MAX));
-        Config { interface: old.interface.clone(), ports: old.ports.clone(), peers }
+        Config {
+            interface: old.interface.clone(),
+            ports: old.ports.clone(),
+            peers,
+            ipsec: without(&old.ipsec, &taken),
+        }
     }
 
     fn covers(self, key: &PublicKey) -> bool {
         !matches!(self, Self::Peers(only) if !only.contains(key))
     }
+}
+
+/// The sections without the prefixes that peers have taken.
+fn without(sections: &[IPsec], taken: &HashSet<IpNet>) -> Vec<IPsec> {
+    let mut sections = sections.to_vec();
+    sections.iter_mut().for_each(|section| section.allowed_ips.retain(|prefix| !taken.contains(prefix)));
+    sections
 }
 
 fn by_key(config: &Config) -> HashMap<PublicKey, &Peer> {
@@ -170,5 +183,6 @@ pub fn with_running_state(config: &Config, snapshot: Snapshot) -> Config {
     }
     let Snapshot { private_key, listen_port, fwmark, .. } = snapshot;
     let interface = crate::config::Interface { private_key, listen_port, fwmark, ..config.interface.clone() };
-    Config { interface, ports: config.ports.clone(), peers }
+    let taken = peers.iter().flat_map(|peer| peer.allowed_ips.iter().copied()).collect();
+    Config { interface, ports: config.ports.clone(), peers, ipsec: without(&config.ipsec, &taken) }
 }

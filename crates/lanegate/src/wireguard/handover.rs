@@ -71,8 +71,13 @@ impl ModelState {
 
     /// Returns an empty registry, and the update that gives it and an empty model these peers under the same numbers.
     /// `config` has their names and policies. Their endpoints are in the packet process's state.
-    pub fn update(&self, config: &Config) -> Result<(Tunnels, Update)> {
-        let ids: Vec<_> = self.peers.iter().map(|peer| TunnelId(peer.tunnel)).collect();
+    /// The registry gives `later_ids` to the tunnels that are added after these.
+    pub fn update(
+        &self,
+        config: &Config,
+        later_ids: impl Iterator<Item = TunnelId>,
+    ) -> Result<(Tunnels, Update)> {
+        let ids: Vec<_> = self.peers.iter().map(|peer| TunnelId(peer.tunnel)).chain(later_ids).collect();
         let tunnels = Tunnels::with_next_ids(&ids).context("the tunnels' numbers are damaged")?;
         let import = |peer: &PeerState| {
             anyhow::Ok(PeerUpdate {

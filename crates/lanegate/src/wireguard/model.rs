@@ -154,8 +154,9 @@ impl Model {
 
     /// Whether the gateway would be within its limits after the update.
     pub fn has_room_for(&self, update: &Update, tunnels: &Tunnels) -> bool {
+        let others = tunnels.len() - self.peers.len();
         let (mut peers, mut prefixes) =
-            if update.replace_peers { (0, 0) } else { (self.peers.len(), tunnels.all_prefixes().len()) };
+            if update.replace_peers { (others, 0) } else { (tunnels.len(), tunnels.all_prefixes().len()) };
         let mut cleared = HashSet::new();
         for block in &update.peers {
             let existing = self.by_key.get(&block.public_key).filter(|_| !update.replace_peers);

@@ -50,8 +50,9 @@ pub struct Snapshot {
 impl Model {
     /// The snapshot lacks the UDP port and the mark, which belong to the underlay.
     pub fn snapshot(&self, tunnels: &Tunnels, statuses: Vec<(TunnelId, PeerStatus)>) -> Snapshot {
-        let peer = |(id, status)| (self.peers[&id].clone(), tunnels.prefixes_of(id).collect(), status);
-        let peers = statuses.into_iter().map(peer).collect();
+        let peer =
+            |(id, status)| Some((self.peers.get(&id)?.clone(), tunnels.prefixes_of(id).collect(), status));
+        let peers = statuses.into_iter().filter_map(peer).collect();
         Snapshot { private_key: self.private_key.clone(), listen_port: 0, fwmark: 0, peers }
     }
 }

@@ -3,6 +3,7 @@
 mod faults;
 mod forwarding;
 mod host;
+mod ipsec;
 mod lifecycle;
 mod monitoring;
 mod onboarding;

@@ -114,6 +114,9 @@ pub trait SimpleIp: Copy {
     /// Fills in the headers at the start of `packet`, whose length must fit 16 bits.
     fn write_outer_headers(headers: &OuterHeaders, packet: &mut [u8]);
 
+    /// As [`Self::write_outer_headers`], for a datagram of this IP protocol that has no UDP header.
+    fn write_outer_ip_header(headers: &OuterHeaders, protocol: u8, packet: &mut [u8]);
+
     #[inline(always)]
     fn may_be_syn(&self) -> bool {
         self.protocol() == TCP && self.transport().tcp_flags & tcp::SYN != 0

@@ -24,6 +24,16 @@ fn sum<const COUNT: usize>(words: [u32; COUNT]) -> u64 {
     words.into_iter().map(u64::from).sum()
 }
 
+/// The words of an outer header before its addresses.
+#[inline(always)]
+fn header_start(headers: &OuterHeaders, protocol: u8, total_len: usize) -> [u32; 3] {
+    let [source, destination] = [headers.source, headers.destination].map(|it| it.address.low_bits());
+    let first = 0x4500_0000 | u32::from(headers.class) << 16 | total_len as u32;
+    let second = u32::from(headers.id) << 16;
+    let third = u32::from(DEFAULT_TTL) << 24 | u32::from(protocol) << 16;
+    [first, second, third | u32::from(!fold(sum([first, second, third, source, destination])))]
+}
+
 impl SimpleIp for SimpleIpv4 {
     const ETHERTYPE: u16 = ethernet::IPV4;
     const HEADER_LEN: usize = V4_HEADER_LEN;
@@ -109,13 +119,17 @@ impl SimpleIp for SimpleIpv4 {
     fn write_outer_headers(headers: &OuterHeaders, packet: &mut [u8]) {
         let [source, destination] = [headers.source, headers.destination].map(|it| it.address.low_bits());
         let udp_len = (packet.len() - V4_HEADER_LEN) as u32;
-        let first = 0x4500_0000 | u32::from(headers.class) << 16 | packet.len() as u32;
-        let second = u32::from(headers.id) << 16;
-        let third = u32::from(DEFAULT_TTL) << 24 | u32::from(UDP) << 16;
-        let third = third | u32::from(!fold(sum([first, second, third, source, destination])));
         let pseudo_header =
             if headers.is_offloaded { fold(sum([source, destination, UDP.into(), udp_len])) } else { 0 };
         let last = udp_len << 16 | u32::from(pseudo_header);
+        let [first, second, third] = header_start(headers, UDP, packet.len());
         write_words(packet, [first, second, third, source, destination, headers.ports(), last]);
+    }
+
+    #[inline(always)]
+    fn write_outer_ip_header(headers: &OuterHeaders, protocol: u8, packet: &mut [u8]) {
+        let [source, destination] = [headers.source, headers.destination].map(|it| it.address.low_bits());
+        let [first, second, third] = header_start(headers, protocol, packet.len());
+        write_words(packet, [first, second, third, source, destination]);
     }
 }

@@ -123,12 +123,18 @@ impl SimpleIp for SimpleIpv6 {
             // In UDP a checksum of zero means none.
             Some(!fold(pseudo_header + udp)).filter(|it| *it != 0).unwrap_or(u16::MAX)
         };
-        let version_and_class = 6 << 60 | u64::from(headers.class) << 52;
-        let start = version_and_class | udp_len << 16 | u64::from(UDP) << 8 | u64::from(DEFAULT_TTL);
-        room[..SOURCE_AT].copy_from_slice(&start.to_be_bytes());
-        write_address(room, SOURCE_AT, source);
-        write_address(room, DESTINATION_AT, destination);
         let udp = u64::from(headers.ports()) << 32 | udp_len << 16 | u64::from(checksum);
         room[V6_HEADER_LEN..].copy_from_slice(&udp.to_be_bytes());
+        Self::write_outer_ip_header(headers, UDP, packet);
+    }
+
+    #[inline(always)]
+    fn write_outer_ip_header(headers: &OuterHeaders, protocol: u8, packet: &mut [u8]) {
+        let payload_len = (packet.len() - V6_HEADER_LEN) as u64;
+        let version_and_class = 6 << 60 | u64::from(headers.class) << 52;
+        let start = version_and_class | payload_len << 16 | u64::from(protocol) << 8 | u64::from(DEFAULT_TTL);
+        packet[..SOURCE_AT].copy_from_slice(&start.to_be_bytes());
+        write_address(packet, SOURCE_AT, headers.source.address);
+        write_address(packet, DESTINATION_AT, headers.destination.address);
     }
 }

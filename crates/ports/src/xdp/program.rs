@@ -31,6 +31,8 @@ pub struct PortEntry {
     pub queues: u16,
     pub listen_udp: u16,
     pub listen_tcp: u16,
+    /// The UDP port for ESP in UDP. With 0, all ESP is the kernel's.
+    pub listen_esp: u16,
     pub nat_ports: Option<RangeInclusive<u16>>,
     pub is_bridge: bool,
 }
@@ -39,9 +41,10 @@ pub struct Program {
     ebpf: Ebpf,
     /// The BPF links. Closing one detaches the program, so a crash detaches it too.
     pub attachments: Vec<OwnedFd>,
-    ports: HashMap<MapData, u32, [u16; 11]>,
+    ports: HashMap<MapData, u32, [u16; 12]>,
     destinations: LpmTrie<MapData, [u8; 20], u8>,
     forwards: HashMap<MapData, u32, u8>,
+    spis_of_host: HashMap<MapData, u32, u8>,
     missed: Array<MapData, u64>,
 }
 
@@ -80,6 +83,7 @@ impl Program {
             ports: take_map(&mut ebpf, "ports")?,
             destinations: take_map(&mut ebpf, "destinations")?,
             forwards: take_map(&mut ebpf, "forwards")?,
+            spis_of_host: take_map(&mut ebpf, "spis_of_host")?,
             missed: take_map(&mut ebpf, "missed")?,
             attachments: Vec::new(),
             ebpf,
@@ -120,12 +124,23 @@ impl Program {
     }
 
     pub fn set_port(&mut self, link: u32, port: &PortEntry) -> io::Result<()> {
-        let PortEntry { mac, first_socket, queues, listen_udp, listen_tcp, is_bridge, .. } = *port;
+        let PortEntry { mac, first_socket, queues, listen_udp, listen_tcp, listen_esp, is_bridge, .. } =
+            *port;
         let has_nat = port.nat_ports.is_some().into();
         let (first, last) = port.nat_ports.clone().map_or((0, 0), RangeInclusive::into_inner);
         // `struct port` is a MAC address and then these 16-bit fields.
-        let fields = [first_socket, queues, listen_udp, listen_tcp, has_nat, first, last, is_bridge.into()];
-        let mut entry = [0u16; 11];
+        let fields = [
+            first_socket,
+            queues,
+            listen_udp,
+            listen_tcp,
+            has_nat,
+            first,
+            last,
+            is_bridge.into(),
+            listen_esp,
+        ];
+        let mut entry = [0u16; 12];
         entry[..3].as_mut_bytes().copy_from_slice(&mac.0);
         entry[3..].copy_from_slice(&fields);
         self.ports.insert(link, entry, 0).map_err(to_io_error)
@@ -146,6 +161,11 @@ impl Program {
             None => self.destinations.remove(&key),
         }
         .map_err(to_io_error)
+    }
+
+    pub fn set_spi_of_host(&mut self, spi: u32, is_of_host: bool) -> io::Result<()> {
+        if is_of_host { self.spis_of_host.insert(spi, 1, 0) } else { self.spis_of_host.remove(&spi) }
+            .map_err(to_io_error)
     }
 
     pub fn set_forward(

@@ -39,6 +39,8 @@ struct port {
 	__u16 listen_udp, listen_tcp;
 	__u16 has_nat, first_nat_port, last_nat_port;
 	__u16 is_bridge;
+	/* The UDP port for ESP in UDP. Zero if the gateway takes no ESP at all. */
+	__u16 listen_esp;
 };
 
 /* The key of `destinations`. The IP version is part of the prefix, so that ::/0 does not cover IPv4. */
@@ -69,17 +71,21 @@ struct map destinations SECTION("maps") = { BPF_MAP_TYPE_LPM_TRIE, sizeof(struct
 struct map forwards SECTION("maps") = { BPF_MAP_TYPE_HASH, 4, 1, 8192, BPF_F_NO_PREALLOC };
 /* A use count for each ICMP identifier, kept by the NAT. Replies with an unused one are for the host's ping. */
 struct map echo_ids SECTION("maps") = { BPF_MAP_TYPE_ARRAY, 4, 2 << 16, 1, BPF_F_MMAPABLE };
-/* The owners of the fragmented packets for NAT addresses. Later fragments have no transport header to classify by. */
+/* The SPIs of the SAs that the kernel itself carries. */
+struct map spis_of_host SECTION("maps") = { BPF_MAP_TYPE_HASH, 4, 1, 1 << 17, BPF_F_NO_PREALLOC };
+/* The owners of the fragmented packets that may be the NAT's or ESP. Later fragments have no transport header to
+ * classify by. */
 struct map fragments SECTION("maps") = { BPF_MAP_TYPE_LRU_HASH, sizeof(struct fragment_key), 1, 4096, 0 };
 struct map early_fragments SECTION("maps") = { BPF_MAP_TYPE_RINGBUF, 0, 0, 1 << 20, 0 };
 /* How many packets could not be handed to Lanegate, by the index of their port's first socket. */
 struct map missed SECTION("maps") = { BPF_MAP_TYPE_ARRAY, 4, 8, 8192, 0 };
 
-/* The start of a UDP, TCP or ICMP header. */
+/* The start of a UDP, TCP, ICMP or ESP header. */
 union transport_header {
 	struct {
-		__be16 source, destination;
+		__be16 source, destination, udp_len;
 	};
+	__be32 spi;
 	struct {
 		__u8 type, code;
 		__be16 checksum, id, sequence;
@@ -177,6 +183,21 @@ INLINE bool is_nat_id(__u8 class, __u16 id)
 	return (class & NAT) && counts && counts[id] > 0;
 }
 
+/* Whether the packet is ESP for Lanegate, given its UDP port on our side. IKE starts with four zero bytes there, and a
+ * NAT keepalive is too short. */
+INLINE bool is_esp(const struct port *port, const struct packet *packet, __be16 our_port)
+{
+	const union transport_header *esp = packet->transport;
+	if (packet->protocol == IPPROTO_UDP && our_port == BSWAP16(port->listen_esp) && BSWAP16(esp->udp_len) >= 16)
+		esp++;
+	else if (packet->protocol != IPPROTO_ESP)
+		return false;
+	if (!port->listen_esp || (const void *)(esp + 1) > packet->end)
+		return false;
+	__u32 spi = __builtin_bswap32(esp->spi);
+	return spi != 0 && !lookup(&spis_of_host, &spi);
+}
+
 /* An ICMP error goes to the sender of the packet that it quotes. Packet Too Big about an underlay datagram goes to
  * Lanegate, because those datagrams bypass the kernel and its path MTU cache. */
 INLINE bool is_error_for_lanegate(const struct port *port, __u8 class, const struct packet *error)
@@ -185,10 +206,12 @@ INLINE bool is_error_for_lanegate(const struct port *port, __u8 class, const str
 	if (!parse(error->transport + 1, &quoted) || quoted.is_later_fragment ||
 	    (const void *)(quoted.transport + 1) > quoted.end)
 		return false;
+	bool is_too_big = error->version == 6 && error->transport->type == 2;
+	if (is_too_big && is_esp(port, &quoted, quoted.transport->source))
+		return true;
 	if (!has_ports(&quoted))
 		return is_icmp(&quoted) && is_nat_id(class, BSWAP16(quoted.transport->id));
 	__u16 number = BSWAP16(quoted.transport->source);
-	bool is_too_big = error->version == 6 && error->transport->type == 2;
 	return (is_too_big && quoted.protocol == IPPROTO_UDP && number == port->listen_udp) ||
 	       is_nat_port(port, class, &quoted, number);
 }
@@ -198,6 +221,8 @@ INLINE enum owner owner_by_header(const struct port *port, __u8 class, const str
 {
 	if ((const void *)(packet->transport + 1) > packet->end)
 		return KERNEL;
+	if (is_esp(port, packet, packet->transport->destination))
+		return LANEGATE;
 	if (has_ports(packet)) {
 		__u16 number = BSWAP16(packet->transport->destination);
 		/* Fragmented underlay datagrams go to the kernel, which reassembles them for our UDP socket. */
@@ -247,14 +272,16 @@ INLINE enum owner owner_of(const struct port *port, __u8 class, const struct pac
 		class = OWN;
 
 	struct fragment_key key = packet->key;
+	bool may_be_esp = port->listen_esp && (packet->protocol == IPPROTO_ESP || packet->protocol == IPPROTO_UDP);
+	bool may_be_ours = (class & NAT) || may_be_esp;
 	if (packet->is_later_fragment) {
-		if (!(class & NAT))
+		if (!may_be_ours)
 			return KERNEL;
 		const __u8 *known = lookup(&fragments, &key);
 		return known ? *known : BOTH;
 	}
 	__u8 owner = (__u8)owner_by_header(port, class, packet);
-	if (packet->is_fragment && (class & NAT))
+	if (packet->is_fragment && may_be_ours)
 		update(&fragments, &key, &owner, BPF_ANY);
 	return owner;
 }

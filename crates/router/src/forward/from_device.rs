@@ -1,7 +1,7 @@
 //! Sorts the Ethernet frames from a device into tunnel datagrams, packets to forward, and packets for the router.
 
 use lanegate_packet::ethernet::{self, Arp, EthernetHeader, VlanTag};
-use lanegate_packet::ip::{self, IpView};
+use lanegate_packet::ip::{self, IpView, Upper};
 use lanegate_packet::transport::UdpHeader;
 use lanegate_packet::{DropReason, Frame};
 use zerocopy::FromBytes;
@@ -101,6 +101,9 @@ impl Router {
         {
             return is_control(datagram);
         }
+        if upper.fragment.is_none() && self.find_via(upper.protocol, packet.payload(&upper)).is_some() {
+            return false;
+        }
         (upper.protocol == ip::ICMPV6 && packet.ttl() == u8::MAX)
             || (self.ports.iter().any(|port| port.device.host_link.is_some())
                 && self.is_addressed_to_host(&mut packet))
@@ -130,6 +133,12 @@ impl Router {
         let (source, destination) = (packet.source(), packet.destination());
         let is_for_nat =
             self.nat.as_ref().is_some_and(|nat| nat.translates_on(port) && nat.owns(destination));
+        // The host would get a listener's fragments, and could not give them back.
+        let may_be_listeners =
+            |it: Upper| it.fragment.is_some() && self.listeners.uses_ip_protocol(it.protocol);
+        if packet.upper().is_some_and(may_be_listeners) && self.policies.own_addresses.contains(destination) {
+            return Ok(Verdict::Reassemble);
+        }
         if self.port(port).device.host_link.is_some()
             && (!is_for_nat || self.fib.mirror.is_incomplete)
             && self.is_addressed_to_host(packet)

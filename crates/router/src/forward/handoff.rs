@@ -1,7 +1,7 @@
 //! Hands a partly routed packet to the worker that owns its state, and resumes routing there.
 
 use lanegate_packet::ip::{IpView, ecn};
-use lanegate_packet::tunnel::Inner;
+use lanegate_packet::tunnel::{Inner, TunnelId};
 use lanegate_packet::{DropReason, Frame};
 
 use super::{Metadata, Verdict};
@@ -15,7 +15,9 @@ impl Router {
     pub(super) fn generations(&self, origin: Origin, resume_at: ResumeAt) -> [u16; 2] {
         let from = if let Origin::Tunnel(tunnel) = origin { self.shard.generation(tunnel) } else { 0 };
         match resume_at {
-            ResumeAt::TunnelPolicy(to) | ResumeAt::LoopCheck(to) => [from, self.shard.generation(to)],
+            ResumeAt::TunnelPolicy(to) | ResumeAt::LoopCheck(to) | ResumeAt::Encryption(to, _) => {
+                [from, self.shard.generation(to)]
+            }
             _ => [from, 0],
         }
     }
@@ -26,12 +28,26 @@ impl Router {
         batch.to_other_worker.push((to.into(), PacketHandoff { frame, meta, resume_at: at, generations }));
     }
 
+    /// Hands off each packet of `batch.to_encrypt` for whose tunnel `sender` names another worker.
+    pub fn hand_off_to_senders(&self, batch: &mut Batch, sender: impl Fn(TunnelId) -> Option<usize>) {
+        let (meta, mut packets) = (Metadata::new(Origin::Host, batch), std::mem::take(&mut batch.to_encrypt));
+        let other_sender = |tunnel| sender(tunnel).and_then(|worker| self.shard.if_other(worker));
+        for Inner { frame, tunnel, ecn } in packets.extract_if(.., |it| other_sender(it.tunnel).is_some()) {
+            let to = other_sender(tunnel).unwrap_or_default();
+            self.hand_off(to, ResumeAt::Encryption(tunnel, ecn), frame, meta, batch);
+        }
+        batch.to_encrypt = packets;
+    }
+
     /// Goes on routing a packet at the step where another worker's router has stopped.
     pub fn route_handoff(&mut self, handoff: PacketHandoff, batch: &mut Batch) {
         let PacketHandoff { mut frame, mut meta, resume_at, generations } = handoff;
         let origin = meta.origin;
         if generations != self.generations(origin, resume_at) {
             return batch.discard(frame, DropReason::SessionExpired);
+        }
+        if let ResumeAt::Encryption(tunnel, ecn) = resume_at {
+            return batch.to_encrypt.push(Inner { frame, tunnel, ecn });
         }
         meta.now = batch.context.now;
         let decision = match (resume_at, origin, IpView::parse(&mut frame)) {

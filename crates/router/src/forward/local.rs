@@ -1,6 +1,6 @@
 //! Packets for the router's own addresses that are neither tunnel datagrams nor translated by the NAT.
 
-use lanegate_packet::flow_tuple::Kind;
+use lanegate_packet::flow_tuple::{FlowTuple, Kind};
 use lanegate_packet::ip::{self, IpView};
 use lanegate_packet::transport::{IcmpHeader, icmp6};
 use lanegate_packet::{DropReason, Frame};
@@ -100,8 +100,11 @@ impl Router {
     fn on_too_big(&mut self, packet: &mut IpView, batch: &mut Batch) -> Option<()> {
         let tuple = packet.flow_tuple()?;
         let (header, _) = IcmpHeader::read_from_prefix(packet.payload(&tuple.upper)).ok()?;
-        let (_, ours) = quoted(packet, &tuple)
-            .filter(|(_, ours)| header.kind == icmp6::TOO_BIG && ours.kind == Kind::TcpOrUdp)?;
+        let is_underlay = |ours: &FlowTuple| {
+            ours.kind == Kind::TcpOrUdp || self.listeners.uses_ip_protocol(ours.upper.protocol)
+        };
+        let (_, ours) =
+            quoted(packet, &tuple).filter(|(_, ours)| header.kind == icmp6::TOO_BIG && is_underlay(ours))?;
         let mtu = header.parameter.get() as usize;
         // Only the worker that sent the quoted packet can tell a genuine report from a forged one, so all are told.
         if self.path_mtus.may_share_report(batch.context.now) {

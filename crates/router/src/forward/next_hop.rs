@@ -1,10 +1,10 @@
 //! Turns one of the kernel's routes into the next hop for a peer's packet or for a tunnel's datagram.
 
 use lanegate_packet::flow_tuple::Kind;
-use lanegate_packet::ip::{self, IpView};
+use lanegate_packet::ip::IpView;
 use lanegate_packet::simple_ip::SimpleIp;
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_packet::{Address, DropReason, Path, Via};
+use lanegate_packet::{Address, DropReason, Path};
 
 use super::{Decision, Verdict, is_fragment};
 use crate::Router;
@@ -110,7 +110,8 @@ impl Router {
     /// The port and the neighbour for a tunnel's datagram. `None` leaves it to the kernel's sockets.
     pub(super) fn underlay_hop(&self, path: &Path) -> Option<NextHop> {
         let source = Some(path.local).filter(|local| *local != Address::UNSPECIFIED);
-        let transport = (path.via == Via::Udp).then_some((ip::UDP, [self.listen_ports.udp, path.port]));
+        let transport =
+            self.carrier(path.via).map(|it| (it.ip_protocol(), [it.udp_port().unwrap_or(0), path.port]));
         let hops = match self.fib.find_for_underlay(&Flow { source, destination: path.remote, transport }) {
             Found::Own(Target::Port { port, via, .. }) => return Some(NextHop { port, via }),
             Found::Kernel(Some(route)) => match route.action {

@@ -14,6 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::Verdict;
 use crate::Router;
 use crate::batch::Batch;
+use crate::config::Listener;
 use crate::fib::{NextHop, Target};
 use crate::link::Port;
 
@@ -42,8 +43,40 @@ pub(super) struct Egress {
     pub mtu: usize,
 }
 
+/// The kernel's UDP socket has the listening port, so a listener's datagram cannot go by it.
+#[inline(never)]
+fn leave_to_kernel(datagram: Datagram, batch: &mut Batch) {
+    match datagram.path.via {
+        Via::Listener(_) => batch.context.sink.discard_datagram(datagram, DropReason::NoRoute),
+        _ => batch.to_udp_socket.push(datagram),
+    }
+}
+
 impl Router {
-    /// `None` unless the packet is UDP for the listening port at one of the ports' addresses.
+    /// The IP protocol or the UDP port of ours that carries a path. `None` for TCP, and for a listener that is gone.
+    #[inline(always)]
+    pub(super) fn carrier(&self, via: Via) -> Option<Listener> {
+        match via {
+            Via::Udp => Some(Listener::Udp(self.listen_ports.udp)),
+            Via::Listener(position) => self.listeners.get(position),
+            Via::AcceptedTcp | Via::DialedTcp => None,
+        }
+    }
+
+    /// By which way an unfragmented packet carries a tunnel's datagram, if it does and is for us.
+    #[inline(always)]
+    pub(super) fn find_via(&self, protocol: u8, payload: &[u8]) -> Option<Via> {
+        if protocol != ip::UDP {
+            return self.listeners.find(Listener::Ip(protocol), payload).map(Via::Listener);
+        }
+        let (udp, datagram) = UdpHeader::ref_from_prefix(payload).ok()?;
+        if udp.destination == self.listen_ports.udp {
+            return Some(Via::Udp);
+        }
+        self.listeners.find(Listener::Udp(udp.destination.get()), datagram).map(Via::Listener)
+    }
+
+    /// `None` unless the packet is for the listening port or a listener, at one of the ports' addresses.
     #[inline(always)]
     pub(super) fn find_datagram(
         &self,
@@ -51,14 +84,19 @@ impl Router {
         checksum: Checksum,
         port: u16,
     ) -> Option<Result<FoundDatagram, DropReason>> {
-        let upper = packet.upper().filter(|upper| upper.protocol == ip::UDP && upper.fragment.is_none())?;
-        let (udp, _) = UdpHeader::ref_from_prefix(packet.payload(&upper)).ok()?;
+        let upper = packet.upper().filter(|upper| upper.fragment.is_none())?;
+        let via = self.find_via(upper.protocol, packet.payload(&upper))?;
         let (remote, local) = (packet.source(), packet.destination());
-        if udp.destination != self.listen_ports.udp
-            || !(self.port(port).owns(local) || self.fib.lookup(local) == Target::Local)
-        {
+        if !(self.port(port).owns(local) || self.fib.lookup(local) == Target::Local) {
             return None;
         }
+        let path = Path { remote, local, link: self.port(port).link, port: 0, via };
+        if upper.protocol != ip::UDP {
+            let found =
+                FoundDatagram { payload: upper.offset..packet.total_len(), path, class: packet.class() };
+            return Some(if remote.is_unicast() { Ok(found) } else { Err(DropReason::Martian) });
+        }
+        let (udp, _) = UdpHeader::ref_from_prefix(packet.payload(&upper)).ok()?;
         let Some(datagram) =
             packet.payload(&upper).get(..udp.len.get().into()).filter(|it| it.len() >= UDP_HEADER_LEN)
         else {
@@ -76,7 +114,7 @@ impl Router {
         if !remote.is_unicast() || udp.source == 0 {
             return Some(Err(DropReason::Martian));
         }
-        let path = Path { remote, local, link: self.port(port).link, port: udp.source.get(), via: Via::Udp };
+        let path = Path { port: udp.source.get(), ..path };
         let payload = upper.offset + UDP_HEADER_LEN..upper.offset + datagram.len();
         Some(Ok(FoundDatagram { payload, path, class: packet.class() }))
     }
@@ -136,42 +174,49 @@ impl Router {
     }
 
     /// Puts UDP, IP and Ethernet headers in front of each datagram. One that no port has a route for stays as it is,
-    /// and is queued for the kernel's socket.
+    /// and is queued for the kernel's socket, unless it is a listener's.
     pub fn encapsulate_udp(&mut self, datagrams: &mut Vec<Datagram>, batch: &mut Batch) {
-        if self.ports.is_empty() {
+        if self.ports.is_empty() && self.listeners.table.is_empty() {
             return batch.to_udp_socket.append(datagrams);
         }
         let has_fast_path = self.fast_path.is_enabled;
         let has_rules = self.fib.mirror.rules.underlay.is_some();
         let mut last_lookup: Option<(Path, Option<Egress>)> = None;
         for Datagram { frame, path, class } in datagrams.drain(..) {
-            // The UDP port matters only to IPv6's path MTU discovery, and to routing rules.
+            // The transport matters only to IPv6's path MTU discovery, and to routing rules.
             let has_same_route = |known: &Path| {
                 (known.remote, known.local, known.link) == (path.remote, path.local, path.link)
-                    && (known.port == path.port || (path.remote.is_v4() && !has_rules))
+                    && ((path.remote.is_v4() && !has_rules)
+                        || (known.port, known.via) == (path.port, path.via))
             };
             let egress = match &last_lookup {
                 Some((known, egress)) if has_same_route(known) => egress,
                 _ => &last_lookup.insert((path, self.egress_for(&{ path }, batch.context.now))).1,
             };
-            let Some(egress) = egress else {
-                batch.to_udp_socket.push(Datagram { frame, path, class });
+            let (Some(egress), Some(carrier)) = (egress, self.carrier(path.via)) else {
+                leave_to_kernel(Datagram { frame, path, class }, batch);
                 continue;
             };
             let declined = match path.remote.is_v4() {
                 _ if !has_fast_path => Some(frame),
-                true => self.fast_encapsulate::<SimpleIpv4>(frame, &path, class, egress, batch),
-                false => self.fast_encapsulate::<SimpleIpv6>(frame, &path, class, egress, batch),
+                true => self.fast_encapsulate::<SimpleIpv4>(frame, &path, carrier, class, egress, batch),
+                false => self.fast_encapsulate::<SimpleIpv6>(frame, &path, carrier, class, egress, batch),
             };
             if let Some(frame) = declined {
-                self.slow_encapsulate(Datagram { frame, path, class }, *egress, batch);
+                self.slow_encapsulate(Datagram { frame, path, class }, carrier, *egress, batch);
             }
         }
     }
 
     #[inline(never)]
-    fn slow_encapsulate(&mut self, mut datagram: Datagram, egress: Egress, batch: &mut Batch) {
-        match self.push_outer_headers(&mut datagram, egress) {
+    fn slow_encapsulate(
+        &mut self,
+        mut datagram: Datagram,
+        carrier: Listener,
+        egress: Egress,
+        batch: &mut Batch,
+    ) {
+        match self.push_outer_headers(&mut datagram, carrier, egress) {
             Ok(()) => self.enqueue_outer(datagram.frame, egress, batch),
             Err(reason) => batch.discard(datagram.frame, reason),
         }
@@ -187,14 +232,27 @@ impl Router {
     }
 
     #[inline(always)]
-    fn push_outer_headers(&mut self, datagram: &mut Datagram, egress: Egress) -> Result<(), DropReason> {
-        let Datagram { frame, path, class } = datagram;
+    fn push_outer_headers(
+        &mut self,
+        datagram: &mut Datagram,
+        carrier: Listener,
+        egress: Egress,
+    ) -> Result<(), DropReason> {
+        datagram.frame.set_checksum(Checksum::Unchecked);
+        carrier.udp_port().map_or(Ok(()), |port| self.push_udp_header(datagram, port, egress))?;
+        let ip = IpHeader::new(egress.source, datagram.path.remote, carrier.ip_protocol());
+        let ip = IpHeader { class: datagram.class, id: self.ip_ids.next_v4(), ..ip };
+        ip.push(&mut datagram.frame).ok_or(DropReason::TooBig)
+    }
+
+    #[inline(always)]
+    fn push_udp_header(&self, datagram: &mut Datagram, from: u16, egress: Egress) -> Result<(), DropReason> {
+        let Datagram { frame, path, .. } = datagram;
         let len = UDP_HEADER_LEN + frame.len();
         let fits = IpHeader::len_for(path.remote) + len <= egress.mtu;
-        let (source, destination) = (self.listen_ports.udp.into(), path.port.into());
+        let (source, destination) = (from.into(), path.port.into());
         let mut udp = UdpHeader { source, destination, len: (len as u16).into(), checksum: 0.into() };
         let pseudo_header = || Sum::pseudo_header(egress.source, path.remote, ip::UDP, len);
-        frame.set_checksum(Checksum::Unchecked);
         if fits && self.port(egress.port).device.finishes_checksums {
             udp.checksum = pseudo_header().fold().into();
             frame.set_checksum(Checksum::Unfinished);
@@ -203,7 +261,6 @@ impl Router {
             udp.checksum = pseudo_header().bytes(udp.as_bytes()).bytes(frame).finish_nonzero().into();
         }
         frame.push_front(UDP_HEADER_LEN).ok_or(DropReason::NoBuffer)?.copy_from_slice(udp.as_bytes());
-        let ip = IpHeader::new(egress.source, path.remote, ip::UDP);
-        IpHeader { class: *class, id: self.ip_ids.next_v4(), ..ip }.push(frame).ok_or(DropReason::TooBig)
+        Ok(())
     }
 }

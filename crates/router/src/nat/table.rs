@@ -26,6 +26,8 @@ const INBOUND_BUCKETS: usize = 1 << 20;
 #[derive(Clone, Copy, Default)]
 pub struct ListenPorts {
     pub udp: u16,
+    /// That of a listener.
+    pub other_udp: Option<u16>,
     pub tcp: Option<u16>,
 }
 
@@ -211,7 +213,7 @@ impl Nat {
         }
         let (address, protocol) = (self.addresses.at(outside_index), key.protocol);
         let is_reserved = |port: u16| {
-            (protocol == ip::UDP && port == listen_ports.udp)
+            (protocol == ip::UDP && (port == listen_ports.udp || Some(port) == listen_ports.other_udp))
                 || (protocol == ip::TCP && (Some(port) == listen_ports.tcp || DIAL_PORTS.contains(&port)))
                 || self.forwards_in.contains_key(&(protocol, TransportAddress { address, port }))
         };

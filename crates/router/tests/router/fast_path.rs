@@ -44,6 +44,12 @@ fn sample(rng: &mut Rng, v: Version) -> (Place, Vec<u8>) {
         ..body.between(v.at(from, ports[0]), v.at(to, ports[1]))
     };
     let mut bytes = packet.with_len(rng.choice(LENS).unwrap()).bytes();
+    // Some packets are for a listener, or would be but for their first word.
+    let header_len = v.pick(20, 40);
+    if rng.usize(..4) == 0 && bytes.len() >= header_len {
+        bytes =
+            crate::listeners::packet(v, from, to, rng.bool(), &bytes[rng.choice([4, header_len]).unwrap()..]);
+    }
     bytes.extend(vec![0; rng.choice([0, 0, 7]).unwrap()]);
     if rng.usize(..4) == 0 {
         damage(&mut bytes, rng);
@@ -73,7 +79,7 @@ fn change(rng: &mut Rng, v: Version) -> RouterChange {
     };
     let forwards =
         Vec::from_iter(rng.bool().then_some(Forward { protocol: 17, port: 8080, target: v.at(BOB, 2001) }));
-    match rng.usize(..13) {
+    match rng.usize(..15) {
         0 => RouterChange::Relay(rng.bool()),
         1 => RouterChange::Allow(
             v.net(rng.choice(["10.9.1.0/24", "10.9.1.2/32"]).unwrap()),
@@ -86,6 +92,13 @@ fn change(rng: &mut Rng, v: Version) -> RouterChange {
         8 => RouterChange::Nat(None),
         9 => {
             RouterChange::Policy(None, Box::new(if rng.bool() { policy(rng, v) } else { Policy::default() }))
+        }
+        10 | 11 => {
+            if rng.usize(..4) == 0 {
+                RouterChange::Listeners(Box::default())
+            } else {
+                crate::listeners::table()
+            }
         }
         _ => RouterChange::Policy(Some(TunnelId(rng.u32(1..3))), Box::new(policy(rng, v))),
     }

@@ -62,3 +62,17 @@ fn a_flood_from_afar_leaves_room_for_the_neighbours() {
     let packet = Body::Udp.between(v.at(UPSTREAM, 1), v.at(OUTSIDE, 179));
     harness.send(WAN, &packet).expect(TAP, &packet);
 }
+
+#[test]
+fn fragments_for_a_listeners_port_are_reassembled_to_tell_whose_they_are() {
+    for v in BOTH {
+        let mut harness = with_host_link();
+        harness.apply(crate::listeners::table());
+        let mut packet = Body::Udp.between(v.at(SERVER, 4500), v.at(OUTSIDE, 4500));
+        packet.data = vec![0; 3000];
+        harness.send_all(WAN, &packet.fragments(1200)).expect(TAP, &packet);
+        packet.data = vec![1; 3000];
+        harness.send_all(WAN, &packet.fragments(1200)).expect_nothing();
+        assert_eq!(harness.batch.to_decrypt[0].frame[..], packet.data);
+    }
+}

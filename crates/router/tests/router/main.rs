@@ -7,6 +7,7 @@ mod fast_path;
 mod harness;
 mod host_link;
 mod link;
+mod listeners;
 mod mirror;
 mod nat;
 mod nat_model;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use lanegate_aead::{Cipher, Job, Key, TAG_LEN};
 use lanegate_packet::ip::{V4_HEADER_LEN, V6_HEADER_LEN, ecn};
+use lanegate_packet::replay::OpenWindow;
 use lanegate_packet::tap::Layer;
 use lanegate_packet::transport::UDP_HEADER_LEN;
 use lanegate_packet::tunnel::{Context, Datagram, Inner, TunnelId};
@@ -14,8 +15,8 @@ use zerocopy::FromBytes;
 
 use super::{CIPHER_BATCH, Event, EventKind, WireGuardData, move_all};
 use crate::message::{Body, DATA, DATA_HEADER_LEN, DataHeader, HandshakeMessage, KEEPALIVE_LEN};
-use crate::replay::OpenWindow;
 use crate::session::SessionId;
+use crate::sharing::Sharing;
 use crate::stray_filter::endpoint_of;
 
 /// Ends a group's linked list of packets.
@@ -198,7 +199,7 @@ impl WireGuardData {
                 continue;
             };
             group.is_live = true;
-            let window = session.receiving.window.open(self.sharing);
+            let window = session.receiving.window.open(self.sharing == Sharing::SeveralWorkers);
             let totals = group.check_replay(window, &mut batch.packets, &batch.datagrams);
             if let Some(last) = totals.last {
                 self.on_accepted(group, &totals, &batch.datagrams[last], now);

@@ -4,17 +4,20 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
 use ipnet::IpNet;
+use lanegate_dataplane::esp::choose_library;
+use lanegate_dataplane::protocols::Protocols;
 use lanegate_engine::{EngineCommand, EngineConfig, EngineHandle, Threads};
-use lanegate_packet::Pool;
+use lanegate_esp::{Action, BARE, InboundSa, Keys, Sa, Selector, Suite, TunnelConfig};
 use lanegate_packet::tunnel::TunnelId;
+use lanegate_packet::{Path, Pool};
 use lanegate_ports::Queue;
 use lanegate_router::{
-    DeviceInfo, MAIN_TABLE, MirrorChanges, MirrorWriter, NatConfig, NextHop, PortConfig, Role, Route,
-    RouteAction, RouteSet, RouteSetId, RouterChange, Uplink,
+    DeviceInfo, Listener, Listeners, MAIN_TABLE, MirrorChanges, MirrorWriter, NatConfig, NextHop, PortConfig,
+    Role, Route, RouteAction, RouteSet, RouteSetId, RouterChange, Uplink,
 };
-use lanegate_wireguard::{Entropy, WireGuardControl};
 
 use super::locks;
+use crate::esp_peer::{self, Towards};
 use crate::forward::features::Feature;
 use crate::forward::network::{self, *};
 use crate::forward::setup::{Case, Setup};
@@ -69,12 +72,32 @@ fn port(side: usize, setup: &Setup) -> (PortConfig, DeviceInfo) {
     (config, DeviceInfo { index: side, mac, finishes_checksums: false, kernel_link: None, host_link: None })
 }
 
+/// A pair of SAs as an IKE daemon would have negotiated for a route-based tunnel.
+fn esp_tunnel(peer: usize, key_len: usize, setup: &Setup) -> TunnelConfig {
+    let [remote, local] = [endpoint(peer), GATEWAY_ADDRESSES[OUTSIDE]]
+        .map(|it| in_version(it, setup.is_ipv6_outside(peer)).into());
+    let sa = |towards| {
+        let keys = Keys::new(Suite::AesGcm, &esp_peer::key_material(peer, towards, key_len), &[]);
+        let path = Path { remote, local, link: 0, port: 0, via: BARE };
+        Sa::new(esp_peer::spi(peer, towards), keys.expect("the key has 16 or 32 bytes"), path)
+    };
+    let all = |&is_ipv6: &bool| IpNet::new_assert(in_version(Ipv4Addr::UNSPECIFIED, is_ipv6), 0).trunc();
+    let selectors = || setup.versions().iter().map(all).map(|all| Selector::between(all, all));
+    TunnelConfig {
+        inbound: vec![InboundSa {
+            sa: sa(Towards::Gateway),
+            selectors: selectors().map(|it| (it, true)).collect(),
+        }],
+        outbound: selectors().map(|it| (it, Action::Protect(sa(Towards::Peer)))).collect(),
+    }
+}
+
 /// Starts the control thread. Only what the setup's role needs is turned on.
 pub fn start(
     setup: &Setup,
     [inside, outside]: [Vec<Queue>; 2],
     pool: &'static Pool,
-) -> Result<(EngineHandle<WireGuardControl>, Threads<WireGuardControl>)> {
+) -> Result<(EngineHandle<Protocols>, Threads<Protocols>)> {
     let peers = network::peers(setup);
     let config = EngineConfig {
         plan: setup.plan,
@@ -85,19 +108,24 @@ pub fn start(
         tunnel_mtu: setup.tunnel_mtu,
         pool,
     };
-    let entropy = Entropy::new(|bytes| getrandom::fill(bytes).expect("random bytes"));
-    let (control, data) = WireGuardControl::new(entropy);
+    let (control, data) = Protocols::new(choose_library());
     let (engine, threads) = lanegate_engine::start(control, data, config)?;
     let (setup, role) = (setup.clone(), setup.role);
     engine.call(move |control, now, commands| {
-        control.set_private_key(&keys::gateway_secret(), now.time);
-        control.set_up(true, now.time);
+        control.wireguard.set_private_key(&keys::gateway_secret(), now.time);
+        control.set_up(true, now);
         if let Some(route) = kernel_route(setup.feature) {
             MirrorWriter::default().apply(&route, |version| commands.push(EngineCommand::Mirror(version)));
         }
         let mut change = |change: RouterChange| commands.push(EngineCommand::Router(change));
         for (tunnel, (key, mut prefixes)) in (0..).map(TunnelId).zip(peers) {
-            control.add_peer(tunnel, key);
+            // The probes stay WireGuard's, as they measure handshakes.
+            match setup.protocol.aes_key_len().filter(|_| tunnel.index() >= RELAY_TARGET) {
+                Some(key_len) => {
+                    control.esp.set_tunnel(tunnel, esp_tunnel(tunnel.index(), key_len, &setup), now)
+                }
+                None => control.wireguard.add_peer(tunnel, key),
+            }
             if setup.feature == Feature::RoutedIps && tunnel.index() == FIRST_LOADED {
                 change(RouterChange::Routed(
                     tunnel,
@@ -116,6 +144,10 @@ pub fn start(
             forwards: Vec::new(),
         };
         change(RouterChange::ListenPort(LISTEN_PORT));
+        if setup.protocol.aes_key_len().is_some() {
+            let table = vec![Listener::Ip(esp_peer::IP_PROTOCOL), Listener::Udp(4500)];
+            change(RouterChange::Listeners(Listeners { table, ..Listeners::default() }.into()));
+        }
         change(RouterChange::Nat(role.is_nat().then(|| nat.into())));
         change(RouterChange::Relay(role == Case::Relay));
     });

@@ -9,11 +9,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use lanegate_dataplane::protocols::Protocols;
 use lanegate_engine::{EngineHandle, clock};
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{Allocator, BURST, Drops, Frame, Pool, Time};
 use lanegate_ports::{Queue, Receive, Transmit};
-use lanegate_wireguard::WireGuardControl;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Flood, PROBE_GAP, RING_LEN, Run, Testbed, engine, lock};
@@ -179,7 +179,7 @@ fn copy(bytes: &[u8]) -> Result<Frame> {
 pub struct FilledTestbed {
     /// By side, then by queue.
     ports: [Vec<Arc<SharedQueue>>; 2],
-    engine: EngineHandle<WireGuardControl>,
+    engine: EngineHandle<Protocols>,
 }
 
 impl FilledTestbed {
@@ -235,7 +235,7 @@ impl FilledTestbed {
     /// The drops of all the gateway's threads.
     pub fn drops(&self) -> Drops {
         let mut drops = self.engine.synchronize().drops;
-        drops.merge(&self.engine.call(|control, _, _| control.drops().clone()));
+        drops.merge(&self.engine.call(|control, _, _| control.wireguard.drops().clone()));
         drops
     }
 

@@ -4,12 +4,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
+use lanegate_dataplane::protocols::Protocols;
 use lanegate_engine::{Architecture, EngineHandle, Threads};
 use lanegate_packet::tunnel::Context;
 use lanegate_packet::{Frame, Pool, Time};
 use lanegate_ports::Queue;
 use lanegate_ports::memory::cable;
-use lanegate_wireguard::WireGuardControl;
 
 use super::{Run, Testbed, engine};
 use crate::forward::network::OUTSIDE;
@@ -24,8 +24,8 @@ const CIPHER: usize = 1;
 const EXIT: usize = 2;
 
 pub struct MemoryTestbed {
-    threads: Threads<WireGuardControl>,
-    _engine: EngineHandle<WireGuardControl>,
+    threads: Threads<Protocols>,
+    _engine: EngineHandle<Protocols>,
     is_pipeline: bool,
     /// The load generator's ends of the two ports, by side.
     ends: [Queue; 2],

@@ -15,6 +15,7 @@ use crate::tunnels::covering_prefixes;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Holder {
     Gateway,
+    IPsec,
     /// The position of a peer of the file.
     Peer(usize),
     /// A peer that only the running gateway has.
@@ -41,7 +42,8 @@ impl Addresses {
         let of_peers =
             of_peers.flat_map(|(at, peer)| peer.allowed_ips.iter().map(move |it| (*it, Holder::Peer(at))));
         let of_gateway = own.iter().map(|address| (address.addr().into(), Holder::Gateway));
-        let holders: HashMap<_, _> = of_peers.chain(running).chain(of_gateway).collect();
+        let of_ipsec = config.ipsec.iter().flat_map(|it| &it.allowed_ips).map(|it| (*it, Holder::IPsec));
+        let holders: HashMap<_, _> = of_peers.chain(running).chain(of_ipsec).chain(of_gateway).collect();
         let is_usable =
             |it: &&IpNet| it.prefix_len() < it.max_prefix_len() && Address::from(it.addr()).is_routable();
         let with_first_host = |it: &IpNet| {

@@ -102,7 +102,7 @@ impl<'a> ClientFiles<'a> {
         values::add_dns(&mut interface.dns_servers, &mut interface.dns_domains, &client.dns.join(","))
             .map_err(anyhow::Error::msg)?;
         let mut writer = Writer { out: Vec::with_capacity(1024), secrets: Secrets::Shown };
-        writer.config(&Config { interface, ports: vec![], peers: vec![gateway] })?;
+        writer.config(&Config { interface, peers: vec![gateway], ..Config::default() })?;
         Ok(Zeroizing::new(String::from_utf8(writer.out)?))
     }
 

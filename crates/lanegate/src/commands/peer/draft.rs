@@ -147,6 +147,7 @@ impl<'a> Draft<'a> {
     fn claim(&mut self, prefix: IpNet, at: usize, peer: &Peer) -> Result<()> {
         let holder = match self.addresses.holders.get(&prefix) {
             Some(Holder::Gateway) => Some("is the gateway's own".into()),
+            Some(Holder::IPsec) => Some("belongs to an IPsec tunnel".into()),
             Some(Holder::Running(key)) if *key != peer.public_key => {
                 Some(format!("belongs to the running peer {key}"))
             }

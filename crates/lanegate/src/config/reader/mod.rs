@@ -1,10 +1,12 @@
 //! Reads a file line by line, and collects every problem instead of stopping at the first.
 
+mod ipsec;
 mod peer;
 mod port;
 
 use std::collections::BTreeMap;
 
+pub use self::ipsec::add_networks;
 pub use self::peer::PeerDraft;
 use self::peer::Peers;
 use super::keys::PortDraft;
@@ -12,7 +14,7 @@ use super::problem::{Problems, holds_key, is_base64, reads_as_words};
 use super::schema::{Property, Section};
 use super::syntax::{Entry, Line, classify, squeeze};
 use super::values::Parsed;
-use super::{Config, Interface, Peer, Port, consistency, text};
+use super::{Config, IPsec, Interface, Peer, Port, consistency, text};
 
 /// The line that a key's `read` is given, for the few keys that need more than the value.
 pub struct KeyLine<'a> {
@@ -45,6 +47,7 @@ enum Open<'a> {
     Interface,
     Port(Box<PortDraft>),
     Peer(Box<PeerDraft<'a>>),
+    IPsec(Box<IPsec>),
 }
 
 #[derive(Default)]
@@ -52,9 +55,10 @@ struct Reader<'a> {
     config: Config,
     open: Open<'a>,
     interface_lines: Lines,
-    /// The lines of the open `[Port]` or `[Peer]`.
+    /// The lines of the open section, unless that is `[Interface]`.
     lines: Lines,
     port_lines: Vec<Lines>,
+    ipsec_lines: Vec<Lines>,
     peers: Peers,
     problems: Problems,
 }
@@ -70,9 +74,10 @@ pub fn read(text: &[u8]) -> (Config, Problems) {
         }
     }
     reader.close();
-    let Reader { mut config, interface_lines, port_lines, peers, mut problems, .. } = reader;
+    let Reader { mut config, interface_lines, port_lines, ipsec_lines, peers, mut problems, .. } = reader;
     config.peers = peers.finish(&config.interface.private_key, &mut problems);
     consistency::check(&config, &interface_lines, &port_lines, &mut problems);
+    ipsec::check(&config, &interface_lines, &ipsec_lines, &mut problems);
     (config, problems)
 }
 
@@ -111,6 +116,11 @@ impl<'a> Reader<'a> {
             }
             Section::Port => Open::Port(Box::default()),
             Section::Peer => Open::Peer(Box::new(self.peers.draft())),
+            Section::IPsec if self.config.ipsec.len() == ipsec::MAX_SECTIONS => {
+                self.problems.is_over_limit = true;
+                return Err(format!("the limit is {} [IPsec] sections", ipsec::MAX_SECTIONS));
+            }
+            Section::IPsec => Open::IPsec(Box::default()),
         };
         Ok(())
     }
@@ -125,6 +135,10 @@ impl<'a> Reader<'a> {
                     self.port_lines.push(lines);
                 }
             }
+            Open::IPsec(section) => {
+                self.config.ipsec.push(*section);
+                self.ipsec_lines.push(lines);
+            }
             Open::Nothing | Open::Ignored | Open::Interface => {}
         }
     }
@@ -136,6 +150,7 @@ impl<'a> Reader<'a> {
             Open::Interface => (Section::Interface, &mut self.interface_lines),
             Open::Port(_) => (Section::Port, &mut self.lines),
             Open::Peer(_) => (Section::Peer, &mut self.lines),
+            Open::IPsec(_) => (Section::IPsec, &mut self.lines),
         };
         let key = section.key(&entry.key).ok_or_else(|| section.explain_unknown(&entry.key))?;
         let name = key.name;
@@ -158,6 +173,7 @@ impl<'a> Reader<'a> {
         let result = match &mut self.open {
             Open::Port(draft) => Port::read(name, draft, line).and_then(|()| draft.check_size()),
             Open::Peer(draft) => Peer::read(name, draft, line).map(|()| draft.entries.push((name, entry))),
+            Open::IPsec(section) => IPsec::read(name, section, line),
             _ => Interface::read(name, &mut self.config.interface, line),
         };
         result.map_err(|message| format!("{name}: {message}"))

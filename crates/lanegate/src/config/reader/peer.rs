@@ -26,7 +26,7 @@ pub struct PeerDraft<'a> {
     prefixes_before: usize,
 }
 
-fn network_of(prefix: IpNet, line: &mut KeyLine) -> IpNet {
+pub(super) fn network_of(prefix: IpNet, line: &mut KeyLine) -> IpNet {
     let (network, host) = (prefix.trunc(), IpNet::from(prefix.addr()));
     if prefix != network {
         line.problems

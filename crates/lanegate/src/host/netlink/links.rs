@@ -6,7 +6,8 @@ use lanegate_packet::ethernet::Mac;
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{
-    InfoKind, LinkAttribute, LinkFlags, LinkInfo as Detail, LinkLayerType, LinkMessage, LinkXdp,
+    InfoData, InfoKind, InfoXfrm, LinkAttribute, LinkFlags, LinkInfo as Detail, LinkLayerType, LinkMessage,
+    LinkXdp,
 };
 use rustix::io::Errno;
 
@@ -30,6 +31,8 @@ pub struct LinkInfo {
     pub is_vlan: bool,
     /// The link is one of the kernel's own WireGuard.
     pub is_wireguard: bool,
+    /// The interface id, if the link is an xfrm interface.
+    pub xfrm_id: Option<u32>,
     /// The link that a VLAN or the like is made on, if that is in this namespace.
     pub parent: Option<u32>,
     /// The bond or bridge that has this link as a member.
@@ -37,6 +40,11 @@ pub struct LinkInfo {
     /// How many receive queues the link was made with. A NIC may use fewer.
     pub receive_queues: u32,
     pub has_xdp_program: bool,
+}
+
+fn xfrm_id(detail: &Detail) -> Option<u32> {
+    let Detail::Data(InfoData::Xfrm(settings)) = detail else { return None };
+    settings.iter().find_map(|it| if let InfoXfrm::IfId(id) = it { Some(*id) } else { None })
 }
 
 fn describe_link(reply: Message) -> Option<LinkInfo> {
@@ -62,6 +70,7 @@ fn describe_link(reply: Message) -> Option<LinkInfo> {
             LinkAttribute::LinkInfo(details) => {
                 let is = |kind| details.contains(&Detail::Kind(kind));
                 (info.is_vlan, info.is_wireguard) = (is(Vlan), is(Wireguard));
+                info.xfrm_id = details.iter().find_map(xfrm_id);
                 info.is_stacked = [Bond, Bridge, Vlan, MacVlan, IpVlan].into_iter().any(is);
             }
             LinkAttribute::Link(parent) => info.parent = Some(parent),

@@ -1,13 +1,14 @@
 //! The audit log's records of peers: their settings, their connections and their bytes.
 //!
 //! A *connection* lasts for as long as a peer is here, which means that it has lately sent authenticated data.
+//! An IPsec tunnel's lasts for as long as that has SAs.
 
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use lanegate_dataplane::messages;
 use lanegate_dataplane::wireguard::Change;
+use lanegate_dataplane::{esp, messages};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_wireguard::PeerStatus;
 use serde::{Deserialize, Serialize};
@@ -48,6 +49,7 @@ struct Connection {
 pub struct Tracked {
     serial: u64,
     pub settings: PeerSettings,
+    is_ipsec: bool,
     /// The endpoint that `wg` has set in place of the file's.
     endpoint_from_wg: Option<String>,
     pub accounting: Accounting,
@@ -101,6 +103,7 @@ impl Tracked {
             }
             (None, Some(_)) => {
                 let cause = match self.settings.access.state {
+                    PeerState::Enabled if self.is_ipsec => Cause::Closed,
                     PeerState::Enabled => Cause::Silent,
                     PeerState::Disabled => Cause::Disabled,
                     PeerState::Expired => Cause::Expired,
@@ -115,9 +118,10 @@ impl Tracked {
 
 impl Supervisor {
     fn track(&self, tunnel: TunnelId, defaults: &Access) -> Option<Tracked> {
-        let (preshared_key, persistent_keepalive) = self.wireguard.session_settings(tunnel)?;
+        let (preshared_key, persistent_keepalive) =
+            self.wireguard.session_settings(tunnel).unwrap_or_default();
         let settings = PeerSettings {
-            identity: Identity { peer: self.label(tunnel)?, public_key: self.wireguard.identity(tunnel)? },
+            identity: Identity { peer: self.label(tunnel)?, public_key: self.identity(tunnel)? },
             access: self.access(tunnel, defaults),
             endpoint: self.tunnels.settings(tunnel).endpoint.as_ref().map(ToString::to_string),
             persistent_keepalive,
@@ -126,6 +130,7 @@ impl Supervisor {
         Some(Tracked {
             serial: self.tunnels.serial(tunnel)?,
             settings,
+            is_ipsec: self.ipsec.model.interface_id(tunnel).is_some(),
             endpoint_from_wg: None,
             accounting: Accounting::default(),
         })
@@ -219,6 +224,12 @@ impl Supervisor {
         affected.extend(edits.may_affect_all.then(|| self.tunnels.ids()).into_iter().flatten());
         let (mut endpoints, mut disabled) = (HashMap::new(), Vec::new());
         for change in changes {
+            if let messages::Change::Esp(
+                esp::Change::SetTunnel(tunnel, _) | esp::Change::RemoveTunnel(tunnel),
+            ) = change
+            {
+                affected.insert(*tunnel);
+            }
             let messages::Change::WireGuard(change) = change else { continue };
             match *change {
                 Change::AddPeer(tunnel, _) | Change::RemovePeer(tunnel) => _ = affected.insert(tunnel),

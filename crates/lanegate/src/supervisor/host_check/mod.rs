@@ -13,6 +13,7 @@ use rustix::fs::Access;
 use rustix::thread::{CapabilitySet, capabilities};
 
 pub use self::held::Held;
+use super::ipsec;
 use super::underlay::Underlay;
 use crate::config::{Config, Stage, Table};
 use crate::host::netlink::{Netlink, V6_DEFAULT_METRIC};
@@ -63,6 +64,7 @@ pub fn check_host(name: &LinkName, config: &Config, held: Option<Held>) -> Resul
     check.report.obstacles.extend(config.interface.audit_log.as_deref().and_then(crate::audit::obstacle));
     check.routes()?;
     check.nat()?;
+    check.ipsec();
     let layout = check.ports()?;
     check.advise(&layout)?;
     Ok(check.report)
@@ -166,6 +168,14 @@ impl Check<'_> {
                 obstacles.push(plan::route_taken(route.prefix));
             }
         })?)
+    }
+
+    fn ipsec(&mut self) {
+        if !self.config.ipsec.is_empty() {
+            self.note_obstacle(ipsec::open_xfrm());
+            let is_free = ipsec::check_no_link_has_id(&mut self.netlink, &self.config.ipsec);
+            self.note_obstacle(is_free);
+        }
     }
 
     fn nat(&mut self) -> Result<()> {

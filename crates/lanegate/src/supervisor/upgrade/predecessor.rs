@@ -272,6 +272,7 @@ impl Supervisor {
             config,
             noted_names: names.enumerate().filter_map(|(at, name)| Some((at, name?))).collect(),
             wireguard: ModelState::of(&self.wireguard, &self.tunnels),
+            ipsec: self.ipsec.model.export(&self.tunnels),
             is_up: self.is_up,
             automatic_mark: self.automatic_mark,
             nat_addresses_to_add: self.nat_addresses_to_add.clone(),

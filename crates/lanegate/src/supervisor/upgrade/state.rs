@@ -36,6 +36,8 @@ pub struct State {
     /// The names that comments in the file give peers, by the peers' positions in `config`.
     pub(super) noted_names: Vec<(usize, String)>,
     pub wireguard: ModelState,
+    #[serde(default)]
+    pub ipsec: crate::ipsec::model::ModelState,
     pub(super) is_up: bool,
     pub(super) automatic_mark: Option<u32>,
     pub(super) nat_addresses_to_add: Vec<IpAddr>,

@@ -31,7 +31,7 @@ use crate::supervisor::routing::Settings;
 use crate::supervisor::{Supervisor, watch};
 use crate::wireguard::handover::ModelState;
 use crate::wireguard::saved_state::SavedPeers;
-use crate::{logging, shim};
+use crate::{ipsec, logging, shim};
 
 /// How long to wait for the predecessor's end, before the command is told of success anyway.
 const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(30);
@@ -146,7 +146,7 @@ impl Supervisor {
             udp,
             descriptors.take_all(&underlay.tcp_listeners)?,
         );
-        this.configure(&state.wireguard, state.failover_addresses)?;
+        this.configure(&state.wireguard, &state.ipsec, state.failover_addresses)?;
         this.import_audit(state.audit)?;
         if state.is_up {
             this.keep_saved_peers_for_later();
@@ -168,6 +168,7 @@ impl Supervisor {
     fn configure(
         &mut self,
         model: &ModelState,
+        ipsec: &ipsec::model::ModelState,
         failover_addresses: Option<Vec<std::net::IpAddr>>,
     ) -> Result<()> {
         let sets = self.underlay.udp_sets().map_or(0, <[_]>::len);
@@ -176,12 +177,14 @@ impl Supervisor {
         self.packet_process.apply(changes, &self.underlay.udp_descriptors())?;
 
         let wireguard;
-        (self.tunnels, wireguard) = model.update(&self.config)?;
+        (self.tunnels, wireguard) = model.update(&self.config, ipsec.tunnel_ids())?;
+        self.ipsec.model.follower.import_keys(&ipsec.keys, clock::time());
         // The listeners are inherited, so `reconcile` must find none missing.
         let mut settings = Settings::of(&self.config);
         (settings.metrics, self.routing.settings.listen_tcp) = (None, settings.listen_tcp);
         self.reconcile(Desired {
             wireguard,
+            ipsec: Some(ipsec.sections(&self.config)?),
             settings: Some(settings),
             failover_addresses,
             ..Desired::default()

@@ -4,7 +4,7 @@
 
 mod destinations;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io;
 
 use lanegate_dataplane::messages::PortDevice;
@@ -24,6 +24,9 @@ pub struct XdpTables {
     destinations: Destinations,
     wanted_forwards: HashSet<Forward>,
     written_forwards: HashSet<Forward>,
+    /// The SPIs that the kernel carries itself.
+    wanted_spis: BTreeSet<u32>,
+    written_spis: BTreeSet<u32>,
     /// The links whose entries are still to be written.
     unwritten_ports: Vec<(u32, PortEntry)>,
     failure: Option<io::Error>,
@@ -37,6 +40,8 @@ impl XdpTables {
             destinations: Destinations::default(),
             wanted_forwards: HashSet::new(),
             written_forwards: HashSet::new(),
+            wanted_spis: BTreeSet::new(),
+            written_spis: BTreeSet::new(),
             unwritten_ports: Vec::new(),
             failure: None,
         }
@@ -61,6 +66,12 @@ impl XdpTables {
         self.flush(tunnels);
     }
 
+    pub fn follow_listeners(&mut self, routing: &Routing, udp_port: u16, tunnels: &Tunnels) {
+        self.wanted_spis.clone_from(&routing.listeners.numbers_of_host);
+        self.note_ports(routing, udp_port);
+        self.flush(tunnels);
+    }
+
     /// The changes take effect at the next [`XdpTables::flush`].
     pub fn note_kernel_routes(&mut self, changes: &MirrorChanges) {
         self.destinations.note_kernel_routes(changes);
@@ -77,6 +88,7 @@ impl XdpTables {
                 queues: request.queues,
                 listen_udp: udp_port,
                 listen_tcp: routing.settings.listen_tcp.unwrap_or(0),
+                listen_esp: routing.listeners.udp_port().unwrap_or(0),
                 nat_ports: routing
                     .nat()
                     .filter(|nat| nat.addresses_on(position).is_some())
@@ -120,6 +132,11 @@ impl XdpTables {
                     self.written_forwards.remove(&forward)
                 };
             }
+        }
+        for spi in &self.written_spis ^ &self.wanted_spis {
+            let is_wanted = self.wanted_spis.contains(&spi);
+            self.program.set_spi_of_host(spi, is_wanted)?;
+            _ = if is_wanted { self.written_spis.insert(spi) } else { self.written_spis.remove(&spi) };
         }
         while let Some((link, entry)) = self.unwritten_ports.last() {
             self.program.set_port(*link, entry)?;

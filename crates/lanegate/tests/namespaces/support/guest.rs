@@ -90,6 +90,8 @@ pub struct Machine<'a> {
     pub nics: &'a [Nic],
     /// Files of the lab, which the guest gets in `/`, where scripts run.
     pub files: &'a [&'a str],
+    /// Programs and shared libraries of this machine, which the guest gets at the same paths. The shell expands them.
+    pub programs: &'a [&'a str],
     pub cpus: usize,
     pub has_iommu: bool,
     /// Whether the guest gets the program under test, with DPDK's drivers if that feature is on.
@@ -119,6 +121,7 @@ impl Default for Machine<'_> {
         Self {
             nics: &[],
             files: &[],
+            programs: &[],
             cpus: 1,
             has_iommu: false,
             has_lanegate: false,
@@ -134,8 +137,11 @@ impl Machine<'_> {
     fn pack(&self, host: &Host, name: &str) {
         let mut script = format!("umask 022; mkdir -p {name}/bin\n");
         script.extend(self.files.iter().map(|file| format!("cp {file} {name}\n")));
+        let copy = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/copy-programs.sh");
+        script.extend(
+            self.programs.iter().map(|path| format!("{copy} {name} {path}; ln -s {path} {name}/bin\n")),
+        );
         if self.has_lanegate {
-            let copy = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/copy-programs.sh");
             script += &format!("{copy} {name} {LANEGATE}; ln -s {LANEGATE} {name}/bin\n");
             if self.has_bench {
                 let bench = Path::new(LANEGATE).with_file_name("lanegate-bench");
@@ -212,7 +218,7 @@ impl Guest {
     }
 
     /// Whether the script succeeds, and all that it prints. The guest has bash, busybox, ethtool, ip, modprobe and wg.
-    fn run(&self, script: &str) -> (bool, String) {
+    pub fn run(&self, script: &str) -> (bool, String) {
         write!(&self.shell, "{script}\0").expect("the guest runs");
         let (output, status) = self.read_until(END);
         (status == "0", output)

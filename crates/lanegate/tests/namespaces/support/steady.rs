@@ -85,6 +85,21 @@ impl Host {
 
     /// Downloads from `address` of `server` at up to 30 Mbit/s while `work` runs, and checks every byte.
     pub fn download_during<T>(&self, server: &Host, address: &str, work: impl FnOnce() -> T) -> T {
+        self.paced_download_during(server, address, Duration::from_millis(4), work)
+    }
+
+    /// At about 1 Mbit/s.
+    pub fn slow_download_during<T>(&self, server: &Host, address: &str, work: impl FnOnce() -> T) -> T {
+        self.paced_download_during(server, address, Duration::from_millis(120), work)
+    }
+
+    fn paced_download_during<T>(
+        &self,
+        server: &Host,
+        address: &str,
+        gap: Duration,
+        work: impl FnOnce() -> T,
+    ) -> T {
         const BLOCK: usize = 16 << 10;
         let listener = server.listen((address, 0));
         let mut client =
@@ -99,7 +114,7 @@ impl Host {
                 for _ in std::iter::repeat(()).take_while(|()| !is_over.load(SeqCst)).chain([(); 8]) {
                     accepted.write_all(&[blocks as u8; BLOCK]).expect("the download goes on");
                     blocks += 1;
-                    std::thread::sleep(Duration::from_millis(4));
+                    std::thread::sleep(gap);
                 }
                 blocks
             });

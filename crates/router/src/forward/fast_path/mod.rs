@@ -22,7 +22,7 @@ use zerocopy::FromBytes;
 use super::underlay::Egress;
 use crate::Router;
 use crate::batch::Batch;
-use crate::config::Role;
+use crate::config::{Listener, Role};
 use crate::fib::{AddressTable, CachedRoute, NextHop, address_table, mix, slot};
 use crate::flows::{Direction, FlowKey};
 use crate::nat::Translation;
@@ -156,7 +156,9 @@ impl Router {
         let tunnel = if route != CachedRoute::LOCAL {
             route.tunnel().and_then(|tunnel| self.forward_from_lan(&packet, bytes, ingress.port, tunnel, now))
         } else if let Some(udp) = packet.as_udp_to(self.listen_ports.udp) {
-            return self.fast_decapsulate(frame, &packet, udp, ingress, batch);
+            return self.fast_decapsulate(frame, &packet, udp, Via::Udp, ingress, batch);
+        } else if self.is_for_listener(&packet) {
+            return self.fast_from_listener(frame, &packet, ingress, batch);
         } else {
             self.forward_nat_reply(&packet, bytes, ingress.port, now)
         };
@@ -171,6 +173,7 @@ impl Router {
         mut frame: Frame,
         packet: &P,
         (from, has_checksum): (u16, bool),
+        via: Via,
         Ingress { port, header_len }: Ingress,
         batch: &mut Batch,
     ) -> Declined {
@@ -186,7 +189,43 @@ impl Router {
         }
         frame.truncate(end);
         frame.pull_front(udp_start + UDP_HEADER_LEN);
-        let path = Path { remote, local, link: self.port(port).link, port: from, via: Via::Udp };
+        let path = Path { remote, local, link: self.port(port).link, port: from, via };
+        batch.to_decrypt.push(Datagram { frame, path, class: packet.class() });
+        None
+    }
+
+    /// Whether the packet has a listener's IP protocol or UDP port. It may still be the host's.
+    #[inline(always)]
+    fn is_for_listener(&self, packet: &impl SimpleIp) -> bool {
+        self.listeners.table.iter().any(|listener| match *listener {
+            Listener::Ip(protocol) => packet.protocol() == protocol,
+            Listener::Udp(port) => {
+                packet.flow_tuple().is_some_and(|(it, _, to)| (it, to.port) == (ip::UDP, port))
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn fast_from_listener<P: SimpleIp>(
+        &mut self,
+        mut frame: Frame,
+        packet: &P,
+        ingress: Ingress,
+        batch: &mut Batch,
+    ) -> Declined {
+        let (start, end) = (ingress.header_len + P::HEADER_LEN, ingress.header_len + packet.total_len());
+        let Some(via) = self.find_via(packet.protocol(), &frame[start..end]) else { return Some(frame) };
+        if let Some(Listener::Udp(port)) = self.carrier(via) {
+            let Some(udp) = packet.as_udp_to(port) else { return Some(frame) };
+            return self.fast_decapsulate(frame, packet, udp, via, ingress, batch);
+        }
+        let (remote, local) = (packet.source(), packet.destination());
+        if !remote.is_unicast() {
+            return Some(frame);
+        }
+        frame.truncate(end);
+        frame.pull_front(start);
+        let path = Path { remote, local, link: self.port(ingress.port).link, port: 0, via };
         batch.to_decrypt.push(Datagram { frame, path, class: packet.class() });
         None
     }
@@ -352,24 +391,29 @@ impl Router {
         &mut self,
         mut frame: Frame,
         path: &Path,
+        carrier: Listener,
         class: u8,
         egress: &Egress,
         batch: &mut Batch,
     ) -> Declined {
-        let (port, headers_len) = (&mut self.ports[usize::from(egress.port)], P::HEADER_LEN + UDP_HEADER_LEN);
+        let (port, from) = (&mut self.ports[usize::from(egress.port)], carrier.udp_port());
+        let headers_len = P::HEADER_LEN + from.map_or(0, |_| UDP_HEADER_LEN);
         if headers_len + frame.len() > egress.mtu.min(u16::MAX.into()) {
             return Some(frame);
         }
         let mac = port.neighbours.resolve(egress.next_hop, batch.context.now);
         let Some(mac) = mac.filter(|_| frame.push_front(headers_len).is_some()) else { return Some(frame) };
         let headers = OuterHeaders {
-            source: TransportAddress { address: egress.source, port: self.listen_ports.udp },
+            source: TransportAddress { address: egress.source, port: from.unwrap_or(0) },
             destination: TransportAddress { address: path.remote, port: path.port },
             class,
             id: self.ip_ids.next_v4(),
-            is_offloaded: port.device.finishes_checksums,
+            is_offloaded: port.device.finishes_checksums && from.is_some(),
         };
-        P::write_outer_headers(&headers, &mut frame);
+        match carrier {
+            Listener::Udp(_) => P::write_outer_headers(&headers, &mut frame),
+            Listener::Ip(protocol) => P::write_outer_ip_header(&headers, protocol, &mut frame),
+        }
         frame.set_checksum(if headers.is_offloaded { Checksum::Unfinished } else { Checksum::Unchecked });
         port.send_frame(frame, mac, P::ETHERTYPE, batch);
         None

@@ -4,14 +4,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
-use lanegate_handover::wireguard as record;
-
-use crate::limits::REJECT_AFTER_MESSAGES;
-use crate::sharing::Sharing;
-
 const WORDS: u64 = 128;
 /// How far a counter may lag the highest. One word of the ring is always partly ahead, and does not count.
-const WINDOW_LEN: u64 = (WORDS - 1) * 64;
+pub const WINDOW_LEN: u64 = (WORDS - 1) * 64;
+/// No counter from here on is accepted, so that the window never wraps.
+pub const COUNTER_LIMIT: u64 = u64::MAX - (1 << 13);
 
 /// The words are atomic only so that they need no lock when there is one worker. Packets in order touch just `highest`
 /// and `newest`.
@@ -32,10 +29,16 @@ impl Default for ReplayWindow {
 }
 
 impl ReplayWindow {
+    /// `is_shared` says that other threads may open the window too.
     #[inline(always)]
-    pub fn open(&self, sharing: Sharing) -> OpenWindow<'_> {
-        let guard = (sharing == Sharing::SeveralWorkers).then(|| lanegate_packet::lock(&self.lock));
-        OpenWindow { window: self, _guard: guard }
+    pub fn open(&self, is_shared: bool) -> OpenWindow<'_> {
+        OpenWindow { window: self, _guard: is_shared.then(|| crate::lock(&self.lock)) }
+    }
+
+    /// The highest counter that has been accepted.
+    #[inline]
+    pub fn highest(&self) -> u64 {
+        self.highest.load(Relaxed)
     }
 
     /// The words of the window, from the newest back.
@@ -44,17 +47,16 @@ impl ReplayWindow {
         std::iter::once(&self.newest).chain(older.map(|word| self.in_ring(word)))
     }
 
-    /// The record ends with the oldest word that has a gap, so after traffic without loss it has one word.
-    pub fn export(&self) -> record::ReplayWindow {
+    /// The words from the newest back to the oldest that has a gap, so after traffic without loss there is one.
+    pub fn export(&self) -> Vec<u64> {
         let gaps = self.words().enumerate().filter(|(_, word)| word.load(Relaxed) != u64::MAX);
         let len = gaps.last().map_or(0, |(at, _)| at + 1);
-        let words = self.words().take(len).map(|word| word.load(Relaxed)).collect();
-        record::ReplayWindow { highest: self.highest.load(Relaxed), words }
+        self.words().take(len).map(|word| word.load(Relaxed)).collect()
     }
 
-    pub fn import(&self, record: &record::ReplayWindow) {
-        self.highest.store(record.highest, Relaxed);
-        let bits = record.words.iter().copied().chain(std::iter::repeat(u64::MAX));
+    pub fn import(&self, highest: u64, words: &[u64]) {
+        self.highest.store(highest, Relaxed);
+        let bits = words.iter().copied().chain(std::iter::repeat(u64::MAX));
         self.words().zip(bits).for_each(|(word, bits)| word.store(bits, Relaxed));
     }
 }
@@ -71,7 +73,7 @@ impl OpenWindow<'_> {
     pub fn accept(&mut self, counter: u64) -> bool {
         let ReplayWindow { highest, newest, .. } = self.window;
         let before = highest.load(Relaxed);
-        if counter >= REJECT_AFTER_MESSAGES || counter + WINDOW_LEN < before {
+        if counter >= COUNTER_LIMIT || counter + WINDOW_LEN < before {
             return false;
         }
         let (counter_word, newest_word) = (counter / 64, before / 64);
@@ -123,21 +125,21 @@ mod tests {
     proptest! {
         #[test]
         fn the_window_accepts_each_recent_counter_once(
-            start in prop_oneof![Just(0), Just(u64::from(u32::MAX)), Just(REJECT_AFTER_MESSAGES - 20_000)],
+            start in prop_oneof![Just(0), Just(u64::from(u32::MAX)), Just(COUNTER_LIMIT - 20_000)],
             steps in vec(prop_oneof![-70i64..70, -8200i64..-8100, 8100i64..8300, -30_000i64..30_000], 0..400),
             hand_over_every in 1..500usize,
         ) {
             let (mut window, mut model) = (ReplayWindow::default(), BTreeSet::new());
             for (number, step) in (1..).zip(steps) {
                 if number % hand_over_every == 0 {
-                    let record = std::mem::take(&mut window).export();
-                    window.import(&record);
+                    let old = std::mem::take(&mut window);
+                    window.import(old.highest(), &old.export());
                 }
                 let highest = model.last().copied();
                 let counter = highest.unwrap_or(start).saturating_add_signed(step);
                 let in_reach = highest.unwrap_or(0).saturating_sub(counter) <= 8128;
-                let expected = counter < REJECT_AFTER_MESSAGES && in_reach && model.insert(counter);
-                prop_assert_eq!(window.open(Sharing::OnlyWorker).accept(counter), expected);
+                let expected = counter < COUNTER_LIMIT && in_reach && model.insert(counter);
+                prop_assert_eq!(window.open(false).accept(counter), expected);
             }
         }
     }
@@ -145,18 +147,17 @@ mod tests {
     #[test]
     fn full_words_are_left_out_of_the_record_and_still_refuse_their_counters() {
         let (old, new) = (ReplayWindow::default(), ReplayWindow::default());
-        assert!((0..10_000).filter(|it| *it != 9900).all(|it| old.open(Sharing::OnlyWorker).accept(it)));
-        assert_eq!(old.export().words.len(), 3);
-        new.import(&old.export());
-        let accepted: Vec<_> = (0..10_001).filter(|it| new.open(Sharing::OnlyWorker).accept(*it)).collect();
+        assert!((0..10_000).filter(|it| *it != 9900).all(|it| old.open(false).accept(it)));
+        assert_eq!(old.export().len(), 3);
+        new.import(old.highest(), &old.export());
+        let accepted: Vec<_> = (0..10_001).filter(|it| new.open(false).accept(*it)).collect();
         assert_eq!(accepted, [9900, 10_000]);
     }
 
     #[test]
     fn of_several_workers_only_one_accepts_a_counter() {
         let window = ReplayWindow::default();
-        let accept_all =
-            || (0..200_000).filter(|it| window.open(Sharing::SeveralWorkers).accept(*it)).count();
+        let accept_all = || (0..200_000).filter(|it| window.open(true).accept(*it)).count();
         let accepted = std::thread::scope(|scope| {
             [(); 3].map(|()| scope.spawn(accept_all)).map(|thread| thread.join().unwrap())
         });
@@ -167,7 +168,7 @@ mod tests {
     fn the_edge_of_the_window_is_exact() {
         for highest in 10_000..10_064 {
             let window = ReplayWindow::default();
-            let mut window = window.open(Sharing::SeveralWorkers);
+            let mut window = window.open(true);
             assert!(window.accept(highest));
             assert!(!window.accept(highest - 8129));
             assert!((highest - 8128..highest).all(|counter| window.accept(counter)));
