@@ -7,6 +7,7 @@
 pub mod cipher;
 pub mod config;
 pub mod control;
+pub mod esp;
 pub mod fragments;
 pub mod handover;
 pub mod nat;
@@ -17,3 +18,4 @@ mod support;
 pub mod tcp;
 pub mod tun;
 pub mod wireguard;
+pub mod xfrm;

@@ -24,6 +24,7 @@ seeded! {
     cipher: 200,
     config: 1000,
     control: 2000,
+    esp: 300,
     fragments: 300,
     handover: 1000,
     nat: 300,
@@ -31,4 +32,5 @@ seeded! {
     tcp: 300,
     tun: 500,
     wireguard: 100,
+    xfrm: 300,
 }

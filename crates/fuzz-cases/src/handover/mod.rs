@@ -1,7 +1,8 @@
 //! The two states of an upgrade: any bytes are refused or imported without a panic, and what was imported can be handed
 //! over again.
 //!
-//! `version-1` has the states of two real gateways, one on the kernel path and one on XDP. Their keys are made up.
+//! `version-1` has the states of two real gateways, one on the kernel path and one on XDP. Their keys are made up, and so
+//! is the second one's IPsec tunnel.
 
 #[cfg(test)]
 mod stored;
@@ -9,7 +10,8 @@ mod stored;
 use std::time::Duration;
 
 use lanegate::fuzzing::read_supervisor_state;
-use lanegate_handover::{PacketState, routing, wireguard};
+use lanegate_esp::{EspControl, GcmLibrary, TunnelConfig};
+use lanegate_handover::{PacketState, esp, routing, wireguard};
 use lanegate_packet::tunnel::{ControlPlane, TunnelId};
 use lanegate_packet::{Now, Time};
 use lanegate_router::{NatConfig, RouterChange, Uplink};
@@ -35,6 +37,16 @@ fn import_wireguard(state: &wireguard::State, now: Time) -> Option<WireGuardCont
         control.add_peer(TunnelId(peer.tunnel), PublicKey(peer.public_key));
     }
     control.import(state, true, now).ok().map(|()| control)
+}
+
+/// Imports the state into a control plane that has the tunnels which it names, and returns what that exports.
+fn pass_through_esp(state: &esp::State, now: Time) -> Option<esp::State> {
+    let (mut control, _) = EspControl::new(GcmLibrary::Ring, |bytes| bytes.fill(1));
+    let now = Now { time: now, wall: Duration::ZERO };
+    for record in state.tunnels.iter().filter(|record| record.tunnel < TUNNELS) {
+        control.set_tunnel(TunnelId(record.tunnel), TunnelConfig::default(), now);
+    }
+    control.import(state, true, now).ok().map(|()| control.export())
 }
 
 /// Imports the state into the routers of `workers` workers, and returns what they export. Then all flows must expire.
@@ -70,6 +82,9 @@ fn check_packet_state(bytes: &[u8], workers: usize) {
             (0..TUNNELS).for_each(|tunnel| _ = control.status(TunnelId(tunnel), now.time));
             now.time = now.time + Duration::from_secs(30);
         }
+    }
+    if let Some(once) = pass_through_esp(&state.esp, now.time) {
+        assert_eq!(pass_through_esp(&once, now.time).map(|twice| twice.sas.len()), Some(once.sas.len()));
     }
     let once = pass_through_routers(&state.routing, workers, stored.paused_at.into());
     let twice = pass_through_routers(&once, workers, stored.paused_at.into());

@@ -36,6 +36,7 @@ fn the_packet_processs_state_loses_no_session_or_flow() {
     let [kernel, xdp] = PACKET_STATES.map(|stored| PacketState::decode(stored).unwrap());
     assert_eq!((kernel.tcp_connections.len(), xdp.devices.len()), (1, 2));
     assert_eq!((xdp.routing.nat_flows.len(), xdp.routing.policy_flows.len()), (1, 1));
+    assert_eq!((xdp.esp.tunnels[0].received_bytes, xdp.esp.sas[0].last_sent), (840, 5));
     for state in [kernel, xdp] {
         let (now, bytes) = (state.paused_at.into(), state.encode().unwrap());
         let control = import_wireguard(&state.wireguard, now).unwrap();
@@ -45,7 +46,10 @@ fn the_packet_processs_state_loses_no_session_or_flow() {
 
         let passed = pass_through_routers(&state.routing, 3, now);
         let routing = routing::State { neighbours: state.routing.neighbours.clone(), ..passed };
-        assert!(PacketState { wireguard: control.export(), routing, ..state }.encode().unwrap() == bytes);
+        let esp = pass_through_esp(&state.esp, now).unwrap();
+        assert!(
+            PacketState { wireguard: control.export(), routing, esp, ..state }.encode().unwrap() == bytes
+        );
     }
 }
 
