@@ -21,17 +21,19 @@ fn the_tunnel_returns_by_itself_and_no_iv_comes_twice() {
     }
     lan.ping(REMOTE[0]);
     // The brackets keep a pattern from matching the script that has it.
-    let find = |pattern: &str| format!("$(grep -l '{pattern}' /proc/[0-9]*/cmdline | cut -d / -f 3)");
-    let (supervisor, packets) = (find("wg0[.]conf"), find("packet-[p]rocess"));
+    let find = |pattern: &str| {
+        gateway.sh(&format!("grep -ls '{pattern}' /proc/[0-9]*/cmdline | cut -d / -f 3 | xargs || true"))
+    };
     for round in 0..ROUNDS {
+        let (supervisor, packets) = (find("wg0[.]conf"), find("packet-[p]rocess"));
         let rekey = "swanctl --rekey --child net >/dev/null 2>&1 &";
         fastrand::choice([Some(gateway), Some(far), None]).flatten().inspect(|guest| drop(guest.sh(rekey)));
         std::thread::sleep(Duration::from_millis(fastrand::u64(..600)));
         // The gateway's kernel forwards, and has a default route, so it would leak what is not refused meanwhile.
         let up = "sleep 1; until lanegate up /wg0.conf 2>> lanegate.log; do sleep 0.5; done";
         gateway.sh(&match round % 3 {
-            0 => format!("set +o pipefail; kill -9 {supervisor}; {up}"),
-            1 => format!("set +o pipefail; kill -9 {packets}; {up}"),
+            0 => format!("kill -9 {supervisor}; {up}"),
+            1 => format!("kill -9 {packets}; {up}"),
             _ => format!("kill -9 $(cat /var/run/charon.pid); sleep 1; {START_CHARON}"),
         });
         REMOTE.iter().for_each(|address| lan.ping(address));

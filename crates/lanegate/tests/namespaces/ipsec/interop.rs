@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::network::{Network, REMOTE, mirrored, near_connection};
+use super::network::{Network, REMOTE, mirrored, near_connection, write};
 use crate::support::lab::eventually;
 use crate::support::variant::{Driver, Variant};
 
@@ -89,7 +89,7 @@ fn each_suite_in_each_ip_version_with_and_without_udp_and_esn_from_either_side()
             initiator.sh(&format!("swanctl --terminate --ike {version}-{encap}"));
         }
         for (guest, connections) in [(gateway, for_responder(&all)), (far, mirrored(&all))] {
-            super::network::write(guest, "swanctl.conf", &connections);
+            write(guest, "swanctl.conf", &connections);
             guest.sh("swanctl --load-conns --file /swanctl.conf");
         }
     }
@@ -134,6 +134,7 @@ fn limits_fragments_and_the_kernels_own_tunnels() {
     eventually("the soft limit has led to a rekey", || spis().iter().all(|spi| !first.contains(spi)));
 
     // Inner fragments, and then outer ones.
+    assert!(lan.fails(&format!("ping -n -c 1 -w 5 -s 4000 {}", REMOTE[1])).contains("mtu=1400"));
     REMOTE.iter().for_each(|address| lan.ping(&format!("-s 4000 {address}")));
     internet.sh("ip route add 198.51.100.1 dev gateway mtu lock 600");
     remote.ping("-M dont -s 1100 10.1.0.2");
@@ -142,6 +143,19 @@ fn limits_fragments_and_the_kernels_own_tunnels() {
     // An SA without our interface id is the kernel's, on the same link.
     gateway.sh("swanctl --initiate --child own; ping -c 1 -w 20 192.0.2.2");
     assert!(gateway.sh("swanctl --list-sas").contains(" 84 bytes"));
+
+    // Without a soft limit, the hard one ends the SAs, and the daemon makes new ones.
+    write(
+        gateway,
+        "swanctl.conf",
+        &limited.replace("rekey_bytes = 300000", "rekey_bytes = 0").replace("3000000", "20000"),
+    );
+    gateway.sh("swanctl --terminate --ike partner; swanctl --load-conns --file /swanctl.conf");
+    lan.ping(REMOTE[0]);
+    let first = spis();
+    lan.exchange_file(remote, REMOTE[0], 30_000);
+    assert!(spis().iter().all(|spi| !first.contains(spi)));
+    assert!(gateway.sh("cat charon.log").contains("creating delete job for CHILD_SA"));
 
     gateway.sh("ip link add taken type xfrm if_id 42");
     network.await_diagnosis("the xfrm interface taken");

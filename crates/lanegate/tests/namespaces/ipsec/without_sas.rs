@@ -82,6 +82,10 @@ fn nothing_leaves_and_ike_reaches_the_host(variant: Variant) {
     );
     reload(&format!("{base}{TUNNEL}"));
     await_diagnosis("it has no SA");
+    gateway.sh("ip xfrm policy delete src 10.50.0.0/24 dst 10.1.0.0/16 dir in if_id 42");
+    await_diagnosis("only one direction");
+    gateway.sh("ip xfrm policy flush");
+    await_diagnosis("has installed nothing");
 }
 
 #[test]

@@ -169,9 +169,10 @@ impl Guest {
     pub fn boot(lab: &Lab, host: &Host, machine: &Machine) -> Self {
         let name = &host.namespace;
         machine.pack(host, name);
+        // QEMU 7.2 emulates vector AES wrongly in the upper half of a register.
         let mut qemu = format!(
-            "timeout {0} qemu-system-x86_64 -accel tcg -machine q35 -cpu max -smp {1},sockets={1} -m 2G -nodefaults \
-             -display none -no-reboot -serial stdio -serial unix:{name}.shell,server=on \
+            "timeout {0} qemu-system-x86_64 -accel tcg -machine q35 -cpu max,vaes=off -smp {1},sockets={1} -m 2G \
+             -nodefaults -display none -no-reboot -serial stdio -serial unix:{name}.shell,server=on \
              -kernel {2} -initrd {name}.initramfs -append 'console=ttyS0 quiet panic=-1 intel_iommu=on'",
             LIFE.as_secs(),
             machine.cpus,
