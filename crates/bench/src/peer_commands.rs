@@ -13,7 +13,8 @@ use crate::upgrade::{Driver, network};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[arg(long, value_delimiter = ',', default_value = "10000,100000", value_parser = value_parser!(u32).range(1..=200_000))]
+    #[arg(long, value_delimiter = ',', default_value = "10000,100000")]
+    #[arg(value_parser = value_parser!(u32).range(1..=200_000))]
     peers: Vec<u32>,
     #[arg(long, default_value_t = 7, value_parser = value_parser!(u32).range(1..=100))]
     rounds: u32,

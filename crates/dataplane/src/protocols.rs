@@ -1,5 +1,6 @@
 //! WireGuard and ESP side by side, as one protocol for the engine. A datagram is ESP's if it has come by a listener,
-//! and an inner packet if its tunnel is one of ESP's. Until there is such a tunnel, no packet is looked at.
+//! and an inner packet if its tunnel is one of ESP's. Until there is such a tunnel, whole batches go to WireGuard
+//! unexamined.
 
 use lanegate_esp::{self as esp, EspControl, EspData, GcmLibrary, Notice};
 use lanegate_packet::tunnel::{

@@ -25,7 +25,7 @@ const IP_END: usize = 34;
 /// The SA with SPI `n` is for the network 10.n.0.0/16, in both directions.
 fn sa(spi: u8) -> Sa {
     let keys = Keys::new(Suite::AesGcm, &[spi; 20], &[]).unwrap();
-    Sa::new(spi.into(), keys, Path { via: BARE, ..Path::to((FAR, 0).into()) })
+    Sa::new(spi.into(), keys, Path { via: NATIVE, ..Path::to((FAR, 0).into()) })
 }
 
 fn port(index: usize, role: Role, address: &str, neighbour: [u8; 4]) -> (PortConfig, DeviceInfo) {

@@ -136,8 +136,8 @@ impl<C: ControlPlane> DataPath<C> {
         }
 
         // 5. Encrypt: give each packet its key and nonce, then encrypt it in place. For a peer without a session, the
-        // protocol keeps a copy in its backlog and asks for a handshake. A tunnel whose datagrams must not overtake each
-        // other has one worker for this stage.
+        // protocol keeps a copy in its backlog and asks for a handshake. A tunnel whose datagrams must not overtake
+        // each other has one worker for this stage.
         if mode == CipherMode::Overloaded {
             drop_unencrypted(batch);
         } else {

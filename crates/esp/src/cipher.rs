@@ -151,7 +151,8 @@ impl Cipher {
         Some(AeadParts { nonce, associated, associated_len: high.map_or(HEADER_LEN, |_| 12), text, tag })
     }
 
-    /// Writes the IV and the tag, and encrypts. `iv` must never repeat under one key. The packet has all else.
+    /// Writes the IV and the tag, and encrypts. `iv` must never repeat under one key. The caller has written the
+    /// header, the padding and the trailer.
     #[inline(always)]
     pub fn seal(&self, iv: u64, high: Option<u32>, packet: &mut [u8]) {
         if let Kind::Cbc(cbc) = &self.kind {

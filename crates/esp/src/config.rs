@@ -10,8 +10,8 @@ use zeroize::Zeroizing;
 use crate::selector::Selector;
 
 pub const IP_PROTOCOL: u8 = 50;
-/// The router's table of listeners has [`IP_PROTOCOL`] first, and then the UDP port for ESP in UDP (RFC 3948).
-pub const BARE: Via = Via::Listener(0);
+/// ESP directly after the IP header, and in UDP (RFC 3948), by their positions in the router's table of listeners.
+pub const NATIVE: Via = Via::Listener(0);
 pub const IN_UDP: Via = Via::Listener(1);
 
 /// The AEAD suites have a tag of 16 bytes, and the HMAC is cut to that.
@@ -95,7 +95,7 @@ impl Usage {
 pub struct Sa {
     pub spi: u32,
     pub keys: Keys,
-    /// The way to the far end, whichever the SA's direction. Its `via` is [`BARE`] or [`IN_UDP`].
+    /// The way to the far end, whichever the SA's direction. Its `via` is [`NATIVE`] or [`IN_UDP`].
     pub path: Path,
     /// Extended sequence numbers have 64 bits, of which only the low half is sent.
     pub has_esn: bool,
@@ -135,8 +135,8 @@ pub struct InboundSa {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Action {
     Protect(Sa),
-    /// They are dropped, and a [`Notice::Demand`](crate::Notice::Demand) with this number asks for an SA.
-    Demand(u32),
+    /// They are dropped, and a [`Notice::Acquire`](crate::Notice::Acquire) with this policy index asks for an SA.
+    Acquire(u32),
     Discard,
 }
 

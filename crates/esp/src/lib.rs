@@ -16,6 +16,6 @@ mod selector;
 
 pub use crate::cipher::{Cipher, GcmLibrary, MAX_OVERHEAD};
 pub use crate::config::*;
-pub use crate::control::{EspControl, SaReport, TunnelStatus};
+pub use crate::control::{EspControl, MAX_NOTICES, SaReport, TunnelStatus};
 pub use crate::data::{Command, EspData, Notice};
 pub use crate::selector::{PortMask, Selector};

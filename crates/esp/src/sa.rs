@@ -33,7 +33,7 @@ impl Throttle {
     }
 }
 
-/// What packets change of an SA. It belongs to the keys, and stays when the SA's other settings change.
+/// An SA's mutable state. It belongs to the keys, and stays when the SA's other settings change.
 #[derive(Default)]
 pub struct Counters {
     pub last_sent: AtomicU64,
@@ -43,9 +43,9 @@ pub struct Counters {
     pub packets: AtomicU64,
     pub bytes: AtomicU64,
     pub window: ReplayWindow,
-    soft_limit: Throttle,
-    hard_limit: Throttle,
-    pub moves: Throttle,
+    soft_limit_notices: Throttle,
+    hard_limit_notices: Throttle,
+    pub path_notices: Throttle,
 }
 
 impl Counters {
@@ -105,16 +105,16 @@ impl KeyedSa {
     /// Counts packets, of which the last has this sequence number. Returns a notice if the SA is at a limit.
     #[inline]
     pub fn count(&self, more: Usage, sequence: u64, now: Time) -> Option<Notice> {
-        let Counters { packets, bytes, soft_limit, hard_limit, .. } = &*self.counters;
+        let Counters { packets, bytes, soft_limit_notices, hard_limit_notices, .. } = &*self.counters;
         let usage = Usage {
             packets: packets.fetch_add(more.packets, Relaxed).saturating_add(more.packets),
             bytes: bytes.fetch_add(more.bytes, Relaxed).saturating_add(more.bytes),
         };
         if usage.has_reached(self.settings.hard_limit) || sequence >= self.last_sequence() {
-            return hard_limit.pass(now).then_some(Notice::HardLimit(self.id));
+            return hard_limit_notices.pass(now).then_some(Notice::HardLimit(self.id));
         }
         let runs_out = !self.settings.has_esn && sequence >= REKEY_AFTER_SEQUENCE;
-        ((runs_out || usage.has_reached(self.settings.soft_limit)) && soft_limit.pass(now))
+        ((runs_out || usage.has_reached(self.settings.soft_limit)) && soft_limit_notices.pass(now))
             .then_some(Notice::SoftLimit(self.id))
     }
 
@@ -129,14 +129,15 @@ impl KeyedSa {
     }
 }
 
-pub enum Outcome {
+/// An [`Action`](crate::Action) as the workers use it.
+pub enum KeyedAction {
     Protect(Arc<KeyedSa>),
-    Demand(u32, Throttle),
+    Acquire(u32, Throttle),
     Discard,
 }
 
 /// One version of a tunnel's SAs and policies. A change replaces it whole.
 pub struct Tunnel {
     pub inbound: Vec<Arc<KeyedSa>>,
-    pub outbound: Vec<(Matcher, Outcome)>,
+    pub outbound: Vec<(Matcher, KeyedAction)>,
 }

@@ -131,7 +131,7 @@ fn run_link(choices: &mut Choices, context: &mut Context) {
     let [mut sender, mut receiver, mut other_receiver] =
         [(); 3].map(|()| End::new(&sa, choices.pick(&[vector, GcmLibrary::Ring]), start, now(context)));
     // Each message with its packet, if that must still arrive.
-    let (mut sent, mut ivs): (Vec<(Vec<u8>, Option<Vec<u8>>)>, _) = (Vec::new(), HashSet::new());
+    let (mut sent, mut ivs) = (Vec::<(Vec<u8>, _)>::new(), HashSet::new());
     choices.steps(60, |choices| match choices.below(8) {
         0..3 => {
             let (packet, may_pass) = packet(sent.len(), choices);

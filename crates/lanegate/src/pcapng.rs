@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use anyhow::Result;
 use etherparse::PacketBuilder;
 use lanegate_dataplane::recorder::{Record, is_ip};
-use lanegate_esp::{BARE, IN_UDP, IP_PROTOCOL};
+use lanegate_esp::{IN_UDP, IP_PROTOCOL, NATIVE};
 use lanegate_packet::ip::DEFAULT_TTL;
 use lanegate_packet::tap::{Disposition, Layer};
 use lanegate_packet::{DropReason, Path};
@@ -58,7 +58,7 @@ fn with_headers(message: &[u8], path: &Path, ports: LocalPorts, is_outbound: boo
     let (from, to) =
         oriented(if path.via == IN_UDP { ports.esp } else { ports.wireguard }, path.port, is_outbound);
     match path.via {
-        BARE => builder.write(&mut packet, IP_PROTOCOL.into(), message)?,
+        NATIVE => builder.write(&mut packet, IP_PROTOCOL.into(), message)?,
         _ => builder.udp(from, to).write(&mut packet, message)?,
     }
     Ok(packet)

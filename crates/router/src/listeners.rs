@@ -20,7 +20,8 @@ impl Listener {
 }
 
 impl Listeners {
-    /// The position of the listener that takes a datagram which has arrived as `at` says.
+    /// The position in `table` of the listener `at`, or `None` if it is not listed or the datagram is the host's. The
+    /// first 32 bits decide: for ESP they are the SPI, and zero marks IKE on port 4500 (RFC 3948).
     #[inline]
     pub(crate) fn find(&self, at: Listener, datagram: &[u8]) -> Option<u8> {
         let position = self.table.iter().position(|listener| *listener == at)?;

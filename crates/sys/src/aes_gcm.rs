@@ -114,7 +114,8 @@ impl Key {
         let (mut scratch, len, text) =
             (std::mem::MaybeUninit::uninit(), text.len() as u64, text.as_mut_ptr());
         // SAFETY: `crypt` is for this key's length, and only reads the key. Each buffer has the length that is given
-        // for it or that the function assumes, and the function may work in place. It keeps no pointer.
+        // for it or that the function assumes, and the function may work in place. It keeps no pointer. Threads that
+        // call it at once race only on the library's error code, which no one reads.
         unsafe {
             crypt(
                 &*self.data,

@@ -17,12 +17,12 @@ use zeroize::Zeroizing;
 pub use self::status::{SaReport, TunnelStatus};
 use crate::cipher::{Cipher, GcmLibrary};
 use crate::config::{Action, InboundSa, Sa, SaId, TunnelConfig};
-use crate::data::{Command, EspData, Notice, Order};
-use crate::sa::{Counters, KeyedSa, Outcome, SharedTunnel, Throttle, Tunnel};
+use crate::data::{Command, CommandKind, EspData, Notice};
+use crate::sa::{Counters, KeyedAction, KeyedSa, SharedTunnel, Throttle, Tunnel};
 use crate::selector::Selector;
 
 /// Further notices are dropped. The workers repeat them.
-const MAX_NOTICES: usize = 256;
+pub const MAX_NOTICES: usize = 256;
 
 type Fill = dyn FnMut(&mut [u8]) + Send;
 
@@ -80,14 +80,14 @@ impl EspControl {
         (control, EspData::default())
     }
 
-    fn command(&mut self, order: Order) {
-        self.outputs.push(ControlOutput::Command(Command(order)));
+    fn command(&mut self, kind: CommandKind) {
+        self.outputs.push(ControlOutput::Command(Command(kind)));
     }
 
     /// Whether the tunnels may send and receive.
     pub fn set_up(&mut self, is_up: bool, now: Now) {
         self.is_up = is_up;
-        self.command(Order::SetUp(is_up));
+        self.command(CommandKind::SetUp(is_up));
         self.tunnels
             .keys()
             .copied()
@@ -96,7 +96,7 @@ impl EspControl {
             .for_each(|id| self.follow_connection(id, now));
     }
 
-    fn key(
+    fn keyed_sa(
         &mut self,
         sa: Sa,
         selectors: &[(Selector, bool)],
@@ -129,7 +129,7 @@ impl EspControl {
             endpoint: None,
             last_keyed: None,
         });
-        let key_inbound = |InboundSa { sa, selectors }| self.key(sa, &selectors, &mut state, now);
+        let key_inbound = |InboundSa { sa, selectors }| self.keyed_sa(sa, &selectors, &mut state, now);
         let inbound: Vec<_> = config.inbound.into_iter().filter_map(key_inbound).collect();
         // Policies that name one SA must share it, or its packets would be put into several groups.
         let (mut outbound, mut senders) = (Vec::new(), HashMap::new());
@@ -139,19 +139,19 @@ impl EspControl {
                 Action::Protect(sa) => {
                     let keyed = senders
                         .entry((sa.spi, sa.keys.id()))
-                        .or_insert_with(|| self.key(sa, &[], &mut state, now));
+                        .or_insert_with(|| self.keyed_sa(sa, &[], &mut state, now));
                     state.path = state
                         .path
                         .or(keyed.as_ref().filter(|_| !inbound.is_empty()).map(|it| it.settings.path));
-                    keyed.clone().map_or(Outcome::Discard, Outcome::Protect)
+                    keyed.clone().map_or(KeyedAction::Discard, KeyedAction::Protect)
                 }
-                Action::Demand(number) => Outcome::Demand(number, Throttle::default()),
-                Action::Discard => Outcome::Discard,
+                Action::Acquire(number) => KeyedAction::Acquire(number, Throttle::default()),
+                Action::Discard => KeyedAction::Discard,
             };
             outbound.push(((&selector).into(), outcome));
         }
         self.tunnels.insert(id, state);
-        self.command(Order::SetTunnel(id, Some(Arc::new(Tunnel { inbound, outbound }))));
+        self.command(CommandKind::SetTunnel(id, Some(Arc::new(Tunnel { inbound, outbound }))));
         self.follow_connection(id, now);
     }
 
@@ -161,7 +161,7 @@ impl EspControl {
         state.disconnects_at.map(|time| self.deadlines.remove(&(time, id)));
         self.changed.remove(&id);
         self.moved.insert(id);
-        self.command(Order::SetTunnel(id, None));
+        self.command(CommandKind::SetTunnel(id, None));
     }
 
     /// Frees a key's counters. No later configuration may have that key, as its numbers would start again.

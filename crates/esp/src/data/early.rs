@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use lanegate_packet::tap::{Disposition, Layer};
 use lanegate_packet::tunnel::{Context, Datagram};
-use lanegate_packet::{DropReason, Path, Time};
+use lanegate_packet::{DropReason, DropSink, Path, Time};
 
 const MAX_DATAGRAMS: usize = 1024;
 const MAX_BYTES: usize = 2 << 20;
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
+/// After this long a datagram must make room for a newer one, so a steady stream under an unusable SA keeps none out.
+const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 
 /// A copy, so that no sender can tie up receive buffers.
 struct Early {
@@ -18,7 +20,16 @@ struct Early {
     spi: u32,
     path: Path,
     class: u8,
-    deadline: Time,
+    arrived: Time,
+}
+
+impl Early {
+    fn discard(&self, reason: DropReason, sink: &mut DropSink) {
+        sink.tap
+            .iter()
+            .for_each(|tap| tap.see(Layer::Outer(self.path), Disposition::Dropped(reason), &self.bytes));
+        sink.drops.add(reason, 1);
+    }
 }
 
 #[derive(Default)]
@@ -31,18 +42,17 @@ impl EarlyDatagrams {
     /// A datagram that finds no room is dropped, so that a flood costs no copy for each packet.
     #[cold]
     pub fn hold(&mut self, spi: u32, datagram: Datagram, context: &mut Context) {
-        if self.waiting.len() == MAX_DATAGRAMS || self.bytes + datagram.frame.len() > MAX_BYTES {
-            return context.sink.discard_datagram(datagram, DropReason::UnknownSession);
+        while self.waiting.len() == MAX_DATAGRAMS || self.bytes + datagram.frame.len() > MAX_BYTES {
+            let Some(oldest) = self.waiting.pop_front_if(|it| context.now.since(it.arrived) >= SHORTEST_WAIT)
+            else {
+                return context.sink.discard_datagram(datagram, DropReason::UnknownSession);
+            };
+            self.bytes -= oldest.bytes.len();
+            oldest.discard(DropReason::UnknownSession, &mut context.sink);
         }
         let Datagram { frame, path, class } = datagram;
         self.bytes += frame.len();
-        self.waiting.push_back(Early {
-            bytes: frame.to_vec(),
-            spi,
-            path,
-            class,
-            deadline: context.now + LONGEST_WAIT,
-        });
+        self.waiting.push_back(Early { bytes: frame.to_vec(), spi, path, class, arrived: context.now });
         context.sink.recycle(frame);
     }
 
@@ -53,25 +63,12 @@ impl EarlyDatagrams {
         datagrams: &mut Vec<Datagram>,
         context: &mut Context,
     ) {
-        self.waiting.retain(|&Early { ref bytes, spi, path, class, deadline }| {
-            let fault = match is_known(spi) {
-                false if context.now < deadline => return true,
-                false => Some(DropReason::UnknownSession),
-                true => {
-                    let copied = context
-                        .allocator
-                        .copy(bytes)
-                        .map(|frame| datagrams.push(Datagram { frame, path, class }));
-                    copied.is_none().then_some(DropReason::NoBuffer)
-                }
-            };
-            if let Some(reason) = fault {
-                context
-                    .sink
-                    .tap
-                    .iter()
-                    .for_each(|tap| tap.see(Layer::Outer(path), Disposition::Dropped(reason), bytes));
-                context.sink.drops.add(reason, 1);
+        self.waiting.retain(|early @ &Early { ref bytes, spi, path, class, arrived }| {
+            match is_known(spi).then(|| context.allocator.copy(bytes)) {
+                None if context.now.since(arrived) < LONGEST_WAIT => return true,
+                None => early.discard(DropReason::UnknownSession, &mut context.sink),
+                Some(None) => early.discard(DropReason::NoBuffer, &mut context.sink),
+                Some(Some(frame)) => datagrams.push(Datagram { frame, path, class }),
             }
             self.bytes -= bytes.len();
             false

@@ -115,7 +115,7 @@ impl EspData {
                         };
                         let is_newest = |_: &mut _| is_new && packet.sequence == sa.counters.window.highest();
                         if let Some(stray) = stray.take_if(|it| it.position == at && is_newest(it)) {
-                            self.punted.events.extend(moved(sa, packet.sequence, *stray, now));
+                            self.punted.events.extend(new_path(sa, packet.sequence, *stray, now));
                         }
                     }
                 }
@@ -130,10 +130,11 @@ impl EspData {
     }
 }
 
-/// Only an authentic packet closes the throttle, so that forgeries cannot keep a move from being told.
+/// Reports that the far end's address has changed. Only an authentic packet uses up the rate limit, so forgeries cannot
+/// suppress the report.
 #[cold]
-fn moved(sa: &KeyedSa, sequence: u64, Stray { path, datagram, .. }: Stray, now: Time) -> Option<Notice> {
-    sa.counters.moves.pass(now).then_some(Notice::Moved { sa: sa.id, sequence, path, datagram })
+fn new_path(sa: &KeyedSa, sequence: u64, Stray { path, datagram, .. }: Stray, now: Time) -> Option<Notice> {
+    sa.counters.path_notices.pass(now).then_some(Notice::NewPath { sa: sa.id, sequence, path, datagram })
 }
 
 /// Cuts an authentic packet down to its inner packet, and checks that. Padding for traffic flow confidentiality stays,
@@ -169,7 +170,7 @@ impl Batch {
             && (path.port, path.remote) != (usual.port, usual.remote)
             && usual.via == IN_UDP
             && stray.is_none()
-            && sa.counters.moves.is_open(now)
+            && sa.counters.path_notices.is_open(now)
         {
             *stray = Some(Box::new(Stray { position, path, datagram: frame.to_vec() }));
         }

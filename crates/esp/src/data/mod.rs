@@ -24,10 +24,10 @@ const NEXT_NONE: u8 = 59;
 
 /// From the control plane to every worker.
 #[derive(Clone)]
-pub struct Command(pub(crate) Order);
+pub struct Command(pub(crate) CommandKind);
 
 #[derive(Clone)]
-pub(crate) enum Order {
+pub(crate) enum CommandKind {
     SetTunnel(TunnelId, Option<Arc<Tunnel>>),
     SetUp(bool),
 }
@@ -35,13 +35,13 @@ pub(crate) enum Order {
 /// What the IKE daemon should be told. Each is repeated about once a second, for as long as packets give cause.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Notice {
-    /// A packet has matched the tunnel's [`Action::Demand`](crate::Action::Demand) with this number.
-    Demand(TunnelId, u32),
+    /// A packet has matched the tunnel's [`Action::Acquire`](crate::Action::Acquire) with this policy index.
+    Acquire(TunnelId, u32),
     SoftLimit(SaId),
     /// The SA has reached its hard limit, or has no sequence number left.
     HardLimit(SaId),
     /// The newest authentic packet of an SA in UDP has come by another path, as when a NAT has changed its mapping.
-    Moved {
+    NewPath {
         sa: SaId,
         sequence: u64,
         path: Path,
@@ -109,10 +109,10 @@ impl DataPlane for EspData {
         (0..count).map(|_| Self { has_other_workers: count > 1, ..Self::default() }).collect()
     }
 
-    fn apply(&mut self, Command(order): Command) {
-        match order {
-            Order::SetTunnel(id, tunnel) => self.set_tunnel(id, tunnel),
-            Order::SetUp(is_up) => self.is_up = is_up,
+    fn apply(&mut self, Command(kind): Command) {
+        match kind {
+            CommandKind::SetTunnel(id, tunnel) => self.set_tunnel(id, tunnel),
+            CommandKind::SetUp(is_up) => self.is_up = is_up,
         }
     }
 

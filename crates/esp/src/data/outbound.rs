@@ -11,9 +11,10 @@ use lanegate_sys::aes_gcm::TAG_LEN;
 use super::{EspData, NEXT_IPV4, NEXT_IPV6, Notice};
 use crate::cipher::{HEADER_LEN, TRAILER_LEN};
 use crate::config::Usage;
-use crate::sa::{KeyedSa, Outcome};
+use crate::sa::{KeyedAction, KeyedSa};
 
-/// The padding that RFC 4303 asks for. It is as long as the tag, so that one write of fixed size fits any packet.
+/// The padding that RFC 4303 asks for. All 16 bytes are always written, which avoids a copy of variable length. The
+/// excess falls where the trailer and the tag are written next.
 const PADDING: [u8; TAG_LEN] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16];
 
 struct Packet {
@@ -110,14 +111,14 @@ impl EspData {
         let policies = &entry.shared.outbound;
         let sa = match policies.iter().find(|(selector, _)| selector.matches(&mut packet.frame)) {
             _ if !self.is_up || policies.is_empty() => return Err(DropReason::NoSa),
-            Some((_, Outcome::Protect(sa))) => sa,
-            Some((_, Outcome::Demand(number, throttle))) => {
+            Some((_, KeyedAction::Protect(sa))) => sa,
+            Some((_, KeyedAction::Acquire(number, throttle))) => {
                 self.punted
                     .events
-                    .extend(throttle.pass(now).then_some(Notice::Demand(packet.tunnel, *number)));
+                    .extend(throttle.pass(now).then_some(Notice::Acquire(packet.tunnel, *number)));
                 return Err(DropReason::NoSa);
             }
-            Some((_, Outcome::Discard)) => return Err(DropReason::NoSa),
+            Some((_, KeyedAction::Discard)) => return Err(DropReason::NoSa),
             None => return Err(DropReason::OutsideSelectors),
         };
         if !batch.groups.get(entry.group).is_some_and(|group| Arc::ptr_eq(&group.sa, sa)) {

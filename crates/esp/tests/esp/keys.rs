@@ -26,10 +26,15 @@ fn a_rekey_loses_nothing_even_if_the_far_end_switches_first() {
 }
 
 #[test]
-fn only_so_many_unknown_datagrams_wait() {
+fn only_so_many_unknown_datagrams_wait_and_old_ones_make_room() {
     let mut receiver = End::new(TunnelConfig::default());
     receiver.receive(&vec![vec![7; 100]; 1500]);
     assert_eq!(receiver.drops(), [(UnknownSession, 1500 - 1024)]);
+    receiver.wait(1);
+    let [mut sender, _] = End::pair(&sa(1));
+    receiver.receive(&sender.send(&[numbered(1)]));
+    receiver.set(config(&[sa(1)], &sa(2)));
+    assert_eq!((receiver.receive(&[]), receiver.drops()), (vec![numbered(1)], vec![(UnknownSession, 1)]));
 }
 
 #[test]

@@ -113,7 +113,7 @@ fn an_authentic_newest_packet_from_a_new_port_is_reported_as_it_came() {
     assert_eq!(receiver.notices(), []);
     receiver.receive(&messages[2..3]);
     receiver.receive(&messages[3..]);
-    let moved = Notice::Moved {
+    let moved = Notice::NewPath {
         sa: sa.keys.id(),
         sequence: 3,
         path: receiver.heard_on,

@@ -17,7 +17,7 @@ fn the_first_matching_policy_chooses_the_sa_and_nothing_leaves_without_one() {
         (selector("10.1.0.0/16", "10.2.9.0/24"), Action::Discard),
         (dns, Action::Protect(sa(1))),
         (selector("10.1.0.0/16", "10.2.0.0/16"), Action::Protect(sa(2))),
-        (selector("::/0", "fd02::/64"), Action::Demand(77)),
+        (selector("::/0", "fd02::/64"), Action::Acquire(77)),
     ];
     let mut end = End::new(TunnelConfig { outbound, ..TunnelConfig::default() });
     let to = |address: &str| {
@@ -39,7 +39,7 @@ fn the_first_matching_policy_chooses_the_sa_and_nothing_leaves_without_one() {
     assert_eq!(sent.iter().map(|it| (it[3], it[7])).collect::<Vec<_>>(), [(1, 1), (2, 1), (1, 2), (2, 2)]);
     assert_eq!(
         (end.drops(), end.notices()),
-        (vec![(NoSa, 3), (OutsideSelectors, 2)], vec![Notice::Demand(TUNNEL, 77)])
+        (vec![(NoSa, 3), (OutsideSelectors, 2)], vec![Notice::Acquire(TUNNEL, 77)])
     );
 }
 

@@ -1,8 +1,8 @@
 //! The two states of an upgrade: any bytes are refused or imported without a panic, and what was imported can be handed
 //! over again.
 //!
-//! `version-1` has the states of two real gateways, one on the kernel path and one on XDP. Their keys are made up, and so
-//! is the second one's IPsec tunnel.
+//! `version-1` has the states of two real gateways, one on the kernel path and one on XDP. Their keys are made up, and
+//! so is the second one's IPsec tunnel.
 
 #[cfg(test)]
 mod stored;

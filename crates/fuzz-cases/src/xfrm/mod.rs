@@ -1,7 +1,7 @@
 //! The XFRM reader and follower: no messages, in any order, cause a panic or make a stale key usable.
 //!
-//! `recorded` has the netlink messages that Linux 6.1 sent in the guest of `make test-ipsec`, while strongSwan 5.9.8 ran
-//! the connection of the site-to-site guide. Their keys have protected only that guest's pings.
+//! `recorded` has the netlink messages that Linux 6.1 sent in the guest of `make test-ipsec`, while strongSwan 5.9.8
+//! ran the connection of the site-to-site guide. Their keys have protected only that guest's pings.
 
 #[cfg(test)]
 mod replay;
@@ -77,7 +77,7 @@ fn use_tunnel(follower: &mut Follower, now: Time) -> TunnelConfig {
         XfrmRequest::expire(sa, true).encode(1);
     }
     for (_, action) in &config.outbound {
-        if let Action::Demand(index) = action {
+        if let Action::Acquire(index) = action {
             let (policy, template) = view.waiting_policy(*index).expect("a demand finds its policy");
             XfrmRequest::acquire(policy, template).encode(1);
         }

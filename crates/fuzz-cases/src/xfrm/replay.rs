@@ -1,6 +1,6 @@
 //! What the follower makes of the recorded messages. The SPIs and settings are those that `swanctl --list-sas` showed.
 
-use lanegate_esp::{BARE, IN_UDP, Usage};
+use lanegate_esp::{IN_UDP, NATIVE, Usage};
 use lanegate_router::Listener;
 
 use super::*;
@@ -39,7 +39,7 @@ fn only([inbound, outbound]: [u32; 2]) -> [Vec<u32>; 2] {
 
 fn waits_for_sas(config: &TunnelConfig) -> bool {
     config.inbound.is_empty()
-        && matches!(config.outbound[..], [(_, Action::Demand(_)), (_, Action::Demand(_))])
+        && matches!(config.outbound[..], [(_, Action::Acquire(_)), (_, Action::Acquire(_))])
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn a_trap_waits_for_its_sas_and_returns_when_they_are_gone() {
         ("AES-128-GCM", true, true, Usage::UNLIMITED)
     );
     assert_eq!([path.local.ip(), path.remote.ip()].map(|it| it.to_string()), ["198.51.100.1", "192.0.2.2"]);
-    assert!(path.via == BARE && outbound(&config).all(|sa| sa.path == *path));
+    assert!(path.via == NATIVE && outbound(&config).all(|sa| sa.path == *path));
     assert!(waits_for_sas(play(&mut follower, &[OUR_REKEY, THEIR_REKEY, MOBIKE, CLOSED]).last().unwrap()));
 }
 
@@ -122,6 +122,7 @@ fn a_dump_after_lost_events_and_a_successor_keep_the_fresh_keys() {
         assert!(follower.needs_dump);
         follower.take_dump(read_xfrm(DUMP).collect(), Time::default());
         assert_eq!((config(&follower), follower.needs_dump), (before.clone(), false));
+        assert_eq!(follower.fresh_sa(before.inbound[0].sa.keys.id()).unwrap().address.spi, SPIS[0][0]);
     }
 }
 

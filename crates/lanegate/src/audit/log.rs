@@ -1,7 +1,7 @@
 //! The records that wait for the disk. Only the thread that writes them ever waits for it.
 //!
-//! While the disk is slow or full, records wait up to a bound. Further ones are counted, and a `lost` record takes their
-//! place once there is room.
+//! While the disk is slow or full, records wait up to a bound. Further ones are counted, and a `lost` record takes
+//! their place once there is room.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -53,9 +53,10 @@ struct Queue {
     /// These two also count the lines that it has taken and not written.
     unwritten_bytes: usize,
     unwritten_records: u64,
-    /// When the disk last had all records.
+    /// The time of the first record since the queue was last empty.
     behind_since: Option<Timestamp>,
-    /// What the `lost` records among the unwritten ones stand for, beyond themselves.
+    /// The sum of each queued `lost` record's count, less one. With `unwritten_records`, it gives the number of missing
+    /// records.
     reported_in_queue: u64,
     gap: Option<Gap>,
     lost_in_all: u64,

@@ -16,7 +16,7 @@ pub const JSON_VERSION: u32 = 1;
 /// Words may be added, but none may go or change its meaning.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Word {
+pub enum ErrorWord {
     Usage,
     UnreadableFile,
     InvalidFile,
@@ -41,11 +41,11 @@ pub enum Word {
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 struct Failure {
-    word: Word,
+    word: ErrorWord,
     message: String,
 }
 
-impl Word {
+impl ErrorWord {
     /// `cause` may be an error, whose own causes are kept.
     pub fn because(self, cause: impl Display) -> anyhow::Error {
         Failure { word: self, message: format!("{cause:#}") }.into()
@@ -59,7 +59,7 @@ impl Word {
 /// With `as_json`, also prints a failure as JSON.
 pub fn reported(as_json: bool, outcome: Result<()>) -> Result<()> {
     outcome.inspect_err(|error| {
-        let word = error.downcast_ref::<Failure>().map_or(Word::Failed, |failure| failure.word);
+        let word = error.downcast_ref::<Failure>().map_or(ErrorWord::Failed, |failure| failure.word);
         as_json.then(|| print(word, &format!("{error:#}")));
     })
 }
@@ -81,7 +81,7 @@ pub fn report_usage_error(error: &clap::Error) {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let has_error_words = arguments.first().is_some_and(|command| command == "peer" || command == "flows");
     if error.use_stderr() && has_error_words && arguments.iter().any(|it| it == "--json") {
-        print(Word::Usage, &usage_message(error));
+        print(ErrorWord::Usage, &usage_message(error));
     }
 }
 
@@ -91,7 +91,7 @@ pub fn usage_message(error: &clap::Error) -> String {
     text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").trim_end().to_owned()
 }
 
-fn print(word: Word, message: &str) {
+fn print(word: ErrorWord, message: &str) {
     let object = serde_json::json!({ "version": JSON_VERSION, "error": word, "message": message });
     // Standard error gets the message too, so nothing is lost if this fails.
     let _ = output::print(|out| writeln!(out, "{object}"));

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use rustix::io::Errno;
 use serde::Serialize;
 
-use super::failure::{self, JSON_VERSION, Word};
+use super::failure::{self, ErrorWord, JSON_VERSION};
 use super::{LONGEST_WAIT, not_running, output};
 use crate::config::locate;
 use crate::control::Request;
@@ -39,13 +39,13 @@ fn fetch(name: &LinkName, peer: Option<String>) -> Result<Vec<Flow>> {
         Ok(Reply::Done(reader)) => reader.lines(),
         Ok(Reply::NotRunning) => return Err(not_running(name)),
         Ok(Reply::Unsupported) => {
-            return Err(Word::GatewayTooOld
+            return Err(ErrorWord::GatewayTooOld
                 .because(format!("{name} runs release 0.1.0, or is not Lanegate, so it lists no flows")));
         }
         Err(error)
             if error.downcast_ref().is_some_and(|it: &Refusal| it.errno == Errno::NOENT.raw_os_error()) =>
         {
-            return Err(Word::NoSuchPeer.because(error));
+            return Err(ErrorWord::NoSuchPeer.because(error));
         }
         Err(error) => return Err(error),
     };
@@ -60,7 +60,7 @@ fn fetch(name: &LinkName, peer: Option<String>) -> Result<Vec<Flow>> {
 }
 
 fn list(Arguments { target, peer, json }: Arguments) -> Result<()> {
-    let name = LinkName::of_file(&locate(&target)).map_err(|error| Word::Usage.because(error))?;
+    let name = LinkName::of_file(&locate(&target)).map_err(|error| ErrorWord::Usage.because(error))?;
     let mut flows = fetch(&name, peer)?;
     flows.sort_by(|one, other| (&one.peer, one.inside).cmp(&(&other.peer, other.inside)));
     let row = |it: &Flow| {

@@ -20,7 +20,7 @@ use anyhow::{Context, Result, bail};
 use lanegate_wireguard::SecretKey;
 use zeroize::Zeroizing;
 
-use self::failure::Word;
+use self::failure::ErrorWord;
 use crate::config::edit::PeerEdit;
 use crate::config::render::{Secrets, Writer};
 use crate::config::{Config, PeerState, Source, locate};
@@ -66,7 +66,7 @@ fn await_turn(name: &LinkName) -> Result<Option<FolderLock>> {
 }
 
 fn not_running(name: &LinkName) -> anyhow::Error {
-    Word::NotRunning.because(format!("{name} is not running; `lanegate up {name}` starts it"))
+    ErrorWord::NotRunning.because(format!("{name} is not running; `lanegate up {name}` starts it"))
 }
 
 pub fn check(target: &Path) -> Result<()> {

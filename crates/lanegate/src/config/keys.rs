@@ -107,7 +107,7 @@ keys! {
         print: out.names(it.dns_servers.iter().map(ToString::to_string).chain(it.dns_domains.clone()));
         strip: strip::joined(values::spaced_list(value, strip::dns));
     /// The MTU of the tunnel's link: 68 to 65535, and at least 1280 with an IPv6 `Address`.
-    MTU = "NUMBER", default "80 less than the smallest MTU towards the peers; 100 with `[IPsec]`", [WgQuick, MayBeEmpty];
+    MTU = "NUMBER", default "the smallest MTU towards the peers, less 80, or with `[IPsec]` less 100", [WgQuick, MayBeEmpty];
         read: draft.mtu = (!value.is_empty()).then(|| number(value, MIN_MTU..=u16::MAX)).transpose()?;
         print: out.list(it.mtu);
     /// The routing table that gets a [route](#routes) for each prefix in `AllowedIPs`. `off` adds no routes.

@@ -26,7 +26,8 @@ impl TunnelView<'_> {
             )
         });
         let overfull = self.tunnel.is_overfull.then(|| {
-            format!("it has more than {MAX_SAS} SAs or {MAX_POLICIES} policies; divide them among several [IPsec] sections, and restart")
+            format!("it has more than {MAX_SAS} SAs or {MAX_POLICIES} policies; divide them among several [IPsec] \
+                 sections, and restart")
         });
         of_policies.chain(of_sas).next().cloned().or(other_port).or(overfull)
     }

@@ -17,13 +17,16 @@ use super::xfrm::messages::{KernelSa, Message, SaAddress};
 /// A key is remembered for this long after its SA is gone. When an address changes, the IKE daemon deletes the SA and
 /// adds it again, and its numbers must then go on.
 const KEY_MEMORY: Duration = Duration::from_secs(60);
-/// A further key counts as stale, and a further SA of the kernel's own as ours.
-const MAX_KEYS: usize = 1 << 16;
+/// Twice the SAs that all tunnels may have. Keys beyond this are not remembered, and so count as stale.
+const MAX_KEYS: usize = 1 << 21;
+/// The kernel's own SAs beyond this are not tracked, so the ports take their ESP as ours.
 const MAX_SAS_OF_HOST: usize = 1 << 16;
 
 struct Key {
     is_fresh: bool,
     last_seen: Time,
+    /// That of the SA which has last had the key.
+    interface_id: u32,
 }
 
 pub struct Follower {
@@ -60,13 +63,13 @@ impl Follower {
     }
 
     pub fn remove_tunnel(&mut self, interface_id: u32) {
-        self.spoil_keys(interface_id);
+        self.mark_keys_stale(interface_id);
         self.tunnels.remove(&interface_id);
         self.changed.remove(&interface_id);
         self.needs_dump = true;
     }
 
-    fn spoil_keys(&mut self, interface_id: u32) {
+    fn mark_keys_stale(&mut self, interface_id: u32) {
         for id in self.tunnels.get(&interface_id).into_iter().flat_map(Tunnel::key_ids) {
             self.keys.entry(id).and_modify(|key| key.is_fresh = false);
         }
@@ -78,14 +81,15 @@ impl Follower {
             return;
         };
         tunnel.kernel_link = name;
-        self.spoil_keys(interface_id);
+        self.mark_keys_stale(interface_id);
         self.changed.insert(interface_id);
     }
 
     fn note_key(&mut self, sa: &KernelSa, is_fresh: bool, now: Time) -> Option<SaId> {
         let id = sa.keys.as_ref().ok()?.id();
         if self.keys.len() < MAX_KEYS || self.keys.contains_key(&id) {
-            self.keys.entry(id).or_insert(Key { is_fresh, last_seen: now }).last_seen = now;
+            let is_fresh = self.keys.get(&id).map_or(is_fresh, |key| key.is_fresh);
+            self.keys.insert(id, Key { is_fresh, last_seen: now, interface_id: sa.interface_id });
         }
         Some(id)
     }
@@ -151,6 +155,11 @@ impl Follower {
         self.keys.get(id).is_some_and(|key| key.is_fresh)
     }
 
+    pub fn fresh_sa(&self, wanted: SaId) -> Option<&KernelSa> {
+        let view = self.view(self.keys.get(&wanted)?.interface_id)?;
+        view.fresh_sas().find(|(id, _)| *id == wanted).map(|(_, sa)| sa)
+    }
+
     pub(super) fn udp_port(&self) -> u16 {
         self.udp_port
     }
@@ -160,8 +169,12 @@ impl Follower {
         self.keys.iter().map(|(id, key)| (*id, key.is_fresh)).collect()
     }
 
+    /// The first dump tells whose each key is.
     pub fn import_keys(&mut self, keys: &[(SaId, bool)], now: Time) {
-        self.keys = keys.iter().map(|&(id, is_fresh)| (id, Key { is_fresh, last_seen: now })).collect();
+        self.keys = keys
+            .iter()
+            .map(|&(id, is_fresh)| (id, Key { is_fresh, last_seen: now, interface_id: 0 }))
+            .collect();
     }
 
     pub fn view(&self, interface_id: u32) -> Option<TunnelView<'_>> {
@@ -172,7 +185,8 @@ impl Follower {
         self.tunnels.keys().filter_map(|interface_id| self.view(*interface_id))
     }
 
-    /// What the ports must take. An IKE daemon has one UDP port for all SAs, and this follows it if that has changed.
+    /// Returns which ESP the bypass ports must take. Also updates `udp_port`, as the IKE daemon uses one local port for
+    /// all SAs.
     pub fn update_listeners(&mut self) -> Listeners {
         let ports: BTreeSet<_> = self.views().flat_map(|view| view.local_ports()).collect();
         if let Some(port) = ports.first().filter(|_| !ports.contains(&self.udp_port)) {
@@ -182,7 +196,7 @@ impl Follower {
         if self.tunnels.is_empty() {
             return Listeners::default();
         }
-        // The far end of one of the host's SAs chooses its outbound SPI, and could pick one of ours.
+        // The far end chooses the SPI of the host's outbound SA, so it may equal one of our inbound SPIs. Ours wins.
         let mut numbers_of_host: BTreeSet<_> = self.of_host.iter().map(|address| address.spi).collect();
         if !numbers_of_host.is_empty() {
             self.views()

@@ -125,7 +125,7 @@ impl<'a> TunnelView<'a> {
         let action = |policy: &KernelPolicy| match self.sa_of(policy) {
             Some(it) => self.usable(it, Direction::Out).map_or(Action::Discard, Action::Protect),
             None if template_of(policy).is_some() && self.tunnel.kernel_link.is_none() => {
-                Action::Demand(policy.index())
+                Action::Acquire(policy.index())
             }
             None => Action::Discard,
         };
@@ -146,7 +146,10 @@ impl<'a> TunnelView<'a> {
                 self.inbound_sas().filter(|it| it.sa.reqid() == outbound.sa.reqid()).peekable();
             counterparts.peek().is_some() && counterparts.all(|it| self.is_stale(it))
         };
-        let all = self.outbound_sas().filter(move |_| self.tunnel.kernel_link.is_none());
+        // Finding the counterparts takes long, and this is asked each second.
+        let may_have_any =
+            self.tunnel.kernel_link.is_none() && self.tunnel.sas.values().any(|it| self.is_stale(it));
+        let all = self.outbound_sas().take_while(move |_| may_have_any);
         all.filter(move |it| self.is_stale(it) || has_stale_counterparts(it))
     }
 

@@ -1,4 +1,5 @@
-//! One flow of the NAT, as `lanegate flows --json` prints it. Fields may be added, but none may go or change its meaning.
+//! One flow of the NAT, as `lanegate flows --json` prints it. Fields may be added, but none may go or change its
+//! meaning.
 
 use std::borrow::Cow;
 use std::net::SocketAddr;

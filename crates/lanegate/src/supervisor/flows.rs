@@ -1,5 +1,5 @@
-//! Answers `lanegate flows`. The flows are fetched a page at a time, so that neither a worker nor the supervisor is held
-//! up for long. A flow that begins or ends meanwhile may be missing.
+//! Answers `lanegate flows`. The flows are fetched a page at a time, so that neither a worker nor the supervisor is
+//! held up for long. A flow that begins or ends meanwhile may be missing.
 
 use std::io::{BufWriter, Write};
 use std::net::SocketAddr;

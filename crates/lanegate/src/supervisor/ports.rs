@@ -124,7 +124,7 @@ pub fn prepare(config: &Config) -> Result<PreparedPorts> {
     let obstacles: Vec<_> = links.iter().flat_map(XdpLink::obstacles).collect();
     ensure!(obstacles.is_empty(), "the links are not ready for XDP:\n{}", obstacles.join("\n"));
     let machine = detect_machine(config, &links)?;
-    let choice = machine.choose(&config.interface, config.peers.len())?;
+    let choice = machine.choose(&config.interface, config.peers.len() + config.ipsec.len())?;
     tracing::info!("{}", choice.summary);
     choice.warning.inspect(|warning| tracing::warn!("{warning}"));
 

@@ -194,8 +194,10 @@ impl Supervisor {
             let diverted = looks_up_routes.then(|| self.diverted_prefix(tunnel)).flatten();
             let unnumbered = is_wanted.then(|| self.unnumbered_uplink(&status)).flatten();
             let is_ipsec = self.ipsec.model.interface_id(tunnel).is_some();
-            let (own_fault, of_ipsec) =
-                (self.own_fault(has_key || is_ipsec), self.ipsec_findings(tunnel, &status, &drops));
+            let (own_fault, of_ipsec) = (
+                self.own_fault(has_key || is_ipsec),
+                self.ipsec_findings(tunnel, &status, &drops, looks_up_routes),
+            );
             let settings = self.tunnels.settings(tunnel);
             let of_wireguard = || diagnosis::explain(&status, settings.endpoint.as_ref(), self.underlay.port);
             let explain = || self.explain_ipsec(tunnel).unwrap_or_else(of_wireguard);

@@ -10,7 +10,7 @@ use crate::status::Access;
 
 pub fn show_path(path: &Path) -> String {
     match path.via {
-        lanegate_esp::BARE => path.remote.ip().to_string(),
+        lanegate_esp::NATIVE => path.remote.ip().to_string(),
         via => format!("{}{}", if via.is_tcp() { "tcp://" } else { "" }, path.socket_address()),
     }
 }

@@ -49,8 +49,8 @@ pub fn inbound_key(packet: &mut IpView, tuple: &FlowTuple) -> Option<FlowKey> {
 }
 
 impl Nat {
-    /// Loads the table entries of a batch's packets into the CPU's cache. Towards the peers, it also gives `on_inside` the
-    /// likely inside address of each packet.
+    /// Loads the table entries of a batch's packets into the CPU's cache. Towards the peers, it also gives `on_inside`
+    /// the likely inside address of each packet.
     #[inline]
     pub fn prefetch<'a>(
         &self,

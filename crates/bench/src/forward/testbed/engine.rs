@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use lanegate_dataplane::esp::choose_library;
 use lanegate_dataplane::protocols::Protocols;
 use lanegate_engine::{EngineCommand, EngineConfig, EngineHandle, Threads};
-use lanegate_esp::{Action, BARE, InboundSa, Keys, Sa, Selector, Suite, TunnelConfig};
+use lanegate_esp::{Action, InboundSa, Keys, NATIVE, Sa, Selector, Suite, TunnelConfig};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_packet::{Path, Pool};
 use lanegate_ports::Queue;
@@ -78,7 +78,7 @@ fn esp_tunnel(peer: usize, key_len: usize, setup: &Setup) -> TunnelConfig {
         .map(|it| in_version(it, setup.is_ipv6_outside(peer)).into());
     let sa = |towards| {
         let keys = Keys::new(Suite::AesGcm, &esp_peer::key_material(peer, towards, key_len), &[]);
-        let path = Path { remote, local, link: 0, port: 0, via: BARE };
+        let path = Path { remote, local, link: 0, port: 0, via: NATIVE };
         Sa::new(esp_peer::spi(peer, towards), keys.expect("the key has 16 or 32 bytes"), path)
     };
     let all = |&is_ipv6: &bool| IpNet::new_assert(in_version(Ipv4Addr::UNSPECIFIED, is_ipv6), 0).trunc();

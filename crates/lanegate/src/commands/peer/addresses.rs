@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use lanegate_packet::Address;
 use lanegate_wireguard::PublicKey;
 
-use crate::commands::failure::Word;
+use crate::commands::failure::ErrorWord;
 use crate::config::Config;
 use crate::tunnels::covering_prefixes;
 
@@ -70,10 +70,10 @@ impl Addresses {
             let Some((first, _)) = subnets.peek() else { continue };
             let full = format!("{first} has no free address left; widen the subnet in Address");
             let free = subnets.find_map(|(subnet, next)| first_free(subnet, next, &self.avoided));
-            addresses.push(free.ok_or_else(|| Word::NoFreeAddress.because(full))?);
+            addresses.push(free.ok_or_else(|| ErrorWord::NoFreeAddress.because(full))?);
         }
         let no_subnet = "Address has no subnet to pick from; give it one, like 10.9.0.1/24, or use --address";
-        Word::NoFreeAddress.unless(!addresses.is_empty(), || no_subnet.into()).map(|()| addresses)
+        ErrorWord::NoFreeAddress.unless(!addresses.is_empty(), || no_subnet.into()).map(|()| addresses)
     }
 }
 

@@ -17,7 +17,7 @@ use super::listing::Listing;
 use super::parse;
 use crate::audit::{Actor, Event, Identity, LogFile, PeerSettings, Record, User, Via};
 use crate::commands::await_turn;
-use crate::commands::failure::Word;
+use crate::commands::failure::ErrorWord;
 use crate::config::edit::PeerEdit;
 use crate::config::{Config, Peer, PeerState, Source};
 use crate::control::client;
@@ -32,11 +32,12 @@ pub fn run(
     operations: &[(Option<String>, Operation)],
     as_json: bool,
 ) -> Result<()> {
-    let _turn = await_turn(link).map_err(|error| Word::Busy.because(error))?;
-    file.metadata()
-        .map_err(|error| Word::UnreadableFile.because(format!("cannot read {}: {error}", file.display())))?;
+    let _turn = await_turn(link).map_err(|error| ErrorWord::Busy.because(error))?;
+    file.metadata().map_err(|error| {
+        ErrorWord::UnreadableFile.because(format!("cannot read {}: {error}", file.display()))
+    })?;
     // A gateway that is saving its file needs the folder's lock before it can answer, so we never ask with that held.
-    let refused = |error| Word::GatewayRefuses.because(error);
+    let refused = |error| ErrorWord::GatewayRefuses.because(error);
     let gateway = Gateway::find(link, file).map_err(refused)?;
     let claims_prefixes = |(_, operation): &(_, Operation)| match operation {
         Operation::Set(set) => !set.settings.network.is_empty(),
@@ -45,8 +46,8 @@ pub fn run(
     let running = operations.iter().any(claims_prefixes).then(|| client::running_peers(link));
     let running = running.transpose().map_err(refused)?.unwrap_or_default();
 
-    let lock = FolderLock::around(file).map_err(|error| Word::CannotWrite.because(error))?;
-    let old_bytes = Source::read_bytes(file).map_err(|error| Word::UnreadableFile.because(error))?;
+    let lock = FolderLock::around(file).map_err(|error| ErrorWord::CannotWrite.because(error))?;
+    let old_bytes = Source::read_bytes(file).map_err(|error| ErrorWord::UnreadableFile.because(error))?;
     let (source, config) = parse(file, old_bytes.clone())?;
     let mut draft = Draft::new(&config, running);
     for (place, operation) in operations {
@@ -58,11 +59,11 @@ pub fn run(
     edits.iter().filter_map(|edit| edit.new).try_for_each(|peer| gateway.check(link, peer))?;
     let mut listing = describe(&draft, &source, &config)?;
     let has_one_file = listing.peers.iter().filter(|it| it.client_file.is_some()).count() <= 1;
-    Word::Usage
+    ErrorWord::Usage
         .unless(as_json || has_one_file, || "several client files can be printed only with --json".into())?;
     let text = source.edited(&edits);
     check_reads_back(&Source::new(file, text.clone())?, &edits)?;
-    replace_file(file, &text).map_err(|error| Word::CannotWrite.because(error))?;
+    replace_file(file, &text).map_err(|error| ErrorWord::CannotWrite.because(error))?;
     drop(lock);
 
     let undo: Vec<_> = edits.iter().map(|edit| PeerEdit { old: edit.new, new: edit.old }).collect();
@@ -79,7 +80,7 @@ pub fn run(
     if let Err(error) = told.map_err(refused).and_then(|_| print(&listing, as_json)) {
         if edits.iter().all(is_revocation) {
             let cure = format!("the file keeps the change; run `lanegate reload {link}`");
-            return Err(Word::PartlyApplied.because(format!("{error:#}\n{cure}")));
+            return Err(ErrorWord::PartlyApplied.because(format!("{error:#}\n{cure}")));
         }
         let restored = restore(file, &text, &old_bytes);
         // A gateway that has failed in another way than by refusing may have taken a part of the change.
@@ -90,7 +91,7 @@ pub fn run(
         return Err(match untold {
             Ok(()) => error.context("nothing is changed"),
             Err(later) => {
-                Word::PartlyApplied.because(format!("{error:#}; the change cannot be undone: {later:#}"))
+                ErrorWord::PartlyApplied.because(format!("{error:#}; the change cannot be undone: {later:#}"))
             }
         });
     }
@@ -158,17 +159,19 @@ fn describe(draft: &Draft, source: &Source, config: &Config) -> Result<Listing> 
     Ok(listing)
 }
 
-/// A value may mean something else in the file, as a name in quotes does.
+/// Parses the edited file, and fails if a peer reads back differently, as one with a quoted name would.
 fn check_reads_back(edited: &Source, edits: &[PeerEdit]) -> Result<()> {
-    let config =
-        edited.parse_with_notes().map_err(|error| Word::Usage.because(error.context("with the change")))?;
+    let config = edited
+        .parse_with_notes()
+        .map_err(|error| ErrorWord::Usage.because(error.context("with the change")))?;
     let by_key: HashMap<_, _> = config.peers.iter().map(|peer| (peer.public_key, peer)).collect();
     edits.iter().filter_map(|edit| edit.new).try_for_each(|peer| {
-        // The peer gets back a prefix that a later one had taken, if that one goes.
+        // `AllowedIPs` are not compared: of two peers with one prefix the later owns it, so removing that one changes
+        // the other's.
         let read = by_key
             .get(&peer.public_key)
             .map(|it| Peer { allowed_ips: peer.allowed_ips.clone(), ..(*it).clone() });
-        Word::Usage.unless(read.as_ref() == Some(peer), || {
+        ErrorWord::Usage.unless(read.as_ref() == Some(peer), || {
             format!("peer {} would not read back the same; use a plainer name", peer.label())
         })
     })

@@ -13,7 +13,7 @@ use qrcode::render::unicode::Dense1x2;
 use qrcode::{EcLevel, QrCode};
 use zeroize::Zeroizing;
 
-use crate::commands::failure::Word;
+use crate::commands::failure::ErrorWord;
 use crate::config::render::{Secrets, Writer};
 use crate::config::{Client, Config, ENDPOINT_NOTE, Endpoint, Interface, Peer, Source, values};
 use crate::host::netlink::Netlink;
@@ -87,7 +87,7 @@ impl<'a> ClientFiles<'a> {
     /// An unset `private_key` is left out.
     pub fn text(&self, peer: &Peer, private_key: SecretKey) -> Result<Zeroizing<String>> {
         let no_key =
-            || Word::InvalidFile.because(format!("{} has no PrivateKey", self.source.path.display()));
+            || ErrorWord::InvalidFile.because(format!("{} has no PrivateKey", self.source.path.display()));
         let (gateway_key, client) = (self.gateway_key.ok_or_else(no_key)?, settings(self.config, peer));
         let gateway = Peer {
             preshared_key: peer.preshared_key.clone(),
@@ -123,9 +123,9 @@ pub fn public_endpoint(text: &str, port: u16) -> Result<Endpoint> {
     } else {
         text.parse().or_else(|error| with_port().map_err(|_| error))
     };
-    let endpoint = parsed.map_err(|error| Word::Usage.because(format!("--endpoint: {error}")))?;
+    let endpoint = parsed.map_err(|error| ErrorWord::Usage.because(format!("--endpoint: {error}")))?;
     let no_port = || "the file has no ListenPort, so clients cannot know the port; add one".into();
-    Word::NoEndpoint.unless(endpoint.port != 0, no_port).map(|()| endpoint)
+    ErrorWord::NoEndpoint.unless(endpoint.port != 0, no_port).map(|()| endpoint)
 }
 
 /// The address of the gateway that clients are most likely to reach.
@@ -140,10 +140,11 @@ fn own_address(config: &Config) -> Result<String> {
         .or(outside.map(IpNet::addr))
         .or_else(|| far_away.into_iter().find_map(source_for))
         .ok_or_else(|| {
-            Word::NoEndpoint
+            ErrorWord::NoEndpoint
                 .because("the host has no default route; say with --endpoint where clients reach it")
         })?;
     let is_private = match ip {
+        // The second is 100.64.0.0/10, the shared space of carrier-grade NAT.
         IpAddr::V4(ip) => ip.is_private() || ip.to_bits() >> 22 == 0x191,
         IpAddr::V6(ip) => ip.is_unique_local(),
     };

@@ -11,7 +11,7 @@ use lanegate_wireguard::{PublicKey, SecretKey};
 use super::addresses::{Addresses, Holder};
 use super::arguments::{Add, NewKeys, Operation, Set, Setting, Settings};
 use super::client_file::{self, public_endpoint};
-use crate::commands::failure::Word;
+use crate::commands::failure::ErrorWord;
 use crate::commands::random_key;
 use crate::config::edit::PeerEdit;
 use crate::config::nat_and_policy::add_rules;
@@ -41,7 +41,7 @@ fn rules(lines: &[String]) -> Result<Vec<Rule>> {
     lines
         .iter()
         .try_for_each(|line| add_rules(&mut rules, line))
-        .map_err(|error| Word::Usage.because(error))?;
+        .map_err(|error| ErrorWord::Usage.because(error))?;
     Ok(rules)
 }
 
@@ -68,14 +68,15 @@ impl<'a> Draft<'a> {
         let at = match (by_key, self.by_name.get(wanted).map(Vec::as_slice)) {
             (Some(at), _) | (None, Some(&[at])) => Some(at),
             (None, Some([_, _, ..])) => {
-                return Err(Word::AmbiguousPeer
+                return Err(ErrorWord::AmbiguousPeer
                     .because("the file has several peers of that name; give the public key instead"));
             }
             _ => None,
         };
         // The error does not repeat the text, which may be a private key given by mistake.
         let found = at.and_then(|at| Some((at, self.peers[at].as_ref()?)));
-        found.ok_or_else(|| Word::NoSuchPeer.because("the file has no peer with that name or public key"))
+        found
+            .ok_or_else(|| ErrorWord::NoSuchPeer.because("the file has no peer with that name or public key"))
     }
 
     /// Takes a peer out of the draft, until [`Self::put`].
@@ -127,7 +128,8 @@ impl<'a> Draft<'a> {
     fn give_name(&self, peer: &mut Peer, name: &str) -> Result<()> {
         let is_free = self.by_name.get(name).is_none_or(Vec::is_empty) && self.find(name).is_err();
         peer.name = Some(name.into());
-        Word::NameTaken.unless(is_free, || format!("the file has a peer called {} already", peer.label()))
+        ErrorWord::NameTaken
+            .unless(is_free, || format!("the file has a peer called {} already", peer.label()))
     }
 
     fn give_keys(&mut self, at: usize, peer: &mut Peer, keys: &NewKeys) -> Result<()> {
@@ -137,7 +139,7 @@ impl<'a> Draft<'a> {
         let is_free = Some(public_key) != self.own_key
             && public_key != peer.public_key
             && !self.by_key.contains_key(&public_key);
-        Word::KeyTaken.unless(is_free, || "the file has that public key already".into())?;
+        ErrorWord::KeyTaken.unless(is_free, || "the file has that public key already".into())?;
         (peer.public_key, peer.preshared_key) = (public_key, random_key()?);
         self.touched
             .insert(at, Some(NewClient { wants_qr_code: !keys.no_qr && private_key.is_set(), private_key }));
@@ -157,7 +159,7 @@ impl<'a> Draft<'a> {
             _ => None,
         };
         self.addresses.claim(prefix, at);
-        holder.map_or(Ok(()), |holder| Err(Word::AddressTaken.because(format!("{prefix} {holder}"))))
+        holder.map_or(Ok(()), |holder| Err(ErrorWord::AddressTaken.because(format!("{prefix} {holder}"))))
     }
 
     /// Makes the peer's prefixes these addresses and networks. Without addresses, it gets free ones.
@@ -194,7 +196,7 @@ impl<'a> Draft<'a> {
 
     fn set(&mut self, at: usize, peer: &mut Peer, Set { name, settings, clear, .. }: &Set) -> Result<()> {
         let has_change = name.is_some() || !clear.is_empty() || *settings != Settings::default();
-        Word::Usage.unless(has_change, || {
+        ErrorWord::Usage.unless(has_change, || {
             "say what to change; `lanegate peer set --help` lists the settings".into()
         })?;
         name.iter().try_for_each(|name| self.give_name(peer, name))?;
@@ -205,7 +207,7 @@ impl<'a> Draft<'a> {
         self.give_settings(peer, settings, clear)
     }
 
-    /// All but the networks.
+    /// Applies every setting except `--network`, which `give_prefixes` handles.
     fn give_settings(&self, peer: &mut Peer, given: &Settings, clear: &[Setting]) -> Result<()> {
         fn update<T: Default + PartialEq>(field: &mut T, given: T, is_cleared: bool) {
             if is_cleared || given != T::default() {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use lanegate_wireguard::PublicKey;
 use rustix::io::Errno;
 
-use crate::commands::failure::Word;
+use crate::commands::failure::ErrorWord;
 use crate::commands::random_key;
 use crate::config::Peer;
 use crate::config::edit::PeerEdit;
@@ -29,8 +29,8 @@ pub enum Gateway {
     Bare,
 }
 
-/// The keys of the peers that differ, before and after.
-fn changed_keys(edits: &[PeerEdit]) -> impl Iterator<Item = PublicKey> {
+/// The public keys of the edited peers, from before and after each edit.
+fn edited_public_keys(edits: &[PeerEdit]) -> impl Iterator<Item = PublicKey> {
     edits.iter().flat_map(|edit| [edit.old, edit.new]).flatten().map(|peer| peer.public_key)
 }
 
@@ -64,12 +64,12 @@ impl Gateway {
             return Ok(());
         };
         Err(match self {
-            Self::Bare => Word::GatewayHasNoFile.because(format!(
+            Self::Bare => ErrorWord::GatewayHasNoFile.because(format!(
                 "{link} was not started by `lanegate up`, so it would not apply {key}; stop it, and run `lanegate up {link}`"
             )),
             _ => {
                 let cure = if matches!(self, Self::FirstRelease) { "restart" } else { "upgrade" };
-                Word::GatewayTooOld.because(format!("the running {link} is too old for {key}; run `lanegate {cure} {link}` first"))
+                ErrorWord::GatewayTooOld.because(format!("the running {link} is too old for {key}; run `lanegate {cure} {link}` first"))
             }
         })
     }
@@ -92,12 +92,13 @@ impl Gateway {
                 Self::Down => Ok(false),
                 started => started.tell(link, file, edits),
             },
-            Self::Current(_) => {
-                is_done(client::ask(link, Task::ReloadPeers(changed_keys(edits).collect(), file.to_owned()))?)
-            }
+            Self::Current(_) => is_done(client::ask(
+                link,
+                Task::ReloadPeers(edited_public_keys(edits).collect(), file.to_owned()),
+            )?),
             Self::FirstRelease => {
                 let mut told = HashSet::new();
-                let mut keys = changed_keys(edits).filter(|key| told.insert(*key));
+                let mut keys = edited_public_keys(edits).filter(|key| told.insert(*key));
                 keys.try_fold(true, |_, key| {
                     is_done(client::ask(link, Task::ReloadPeer(key, file.to_owned()))?)
                 })

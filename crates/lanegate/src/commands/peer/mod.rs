@@ -22,7 +22,7 @@ use self::client_file::ClientFiles;
 pub use self::client_file::public_endpoint;
 use self::draft::Draft;
 use self::listing::Listing;
-use super::failure::{self, Word};
+use super::failure::{self, ErrorWord};
 use super::{LONGEST_WAIT, output, status};
 use crate::config::{Config, Source, locate};
 use crate::link_name::LinkName;
@@ -45,17 +45,17 @@ pub fn run(command: Command) -> Result<()> {
 
 fn link_and_file(target: &Path) -> Result<(LinkName, PathBuf)> {
     let file = std::path::absolute(locate(target))?;
-    Ok((LinkName::of_file(&file).map_err(|error| Word::Usage.because(error))?, file))
+    Ok((LinkName::of_file(&file).map_err(|error| ErrorWord::Usage.because(error))?, file))
 }
 
 fn parse(file: &Path, bytes: Zeroizing<Vec<u8>>) -> Result<(Source, Config)> {
     let parsed =
         Source::new(file, bytes).and_then(|source| source.parse_with_notes().map(|config| (source, config)));
-    parsed.map_err(|error| Word::InvalidFile.because(error))
+    parsed.map_err(|error| ErrorWord::InvalidFile.because(error))
 }
 
 fn read(file: &Path) -> Result<(Source, Config)> {
-    parse(file, Source::read_bytes(file).map_err(|error| Word::UnreadableFile.because(error))?)
+    parse(file, Source::read_bytes(file).map_err(|error| ErrorWord::UnreadableFile.because(error))?)
 }
 
 fn change<T: clap::Args>(Call { target, rest, json }: Call<T>, operation: fn(T) -> Operation) -> Result<()> {
@@ -76,7 +76,7 @@ fn batch(target: &Path) -> Result<()> {
         let operation = words.and_then(|words| {
             Operation::try_parse_from(words).map_err(|it| failure::usage_message(&failure::without_keys(it)))
         });
-        let operation = operation.map_err(|fault| Word::Usage.because(format!("{place}: {fault}")))?;
+        let operation = operation.map_err(|fault| ErrorWord::Usage.because(format!("{place}: {fault}")))?;
         operations.push((Some(place), operation));
     }
     change::run(&link, &file, &operations, true)
@@ -107,7 +107,7 @@ fn list(target: &Path, as_json: bool) -> Result<()> {
 }
 
 fn show(target: &Path, names: &[String], as_json: bool) -> Result<()> {
-    Word::Usage.unless(as_json || names.len() == 1, || {
+    ErrorWord::Usage.unless(as_json || names.len() == 1, || {
         "several client files can be printed only with --json".into()
     })?;
     let (source, config) = read(&link_and_file(target)?.1)?;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use lanegate_esp::{BARE, IN_UDP, IP_PROTOCOL, Keys, PortMask, Sa, Selector, Suite, Usage};
+use lanegate_esp::{IN_UDP, IP_PROTOCOL, Keys, NATIVE, PortMask, Sa, Selector, Suite, Usage};
 use lanegate_packet::Path;
 use zerocopy::FromBytes;
 
@@ -94,7 +94,7 @@ impl KernelSa {
         let (abi::SaInfo { limits, flags, replay_window, .. }, far) =
             (self.info, usize::from(direction == Direction::Out));
         let ends = [self.source, self.address.destination];
-        let (port, via) = self.udp_ports.map_or((0, BARE), |ports| (ports[far], IN_UDP));
+        let (port, via) = self.udp_ports.map_or((0, NATIVE), |ports| (ports[far], IN_UDP));
         Some(Sa {
             spi: self.address.spi,
             keys: self.keys.as_ref().ok()?.clone(),

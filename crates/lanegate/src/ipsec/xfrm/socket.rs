@@ -56,17 +56,18 @@ impl Xfrm {
         self.events.as_fd()
     }
 
-    /// Takes the events that wait. Where some were lost for lack of room, there is a [`Message::Flushed`].
-    pub fn read_events(&self, mut each: impl FnMut(Message)) -> io::Result<()> {
+    /// Takes events that wait, and returns whether it has taken all. If some were lost for lack of room, a
+    /// [`Message::Flushed`] comes, ahead of the older events that still wait.
+    pub fn read_events(&self, mut each: impl FnMut(Message)) -> io::Result<bool> {
         let mut buffer = vec![0; DATAGRAM_LEN];
         for _ in 0..MAX_EVENTS_AT_ONCE {
             match receive(&self.events, RecvFlags::DONTWAIT, &mut buffer, &mut each) {
-                Err(Errno::AGAIN) => break,
+                Err(Errno::AGAIN) => return Ok(true),
                 Err(Errno::NOBUFS) => each(Message::Flushed),
                 received => received?,
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     /// `each` gets the messages of the reply.

@@ -31,7 +31,8 @@ pub struct MappingSource {
     last_fetch: Timestamp,
 }
 
-/// The change that has just been made, if any. The mappings that wait are from before it.
+/// The change that has just been made, if any. Mapping events that are not fetched yet predate it, so they belong to
+/// the addresses' earlier peers.
 #[derive(Default)]
 pub struct LastChange<'a> {
     pub former_peers: FormerPeers,
@@ -151,7 +152,7 @@ impl Supervisor {
         let Some(source) = &mut audit.mappings else { return };
         let (kernel_events, router_events) = match &source.kernel {
             Some(kernel) => (kernel.take(), MappingEvents::default()),
-            // If the packet process has ended, an event says so.
+            // An error means that the packet process has ended, which the supervisor learns separately.
             None => (Default::default(), self.packet_process.log_mappings(stays_on).unwrap_or_default()),
         };
         let (now, wall_now) = (clock::time(), wall_clock::now());

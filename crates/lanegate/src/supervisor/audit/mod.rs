@@ -25,7 +25,7 @@ const PROGRAM_VERSION: &str = env!("CARGO_PKG_VERSION");
 pub struct Audit {
     pub log: Log,
     peers: HashMap<TunnelId, Tracked>,
-    /// The start of the hour to which the bytes belong that no `totals` record has yet.
+    /// The start of the hour that the next `totals` records will cover.
     hour: Timestamp,
     /// The connections have not been followed for a while, so each must be looked at.
     has_missed_events: bool,
@@ -69,7 +69,8 @@ impl Supervisor {
         Some(result)
     }
 
-    /// Opens the file of `config`'s log, unless that is the running one. This is all that can fail for a wrong path.
+    /// Opens the file of `config`'s log, unless that is the running one. A wrong path fails here, before the log is
+    /// changed.
     pub(super) fn open_audit_file(&mut self, config: &Config) -> Result<Option<LogFile>> {
         let running = self.audit.as_ref().map(|audit| &audit.log.path);
         let path = config.interface.audit_log.as_ref().filter(|path| Some(*path) != running);

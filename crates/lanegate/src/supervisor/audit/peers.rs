@@ -184,7 +184,8 @@ impl Supervisor {
     /// For the poll of each second. `changed` are the peers whose status the packet process has reported.
     pub(in crate::supervisor) fn audit_connections(&mut self, changed: &[(TunnelId, PeerStatus)]) {
         self.with_audit(|this, audit| {
-            // During an upgrade, both supervisors must keep to the accounts that have passed between them.
+            // During an upgrade, the byte totals and connections have been exported to the successor, so neither
+            // supervisor may change them.
             if this.upgrade_part.is_some() {
                 return audit.has_missed_events = true;
             }

@@ -46,7 +46,8 @@ impl Check<'_> {
                 .push("whether each link's driver takes the XDP program, as only attaching tells".into());
         }
         let machine = detect_machine(config, &xdp_links)?;
-        let threads = self.note_obstacle(machine.choose(&config.interface, config.peers.len()));
+        let threads =
+            self.note_obstacle(machine.choose(&config.interface, config.peers.len() + config.ipsec.len()));
         let layout = Layout { machine, threads, xdp_links };
         self.dpdk_ports(layout.plan())?;
         Ok(layout)

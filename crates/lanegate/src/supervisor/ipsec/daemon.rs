@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use etherparse::PacketBuilder;
 use lanegate_engine::clock;
-use lanegate_esp::{Notice, SaId, SaReport};
+use lanegate_esp::{MAX_NOTICES, Notice, SaId, SaReport};
 use lanegate_packet::Path;
 use lanegate_packet::ip::DEFAULT_TTL;
 use rustix::io::Errno;
@@ -25,11 +25,13 @@ const REPEAT_INTERVAL: Duration = Duration::from_secs(2);
 const IPPROTO_RAW: i32 = 255;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Wish {
+pub enum IkeRequest {
     /// An SA for the policy with this index.
     Acquire(u32),
-    Replace(SaId),
+    Rekey(SaId),
     Delete(SaId),
+    /// To move the SA to the far end's new address.
+    Move(SaId),
 }
 
 impl Ipsec {
@@ -43,34 +45,35 @@ impl Ipsec {
         }
     }
 
-    fn ask_for(&mut self, wish: Wish, request: &Request) {
+    /// Whether the daemon may be asked this now. If so, it counts as asked.
+    fn may_ask(&mut self, kind: IkeRequest) -> bool {
         let now = clock::time();
-        if self.asked.get(&wish).is_none_or(|last| now.since(*last) >= REPEAT_INTERVAL) {
-            self.asked.insert(wish, now);
-            self.send(request);
-        }
+        let is_due = self.asked.get(&kind).is_none_or(|last| now.since(*last) >= REPEAT_INTERVAL);
+        self.asked.extend(is_due.then_some((kind, now)));
+        is_due
     }
 
-    fn fresh_sa(&self, wanted: SaId) -> Option<&KernelSa> {
-        self.model
-            .follower
-            .views()
-            .flat_map(|view| view.fresh_sas())
-            .find(|(id, _)| *id == wanted)
-            .map(|(_, sa)| sa)
+    fn ask_for(&mut self, kind: IkeRequest, request: &Request) {
+        if self.may_ask(kind) {
+            self.send(request);
+        }
     }
 
     /// The kernel tells the IKE daemon of a NAT's new mapping only when it sees an authentic packet from there. So it
     /// gets this one, which it then drops for lack of an interface.
     fn show_to_kernel(&mut self, id: SaId, sequence: u64, path: Path, datagram: &[u8]) -> Option<()> {
-        let sa = self.fresh_sa(id).filter(|sa| datagram.starts_with(&sa.address.spi.to_be_bytes()))?;
+        let sa = self
+            .model
+            .follower
+            .fresh_sa(id)
+            .filter(|sa| datagram.starts_with(&sa.address.spi.to_be_bytes()))?;
         let (from, to) = (path.socket_address(), SocketAddr::new(sa.address.destination, sa.udp_ports?[1]));
         let before = SaReport {
             highest_received: sequence.checked_sub(1)?,
             ..self.written.get(&id).copied().unwrap_or_default()
         };
         let request = Request::set_counters(sa, before);
-        self.send(&request);
+        self.may_ask(IkeRequest::Move(id)).then(|| self.send(&request))?;
         self.written.remove(&id);
         send_to_host(from, to, datagram)
             .inspect_err(|error| tracing::warn!("cannot tell of an IPsec peer's new address: {error}"))
@@ -93,34 +96,40 @@ fn send_to_host(from: SocketAddr, to: SocketAddr, datagram: &[u8]) -> io::Result
 }
 
 impl Supervisor {
-    /// During an upgrade nothing is sent, as a count on a new SA would make the successor take it for used by a
-    /// stranger. The workers repeat their notices.
+    /// Passes the workers' notices to the IKE daemon. During an upgrade they are discarded: writing counters to a new
+    /// SA would make the successor treat its key as stale. The workers repeat their notices.
     pub(super) fn pass_on_notices(&mut self) {
-        // If the packet process has ended, an event says so.
+        // An error means that the packet process has ended, which the supervisor learns separately.
         let notices = self.packet_process.notices().unwrap_or_default();
         let ipsec = &mut self.ipsec;
-        for notice in notices.into_iter().filter(|_| self.upgrade_part.is_none()) {
+        for notice in notices.into_iter().take(MAX_NOTICES).filter(|_| self.upgrade_part.is_none()) {
             let asked = match notice {
-                Notice::Demand(tunnel, index) => {
+                Notice::Acquire(tunnel, index) => {
                     let view = ipsec.model.interface_id(tunnel).and_then(|id| ipsec.model.follower.view(id));
                     let policy = view.and_then(|view| view.waiting_policy(index));
-                    policy
-                        .map(|(policy, template)| (Wish::Acquire(index), Request::acquire(policy, template)))
+                    policy.map(|(policy, template)| {
+                        (IkeRequest::Acquire(index), Request::acquire(policy, template))
+                    })
                 }
-                Notice::SoftLimit(id) => {
-                    ipsec.fresh_sa(id).map(|sa| (Wish::Replace(id), Request::expire(sa, false)))
-                }
-                Notice::HardLimit(id) => {
-                    ipsec.fresh_sa(id).map(|sa| (Wish::Delete(id), Request::expire(sa, true)))
-                }
-                Notice::Moved { sa, sequence, path, datagram } => {
+                Notice::SoftLimit(id) => ipsec
+                    .model
+                    .follower
+                    .fresh_sa(id)
+                    .map(|sa| (IkeRequest::Rekey(id), Request::expire(sa, false))),
+                Notice::HardLimit(id) => ipsec
+                    .model
+                    .follower
+                    .fresh_sa(id)
+                    .map(|sa| (IkeRequest::Delete(id), Request::expire(sa, true))),
+                Notice::NewPath { sa, sequence, path, datagram } => {
                     ipsec.show_to_kernel(sa, sequence, path, &datagram).and(None)
                 }
             };
-            asked.inspect(|(wish, request)| ipsec.ask_for(*wish, request));
+            asked.inspect(|(kind, request)| ipsec.ask_for(*kind, request));
         }
     }
 
+    /// Copies each SA's changed counters to the kernel, where the IKE daemon reads them.
     pub(super) fn write_back(&mut self, reports: &HashMap<SaId, SaReport>) {
         let Ipsec { model, written, asked, .. } = &mut self.ipsec;
         let now = clock::time();
@@ -140,8 +149,9 @@ impl Supervisor {
     pub(in crate::supervisor) fn replace_stale_sas(&mut self) {
         let views = self.ipsec.model.follower.views().filter(|_| self.is_up && self.wants_tunnels_up());
         let stale = views.flat_map(|view| view.stale_sas());
-        let wishes: Vec<_> =
-            stale.filter_map(|it| Some((Wish::Replace(it.key?), Request::expire(&it.sa, false)))).collect();
-        wishes.iter().for_each(|(wish, request)| self.ipsec.ask_for(*wish, request));
+        let rekeys: Vec<_> = stale
+            .filter_map(|it| Some((IkeRequest::Rekey(it.key?), Request::expire(&it.sa, false))))
+            .collect();
+        rekeys.iter().for_each(|(kind, request)| self.ipsec.ask_for(*kind, request));
     }
 }

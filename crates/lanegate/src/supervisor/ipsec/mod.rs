@@ -17,7 +17,7 @@ use lanegate_packet::Time;
 use lanegate_router::RouterChange;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
-use self::daemon::Wish;
+use self::daemon::IkeRequest;
 use super::Supervisor;
 use super::events::Handle;
 use crate::config::IPsec;
@@ -38,7 +38,7 @@ pub struct Ipsec {
     /// Why XFRM could not be read, until it can again.
     failure: Option<String>,
     /// What the IKE daemon has lately been asked for, and when.
-    asked: HashMap<Wish, Time>,
+    asked: HashMap<IkeRequest, Time>,
     /// The counts that the kernel's SAs have been given.
     written: HashMap<SaId, SaReport>,
     /// By interface id, why a tunnel is down, as last logged.
@@ -78,7 +78,8 @@ fn watch(events: &OwnedFd, notices: &OwnedFd, handle: &Handle) {
 }
 
 impl Supervisor {
-    /// All that can fail for these sections. It changes nothing that would have to be undone.
+    /// Checks the sections' ids, opens XFRM, and starts its thread. None of that has to be undone after a later
+    /// failure.
     pub(super) fn prepare_ipsec(&mut self, sections: &[IPsec]) -> Result<()> {
         if sections.is_empty() {
             return Ok(());
@@ -101,8 +102,9 @@ impl Supervisor {
         let Ipsec { model, xfrm: Some(xfrm), failure, .. } = &mut self.ipsec else { return };
         let (follower, now) = (&mut model.follower, clock::time());
         let mut read = || {
-            xfrm.read_events(|event| follower.take_event(event, now))?;
-            if follower.needs_dump {
+            // An event from before the lost ones must not be applied after the dump.
+            let has_read_all = xfrm.read_events(|event| follower.take_event(event, now))?;
+            if has_read_all && follower.needs_dump {
                 let mut all = Vec::new();
                 Request::dumps().iter().try_for_each(|dump| xfrm.ask(dump, |message| all.push(message)))?;
                 follower.take_dump(all, now);
@@ -122,7 +124,7 @@ impl Supervisor {
         let mut changes: Vec<messages::Change> = changed.into_iter().filter_map(set).collect();
         changes
             .extend(listeners.clone().map(|it| messages::Change::Router(RouterChange::Listeners(it.into()))));
-        // If the packet process has ended, an event says so.
+        // An error means that the packet process has ended, which the supervisor learns separately.
         let _ = self.packet_process.apply(changes, &[]);
         if let Some(listeners) = listeners {
             self.routing.listeners = listeners;

@@ -1,16 +1,18 @@
 //! The IPsec tunnels in the status and in the log.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
 use lanegate_esp::{Action, IN_UDP, Sa, SaId, SaReport, Selector};
 use lanegate_packet::tunnel::TunnelId;
-use lanegate_packet::{DropReason, DropReport};
+use lanegate_packet::{DropReason, DropReport, Path};
 use lanegate_wireguard::PeerStatus;
 
 use crate::status::SecurityAssociation;
 use crate::supervisor::Supervisor;
+use crate::supervisor::routing::Routing;
 
 /// For how long after the last dropped packet the selectors are named as a fault.
 const SELECTOR_FAULT_TIME: Duration = Duration::from_secs(60);
@@ -36,6 +38,7 @@ impl Supervisor {
         tunnel: TunnelId,
         status: &PeerStatus,
         drops: &DropReport,
+        looks_up_route: bool,
     ) -> Vec<String> {
         let view = self.ipsec.model.interface_id(tunnel).and_then(|id| self.ipsec.model.follower.view(id));
         let Some((view, path)) = view.zip(status.endpoint.filter(|_| status.is_connected)) else {
@@ -45,16 +48,38 @@ impl Supervisor {
             it.0 == DropReason::OutsideSelectors && it.2 < SELECTOR_FAULT_TIME
         };
         let selectors = drops.counts.iter().any(is_recent).then(|| OUTSIDE_SELECTORS.to_owned());
+        let (refusal, address) = (view.refusal(), self.address_off_ports(path.local.ip()));
+        let route = looks_up_route.then(|| self.route_off_ports(&path)).flatten();
+        [refusal, address, route, selectors].into_iter().flatten().collect()
+    }
+
+    /// ESP for any other address of the host goes to the kernel, which drops it.
+    fn address_off_ports(&self, local: IpAddr) -> Option<String> {
+        let Routing { ports, host, .. } = &self.routing;
+        let is_taken = ports.iter().flat_map(|port| &port.config.addresses).any(|it| it.addr() == local)
+            || host.service_addresses.contains(&local)
+            || self
+                .routing
+                .nat()
+                .is_some_and(|nat| nat.uplinks.iter().any(|it| it.addresses.contains(&local)));
+        (!is_taken).then(|| {
+            format!(
+                "its local address {local} is no bypass port's, so the far end's ESP does not reach Lanegate; change \
+                 local_addrs, or make it a ServiceAddress"
+            )
+        })
+    }
+
+    fn route_off_ports(&mut self, path: &Path) -> Option<String> {
         let remote = path.remote.ip();
-        let link = self
-            .setup
-            .netlink
-            .route_to(remote, Some(path.local.ip()), self.underlay.mark)
-            .and_then(|it| it.link);
-        let is_port =
-            link.is_some_and(|link| self.routing.ports.iter().any(|port| port.mirrored_link() == Some(link)));
-        let route = (!is_port).then(|| format!("the route to {remote} leads out of no bypass port, and only those carry ESP; add a [Port] for that link"));
-        view.refusal().into_iter().chain(route).chain(selectors).collect()
+        let route = self.setup.netlink.route_to(remote, Some(path.local.ip()), self.underlay.mark);
+        let is_port = |link| self.routing.ports.iter().any(|port| port.mirrored_link() == Some(link));
+        (!route.and_then(|it| it.link).is_some_and(is_port)).then(|| {
+            format!(
+                "the route to {remote} leads out of no bypass port, and only those carry ESP; add a [Port] for that \
+                 link"
+            )
+        })
     }
 
     pub(in crate::supervisor) fn sa_reports(&mut self) -> Result<HashMap<SaId, SaReport>> {

@@ -104,7 +104,7 @@ fn each_suite_in_each_ip_version_with_and_without_udp_and_esn_from_either_side()
 #[test]
 #[ignore = "NOT RUN: needs `make test-ipsec`"]
 fn limits_fragments_and_the_kernels_own_tunnels() {
-    let network @ Network { gateway, lan, remote, internet, .. } = &Network::boot(XDP);
+    let network @ Network { gateway, far, lan, remote, internet, .. } = &Network::boot(XDP);
     network.configure("ipsec-site-to-site", "");
     gateway.sh("ip link add taken type xfrm if_id 42");
     for command in ["up", "check --host"] {
@@ -164,5 +164,21 @@ fn limits_fragments_and_the_kernels_own_tunnels() {
     lan.cannot_ping(REMOTE[0]);
     assert_eq!(network.tunnel()["tx_bytes"], before);
     gateway.sh("ip link delete taken");
+    lan.ping(REMOTE[0]);
+
+    // The tunnel ends at an address of the loopback link.
+    internet.sh("ip route add 203.0.113.9 via 198.51.100.1");
+    gateway.sh("ip address add 203.0.113.9/32 dev lo; swanctl --terminate --ike partner");
+    let moved = near_connection().replace("198.51.100.1", "203.0.113.9");
+    for (guest, connection) in [(far, &mirrored(&moved)), (gateway, &moved)] {
+        write(guest, "swanctl.conf", connection);
+        guest.sh("swanctl --load-conns --file /swanctl.conf");
+    }
+    gateway.sh("swanctl --initiate --child net");
+    eventually("the status names the address", || {
+        network.tunnel()["findings"].to_string().contains("203.0.113.9")
+    });
+    network.configure("ipsec-site-to-site", "[Interface]\nServiceAddress = 203.0.113.9");
+    gateway.sh("lanegate restart /wg0.conf 2>> lanegate.log");
     lan.ping(REMOTE[0]);
 }

@@ -27,7 +27,7 @@ impl Network {
             format!("iifname far udp sport {port} udp sport set {outside}; iifname gateway udp dport {outside} udp dport set {port};")
         });
         self.internet.sh(&format!(
-            "nft 'flush ruleset; table ip nat {{ chain all {{ type filter hook prerouting priority 0; {} }}; }}'",
+            "nft 'flush ruleset; table ip ports {{ chain translate {{ type filter hook prerouting priority 0; {} }}; }}'",
             rules.concat()
         ));
     }
