@@ -100,14 +100,15 @@ fn an_sa_leaves_in_order(architecture: Architecture, threads: usize) {
         );
         while sent < PACKETS.min(arrived.len() as u32 + WINDOW) {
             let (is_relayed, queue) = (fastrand::bool(), fastrand::usize(..plan.queues()));
-            for number in sent..PACKETS.min(sent + fastrand::u32(1..40)) {
+            let numbers = sent..PACKETS.min(sent + fastrand::u32(1..40));
+            sent = numbers.end;
+            for number in numbers {
                 relayed += u32::from(is_relayed);
                 let for_wireguard = (!is_relayed && number % 100 == 0).then(|| frame(4, 0, None));
                 let bytes = [frame(2, number, is_relayed.then_some((&sealer, relayed)))]
                     .into_iter()
                     .chain(for_wireguard);
                 frames.extend(bytes.map(|bytes| context.allocator.copy(&bytes).unwrap()));
-                sent += 1;
             }
             (if is_relayed { &mut wan } else { &mut lan })[queue].sender.send(&mut frames, &mut context);
         }

@@ -81,7 +81,7 @@ impl Neighbours {
         self.entries.insert(address, entry);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn resolve(&mut self, address: Address, now: Time) -> Option<Mac> {
         match self.last_resolved[address.low_bits() as usize % RECENT_SLOTS] {
             Some((known, mac, until)) if known == address && now < until => Some(mac),
@@ -89,6 +89,7 @@ impl Neighbours {
         }
     }
 
+    #[inline(never)]
     fn resolve_in_table(&mut self, address: Address, now: Time) -> Option<Mac> {
         let entry = self.entries.get_mut(&address)?;
         let mac = entry.mac?;

@@ -80,7 +80,7 @@ fn a_dummy_is_dropped_silently_and_a_wrong_trailer_is_malformed() {
     };
     let [mut receiver, _] = End::pair(&sa);
     let messages: Vec<_> = (1..).zip(texts).map(seal).chain([seal((0, (&packet, [0, 4])))]).collect();
-    assert_eq!(receiver.receive(&messages), [with_filler.clone()]);
+    assert_eq!(receiver.receive(&messages), std::slice::from_ref(&with_filler));
     assert_eq!(receiver.drops(), [(Malformed, 4), (Replayed, 1)]);
 }
 

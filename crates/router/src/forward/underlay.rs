@@ -193,29 +193,52 @@ impl Router {
                 Some((known, egress)) if has_same_route(known) => egress,
                 _ => &last_lookup.insert((path, self.egress_for(&{ path }, batch.context.now))).1,
             };
-            let (Some(egress), Some(carrier)) = (egress, self.carrier(path.via)) else {
+            let Some(egress) = egress else {
                 leave_to_kernel(Datagram { frame, path, class }, batch);
                 continue;
             };
-            let declined = match path.remote.is_v4() {
+            // Each arm gets its own copy of the fast path, so the listening port's pays nothing for the listeners.
+            let declined = match path.via {
                 _ if !has_fast_path => Some(frame),
-                true => self.fast_encapsulate::<SimpleIpv4>(frame, &path, carrier, class, egress, batch),
-                false => self.fast_encapsulate::<SimpleIpv6>(frame, &path, carrier, class, egress, batch),
+                Via::Udp => self.try_encapsulate(
+                    frame,
+                    &path,
+                    Listener::Udp(self.listen_ports.udp),
+                    class,
+                    egress,
+                    batch,
+                ),
+                via => match self.carrier(via) {
+                    Some(carrier) => self.try_encapsulate(frame, &path, carrier, class, egress, batch),
+                    None => Some(frame),
+                },
             };
             if let Some(frame) = declined {
-                self.slow_encapsulate(Datagram { frame, path, class }, carrier, *egress, batch);
+                self.slow_encapsulate(Datagram { frame, path, class }, *egress, batch);
             }
         }
     }
 
-    #[inline(never)]
-    fn slow_encapsulate(
+    /// Returns the frame if the fast path declines it.
+    #[inline(always)]
+    fn try_encapsulate(
         &mut self,
-        mut datagram: Datagram,
+        frame: Frame,
+        path: &Path,
         carrier: Listener,
-        egress: Egress,
+        class: u8,
+        egress: &Egress,
         batch: &mut Batch,
-    ) {
+    ) -> Option<Frame> {
+        match path.remote.is_v4() {
+            true => self.fast_encapsulate::<SimpleIpv4>(frame, path, carrier, class, egress, batch),
+            false => self.fast_encapsulate::<SimpleIpv6>(frame, path, carrier, class, egress, batch),
+        }
+    }
+
+    #[inline(never)]
+    fn slow_encapsulate(&mut self, mut datagram: Datagram, egress: Egress, batch: &mut Batch) {
+        let Some(carrier) = self.carrier(datagram.path.via) else { return leave_to_kernel(datagram, batch) };
         match self.push_outer_headers(&mut datagram, carrier, egress) {
             Ok(()) => self.enqueue_outer(datagram.frame, egress, batch),
             Err(reason) => batch.discard(datagram.frame, reason),
