@@ -22,6 +22,8 @@ const MAX_BYTES: usize = 128 << 20;
 const MAX_BYTES_FOR_NAT: usize = 16 << 20;
 /// The records are counted as written after each piece of about this size.
 const PIECE_LEN: usize = 64 << 10;
+/// A buffer for lines is used again, since fresh pages cost more than the lines do. Beyond this size it is freed.
+const KEPT_CAPACITY: usize = 2 << 20;
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// A disk that takes this long for one piece has stalled, and [`Log::close`] does not wait for it.
 const STALL_TIME: Duration = Duration::from_secs(2);
@@ -187,7 +189,10 @@ impl Log {
 
 impl Shared {
     fn write_until_closed(&self, mut file: LogFile) {
+        let mut lines = Vec::new();
         loop {
+            lines.clear();
+            lines.shrink_to(KEPT_CAPACITY);
             let is_idle = |it: &mut Queue| it.lines.is_empty() && it.gap.is_none() && !it.is_closed;
             let mut queue =
                 self.changed.wait_while(lock(&self.queue), is_idle).unwrap_or_else(PoisonError::into_inner);
@@ -195,7 +200,8 @@ impl Shared {
                 return;
             }
             queue.report_gap(&self.gateway);
-            let (lines, reported) = (std::mem::take(&mut queue.lines), queue.reported_in_queue);
+            std::mem::swap(&mut lines, &mut queue.lines);
+            let reported = queue.reported_in_queue;
             drop(queue);
             let mut rest = &lines[..];
             while !rest.is_empty() {
@@ -220,7 +226,7 @@ impl Shared {
 
     /// Pauses after a failure. Returns whether to go on.
     fn note_progress(&self, written: &[u8], reported: u64, failure: Option<String>) -> bool {
-        let records = written.iter().filter(|byte| **byte == b'\n').count() as u64;
+        let records = memchr::memchr_iter(b'\n', written).count() as u64;
         let mut queue = lock(&self.queue);
         queue.unwritten_bytes -= written.len();
         queue.unwritten_records -= records;

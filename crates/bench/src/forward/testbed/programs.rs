@@ -42,7 +42,7 @@ fn start_lanegate(host: &mut Host, setup: &Setup, wan: &str, ports: &str, cpus: 
     );
     lines.extend(setup.is_pinned.then(|| format!("CPUs = {}\n", gateway_cpus(setup, cpus))));
     lines.extend((setup.role == Case::Relay).then_some("Relay = on\n"));
-    let nat_ports = if setup.driver == Driver::Xdp { "1024-40000" } else { "1024-65535" };
+    let nat_ports = if setup.driver == Driver::Xdp { "1024-45000" } else { "1024-65535" };
     let nat = format!(
         "NAT = {wan}\nNATAddress = {}\nNATPorts = {nat_ports}\n",
         list_of_versions(NAT_ADDRESSES, setup)
