@@ -72,7 +72,7 @@ test-host-changes:
 
 test-ipsec:
 	scripts/install.sh build run test ipsec guest
-	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces ipsec:: -- --ignored --test-threads 1
+	cargo test $(CARGO_FLAGS) $(AS_ROOT) --test namespaces ipsec:: -- --ignored --test-threads 2
 
 test-package: deb
 	scripts/install.sh run container
