@@ -25,6 +25,8 @@ const PROBE_GAP: Duration = Duration::from_millis(10);
 
 /// Frames that can wait in a receive queue in memory.
 const RING_LEN: usize = 2048;
+/// A debug build's times mean nothing, so its rounds are only long enough for the tests.
+const ROUND_BYTES: usize = if cfg!(debug_assertions) { 8 << 20 } else { 64 << 20 };
 
 /// What the testbed itself has measured in a round.
 #[derive(Default)]
@@ -53,7 +55,7 @@ pub trait Testbed {
 
     /// How many frames of this mean size make a round.
     fn round_len(&self, frame_len: usize) -> usize {
-        ((64 << 20) / (frame_len + 300)).next_multiple_of(1024)
+        (ROUND_BYTES / (frame_len + 300)).next_multiple_of(1024)
     }
 
     /// Pauses a gateway in another process, so that only the one being measured uses the CPUs.
