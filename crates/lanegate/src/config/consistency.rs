@@ -66,7 +66,7 @@ fn check_interface(Config { interface, ports, .. }: &Config, error: Report) {
     }
 }
 
-fn check_pool(Config { interface, peers, ipsec, .. }: &Config, error: Report) {
+fn check_pool(config @ Config { interface, .. }: &Config, error: Report) {
     if !interface.service_addresses.is_empty() {
         if !interface.failover_addresses.is_empty() {
             error(
@@ -74,8 +74,7 @@ fn check_pool(Config { interface, peers, ipsec, .. }: &Config, error: Report) {
                 "a node of a pool is no standby; remove this line, or FailoverAddress",
             );
         }
-        let has_only_ipsec = peers.is_empty() && !ipsec.is_empty();
-        if interface.listen_port == 0 && !has_only_ipsec {
+        if interface.listen_port == 0 && !config.has_only_ipsec() {
             error(Interface::ServiceAddress, "all nodes must listen on one UDP port; add a ListenPort");
         }
     }

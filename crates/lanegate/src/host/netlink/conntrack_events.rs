@@ -17,14 +17,13 @@ use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::net::sockopt::{set_socket_recv_buffer_size, set_socket_recv_buffer_size_force};
 
 use super::conntrack::describe;
 use super::messages;
 
 /// The multicast groups for new flows, and for destroyed ones.
 const GROUPS: [u32; 2] = [1, 3];
-const SOCKET_BUFFER: usize = 32 << 20;
+const SOCKET_BUFFER: i32 = 32 << 20;
 const MAX_EVENTS: usize = 1 << 17;
 /// How many messages are read under one lock.
 const BATCH: usize = 4096;
@@ -71,8 +70,7 @@ impl FlowEvents {
         socket.bind_auto()?;
         socket.set_non_blocking(true)?;
         // In a user namespace the host's limit cannot be exceeded.
-        set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER)
-            .or_else(|_| set_socket_recv_buffer_size(&socket, SOCKET_BUFFER))?;
+        lanegate_sys::socket::set_receive_buffer(&socket, SOCKET_BUFFER)?;
         GROUPS.into_iter().try_for_each(|group| socket.add_membership(group))?;
         let (shared, (ended, alive)) = (Arc::new(Shared { socket, waiting: Mutex::default() }), io::pipe()?);
         let reader = shared.clone();

@@ -6,7 +6,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_XFRM;
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::sockopt::{set_socket_recv_buffer_size, set_socket_recv_buffer_size_force};
 use rustix::net::{RecvFlags, recv};
 use zeroize::Zeroize;
 
@@ -15,7 +14,7 @@ use super::messages::{self, Message};
 use super::requests::Request;
 
 /// Room for the events of some thousand tunnels that are rekeyed at once.
-const EVENT_BUFFER_LEN: usize = 16 << 20;
+const EVENT_BUFFER_LEN: i32 = 16 << 20;
 /// The kernel makes no datagram longer than this.
 const DATAGRAM_LEN: usize = 64 << 10;
 /// A storm of events must not keep the supervisor from its other work.
@@ -45,9 +44,7 @@ impl Xfrm {
         let (mut events, requests) = (Socket::new(NETLINK_XFRM)?, Socket::new(NETLINK_XFRM)?);
         events.bind_auto()?;
         GROUPS.into_iter().try_for_each(|group| events.add_membership(group))?;
-        // In a container the limit of the host cannot be passed.
-        set_socket_recv_buffer_size_force(&events, EVENT_BUFFER_LEN)
-            .or_else(|_| set_socket_recv_buffer_size(&events, EVENT_BUFFER_LEN))?;
+        lanegate_sys::socket::set_receive_buffer(&events, EVENT_BUFFER_LEN)?;
         Ok(Self { events, requests, sequence: 0 })
     }
 
