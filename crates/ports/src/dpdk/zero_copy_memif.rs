@@ -1,6 +1,6 @@
 //! Works around a bug in DPDK's memif driver: on connecting, a zero-copy port closes the descriptors of DPDK's memory
 //! files, which it does not own. The next such port would send its server whatever files have those numbers by then,
-//! and close them too. So these ports connect one at a time, and the descriptors are restored after each.
+//! and close them too. So these ports connect one at a time, and the descriptors are restored after each attempt.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
@@ -10,39 +10,62 @@ use super::setup::Setup;
 use super::{DpdkError, ffi};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// DPDK's interrupt thread gets this long to finish connecting or disconnecting, once it has closed the descriptors.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
 
-/// Starts the port, and waits until its server has accepted it. The server may start meanwhile.
+/// Starts the port, and waits until its server has accepted it. The server may start meanwhile, and refuses clients
+/// between opening its socket and starting its own port.
 ///
 /// # Safety
 /// The port is stopped, no other thread of ours knows it, and the descriptors of DPDK's memory are open.
 pub unsafe fn start(setup: &mut Setup) -> Result<(), DpdkError> {
     let (device, deadline) = (setup.device.clone(), Instant::now() + CONNECT_TIMEOUT);
     let failure = |step: &str, cause| DpdkError::Device { device: device.clone(), step: step.into(), cause };
-    let wait_until = |is_done: &dyn Fn() -> bool, pause: u64, fault: &str, cure: &str| {
-        while !is_done() {
-            if Instant::now() > deadline {
-                let cause = format!("{fault} within {} s; {cure}", CONNECT_TIMEOUT.as_secs());
-                return Err(failure("connect", io::Error::other(cause)));
-            }
-            std::thread::sleep(Duration::from_millis(pause));
+    let wait = |is_done: &dyn Fn() -> bool, pause: u64, fault: &str, cure: &str| {
+        if poll_until(deadline, pause, is_done) {
+            return Ok(());
         }
-        Ok(())
+        let cause = format!("{fault} within {} s; {cure}", CONNECT_TIMEOUT.as_secs());
+        Err(failure("connect", io::Error::other(cause)))
     };
     // SAFETY: the caller guarantees the state of the port and of the descriptors. A failed start leaves it stopped.
+    // The port is stopped again only after the driver has disconnected it, and so has no more use for it.
     unsafe {
         let files = MemoryFiles::duplicate().map_err(|cause| failure("share its memory with", cause))?;
         setup.configure()?;
-        ffi::set_memif_quiet(true);
-        wait_until(&|| setup.start().is_ok(), 100, "no server has listened", "start that first")?;
-        ffi::set_memif_quiet(false);
-        let (fault, cure) = ("its server has not accepted it", "check that both have the same id and secret");
-        wait_until(&|| !ffi::lg_is_link_down(setup.id), 1, fault, cure)?;
-        files
-            .0
-            .iter()
-            .try_for_each(|(number, copy)| restore(*number, copy))
-            .map_err(|it| failure("connect", it))
+        let is_up = || !ffi::lg_is_link_down(setup.id);
+        loop {
+            ffi::set_memif_quiet(true);
+            wait(&|| setup.start().is_ok(), 100, "no server has listened", "start that first")?;
+            ffi::set_memif_quiet(false);
+            // The driver tells of a refusal only by closing the descriptors, as it does when it is accepted.
+            let is_answered = || is_up() || (!files.are_open() && Instant::now() < deadline);
+            wait(
+                &is_answered,
+                1,
+                "its server has not accepted it",
+                "check that both have the same id and secret",
+            )?;
+            let is_accepted = poll_until(Instant::now() + SETTLING_TIME, 1, &is_up);
+            files.restore().map_err(|cause| failure("connect", cause))?;
+            if is_accepted {
+                return Ok(());
+            }
+            tracing::debug!("the server of {device} has refused it");
+            ffi::rte_eth_dev_stop(setup.id);
+        }
     }
+}
+
+/// Asks `is_done` every `pause` milliseconds, and returns whether it has said yes in time.
+fn poll_until(deadline: Instant, pause: u64, is_done: &dyn Fn() -> bool) -> bool {
+    while !is_done() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(pause));
+    }
+    true
 }
 
 /// The descriptor numbers that DPDK has for its memory files, each with our duplicate of the file.
@@ -59,6 +82,21 @@ impl MemoryFiles {
             |number: RawFd| Ok((number, unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()?));
         std::iter::successors(next(&-1), next).map(copy).collect::<io::Result<_>>().map(Self)
     }
+
+    fn are_open(&self) -> bool {
+        self.0.iter().all(|(number, copy)| is_same_file(*number, copy))
+    }
+
+    fn restore(&self) -> io::Result<()> {
+        self.0.iter().try_for_each(|(number, copy)| restore(*number, copy))
+    }
+}
+
+fn is_same_file(number: RawFd, copy: &OwnedFd) -> bool {
+    let identity = |number: RawFd| {
+        rustix::fs::stat(format!("/proc/self/fd/{number}")).map(|file| (file.st_dev, file.st_ino))
+    };
+    identity(number).is_ok_and(|file| identity(copy.as_raw_fd()) == Ok(file))
 }
 
 /// Reopens descriptor `number` as `copy`. It avoids `dup2`, which would close a file that has taken the number since.
@@ -69,10 +107,7 @@ fn restore(number: RawFd, copy: &OwnedFd) -> io::Result<()> {
         return Ok(());
     }
     // A driver without the bug has left the same file open there.
-    let identity = |number: RawFd| {
-        rustix::fs::stat(format!("/proc/self/fd/{number}")).map(|file| (file.st_dev, file.st_ino))
-    };
-    if identity(number)? == identity(copy.as_raw_fd())? {
+    if is_same_file(number, copy) {
         return Ok(());
     }
     Err(io::Error::other("another port connected at the same moment; start again"))

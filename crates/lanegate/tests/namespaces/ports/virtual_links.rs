@@ -89,6 +89,7 @@ fn a_memif_peer_may_come_late_and_go_and_return() {
                 false => drop(leaving.host.sh(&format!("lanegate down {}", leaving.link))),
             }
             staying.host.await_problem(&staying.link, "is down");
+            eventually("both processes are gone", || leaving.host.processes("lanegate").is_empty());
             start(leaving);
             client.reaches(&server);
             assert_eq!(staying.host.processes("--packet-process"), process);
@@ -111,6 +112,23 @@ fn a_zero_copy_memif_client_waits_for_its_server_and_ends_when_that_goes() {
     server.host.sh(&format!("lanegate down {}", server.link));
     assert_eq!(lab.wait(running), Some(1));
     assert!(lab.log().contains("has lost its server"));
+}
+
+/// A server also refuses clients for a moment while it starts.
+#[test]
+#[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
+fn a_zero_copy_memif_client_tries_again_after_a_refusal() {
+    let lab = Lab::new();
+    let [refusing, server, client] = [1, 2, CLIENT].map(|number| Gateway::new(&lab, number));
+    refusing.up(&lab, &[(memif(&lab, &refusing, "role=server,id=7"), &client)]);
+    server.up(&lab, &[(memif(&lab, &server, "role=server"), &client)]);
+    let config = client.config(&[(memif(&lab, &refusing, "role=client,zero-copy=yes"), &server)]);
+    let file = lab.write(&format!("{}.conf", client.link), config);
+    lab.spawn(&client.host, &format!("env LOG_LEVEL=debug lanegate up --foreground {file}"));
+    eventually("the client is refused", || lab.log().contains("has refused it"));
+    std::fs::rename(lab.path("memif2"), lab.path("memif1")).unwrap();
+    client.host.await_healthy(&client.link);
+    client.reaches(&server);
 }
 
 #[test]
