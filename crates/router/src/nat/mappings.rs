@@ -1,7 +1,7 @@
 //! Maps each inside address and port to an outside port. All its flows use the same one (RFC 4787 REQ-1), which no
 //! other inside address and port gets (REQ-3).
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use ahash::{AHashMap, RandomState};
 use lanegate_packet::flow_tuple::TransportAddress;
@@ -29,12 +29,15 @@ struct Mapping {
 /// The ports of one outside address and protocol.
 struct PortPool {
     available: Box<[u64; WORDS]>,
+    /// The words of `available` that the range of ports touches.
+    words: Range<usize>,
     free: usize,
 }
 
 impl PortPool {
     fn new(range: RangeInclusive<u16>) -> Self {
-        let mut pool = Self { available: Box::new([0; WORDS]), free: 0 };
+        let words = usize::from(range.start() / 64)..usize::from(range.end() / 64) + 1;
+        let mut pool = Self { available: Box::new([0; WORDS]), words, free: 0 };
         range.for_each(|port| pool.set(port, true));
         pool
     }
@@ -53,10 +56,12 @@ impl PortPool {
         if self.is_available(inside_port) && !is_reserved(inside_port) {
             return Some(inside_port);
         }
-        let (first_word, first_bit) = (random as usize % WORDS, (random >> 32) as u32 % 64);
+        let Range { start, end } = self.words;
+        let first_word = start + (random as u32 as usize).checked_rem(self.words.len())?;
+        let first_bit = (random >> 32) as u32 % 64;
         let among = |wanted: u64| {
             let words =
-                (first_word..WORDS).chain(0..first_word).filter(|word| self.available[*word] & wanted != 0);
+                (first_word..end).chain(start..first_word).filter(|word| self.available[*word] & wanted != 0);
             let ports =
                 words.flat_map(|word| (first_bit..64).chain(0..first_bit).map(move |bit| (word, bit)));
             let free = ports.filter(|(word, bit)| (self.available[*word] & wanted) >> bit & 1 == 1);

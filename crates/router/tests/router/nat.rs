@@ -267,6 +267,19 @@ fn only_its_own_peer_may_report_errors_about_a_forwarded_port() {
     }
 }
 
+#[test]
+fn random_ports_are_spread_over_a_narrow_range() {
+    let (mut harness, v) = (Harness::with_nat(), Version::V4);
+    harness.apply(nat(&[OUTSIDE], 61_000..=64_999, Vec::new()));
+    let mut quarters = [0; 4];
+    for port in 2000..2400 {
+        let outside = harness.open(A, &request(v, Body::Udp).from(v.at(ALICE, port)));
+        quarters[usize::from(outside.port() - 61_000) / 1000] += 1;
+    }
+    // Each quarter is due 100, with a standard deviation of 9.
+    assert!(quarters.iter().all(|count| *count > 40), "{quarters:?}");
+}
+
 /// How many of the 64 ports the peer gets.
 fn take_ports(harness: &mut Harness, peer: u32, host: &str) -> usize {
     let v = Version::V4;
