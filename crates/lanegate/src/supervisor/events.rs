@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use rustix::process::Signal;
 
 use super::Supervisor;
+use super::watch::SignalThread;
 use crate::control::{Responder, Task};
 use crate::resolve::Lookups;
 
@@ -65,6 +66,7 @@ pub struct Inbox {
     pub handle: Handle,
     /// Set by SIGINT and SIGTERM. A restart checks it once the supervisor has stopped reading events.
     pub must_stop: Arc<AtomicBool>,
+    pub signal_thread: Option<SignalThread>,
     messages: Receiver<Message>,
     /// Events that have arrived and wait for their turn.
     events: VecDeque<Event>,
@@ -80,6 +82,7 @@ impl Inbox {
         Self {
             handle: Handle(sender),
             must_stop: Arc::default(),
+            signal_thread: None,
             messages,
             events: VecDeque::new(),
             next_poll,
@@ -90,6 +93,7 @@ impl Inbox {
     /// Makes every call fail at once from now on, refuses the tasks that wait, and returns the signals that do.
     /// [`Supervisor::wait_for`] must not be used after this.
     pub fn close(&mut self) -> Vec<Signal> {
+        self.signal_thread.take().into_iter().for_each(SignalThread::finish);
         let messages = std::mem::replace(&mut self.messages, mpsc::channel().1);
         let unread = messages
             .try_iter()

@@ -223,8 +223,10 @@ impl Supervisor {
     }
 
     /// Turns the signals into events, also those that have been caught so far.
-    pub(super) fn watching(self, signals: Signals) -> Result<Self> {
-        watch::signals(signals, self.inbox.handle.clone(), &self.inbox.must_stop).map(|()| self)
+    pub(super) fn watching(mut self, signals: Signals) -> Result<Self> {
+        let thread = watch::SignalThread::start(signals, self.inbox.handle.clone(), &self.inbox.must_stop)?;
+        self.inbox.signal_thread = Some(thread);
+        Ok(self)
     }
 
     /// Reconciles in steps, as each needs the one before: peers, the fwmark, the kernel's routes, the host's items.

@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
 
 use anyhow::Result;
 use netlink_packet_core::NetlinkBuffer;
@@ -34,14 +35,33 @@ pub fn catch_signals() -> std::io::Result<Signals> {
     Signals::new([SIGINT, SIGTERM, SIGHUP])
 }
 
-/// SIGINT and SIGTERM also set `must_stop`.
-pub fn signals(mut signals: Signals, handle: Handle, must_stop: &Arc<AtomicBool>) -> Result<()> {
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, must_stop.clone())?;
+/// The thread that turns signals into events.
+pub struct SignalThread {
+    stopper: signal_hook::iterator::Handle,
+    thread: JoinHandle<()>,
+}
+
+impl SignalThread {
+    /// SIGINT and SIGTERM also set `must_stop`.
+    pub fn start(mut signals: Signals, handle: Handle, must_stop: &Arc<AtomicBool>) -> Result<Self> {
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, must_stop.clone())?;
+        }
+        let send =
+            move |signal| _ = handle.send(if signal == SIGHUP { Event::Hangup } else { Event::Terminate });
+        let stopper = signals.handle();
+        let forward = move || {
+            signals.forever().for_each(&send);
+            signals.pending().for_each(send);
+        };
+        Ok(Self { stopper, thread: std::thread::Builder::new().name("signals".into()).spawn(forward)? })
     }
-    let event = |signal| if signal == SIGHUP { Event::Hangup } else { Event::Terminate };
-    let forward = move || signals.forever().all(|it| handle.send(event(it)));
-    Ok(std::thread::Builder::new().name("signals".into()).spawn(forward).map(drop)?)
+
+    /// Returns once each signal that was caught so far is an event.
+    pub fn finish(self) {
+        self.stopper.close();
+        let _ = self.thread.join();
+    }
 }
 
 /// What the kernel's notifications were about.
