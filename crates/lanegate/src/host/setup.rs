@@ -47,7 +47,7 @@ pub struct Setup {
     pub items: Vec<Item>,
     /// The journal's other fields. Its `items` is empty here, and is filled only when the journal is written.
     pub journal: Journal,
-    /// Rises with each change of `items`.
+    /// Rises with each change of `items`, and with each repair by a reload.
     generation: u64,
     /// Each item that is firewall rules, with those rules as the host listed them after we or a hook last wrote them.
     listings: Vec<(Item, String)>,

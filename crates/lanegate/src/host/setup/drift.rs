@@ -220,7 +220,12 @@ impl Setup {
         }
     }
 
-    /// Whether the plan has changed since the inspection began, so that its result means nothing.
+    /// For when objects have been restored while another thread may be inspecting the host.
+    pub fn outdate_inspections(&mut self) {
+        self.generation += 1;
+    }
+
+    /// Whether the plan or the host has been changed since the inspection began, so that its result means nothing.
     pub fn is_stale(&self, drift: &Drift) -> bool {
         drift.generation != self.generation
     }
