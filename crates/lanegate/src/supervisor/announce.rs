@@ -11,6 +11,7 @@ use lanegate_packet::tunnel::TunnelId;
 use rustix::io::Errno;
 
 use super::Supervisor;
+use super::pacing::Pacer;
 use crate::config::Interface;
 use crate::host::netlink::announcements::AnnounceTable;
 use crate::host::netlink::{Action, Netlink};
@@ -20,7 +21,7 @@ use crate::tunnels::{Edits, Tunnels};
 const MOVES_INTERVAL: Duration = Duration::from_millis(50);
 const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
 /// The table is read back this often, in case another program has changed it. A large one is read less often, so that
-/// this takes one part in `AUDIT_PAUSE_FACTOR` of the time at most.
+/// this takes one part in `AUDIT_PAUSE_FACTOR` of the time.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
 const AUDIT_PAUSE_FACTOR: u32 = 200;
 /// The same on every node, so that the network spreads the clients over all of them.
@@ -46,6 +47,7 @@ pub struct Announcer {
     next_moves: Instant,
     next_health: Instant,
     next_audit: Instant,
+    audit_pacer: Pacer,
 }
 
 impl Announcer {
@@ -63,6 +65,7 @@ impl Announcer {
             next_moves: now,
             next_health: now,
             next_audit: now,
+            audit_pacer: Pacer::default(),
         })
     }
 
@@ -113,7 +116,9 @@ impl Announcer {
         let all = wanted.chain(self.written.keys().chain(&self.service_prefixes).copied());
         self.dirty =
             all.filter(|it| self.wanted_metric(it, tunnels) != self.written.get(it).copied()).collect();
-        self.next_audit = self.next_audit.max(started + started.elapsed() * AUDIT_PAUSE_FACTOR);
+        self.next_audit = self
+            .next_audit
+            .max(started + self.audit_pacer.pause_after(started.elapsed(), AUDIT_PAUSE_FACTOR));
         Ok(())
     }
 

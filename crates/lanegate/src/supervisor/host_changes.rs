@@ -11,6 +11,7 @@ use lanegate_router::FIRST_UNMIRRORED_LINK;
 
 use super::Supervisor;
 use super::mirror::Mirror;
+use super::pacing::Pacer;
 use super::reconcile::Desired;
 use super::watch::{Changes, Pending};
 use super::xdp_tables::XdpTables;
@@ -22,10 +23,11 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Work that the kernel's notifications ask for, and that must not take all of the supervisor's time.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Check {
     is_wanted: bool,
     earliest: Option<Instant>,
+    pacer: Pacer,
 }
 
 impl Check {
@@ -38,12 +40,13 @@ impl Check {
     }
 
     /// Does the work, and returns the check's next state.
-    fn run(work: impl FnOnce() -> Result<()>) -> Self {
+    fn run(mut self, work: impl FnOnce() -> Result<()>) -> Self {
         let (started, outcome) = (Instant::now(), work());
         let interval = if outcome.is_ok() { CHECK_INTERVAL } else { RETRY_INTERVAL };
-        let earliest = Some(Instant::now() + interval.max(started.elapsed() * PAUSE_FACTOR));
+        let earliest =
+            Some(Instant::now() + interval.max(self.pacer.pause_after(started.elapsed(), PAUSE_FACTOR)));
         let outcome = outcome.inspect_err(|error| tracing::debug!("cannot follow the host: {error:#}"));
-        Self { is_wanted: outcome.is_err(), earliest }
+        Self { is_wanted: outcome.is_err(), earliest, ..self }
     }
 }
 
@@ -100,10 +103,10 @@ impl Supervisor {
     pub(super) fn follow_host(&mut self) {
         if self.host_watch.sources.is_due() {
             self.host_watch.pending.watch_routes_again();
-            self.host_watch.sources = Check::run(|| self.forget_stale_sources());
+            self.host_watch.sources = self.host_watch.sources.run(|| self.forget_stale_sources());
         }
         if self.host_watch.addresses.is_due() {
-            self.host_watch.addresses = Check::run(|| self.follow_addresses());
+            self.host_watch.addresses = self.host_watch.addresses.run(|| self.follow_addresses());
         }
         let addresses = self.routing.outside_addresses();
         if addresses != self.host_watch.outside_addresses {

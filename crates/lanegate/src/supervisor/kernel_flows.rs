@@ -10,6 +10,7 @@ use lanegate_packet::tunnel::TunnelId;
 use lanegate_router::Mapping;
 
 use super::Supervisor;
+use super::pacing::Pacer;
 use crate::host::netlink::conntrack::{self, Flow};
 use crate::tunnels::{Edits, covering_prefixes};
 
@@ -37,6 +38,7 @@ pub struct KernelNatUsage {
 pub struct FlowCounter {
     usage: KernelNatUsage,
     next_count: Option<Instant>,
+    pacer: Pacer,
     counting: Option<JoinHandle<Count>>,
 }
 
@@ -112,8 +114,8 @@ impl Supervisor {
                 flows: of_peers.map(|(_, flows)| flows).sum(),
                 ports: count.most_to_one_remote,
             };
-            (self.flow_counter.usage, self.flow_counter.next_count) =
-                (usage, Some(Instant::now() + count.took * PAUSE_FACTOR));
+            let pause = self.flow_counter.pacer.pause_after(count.took, PAUSE_FACTOR);
+            (self.flow_counter.usage, self.flow_counter.next_count) = (usage, Some(Instant::now() + pause));
         } else if counter.counting.is_none() && counter.next_count.is_none_or(|it| it <= Instant::now()) {
             counter.counting = std::thread::Builder::new().name("flows".into()).spawn(count).ok();
         }

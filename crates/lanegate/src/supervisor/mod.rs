@@ -20,6 +20,7 @@ mod kernel_routes;
 mod mirror;
 mod neighbours;
 mod other_nodes;
+mod pacing;
 mod packet_process;
 mod ports;
 mod reconcile;

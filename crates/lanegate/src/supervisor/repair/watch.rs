@@ -13,12 +13,13 @@ use crate::host::{Area, firewall, ruleset};
 use crate::link_name::LinkName;
 use crate::supervisor::Supervisor;
 use crate::supervisor::events::Handle;
+use crate::supervisor::pacing::Pacer;
 
 /// After a check, the next of its kind waits this many times as long as it took. So a storm of changes on a host with
 /// many routes or rules cannot keep a core busy.
 const PAUSE_FACTOR: u32 = 4;
-/// Listing the whole firewall leads only to warnings, so it pauses this many times longer still.
-const FIREWALL_WEIGHT: u32 = 5;
+/// Listing the whole firewall leads only to warnings, so it pauses longer.
+const FIREWALL_PAUSE_FACTOR: u32 = 20;
 /// How soon a check is repeated that has left something to do.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -57,6 +58,7 @@ struct Schedule {
     check: Check,
     earliest: Instant,
     due: Option<Instant>,
+    pacer: Pacer,
 }
 
 struct Watcher {
@@ -71,8 +73,10 @@ struct Watcher {
 pub fn start(handle: &Handle, name: &LinkName, link: u32) -> Result<()> {
     let spawn = |thread: &str, notifications: Notifications, checks: &[Check]| {
         let now = Instant::now();
-        let schedules =
-            checks.iter().map(|&check| Schedule { check, earliest: now, due: Some(now) }).collect();
+        let schedules = checks
+            .iter()
+            .map(|&check| Schedule { check, earliest: now, due: Some(now), pacer: Pacer::default() })
+            .collect();
         let watcher = Watcher {
             notifications,
             schedules,
@@ -142,8 +146,10 @@ impl Watcher {
             let (must_repeat, work) = self.carry_out(check)?;
             let (now, interval) =
                 (Instant::now(), if must_repeat { Some(RETRY_INTERVAL) } else { check.poll_interval() });
-            let earliest = now + work * PAUSE_FACTOR;
-            self.schedules[at] = Schedule { check, earliest, due: interval.map(|it| earliest.max(now + it)) };
+            let factor = if check == Check::Firewall { FIREWALL_PAUSE_FACTOR } else { PAUSE_FACTOR };
+            let schedule = &mut self.schedules[at];
+            schedule.earliest = now + schedule.pacer.pause_after(work, factor);
+            schedule.due = interval.map(|it| schedule.earliest.max(now + it));
         }
     }
 
@@ -188,7 +194,7 @@ impl Watcher {
             Check::Firewall => {
                 let Some(check) = self.if_active(|it| it.firewall_check())? else { return Ok(PAUSED) };
                 let (faults, work) = timed(check);
-                Ok((self.if_active(|it| it.set_firewall_faults(faults))?.is_none(), work * FIREWALL_WEIGHT))
+                Ok((self.if_active(|it| it.set_firewall_faults(faults))?.is_none(), work))
             }
         }
     }
