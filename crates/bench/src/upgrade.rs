@@ -98,11 +98,11 @@ impl Ends {
         Ok(Self { outside, server, sessions: Vec::new() })
     }
 
-    fn send(&mut self, peer: u32, flow: u16) -> Result<()> {
+    fn send(&mut self, peer: u32, flow: u16, payload: &[u8]) -> Result<()> {
         let mut packet = Vec::new();
         PacketBuilder::ipv4(address(peer).octets(), SERVER.ip().octets(), 64)
             .udp(FIRST_SOURCE_PORT + flow, SERVER.port())
-            .write(&mut packet, &peer.to_be_bytes())?;
+            .write(&mut packet, payload)?;
         Ok(self.outside.send(&self.sessions[peer as usize].seal(&packet, MTU)).map(drop)?)
     }
 
@@ -141,7 +141,7 @@ impl Ends {
             self.sessions.push(initiator.finish(&response)?);
         }
         let open_flows = |peer: &u32| {
-            (0..flows).try_for_each(|flow| self.send(*peer, flow))?;
+            (0..flows).try_for_each(|flow| self.send(*peer, flow, b"open"))?;
             (0..flows).try_fold(SERVER.into(), |_, _| {
                 Ok(self.server.recv_from(&mut [0; 4]).context("a flow does not open")?.1)
             })
@@ -152,7 +152,6 @@ impl Ends {
     /// Sends a probe each millisecond while `work` runs. Returns the longest gap, and how many were lost.
     fn probe_during(&mut self, work: impl FnOnce() -> Result<()> + Send) -> Result<(Duration, u32)> {
         let server = self.server.try_clone()?;
-        server.set_read_timeout(Some(TIMEOUT / 3))?;
         std::thread::scope(|scope| {
             let listen = move || {
                 let arrivals =
@@ -162,12 +161,12 @@ impl Ends {
             };
             let (listener, worker, mut sent) = (scope.spawn(listen), scope.spawn(work), 0);
             while !worker.is_finished() {
-                self.send(0, 0)?;
+                self.send(0, 0, b"?")?;
                 sent += 1;
                 std::thread::sleep(PROBE_INTERVAL);
             }
-            std::thread::sleep(200 * PROBE_INTERVAL);
-            self.server.send_to(&[], SERVER)?;
+            // This follows the probes through the gateway, so that none is left for the next round.
+            self.send(0, 0, &[])?;
             let arrivals = listener.join().unwrap_or_default();
             worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             let longest = arrivals.windows(2).map(|pair| pair[1] - pair[0]).max();

@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use serde_json::Value;
+
 fn rows(arguments: &str, first_words: &[&str]) -> Vec<String> {
     let output =
         Command::new(env!("CARGO_BIN_EXE_lanegate-bench")).args(arguments.split(' ')).output().unwrap();
@@ -73,7 +75,10 @@ fn overload_loses_packets_and_keeps_their_order() {
     let rows =
         assert_forwards("filled", "--cases decrypt --frames 1000 --architectures pipeline --loads 50", 2);
     assert!(
-        rows[1].contains("lost") && rows[1].contains("handshakes") && !rows[1].contains("reordered"),
+        rows[1].contains("lost")
+            && rows[1].contains("handshakes")
+            && !rows[1].contains(" of 0 handshakes")
+            && !rows[1].contains("reordered"),
         "{rows:?}"
     );
 }
@@ -94,19 +99,27 @@ fn real_gateways_take_the_load_on_veth_links() {
 #[test]
 fn a_comparison_carries_traffic_in_each_scenario() {
     let arguments = "compare --rounds 1 --seconds 1 --udp-sizes 64 --pinning on --contenders";
-    let rows = rows(&format!("{arguments} lanegate-kernel,wireguard-go"), &["lanegate-", "wireguard-go"]);
+    let arguments = format!("{arguments} lanegate-kernel,wireguard-go");
+    let (rows, entries) = shown_and_stored(&arguments, &["lanegate-", "wireguard-go"]);
     assert_eq!(rows.len(), 8, "three scenarios and the start, for each: {rows:?}");
-    let first_figure = |row: &String| row.split_whitespace().find_map(|word| word.parse::<f64>().ok());
-    assert!(rows.iter().all(|row| first_figure(row).is_some_and(|it| it > 0.0)), "{rows:?}");
+    // A transfer that carries nothing is a failure.
+    assert!(
+        [&entries[0], &entries[1]].iter().all(|it| it["failure"].is_null() && it["figures"][0].is_object()),
+        "{entries}"
+    );
 }
 
-/// Runs `command`, and returns what its JSON holds under the command's name.
-fn stored(command: &str, arguments: &str) -> serde_json::Value {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let shown =
-        rows(&format!("{command} {arguments} --json {}", file.path().display()), &["gateway's drops"]);
+/// Returns the rows, and what the JSON holds under the command's name.
+fn shown_and_stored(arguments: &str, first_words: &[&str]) -> (Vec<String>, Value) {
+    let (file, command) = (tempfile::NamedTempFile::new().unwrap(), arguments.split(' ').next().unwrap());
+    let shown = rows(&format!("{arguments} --json {}", file.path().display()), first_words);
+    (shown, serde_json::from_reader::<_, Value>(file).unwrap()[command].take())
+}
+
+fn stored(command: &str, arguments: &str) -> Value {
+    let (shown, mut results) = shown_and_stored(&format!("{command} {arguments}"), &["gateway's drops"]);
     assert_eq!(shown.len(), 1);
-    serde_json::from_reader::<_, serde_json::Value>(file).unwrap()[command][0].take()
+    results[0].take()
 }
 
 /// The rate is one that a debug build bears on a busy machine.
@@ -162,7 +175,9 @@ fn each_peer_that_comes_or_goes_changes_the_announce_table() {
 
 #[test]
 fn the_audit_log_gets_the_loads_flows() {
-    assert_eq!(rows("audit --driver xdp --new-flows 100 --rounds 1", &["xdp"]).len(), 1);
+    let (rows, results) = shown_and_stored("audit --driver xdp --new-flows 100 --rounds 1", &["xdp"]);
+    // The steady flows are 1,024. The others' first packets compete with the load.
+    assert!(rows.len() == 1 && results[0]["logged_flows"].as_u64() >= Some(1024), "{results}");
 }
 
 #[test]

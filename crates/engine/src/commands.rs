@@ -18,7 +18,7 @@ pub struct WorkerParts<'a> {
     pub batch: &'a mut Batch,
     /// The kernel's TCP sockets, which only one worker has.
     pub tcp_underlay: Option<&'a mut Box<dyn Underlay>>,
-    pub(crate) progress: Progress,
+    pub progress: Progress,
 }
 
 pub enum EngineCommand<P: DataPlane> {

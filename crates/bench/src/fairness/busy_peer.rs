@@ -3,6 +3,7 @@
 use std::io::IoSlice;
 use std::net::UdpSocket;
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,7 +20,7 @@ use crate::table::Table;
 const GAP: Duration = Duration::from_micros(500);
 /// Its packets start this long after the flood, which has filled the queues by then.
 const HEAD_START: Duration = Duration::from_millis(500);
-/// When none has come for this long, the rest are lost.
+/// When all are sent and none has come for this long, the rest are lost.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -83,6 +84,7 @@ fn measure_case(case: Case, time: Duration) -> Result<Row> {
     lanegate_sys::socket::set_receive_buffer(&receiver, 16 << 20)?;
     receiver.set_read_timeout(Some(TIMEOUT))?;
     let sent = time.div_duration_f64(GAP) as usize;
+    let is_sending = AtomicBool::new(true);
     let (offered, received) = std::thread::scope(|scope| {
         let flooding = scope.spawn(|| flood(&flooder, case, time + HEAD_START));
         scope.spawn(|| {
@@ -91,8 +93,17 @@ fn measure_case(case: Case, time: Duration) -> Result<Row> {
                 std::thread::sleep((start + number * GAP).saturating_duration_since(Instant::now()));
                 let _ = sender.send(b"?");
             }
+            is_sending.store(false, Relaxed);
         });
-        let received = (0..sent).take_while(|_| receiver.recv(&mut [0]).is_ok()).count();
+        let mut received = 0;
+        while received < sent {
+            let was_sending = is_sending.load(Relaxed);
+            match receiver.recv(&mut [0]) {
+                Ok(_) => received += 1,
+                Err(_) if was_sending => {}
+                Err(_) => break,
+            }
+        }
         (flooding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), received)
     });
     let status: serde_json::Value =

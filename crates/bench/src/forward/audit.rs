@@ -4,7 +4,7 @@
 //! round lasts for seconds, and all of the gateway's processes share one core.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
@@ -21,6 +21,7 @@ use crate::measure::{self, median};
 use crate::table::Table;
 
 const ROUND: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const STEADY_FLOWS: usize = 1024;
 /// The IP packet in a 64-byte frame.
 const PACKET_LEN: u16 = 46;
@@ -65,7 +66,9 @@ impl Gateway {
             let translate = |_| {
                 testbed.exchange(&std::mem::take(&mut outgoing)).ok()?.iter().find_map(|it| test_source(it))
             };
-            let translated = (0..10_000).find_map(translate).context("the NAT does not translate")?;
+            let deadline = Instant::now() + TIMEOUT;
+            let translated = (0..).take_while(|_| Instant::now() < deadline).find_map(translate);
+            let translated = translated.context("the NAT does not translate")?;
             replies.push(traffic.nat_frame(flow, PACKET_LEN, Some(translated))?);
         }
         testbed.set_paused(true);

@@ -92,7 +92,9 @@ impl Generator {
     pub fn exchange(&mut self, rate: u32, keep_going: impl Fn() -> bool) -> Result<()> {
         let start = Instant::now();
         let count = self.peers.len() as u32;
-        (0..count).for_each(|peer| self.schedule_initiation(peer, start + self.rekey_gap * peer / count));
+        // The first waits too, as the gateway ignores an initiation within 20 ms of the peer's last.
+        (0..count)
+            .for_each(|peer| self.schedule_initiation(peer, start + self.rekey_gap * (peer + 1) / count));
         let mut next_packet = start;
         let mut peer = 0;
         while keep_going() {

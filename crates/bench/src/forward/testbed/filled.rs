@@ -256,8 +256,10 @@ impl FilledTestbed {
         let mut earlier = None;
         loop {
             std::thread::sleep(gap);
+            // A worker answers only between batches, so one that has lost its CPU with a batch in hand is waited for.
+            let is_drained = self.all_queues().all(|(_, shared)| shared.is_drained())
+                && !self.engine.on_workers(|worker| worker.progress.holds_packets).contains(&true);
             let sent: usize = self.all_queues().map(|(_, shared)| lock(&shared.sent).len()).sum();
-            let is_drained = self.all_queues().all(|(_, shared)| shared.is_drained());
             if std::mem::replace(&mut earlier, is_drained.then_some(sent)) == Some(sent) {
                 return;
             }

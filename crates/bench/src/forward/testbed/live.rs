@@ -21,7 +21,7 @@ use crate::measure;
 /// Frames that take longer count as lost.
 const LOSS_TIMEOUT: Duration = Duration::from_millis(100);
 /// A lossless link drops nothing within the window, so a silence there only means that the machine has stalled.
-const LOSSLESS_TIMEOUT: Duration = Duration::from_secs(2);
+const LOSSLESS_TIMEOUT: Duration = Duration::from_secs(10);
 /// If the load has had to wait for less than this share of the time, the gateway could have taken more.
 const MIN_WAITING_SHARE: f64 = 0.05;
 
@@ -184,9 +184,16 @@ impl Testbed for LiveTestbed {
         // Frames that have timed out, and so no longer count against the window.
         let mut written_off = 0;
         let mut waiting = Duration::ZERO;
-        let timeout = if self.is_lossless && rate.is_none() { LOSSLESS_TIMEOUT } else { LOSS_TIMEOUT };
-        while record.len() < count && (offered < count || now.since(last_progress) < timeout) {
-            if now.since(last_progress) >= timeout {
+        let is_lossless = self.is_lossless && rate.is_none();
+        while record.len() < count {
+            // Until the first frame is back, a silence may only mean that the gateway has yet to get a CPU.
+            let is_first = record.len() + written_off == 0;
+            if now.since(last_progress)
+                >= if is_lossless || is_first { LOSSLESS_TIMEOUT } else { LOSS_TIMEOUT }
+            {
+                if offered == count {
+                    break;
+                }
                 written_off = offered.saturating_sub(record.len());
                 last_progress = now;
             }
