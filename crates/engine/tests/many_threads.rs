@@ -4,7 +4,7 @@
 //! numbered packets ─► lan  sender  wan ─► every nonce is noted ─► wan  receiver  lan ─► the order is checked
 //! ```
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
@@ -21,8 +21,9 @@ use lanegate_wireguard::{
 };
 
 const MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
-/// The most packets in flight: too few to fill a queue, or to leave the replay window.
-const WINDOW: u32 = 4096;
+/// How far sending may run ahead of the oldest packet in flight. That fills no queue, and a worker that loses its CPU
+/// between numbering a batch and sending it stays within the replay window.
+const WINDOW: u32 = 3072;
 const PAYLOAD: usize = 42;
 const REKEY_AGE: Duration = Duration::from_secs(120);
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -150,6 +151,8 @@ fn carry(architecture: Architecture, threads: usize, count: u32) {
     builder.write(&mut template, &[0; 18]).unwrap();
     let (mut sent, mut arrived, mut last_arrival) =
         (vec![0u32; plan.queues()], vec![0u32; plan.queues()], Instant::now());
+    // Each burst in flight: its flow, that flow's count after it, and the count of all flows before it.
+    let mut bursts = VecDeque::<(usize, u32, u32)>::new();
     loop {
         let (all_sent, all_arrived): (u32, u32) = (sent.iter().sum(), arrived.iter().sum());
         let is_enough = all_sent >= count && nonces.busy_sessions() >= 2;
@@ -158,8 +161,10 @@ fn carry(architecture: Architecture, threads: usize, count: u32) {
         }
         let drops = || [&sender, &receiver].map(|it| it.control.synchronize().drops);
         assert!(last_arrival.elapsed() < PATIENCE, "{all_arrived} of {all_sent} have arrived; {:?}", drops());
+        while bursts.pop_front_if(|(flow, end, _)| arrived[*flow] >= *end).is_some() {}
+        let oldest = bursts.front().map_or(all_sent, |(.., before)| *before);
         // Only a few packets may wait for the first handshake.
-        if !is_enough && all_sent < all_arrived + if all_arrived == 0 { 1 } else { WINDOW } {
+        if !is_enough && all_sent < oldest + if all_arrived == 0 { 1 } else { WINDOW } {
             let flow = fastrand::usize(..sent.len());
             for _ in 0..fastrand::usize(1..=if all_arrived == 0 { BURST } else { 8 * BURST }) {
                 template[PAYLOAD] = flow as u8;
@@ -167,6 +172,7 @@ fn carry(architecture: Architecture, threads: usize, count: u32) {
                 frames.push(context.allocator.copy(&template).unwrap());
                 sent[flow] += 1;
             }
+            bursts.push_back((flow, sent[flow], all_sent));
             sender.lan[flow].sender.send(&mut frames, &mut context);
         } else {
             std::thread::yield_now();

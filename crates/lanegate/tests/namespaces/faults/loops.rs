@@ -51,6 +51,8 @@ fn a_loop_through_a_second_link_ends_by_itself_and_the_tunnels_work_once_it_is_r
         eventually("nothing goes round any more", || {
             let before = packets_sent(&a.host, &a.link);
             std::thread::sleep(Duration::from_millis(300));
+            // The packet threads answer this, so they have not merely stalled.
+            a.host.status(&a.link);
             packets_sent(&a.host, &a.link) == before
         });
         a.set_peer(&b, "endpoint 198.51.100.2:51822");

@@ -12,38 +12,7 @@ mod wiretap;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use crate::support::lab::{Host, eventually};
-
-/// A gateway's counts of dropped packets, as `lanegate status` gives them.
-struct Drops<'a>(&'a Host, &'a str);
-
-impl Drops<'_> {
-    #[track_caller]
-    fn of(&self, reason: &str) -> u64 {
-        self.0.status(self.1)["drops"][reason].as_u64().expect("the status has this reason")
-    }
-
-    #[track_caller]
-    fn await_exactly(&self, reason: &str, count: u64) {
-        eventually(&format!("{count} count as {reason}"), || self.of(reason) >= count);
-        assert_eq!(self.of(reason), count, "{reason}");
-    }
-
-    #[track_caller]
-    fn await_some(&self, reason: &str) {
-        eventually(&format!("some count as {reason}"), || self.of(reason) > 0);
-    }
-
-    /// Repeats `cause` until the count has risen.
-    #[track_caller]
-    fn provoke(&self, reason: &str, mut cause: impl FnMut()) {
-        let before = self.of(reason);
-        eventually(&format!("more count as {reason}"), || {
-            cause();
-            self.of(reason) > before
-        });
-    }
-}
+use crate::support::health::Drops;
 
 /// Repeats `burst` until `legitimate` has ended, at most five times a second and for a bounded time.
 fn during_flood(mut burst: impl FnMut() + Send, legitimate: impl FnOnce()) {

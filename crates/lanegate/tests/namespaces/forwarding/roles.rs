@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use crate::support::hub::{GATEWAY, Hub, SERVER};
-use crate::support::lab::Host;
+use crate::support::lab::{Host, PATIENCE};
 use crate::support::traffic::{SILENCE, is_refused, receive, stays_silent};
 use crate::support::variant::{Driver, Variant, on_each_variant};
 
@@ -31,8 +31,11 @@ fn socket_address(address: &str, port: u16) -> SocketAddr {
     SocketAddr::new(address.parse().unwrap(), port)
 }
 
-fn connects(client: &Host, address: &str, port: u16) -> bool {
-    client.enter(|| TcpStream::connect_timeout(&socket_address(address, port), 3 * SILENCE).is_ok())
+#[track_caller]
+fn assert_connects(client: &Host, address: &str, port: u16, expected: bool) {
+    let timeout = if expected { PATIENCE } else { 3 * SILENCE };
+    let outcome = client.enter(|| TcpStream::connect_timeout(&socket_address(address, port), timeout));
+    assert_eq!(outcome.is_ok(), expected, "{address}, port {port}: {outcome:?}");
 }
 
 fn client_reaches_client_only_with_relay(variant: Variant) {
@@ -65,10 +68,12 @@ fn a_server_sees_only_the_gateway(variant: Variant) {
     // Both clients use the same UDP source port, and each gets its own answer.
     let server = hub.internet.udp("203.0.113.9:53");
     let clients = [&hub.alice, &hub.bob].map(|client| client.udp("0.0.0.0:65535"));
-    for (mark, client) in (0..).zip(&clients) {
-        client.send_to(&[mark], "203.0.113.9:53").unwrap();
-    }
-    for (question, sender) in [receive(&server), receive(&server)] {
+    // The kernel's NAT drops one of two flows that choose the same port at the same instant, so they begin in turn.
+    let questions = [0, 1].map(|mark| {
+        clients[usize::from(mark)].send_to(&[mark], "203.0.113.9:53").unwrap();
+        receive(&server)
+    });
+    for (question, sender) in questions {
         server.send_to(&question, sender).unwrap();
     }
     assert_eq!(clients.each_ref().map(|client| receive(client).0), [[0], [1]]);
@@ -151,11 +156,13 @@ fn a_forbidden_port_does_not_work(variant: Variant) {
     );
     let _servers = [25, 80, 443].map(|port| listen(&hub.internet, SERVER[0], port));
     let _others = [listen(&hub.gateway, "10.9.0.1", 22), listen(&hub.bob, "10.9.0.3", 22)];
-    let reach = |client: &Host| [25, 80, 443].map(|port| connects(client, SERVER[0], port));
-    assert_eq!(reach(&hub.alice), [false, true, false]);
-    assert_eq!(reach(&hub.bob), [false, true, true]);
-    assert!(!connects(&hub.alice, "10.9.0.1", 22) && !connects(&hub.alice, "10.9.0.3", 22));
-    assert!(hub.alice.cannot_ping(SERVER[0]).contains("Packet filtered"));
+    for (port, for_alice, for_bob) in [(25, false, false), (80, true, true), (443, false, true)] {
+        assert_connects(&hub.alice, SERVER[0], port, for_alice);
+        assert_connects(&hub.bob, SERVER[0], port, for_bob);
+    }
+    assert_connects(&hub.alice, "10.9.0.1", 22, false);
+    assert_connects(&hub.alice, "10.9.0.3", 22, false);
+    assert!(hub.alice.ping_error(SERVER[0]).contains("Packet filtered"));
 
     // Alice may still answer connections that others open.
     for asker in [&hub.bob, &hub.gateway] {
@@ -189,17 +196,14 @@ fn a_rate_limit_drops_the_excess(variant: Variant) {
         [(&hub.alice, &hub.bob, "10.9.0.3:7000"), (&hub.bob, &hub.alice, "10.9.0.2:7000")]
     {
         let (sender, receiver) = (from.udp("0.0.0.0:0"), to.udp(address));
-        let arrived = std::thread::scope(|scope| {
-            let counter = scope.spawn(|| {
-                receive(&receiver).0.len() / 996 + (0..).take_while(|_| !stays_silent(&receiver)).count()
-            });
-            for _ in 0..400 {
-                sender.send_to(&[0; 996], address).unwrap();
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            counter.join().unwrap()
-        });
-        assert!((100..=135).contains(&arrived), "{arrived} packets of 1 KiB arrived");
+        lanegate_sys::socket::set_receive_buffer(&receiver, 1 << 20).unwrap();
+        for _ in 0..400 {
+            sender.send_to(&[0; 996], address).unwrap();
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        (0..100).for_each(|_| assert_eq!(receive(&receiver).0.len(), 996));
+        let arrived = 100 + (0..).take_while(|_| !stays_silent(&receiver)).count();
+        assert!(arrived <= 135, "{arrived} packets of 1 KiB arrived");
     }
 }
 

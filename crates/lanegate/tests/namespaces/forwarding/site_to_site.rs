@@ -120,7 +120,7 @@ fn the_gateway_machine_uses_the_tunnel(variant: Variant) {
         site.gateway.exchange_file(&site.remote, address, FILE_LEN);
     }
     site.host.exchange_file(&site.gateway, "10.9.0.1", FILE_LEN);
-    assert!(site.gateway.cannot_ping("10.9.0.99").contains("Host Unreachable"));
+    assert!(site.gateway.ping_error("10.9.0.99").contains("Host Unreachable"));
 }
 
 fn wg_changes_a_running_gateway(variant: Variant) {
@@ -146,9 +146,9 @@ fn the_gateway_is_a_proper_hop(variant: Variant) {
         site.host.ping(port);
         site.host.ping(remote);
         assert!(site.host.sh(&format!("ping -n -c 1 {remote}")).contains("ttl=63"));
-        let expired = site.host.cannot_ping(&format!("-t 1 {remote}"));
+        let expired = site.host.ping_error(&format!("-t 1 {remote}"));
         assert!(expired.contains(&format!("From {port}")) && expired.contains("exceeded"), "{expired}");
-        let too_big = site.host.cannot_ping(&format!("-M do -s 1400 {remote}"));
+        let too_big = site.host.ping_error(&format!("-M do -s 1400 {remote}"));
         assert!(too_big.contains("mtu = 1420") || too_big.contains("mtu=1420"), "{too_big}");
     }
     site.remote.ping("198.51.100.1");

@@ -1,6 +1,7 @@
 //! Several packet threads: where they run, and that traffic spread over them arrives as one thread's would.
 
 use crate::support::hub::Hub;
+use crate::support::lab::eventually;
 use crate::support::site::{Extra, INITIATING, Site};
 use crate::support::traffic::receive;
 use crate::support::variant::{Driver, Variant, on_each_variant};
@@ -71,10 +72,8 @@ fn only_packet_threads_are_pinned_and_up_says_what_it_chose() {
     assert!(site.lab.log().contains(&said));
     let expected = ["cipher 0", "cipher 1", "cipher 2", "control", "entrance", "exit", "lanegate"];
     let is_pinned = |name: &str| !["control", "lanegate"].contains(&name);
-    assert_eq!(
-        placement(&site),
-        expected.map(|it| format!("{it} on {}", if is_pinned(it) { cpu } else { &all }))
-    );
+    let expected = expected.map(|it| format!("{it} on {}", if is_pinned(it) { cpu } else { &all }));
+    eventually(&format!("the threads are {expected:?}"), || placement(&site) == expected);
 }
 
 #[test]

@@ -15,7 +15,7 @@ fn a_new_owner_of_an_address_does_not_get_the_old_owners_stream(variant: Variant
         client.send_to(b"", "203.0.113.9:7").unwrap();
         receive(&server).1
     });
-    let is_delivered = |flow, client| server.send_to(b"stream", flow).is_ok() && !stays_silent(client);
+    let is_delivered = |flow, client| server.send_to(b"stream", flow).map(|_| !stays_silent(client)).unwrap();
 
     // One reload gives the address to another key, which the same client host then uses.
     let successor = Keys::new();

@@ -101,7 +101,9 @@ impl Scene<'_> {
             eventually(
                 &format!("traffic flows after `{change}`, or the status says one of {explanations:?}"),
                 || {
-                    self.does_traffic_flow()
+                    // Until the repair, pings may also be answered in the clear.
+                    let before = leaks();
+                    self.does_traffic_flow() && leaks() == before
                         || !explanations.is_empty() && self.does_status_name(explanations)
                 },
             );

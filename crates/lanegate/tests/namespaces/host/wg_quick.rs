@@ -37,8 +37,8 @@ pub fn seen_as(site: &Site) -> [String; 2] {
 pub fn mock_resolvconf(lab: &Lab, host: &Host) {
     let dns = lab.path("dns").display().to_string();
     let script = format!("#!/bin/sh\necho \"$*\" >> {dns}-calls\nif [ $1 = -a ]; then cat; fi > {dns}\n");
-    // `install` makes a copy, because a file that we wrote may still be open in a fork, and then cannot be run.
-    host.sh(&format!("touch dns; install -D {} bin/resolvconf", lab.write("mock", script)));
+    lab.script("bin/resolvconf", &script);
+    host.sh("touch dns");
 }
 
 /// Wraps a command so that it finds no `nft`, by a mount that no other process sees.

@@ -1,5 +1,6 @@
 //! A gateway with only an IPsec tunnel, for which there is no SA. The test plays the IKE daemon's part with `ip xfrm`.
 
+use crate::support::health::Drops;
 use crate::support::lab::{Lab, eventually};
 use crate::support::traffic::{receive, stays_silent};
 use crate::support::variant::{Driver, Variant};
@@ -21,12 +22,12 @@ fn nothing_leaves_and_ike_reaches_the_host(variant: Variant) {
         ports.concat(),
         variant.lines()
     );
-    let said = lab.up(&gateway, &link, &format!("{base}{TUNNEL}"));
+    lab.up(&gateway, &link, &format!("{base}{TUNNEL}"));
     gateway.forward();
     let status = || gateway.status(&link);
     let await_diagnosis =
         |words: &str| eventually(words, || status()["peers"][0]["diagnosis"].to_string().contains(words));
-    assert!(!said.contains("PrivateKey") && status()["healthy"] == true, "{said}");
+    assert!(!lab.log().contains("PrivateKey") && status()["healthy"] == true);
     assert!(gateway.sh(&format!("ip link show {link}")).contains("mtu 1400"));
     assert_eq!(gateway.sh(&format!("wg show {link} peers")), "");
     await_diagnosis("has installed nothing with the interface id 42");
@@ -47,6 +48,7 @@ fn nothing_leaves_and_ike_reaches_the_host(variant: Variant) {
         lab.log().contains("policy src 10.1.0.0/16 dst 10.50.0.0/24")
     });
     lan.cannot_ping("10.50.1.2");
+    Drops(&gateway, &link).await_exactly("outside_selectors", 2);
     let drops = &status()["peers"][0]["drops"];
     assert!(
         drops["no_sa"].as_u64() >= Some(2) && drops["outside_selectors"] == 2 && in_the_clear() == 0,

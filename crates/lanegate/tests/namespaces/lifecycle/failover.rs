@@ -39,7 +39,6 @@ fn start_keepalived(lab: &Lab, host: &Host, link: &str) {
         .replace("enable_script_security", "");
     let (file, pid) =
         (lab.write(&format!("{link}.keepalived"), config), lab.path(link).display().to_string());
-    host.sh(&format!("chmod 600 {file}"));
     lab.spawn(
         host,
         &format!("keepalived --dont-fork --log-console --no-syslog --vrrp -f {file} -p {pid}.1 -r {pid}.2"),

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use crate::monitoring::metrics::{SCRAPE, ask};
 use crate::support::lab::{Keys, Lab, PATIENCE, eventually};
-use crate::support::traffic::uninterrupted;
+use crate::support::traffic::{SILENCE, uninterrupted};
 
 const AS_USER: &str = "setpriv --reuid 4242 --regid 4242 --clear-groups";
 
@@ -50,6 +50,7 @@ fn idle_connections_keep_no_scrape_out() {
     lab.up(&host, &lab.link("a"), &format!("[Interface]\nMetrics = {address}\n"));
     let mut idle: Vec<_> = host.enter(|| (0..40).map(|_| TcpStream::connect(address).unwrap()).collect());
     assert!(ask(&host, address, SCRAPE).starts_with("HTTP/1.1 200"));
-    idle[0].set_read_timeout(Some(PATIENCE)).unwrap();
+    // This is less than the time after which any idle connection is closed.
+    idle[0].set_read_timeout(Some(3 * SILENCE)).unwrap();
     assert_eq!(uninterrupted(|| idle[0].read(&mut [0])).unwrap(), 0, "the oldest connection has made room");
 }

@@ -189,9 +189,9 @@ fn stock_wg_quick_brings_it_up_and_down() {
     // wg-quick turns to user space only if it finds no driver in the kernel. It puts its own folder
     // first on the PATH, so a copy of it stands beside our `ip`.
     let real = a.sh("mkdir bin; cp \"$(command -v wg-quick)\" bin; command -v ip");
-    lab.write(
+    lab.script(
         "bin/ip",
-        format!("#!/bin/sh\ncase \"$*\" in *'type wireguard') exit 2;; esac\nexec {real} \"$@\"\n"),
+        &format!("#!/bin/sh\ncase \"$*\" in *'type wireguard') exit 2;; esac\nexec {real} \"$@\"\n"),
     );
     let quick = "unshare --mount sh -ec 'mount -t tmpfs none /sys/module; exec wg-quick \"$@\"' sh";
     let routing = "ip -4 rule; ip -6 rule; ip route; nft list ruleset";
@@ -219,9 +219,9 @@ fn it_runs_as_a_containers_first_process() {
     let (a, b, file) = full_tunnel(&lab, hooks);
     let allowed = rustix::thread::sched_getaffinity(None).unwrap();
     let cpu = (0..rustix::thread::CpuSet::MAX_CPU).rfind(|cpu| allowed.is_set(*cpu)).unwrap();
-    let entry = lab.write(
+    let entry = lab.script(
         "entry",
-        format!(
+        &format!(
             "#!/bin/sh -e\nmount --bind -o ro /proc/sys /proc/sys\n\
              exec taskset -c {cpu} setpriv --bounding-set {CAPABILITIES} lanegate up {file}\n"
         ),

@@ -1,7 +1,7 @@
 //! `restart`, crashes, and what a gateway remembers across them. `--nocapture` shows how long traffic stops.
 
 use std::net::UdpSocket;
-use std::os::unix::net::UnixDatagram;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -25,6 +25,9 @@ fn saved(site: &Site) -> String {
 fn crash(site: &Site) {
     kill_process(site.supervisor(), Signal::KILL).unwrap();
     eventually("both processes are gone", || site.gateway.processes("lanegate").is_empty());
+    // A process that ends leaves its namespace before its sockets close.
+    let socket = format!("/var/run/wireguard/{}.sock", site.link);
+    eventually("the socket is dead", || UnixStream::connect(&socket).is_err());
 }
 
 fn the_gateway_starts_a_handshake_after_a_restart_and_after_a_crash(variant: Variant) {
@@ -66,9 +69,8 @@ fn commands_work_at_once_after_a_kill(variant: Variant) {
 
     // A supervisor that is being killed still takes connections.
     let [supervisor, _] = ids();
-    gateway.sh(&format!(
-        "kill -STOP {supervisor}; (sleep 0.3; kill -9 {supervisor}) & lanegate down {file}; wait"
-    ));
+    stop(site.supervisor());
+    gateway.sh(&format!("(sleep 0.3; kill -9 {supervisor}) & lanegate down {file}; wait"));
     assert!(gateway.processes("lanegate").is_empty());
     gateway.fails(&format!("ip link show {}", site.link));
 }

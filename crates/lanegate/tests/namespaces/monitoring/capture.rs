@@ -92,7 +92,7 @@ fn tcpdump_reads_its_pcap() {
         [" Out ", "198.51.100.1.51820 > 198.51.100.2.51821: UDP"],
         [" In ", "> 10.1.0.2.7: UDP"],
     ] {
-        let lines = || std::fs::read_to_string(lab.path("lines")).unwrap();
+        let lines = || std::fs::read_to_string(lab.path("lines")).unwrap_or_default();
         eventually(parts[1], || lines().lines().any(|line| parts.iter().all(|part| line.contains(part))));
     }
 }

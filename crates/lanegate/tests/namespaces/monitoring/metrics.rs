@@ -48,11 +48,14 @@ fn it_counts_by_port_thread_peer_and_reason() {
         (r#"lanegate_dropped_packets_total{reason="unknown_message"}"#, 1.0),
         (&format!("lanegate_peer_sent_bytes_total{peer}"), 1e5),
         (&format!("lanegate_peer_connected{peer}"), 1.0),
-        (&format!(r#"lanegate_peer_connected{{peer="{other}",public_key="{other}"}}"#), 0.0),
         ("lanegate_healthy", 1.0),
     ] {
         assert!(value(&page, series) >= least, "{series} in\n{page}");
     }
+    assert_eq!(
+        value(&page, &format!(r#"lanegate_peer_connected{{peer="{other}",public_key="{other}"}}"#)),
+        0.0
+    );
     assert!(!page.contains(&site.gateway_keys.private));
 }
 

@@ -149,6 +149,7 @@ fn a_peer_that_leaves_is_not_suspected_of_a_wrong_key() {
     let Site { gateway, link, lab, .. } = &site;
     site.host.ping("10.9.0.2");
     site.remote.sh(&format!("ip link delete {}", site.remote_link));
+    eventually("the remote has ended", || site.remote.processes("wireguard-go").is_empty());
     // This ends the session, which spares the test the 15 s that the gateway would wait for a reply.
     gateway.sh(&format!("ip link set {link} down; wg show {link}; ip link set {link} up"));
     const SILENT: &str = "it went silent at 198.51.100.2:51821";

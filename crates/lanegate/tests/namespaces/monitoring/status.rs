@@ -1,5 +1,7 @@
 //! `lanegate status` and the log: the counters add up, and each failure has its explanation.
 
+use std::time::Duration;
+
 use serde_json::Value;
 
 use crate::support::bare::Bare;
@@ -29,7 +31,7 @@ fn packets_in_equal_packets_out_plus_drops(variant: Variant) {
     site.host.ping("10.9.0.2");
     // A DPDK port announces its addresses again after 2 s, which is a packet out without one in.
     if variant.driver == Driver::Dpdk {
-        eventually("it has announced them", || site.status()["uptime_seconds"].as_f64() > Some(2.5));
+        std::thread::sleep(Duration::from_millis(2500));
     }
     let (inside, outside) = (site.host.udp("10.1.0.2:9"), site.remote.udp("10.9.0.2:9"));
     let (unknown_host, before) = (site.remote.udp("198.51.100.2:0"), site.status());
@@ -185,13 +187,16 @@ fn it_says_why_each_peer_does_not_connect() {
 #[test]
 fn it_shows_rates_watches_and_lists_every_gateway() {
     let site = Site::new(Driver::Kernel, INITIATING);
-    site.lab.spawn(&site.host, "ping -q -i 0.01 -w 30 10.9.0.2");
+    site.lab.spawn(&site.host, "ping -q -i 0.01 -w 60 10.9.0.2");
     eventually("it shows a rate", || site.status()["peers"][0]["rx_bits_per_second"].as_f64() > Some(0.0));
-    let watched =
-        site.gateway.sh(&format!("{{ lanegate status {} --watch --json || true; }} | head -2", site.link));
-    let lines: Vec<Value> = watched.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(total(&lines[0], "rx_packets") < total(&lines[1], "rx_packets"));
-    assert!(lines[1]["ports"][0]["tx_packets_per_second"].as_f64() > Some(0.0));
+    eventually("the watch shows traffic", || {
+        let watched = site
+            .gateway
+            .sh(&format!("{{ lanegate status {} --watch --json || true; }} | head -2", site.link));
+        let lines: Vec<Value> = watched.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        total(&lines[0], "rx_packets") < total(&lines[1], "rx_packets")
+            && lines[1]["ports"][0]["tx_packets_per_second"].as_f64() > Some(0.0)
+    });
 
     // The command gets a private folder of control sockets, so that it does not list other tests' gateways.
     let alone = format!(

@@ -91,13 +91,13 @@ fn it_answers_across_an_upgrade_and_a_restart(variant: Variant) {
     let before_anyone = moment(Duration::ZERO);
     alice.sh(&format!("wg set {} listen-port 1111", lab.link("a")));
     bob.sh(&format!("wg set {} listen-port 2222", lab.link("b")));
-    let alices_port = hub.open_flow(alice, 40_123);
+    let alices_port = hub.open_flow(alice, 20_123);
     alice.exchange_file(internet, SERVER[0], 200_000);
     hub.await_record("Alice is logged", 1, |it| it["event"] == "connect");
     let with_alice = moment(Duration::ZERO);
 
     gateway.sh(&format!("lanegate upgrade {link}"));
-    let bobs_port = hub.open_flow(bob, 40_200);
+    let bobs_port = hub.open_flow(bob, 20_200);
     alice.sh(&format!("wg set {} listen-port 3333", lab.link("a")));
     alice.exchange_file(internet, SERVER[0], 100_000);
     hub.await_record("both are logged", 3, |it| it["event"] == "connect" || it["event"] == "roam");
@@ -113,11 +113,11 @@ fn it_answers_across_an_upgrade_and_a_restart(variant: Variant) {
     // A keepalive may pass at any time, so the totals are held between the counters before and after.
     let (least, later) = (hub.counted_bytes(), 2 * HOUR);
     lab.step_clock(later);
-    hub.await_record("the hour's totals are written", 1, |it| {
-        it["event"] == "totals" && it["peer"] == "alice"
-    });
-    let (first_hour, most) = (hub.logged_bytes("2000", &time_in(later)[..13]), hub.counted_bytes());
-    assert!(least[0] > 300_000 && (least..=most).contains(&first_hour), "{least:?} {first_hour:?} {most:?}");
+    let logged = || hub.logged_bytes("2000", &time_in(later)[..13]);
+    let is_at_most = |low: [u64; 2], high: [u64; 2]| low[0] <= high[0] && low[1] <= high[1];
+    eventually("the hour's totals are written", || is_at_most(least, logged()));
+    let (first_hour, most) = (logged(), hub.counted_bytes());
+    assert!(least[0] > 300_000 && is_at_most(first_hour, most), "{least:?} {first_hour:?} {most:?}");
 
     alice.exchange_file(internet, SERVER[0], 50_000);
     hub.peer("disable", "alice");

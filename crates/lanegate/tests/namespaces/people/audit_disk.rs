@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 use super::{audit_line, audit_records, json_lines};
 use crate::support::hub::{Hub, SERVER};
 use crate::support::lab::{await_socket, eventually};
@@ -12,6 +14,8 @@ fn records_wait_for_a_full_disk_and_those_that_are_lost_are_counted() {
     let hub @ Hub { gateway, alice, link, lab, .. } =
         &Hub::before_up(Driver::Kernel, "NAT = wan", "Name = alice");
     let file = lab.write(&hub.file(), format!("{}[Interface]\n{}", hub.config, audit_line(lab)));
+    // The gateway's hour begins now, so that no hourly totals are among the lost records.
+    lab.step_clock(Duration::from_secs(3600 - jiff::Timestamp::now().as_second() as u64 % 3600));
     // The small disk exists only in the mount namespace that the gateway starts in.
     let on_disk = format!("mkdir logs; mount -t tmpfs -o size=64k disk logs; exec lanegate up -f {file}");
     let pid = lab.spawn(gateway, &format!("bash -ec '{on_disk}'")).as_raw_pid();
@@ -28,6 +32,7 @@ fn records_wait_for_a_full_disk_and_those_that_are_lost_are_counted() {
         records().iter().filter(|it| it["peer"].as_str().is_some_and(|it| it.starts_with(name))).count()
     };
     alice.ping(SERVER[0]);
+    eventually("Alice is logged", || gateway.succeeds(&format!("grep -q '\"connect' {logs}/audit.jsonl")));
 
     add_while_full("waiting");
     alice.ping(SERVER[0]);
@@ -57,7 +62,9 @@ fn a_stalled_disk_holds_up_nothing() {
     for port in 10_000..11_000 {
         alice.udp(&format!("0.0.0.0:{port}")).send_to(b"", (SERVER[0], 9)).unwrap();
     }
-    eventually("the pipe is full", || rustix::io::ioctl_fionread(&pipe).unwrap() > 50_000);
+    eventually("the pipe is full", || {
+        poll(&mut [PollFd::new(&pipe, PollFlags::OUT)], Some(&Timespec::default())) == Ok(0)
+    });
     std::thread::sleep(Duration::from_millis(300));
     alice.exchange_file(internet, SERVER[0], 1 << 20);
     hub.peer("add", "carl");

@@ -6,9 +6,10 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{DAY, time_in};
+use crate::support::health::Drops;
 use crate::support::hub::{Hub, SERVER};
-use crate::support::lab::{Keys, eventually};
-use crate::support::traffic::{SILENCE, receive, stays_silent};
+use crate::support::lab::{Keys, PATIENCE, eventually};
+use crate::support::traffic::{receive, stays_silent};
 use crate::support::variant::{Driver, Variant, on_each_driver};
 
 on_each_driver!(from_hiring_to_expiry, relay_never_keeps_clients_apart);
@@ -42,7 +43,7 @@ impl Carl<'_> {
         assert_eq!(flows, [expected]);
 
         let other_port = internet.listen((SERVER[0], 0)).local_addr().unwrap();
-        let refusal = bob.enter(|| TcpStream::connect_timeout(&other_port, 4 * SILENCE)).unwrap_err();
+        let refusal = bob.enter(|| TcpStream::connect_timeout(&other_port, PATIENCE)).unwrap_err();
         assert_eq!(refusal.kind(), std::io::ErrorKind::HostUnreachable);
         bob.cannot_ping("10.9.0.1");
     }
@@ -141,14 +142,14 @@ fn relay_never_keeps_clients_apart(variant: Variant) {
         [gateway, server].iter().for_each(|address| hub.alice.ping(address));
         hub.alice.cannot_ping(bob);
     }
-    assert_eq!(hub.gateway.status(&hub.link)["drops"]["relay_off"], 4);
+    Drops(&hub.gateway, &hub.link).await_exactly("relay_off", 4);
     let link_local = hub.config.replace("10.9.0.3,", "10.9.0.3,169.254.0.3,");
     hub.reload(&link_local);
     let (link, key) = (hub.lab.link("a"), &hub.gateway_keys.public);
     hub.alice
         .sh(&format!("wg set {link} peer {key} allowed-ips 0.0.0.0/0; ip route add 169.254.0.3 dev {link}"));
     hub.alice.cannot_ping("169.254.0.3");
-    assert_eq!(hub.gateway.status(&hub.link)["drops"]["relay_off"], 6);
+    Drops(&hub.gateway, &hub.link).await_exactly("relay_off", 6);
     if variant.driver == Driver::Kernel {
         hub.reload(&hub.config.replace("Relay = never", "Relay = off"));
         hub.alice.ping("10.9.0.3");
@@ -171,6 +172,7 @@ fn a_disabled_peer_keeps_its_prefixes_through_strip_syncconf_and_save_config() {
     let datagrams = hub.internet.count_arrivals("eth0", "udp dport 9");
     hub.lab.up(gateway, link, &(hub.config.clone() + &more));
     gateway.cannot_ping("10.2.0.1");
+    Drops(gateway, link).await_exactly("peer_disabled", 2);
     assert_eq!(
         gateway.status(&format!("{link} --peer site"))["peers"][0]["drops"],
         json!({"peer_disabled": 2})

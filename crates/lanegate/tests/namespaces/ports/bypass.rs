@@ -48,8 +48,8 @@ fn an_unknown_host_on_an_outside_port_gets_nothing_in() {
 #[cfg_attr(not(feature = "dpdk"), ignore = "NOT RUN: needs --features dpdk")]
 fn nothing_is_forwarded_between_ports() {
     let site = Site::new(Driver::Dpdk, INITIATING);
-    assert!(site.host.cannot_ping("198.51.100.2").contains("Packet filtered"));
-    assert!(site.host.cannot_ping("2001:db8::2").contains("prohibited"));
+    assert!(site.host.ping_error("198.51.100.2").contains("Packet filtered"));
+    assert!(site.host.ping_error("2001:db8::2").contains("prohibited"));
 }
 
 #[test]

@@ -25,8 +25,13 @@ fn a_thread_that_always_polls_never_sleeps() {
             let state = format!("grep State $(dirname $({comm}))/status");
             std::thread::sleep(SILENCE);
             // A thread that always polls may still wait for a lock, but only for a moment.
-            let asleep = (0..20).filter(|_| site.gateway.sh(&state).contains("sleeping")).count();
-            assert_eq!(asleep > 5, expected, "{driver:?}, {line}: asleep {asleep} times");
+            let often_sleeps =
+                || (0..20).filter(|_| site.gateway.sh(&state).contains("sleeping")).count() > 5;
+            match expected {
+                // A thread that waits for a CPU between two naps counts as running.
+                true => eventually("the thread sleeps", often_sleeps),
+                false => assert!(!often_sleeps(), "{driver:?}"),
+            }
         }
     }
 }

@@ -99,11 +99,12 @@ fn the_status_command_prints_all_that_a_releases_gateway_sends() {
         let sent: Value = serde_json::from_str(recorded.split_once("\n\n").unwrap().1).unwrap();
         std::fs::create_dir_all("/var/run/wireguard").unwrap();
         let listener = UnixListener::bind(socket_path(&replay.link)).unwrap();
-        // Stands in for that gateway until a client says nothing.
+        // Stands in for that gateway until a client says `end`. Another test's `wg` may connect and say nothing.
         let gateway = std::thread::spawn(move || {
             for mut client in listener.incoming().map(Result::unwrap) {
                 match reply(&client).as_str() {
-                    "" => return,
+                    "" => continue,
+                    "end" => return,
                     request => assert_eq!(request, "status=1"),
                 }
                 client.write_all(recorded.as_bytes()).unwrap();
@@ -114,7 +115,7 @@ fn the_status_command_prints_all_that_a_releases_gateway_sends() {
         for name in sent["peers"].as_array().unwrap().iter().filter_map(|peer| peer["name"].as_str()) {
             assert!(text.contains(name), "{name} is not in\n{text}");
         }
-        UnixStream::connect(socket_path(&replay.link)).unwrap();
+        UnixStream::connect(socket_path(&replay.link)).unwrap().write_all(b"end\n\n").unwrap();
         gateway.join().unwrap();
     });
 }

@@ -89,6 +89,8 @@ fn a_client_from_another_nodes_saved_state_is_called_when_its_data_arrives() {
     let Hub { gateway, internet, alice, link, lab, config, .. } = &hub;
     lab.up(gateway, link, config);
     alice.ping(SERVER[0]);
+    // Her keepalive would be data too.
+    internet.sh(&format!("ip route replace blackhole {SERVICE}"));
     let folder = gateway.state_folder().display().to_string();
     gateway.sh(&format!(
         "lanegate down {link}; cd {folder}; mkdir {link}.nodes; mv {link}.json {link}.nodes/other.json"
@@ -104,6 +106,7 @@ fn a_client_from_another_nodes_saved_state_is_called_when_its_data_arrives() {
     });
     gateway.cannot_ping("10.9.0.2");
     assert_eq!(initiations(), 0);
+    internet.sh(&format!("ip route replace {SERVICE} via 198.51.100.1"));
     assert!(alice.time_to_resume(SERVER[0], Instant::now()) < BEFORE_THE_PEER_NOTICES);
     assert!(initiations() > 0);
 }

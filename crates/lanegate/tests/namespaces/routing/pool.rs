@@ -120,7 +120,7 @@ impl Pool {
         };
         let nodes = (1..).zip([Driver::Kernel, Driver::Xdp, Driver::Dpdk]).map(node).collect();
         Bird::start(&lab, &router, &router_config());
-        lab.spawn(&router, &lab.write("hashing", RESILIENT_HASHING));
+        lab.spawn(&router, &lab.script("hashing", RESILIENT_HASHING));
         let pool = Self { router, nodes, probers, lab };
         pool.await_nodes(3);
         pool

@@ -58,14 +58,20 @@ fn each_uplink_translates_to_its_own_address(variant: Variant) {
         |flows: &[UdpSocket]| flows.iter().map(|it| seen_as(it).ip().to_string()).collect::<BTreeSet<_>>();
     let flows = open();
     assert!(addresses(&flows).iter().eq(ADDRESSES));
-    // The client's kernel answers a closed port with an ICMP error, which must leave by its flow's uplink.
+    // An ICMP error about a flow has that flow's address. Only a bypass port also sends it by that flow's uplink.
     let errors = [0, 1].map(|at| {
-        internet.count_arrivals(&format!("wan{at}"), &format!("icmp type 3 ip saddr {}", ADDRESSES[at]))
+        let sources =
+            if variant.driver == Driver::Kernel { ADDRESSES.join(", ") } else { ADDRESSES[at].into() };
+        internet.count_arrivals(&format!("wan{at}"), &format!("icmp type 3 ip saddr {{ {sources} }}"))
     });
-    for outside in open().iter().map(seen_as).collect::<Vec<_>>() {
+    let refusing = open();
+    for socket in &refusing {
+        let outside = seen_as(socket);
+        // The client's kernel answers any other sender to a connected socket as it would for a closed port.
+        socket.connect("203.0.113.9:9").unwrap();
         server.send_to(b"!", outside).unwrap();
     }
-    eventually("the errors arrive", || errors[0]() + errors[1]() == 40 || variant.driver == Driver::Kernel);
+    eventually("the errors arrive", || errors[0]() + errors[1]() == refusing.len());
     let before: Vec<_> = flows.iter().map(seen_as).collect();
     gateway.sh(&format!("lanegate upgrade {link}"));
     assert_eq!(flows.iter().map(seen_as).collect::<Vec<_>>(), before);

@@ -6,9 +6,9 @@ pub fn start(lab: &Lab, host: &Host, config: &str) {
     let folder = lab.path(&format!("{}.frr", host.namespace)).display().to_string();
     let libraries = tool("zebra").canonicalize().unwrap().ancestors().nth(2).unwrap().display().to_string();
     // The package is only unpacked, so its group and folders are made in the command's own mount namespace.
-    let run = lab.write(
+    let run = lab.script(
         &format!("{}.run", host.namespace),
-        format!(
+        &format!(
             "#!/bin/sh -e\nmount --bind group /etc/group; mount -t tmpfs none /var/tmp\n\
              LD_LIBRARY_PATH=$(echo {libraries}/*-linux-gnu/frr) exec \"$@\"\n"
         ),

@@ -17,3 +17,34 @@ impl Host {
         });
     }
 }
+
+/// A gateway's counts of dropped packets, as `lanegate status` gives them.
+pub struct Drops<'a>(pub &'a Host, pub &'a str);
+
+impl Drops<'_> {
+    #[track_caller]
+    pub fn of(&self, reason: &str) -> u64 {
+        self.0.status(self.1)["drops"][reason].as_u64().expect("the status has this reason")
+    }
+
+    #[track_caller]
+    pub fn await_exactly(&self, reason: &str, count: u64) {
+        eventually(&format!("{count} count as {reason}"), || self.of(reason) >= count);
+        assert_eq!(self.of(reason), count, "{reason}");
+    }
+
+    #[track_caller]
+    pub fn await_some(&self, reason: &str) {
+        eventually(&format!("some count as {reason}"), || self.of(reason) > 0);
+    }
+
+    /// Repeats `cause` until the count has risen.
+    #[track_caller]
+    pub fn provoke(&self, reason: &str, mut cause: impl FnMut()) {
+        let before = self.of(reason);
+        eventually(&format!("more count as {reason}"), || {
+            cause();
+            self.of(reason) > before
+        });
+    }
+}

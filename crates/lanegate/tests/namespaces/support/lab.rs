@@ -114,17 +114,25 @@ impl Lab {
         self.folder.path().join(name)
     }
 
-    /// Writes a file in the lab's folder that only its owner may read or run, and returns its path.
+    /// Writes a file in the lab's folder that only its owner may read, and returns its path.
     pub fn write(&self, name: &str, text: impl AsRef<[u8]>) -> String {
         let mut file = File::options()
             .write(true)
             .create(true)
             .truncate(true)
-            .mode(0o700)
+            .mode(0o600)
             .open(self.path(name))
             .unwrap();
         std::io::Write::write_all(&mut file, text.as_ref()).unwrap();
         self.path(name).display().to_string()
+    }
+
+    /// As [`Self::write`], for a script. Another process makes the file, because one that we have written may still be
+    /// open in a fork of ours, and then cannot be run.
+    pub fn script(&self, name: &str, text: &str) -> String {
+        let (draft, path) = (self.write("script-draft", text), self.path(name));
+        assert!(Command::new("install").args(["-D", &draft]).arg(&path).status().unwrap().success());
+        path.display().to_string()
     }
 
     /// Sets the clock by which the lab's gateways judge `Expires` this far ahead of the machine's.
@@ -310,8 +318,14 @@ impl Host {
 
     /// Adds the addresses, and brings the link up.
     pub fn add_addresses(&self, link: &str, addresses: &[&str]) {
-        let added: String =
-            addresses.iter().map(|address| format!("ip address add {address} dev {link}\n")).collect();
+        // Without `nodad`, an IPv6 address is unusable for a moment even where the link skips that detection.
+        let add = |address: &&str| {
+            format!(
+                "ip address add {address} dev {link} {}\n",
+                if address.contains(':') { "nodad" } else { "" }
+            )
+        };
+        let added: String = addresses.iter().map(add).collect();
         self.sh(&format!("{added}ip link set {link} up"));
     }
 

@@ -5,7 +5,7 @@ pub mod bird;
 pub mod frr;
 pub mod guest;
 pub mod guest_site;
-mod health;
+pub mod health;
 pub mod how_to;
 pub mod hub;
 pub mod lab;

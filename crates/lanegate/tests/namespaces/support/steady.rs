@@ -60,7 +60,10 @@ impl Host {
             let (mut answered, mut longest_gap, mut last, mut reply) =
                 (0, Duration::ZERO, Instant::now(), [0; 12]);
             let mut ended: Option<Instant> = None;
-            while ended.is_none_or(|at| answered < sent.load(SeqCst) && at.elapsed() < 4 * SILENCE) {
+            // While the last ping is unanswered, a program on the way may only have stalled.
+            let grace =
+                || if newest_answered.load(SeqCst) < sent.load(SeqCst) { PATIENCE / 3 } else { 4 * SILENCE };
+            while ended.is_none_or(|at| answered < sent.load(SeqCst) && at.elapsed() < grace()) {
                 if uninterrupted(|| socket.recv(&mut reply)).is_ok() {
                     newest_answered.fetch_max(u32::from_be_bytes(*reply.last_chunk().unwrap()), SeqCst);
                     (answered, longest_gap, last) =

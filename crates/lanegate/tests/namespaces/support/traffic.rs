@@ -35,6 +35,12 @@ impl Host {
         self.fails(&format!("ping -n -c 2 -i 0.2 -W 0.7 {target}"))
     }
 
+    /// Pings until an ICMP error comes back, and returns what ping printed. `target` may start with options.
+    #[track_caller]
+    pub fn ping_error(&self, target: &str) -> String {
+        self.fails(&format!("ping -n -c 1 -i 0.2 -w {} {target}", PATIENCE.as_secs()))
+    }
+
     /// A socket that was just closed may still hold its port: a program that another test is starting has a copy of
     /// every descriptor until it runs.
     fn bind<T: Send>(&self, bind: impl Fn() -> io::Result<T> + Sync) -> T {

@@ -82,12 +82,12 @@ fn a_program_that_fails_or_hangs_leaves_the_old_one_running() {
     let starved = format!("#!/bin/sh\nulimit -n 8\nexec {LANEGATE} \"$@\"\n");
     for (program, cause) in [
         ("/nonexistent".into(), "cannot run /nonexistent"),
-        (lab.write("crashes", "#!/bin/sh\nkill -SEGV $$\n"), "SIGSEGV"),
+        (lab.script("crashes", "#!/bin/sh\nkill -SEGV $$\n"), "SIGSEGV"),
         (
-            lab.write("babbles", "#!/bin/sh\nprintf '\\1\\0\\0\\0\\0\\0\\0\\0?' >&0; exec sleep 60\n"),
+            lab.script("babbles", "#!/bin/sh\nprintf '\\1\\0\\0\\0\\0\\0\\0\\0?' >&0; exec sleep 60\n"),
             "cannot talk",
         ),
-        (lab.write("starved", starved), "Too many open files"),
+        (lab.script("starved", &starved), "Too many open files"),
     ] {
         let mut stream = connect(link);
         write!(stream, "upgrade=1\nprogram={}\n\n", hex::encode(program)).unwrap();

@@ -130,12 +130,12 @@ fn kill_at_each_step(variant: Variant, victims: [Victim; 2]) {
         for (step, victim) in STEPS.into_iter().flat_map(|step| victims.map(|victim| (step, victim))) {
             kill_at(step, victim, &site, variant.driver);
         }
+        eventually("a replay is refused", || site.status()["drops"]["replayed"].as_u64() > Some(0));
         drop(stopper);
         threads.map(|thread| thread.join().unwrap())
     });
     assert!(counts.iter().all(|count| *count > 100), "{counts:?}");
     assert_eq!(in_the_clear(), 0);
-    assert!(site.status()["drops"]["replayed"].as_u64() > Some(0));
 }
 
 fn the_old_processes(variant: Variant) {

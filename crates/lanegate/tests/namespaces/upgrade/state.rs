@@ -54,12 +54,12 @@ fn settings_and_totals_stay_and_no_hook_runs(variant: Variant) {
     host.exchange_file(remote, "10.9.0.2", 1 << 20);
     // The new peer has no endpoint, so this counts as its drop.
     host.cannot_ping("10.9.0.7");
+    eventually("it is counted", || site.status()["peers"][1]["drops"]["no_endpoint"].as_u64() > Some(0));
     // An edit waits for a reload, even one that is wrong.
     lab.write(&format!("{link}.conf"), "[Interface]\nListenProt = 1\n");
 
     let running = || gateway.sh(&format!("wg showconf {link}; wg show {link} latest-handshakes"));
     let (status, settings, on_host) = (site.status(), running(), gateway.state());
-    assert!(status["peers"][1]["drops"]["no_endpoint"].as_u64() > Some(0), "{status}");
     upgrade(&site);
     assert_goes_on(&status, &site.status(), "status");
     assert_eq!((running(), gateway.state()), (settings, on_host.clone()));

@@ -61,12 +61,18 @@ fn upgrade_under_load(hub: &Hub, driver: Driver, count: usize) {
         handshakes()
     );
     assert_eq!(gateway.sh(&format!("cat /sys/class/net/{link}/ifindex")), index);
-    for ([descriptors, memory], [first_descriptors, first_memory]) in
-        resources(hub).into_iter().zip(after_first.unwrap())
-    {
-        println!("descriptors {first_descriptors} -> {descriptors}, memory {first_memory} -> {memory} KiB");
-        assert!(descriptors == first_descriptors && memory < first_memory + 4096);
-    }
+    let first = after_first.unwrap();
+    eventually("no descriptor has leaked", || {
+        resources(hub).into_iter().zip(first).all(
+            |([descriptors, memory], [first_descriptors, first_memory])| {
+                println!(
+                    "descriptors {first_descriptors} -> {descriptors}, memory {first_memory} -> {memory} KiB"
+                );
+                assert!(memory < first_memory + 4096);
+                descriptors <= first_descriptors
+            },
+        )
+    });
     eventually("no frame is left in use", || gateway.status(link)["frames_in_use"] == 0);
 }
 

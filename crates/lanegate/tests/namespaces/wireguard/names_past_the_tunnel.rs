@@ -91,8 +91,7 @@ fn a_name_is_found_behind_a_stub_in_a_restart_and_after_a_crash() {
 #[test]
 fn a_server_that_has_moved_is_found_although_dns_names_a_server_in_the_tunnel() {
     let site = site(Driver::Xdp, "DNS = 10.9.0.2", FULL_TUNNEL);
-    let resolvconf = site.lab.write("mock", "#!/bin/sh\nif [ $1 = -a ]; then cat > /etc/resolv.conf; fi\n");
-    site.gateway.sh(&format!("install -D {resolvconf} bin/resolvconf"));
+    site.lab.script("bin/resolvconf", "#!/bin/sh\nif [ $1 = -a ]; then cat > /etc/resolv.conf; fi\n");
     let server = NameServer::start(&site.remote, RESOLVER, "198.51.100.3");
     up(&site);
     assert_eq!(site.gateway.sh("cat resolv.conf"), "nameserver 10.9.0.2");

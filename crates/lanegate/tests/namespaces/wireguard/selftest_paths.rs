@@ -1,7 +1,5 @@
 //! Lanegate must behave as Linux's WireGuard driver does with traffic, paths and addresses.
 
-use std::time::Duration;
-
 use crate::support::bare::{Bare, Counter, introduce, pair, wired};
 use crate::support::lab::{Host, Keys, Lab, eventually};
 use crate::support::traffic::{SILENCE, receive, stays_silent};
@@ -67,7 +65,7 @@ fn a_moved_link_leaves_its_sockets_behind() {
 #[test]
 fn the_counters_hold_whole_messages() {
     let (_lab, a, b) = pair();
-    a.host.sh("ping -n -c 1 -W 30 10.9.0.2; ping -n -c 9 -i 0.01 -W 30 10.9.0.2");
+    a.host.sh("for _ in {1..10}; do ping -n -c 1 -W 30 10.9.0.2; done");
     let (initiation, response, echoes, keepalive) = (148, 92, 10 * 128, 32);
     let (received, sent) = a.transfer(&b);
     assert_eq!(received, response + echoes);
@@ -213,14 +211,15 @@ fn keepalives_hold_a_nat_mapping() {
     let lab = Lab::new();
     let [router, outside] = wired(&lab);
     let (a, b) = (Bare::new(&lab, &behind(&lab, &router), "a"), Bare::new(&lab, &outside, "b"));
-    router.sh("cd /proc/sys/net/netfilter; echo 2 | tee nf_conntrack_udp_timeout{,_stream}");
+    router.sh("cd /proc/sys/net/netfilter; echo 6 | tee nf_conntrack_udp_timeout{,_stream}");
     introduce(&a, &b);
     a.set_peer(&b, "endpoint 198.51.100.2:51822 persistent-keepalive 1");
     eventually("the handshake is done", || b.show_peer(&a, "latest-handshakes") != "0");
+    let new_mappings = Counter::new(&router, "iifname lan udp dport 51822 ct state new");
     let before = b.transfer(&a).0;
-    std::thread::sleep(Duration::from_secs(3));
+    eventually("the keepalives have outlasted the timeout", || b.transfer(&a).0 >= before + 8 * 32);
     b.sh("ping -n -c 1 -W 10 10.9.0.1");
-    assert!(b.transfer(&a).0 >= before + 2 * 32 + 128);
+    assert_eq!(new_mappings.packets(), 0);
     assert_eq!(b.show_peer(&a, "endpoints"), "198.51.100.1:51821");
 }
 
