@@ -202,11 +202,17 @@ impl DropSink {
     /// Counts the packet only for the gateway as a whole, whatever its layer.
     #[inline]
     pub fn discard_as(&mut self, layer: Layer, frame: Frame, reason: DropReason) {
+        self.discard_bytes(layer, &frame, reason);
+        self.frames.push(frame);
+    }
+
+    /// As `discard_as`, for a packet that is no longer in a frame.
+    #[inline]
+    pub fn discard_bytes(&mut self, layer: Layer, bytes: &[u8], reason: DropReason) {
         if let Some(tap) = &self.tap {
-            tap.see(layer, Disposition::Dropped(reason), &frame);
+            tap.see(layer, Disposition::Dropped(reason), bytes);
         }
         self.drops.add(reason, 1);
-        self.frames.push(frame);
     }
 
     /// Takes a frame that was consumed and not dropped, such as an ARP request.

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use lanegate_packet::tap::{Disposition, Layer};
+use lanegate_packet::tap::Layer;
 use lanegate_packet::tunnel::{Context, Datagram};
 use lanegate_packet::{DropReason, DropSink, Path, Time};
 
@@ -25,10 +25,7 @@ struct Early {
 
 impl Early {
     fn discard(&self, reason: DropReason, sink: &mut DropSink) {
-        sink.tap
-            .iter()
-            .for_each(|tap| tap.see(Layer::Outer(self.path), Disposition::Dropped(reason), &self.bytes));
-        sink.drops.add(reason, 1);
+        sink.discard_bytes(Layer::Outer(self.path), &self.bytes, reason);
     }
 }
 

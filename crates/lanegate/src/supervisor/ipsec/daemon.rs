@@ -111,16 +111,11 @@ impl Supervisor {
                         (IkeRequest::Acquire(index), Request::acquire(policy, template))
                     })
                 }
-                Notice::SoftLimit(id) => ipsec
-                    .model
-                    .follower
-                    .fresh_sa(id)
-                    .map(|sa| (IkeRequest::Rekey(id), Request::expire(sa, false))),
-                Notice::HardLimit(id) => ipsec
-                    .model
-                    .follower
-                    .fresh_sa(id)
-                    .map(|sa| (IkeRequest::Delete(id), Request::expire(sa, true))),
+                Notice::SoftLimit(id) | Notice::HardLimit(id) => {
+                    let is_hard = matches!(notice, Notice::HardLimit(_));
+                    let kind = if is_hard { IkeRequest::Delete(id) } else { IkeRequest::Rekey(id) };
+                    ipsec.model.follower.fresh_sa(id).map(|sa| (kind, Request::expire(sa, is_hard)))
+                }
                 Notice::NewPath { sa, sequence, path, datagram } => {
                     ipsec.show_to_kernel(sa, sequence, path, &datagram).and(None)
                 }
