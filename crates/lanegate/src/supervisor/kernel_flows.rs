@@ -1,10 +1,10 @@
 //! The flows that the kernel translates for peers, whether for our NAT or for a hook's masquerade rule.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use ahash::{HashMap, HashMapExt};
 use anyhow::{Context, Result};
 use lanegate_packet::tunnel::TunnelId;
 use lanegate_router::Mapping;
@@ -63,6 +63,12 @@ fn count() -> Count {
         most_to_one_remote: by_remote.into_values().max().unwrap_or(0),
         took: started.elapsed(),
     }
+}
+
+/// Calls `look_up` once for each address, as a search of all prefix lengths costs more than the rest of a flow does.
+pub fn once_for_each_address<T: Copy>(mut look_up: impl FnMut(IpAddr) -> T) -> impl FnMut(IpAddr) -> T {
+    let mut known = HashMap::new();
+    move |address| *known.entry(address).or_insert_with(|| look_up(address))
 }
 
 /// The mapping and the remote end of each flow of the host whose source is translated.
@@ -129,17 +135,17 @@ impl Supervisor {
         if !self.is_up || !self.tunnels.may_have_moved_addresses(edits) {
             return;
         }
-        let mut verdicts = HashMap::new();
-        let mut has_moved = |address: &IpAddr| {
-            self.tunnels.lost_prefix(*address, edits).is_some_and(|prefix| prefix.prefix_len() > 0)
-                && *verdicts.entry(*address).or_insert_with(|| !self.setup.is_routed_elsewhere(*address))
-        };
+        let mut has_moved = once_for_each_address(|address| {
+            self.tunnels.lost_prefix(address, edits).is_some_and(|prefix| prefix.prefix_len() > 0)
+                && !self.setup.is_routed_elsewhere(address)
+        });
         let mut ended = Vec::new();
         visit(|flow| {
-            let must_end = flow.is_translated && flow.addresses().iter().any(&mut has_moved);
+            let must_end = flow.is_translated && flow.addresses().into_iter().any(&mut has_moved);
             ended.extend(flow.source_nat().filter(|_| must_end));
             !must_end
         });
+        drop(has_moved);
         self.audit_ended_flows(ended);
     }
 

@@ -4,21 +4,34 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use lanegate_router::Mapping;
-use netlink_packet_core::{NLM_F_DUMP, Nla};
+use netlink_packet_core::{DefaultNla, NLA_F_NESTED, NLM_F_DUMP, NetlinkDeserializable, NetlinkHeader};
 use netlink_packet_netfilter::conntrack::{
-    ConntrackAttribute as Attribute, ConntrackMessage, IPTuple, ProtoTuple, Status, Tuple,
+    ConntrackAttribute, ConntrackMessage, ConntrackMessageType, Status,
 };
-use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-};
+use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
 use netlink_sys::protocols::NETLINK_NETFILTER;
+use zerocopy::network_endian::{U16, U32};
 
-use super::Netlink;
+use super::{Attributes, Netlink};
 
-/// The attribute that names an entry's conntrack zone.
-const ZONE: u16 = 18;
-/// The attributes of a tuple that hold the identifier of an ICMP query, and of an ICMPv6 one.
-const ICMP_IDS: [u16; 2] = [4, 7];
+/// The kinds of attribute in `linux/netfilter/nfnetlink_conntrack.h`.
+mod attribute {
+    pub const ORIGINAL_TUPLE: u16 = 1;
+    pub const REPLY_TUPLE: u16 = 2;
+    pub const STATUS: u16 = 3;
+    pub const ZONE: u16 = 18;
+    // The two parts of a tuple.
+    pub const ADDRESSES: u16 = 1;
+    pub const TRANSPORT: u16 = 2;
+    // Within `ADDRESSES`: the source's, and the destination's.
+    pub const IPV4_ADDRESSES: [u16; 2] = [1, 2];
+    pub const IPV6_ADDRESSES: [u16; 2] = [3, 4];
+    // Within `TRANSPORT`.
+    pub const PROTOCOL: u16 = 1;
+    pub const PORTS: [u16; 2] = [2, 3];
+    pub const ICMP_ID: u16 = 4;
+    pub const ICMPV6_ID: u16 = 7;
+}
 
 pub struct Flow {
     protocol: u8,
@@ -52,53 +65,75 @@ pub fn entries() -> u64 {
 }
 
 /// A tuple's protocol, source and destination. An ICMP query's identifier stands for the port at the end that asks.
-fn read_tuple(tuple: &[Tuple], asking_end: usize) -> Option<(u8, [SocketAddr; 2])> {
-    let (mut protocol, mut addresses, mut ports) = (0, [None; 2], [0; 2]);
-    for part in tuple {
-        match part {
-            Tuple::Ip(all) => all.iter().for_each(|it| match it {
-                IPTuple::SourceAddress(address) => addresses[0] = Some(*address),
-                IPTuple::DestinationAddress(address) => addresses[1] = Some(*address),
-                _ => {}
-            }),
-            Tuple::Proto(all) => all.iter().for_each(|it| match it {
-                ProtoTuple::Protocol(number) => protocol = (*number).into(),
-                ProtoTuple::SourcePort(port) => ports[0] = *port,
-                ProtoTuple::DestinationPort(port) => ports[1] = *port,
-                other if ICMP_IDS.contains(&other.kind()) && other.value_len() == 2 => {
-                    let mut id = [0; 2];
-                    other.emit_value(&mut id);
-                    ports[asking_end] = u16::from_be_bytes(id);
-                }
-                _ => {}
-            }),
-            _ => {}
-        }
-    }
-    Some((protocol, [(addresses[0]?, ports[0]).into(), (addresses[1]?, ports[1]).into()]))
+fn read_tuple(tuple: Attributes, asking_end: usize) -> Option<(u8, [SocketAddr; 2])> {
+    let (addresses, transport) = (tuple.nested(attribute::ADDRESSES)?, tuple.nested(attribute::TRANSPORT)?);
+    let icmp_id = || transport.get(attribute::ICMP_ID).or_else(|| transport.get(attribute::ICMPV6_ID));
+    let read_end = |end: usize| {
+        let v6 = || addresses.get::<[u8; 16]>(attribute::IPV6_ADDRESSES[end]).map(IpAddr::from);
+        let address =
+            addresses.get::<[u8; 4]>(attribute::IPV4_ADDRESSES[end]).map(IpAddr::from).or_else(v6)?;
+        let port = transport.get(attribute::PORTS[end]).or_else(|| icmp_id().filter(|_| end == asking_end));
+        Some(SocketAddr::new(address, port.map_or(0, U16::get)))
+    };
+    Some((transport.get(attribute::PROTOCOL)?, [read_end(0)?, read_end(1)?]))
 }
 
-pub(super) fn describe(attributes: &[Attribute]) -> Option<Flow> {
-    let (mut original, mut reply, mut status) = (None, None, None);
-    for attribute in attributes {
-        match attribute {
-            Attribute::CtaTupleOrig(tuple) => original = read_tuple(tuple, 0),
-            Attribute::CtaTupleReply(tuple) => reply = read_tuple(tuple, 1),
-            Attribute::CtaStatus(bits) => status = Some(*bits),
-            _ => {}
-        }
+/// One entry of the table, from a dump or an event. `netlink-packet-netfilter` would allocate for each of its nested
+/// attributes, which takes as long as the kernel needs to make the message.
+pub(super) struct Entry {
+    pub flow: Flow,
+    pub is_deleted: bool,
+    /// What the kernel finds the entry by.
+    family: u8,
+    original_tuple: Vec<u8>,
+    zone: Option<[u8; 2]>,
+}
+
+impl Entry {
+    fn read(message_type: u16, payload: &[u8]) -> Option<Self> {
+        let ([family, ..], attributes) = payload.split_first_chunk::<4>()?;
+        let attributes = Attributes(attributes);
+        let original_tuple = attributes.nested(attribute::ORIGINAL_TUPLE)?;
+        let (protocol, original) = read_tuple(original_tuple, 0)?;
+        let (_, reply) = read_tuple(attributes.nested(attribute::REPLY_TUPLE)?, 1)?;
+        let status = attributes.get(attribute::STATUS).map(U32::get).map(Status::from_bits_retain);
+        // On older kernels, the message for a flow's end has no status.
+        let status = status.unwrap_or(if original[0] == reply[1] { Status::empty() } else { Status::SrcNat });
+        let flow = Flow {
+            protocol,
+            original,
+            reply,
+            is_source_nat: status.contains(Status::SrcNat),
+            is_translated: status.intersects(Status::NatMask),
+            has_reply: status.contains(Status::SeenReply),
+        };
+        Some(Self {
+            flow,
+            is_deleted: ConntrackMessageType::from(message_type as u8) == ConntrackMessageType::Delete,
+            family: *family,
+            original_tuple: original_tuple.0.to_vec(),
+            zone: attributes.get(attribute::ZONE),
+        })
     }
-    let ((protocol, original), (_, reply)) = (original?, reply?);
-    // On older kernels, the message for a flow's end has no status.
-    let status = status.unwrap_or(if original[0] == reply[1] { Status::empty() } else { Status::SrcNat });
-    Some(Flow {
-        protocol,
-        original,
-        reply,
-        is_source_nat: status.contains(Status::SrcNat),
-        is_translated: status.intersects(Status::NatMask),
-        has_reply: status.contains(Status::SeenReply),
-    })
+
+    /// The request always has a tuple. Without one, it would delete the whole table.
+    fn into_delete_request(self) -> NetfilterMessage {
+        let tuple = DefaultNla::new(attribute::ORIGINAL_TUPLE | NLA_F_NESTED, self.original_tuple);
+        let zone = self.zone.map(|zone| DefaultNla::new(attribute::ZONE, zone.into()));
+        let attributes = [tuple].into_iter().chain(zone).map(ConntrackAttribute::Other).collect();
+        NetfilterMessage::new(
+            NetfilterHeader::new(self.family.into(), 0, 0),
+            ConntrackMessage::Delete(attributes),
+        )
+    }
+}
+
+impl NetlinkDeserializable for Entry {
+    type Error = io::Error;
+
+    fn deserialize(header: &NetlinkHeader, payload: &[u8]) -> io::Result<Self> {
+        Self::read(header.message_type, payload).ok_or(io::ErrorKind::InvalidData.into())
+    }
 }
 
 /// Calls `keep` for every flow, and deletes those for which it returns false.
@@ -108,17 +143,10 @@ pub fn retain(mut keep: impl FnMut(&Flow) -> bool) -> io::Result<()> {
     }
     let (mut netlink, mut unwanted) = (Netlink::with_protocol(NETLINK_NETFILTER)?, Vec::new());
     let all = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
-    netlink.ask(NetfilterMessage::new(all, ConntrackMessage::Get(Vec::new())), NLM_F_DUMP, |reply| {
-        let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut attributes)) = reply.inner else {
-            return;
-        };
-        // A request without a tuple would delete the whole table, and `describe` has found one.
-        if describe(&attributes).is_some_and(|flow| !keep(&flow)) {
-            attributes.retain(|it| matches!(it, Attribute::CtaTupleOrig(_)) || it.kind() == ZONE);
-            unwanted.push(NetfilterMessage::new(reply.header, ConntrackMessage::Delete(attributes)));
-        }
-    })?;
-    unwanted.into_iter().try_for_each(|request| match netlink.ask(request, 0, drop) {
+    let dump = NetfilterMessage::new(all, ConntrackMessage::Get(Vec::new()));
+    netlink
+        .ask_as(dump, NLM_F_DUMP, |entry: Entry| unwanted.extend(Some(entry).filter(|it| !keep(&it.flow))))?;
+    unwanted.into_iter().try_for_each(|entry| match netlink.ask(entry.into_delete_request(), 0, drop) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         deleted => deleted,
     })

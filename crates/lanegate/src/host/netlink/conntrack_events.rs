@@ -10,15 +10,14 @@ use std::time::Duration;
 use lanegate_engine::clock;
 use lanegate_packet::{Time, lock};
 use lanegate_router::Mapping;
+use lanegate_sys::socket;
 use netlink_packet_core::NetlinkPayload;
-use netlink_packet_netfilter::conntrack::ConntrackMessage;
-use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-use super::conntrack::describe;
+use super::conntrack::Entry;
 use super::messages;
 
 /// The multicast groups for new flows, and for destroyed ones.
@@ -42,7 +41,7 @@ struct Waiting {
     events: Vec<FlowEvent>,
     lost: u64,
     /// The socket's count of drops, as far as `lost` has had it.
-    known_drops: u64,
+    known_drops: u32,
     is_overflowing: bool,
 }
 
@@ -70,7 +69,7 @@ impl FlowEvents {
         socket.bind_auto()?;
         socket.set_non_blocking(true)?;
         // In a user namespace the host's limit cannot be exceeded.
-        lanegate_sys::socket::set_receive_buffer(&socket, SOCKET_BUFFER)?;
+        socket::set_receive_buffer(&socket, SOCKET_BUFFER)?;
         GROUPS.into_iter().try_for_each(|group| socket.add_membership(group))?;
         let (shared, (ended, alive)) = (Arc::new(Shared { socket, waiting: Mutex::default() }), io::pipe()?);
         let reader = shared.clone();
@@ -106,7 +105,7 @@ impl Shared {
                 has_overflowed |= is_overflow;
                 return !is_overflow;
             }
-            for event in messages::<NetfilterMessage>(&buffer).filter_map(|it| event_of(it.payload, time)) {
+            for event in messages(&buffer).filter_map(|it| event_of(it.payload, time)) {
                 if waiting.events.len() < MAX_EVENTS { waiting.events.push(event) } else { waiting.lost += 1 }
             }
             false
@@ -114,37 +113,16 @@ impl Shared {
         waiting.is_overflowing |= has_overflowed;
         // The kernel tells of an overflow once, and then drops every message until the socket is empty.
         if waiting.is_overflowing {
-            let drops = self.drops().unwrap_or(waiting.known_drops + 1);
-            waiting.lost += drops.saturating_sub(std::mem::replace(&mut waiting.known_drops, drops));
+            let drops = socket::receive_drops(&self.socket).unwrap_or(waiting.known_drops.wrapping_add(1));
+            waiting.lost += u64::from(drops.wrapping_sub(std::mem::replace(&mut waiting.known_drops, drops)));
             waiting.is_overflowing = !is_empty;
         }
         is_empty
     }
-
-    /// How many messages the kernel has dropped for this socket.
-    fn drops(&self) -> Option<u64> {
-        let inode = rustix::fs::fstat(&self.socket).ok()?.st_ino.to_string();
-        let table = std::fs::read_to_string("/proc/net/netlink").ok()?;
-        table.lines().find_map(|row| match row.split_whitespace().collect::<Vec<_>>()[..] {
-            [.., drops, last] if last == inode => drops.parse().ok(),
-            _ => None,
-        })
-    }
 }
 
-fn event_of(payload: NetlinkPayload<NetfilterMessage>, time: Time) -> Option<FlowEvent> {
-    let NetlinkPayload::InnerMessage(NetfilterMessage {
-        inner: NetfilterMessageInner::Conntrack(message),
-        ..
-    }) = payload
-    else {
-        return None;
-    };
-    let (is_new, attributes) = match message {
-        ConntrackMessage::New(attributes) => (true, attributes),
-        ConntrackMessage::Delete(attributes) => (false, attributes),
-        _ => return None,
-    };
-    let (mapping, remote) = describe(&attributes)?.source_nat()?;
-    Some(FlowEvent { time, is_new, mapping, remote })
+fn event_of(payload: NetlinkPayload<Entry>, time: Time) -> Option<FlowEvent> {
+    let NetlinkPayload::InnerMessage(entry) = payload else { return None };
+    let (mapping, remote) = entry.flow.source_nat()?;
+    Some(FlowEvent { time, is_new: !entry.is_deleted, mapping, remote })
 }

@@ -1,6 +1,7 @@
 //! The few rtnetlink requests that we make, each waiting for its answer.
 
 pub mod announcements;
+mod attributes;
 pub mod conntrack;
 pub mod conntrack_events;
 mod links;
@@ -29,6 +30,7 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
+pub use self::attributes::Attributes;
 pub use self::links::LinkInfo;
 pub use self::neighbours::{Neighbour, NeighbourNotifications};
 pub use self::notifications::{Notification, Notifications};
@@ -87,7 +89,17 @@ impl Netlink {
         &mut self,
         request: M,
         flags: u16,
-        mut each: impl FnMut(M),
+        each: impl FnMut(M),
+    ) -> io::Result<()> {
+        self.ask_as(request, flags, each)
+    }
+
+    /// As [`Self::ask`], where the replies are read as another type than the request's.
+    fn ask_as<Reply: NetlinkDeserializable>(
+        &mut self,
+        request: impl NetlinkSerializable,
+        flags: u16,
+        mut each: impl FnMut(Reply),
     ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut request = NetlinkMessage::new(Default::default(), NetlinkPayload::InnerMessage(request));

@@ -8,6 +8,7 @@ use lanegate_packet::Path;
 use zerocopy::FromBytes;
 
 use super::abi::{self, attribute, kind};
+use crate::host::netlink::Attributes;
 
 const ALGORITHM_NAME_LEN: usize = 64;
 const TAG_BITS: u32 = 128;
@@ -120,42 +121,22 @@ impl KernelPolicy {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Attributes<'a>(&'a [u8]);
+fn interface_id(attributes: Attributes) -> u32 {
+    attributes.get(attribute::INTERFACE_ID).unwrap_or(0)
+}
 
-impl<'a> Attributes<'a> {
-    fn bytes(self, wanted: u16) -> Option<&'a [u8]> {
-        let mut rest = self.0;
-        loop {
-            let ([len, kind], _) = <[u16; 2]>::read_from_prefix(rest).ok()?;
-            let payload = rest.get(4..len.into())?;
-            if kind == wanted {
-                return Some(payload);
-            }
-            rest = rest.get(usize::from(len).next_multiple_of(4)..)?;
-        }
-    }
-
-    fn get<T: FromBytes>(self, kind: u16) -> Option<T> {
-        T::read_from_prefix(self.bytes(kind)?).ok().map(|(value, _)| value)
-    }
-
-    fn interface_id(self) -> u32 {
-        self.get(attribute::INTERFACE_ID).unwrap_or(0)
-    }
-
-    /// The first feature in use that Lanegate lacks, with the setting of swanctl.conf that asks for it.
-    fn unsupported(self, mode: u8) -> Result<(), String> {
-        let features = [
-            (mode != abi::TUNNEL_MODE, "another mode than tunnel mode", "mode"),
-            (self.bytes(attribute::MARK).is_some(), "a mark", "mark_in and mark_out"),
-            (self.bytes(attribute::SECURITY_CONTEXT).is_some(), "a security label", "label"),
-            (self.bytes(attribute::TFC_PADDING).is_some(), "TFC padding", "tfc_padding"),
-            (self.bytes(attribute::OFFLOAD_DEVICE).is_some(), "offload to a NIC", "hw_offload"),
-        ];
-        let found = features.into_iter().find(|(is_used, ..)| *is_used);
-        found.map_or(Ok(()), |(_, feature, setting)| Err(lacking(feature, &format!("remove {setting}"))))
-    }
+/// The first feature in use that Lanegate lacks, with the setting of swanctl.conf that asks for it.
+fn unsupported(attributes: Attributes, mode: u8) -> Result<(), String> {
+    let has = |kind| attributes.bytes(kind).is_some();
+    let features = [
+        (mode != abi::TUNNEL_MODE, "another mode than tunnel mode", "mode"),
+        (has(attribute::MARK), "a mark", "mark_in and mark_out"),
+        (has(attribute::SECURITY_CONTEXT), "a security label", "label"),
+        (has(attribute::TFC_PADDING), "TFC padding", "tfc_padding"),
+        (has(attribute::OFFLOAD_DEVICE), "offload to a NIC", "hw_offload"),
+    ];
+    let found = features.into_iter().find(|(is_used, ..)| *is_used);
+    found.map_or(Ok(()), |(_, feature, setting)| Err(lacking(feature, &format!("remove {setting}"))))
 }
 
 fn lacking(feature: &str, cure: &str) -> String {
@@ -221,9 +202,9 @@ fn sa(info: abi::SaInfo, attributes: Attributes) -> Option<Box<KernelSa>> {
     Some(Box::new(KernelSa {
         address: sa_address(&info)?,
         source: info.source.ip(info.family)?,
-        interface_id: attributes.interface_id(),
+        interface_id: interface_id(attributes),
         udp_ports: encapsulation.map(|it| [it.source_port.get(), it.destination_port.get()]),
-        keys: transport.and(attributes.unsupported(info.mode)).and(keys(attributes)?),
+        keys: transport.and(unsupported(attributes, info.mode)).and(keys(attributes)?),
         is_used: numbers != 0 || info.usage.packets != 0,
         copies_dscp: attributes
             .get(attribute::EXTRA_FLAGS)
@@ -257,7 +238,7 @@ fn template(info: &abi::PolicyInfo, attributes: Attributes) -> Result<Option<Tem
     if info.selector.link != 0 {
         return Err(lacking("a policy for one link", "remove interface"));
     }
-    attributes.unsupported(raw.mode)?;
+    unsupported(attributes, raw.mode)?;
     let address = |destination| SaAddress { destination, spi: raw.id.spi.get() };
     Ok(raw.id.destination.ip(raw.family).map(|ip| Template { address: address(ip), reqid: raw.reqid, raw }))
 }
@@ -269,7 +250,7 @@ fn policy(info: abi::PolicyInfo, attributes: Attributes) -> Option<Box<KernelPol
         abi::DIRECTION_OUT => Direction::Out,
         _ => return None,
     };
-    let (interface_id, template) = (attributes.interface_id(), template(&info, attributes));
+    let (interface_id, template) = (interface_id(attributes), template(&info, attributes));
     Some(Box::new(KernelPolicy {
         interface_id,
         direction,
@@ -297,7 +278,7 @@ fn message(header: abi::Header, body: &[u8]) -> Option<Message> {
         }
         kind::EXPIRE => {
             let (expiry, attributes) = split::<abi::SaExpiry>(body).filter(|(it, _)| it.is_hard != 0)?;
-            Some(Message::SaExpired(sa_address(&expiry.sa)?, attributes.interface_id()))
+            Some(Message::SaExpired(sa_address(&expiry.sa)?, interface_id(attributes)))
         }
         kind::NEW_POLICY | kind::UPDATE_POLICY => {
             split(body).and_then(|(info, rest)| policy(info, rest)).map(Message::Policy)
@@ -305,11 +286,11 @@ fn message(header: abi::Header, body: &[u8]) -> Option<Message> {
         kind::DELETE_POLICY => {
             let (_, attributes) = split::<abi::PolicyId>(body)?;
             let info: abi::PolicyInfo = attributes.get(attribute::POLICY)?;
-            Some(Message::PolicyDeleted(info.index, attributes.interface_id()))
+            Some(Message::PolicyDeleted(info.index, interface_id(attributes)))
         }
         kind::EXPIRE_POLICY => {
             let (expiry, attributes) = split::<abi::PolicyExpiry>(body).filter(|(it, _)| it.is_hard != 0)?;
-            Some(Message::PolicyDeleted(expiry.policy.index, attributes.interface_id()))
+            Some(Message::PolicyDeleted(expiry.policy.index, interface_id(attributes)))
         }
         kind::FLUSH_SAS | kind::FLUSH_POLICIES => Some(Message::Flushed),
         _ => None,

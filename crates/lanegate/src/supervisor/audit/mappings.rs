@@ -18,7 +18,7 @@ use crate::audit::{Event, Identity};
 use crate::host::netlink::conntrack_events::{FlowEvent, FlowEvents};
 use crate::status::protocol_name;
 use crate::supervisor::Supervisor;
-use crate::supervisor::kernel_flows::source_nat_flows;
+use crate::supervisor::kernel_flows::{once_for_each_address, source_nat_flows};
 use crate::tunnels::Edits;
 use crate::wall_clock;
 
@@ -114,9 +114,10 @@ impl Supervisor {
         let Some(source) = self.mapping_source()? else { return Ok(()) };
         let now = wall_clock::now();
         if audit.mappings.insert(source).kernel.is_some() {
-            source_nat_flows()?.into_iter().for_each(|(mapping, remote)| {
-                self.write_kernel_start(audit, now, mapping, remote, &LastChange::default())
-            });
+            let time = clock::time();
+            let start = |(mapping, remote)| FlowEvent { time, is_new: true, mapping, remote };
+            let starts = source_nat_flows()?.into_iter().map(start);
+            self.write_kernel_events(audit, starts, &LastChange::default(), |_| now);
             return Ok(());
         }
         self.packet_process.log_mappings(true)?;
@@ -133,18 +134,24 @@ impl Supervisor {
         Ok(())
     }
 
-    fn write_kernel_start(
+    /// Leaves out the flows that are no peer's.
+    fn write_kernel_events(
         &self,
         audit: &Audit,
-        time: Timestamp,
-        mapping: Mapping,
-        remote: SocketAddr,
+        events: impl IntoIterator<Item = FlowEvent>,
         change: &LastChange,
+        wall: impl Fn(Time) -> Timestamp,
     ) {
-        if let Some(tunnel) = self.owner_of_kernel_flow(mapping.inside.ip(), change.edits) {
-            let identity =
-                tunnel.and_then(|tunnel| change.former_peers.get(&tunnel).or(audit.identity(tunnel)));
-            audit.write_start(time, mapping, Some(remote), identity);
+        let identity = |tunnel: TunnelId| change.former_peers.get(&tunnel).or(audit.identity(tunnel));
+        let mut owner = once_for_each_address(|address| {
+            self.owner_of_kernel_flow(address, change.edits).map(|tunnel| tunnel.and_then(identity))
+        });
+        for FlowEvent { time, is_new, mapping, remote } in events {
+            match owner(mapping.inside.ip()) {
+                Some(identity) if is_new => audit.write_start(wall(time), mapping, Some(remote), identity),
+                Some(_) => audit.write_end(wall(time), mapping, Some(remote)),
+                None => {}
+            }
         }
     }
 
@@ -161,13 +168,7 @@ impl Supervisor {
         let since = std::mem::replace(&mut source.last_fetch, wall_now);
         audit.write_router_events(&router_events.events, &change.former_peers, wall);
         let (events, lost_by_kernel) = kernel_events;
-        for FlowEvent { time, is_new, mapping, remote } in events {
-            if is_new {
-                self.write_kernel_start(audit, wall(time), mapping, remote, change);
-            } else if self.owner_of_kernel_flow(mapping.inside.ip(), change.edits).is_some() {
-                audit.write_end(wall(time), mapping, Some(remote));
-            }
-        }
+        self.write_kernel_events(audit, events, change, wall);
         audit.log.count_lost(router_events.lost.saturating_add(lost_by_kernel), since);
     }
 
@@ -179,11 +180,11 @@ impl Supervisor {
     /// looks like a peer's.
     pub(in crate::supervisor) fn audit_ended_flows(&mut self, flows: Vec<(Mapping, SocketAddr)>) {
         self.with_audit(|this, audit| {
-            let is_orphan =
-                |(mapping, _): &(Mapping, _)| this.owner_of_kernel_flow(mapping.inside.ip(), None).is_none();
+            let mut is_orphan =
+                once_for_each_address(|address| this.owner_of_kernel_flow(address, None).is_none());
             let now = wall_clock::now();
-            for (mapping, remote) in flows.into_iter().filter(|_| audit.mappings.is_some()).filter(is_orphan)
-            {
+            let flows = flows.into_iter().filter(|_| audit.mappings.is_some());
+            for (mapping, remote) in flows.filter(|(mapping, _)| is_orphan(mapping.inside.ip())) {
                 audit.write_end(now, mapping, Some(remote));
             }
         });
