@@ -1,7 +1,6 @@
 //! Relay, NAT and policy, with wireguard-go clients, on every driver and architecture.
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::time::Duration;
 
 use crate::support::hub::{GATEWAY, Hub, SERVER};
 use crate::support::lab::{Host, PATIENCE};
@@ -190,21 +189,9 @@ fn policy_follows_the_key_and_the_file(variant: Variant) {
 }
 
 fn a_rate_limit_drops_the_excess(variant: Variant) {
-    // At this rate nearly all that passes is the burst of 128 KiB, however long the test takes.
-    let hub = Hub::new(variant, "Relay = on", "RateLimit = 1kbit");
-    for (from, to, address) in
-        [(&hub.alice, &hub.bob, "10.9.0.3:7000"), (&hub.bob, &hub.alice, "10.9.0.2:7000")]
-    {
-        let (sender, receiver) = (from.udp("0.0.0.0:0"), to.udp(address));
-        lanegate_sys::socket::set_receive_buffer(&receiver, 1 << 20).unwrap();
-        for _ in 0..400 {
-            sender.send_to(&[0; 996], address).unwrap();
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        (0..100).for_each(|_| assert_eq!(receive(&receiver).0.len(), 996));
-        let arrived = 100 + (0..).take_while(|_| !stays_silent(&receiver)).count();
-        assert!(arrived <= 135, "{arrived} packets of 1 KiB arrived");
-    }
+    let Hub { alice, bob, .. } = &Hub::new(variant, "Relay = on", "RateLimit = 1kbit");
+    alice.assert_only_a_burst_reaches(bob, "10.9.0.3:7000");
+    bob.assert_only_a_burst_reaches(alice, "10.9.0.2:7000");
 }
 
 fn each_hop_answers_a_traceroute(variant: Variant) {

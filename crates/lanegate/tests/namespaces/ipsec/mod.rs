@@ -5,5 +5,6 @@ mod crashes;
 mod interop;
 mod long_run;
 mod network;
+mod rules;
 mod wiretap;
 mod without_sas;

@@ -1,7 +1,7 @@
-//! A gateway with only an IPsec tunnel, for which there is no SA. The test plays the IKE daemon's part with `ip xfrm`.
+//! A gateway with only IPsec tunnels, for which there is no SA. The test plays the IKE daemon's part with `ip xfrm`.
 
 use crate::support::health::Drops;
-use crate::support::lab::{Lab, eventually};
+use crate::support::lab::{Lab, eventually, while_stopped};
 use crate::support::traffic::{receive, stays_silent};
 use crate::support::variant::{Driver, Variant};
 
@@ -106,5 +106,43 @@ fn on_dpdk() {
         driver: Driver::Dpdk,
         architecture: "pipeline",
         threads: 4,
+    });
+}
+
+#[test]
+fn the_policies_of_many_tunnels_are_found_although_their_events_are_lost() {
+    const TUNNELS: usize = 2000;
+    let lab = Lab::new();
+    let ([gateway, far], link) = (["gateway", "far"].map(|name| lab.host(name)), lab.link("g"));
+    let port =
+        Variant::from(Driver::Xdp).attach(&gateway, "wan", &["198.51.100.1/24"], &["198.51.100.2"], &far);
+    let network = |id: usize| format!("10.{}.{}.0/24", 50 + id / 256, id % 256);
+    let section = |id| format!("[IPsec]\nInterfaceId = {id}\nAllowedIPs = {}\n", network(id));
+    lab.up(&gateway, &link, &(port + &(1..=TUNNELS).map(section).collect::<String>()));
+
+    let policies = |id| {
+        let ends = [("10.1.0.0/16".into(), "198.51.100.1"), (network(id), "198.51.100.2")];
+        let policy = |direction, (from, near): &(String, _), (to, far): &(String, _)| {
+            format!(
+                "xfrm policy update src {from} dst {to} dir {direction} if_id {id} \
+                 tmpl src {near} dst {far} proto esp mode tunnel reqid {id}\n"
+            )
+        };
+        policy("out", &ends[0], &ends[1]) + &policy("in", &ends[1], &ends[0])
+    };
+    // The first tunnel's events fill the socket. So those of the others are lost, and so is its own deletion.
+    lab.write("storm", policies(1).repeat(5000));
+    lab.write("others", (2..=TUNNELS).map(policies).collect::<String>());
+    while_stopped(gateway.processes("lanegate up")[0], || {
+        const XFRM_SOCKET_HAS_DROPS: &str = "awk '$2 == 6 && $9 > 0' /proc/net/netlink | grep -q .";
+        eventually("the socket is full", || {
+            gateway.succeeds(&format!("ip -batch storm; {XFRM_SOCKET_HAS_DROPS}"))
+        });
+        gateway.sh("ip xfrm policy deleteall; ip -batch others");
+    });
+    eventually("each tunnel has its policies, but for the first", || {
+        let status = gateway.status(&link);
+        let says = |at: usize, words| status["peers"][at]["diagnosis"].to_string().contains(words);
+        says(0, "has installed nothing") && (1..TUNNELS).all(|at| says(at, "it has no SA"))
     });
 }

@@ -64,6 +64,20 @@ impl Host {
         socket
     }
 
+    /// Under `RateLimit = 1kbit`, nearly all that passes is the burst of 128 KiB, however long this takes.
+    #[track_caller]
+    pub fn assert_only_a_burst_reaches(&self, server: &Host, address: &str) {
+        let (sender, receiver) = (self.udp("0.0.0.0:0"), server.udp(address));
+        lanegate_sys::socket::set_receive_buffer(&receiver, 1 << 20).unwrap();
+        for _ in 0..400 {
+            sender.send_to(&[0; 996], address).unwrap();
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        (0..100).for_each(|_| assert_eq!(receive(&receiver).0.len(), 996));
+        let arrived = 100 + (0..).take_while(|_| !stays_silent(&receiver)).count();
+        assert!(arrived <= 135, "{arrived} packets of 1 KiB arrived");
+    }
+
     /// Sends a file of random bytes to `server` and back, and returns the address that the server saw.
     #[track_caller]
     pub fn exchange_file(&self, server: &Host, address: &str, len: usize) -> IpAddr {
