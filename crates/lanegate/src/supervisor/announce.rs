@@ -116,9 +116,8 @@ impl Announcer {
         let all = wanted.chain(self.written.keys().chain(&self.service_prefixes).copied());
         self.dirty =
             all.filter(|it| self.wanted_metric(it, tunnels) != self.written.get(it).copied()).collect();
-        self.next_audit = self
-            .next_audit
-            .max(started + self.audit_pacer.pause_after(started.elapsed(), AUDIT_PAUSE_FACTOR));
+        let pause = self.audit_pacer.pause_after(started.elapsed(), AUDIT_PAUSE_FACTOR);
+        self.next_audit = self.next_audit.max(Instant::now() + pause);
         Ok(())
     }
 

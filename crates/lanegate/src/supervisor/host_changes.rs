@@ -17,7 +17,7 @@ use super::watch::{Changes, Pending};
 use super::xdp_tables::XdpTables;
 use crate::host::plan;
 
-/// A check is slow with many addresses or peers, so the next one waits this many times as long as it took.
+/// A check is slow with many addresses or peers, so the next one waits this many times as long as it usually takes.
 const PAUSE_FACTOR: u32 = 20;
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);

@@ -16,7 +16,7 @@ use crate::tunnels::{Edits, covering_prefixes};
 
 /// With up to this many connections on the host, each status counts the flows anew.
 const SMALL_TABLE: u64 = 4096;
-/// With more, a thread counts them, and its result is used for this many times as long as that took.
+/// With more, a thread counts them, and its result is used for this many times as long as that usually takes.
 const PAUSE_FACTOR: u32 = 20;
 
 #[derive(Default)]
@@ -65,7 +65,7 @@ fn count() -> Count {
     }
 }
 
-/// Calls `look_up` once for each address, as a search of all prefix lengths costs more than the rest of a flow does.
+/// Caches `look_up` by address, as a longest-prefix match costs more than all other work on a flow.
 pub fn once_for_each_address<T: Copy>(mut look_up: impl FnMut(IpAddr) -> T) -> impl FnMut(IpAddr) -> T {
     let mut known = HashMap::new();
     move |address| *known.entry(address).or_insert_with(|| look_up(address))

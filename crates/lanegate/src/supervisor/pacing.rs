@@ -8,11 +8,14 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    /// The pause after `work`, which is `factor` times as long. Work that is slow only once has probably waited for a
-    /// CPU, and must not delay the next for that long. So the shorter of the last two times counts.
+    /// Returns `factor` times the shorter of the last two run times, and at least `work`. One slow run has probably
+    /// only waited for a CPU. Work that was skipped has no run time, and does not count.
     pub fn pause_after(&mut self, work: Duration, factor: u32) -> Duration {
-        let usual = work.min(std::mem::replace(&mut self.last_work, work));
-        work.max(usual * factor)
+        let shorter = work.min(self.last_work);
+        if !work.is_zero() {
+            self.last_work = work;
+        }
+        work.max(shorter * factor)
     }
 }
 
@@ -23,8 +26,8 @@ mod tests {
     #[test]
     fn only_work_that_stays_slow_is_followed_by_a_long_pause() {
         let mut pacer = Pacer::default();
-        let pauses = [2, 2, 1500, 2, 1500, 1500]
+        let pauses = [2, 2, 1500, 2, 1500, 0, 1500]
             .map(|work| pacer.pause_after(Duration::from_millis(work), 20).as_millis());
-        assert_eq!(pauses, [2, 40, 1500, 40, 1500, 30_000]);
+        assert_eq!(pauses, [2, 40, 1500, 40, 1500, 0, 30_000]);
     }
 }

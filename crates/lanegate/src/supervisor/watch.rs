@@ -57,7 +57,7 @@ impl SignalThread {
         Ok(Self { stopper, thread: std::thread::Builder::new().name("signals".into()).spawn(forward)? })
     }
 
-    /// Returns once each signal that was caught so far is an event.
+    /// Ends the thread, after it has sent each signal that was caught so far as an event.
     pub fn finish(self) {
         self.stopper.close();
         let _ = self.thread.join();

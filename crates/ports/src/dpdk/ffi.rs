@@ -1,7 +1,7 @@
 //! Rust declarations for the shim, which is the C files of this folder, and for the DPDK functions that need no shim.
 //! Keep them in step with the C.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::NonNull;
 
 #[repr(C)]
@@ -78,6 +78,11 @@ unsafe extern "C" {
     pub fn lg_free(buffers: *const NonNull<u8>, count: usize);
 
     pub fn rte_eal_init(count: c_int, arguments: *mut *mut c_char) -> c_int;
+    pub fn rte_eal_alarm_set(
+        micros: u64,
+        callback: extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+    ) -> c_int;
     pub fn rte_thread_register() -> c_int;
     fn rte_log_set_level_pattern(pattern: *const c_char, level: u32) -> c_int;
     pub fn rte_eth_macaddr_get(port: u16, mac: &mut [u16; 3]) -> c_int;

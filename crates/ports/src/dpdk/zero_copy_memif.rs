@@ -1,27 +1,29 @@
 //! Works around a bug in DPDK's memif driver: on connecting, a zero-copy port closes the descriptors of DPDK's memory
 //! files, which it does not own. The next such port would send its server whatever files have those numbers by then,
-//! and close them too. So these ports connect one at a time, and the descriptors are restored after each attempt.
+//! and close them too. So these ports connect one at a time, and the descriptors are restored after each answer.
 
+use std::ffi::c_void;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::setup::Setup;
 use super::{DpdkError, ffi};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// DPDK's interrupt thread gets this long to finish connecting or disconnecting, once it has closed the descriptors.
-const SETTLING_TIME: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-/// Starts the port, and waits until its server has accepted it. The server may start meanwhile, and refuses clients
-/// between opening its socket and starting its own port.
+/// Starts the port, and waits until its server has accepted it. The server may start meanwhile. It refuses clients
+/// until its own port has started, so a refusal is followed by another attempt.
 ///
 /// # Safety
 /// The port is stopped, no other thread of ours knows it, and the descriptors of DPDK's memory are open.
 pub unsafe fn start(setup: &mut Setup) -> Result<(), DpdkError> {
     let (device, deadline) = (setup.device.clone(), Instant::now() + CONNECT_TIMEOUT);
     let failure = |step: &str, cause| DpdkError::Device { device: device.clone(), step: step.into(), cause };
-    let wait = |is_done: &dyn Fn() -> bool, pause: u64, fault: &str, cure: &str| {
+    let wait = |is_done: &dyn Fn() -> bool, pause: Duration, fault: &str, cure: &str| {
         if poll_until(deadline, pause, is_done) {
             return Ok(());
         }
@@ -29,43 +31,60 @@ pub unsafe fn start(setup: &mut Setup) -> Result<(), DpdkError> {
         Err(failure("connect", io::Error::other(cause)))
     };
     // SAFETY: the caller guarantees the state of the port and of the descriptors. A failed start leaves it stopped.
-    // The port is stopped again only after the driver has disconnected it, and so has no more use for it.
+    // The port is stopped again only after the interrupt thread has finished disconnecting it.
     unsafe {
         let files = MemoryFiles::duplicate().map_err(|cause| failure("share its memory with", cause))?;
         setup.configure()?;
         let is_up = || !ffi::lg_is_link_down(setup.id);
         loop {
             ffi::set_memif_quiet(true);
-            wait(&|| setup.start().is_ok(), 100, "no server has listened", "start that first")?;
+            wait(&|| setup.start().is_ok(), RETRY_INTERVAL, "no server has listened", "start that first")?;
             ffi::set_memif_quiet(false);
-            // The driver tells of a refusal only by closing the descriptors, as it does when it is accepted.
+            // The driver closes the descriptors on acceptance and on refusal. Only the link's state tells which it was.
             let is_answered = || is_up() || (!files.are_open() && Instant::now() < deadline);
-            wait(
-                &is_answered,
-                1,
-                "its server has not accepted it",
-                "check that both have the same id and secret",
-            )?;
-            let is_accepted = poll_until(Instant::now() + SETTLING_TIME, 1, &is_up);
-            files.restore().map_err(|cause| failure("connect", cause))?;
-            if is_accepted {
+            let (fault, cure) =
+                ("its server has not accepted it", "check that both have the same id and secret");
+            wait(&is_answered, POLL_INTERVAL, fault, cure)?;
+            await_interrupt_thread()
+                .and_then(|()| files.restore())
+                .map_err(|cause| failure("connect", cause))?;
+            if is_up() {
                 return Ok(());
             }
             tracing::debug!("the server of {device} has refused it");
             ffi::rte_eth_dev_stop(setup.id);
+            std::thread::sleep(RETRY_INTERVAL);
         }
     }
 }
 
-/// Asks `is_done` every `pause` milliseconds, and returns whether it has said yes in time.
-fn poll_until(deadline: Instant, pause: u64, is_done: &dyn Fn() -> bool) -> bool {
+/// Returns whether `is_done` has become true in time.
+fn poll_until(deadline: Instant, pause: Duration, is_done: &dyn Fn() -> bool) -> bool {
     while !is_done() {
         if Instant::now() > deadline {
             return false;
         }
-        std::thread::sleep(Duration::from_millis(pause));
+        std::thread::sleep(pause);
     }
     true
+}
+
+/// Waits until DPDK's interrupt thread has returned from the handler that it is in. That thread also runs the alarms.
+///
+/// # Safety
+/// DPDK has started.
+unsafe fn await_interrupt_thread() -> io::Result<()> {
+    static HAS_RUNG: AtomicBool = AtomicBool::new(false);
+    extern "C" fn ring(_: *mut c_void) {
+        HAS_RUNG.store(true, Ordering::Release);
+    }
+    // SAFETY: the caller guarantees that DPDK has started, and `ring` does not use its argument.
+    let is_set = unsafe { ffi::rte_eal_alarm_set(1, ring, std::ptr::null_mut()) } == 0;
+    let has_rung = || HAS_RUNG.swap(false, Ordering::Acquire);
+    match is_set && poll_until(Instant::now() + CONNECT_TIMEOUT, POLL_INTERVAL, &has_rung) {
+        true => Ok(()),
+        false => Err(io::Error::other("DPDK's interrupt thread does not answer")),
+    }
 }
 
 /// The descriptor numbers that DPDK has for its memory files, each with our duplicate of the file.

@@ -21,7 +21,7 @@ use crate::measure;
 /// Frames that take longer count as lost.
 const LOSS_TIMEOUT: Duration = Duration::from_millis(100);
 /// A lossless link drops nothing within the window, so a silence there only means that the machine has stalled.
-const LOSSLESS_TIMEOUT: Duration = Duration::from_secs(10);
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// If the load has had to wait for less than this share of the time, the gateway could have taken more.
 const MIN_WAITING_SHARE: f64 = 0.05;
 
@@ -188,8 +188,7 @@ impl Testbed for LiveTestbed {
         while record.len() < count {
             // Until the first frame is back, a silence may only mean that the gateway has yet to get a CPU.
             let is_first = record.len() + written_off == 0;
-            if now.since(last_progress)
-                >= if is_lossless || is_first { LOSSLESS_TIMEOUT } else { LOSS_TIMEOUT }
+            if now.since(last_progress) >= if is_lossless || is_first { STALL_TIMEOUT } else { LOSS_TIMEOUT }
             {
                 if offered == count {
                     break;

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use lanegate_router::Mapping;
-use netlink_packet_core::{DefaultNla, NLA_F_NESTED, NLM_F_DUMP, NetlinkDeserializable, NetlinkHeader};
+use netlink_packet_core::{DefaultNla, NLM_F_DUMP, NetlinkDeserializable, NetlinkHeader};
 use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute, ConntrackMessage, ConntrackMessageType, Status,
 };
@@ -64,7 +64,8 @@ pub fn entries() -> u64 {
     count.trim().parse().unwrap_or(0)
 }
 
-/// A tuple's protocol, source and destination. An ICMP query's identifier stands for the port at the end that asks.
+/// A tuple's protocol, source and destination. An ICMP query's identifier stands for the port at the end that asks:
+/// the source (0) in the original tuple, and the destination (1) in the reply's.
 fn read_tuple(tuple: Attributes, asking_end: usize) -> Option<(u8, [SocketAddr; 2])> {
     let (addresses, transport) = (tuple.nested(attribute::ADDRESSES)?, tuple.nested(attribute::TRANSPORT)?);
     let icmp_id = || transport.get(attribute::ICMP_ID).or_else(|| transport.get(attribute::ICMPV6_ID));
@@ -83,7 +84,7 @@ fn read_tuple(tuple: Attributes, asking_end: usize) -> Option<(u8, [SocketAddr; 
 pub(super) struct Entry {
     pub flow: Flow,
     pub is_deleted: bool,
-    /// What the kernel finds the entry by.
+    // The family, the original tuple and the zone identify the entry in a request.
     family: u8,
     original_tuple: Vec<u8>,
     zone: Option<[u8; 2]>,
@@ -118,7 +119,7 @@ impl Entry {
 
     /// The request always has a tuple. Without one, it would delete the whole table.
     fn into_delete_request(self) -> NetfilterMessage {
-        let tuple = DefaultNla::new(attribute::ORIGINAL_TUPLE | NLA_F_NESTED, self.original_tuple);
+        let tuple = DefaultNla::new(attribute::ORIGINAL_TUPLE, self.original_tuple);
         let zone = self.zone.map(|zone| DefaultNla::new(attribute::ZONE, zone.into()));
         let attributes = [tuple].into_iter().chain(zone).map(ConntrackAttribute::Other).collect();
         NetfilterMessage::new(

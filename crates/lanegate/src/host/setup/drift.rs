@@ -220,12 +220,13 @@ impl Setup {
         }
     }
 
-    /// For when objects have been restored while another thread may be inspecting the host.
-    pub fn outdate_inspections(&mut self) {
+    /// Makes every running inspection stale.
+    pub fn invalidate_inspections(&mut self) {
         self.generation += 1;
     }
 
-    /// Whether the plan or the host has been changed since the inspection began, so that its result means nothing.
+    /// Whether the plan has changed since the inspection began, or a reload has repaired the host. Its result then
+    /// means nothing.
     pub fn is_stale(&self, drift: &Drift) -> bool {
         drift.generation != self.generation
     }

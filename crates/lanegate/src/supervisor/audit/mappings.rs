@@ -134,7 +134,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Leaves out the flows that are no peer's.
+    /// Logs the start or end of each flow that belongs to a peer.
     fn write_kernel_events(
         &self,
         audit: &Audit,

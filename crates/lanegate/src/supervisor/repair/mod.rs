@@ -178,7 +178,7 @@ impl Supervisor {
             let inspection = self.setup.inspection(area);
             let drift = self.wait_for(|| inspection.run())?;
             self.restore_missing(drift, true);
-            self.setup.outdate_inspections();
+            self.setup.invalidate_inspections();
         }
         self.host_watch.mirror.iter_mut().try_for_each(Mirror::read_again)?;
         self.setup.forget_untranslated()?;

@@ -15,8 +15,8 @@ use crate::supervisor::Supervisor;
 use crate::supervisor::events::Handle;
 use crate::supervisor::pacing::Pacer;
 
-/// After a check, the next of its kind waits this many times as long as it took. So a storm of changes on a host with
-/// many routes or rules cannot keep a core busy.
+/// After a check, the next of its kind waits this many times as long as it usually takes. So a storm of changes on a
+/// host with many routes or rules cannot keep a core busy.
 const PAUSE_FACTOR: u32 = 4;
 /// Listing the whole firewall leads only to warnings, so it pauses longer.
 const FIREWALL_PAUSE_FACTOR: u32 = 20;

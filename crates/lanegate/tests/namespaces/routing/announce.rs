@@ -89,7 +89,7 @@ fn a_client_from_another_nodes_saved_state_is_called_when_its_data_arrives() {
     let Hub { gateway, internet, alice, link, lab, config, .. } = &hub;
     lab.up(gateway, link, config);
     alice.ping(SERVER[0]);
-    // Her keepalive would be data too.
+    // Alice's keepalives are blocked, as they would start the handshake early.
     internet.sh(&format!("ip route replace blackhole {SERVICE}"));
     let folder = gateway.state_folder().display().to_string();
     gateway.sh(&format!(
