@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, kill_process};
 
+use crate::support::bare::socket_path;
 use crate::support::lab::{Keys, LANEGATE, Lab, PATIENCE, eventually, stop};
 use crate::support::site::{Extra, INITIATING, RESPONDING, Site};
 use crate::support::traffic::{BEFORE_THE_PEER_NOTICES, receive, stays_silent, uninterrupted};
@@ -26,8 +27,7 @@ fn crash(site: &Site) {
     kill_process(site.supervisor(), Signal::KILL).unwrap();
     eventually("both processes are gone", || site.gateway.processes("lanegate").is_empty());
     // A process that ends leaves its namespace before its sockets close.
-    let socket = format!("/var/run/wireguard/{}.sock", site.link);
-    eventually("the socket is dead", || UnixStream::connect(&socket).is_err());
+    eventually("the socket is dead", || UnixStream::connect(socket_path(&site.link)).is_err());
 }
 
 fn the_gateway_starts_a_handshake_after_a_restart_and_after_a_crash(variant: Variant) {

@@ -29,10 +29,6 @@ fn is_answered(site: &Site, address: &str) -> bool {
     site.remote.succeeds(&format!("ping -n -c 1 -W 0.3 {address}"))
 }
 
-fn is_filtered(site: &Site, address: &str) -> bool {
-    site.remote.sh(&format!("ping -n -c 1 -W 0.3 {address} || true")).contains("Packet filtered")
-}
-
 #[test]
 fn beside_a_large_table_nothing_for_the_lan_or_a_blackhole_leaves_by_the_uplink() {
     let site = site_with_networks(Xdp, WITH_NAT);
@@ -83,7 +79,7 @@ fn a_lan_is_reached_by_each_form_of_route() {
         eventually(next_hops, || is_answered(&site, "172.20.0.1"));
         site.remote.exchange_file(&site.host, "172.20.0.1", 100_000);
         site.gateway.sh("ip route del 172.20.0.0/16");
-        eventually("the route is gone", || is_filtered(&site, "172.20.0.1"));
+        eventually("the route is gone", || site.remote.is_ping_filtered("172.20.0.1"));
     }
 }
 

@@ -258,9 +258,7 @@ fn routes_and_neighbours_are_the_kernel_s() {
     });
     site.gateway.sh("ip neighbour del 10.1.0.2 dev lan; ip route add prohibit 10.7.0.1");
     site.remote.ping("10.1.0.2");
-    eventually("the prohibition counts", || {
-        site.remote.sh("ping -n -c 1 -W 0.3 10.7.0.1 || true").contains("Packet filtered")
-    });
+    eventually("the prohibition counts", || site.remote.is_ping_filtered("10.7.0.1"));
 }
 
 /// The test must outlast the time for which the router trusts a neighbour entry, plus the kernel's probe delay.

@@ -41,6 +41,11 @@ impl Host {
         self.fails(&format!("ping -n -c 1 -i 0.2 -w {} {target}", PATIENCE.as_secs()))
     }
 
+    /// Whether one ping to this IPv4 address is soon refused as prohibited. No answer at all does not count.
+    pub fn is_ping_filtered(&self, address: &str) -> bool {
+        self.sh(&format!("ping -n -c 1 -W 0.3 {address} || true")).contains("Packet filtered")
+    }
+
     /// A socket that was just closed may still hold its port: a program that another test is starting has a copy of
     /// every descriptor until it runs.
     fn bind<T: Send>(&self, bind: impl Fn() -> io::Result<T> + Sync) -> T {
